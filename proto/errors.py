@@ -1,0 +1,69 @@
+"""Every error of the library. The four families say whose fault it is."""
+
+
+class FlowStateError(Exception):
+    """The base of every error that FlowState raises."""
+
+
+class UsageError(FlowStateError):
+    """The caller asked for something impossible. Nothing was written."""
+
+
+class InvalidValue(UsageError):
+    """A value, name or operation that cannot be stored."""
+
+
+class LimitExceeded(InvalidValue):
+    """A size, depth or count above its stated limit."""
+
+
+class UnknownState(UsageError):
+    """A state id that this replica does not hold."""
+
+
+class UnknownFlow(UsageError):
+    """A flow or branch that this replica does not hold."""
+
+
+class InvalidToken(UsageError):
+    """An invitation that is damaged, expired, used up, or for another fleet."""
+
+
+class NotAllowed(UsageError):
+    """The device's certificate does not cover the flow."""
+
+
+class PeerError(FlowStateError):
+    """Another party broke the protocol or refused a request."""
+
+
+class MalformedMessage(PeerError):
+    """Bytes that do not follow the format: truncated, oversized or of the wrong shape."""
+
+
+class ForgedMessage(PeerError):
+    """A signature that does not verify, or a signer outside the fleet."""
+
+
+class ReplayedMessage(PeerError):
+    """A genuine message at the wrong time or place."""
+
+
+class StorageError(FlowStateError):
+    """The disk or the database failed. The transaction was rolled back."""
+
+
+class DiskFull(StorageError):
+    """There is no room left for the write."""
+
+
+class Corrupted(StorageError):
+    """Something stored was altered or removed."""
+
+
+class UpgradeRequired(StorageError):
+    """The data was written in a newer format than this release reads."""
+
+
+class NetworkError(FlowStateError):
+    """The broker or the aggregator could not be reached in time. Local work is safe."""

@@ -1,0 +1,78 @@
+"""What the logic is handed instead of reaching for it: clock, randomness, database and network.
+
+Production uses the defaults. The simulator hands in its own, and so runs the same code.
+"""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+
+class Machine(Protocol):
+    """One side of a conversation, without I/O. It owns its time-outs and retries.
+
+    `now` is monotonic seconds. A network calls these methods from one thread, and none of them raises.
+    """
+
+    request_subject: str
+    """Where the bytes from `poll` are published."""
+    inbox_subject: str
+    """Where replies and notices arrive. It is also the reply subject of every request."""
+    broadcast_subject: str
+    """Where messages for the whole fleet arrive."""
+    unanswered: int
+    """Requests in a row that timed out. When it rises, the connection may be a black hole."""
+
+    def poll(self, now: float) -> bytes | None:
+        """The next request, if one is due. Call it after every other call, on waking, and at `deadline`."""
+
+    def deadline(self) -> float:
+        """When `poll` must next be called at the latest. Infinite when there is nothing to wait for."""
+
+    def receive(self, data: bytes, now: float) -> None:
+        """Take a message from the inbox or the broadcast subject."""
+
+    def connected(self, now: float) -> None:
+        """The broker was reached, for the first time or again, and both subscriptions are in place."""
+
+    def unreachable(self, reason: str, now: float) -> None:
+        """The broker is away, or nobody listens on the request subject. The request in flight is lost."""
+
+
+class Attachment(Protocol):
+    """A machine that a network is driving. Any thread may call these."""
+
+    def wake(self) -> None:
+        """Have the machine polled soon. Never blocks."""
+
+    def wait(self, done: Callable[[], bool], timeout_s: float) -> bool:
+        """Block until `done()`, which is asked again after each call to the machine. False on time-out or close."""
+
+    def close(self) -> None:
+        """Stop driving the machine, promptly, whatever state the network is in."""
+
+
+class Network(Protocol):
+    def attach(self, machine: Machine, url: str) -> Attachment:
+        """Start to drive `machine` through the broker at `url`, without blocking."""
+
+
+def _open_sqlite(path: str) -> sqlite3.Connection:
+    return sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+
+
+@dataclass(frozen=True)
+class Environment:
+    clock: Callable[[], float] = time.time
+    """Wall time, for display and for the expiry of invitations. It never decides a merge."""
+    random: Callable[[int], bytes] = os.urandom
+    connect: Callable[[str], sqlite3.Connection] = _open_sqlite
+    network: Network | None = None
+    """None means NATS."""
+    defer: Callable[[Callable[[], None]], None] | None = None
+    """Runs watchers' callbacks later, outside any call to the library. None means a thread."""
