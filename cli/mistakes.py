@@ -1,0 +1,39 @@
+"""What a failure looks like: one line with the cause and the cure, and an exit status that says whose fault it is."""
+
+from __future__ import annotations
+
+from ..proto import errors
+
+
+class Mistake(errors.UsageError):
+    """A mistake on the command line, with its cure."""
+
+    def __init__(self, cause: str, cure: str) -> None:
+        super().__init__(f"{cause}; {cure}")
+
+
+# The first match counts. The library names the cause; the cure is added here, in terms of commands.
+_OUTCOMES: tuple[tuple[type[Exception], int, str], ...] = (
+    (errors.UnknownFlow, 2, "`flowstate flows DIR` lists flows and branches"),
+    (errors.UnknownState, 2, "`flowstate log DIR FLOW` lists the ids"),
+    (errors.NotAllowed, 2, "the device needs an invitation whose --allow covers it"),
+    (errors.UsageError, 2, ""),
+    (errors.NetworkError, 3, "check that `flowstate cloud serve` is running and reachable"),
+    (errors.DiskFull, 4, ""),
+    (errors.UpgradeRequired, 4, ""),
+    (errors.Corrupted, 4, "restore the folder from a backup, or join from a new folder and sync"),
+    (errors.StorageError, 4, ""),
+    (errors.PeerError, 5, "the aggregator's log may say more"),
+    (OSError, 4, ""),
+)
+
+
+def explain(error: Exception) -> tuple[str, int]:
+    """The line to print, and the exit status."""
+    cause = str(error)
+    if isinstance(error, OSError) and error.strerror:
+        cause = error.strerror if error.filename is None else f"cannot use {error.filename}: {error.strerror}"
+    for kind, status, cure in _OUTCOMES:
+        if isinstance(error, kind):
+            return f"{cause.rstrip('.')}; {cure}" if cure and "`flowstate " not in cause else cause, status
+    return cause, 1

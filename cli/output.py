@@ -1,0 +1,93 @@
+"""Everything that a command prints goes through here, so no stored control character reaches the terminal."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import re
+import sys
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import Any, TextIO
+
+# C0, DEL and C1; line separators; what reverses the direction of text; lone surrogates.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_CODES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
+
+
+class Styled:
+    """Text with a colour. It is not a str, so stored text can never pass for it."""
+
+    def __init__(self, text: str, style: str) -> None:
+        self.text, self.code = text, _CODES[style]
+
+
+Piece = str | Styled
+
+
+def prepare_streams() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def safe(text: str) -> str:
+    """`text` on one line, with each control character as its JSON escape."""
+    return _UNSAFE.sub(lambda match: json.dumps(match[0])[1:-1].replace("\x7f", "\\u007f"), text)
+
+
+def say(*pieces: Piece, flush: bool = False) -> None:
+    """Print one line of results."""
+    print(_render(pieces, sys.stdout), flush=flush)
+
+
+def warn(*pieces: Piece) -> None:
+    """Print one line that is not a result, on standard error."""
+    print(_render(pieces, sys.stderr), file=sys.stderr, flush=True)
+
+
+def say_json(document: Any, *, stream: bool = False) -> None:
+    """Print plain JSON data; users' values go through `values.to_json` first. `stream` is one line, flushed."""
+    indent = 2 if sys.stdout.isatty() and not stream else None
+    print(json.dumps(document, indent=indent, allow_nan=False).replace("\x7f", "\\u007f"), flush=stream)
+
+
+def say_table(rows: Iterable[Sequence[Piece]], *, header: Sequence[str] = (), indent: str = "") -> None:
+    """Print aligned columns."""
+    table = [[Styled(title, "dim") for title in header], *rows] if header else list(rows)
+    widths = [max(map(_width, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        pieces: list[Piece] = [indent]
+        for cell, width in zip(row, widths, strict=True):
+            pieces += cell, " " * (width - _width(cell) + 2)
+        while pieces and isinstance(pieces[-1], str) and not pieces[-1].strip(" "):
+            pieces.pop()
+        say(*pieces)
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def is_terminal(stream: TextIO) -> bool:
+    return stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def _width(piece: Piece) -> int:
+    text = safe(piece if isinstance(piece, str) else piece.text)
+    if text.isascii():
+        return len(text)
+    return sum(0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
+
+
+def _render(pieces: Sequence[Piece], stream: TextIO) -> str:
+    colour = is_terminal(stream) and not os.environ.get("NO_COLOR")
+    return "".join(
+        safe(piece)
+        if isinstance(piece, str)
+        else f"\x1b[{piece.code}m{safe(piece.text)}\x1b[0m"
+        if colour
+        else safe(piece.text)
+        for piece in pieces
+    )
