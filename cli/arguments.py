@@ -20,21 +20,20 @@ class Parser(argparse.ArgumentParser):
         # With abbreviations, every new flag would break somebody's script.
         super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **options)
         self.subcommands: dict[str, Parser] = {}
+        self._single_pass = False
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        if self.subcommands:
-            return super().parse_known_args(args, namespace)
         # Plain argparse refuses `show DIR FLOW --json STATE`. Its intermixed mode calls back into this method.
-        if getattr(self, "_intermixing", False):
+        if self._single_pass or self._subparsers is not None:
             return super().parse_known_args(args, namespace)
-        self._intermixing = True
+        self._single_pass = True
         try:
             if "--" in (args or ()):
                 namespace, extra = super().parse_known_args(args, namespace)
             else:
                 namespace, extra = self.parse_known_intermixed_args(args, namespace)
         finally:
-            self._intermixing = False
+            self._single_pass = False
         if extra:
             self.error(f"unrecognized arguments: {' '.join(extra)}")
         return namespace, extra
