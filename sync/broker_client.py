@@ -1,0 +1,337 @@
+"""One connection to NATS at a time, for ever, as devices and the aggregator both need it.
+
+Rules:
+- nats-py never reconnects by itself. Each attempt has a fresh client, and a lost one is aborted, never closed:
+  closing flushes, which hangs on a black hole.
+- A connection is given up only when it owes an answer and no byte has moved for a while. Slow is not dead.
+- Publishing never waits. What does not fit in the backlog is dropped, as the broker itself may drop it.
+
+This is the only module that touches private attributes of nats-py.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import fcntl
+import itertools
+import os
+import random
+import socket
+import ssl
+import sys
+import termios
+import threading
+import time
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any, Protocol
+
+from nats import errors as nats_errors
+from nats.aio.client import Client
+from nats.protocol.parser import Parser
+
+from ..proto.errors import NetworkError
+from ..proto.limits import MAX_MESSAGE_BYTES
+from .broker_address import Address, check_url, redact
+
+__all__ = ["Connection", "Listener", "call_soon", "check_url", "new_loop", "redact", "run_loop", "stay_connected"]
+
+PATIENCE_S = 5.0
+"""Silence that ends a connection. It doubles each time that it does, in case the link is only slower than that."""
+MAX_PATIENCE_S = 40.0
+MIN_RETRY_S = 0.05
+MAX_RETRY_S = 5.0
+STABLE_S = 10.0
+"""A connection that lasted this long resets the back-off."""
+MAX_BACKLOG_BYTES = 16 << 20
+_CHECK_S = 0.1
+_NEVER_S = 10**9
+_NO_RESPONDERS = b"NATS/1.0 503"
+
+
+class Listener(Protocol):
+    """Called on the connection's loop."""
+
+    def on_connected(self, connection: Connection) -> None:
+        """The broker has confirmed every subscription."""
+
+    def on_lost(self, reason: str) -> None:
+        """An attempt failed or a connection ended. Another attempt follows."""
+
+    def on_message(self, subject: str, data: bytes) -> None: ...
+
+    def on_no_responders(self) -> None:
+        """Nobody was subscribed to the subject of a request."""
+
+
+class _CountingParser(Parser):
+    """Shows that a large message is still arriving, which the client reports only once it is whole."""
+
+    received_bytes = 0
+
+    async def parse(self, data: bytes = b"") -> None:
+        self.received_bytes += len(data)
+        await super().parse(data)
+
+
+class _DirectClient(Client):
+    """Hands messages straight over: no second queue that drops in silence, and no decoding of a sender's reply
+    subject or headers, where one stray byte would end the read loop."""
+
+    def __init__(self, deliver: Callable[[int, bytes, bytes | None], None]) -> None:
+        super().__init__()
+        self._ps = self.parser = _CountingParser(self)
+        self._deliver = deliver
+
+    async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
+        self._deliver(sid, data, headers)
+
+
+class Connection:
+    """One TCP connection to one broker. Use it from its loop only."""
+
+    def __init__(self, address: Address, listener: Listener, patience_s: float) -> None:
+        self.address = address
+        self.timed_out = False
+        self._listener = listener
+        self._patience_s = patience_s
+        self._client = _DirectClient(self._deliver)
+        self._subjects: dict[int, str] = {}
+        self._error: Exception | None = None
+        self._doubted = False
+        self._attention = asyncio.Event()
+        self._received_bytes = 0
+        self._unsent_bytes = 0
+        self._moved_at = time.monotonic()
+        self._transfer_at = float("-inf")
+
+    async def publish(self, subject: str, data: bytes, reply: str = "") -> bool:
+        """Queue a message without waiting for the network. False if it was dropped."""
+        if not self._client.is_connected or self._backlog_bytes() + len(data) > MAX_BACKLOG_BYTES:
+            return False
+        await self._client.publish(subject, data, reply)
+        return True
+
+    def doubt(self) -> None:
+        """Have the broker prove that it is still there. The connection ends if it cannot."""
+        self._doubted = True
+        self._attention.set()
+
+    def transferring(self, within_s: float) -> bool:
+        """Whether part of a message, in either direction, was seen to move in the last `within_s`. Call it often."""
+        self._measure()
+        return time.monotonic() - self._transfer_at < within_s
+
+    async def flush(self) -> None:
+        """Return once the broker has taken all that was sent. Raises NetworkError if the connection ends first."""
+        # Twice, because a PING overtakes commands that the client has not written yet.
+        for _ in range(2):
+            await self._while_alive(self._client.rtt(_NEVER_S))
+
+    async def open(self, subjects: Sequence[str], queue: str) -> None:
+        user, password = self.address.user, self.address.password
+        connecting = self._client.connect(
+            str(self.address),
+            name="flowstate",
+            user=None if password is None else user,
+            password=password,
+            token=user if password is None else None,
+            allow_reconnect=False,
+            max_reconnect_attempts=1,
+            reconnect_time_wait=0,
+            pending_size=0,
+            connect_timeout=_NEVER_S,
+            ping_interval=_NEVER_S,
+            error_cb=self._on_error,
+        )
+        await self._while_alive(connecting)
+        if (limit := self._client.max_payload) < MAX_MESSAGE_BYTES:
+            raise NetworkError(f"its max_payload is {limit}, and FlowState needs {MAX_MESSAGE_BYTES}")
+        assert self._client._reading_task is not None
+        self._client._reading_task.add_done_callback(lambda _: self._attention.set())
+        for subject in subjects:
+            self._subjects[self._client._sid + 1] = subject
+            await self._client.subscribe(subject, queue)
+        await self.flush()
+
+    async def watch(self, probe_every_s: float | None) -> None:
+        """Raises NetworkError when the connection ends."""
+        while True:
+            try:
+                async with asyncio.timeout(probe_every_s):
+                    await self._attention.wait()
+            except TimeoutError:
+                self._doubted = True
+            self._attention.clear()
+            self._check()
+            if self._doubted:
+                self._doubted = False
+                await self._while_alive(self._client.rtt(_NEVER_S))
+
+    def abort(self) -> None:
+        client = self._client
+        client._status = Client.CLOSED
+        for task in (client._reading_task, client._flusher_task, client._ping_interval_task):
+            if task is not None:
+                task.cancel()
+        if (transport := self._transport()) is not None:
+            transport.abort()
+
+    def _deliver(self, sid: int, data: bytes, headers: bytes | None) -> None:
+        if headers and not data and headers.startswith(_NO_RESPONDERS):
+            self._listener.on_no_responders()
+        elif sid in self._subjects:
+            self._listener.on_message(self._subjects[sid], data)
+
+    async def _on_error(self, error: Exception) -> None:
+        # A denied subject is reported only here, and would otherwise look like an aggregator that never answers.
+        self._error = error
+        self._attention.set()
+
+    def _check(self) -> None:
+        reader = self._client._reading_task
+        if reader is not None and (reader.done() or self._error is not None or not self._client.is_connected):
+            raise NetworkError(_describe(self._client.last_error or self._error))
+
+    async def _while_alive(self, work: Coroutine[Any, Any, object]) -> None:
+        """Await `work` for as long as bytes move. It has its own task, because nats-py can swallow a cancellation."""
+        task = asyncio.create_task(work)
+        self._moved_at = time.monotonic()
+        try:
+            while True:
+                await asyncio.wait([task], timeout=_CHECK_S)
+                if task.done():
+                    task.result()
+                    return self._check()
+                self._check()
+                self._measure()
+                if time.monotonic() - self._moved_at > self._patience_s:
+                    self.timed_out = True
+                    raise NetworkError(f"no answer in {self._patience_s:g} s")
+        except nats_errors.NoServersError:
+            raise NetworkError(_describe(self._error)) from None
+        finally:
+            task.cancel()
+
+    def _measure(self) -> None:
+        now, parser, unsent = time.monotonic(), self._client.parser, self._backlog_bytes() + self._kernel_bytes()
+        if unsent < self._unsent_bytes:
+            self._moved_at = self._transfer_at = now
+        if parser.received_bytes > self._received_bytes:
+            self._moved_at = now
+            if parser.buf:
+                self._transfer_at = now
+        self._received_bytes, self._unsent_bytes = parser.received_bytes, unsent
+
+    def _transport(self) -> asyncio.WriteTransport | None:
+        writer: asyncio.StreamWriter | None = getattr(self._client._transport, "_bare_io_writer", None)
+        return None if writer is None else writer.transport
+
+    def _backlog_bytes(self) -> int:
+        transport = self._transport()
+        return self._client.pending_data_size + (0 if transport is None else transport.get_write_buffer_size())
+
+    def _kernel_bytes(self) -> int:
+        """Written, and not yet acknowledged by the peer's TCP. The kernel takes a whole message at once."""
+        transport = self._transport()
+        if transport is None or transport.is_closing():
+            return 0
+        sock = transport.get_extra_info("socket")
+        try:
+            if sys.platform == "darwin":
+                return int(sock.getsockopt(socket.SOL_SOCKET, 0x1024))  # SO_NWRITE
+            return int.from_bytes(fcntl.ioctl(sock.fileno(), termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+        except OSError:
+            return 0
+
+
+def _describe(error: BaseException | None) -> str:
+    if error is None or isinstance(error, nats_errors.UnexpectedEOF):
+        return "the connection was closed"
+    if isinstance(error, OSError) and not isinstance(error, ssl.SSLError | socket.gaierror) and error.errno:
+        return os.strerror(error.errno).lower()
+    text = str(error).removeprefix("nats: ").strip("'") or type(error).__name__
+    return "".join(c if c.isprintable() else "?" for c in text[:200])  # part of it is the server's
+
+
+def _retry_delays() -> Iterator[float]:
+    """Jittered, so that a fleet does not come back all at once."""
+    delay_s = MIN_RETRY_S
+    while True:
+        yield delay_s * random.SystemRandom().uniform(0.5, 1)
+        delay_s = min(delay_s * 1.5, MAX_RETRY_S)
+
+
+async def stay_connected(
+    addresses: Sequence[Address],
+    subjects: Sequence[str],
+    listener: Listener,
+    *,
+    queue: str = "",
+    probe_every_s: float | None = None,
+) -> None:
+    """Keep `listener` subscribed to `subjects` at one of `addresses`, tried in order, until cancelled."""
+    delays, patience_s = _retry_delays(), dict.fromkeys(addresses, PATIENCE_S)
+    for index, address in itertools.cycle(enumerate(addresses, 1)):
+        connection, opened_at = Connection(address, listener, patience_s[address]), None
+        try:
+            await connection.open(subjects, queue)
+            opened_at = time.monotonic()
+            listener.on_connected(connection)
+            await connection.watch(probe_every_s)
+        except Exception as error:  # whatever a stranger on that port makes nats-py raise, the remedy is the same
+            verb = "cannot reach" if opened_at is None else "lost"
+            listener.on_lost(f"{verb} the broker at {address}: {_describe(error)}")
+        finally:
+            connection.abort()
+        lasted_s = 0.0 if opened_at is None else time.monotonic() - opened_at
+        if lasted_s > STABLE_S:
+            delays = _retry_delays()
+        if lasted_s > patience_s[address] + MAX_PATIENCE_S:
+            patience_s[address] = PATIENCE_S
+        elif connection.timed_out:
+            patience_s[address] = min(patience_s[address] * 2, MAX_PATIENCE_S)
+        if index == len(addresses):
+            await asyncio.sleep(next(delays))
+
+
+class _Loop(asyncio.SelectorEventLoop):
+    async def getaddrinfo(self, host: Any, port: Any, **hints: Any) -> Any:
+        """On a daemon thread. The default executor is joined at exit, and a look-up with no network takes long."""
+        found: Future[Any] = Future()
+        found.set_running_or_notify_cancel()
+
+        def look_up() -> None:
+            try:
+                found.set_result(socket.getaddrinfo(host, port, **hints))
+            except Exception as error:
+                found.set_exception(error)
+
+        threading.Thread(target=look_up, name="flowstate-dns", daemon=True).start()
+        return await asyncio.wrap_future(found)
+
+
+def new_loop() -> asyncio.AbstractEventLoop:
+    return _Loop()
+
+
+def run_loop(loop: asyncio.AbstractEventLoop, main: Coroutine[Any, Any, None]) -> None:
+    """Run `main`, cancel what it leaves behind, and close the loop, without ever waiting for the network."""
+    try:
+        loop.run_until_complete(main)
+    finally:
+        for _ in range(10):  # a cancellation can be swallowed, and sockets close one turn after their abort
+            tasks = asyncio.all_tasks(loop)
+            for task in tasks:
+                task.cancel()
+            loop.run_until_complete(asyncio.wait(tasks, timeout=0.05) if tasks else asyncio.sleep(0))
+            if not tasks:
+                break
+        loop.close()
+
+
+def call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *arguments: object) -> None:
+    """From any thread. Does nothing once the loop is closed."""
+    with contextlib.suppress(RuntimeError):
+        loop.call_soon_threadsafe(callback, *arguments)

@@ -1,0 +1,170 @@
+"""Real servers for tests, all on loopback: nats-server, and a proxy that makes a bad link of a good one."""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+FLOWSTATE = [str(Path(sys.executable).parent / "flowstate")]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_until(predicate, timeout_s=20, what=None):
+    give_up_at = time.monotonic() + timeout_s
+    while not (value := predicate()):
+        assert time.monotonic() < give_up_at, f"waited {timeout_s} s for {what or predicate}"
+        time.sleep(0.01)
+    return value
+
+
+def accepts(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+class NatsServer:
+    """`config` is the path of a configuration file."""
+
+    def __init__(self, port=None, config=None):
+        self.port = port or free_port()
+        self.url = f"nats://127.0.0.1:{self.port}"
+        self._options = ["--config", str(config)] if config else []
+        self._process = None
+
+    @property
+    def pid(self):
+        return self._process.pid
+
+    def start(self):
+        binary = shutil.which("nats-server")
+        assert binary, "nats-server is not on PATH: `make test` installs it"
+        command = [binary, *self._options, "--addr", "127.0.0.1", "--port", str(self.port)]
+        self._process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        wait_until(lambda: self._process.poll() is not None or accepts(self.port), what="nats-server to listen")
+        assert self._process.poll() is None, f"{command} did not start"
+        return self
+
+    def kill(self):
+        if self._process is not None:
+            self._process.kill()
+            self._process.wait()
+
+    def restart(self):
+        self.kill()
+        self.start()
+
+    def pause(self):
+        os.kill(self.pid, signal.SIGSTOP)
+
+    def resume(self):
+        os.kill(self.pid, signal.SIGCONT)
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.kill()
+
+
+class Proxy:
+    """Forwards to a loopback port until told to cut, stall or throttle."""
+
+    def __init__(self, target_port):
+        self.target_port = target_port
+        self.connections = self.bytes_up = self.bytes_down = 0
+        self._cut = self._closed = False
+        self._rate = None
+        self._flowing = threading.Event()
+        self._flowing.set()
+        self._sockets = set()
+        self._dead = set()
+        self._listener = socket.socket()
+        # A small window, as on a real slow link: otherwise this side's kernel would swallow a whole message at once.
+        self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 8192)
+        self._listener.bind(("127.0.0.1", 0))
+        self._listener.listen(64)
+        self.port = self._listener.getsockname()[1]
+        self.url = f"nats://127.0.0.1:{self.port}"
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def cut(self):
+        """Reset every connection, and each new one."""
+        self._cut = True
+        for sock in self._sockets.copy():
+            _reset(sock)
+
+    def stall(self):
+        """A black hole: connections stay open, new ones are accepted, and nothing moves."""
+        self._flowing.clear()
+
+    def forget(self):
+        """Like a NAT that lost its table: the open connections carry nothing ever again, and new ones work."""
+        self._dead |= self._sockets
+
+    def throttle(self, bytes_per_s):
+        self._rate = bytes_per_s
+
+    def heal(self):
+        self._cut, self._rate = False, None
+        self._flowing.set()
+
+    def close(self):
+        self._closed = True
+        _reset(self._listener)
+        self.cut()
+        self._flowing.set()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    def _accept(self):
+        with self._listener, contextlib.suppress(OSError):
+            while not self._closed:
+                client, _ = self._listener.accept()
+                self.connections += 1
+                threading.Thread(target=self._serve, args=[client], daemon=True).start()
+
+    def _serve(self, client):
+        with client, socket.socket() as server:
+            self._sockets |= {client, server}
+            if not self._cut and server.connect_ex(("127.0.0.1", self.target_port)) == 0:
+                down = threading.Thread(target=self._pump, args=[server, client, "bytes_down"], daemon=True)
+                down.start()
+                self._pump(client, server, "bytes_up")
+                down.join()
+            self._sockets -= {client, server}
+
+    def _pump(self, source, sink, counter):
+        with contextlib.suppress(OSError):
+            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while data := source.recv(max(1, self._rate // 50) if self._rate else 65536):
+                if rate := self._rate:
+                    time.sleep(len(data) / rate)
+                self._flowing.wait()
+                if source not in self._dead:
+                    sink.sendall(data)
+                    setattr(self, counter, getattr(self, counter) + len(data))
+        self._flowing.wait()
+        if source not in self._dead:
+            _reset(sink)
+
+
+def _reset(sock):
+    with contextlib.suppress(OSError):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        sock.shutdown(socket.SHUT_RDWR)
