@@ -1,0 +1,51 @@
+# `make demo` and `make test` do all the set-up on a fresh machine.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# Debian puts nats-server in /usr/sbin, which is not on an ordinary user's PATH.
+export PATH := $(PATH):/usr/sbin
+
+.PHONY: demo test lint types format constraints clean
+
+demo: $(VENV)/.installed
+	@sh scripts/require.sh nats-server || echo "Going on without nats-server."
+	$(BIN)/flowstate demo
+
+test: lint types
+	@sh scripts/require.sh nats-server git openssl
+	@if grep -rqi --include='*.py' chromium tests; then sh scripts/require.sh chromium; fi
+	$(BIN)/pytest -n 2
+
+lint: $(VENV)/.installed-extras
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+# The folders install under the name `flowstate`; mypy needs a link to see them so.
+types: $(VENV)/.installed-extras
+	@mkdir -p build/typecheck && ln -sfn ../.. build/typecheck/flowstate
+	$(BIN)/mypy $(addprefix -p flowstate.,$(patsubst %/__init__.py,%,$(filter-out tests/%,$(wildcard */__init__.py))))
+
+format: $(VENV)/.installed-extras
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+# Pins what is installed for the project and its extras.
+constraints: $(VENV)/.installed-extras
+	$(BIN)/python scripts/requirements.py pins > constraints.txt.new && mv constraints.txt.new constraints.txt
+
+clean:
+	rm -rf build dist *.egg-info .pytest_cache .ruff_cache $(VENV)/.installed $(VENV)/.installed-extras
+
+$(BIN)/pip:
+	@sh scripts/venv.sh "$(PYTHON)" "$(VENV)"
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing FlowState into $(VENV)."
+	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e .
+	@touch $@
+
+$(VENV)/.installed-extras: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing FlowState into $(VENV) with every extra, since the tests use the real frameworks."
+	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[$$($(BIN)/python scripts/requirements.py extras)]"
+	@touch $@ $(VENV)/.installed
