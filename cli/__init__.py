@@ -20,6 +20,12 @@ __all__ = ["main"]
 
 _GROUPS: tuple[str, ...] = (
     # in the order of --help
+    "demo",
+    "cloud",
+    "syncing",
+    "health",
+    "reading",
+    "writing",
 )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
+import re
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -55,7 +56,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")
 
     def add_folder(self, help: str = "a device's or an aggregator's folder") -> None:
-        self.add_argument("folder", metavar="DIR", type=_folder, help=help)
+        self.add_argument("folder", metavar="DIR", type=folder_name, help=help)
 
     def add_flow(self) -> None:
         self.add_argument("flow", metavar="FLOW", help="the flow's name")
@@ -64,10 +65,10 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--branch", metavar="NAME", default="main", help="the branch (default: main)")
 
     def add_nats(self, help: str) -> None:
-        self.add_argument("--nats", metavar="URL", help=help)
+        self.add_argument("--nats", metavar="URL", type=_url, help=help)
 
-    def add_timeout(self) -> None:
-        self.add_argument(
+    def add_timeout(self, group: argparse._ActionsContainer | None = None) -> None:
+        (group or self).add_argument(
             "--timeout", metavar="SECONDS", type=seconds, default=30.0, help="how long to keep trying (default: 30)"
         )
 
@@ -114,6 +115,14 @@ def seconds(text: str) -> float:
     return value
 
 
+def duration(text: str) -> int:
+    """In seconds."""
+    match = re.fullmatch(r"([1-9][0-9]{0,5})([smhd])", text)
+    if match is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a duration such as 90s, 30m, 12h or 7d")
+    return int(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+
+
 def count(text: str) -> int:
     try:
         value = int(text)
@@ -124,10 +133,17 @@ def count(text: str) -> int:
     return value
 
 
-def _folder(text: str) -> str:
+def folder_name(text: str) -> str:
     # An unset shell variable must not mean the current folder.
     if not text or text == ":memory:" or "\0" in text:
         raise argparse.ArgumentTypeError(f"{text!r} is not the name of a folder")
+    return text
+
+
+def _url(text: str) -> str:
+    from ..sync.broker_client import check_url
+
+    check_url(text)
     return text
 
 

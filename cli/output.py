@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import io
 import json
+import logging
 import os
 import re
 import sys
+import time
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, TextIO
 
 # C0, DEL and C1; line separators; what reverses the direction of text; lone surrogates.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _CODES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
+_SILENCE = logging.NullHandler()
 
 
 class Styled:
@@ -27,6 +31,8 @@ Piece = str | Styled
 
 
 def prepare_streams() -> None:
+    # With no handler at all, Python would print the library's warnings as they are, beside the one line of an error.
+    logging.getLogger("flowstate").addHandler(_SILENCE)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -64,6 +70,29 @@ def say_table(rows: Iterable[Sequence[Piece]], *, header: Sequence[str] = (), in
         while pieces and isinstance(pieces[-1], str) and not pieces[-1].strip(" "):
             pieces.pop()
         say(*pieces)
+
+
+@contextmanager
+def send_logs_to_stderr() -> Iterator[None]:
+    class Handler(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            when = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(record.created))
+            lines = [f"{when} {record.levelname} {record.getMessage()}"]
+            if record.exc_info:
+                lines += logging.Formatter().formatException(record.exc_info).split("\n")
+            with suppress(OSError):  # a closed log must not stop the service
+                for line in lines:
+                    warn(line)
+
+    logger, handler = logging.getLogger("flowstate"), Handler()
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 def plural(number: int, noun: str) -> str:
