@@ -1,0 +1,32 @@
+"""An agent's memory on a flow: a small context that keeps the facts, recorded tool calls, and recall."""
+
+from .context import Context
+from .embedding import MiniLM
+from .errors import InvalidTranscript, ModelError, OutcomeUnknown, SummaryRejected
+from .memory import Memory
+from .recall import Hit
+from .revision import Revision
+from .steps import Step
+from .summaries import OpenAISummariser, SummaryRequest
+from .tools import ToolCall
+from .transcripts import Transcript, read_transcripts
+from .tree import Subgoal
+
+__all__ = [
+    "Context",
+    "Hit",
+    "InvalidTranscript",
+    "Memory",
+    "MiniLM",
+    "ModelError",
+    "OpenAISummariser",
+    "OutcomeUnknown",
+    "Revision",
+    "Step",
+    "Subgoal",
+    "SummaryRejected",
+    "SummaryRequest",
+    "ToolCall",
+    "Transcript",
+    "read_transcripts",
+]

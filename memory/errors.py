@@ -1,0 +1,38 @@
+"""What the memory raises, beyond the errors of the flow under it."""
+
+from collections.abc import Sequence
+
+from ..edge import NetworkError, UsageError
+
+
+class SummaryRejected(UsageError):
+    """The validator refused a summary, and nothing was written."""
+
+    def __init__(self, problems: Sequence[str]) -> None:
+        super().__init__(list(problems))
+        self.problems = list(problems)
+
+    def __str__(self) -> str:
+        return "the summary was rejected: " + "; ".join(self.problems)
+
+
+class OutcomeUnknown(UsageError):
+    """A call with side effects began and no result was recorded. Find out what happened, then `Memory.settle` it."""
+
+    def __init__(self, name: str, call_id: str) -> None:
+        super().__init__(name, call_id)
+        self.name, self.call_id = name, call_id
+
+    def __str__(self) -> str:
+        return (
+            f"outcome unknown: {self.name} was called before and may have taken effect; check, then call "
+            f"memory.settle({self.call_id!r}, output=...) or memory.settle({self.call_id!r}, error=...)"
+        )
+
+
+class InvalidTranscript(UsageError):
+    """A file is not a transcript. The message says where it broke."""
+
+
+class ModelError(NetworkError):
+    """A model could not be reached or loaded, or gave no usable answer."""

@@ -1,0 +1,361 @@
+"""An agent's memory: Grow, Compress, Maintain and Revise on a flow."""
+
+import copy
+import inspect
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Literal, ParamSpec, TypeVar, overload
+
+from ..edge import Flow, InvalidValue, LimitExceeded, UsageError
+from . import tools, tree
+from .compression import Compressor
+from .context import MIN_BUDGET, Builder, Context, is_system, list_conflicts
+from .errors import SummaryRejected
+from .log import Draft, Log
+from .recall import Embedder, Hit, Recall
+from .revision import Revision, leave_hint, lost_between, outlives
+from .steps import ROLE_ORIGINS, Message, Origin, Step, check_message, check_origin, check_text, least_trusted
+from .summaries import Summariser, Validator, validate
+from .tools import Tool, ToolCall
+from .words import CountTokens, estimate_tokens
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+CHARS_PER_TOKEN = 4  # only to guess whether a summary's steps would fit again
+MAX_HITS = 1000
+
+
+def _check_count(what: str, number: object, least: int) -> None:
+    if not isinstance(number, int) or isinstance(number, bool) or number < least:
+        raise UsageError(f"{what} must be a whole number, {least} or more, not {number!r}")
+
+
+def _is_spoken(step: Step) -> bool:
+    return step.kind == "message" and "hidden" not in step.details
+
+
+class Memory:
+    """Everything is kept in the flow, under `key`, so a new Memory on the same flow goes on where the last one stopped.
+
+    A write builds on the flow's present state, and so moves the handle's base there. Threads may share a Memory.
+    """
+
+    def __init__(
+        self,
+        flow: Flow,
+        count_tokens: CountTokens | None = None,
+        *,
+        summariser: Summariser | None = None,
+        validator: Validator | None = None,
+        embedder: Embedder | None = None,
+        restore: Callable[[Revision], object] | None = None,
+        key: str = "memory",
+    ) -> None:
+        if not hasattr(flow, "peek") or inspect.iscoroutinefunction(flow.update):
+            raise UsageError(f"a Memory needs a Flow, from Replica.flow(name), not {type(flow).__name__}")
+        self.flow, self.key = flow, key
+        self._count = count_tokens or estimate_tokens
+        self._restore = restore
+        self._lock = threading.RLock()
+        self._log = Log(check_text("the key", key))
+        self._builder = Builder(self._count)
+        self._compressor = Compressor(summariser, validator or validate, self._count)
+        self._recall = Recall(flow, key, embedder)
+        self._recorder = tools.Recorder(self._edit, self._compressor.tidy)
+
+    @contextmanager
+    def _edit(self) -> Iterator[Draft]:
+        with self._lock:
+            yield Draft(self.flow, self._log)
+
+    @contextmanager
+    def _read(self) -> Iterator[Log]:
+        with self._lock:
+            yield self._log.at(self.flow.peek())
+
+    def add(self, message: Mapping[str, Any], *, origin: Origin | None = None) -> Step:
+        """Records one OpenAI-style chat message. Its origin follows from its role unless given."""
+        return self.extend([message], origin=origin)[0]
+
+    def extend(self, messages: Iterable[Mapping[str, Any]], *, origin: Origin | None = None) -> list[Step]:
+        """Records several messages in one node: all of them, or none."""
+        checked = [check_message(message) for message in messages]
+        given = None if origin is None else check_origin(origin)
+        if not checked:
+            return []
+        with self._edit() as draft:
+            steps = [draft.step("message", given or ROLE_ORIGINS[message["role"]], message) for message in checked]
+            self._compressor.tidy(draft)
+            draft.commit()
+            return steps
+
+    def context(self, budget: int = 2000) -> Context:
+        """What the model should see now, in at most `budget` tokens. Writes nothing."""
+        _check_count("the budget", budget, MIN_BUDGET)
+        with self._read() as log:
+            path, opened = log.path(), set()
+            chars = sum(len(step.text) for step in path)
+            while folded := [s for s in path if s.kind == "summary" and "goal" not in s.details and s.id not in opened]:
+                chars += folded[-1].details.get("chars", 0) - len(folded[-1].text)
+                if chars > budget * CHARS_PER_TOKEN:
+                    break
+                opened.add(folded[-1].id)
+                path = log.ordered(step for step in path + log.covered(folded[-1]) if step.id not in opened)
+            return self._builder.build(path, list_conflicts(self.flow, log.state, log.key), budget)
+
+    def steps(self, limit: int | None = None) -> list[Step]:
+        """Every step that is in effect, compressed ones too, oldest first; with `limit`, the newest so many."""
+        return self._newest(limit, lambda step: True)
+
+    def messages(self, limit: int | None = None) -> list[Message]:
+        """The whole transcript, exactly as it was added; with `limit`, the newest so many messages."""
+        return [step.message for step in self._newest(limit, _is_spoken) if step.message]
+
+    def _newest(self, limit: int | None, wanted: Callable[[Step], bool]) -> list[Step]:
+        _check_count("the limit", limit or 0, 0)
+        with self._read() as log:
+            steps = (step for step in log.newest_first() if wanted(step) and not log.is_removed(step.id))
+            return list(itertools.islice(steps, limit))[::-1]
+
+    def step(self, step_id: str) -> Step:
+        """Any step by its id, even an abandoned one."""
+        with self._read() as log:
+            step = log.get(check_text("a step's id", step_id)) or self._recall.find(log, step_id)
+        if step is None:
+            raise UsageError(f"this memory has no step {step_id!r}")
+        return copy.deepcopy(step)
+
+    def pop(self, *, leaving: Mapping[str, Any] | None = None) -> Message | None:
+        """Takes back the newest message, and puts `leaving` in its place. A summary of it gives way to its steps."""
+        replacement = None if leaving is None else check_message(leaving)
+        with self._edit() as draft:
+            log = draft.log
+            for newest in self._newest(1, _is_spoken):
+                while newest not in draft.path:
+                    holders = (step for step in reversed(draft.path) if newest in log.leaves([step]))
+                    if (summary := next(holders, None)) is None:
+                        break
+                    draft.swap([summary], log.covered(summary))
+                    draft.remove(summary)
+                draft.path = [step for step in draft.path if step.id != newest.id]
+                draft.remove(newest)
+                if replacement:
+                    draft.step(
+                        "message", least_trusted([newest.origin, ROLE_ORIGINS[replacement["role"]]]), replacement
+                    )
+                draft.commit()
+                return newest.message
+        return None
+
+    def clear(self) -> None:
+        """Starts afresh. The flow's history keeps the old steps, as abandoned ones."""
+        with self._read() as log:
+            if len(log):
+                empty: dict[Any, Any] = {(log.key, name): {} for name in ("_path", "_removed", "_calls")}
+                self.flow.update(log.state.id, {(log.key, "log"): [], **empty})
+
+    def begin(self, goal: str) -> Step:
+        """Opens a subgoal, inside the one that is open."""
+        with self._edit() as draft:
+            if sum(step.kind == "subgoal" for step in draft.path) >= tree.MAX_DEPTH:
+                raise LimitExceeded(f"{tree.MAX_DEPTH} subgoals are open; compress one before beginning another")
+            step = draft.step("subgoal", "agent", check_text("a goal", goal))
+            draft.commit(checkpoint=True)
+            return step
+
+    def grow(
+        self,
+        action: str,
+        observation: object,
+        *,
+        origin: Origin = "tool",
+        non_deterministic: bool = False,
+        side_effects: bool = False,
+    ) -> Step:
+        """Records an action and what was observed, and returns the observation's step."""
+        options = tools.Options("act", side_effects, non_deterministic, check_origin(origin))
+        with self._edit() as draft:
+            start = tools.begin_call(draft, options, {"action": check_text("an action", action)})
+            end = tools.end_call(draft, start, observation, None, None)
+            self._compressor.tidy(draft)
+            draft.commit()
+            return end
+
+    def compress(self, summary: str | None = None) -> Step:
+        """Closes the innermost open subgoal, or with none open the steps since the last one that was closed.
+
+        Raises SummaryRejected, having written nothing, if the validator refuses `summary`.
+        """
+        with self._edit() as draft:
+            opened = [at for at, step in enumerate(draft.path) if step.kind == "subgoal"]
+            closed = [at + 1 for at, step in enumerate(draft.path) if "goal" in step.details]
+            steps = [step for step in draft.path[(opened or closed or [0])[-1] :] if not is_system(step)]
+            if steps and steps[-1].calls:
+                steps.pop()  # a model that asks for this in a tool call is still waiting for the result
+            if not steps:
+                raise UsageError("there is nothing to compress: no subgoal is open and no step has been added since")
+            goal, evidence = steps[0].note if opened else "", draft.log.leaves(steps)
+            validator = self._compressor.validator
+            if summary is None:
+                summary = self._compressor.write(goal, steps[bool(opened) :], evidence, validator, ())
+            elif problems := list(validator(check_text("a summary", summary), evidence)):
+                raise SummaryRejected(problems)
+            step = self._compressor.summary(draft, steps, summary, goal)
+            draft.swap(steps, [step])
+            self._compressor.tidy(draft)
+            draft.commit(checkpoint=True)
+            return step
+
+    def maintain(
+        self,
+        summary_id: str | None = None,
+        *,
+        on_failure: Literal["summarise", "revise"] = "summarise",
+        validator: Validator | None = None,
+    ) -> list[str]:
+        """Validates a summary in the context, the newest by default, and returns the problems that it had.
+
+        A failed one is written anew. If that fails too, or `on_failure` says so, its subgoal is revised.
+        """
+        if on_failure not in ("summarise", "revise"):
+            raise InvalidValue(f"on_failure must be 'summarise' or 'revise', not {on_failure!r}")
+        validator = validator or self._compressor.validator
+        with self._edit() as draft:
+            summaries = [step for step in draft.path if step.kind == "summary" and summary_id in (None, step.id)]
+            if not summaries:
+                if summary_id is None:
+                    return []
+                raise UsageError(f"{summary_id!r} is not a summary in the context")
+            old = summaries[-1]
+            steps, evidence, goal = draft.log.covered(old), draft.log.leaves([old]), old.details.get("goal")
+            if not (problems := list(validator(old.note, evidence))):
+                return []
+            if on_failure == "summarise" and steps:
+                work = [step for step in steps if step.kind != "subgoal"]
+                try:
+                    text = self._compressor.write(goal or "", work, evidence, validator, problems)
+                except SummaryRejected:
+                    if goal is None:
+                        raise  # nobody chose an automatic summary's boundary, so work is not rewound to it unasked
+                else:
+                    draft.swap([old], [self._compressor.summary(draft, steps, text, goal)])
+                    draft.remove(old)
+                    draft.commit()
+                    return problems
+            self.revise(old.id, "Its summary failed validation: " + "; ".join(problems))
+            return problems
+
+    def revise(self, to: str | None = None, hint: str = "") -> Revision:
+        """Rewinds the whole flow to the start of a subgoal, or to just before a step, and resumes from there.
+
+        `to` is the id of a subgoal, a summary or a step; by default the open subgoal, or else the last one closed.
+        """
+        if not isinstance(hint, str):
+            raise InvalidValue(f"a hint must be a string, not {type(hint).__name__}")
+        with self._read() as log:
+            target = self._boundary(log, to)
+            boundary = target.details.get("base", "")
+            lost, effects = lost_between(log, Log(log.key).at(self.flow.get(boundary)))
+            lost = [step for step in lost if not log.is_removed(step.id)]
+            before = list(itertools.takewhile(lambda step: step.id != target.id, lost))
+            same_node = [s for s in before if (s.details.get("base"), s.device) == (boundary, target.device)]
+            flawed = [step for step in lost if step not in same_node]
+            self._rewind(boundary)
+            draft = Draft(self.flow, self._log)
+            for step in same_node + ([target] if target.kind == "subgoal" else []):
+                draft.carry(step)
+            for step in flawed:
+                if step.kind == "hint":
+                    draft.carry(step)
+            left = leave_hint(draft, hint, flawed, effects, self._count)
+            for step in flawed:
+                if step.kind != "hint" and outlives(step):
+                    draft.carry(step)
+            self._compressor.tidy(draft)
+            revision = Revision(draft.commit(checkpoint=True), left.note, [tools.describe(*call) for call in effects])
+        if self._restore:
+            self._restore(revision)
+        return revision
+
+    @staticmethod
+    def _boundary(log: Log, to: str | None) -> Step:
+        if to is None:
+            path = log.path()
+            choices = [s for s in path if s.kind == "subgoal"] or [s for s in path if "goal" in s.details]
+            if not choices:
+                raise UsageError("there is no subgoal to revise; give the id of the first step to abandon")
+            to = choices[-1].id
+        step = log.get(to)
+        if step and step.kind == "summary":
+            step = log.get(step.details.get("at"))
+        elif step and "outcome" in step.details:
+            step = log.get(step.details["outcome"].get("of"))
+        if step is None or log.is_removed(step.id):
+            raise UsageError(f"{to!r} is not a step on the active path")
+        return step
+
+    def _rewind(self, state_id: str) -> None:
+        self.flow.get()  # a rewind undoes only what its handle has read
+        self.flow.rewind(state_id)
+
+    def rewind(self, state_id: str) -> list[ToolCall]:
+        """Rewinds the flow, and returns the abandoned calls with side effects: the world is not rewound."""
+        with self._read() as log:
+            _, effects = lost_between(log, Log(log.key).at(self.flow.get(state_id)))
+            self._rewind(state_id)
+            return [tools.describe(*call) for call in effects]
+
+    def recall(self, query: str, *, limit: int = 5, abandoned: bool = False) -> list[Hit]:
+        """The past steps that best match `query`, best first. With `abandoned`, those of abandoned branches too."""
+        _check_count("the limit", limit, 1)
+        if not isinstance(query, str):
+            raise InvalidValue(f"a query must be a string, not {type(query).__name__}")
+        with self._read() as log:
+            return self._recall.search(log, query, min(limit, MAX_HITS), abandoned)
+
+    def tree(self) -> tree.Subgoal:
+        """All the steps in effect, under their subgoals."""
+        with self._read() as log:
+            return copy.deepcopy(tree.build(log))
+
+    @overload
+    def tool(self, function: Callable[P, R], /) -> Tool[P, R]: ...
+
+    @overload
+    def tool(self, /, **options: Any) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
+
+    def tool(
+        self,
+        function: Callable[P, R] | None = None,
+        /,
+        *,
+        name: str | None = None,
+        side_effects: bool = True,
+        non_deterministic: bool = False,
+        origin: Origin = "tool",
+        replay: bool = True,
+        in_context: bool = True,
+    ) -> Any:
+        """Decorates a function, so that its calls are recorded, and answered from the record when a run resumes.
+
+        The decorated function raises OutcomeUnknown if a recorded call with side effects never finished.
+        """
+        options = tools.Options(name or "", side_effects, non_deterministic, check_origin(origin), replay, in_context)
+        if function is None:
+            return lambda function: tools.wrap(function, self._recorder, options)
+        return tools.wrap(function, self._recorder, options)
+
+    def calls(self) -> list[ToolCall]:
+        """The calls recorded by `tool` and `grow` that are in effect, oldest first."""
+        return [tools.describe(*call) for call in tools.recorded(self.steps())]
+
+    def settle(self, call_id: str, *, output: object = None, error: str | None = None) -> None:
+        """Records how a call of unknown outcome ended. After an `error` the call is made again when it is next due."""
+        with self._lock:
+            waiting = [start for start, end in tools.recorded(self.steps()) if start.id == call_id and end is None]
+            if not waiting:
+                raise UsageError(f"{call_id!r} is not a call whose outcome is unknown")
+            self._recorder.finish(waiting[0], output, None if error is None else check_text("an error", error), None)
