@@ -46,6 +46,7 @@ STABLE_S = 10.0
 """A connection that lasted this long resets the back-off."""
 MAX_BACKLOG_BYTES = 16 << 20
 _CHECK_S = 0.1
+_SMALL_BYTES = 512
 _NEVER_S = 10**9
 _NO_RESPONDERS = b"NATS/1.0 503"
 
@@ -216,7 +217,8 @@ class Connection:
 
     def _measure(self) -> None:
         now, parser, unsent = time.monotonic(), self._client.parser, self._backlog_bytes() + self._kernel_bytes()
-        if unsent < self._unsent_bytes:
+        # Only a backlog that shrinks counts. A stalled proxy takes small retries whole, and that proves nothing.
+        if _SMALL_BYTES < unsent < self._unsent_bytes:
             self._moved_at = self._transfer_at = now
         if parser.received_bytes > self._received_bytes:
             self._moved_at = now

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -56,7 +57,7 @@ class _Driver:
         self._addresses = addresses
         self._connection: Connection | None = None
         self._away: str | None = None  # why there is no connection; None during the first attempt
-        self._asked = False
+        self._times_out_at: float | None = None  # the machine's deadline just after its last request
         self._closed = False
         self._wake_pending = False
         self._waiters: set[_Waiter] = set()
@@ -106,7 +107,7 @@ class _Driver:
 
     def on_connected(self, connection: Connection) -> None:
         _log.debug("connected to the broker at %s", connection.address)
-        self._connection, self._asked = connection, False
+        self._connection = connection
         self._tell(self._machine.connected)
 
     def on_lost(self, reason: str) -> None:
@@ -122,7 +123,6 @@ class _Driver:
         self._unreachable(f"the broker{where} is up, but no aggregator of this fleet is connected to it")
 
     def _unreachable(self, reason: str) -> None:
-        self._asked = False
         self._tell(lambda now: self._machine.unreachable(reason, now))
 
     def _tell(self, call: Callable[[float], None]) -> None:
@@ -160,8 +160,9 @@ class _Driver:
         machine, connection = self._machine, self._connection
         if connection is None and self._away is None:
             return POLL_S  # a request made now would be lost, and make the machine back off for nothing
-        moving = connection is not None and self._asked and connection.transferring(TRANSFER_GRACE_S)
-        if moving and self._seconds_left() <= 0:
+        deadline = self._deadline()
+        moving = connection is not None and deadline == self._times_out_at and connection.transferring(TRANSFER_GRACE_S)
+        if moving and deadline < time.monotonic() + POLL_S:
             # Timing out now would queue a second copy behind the first, and a slow link would never catch up.
             return POLL_S
         unanswered = machine.unanswered
@@ -169,13 +170,13 @@ class _Driver:
         if connection is not None and machine.unanswered > unanswered:
             connection.doubt()
         if request is not None:
-            self._asked = True
+            self._times_out_at = self._deadline()
             if connection is None:
                 self._call(lambda now: machine.unreachable(self._away or "", now))
             elif await connection.publish(machine.request_subject, request, machine.inbox_subject):
                 return 0
-        return min(max(self._seconds_left(), 0.001), POLL_S)
+        return min(max(self._deadline() - time.monotonic(), 0.001), POLL_S)
 
-    def _seconds_left(self) -> float:
+    def _deadline(self) -> float:
         with self._calling:
-            return POLL_S if self._closed else self._machine.deadline() - time.monotonic()
+            return math.inf if self._closed else self._machine.deadline()

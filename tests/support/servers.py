@@ -152,8 +152,10 @@ class Proxy:
     def _pump(self, source, sink, counter):
         with contextlib.suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            while data := source.recv(max(1, self._rate // 50) if self._rate else 65536):
-                if rate := self._rate:
+            while source.recv(1, socket.MSG_PEEK):  # the rate may change during this wait
+                rate = self._rate
+                data = source.recv(max(1, rate // 50) if rate else 65536)
+                if rate:
                     time.sleep(len(data) / rate)
                 self._flowing.wait()
                 if source not in self._dead:

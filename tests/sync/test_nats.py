@@ -1,0 +1,272 @@
+"""The transport on a real nats-server, beyond what the conformance suite asks of every network."""
+
+import logging
+import os
+import socket
+import subprocess
+import sys
+import threading
+
+import pytest
+from servers import NatsServer, free_port, wait_until
+from wire import BareClient, ScriptedMachine
+
+from flowstate.proto.errors import UsageError
+from flowstate.sync import broker_client
+from flowstate.sync import nats as transport
+from flowstate.sync.nats import NatsNetwork
+
+INBOX = "test.device.a"
+
+
+@pytest.fixture
+def attach():
+    attachments = []
+
+    def attach(machine, url):
+        attachments.append(NatsNetwork().attach(machine, url))
+        return attachments[-1]
+
+    yield attach
+    for attachment in attachments:
+        attachment.close()
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(broker_client, "PATIENCE_S", 0.7)
+
+
+@pytest.fixture
+def responder(nats_server):
+    """Answers a request that starts with a number with that many bytes."""
+    with BareClient(nats_server.port, "test.cloud", lambda data: [(INBOX, b"re:" + bytes(int(data[:8])))]) as client:
+        yield client
+
+
+def request(answer_bytes=0, padding_bytes=0):
+    return b"%8d" % answer_bytes + bytes(padding_bytes)
+
+
+def configured(tmp_path, text):
+    (tmp_path / "nats.conf").write_text(text)
+    return NatsServer(config=tmp_path / "nats.conf")
+
+
+def first_reason(attach, url):
+    machine = ScriptedMachine()
+    assert attach(machine, url).wait(lambda: machine.reasons, 20)
+    return machine.reasons[0]
+
+
+def test_a_bad_url_is_the_callers_mistake():
+    with pytest.raises(UsageError):
+        NatsNetwork().attach(ScriptedMachine(), "http://localhost")
+
+
+def test_a_closed_port_is_named_with_its_cause(attach):
+    url = f"nats://127.0.0.1:{free_port()}"
+    assert first_reason(attach, url) == f"cannot reach the broker at {url}: connection refused"
+
+
+def test_something_that_is_not_nats_is_reported(attach):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        machine = ScriptedMachine()
+        attachment = attach(machine, f"127.0.0.1:{listener.getsockname()[1]}")
+        with listener.accept()[0] as peer:
+            peer.sendall(b"220 mail INFO\r\n")
+            assert attachment.wait(lambda: machine.reasons, 20)
+    assert machine.reasons[0].startswith("cannot reach the broker")
+
+
+def test_a_list_of_brokers_fails_over(attach, nats_server):
+    with NatsServer() as second:
+        machine = ScriptedMachine()
+        attachment = attach(machine, f"127.0.0.1:{free_port()},{nats_server.url},{second.url}")
+        assert attachment.wait(lambda: machine.connections == 1, 20)
+        nats_server.kill()
+        assert attachment.wait(lambda: machine.connections == 2, 20)
+        with BareClient(second.port) as client:
+            client.publish(INBOX, b"hello")
+            assert attachment.wait(lambda: machine.received == [b"hello"], 20)
+
+
+@pytest.mark.parametrize(
+    ("rule", "credentials"), [('user: me, password: "se,cr@et"', "me:se%2Ccr@et"), ("token: secret", "secret")]
+)
+def test_credentials_log_in_and_never_reach_a_log_or_an_error(attach, tmp_path, caplog, rule, credentials):
+    caplog.set_level(logging.DEBUG)
+    with configured(tmp_path, f"authorization {{ {rule} }}") as server:
+        machine = ScriptedMachine()
+        machine.outbox.append(b"x")
+        attachment = attach(machine, f"nats://{credentials}@127.0.0.1:{server.port}")
+        assert attachment.wait(lambda: machine.connections and machine.reasons, 20)
+        refusal = first_reason(attach, f"nats://{credentials}-wrong@127.0.0.1:{server.port}")
+    assert "authorization violation" in refusal.lower()
+    assert attachment.wait(lambda: "refused" in machine.reasons[-1], 20)
+    everything = caplog.text + refusal + "".join(machine.reasons)
+    assert server.url in caplog.text
+    assert not any(part in everything for part in ("secret", "cr@et", "se%2C"))
+
+
+def test_a_subject_that_the_broker_denies_is_reported(attach, tmp_path):
+    users = 'authorization { users = [{user: me, password: p, permissions: {subscribe: {deny: "test.all"}}}] }'
+    with configured(tmp_path, users) as server:
+        assert "permissions violation" in first_reason(attach, f"me:p@127.0.0.1:{server.port}")
+
+
+def test_a_broker_that_cannot_carry_a_full_message_is_reported(attach, tmp_path):
+    with configured(tmp_path, "max_payload: 65536") as server:
+        assert "max_payload is 65536" in first_reason(attach, server.url)
+
+
+def test_tls_works_with_a_trusted_certificate_and_is_never_downgraded(attach, tmp_path, monkeypatch, nats_server):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -addext subjectAltName=DNS:localhost"
+    subprocess.run([*command.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    with configured(tmp_path, f'tls {{ cert_file: "{certificate}", key_file: "{key}" }}') as server:
+        url = f"tls://localhost:{server.port}"
+        assert "certificate verify failed" in first_reason(attach, url)
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        machine = ScriptedMachine()
+        machine.outbox.append(bytes(100_000))
+        assert attach(machine, url).wait(lambda: machine.reasons, 20)
+        assert "no aggregator" in machine.reasons[0]
+    assert "secure connection" in first_reason(attach, f"tls://localhost:{nats_server.port}")
+
+
+def test_a_stray_reply_subject_or_header_does_not_cost_the_connection(attach, nats_server):
+    machine = ScriptedMachine()
+    attachment = attach(machine, nats_server.url)
+    assert attachment.wait(lambda: machine.connections, 20)
+    with BareClient(nats_server.port) as client:
+        client.publish(INBOX, b"one", reply=b"\xff\xfe")
+        client.send(b"HPUB %s 2 5\r\n\xff\xfetwo\r\n" % INBOX.encode())
+        client.publish(INBOX, b"three")
+        assert attachment.wait(lambda: len(machine.received) == 3, 20)
+    assert (machine.received, machine.connections) == ([b"one", b"two", b"three"], 1)
+
+
+@pytest.mark.parametrize("message", [request(padding_bytes=200_000), request(answer_bytes=200_000)], ids=["up", "down"])
+def test_a_slow_transfer_is_neither_dropped_nor_sent_twice(attach, proxy, responder, impatient, message):
+    machine = ScriptedMachine(timeout_s=0.5)
+    attachment = attach(machine, proxy.url)
+    assert attachment.wait(lambda: machine.connections, 20)
+    proxy.throttle(100_000)
+    machine.outbox.append(message)
+    assert attachment.wait(lambda: machine.received, 30)
+    assert (len(machine.sent), proxy.connections, machine.reasons) == (1, 1, [])
+
+
+def test_a_connection_that_is_asked_for_proof_survives_while_bytes_move(
+    attach, proxy, responder, impatient, monkeypatch
+):
+    monkeypatch.setattr(transport, "TRANSFER_GRACE_S", 0)
+    machine = ScriptedMachine(timeout_s=0.3)
+    attachment = attach(machine, proxy.url)
+    assert attachment.wait(lambda: machine.connections, 20)
+    proxy.throttle(100_000)
+    machine.outbox.append(request(answer_bytes=200_000))
+    assert attachment.wait(lambda: machine.received, 30)
+    assert len(machine.sent) > 1
+    assert (proxy.connections, machine.reasons) == (1, [])
+
+
+def test_a_connection_that_a_nat_forgot_is_replaced(attach, proxy, responder, impatient):
+    machine = ScriptedMachine(timeout_s=0.2)
+    attachment = attach(machine, proxy.url)
+    assert attachment.wait(lambda: machine.connections, 20)
+    proxy.forget()
+    machine.outbox.append(request())
+    assert attachment.wait(lambda: machine.received, 20)
+    assert machine.reasons[0] == f"lost the broker at {proxy.url}: no answer in 0.7 s"
+
+
+def test_patience_grows_with_each_silent_attempt(attach, proxy, monkeypatch):
+    monkeypatch.setattr(broker_client, "PATIENCE_S", 0.1)
+    proxy.stall()
+    machine = ScriptedMachine()
+    assert attach(machine, proxy.url).wait(lambda: len(machine.reasons) >= 3, 20)
+    assert [reason.split()[-2] for reason in machine.reasons[:3]] == ["0.1", "0.2", "0.4"]
+
+
+@pytest.mark.parametrize("state", ["absent", "connecting", "connected", "buffers full"])
+def test_close_leaves_no_thread_or_socket_whatever_the_network_does(nats_server, proxy, state, caplog, monkeypatch):
+    monkeypatch.setattr(transport, "TRANSFER_GRACE_S", 0)
+    if state == "connecting":
+        nats_server.pause()
+    machine = ScriptedMachine(timeout_s=0.001)
+    before = set(os.listdir("/dev/fd"))
+    attachment = NatsNetwork().attach(machine, f"127.0.0.1:{free_port()}" if state == "absent" else nats_server.url)
+    attachment.wait(lambda: machine.connections or machine.reasons, 0.2 if state == "connecting" else 20)
+    if state == "buffers full":
+        nats_server.pause()
+        machine.outbox.append(bytes(250_000))
+        assert attachment.wait(lambda: len(machine.sent) > 120, 20)
+        assert attachment._connection._backlog_bytes() <= broker_client.MAX_BACKLOG_BYTES
+    attachment.close()
+    assert not attachment._thread.is_alive()
+    assert len(os.listdir("/dev/fd")) <= len(before)
+    assert not caplog.records
+
+
+def test_a_name_lookup_that_hangs_holds_up_neither_close_nor_exit():
+    program = """
+import socket, threading
+from flowstate.sync.nats import NatsNetwork
+from wire import ScriptedMachine
+asked = threading.Event()
+socket.getaddrinfo = lambda *_, **__: (asked.set(), threading.Event().wait())
+attachment = NatsNetwork().attach(ScriptedMachine(), "localhost:1")
+asked.wait()
+attachment.close()
+assert not attachment._thread.is_alive()
+"""
+    support = os.path.dirname(sys.modules["wire"].__file__)
+    done = subprocess.run([sys.executable, "-c", program], cwd=support, capture_output=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_close_releases_a_waiting_thread_and_may_be_called_by_the_machine(attach, nats_server):
+    machine = ScriptedMachine()
+    attachment = attach(machine, nats_server.url)
+    assert attachment.wait(lambda: machine.connections, 20)
+    machine.receive = lambda data, now: attachment.close()
+    with BareClient(nats_server.port) as client:
+        threading.Timer(0.1, client.publish, [INBOX, b"stop"]).start()
+        assert attachment.wait(lambda: False, float("inf")) is False
+    wait_until(lambda: not attachment._thread.is_alive())
+
+
+def test_wake_sends_without_waiting_for_the_timer(attach, nats_server, responder, monkeypatch):
+    monkeypatch.setattr(transport, "POLL_S", 3600)
+    machine = ScriptedMachine()
+    attachment = attach(machine, nats_server.url)
+    assert attachment.wait(lambda: machine.connections, 20)
+    for _ in range(200):
+        machine.outbox.append(request())
+        attachment.wake()
+        assert attachment.wait(lambda: not machine.outbox, 20)
+
+
+def test_an_idle_machine_is_still_polled_and_costs_no_traffic(attach, proxy):
+    machine = ScriptedMachine()
+    attachment = attach(machine, proxy.url)
+    assert attachment.wait(lambda: machine.connections, 20)
+    polls, traffic = machine.polls, proxy.bytes_up
+    assert attachment.wait(lambda: machine.polls > polls + 5, 20)
+    assert proxy.bytes_up - traffic <= len(b"PING\r\nPONG\r\n")
+
+
+def test_a_machine_that_raises_is_logged_and_driven_on(attach, nats_server, caplog):
+    machine = ScriptedMachine()
+    machine.receive = lambda data, now: machine.received.append(1 / len(data))
+    attachment = attach(machine, nats_server.url)
+    assert attachment.wait(lambda: machine.connections, 20)
+    with BareClient(nats_server.port) as client:
+        client.publish(INBOX, b"")
+        client.publish(INBOX, b"x")
+        assert attachment.wait(lambda: machine.received, 20)
+    assert "ZeroDivisionError" in caplog.text
+    with pytest.raises(KeyError):
+        attachment.wait(lambda: {}["the caller's own mistake"], 20)
