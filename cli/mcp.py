@@ -1,0 +1,95 @@
+"""`flowstate mcp`: a device's flows as tools for any MCP client."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from typing import TYPE_CHECKING
+
+from .arguments import Args, Commands
+from .mistakes import Mistake
+from .output import warn
+from .signals import on_stop
+
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp
+
+TOKEN_VARIABLE = "FLOWSTATE_MCP_TOKEN"
+MAX_CONNECTIONS = 256
+
+
+def register(commands: Commands) -> None:
+    parser = commands.add(
+        "mcp",
+        _mcp,
+        "offer a device's flows to an MCP client",
+        example=f"flowstate mcp laptop --flow trip/42\n{TOKEN_VARIABLE}=$(openssl rand -hex 32) "
+        "flowstate mcp laptop --http 127.0.0.1:8765",
+        details="It speaks over standard input and output unless --http is given. A device that has joined a fleet\n"
+        "syncs while it serves.",
+        json=False,
+    )
+    parser.add_folder("the device's folder, made on first use")
+    parser.add_argument("--flow", metavar="NAME", help="offer only this flow (default: all, and each call names one)")
+    parser.add_argument("--read-only", action="store_true", help="leave out the tools that write")
+    parser.add_argument(
+        "--http",
+        metavar="HOST:PORT",
+        type=_address,
+        help=f"serve Streamable HTTP at /mcp, to clients that bring the bearer token in ${TOKEN_VARIABLE}",
+    )
+    parser.add_nats("the broker, in place of the one in the invitation")
+
+
+def _address(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not (port.isascii() and port.isdigit() and len(port) <= 5 and int(port) < 1 << 16):
+        raise argparse.ArgumentTypeError(f"{text!r} is not HOST:PORT, such as 127.0.0.1:8765")
+    return host.strip("[]") or "127.0.0.1", int(port)
+
+
+def _mcp(args: Args) -> None:
+    import asyncio
+
+    from ..integrations.mcp import check_token, create_http_app, serve_stdio
+    from ..integrations.tools import Toolbox
+    from .folders import open_device
+
+    token = os.environ.get(TOKEN_VARIABLE, "").strip()
+    if args.http:
+        if not token:
+            raise Mistake("--http needs a bearer token", f"set {TOKEN_VARIABLE}, say to `openssl rand -hex 32`")
+        check_token(token)
+    with open_device(args.folder, create=not args.read_only, nats=args.nats) as replica:
+        target = replica if args.flow is None else replica.flow(args.flow)
+        toolbox = Toolbox(target, read_only=args.read_only, require_keys=bool(args.http))
+        if replica.name is not None:
+            replica.start_sync()
+        if args.http:
+            _serve_http(create_http_app(toolbox, token=token), *args.http)
+        else:
+            asyncio.run(serve_stdio(toolbox))
+
+
+def _serve_http(app: ASGIApp, host: str, port: int) -> None:
+    import ipaddress
+    import socket
+
+    import uvicorn
+
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, UnicodeError, TypeError) as error:
+        raise Mistake(f"cannot listen on {host}:{port} ({error})", "choose another --http address") from None
+    with listener:
+        address, port = listener.getsockname()[:2]
+        config = uvicorn.Config(
+            app, log_level="warning", ws="none", limit_concurrency=MAX_CONNECTIONS, timeout_graceful_shutdown=5
+        )
+        server = uvicorn.Server(config)
+        # Uvicorn sends itself the signal again once it has stopped, which must not end us before the replica closes.
+        with on_stop(lambda: setattr(server, "should_exit", True)):
+            warn(f"serving MCP at http://{f'[{host}]' if ':' in host else host}:{port}/mcp")
+            if not ipaddress.ip_address(address).is_loopback:
+                warn("this is plain HTTP, so the token can be read on the way: put a TLS proxy in front")
+            server.run([listener])

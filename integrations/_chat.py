@@ -1,0 +1,65 @@
+"""What the chat adapters share. A framework's message is kept as an OpenAI-style one, with the original beside it.
+
+The plain form is what the context, recall and other frameworks read. The original carries what that form cannot:
+reasoning, signatures, attachments and ids.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from ..edge import Flow, InvalidValue
+from ..memory import Memory
+
+Message = dict[str, Any]
+MemoryFactory = Callable[[Flow], Memory]
+
+MIN_BUDGET = 16
+
+
+def check_budget(budget: int) -> int:
+    if isinstance(budget, bool) or not isinstance(budget, int) or budget < MIN_BUDGET:
+        raise InvalidValue(f"the budget must be a whole number of tokens, {MIN_BUDGET} or more, not {budget!r}")
+    return budget
+
+
+def as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def text_of(content: object) -> str:
+    """The words of a message's content. An attachment is named, and reasoning is left out."""
+    if not isinstance(content, list):
+        return "" if content is None else as_text(content)
+    words = []
+    for part in content:
+        if not isinstance(part, dict):
+            words.append(as_text(part))
+        elif isinstance(text := part.get("text", part.get("refusal")), str):
+            words.append(text)
+        elif not any(kind in str(part.get("type")) for kind in ("reasoning", "thinking", "tool_use", "_call")):
+            words.append(f"[{part.get('type', 'attachment')}]")
+    return "\n".join(words)
+
+
+def tool_call(call_id: str | None, name: str, arguments: object) -> Message:
+    return {"id": call_id or "", "type": "function", "function": {"name": name, "arguments": as_text(arguments)}}
+
+
+def bounded_messages(memory: Memory, budget: int) -> list[Message]:
+    """The context's messages. One that the context shows unchanged comes back as stored, with its original."""
+    shown = memory.context(budget=budget).messages
+    stored = defaultdict(list)
+    for message in memory.messages(limit=2 * len(shown) + 16):  # the context can leave some out between those shown
+        stored[_wording(message)].append(message)
+    restored = [(stored[_wording(message)] or [message]).pop() for message in reversed(shown)]
+    return restored[::-1]
+
+
+def _wording(message: Message) -> str:
+    calls = [
+        (call.get("id"), call["function"]["name"], call["function"].get("arguments"))
+        for call in message.get("tool_calls") or ()
+    ]
+    return repr((message["role"], message.get("content") or "", message.get("tool_call_id"), calls))

@@ -1,0 +1,155 @@
+"""One conversation of an agent: brings the memory level with the graph's messages, and records its tool calls."""
+
+import inspect
+import itertools
+import json
+import keyword
+import threading
+import uuid
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from typing import Any
+
+from langchain_core.messages import AIMessage, BaseMessage, ToolCall, ToolMessage
+from langgraph.types import Command
+from pydantic_core import to_jsonable_python
+
+from ...memory import Memory, OutcomeUnknown
+from .._chat import Message
+from .messages import from_stored, stored_id, to_stored
+
+Outcome = ToolMessage | Command[Any]
+
+_SLACK = 64  # messages from elsewhere that may have arrived since the last model call
+_COMMAND = {"returned": "Command"}
+_UNKNOWN = (
+    "Outcome unknown: this call was started before and may have taken effect, so it was not made again. "
+    "Check whether it did before you repeat it."
+)
+
+
+class ToolError(Exception):
+    """Carries an error message through the recorder, which takes only an exception for a failure."""
+
+
+class Conversation:
+    def __init__(self, memory: Memory, untrusted: Collection[str], repeatable: Collection[str]) -> None:
+        self.memory, self._untrusted, self._repeatable = memory, untrusted, repeatable
+        self._lock = threading.Lock()
+
+    def record(self, messages: Sequence[BaseMessage], cursor: str | None) -> None:
+        """Add the messages that are new. Those up to `cursor` are not, even if a rewind has dropped them since."""
+        with self._lock:
+            new = self._unrecorded(messages, cursor)
+            if not new:
+                return
+            names = {c["id"]: c["name"] for m in messages if isinstance(m, AIMessage) for c in m.tool_calls}
+            entries = self._salvaged(new)
+            for message in new:
+                message.id = message.id or str(uuid.uuid4())
+                tool = names.get(message.tool_call_id, message.name) if isinstance(message, ToolMessage) else None
+                entries.append((to_stored(message), tool in self._untrusted))
+            for untrusted, run in itertools.groupby(entries, key=lambda entry: entry[1]):
+                self.memory.extend([stored for stored, _ in run], origin="untrusted" if untrusted else None)
+
+    def _unrecorded(self, messages: Sequence[BaseMessage], cursor: str | None) -> list[BaseMessage]:
+        ids = [message.id for message in messages]
+        if cursor is not None and cursor in ids:
+            new = messages[ids.index(cursor) + 1 :]
+            known = set(map(stored_id, self.memory.messages(limit=len(new) + _SLACK))) - {None}
+            return [message for message in new if message.id not in known]
+        stored = self.memory.messages(limit=_SLACK if len(messages) == 1 else None)
+        known = set(map(stored_id, stored)) - {None}
+        start = max((index + 1 for index, message_id in enumerate(ids) if message_id in known), default=0)
+        return list(messages[start or _retold(messages, stored) :])
+
+    def _salvaged(self, new: Sequence[BaseMessage]) -> list[tuple[Message, bool]]:
+        """The results of calls that finished just before a run died, and that no message of the graph will bring."""
+        last = next(iter(self.memory.messages(limit=1)), {})
+        if not last.get("tool_calls") or isinstance(new[0], ToolMessage):
+            return []
+        since = {s.id for s in itertools.takewhile(lambda s: s.message != last, reversed(self.memory.steps()))}
+        finished = [call for call in self.memory.calls() if call.id in since and call.status == "ok"]
+        asked = from_stored(last)
+        results = []
+        for call in asked.tool_calls if isinstance(asked, AIMessage) else ():
+            for done in finished:
+                if (done.name, done.arguments) == (call["name"], _arguments(call)) and done.output != _COMMAND:
+                    finished.remove(done)
+                    results.append((to_stored(_replayed(call, done.output)), done.name in self._untrusted))
+                    break
+        return results
+
+    def call(self, call: ToolCall, key: str, run: Callable[[], Outcome]) -> Outcome:
+        """Run a tool, unless the record holds this very call already."""
+        outcomes: list[Outcome] = []
+
+        def attempt(**arguments: Any) -> Any:
+            outcomes.append(run())
+            return _output(outcomes[0])
+
+        try:
+            output = self._recorded(attempt, call, key)(**_arguments(call))
+        except ToolError:
+            return outcomes[0]
+        except OutcomeUnknown:
+            return _replayed(call, _UNKNOWN, "error")
+        return outcomes[0] if outcomes else run() if output == _COMMAND else _replayed(call, output)
+
+    async def acall(self, call: ToolCall, key: str, run: Callable[[], Awaitable[Outcome]]) -> Outcome:
+        outcomes: list[Outcome] = []
+
+        async def attempt(**arguments: Any) -> Any:
+            outcomes.append(await run())
+            return _output(outcomes[0])
+
+        try:
+            output = await self._recorded(attempt, call, key)(**_arguments(call))
+        except ToolError:
+            return outcomes[0]
+        except OutcomeUnknown:
+            return _replayed(call, _UNKNOWN, "error")
+        return outcomes[0] if outcomes else await run() if output == _COMMAND else _replayed(call, output)
+
+    def _recorded(self, attempt: Any, call: ToolCall, key: str) -> Callable[..., Any]:
+        # The recorder names the arguments from the signature.
+        parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in _arguments(call)]
+        attempt.__signature__ = inspect.Signature(parameters)
+        decorate = self.memory.tool(
+            name=call["name"],
+            side_effects=call["name"] not in self._repeatable,
+            origin="untrusted" if call["name"] in self._untrusted else "tool",
+            in_context=False,  # the graph's own messages bring the call and its result
+        )
+        return decorate(attempt).with_key(key)
+
+
+def _retold(messages: Sequence[BaseMessage], stored: list[Message]) -> int:
+    """How many leading messages repeat the transcript, as when a caller keeps the history itself, without ids."""
+    transcript = ((message["role"], message.get("content") or "") for message in stored)
+    count = 0
+    for index, message in enumerate(map(to_stored, messages)):
+        if (message["role"], message["content"]) not in transcript:  # consumes it, so the order must match
+            break
+        if message["role"] != "user":  # a user may well say the same thing twice
+            count = index + 1
+    return count
+
+
+def _arguments(call: ToolCall) -> dict[str, Any]:
+    arguments: dict[str, Any] = json.loads(json.dumps(call["args"], default=repr))
+    usable = all(
+        name.isidentifier() and not keyword.iskeyword(name) and name not in ("self", "cls") for name in arguments
+    )
+    return arguments if usable else {"arguments": arguments}
+
+
+def _output(outcome: Outcome) -> Any:
+    if not isinstance(outcome, ToolMessage):
+        return _COMMAND
+    if outcome.status == "error":
+        raise ToolError(outcome.text)
+    return outcome.content if isinstance(outcome.content, str) else to_jsonable_python(outcome.content, fallback=repr)
+
+
+def _replayed(call: ToolCall, content: Any, status: str = "success") -> ToolMessage:
+    return ToolMessage(content, tool_call_id=call["id"] or "", name=call["name"], status=status)

@@ -1,0 +1,80 @@
+"""LlamaIndex's messages as plain data. A stored message never names a local file.
+
+A path would mean nothing on another device, or worse, would have that device send its own file to the model. So a
+file is stored by its content, and a path in what is read is ignored.
+"""
+
+from base64 import b64encode
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from llama_index.core.base.llms.types import ChatMessage, TextBlock, ToolCallBlock
+from pydantic_core import PydanticSerializationError
+
+from ...edge import InvalidValue, LimitExceeded
+from .._chat import Message, tool_call
+
+MAX_FILE_BYTES = 64 << 20
+_CONTENT_FIELDS = {"image": "image", "audio": "audio", "video": "video", "document": "data"}
+_ROLES = {"model": "assistant", "chatbot": "assistant", "function": "tool"}
+
+
+def to_data(message: ChatMessage) -> dict[str, Any]:
+    if not isinstance(message, ChatMessage):
+        raise InvalidValue(f"expected a ChatMessage, not {type(message).__name__}")
+    try:
+        data = message.model_dump(mode="json", exclude_none=True)
+        for block in _attachments(data["blocks"]):
+            field = _CONTENT_FIELDS[block["block_type"]]
+            if (path := block.pop("path", None)) and not block.get(field):
+                if Path(path).stat().st_size > MAX_FILE_BYTES:
+                    raise LimitExceeded(f"{path} is over {MAX_FILE_BYTES >> 20} MB; attach it by URL")
+                block[field] = b64encode(Path(path).read_bytes()).decode()
+    except (PydanticSerializationError, UnicodeError, OSError) as error:
+        raise InvalidValue(f"the message cannot be stored: {error}") from None
+    return data
+
+
+def from_data(data: dict[str, Any]) -> ChatMessage:
+    for block in _attachments(data.get("blocks")):
+        block.pop("path", None)
+        if str(block.get("url")).strip().lower().startswith("file:"):
+            del block["url"]
+    return ChatMessage.model_validate(data)
+
+
+def _attachments(blocks: object) -> Iterator[dict[str, Any]]:
+    for block in blocks if isinstance(blocks, list) else [blocks]:
+        if isinstance(block, dict):
+            if block.get("block_type") in _CONTENT_FIELDS:
+                yield block
+            yield from _attachments(block.get("content") or block.get("cited_content"))
+
+
+def to_chat(message: ChatMessage) -> Message:
+    """The message's words and tool calls, in the form that the memory takes."""
+    words = [
+        block.text if isinstance(block, TextBlock) else f"[{block.block_type}]"
+        for block in message.blocks
+        if isinstance(block, TextBlock) or block.block_type in _CONTENT_FIELDS
+    ]
+    chat: Message = {"role": _ROLES.get(message.role.value, message.role.value), "content": "\n".join(words)}
+    if isinstance(call_id := message.additional_kwargs.get("tool_call_id"), str):
+        chat["tool_call_id"] = call_id
+    calls = [
+        tool_call(block.tool_call_id, block.tool_name, block.tool_kwargs)
+        for block in message.blocks
+        if isinstance(block, ToolCallBlock)
+    ] or list(_legacy_calls(message))
+    return chat | ({"tool_calls": calls} if calls else {})
+
+
+def _legacy_calls(message: ChatMessage) -> Iterator[Message]:
+    """Some of LlamaIndex's model adapters still put their calls among the additional arguments."""
+    for call in message.additional_kwargs.get("tool_calls") or ():
+        match call.model_dump() if hasattr(call, "model_dump") else call:
+            case {"id": call_id, "function": {"name": str(name), "arguments": arguments}}:
+                yield tool_call(call_id, name, arguments)
+            case {"tool_id": call_id, "tool_name": str(name), "tool_kwargs": arguments}:
+                yield tool_call(call_id, name, arguments)

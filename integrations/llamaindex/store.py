@@ -1,0 +1,189 @@
+"""A chat store with one flow for each key.
+
+Under `state["chat"]`, `log` is the appended list of `{id, message}`, and `active` and `deleted` are dicts of ids; a
+message in neither is archived. A message is written once, and marks from two devices merge without conflicts.
+"""
+
+import asyncio
+import secrets
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from llama_index.core.base.llms.types import ChatMessage
+from llama_index.core.storage.chat_store.base_db import AsyncDBChatStore, MessageStatus
+from pydantic import PrivateAttr
+
+from ...edge import DELETE, Append, InvalidValue, Replica, State, UnknownFlow
+from .messages import from_data, to_data
+
+T = TypeVar("T")
+Delta = dict[Any, Any]
+Entry = dict[str, Any]
+
+_KEY = "chat"
+_PAGE = 64
+
+
+class _Chat:
+    """One key's messages at one state."""
+
+    def __init__(self, state: State | None) -> None:
+        chat: Any = state.view(_KEY) if state is not None and _KEY in state else {}
+        if not isinstance(chat, Mapping):
+            raise InvalidValue(f"the flow's key {_KEY!r} holds something other than a chat")
+        view: Any = getattr(chat, "view", chat.get)
+        self.log: Sequence[Entry] = view("log") if "log" in chat else ()
+        self.active: Mapping[str, bool] = view("active") if "active" in chat else {}
+        self.deleted: Mapping[str, bool] = view("deleted") if "deleted" in chat else {}
+
+    def entries(self, status: MessageStatus | None) -> list[Entry]:
+        if status != MessageStatus.ACTIVE:
+            kept = [entry for entry in self.log if entry["id"] not in self.deleted]
+            return kept if status is None else [entry for entry in kept if entry["id"] not in self.active]
+        # From the end, so that a turn does not pay for the archive.
+        found: list[Entry] = []
+        end = len(self.log)
+        while end > 0 and len(found) < len(self.active):
+            start = max(0, end - _PAGE)
+            found[:0] = [entry for entry in self.log[start:end] if entry["id"] in self.active]
+            end = start
+        return found
+
+
+def _adding(messages: list[dict[str, Any]], status: MessageStatus) -> Delta:
+    entries: list[Entry] = [{"id": secrets.token_hex(8), "message": message} for message in messages]
+    marks = {(_KEY, "active", entry["id"]): True for entry in entries if status == MessageStatus.ACTIVE}
+    return {(_KEY, "log"): Append(*entries), **marks} if entries else {}
+
+
+def _archiving(entries: list[Entry]) -> Delta:
+    return {(_KEY, "active", entry["id"]): DELETE for entry in entries}
+
+
+def _deleting(chat: _Chat, entries: list[Entry]) -> Delta:
+    marks = {(_KEY, "deleted", entry["id"]): True for entry in entries}
+    return marks | _archiving([entry for entry in entries if entry["id"] in chat.active])
+
+
+def _messages(entries: list[Entry]) -> list[ChatMessage]:
+    return [from_data(entry["message"]) for entry in entries]
+
+
+class FlowStateChatStore(AsyncDBChatStore):
+    """For `Memory.from_defaults(chat_store=…)`. A key, which is the memory's `session_id`, names a flow."""
+
+    _replica: Replica = PrivateAttr()
+    _lock: threading.Lock = PrivateAttr(default_factory=threading.Lock)
+
+    def __init__(self, replica: Replica) -> None:
+        if not isinstance(replica, Replica):
+            raise InvalidValue(f"a FlowStateChatStore needs a Replica, not {type(replica).__name__}")
+        super().__init__()
+        self._replica = replica
+
+    @classmethod
+    def class_name(cls) -> str:
+        return "FlowStateChatStore"
+
+    async def get_messages(
+        self,
+        key: str,
+        status: MessageStatus | None = MessageStatus.ACTIVE,
+        limit: int | None = None,
+        offset: int | None = None,
+    ) -> list[ChatMessage]:
+        if (limit or 0) < 0 or (offset or 0) < 0:
+            raise InvalidValue("limit and offset must not be negative")
+        return await asyncio.to_thread(lambda: _messages(self._read(key).entries(status)[offset:][:limit]))
+
+    async def count_messages(self, key: str, status: MessageStatus | None = MessageStatus.ACTIVE) -> int:
+        return await asyncio.to_thread(lambda: len(self._read(key).entries(status)))
+
+    async def add_message(self, key: str, message: ChatMessage, status: MessageStatus = MessageStatus.ACTIVE) -> None:
+        await self.add_messages(key, [message], status)
+
+    async def add_messages(
+        self, key: str, messages: list[ChatMessage], status: MessageStatus = MessageStatus.ACTIVE
+    ) -> None:
+        await self._change(key, lambda chat: (_adding([to_data(message) for message in messages], status), None))
+
+    async def set_messages(
+        self, key: str, messages: list[ChatMessage], status: MessageStatus = MessageStatus.ACTIVE
+    ) -> None:
+        def change(chat: _Chat) -> tuple[Delta, None]:
+            # Agents that are handed their history set all of it on every turn, so keep what is already in place.
+            new, old, same = [to_data(message) for message in messages], chat.entries(None), 0
+            for entry, message in zip(old, new, strict=False):
+                if entry["message"] != message:
+                    break
+                same += 1
+            if status == MessageStatus.ACTIVE:
+                marks = {(_KEY, "active", entry["id"]): True for entry in old[:same] if entry["id"] not in chat.active}
+            else:
+                marks = _archiving([entry for entry in old[:same] if entry["id"] in chat.active])
+            return marks | _deleting(chat, old[same:]) | _adding(new[same:], status), None
+
+        await self._change(key, change)
+
+    async def delete_message(self, key: str, idx: int) -> ChatMessage | None:
+        """Delete the message at position `idx` among all of the key's messages, counted from 0."""
+
+        def change(chat: _Chat) -> tuple[Delta, ChatMessage | None]:
+            entries = chat.entries(None)[idx : idx + 1] if idx >= 0 else []
+            return _deleting(chat, entries), next(iter(_messages(entries)), None)
+
+        return await self._change(key, change)
+
+    async def delete_messages(self, key: str, status: MessageStatus | None = None) -> None:
+        def change(chat: _Chat) -> tuple[Delta, None]:
+            if status is None and len(chat.log):
+                return {(_KEY, "log"): []} | _archiving(chat.entries(MessageStatus.ACTIVE)), None
+            return _deleting(chat, chat.entries(status)), None
+
+        await self._change(key, change)
+
+    async def delete_oldest_messages(self, key: str, n: int) -> list[ChatMessage]:
+        def change(chat: _Chat) -> tuple[Delta, list[ChatMessage]]:
+            entries = chat.entries(MessageStatus.ACTIVE)[: max(n, 0)]
+            return _deleting(chat, entries), _messages(entries)
+
+        return await self._change(key, change)
+
+    async def archive_oldest_messages(self, key: str, n: int) -> list[ChatMessage]:
+        def change(chat: _Chat) -> tuple[Delta, list[ChatMessage]]:
+            entries = chat.entries(MessageStatus.ACTIVE)[: max(n, 0)]
+            return _archiving(entries), _messages(entries)
+
+        return await self._change(key, change)
+
+    async def get_keys(self) -> list[str]:
+        def has_messages(key: str) -> bool:
+            try:
+                chat = self._read(key)
+            except InvalidValue:  # some other flow, with its own use for the key
+                return False
+            return any(entry["id"] not in chat.deleted for entry in chat.log)
+
+        return await asyncio.to_thread(lambda: [key for key in self._replica.flows() if has_messages(key)])
+
+    def _state(self, key: str) -> State | None:
+        try:
+            return self._replica.flow(key, create=False).get()
+        except UnknownFlow:
+            return None
+
+    def _read(self, key: str) -> _Chat:
+        return _Chat(self._state(key))
+
+    async def _change(self, key: str, change: Callable[[_Chat], tuple[Delta, T]]) -> T:
+        def run() -> T:
+            with self._lock:
+                state = self._state(key)
+                delta, result = change(_Chat(state))
+                if delta:
+                    flow = self._replica.flow(key)
+                    flow.update(flow.base if state is None else state.id, delta)
+                return result
+
+        return await asyncio.to_thread(run)

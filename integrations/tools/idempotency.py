@@ -1,0 +1,76 @@
+"""Makes a repeated write a no-op.
+
+The key is signed into the node that the call writes, so write and key are committed together. Being history and not
+state, the key survives restarts and rewinds, and it syncs.
+"""
+
+import hashlib
+import json
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ...edge import Flow, UsageError
+
+REMEMBERED_NODES = 10_000
+_KEY, _REQUEST = "idempotency_key", "request"
+
+
+@dataclass(frozen=True)
+class _Applied:
+    request: str
+    answer: dict[str, Any]
+
+
+class KeyedFlow:
+    """A flow whose writes carry the key of the call in progress, whether a tool or its Memory makes them."""
+
+    def __init__(self, flow: Flow) -> None:
+        self._flow = flow
+        self._stamp: dict[str, str] = {}
+        self._applied: OrderedDict[str, _Applied] = OrderedDict()
+        self._read_up_to: str | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._flow, name)
+
+    def update(self, *arguments: Any, meta: dict[str, Any] | None = None, **options: Any) -> str:
+        return self._flow.update(*arguments, meta=(meta or {}) | self._stamp or None, **options)
+
+    def rewind(self, state_id: str, *, meta: dict[str, Any] | None = None, **options: Any) -> str:
+        return self._flow.rewind(state_id, meta=(meta or {}) | self._stamp or None, **options)
+
+    def once(self, key: str, call: object, write: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """The answer of `write`, which runs only if the key is new. The caller lets one thread in at a time."""
+        request = hashlib.sha256(json.dumps(call, sort_keys=True).encode()).hexdigest()[:32]
+        self._catch_up()
+        if applied := self._applied.get(key):
+            if applied.request != request:
+                raise UsageError(f"the idempotency_key {key!r} was used for another call; choose a new one")
+            return applied.answer | {"repeated": True}
+        self._stamp = {_KEY: key, _REQUEST: request}
+        try:
+            answer = write()
+        finally:
+            self._stamp = {}
+        self._remember(key, _Applied(request, answer))
+        return answer
+
+    def _catch_up(self) -> None:
+        present = self._flow.peek().id
+        if present == self._read_up_to:
+            return
+        found = {}
+        for node in self._flow.history(present, since=self._read_up_to, limit=REMEMBERED_NODES):
+            meta = node.meta or {}
+            if isinstance(key := meta.get(_KEY), str) and key not in self._applied:
+                found[key] = _Applied(str(meta.get(_REQUEST)), {"state_id": node.id})  # a call's last node counts
+        for key, applied in found.items():
+            self._remember(key, applied)
+        self._read_up_to = present
+
+    def _remember(self, key: str, applied: _Applied) -> None:
+        self._applied[key] = applied
+        if len(self._applied) > REMEMBERED_NODES:
+            self._applied.popitem(last=False)
