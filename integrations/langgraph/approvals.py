@@ -1,0 +1,105 @@
+"""Finds the interrupts that two heads answered differently."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any
+
+from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME
+from langgraph.types import Interrupt
+
+from .events import Batch, Position, Saved
+from .lineage import fold
+from .reading import Reader
+from .reducers import same
+
+_NO_TASK = "00000000-0000-0000-0000-000000000000"  # holds the value of Command(resume=...)
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What one device answered. With durability="exit" LangGraph saves no answers, and `recorded` is False."""
+
+    value: Any
+    device: str
+    recorded: bool = True
+
+
+@dataclass(frozen=True)
+class ApprovalConflict:
+    """One interrupt, answered in more than one way. Each device has already acted on its own answer."""
+
+    interrupt: Interrupt
+    answers: tuple[Answer, ...]
+
+
+@dataclass(frozen=True)
+class _Given:
+    interrupt: Interrupt
+    value: Any
+    event: Saved | Batch  # a checkpoint where the run went on and left no answer
+
+    def contradicts(self, other: "_Given") -> bool:
+        if self.event == other.event:
+            return False
+        return isinstance(self.event, Saved) or isinstance(other.event, Saved) or not same(self.value, other.value)
+
+
+def _answers_at(reader: Reader, line: list[Batch], child: Saved | None) -> dict[tuple[str, int], _Given]:
+    """The answers on one checkpoint, by task and number: a task may ask several times."""
+    given: dict[tuple[str, int], _Given] = {}
+    waiting: dict[str, Interrupt] = {}
+    count: dict[str, int] = {}
+    for batch in line:
+        special = {write.channel: reader.written(write)[2] for write in fold([batch]) if write.slot < 0}
+        task = batch.task
+        if task == _NO_TASK:
+            if RESUME in special and len(waiting) == 1:
+                [(task, interrupt)] = waiting.items()
+                given[task, count.get(task, 0)] = _Given(interrupt, special[RESUME], batch)
+            continue
+        number = count.get(task, 0)
+        if task in waiting and isinstance(answers := special.get(RESUME), list) and len(answers) > number:
+            given[task, number] = _Given(waiting[task], answers[number], batch)
+        if ERROR in special:
+            continue
+        count[task] = number + ((task, number) in given)
+        waiting.pop(task, None)
+        match special.get(INTERRUPT):
+            case [Interrupt() as interrupt, *_]:
+                waiting[task] = interrupt
+    if waiting and child and reader.metadata(child).get("source") == "loop":
+        for task, interrupt in waiting.items():
+            given.setdefault((task, count[task]), _Given(interrupt, None, child))
+    return given
+
+
+def _answers(reader: Reader, ns: str, head: Position) -> dict[tuple[str, str, int], _Given]:
+    lineage = reader.thread.namespaces[ns]
+    steps: list[tuple[str, list[Batch], Saved | None]] = [(head[0], lineage.line(head), None)]
+    for checkpoint in sorted(lineage.contributors(head[0])):
+        child = lineage.checkpoints[checkpoint]
+        steps.append((child.parent, lineage.line_into(child), child))
+    return {(at, *key): given for at, line, child in steps for key, given in _answers_at(reader, line, child).items()}
+
+
+def _disputes(reader: Reader, ns: str, heads: list[Position]) -> Iterator[list[_Given]]:
+    sides = [_answers(reader, ns, head) for head in heads]
+    for key in sorted({key for side in sides for key in side}):
+        answers = list({side[key].event.id: side[key] for side in sides if key in side}.values())
+        if any(one.contradicts(other) for one, other in combinations(answers, 2)):
+            yield answers
+
+
+def find(reader: Reader, device: bytes) -> list[ApprovalConflict]:
+    thread = reader.thread
+    found: list[ApprovalConflict] = []
+    # A subgraph's interrupt also shows in the graphs around it, so the innermost record goes first.
+    for ns in sorted(thread.namespaces, reverse=True):
+        heads = thread.namespaces[ns].heads(device)
+        inner = {conflict.interrupt.id for conflict in found}
+        for dispute in _disputes(reader, ns, heads) if len(heads) > 1 else ():
+            if dispute[0].interrupt.id not in inner:
+                answers = [Answer(g.value, thread.author(g.event), isinstance(g.event, Batch)) for g in dispute]
+                found.append(ApprovalConflict(dispute[0].interrupt, tuple(answers)))
+    return found

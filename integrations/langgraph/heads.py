@@ -1,0 +1,97 @@
+"""Reports a thread's heads, and reduces them to one by a choice or a merge."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+
+from ...proto.errors import InvalidValue, UnknownState
+from . import approvals
+from .events import Batch, Event, Position
+from .merging import Graph, Merge, MergeConflict, state_channels
+from .reading import Reader, address
+from .recording import Recorder, Target
+from .thread import Thread
+
+
+@dataclass(frozen=True)
+class Head:
+    """One end of a thread. `config` works wherever LangGraph takes one; `device` signed its last step."""
+
+    config: RunnableConfig
+    device: str
+    _position: Position = field(repr=False)
+
+
+def report(thread: Thread, ns: str, device: bytes) -> list[Head]:
+    lineage = thread.namespaces[ns]
+    return [Head(address(thread.id, ns, at[0]), thread.author(lineage.end(at)), at) for at in lineage.heads(device)]
+
+
+def _diverged(thread: Thread, device: bytes) -> dict[str, list[Position]]:
+    return {ns: heads for ns, lineage in thread.namespaces.items() if len(heads := lineage.heads(device)) > 1}
+
+
+def _keep(thread: Thread, recorder: Recorder, ns: str, kept: Position, heads: list[Position]) -> tuple[str, Batch]:
+    others = [head for head in heads if head != kept]
+    return thread.life_for(ns, kept[0], recorder.device), recorder.batch(thread, ns, kept, others)
+
+
+def _commit(thread: Thread, events: list[tuple[str, Event]]) -> None:
+    added = defaultdict(list)
+    for life, event in events:
+        added[life].append(event)
+    thread.commit(added)
+
+
+def choose(thread: Thread, recorder: Recorder, head: Head) -> None:
+    ns = Target.of(head.config).ns
+    lineage = thread.namespaces[ns]
+    heads = lineage.heads(recorder.device)
+    if head._position not in heads:
+        raise UnknownState(f"thread {thread.id!r} has moved on from that head; call heads() again")
+    if len(heads) > 1:
+        events: list[tuple[str, Event]] = [_keep(thread, recorder, ns, head._position, heads)]
+        # Subgraphs follow the device whose head was chosen.
+        for inner, ends in _diverged(thread, lineage.end(head._position).writer).items():
+            if inner != ns and (not ns or inner.startswith(f"{ns}|")):
+                events.append(_keep(thread, recorder, inner, ends[0], ends))
+        _commit(thread, events)
+
+
+def merge(reader: Reader, recorder: Recorder, graph: Graph, resolve: Mapping[str, Any]) -> None:
+    thread = reader.thread
+    # A subgraph compiled with checkpointer=True keeps its state between turns, under its bare name.
+    graphs = {"": graph, **{ns: inner for ns, inner in graph.get_subgraphs(recurse=True) if isinstance(inner, type(graph))}}
+    if unknown := resolve.keys() - {name for each in graphs.values() for name in state_channels(each)}:
+        raise InvalidValue(f"resolve names {sorted(unknown)}, but the graph has no such channel")
+    diverged = _diverged(thread, recorder.device)
+    if not diverged:
+        return
+    if disputes := approvals.find(reader, recorder.device):
+        answers = " and ".join(f"{answer.value!r} on {answer.device!r}" for answer in disputes[0].answers)
+        told = answers if all(answer.recorded for answer in disputes[0].answers) else "on more than one device"
+        raise MergeConflict(f"an interrupt was answered {told}; choose() the head that stands", approvals=disputes)
+    lineage = thread.namespaces[""]
+    for head in lineage.heads(recorder.device):
+        if graph.get_state(address(thread.id, "", head[0])).next:
+            raise MergeConflict(
+                f"the head from {thread.author(lineage.end(head))!r} still has steps to run; "
+                "finish that run first, or choose() a head"
+            )
+    merges = {ns: Merge(reader, graphs[ns], ns, heads) for ns, heads in diverged.items() if ns in graphs}
+    for each in merges.values():
+        each.join(resolve)
+    if conflicts := {name: found for each in merges.values() for name, found in each.conflicts.items()}:
+        reasons = "; ".join(f"{name!r}: {conflict.reason}" for name, conflict in conflicts.items())
+        raise MergeConflict(f"cannot merge {reasons}. Pass resolve={{channel: value}}", channels=conflicts)
+    events: list[tuple[str, Event]] = []
+    for ns, heads in diverged.items():
+        if ns in merges:
+            life, saved = recorder.describe(reader, ns, heads[0][0], *merges[ns].checkpoint(), near=heads[0][0])
+            events.append((life, saved._replace(replaces=tuple(heads), merged=tuple(at[0] for at in heads[1:]))))
+        else:
+            events.append(_keep(thread, recorder, ns, heads[0], heads))
+    _commit(thread, events)

@@ -1,0 +1,75 @@
+"""Turns a thread's events back into what LangGraph asks for."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, CheckpointTuple, DeltaChannelHistory, PendingWrite
+from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.serde.types import _TranscriptRef
+
+from ...proto.errors import MalformedMessage
+from .events import Position, Saved
+from .lineage import Write, fold
+from .thread import Thread
+from .values import Ref
+
+
+def address(thread_id: str, ns: str, checkpoint: str) -> RunnableConfig:
+    return {"configurable": {"thread_id": thread_id, "checkpoint_ns": ns, "checkpoint_id": checkpoint}}
+
+
+class Reader:
+    def __init__(self, thread: Thread, serde: SerializerProtocol) -> None:
+        self.thread = thread
+        self.serde = serde
+
+    def _dict(self, saved: Saved, ref: Ref) -> dict[str, Any]:
+        found = self.thread.values_of(saved).read(ref, self.serde)
+        if not isinstance(found, dict):
+            raise MalformedMessage(f"checkpoint {saved.id!r} of thread {self.thread.id!r} has the wrong shape")
+        return found
+
+    def header(self, saved: Saved) -> dict[str, Any]:
+        """The checkpoint without its id and its channels' values."""
+        return self._dict(saved, saved.header)
+
+    def metadata(self, saved: Saved) -> dict[str, Any]:
+        return self._dict(saved, saved.metadata)
+
+    def channel(self, saved: Saved, name: str) -> Any:
+        if name in saved.transcripts:
+            return _TranscriptRef(*saved.transcripts[name][:2])
+        return self.thread.values_of(saved).read(saved.channels[name], self.serde)
+
+    def written(self, write: Write) -> PendingWrite:
+        return write.batch.task, write.channel, self.thread.values_of(write.batch).read(write.ref, self.serde)
+
+    def checkpoint(self, ns: str, position: Position) -> CheckpointTuple:
+        lineage = self.thread.namespaces[ns]
+        saved = lineage.checkpoints[position[0]]
+        values = {name: self.channel(saved, name) for name in (*saved.channels, *saved.transcripts)}
+        return CheckpointTuple(
+            config=address(self.thread.id, ns, saved.id),
+            checkpoint=cast(Checkpoint, {**self.header(saved), "id": saved.id, "channel_values": values}),
+            metadata=cast(CheckpointMetadata, self.metadata(saved)),
+            parent_config=address(self.thread.id, ns, saved.parent) if saved.parent else None,
+            pending_writes=[self.written(write) for write in fold(lineage.line(position))],
+        )
+
+    def delta_history(self, ns: str, checkpoint: str, channels: Sequence[str]) -> dict[str, DeltaChannelHistory]:
+        lineage = self.thread.namespaces[ns]
+        histories = {channel: DeltaChannelHistory(writes=[]) for channel in channels}
+        unseeded = set(channels)
+        for child in lineage.ancestors(checkpoint):
+            if not unseeded or (parent := lineage.checkpoints.get(child.parent)) is None:
+                break
+            for write in reversed(fold(lineage.line_into(child), rerun_wins=True)):
+                if write.channel in unseeded:
+                    histories[write.channel]["writes"].append(self.written(write))
+            for channel in unseeded & {*parent.channels, *parent.transcripts}:
+                histories[channel]["seed"] = self.channel(parent, channel)
+                unseeded.remove(channel)
+        for history in histories.values():
+            history["writes"].reverse()
+        return histories

@@ -1,0 +1,218 @@
+"""One LangGraph thread in one flow.
+
+    events   {life: [packed events]}    a life is one use of the thread id, up to its deletion
+    values   {life: {reference: part}}
+    deleted  [(lives, checkpoint ids)]
+    thread   the id, where it is too long for the flow's name
+
+Whatever is added to a deleted life is ignored, so a late write cannot bring a thread back.
+"""
+
+import hashlib
+import logging
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+from urllib.parse import unquote
+
+from ...edge import DELETE, Append, Flow, State
+from ...proto.errors import MalformedMessage
+from . import events
+from .events import Batch, Event, Hidden, Position, Saved
+from .lineage import Namespaces
+from .values import Values
+
+MAX_PREFIX_BYTES = 128
+_NAME_BYTES = 256
+_NODE_BYTES = 8 << 20
+_NODE_PARTS = 50_000
+_ENTRY_EVENTS = 1000
+_UNSAFE = re.compile("[%\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+
+log = logging.getLogger("flowstate.langgraph")
+
+
+def flow_name(prefix: str, thread_id: str) -> str:
+    escaped = _UNSAFE.sub(lambda m: "".join(f"%{b:02X}" for b in m[0].encode(errors="surrogatepass")), thread_id)
+    if len((prefix + escaped).encode()) <= _NAME_BYTES:
+        return prefix + escaped
+    return f"{prefix}%%{hashlib.sha256(escaped.encode()).hexdigest()}"
+
+
+def thread_id_of(prefix: str, flow: Flow) -> str | None:
+    """None for a flow that `flow_name` did not name."""
+    rest = flow.name.removeprefix(prefix)
+    try:
+        found = flow.peek().get("thread") if rest.startswith("%%") else unquote(rest, errors="surrogatepass")
+    except UnicodeDecodeError:
+        return None
+    return found if isinstance(found, str) and flow_name(prefix, found) == flow.name else None
+
+
+def view(state: State, kind: type, *path: str) -> Any:
+    """What the state holds at a path, if it is of that kind. Any member may have written anything there."""
+    found: Any = state
+    for key in path:
+        if not hasattr(found, "view") or key not in found:
+            return None
+        found = found.view(key)
+    return found if isinstance(found, kind) else None
+
+
+class Thread:
+    """An index of the flow's events, brought up to date by `refresh`."""
+
+    def __init__(self, thread_id: str, flow: Flow) -> None:
+        self.id = thread_id
+        self.flow = flow
+        self.shown: dict[str, Position] = {}  # the last head of each namespace that the application was given
+        self.reported: set[Position] = set()
+        self._state_id = ""
+        self._reset()
+
+    def _reset(self) -> None:
+        self.namespaces = Namespaces()
+        self.values: dict[str, Values] = {}
+        self._lives: dict[tuple[str, str | bytes], str] = {}
+        self._read: dict[str, tuple[int, Any]] = {}  # life: how many entries, and the last
+        self._deletions = 0
+        self._dead_lives: set[str] = set()
+        self._dead_checkpoints: set[str] = set()
+
+    def refresh(self) -> None:
+        for values in self.values.values():
+            values.settle()
+        state = self.flow.peek()
+        if state.id != self._state_id:
+            for values in self.values.values():
+                values.forget()
+            self._follow(state)
+
+    def _follow(self, state: State) -> None:
+        self._state_id = ""
+        deletions = view(state, Sequence, "deleted") or ()
+        lives = [life for life in view(state, Mapping, "events") or () if isinstance(life, str)]
+        lists = {life: view(state, Sequence, "events", life) or () for life in lives}
+        grew_at_the_end = len(deletions) == self._deletions and all(
+            len(lists.get(life, ())) >= count and lists[life][count - 1] == last
+            for life, (count, last) in self._read.items()
+        )
+        if not grew_at_the_end:
+            self._reset()
+            self._bury(deletions)
+        for life, entries in lists.items():
+            count = self._read.get(life, (0, None))[0]
+            for entry in entries[count:]:
+                self._index(life, entry)
+                count += 1
+                self._read[life] = count, entry
+            if life not in self._dead_lives:
+                self.values.setdefault(life, Values()).stored = view(state, Mapping, "values", life) or {}
+        self._state_id = state.id
+
+    def _bury(self, deletions: Sequence[Any]) -> None:
+        self._deletions = len(deletions)
+        for deletion in deletions:
+            match deletion:
+                case (list(lives), list(checkpoints)) if all(isinstance(name, str) for name in lives + checkpoints):
+                    self._dead_lives.update(lives)
+                    self._dead_checkpoints.update(checkpoints)
+
+    def _index(self, life: str, entry: Any) -> None:
+        try:
+            found = events.unpack(entry)
+        except MalformedMessage as error:
+            log.warning("Skipped an entry of %r: %r", self.flow.name, str(error))
+            return
+        for event in found:
+            if life not in self._dead_lives:
+                self.namespaces.add(event)
+                if not isinstance(event, Hidden):
+                    self._lives[event.ns, event.id] = life
+            elif isinstance(event, Saved):
+                self._dead_checkpoints.add(event.id)
+
+    def was_deleted(self, ns: str, checkpoint: str) -> bool:
+        return checkpoint in self._dead_checkpoints and checkpoint not in self.namespaces[ns].checkpoints
+
+    def values_of(self, event: Saved | Batch) -> Values:
+        return self.values[self._lives[event.ns, event.id]]
+
+    def life_for(self, ns: str, checkpoint: str, device: bytes) -> str:
+        """The life that an event built on this checkpoint belongs to; a new one in an empty thread."""
+        if life := self._lives.get((ns, checkpoint)):
+            return life
+        if heads := self.namespaces[""].heads(device):
+            return self._lives["", heads[0][0]]
+        if not self.values:
+            self.values[os.urandom(6).hex()] = Values()
+        return min(self.values)
+
+    def commit(self, added: Mapping[str, Sequence[Event]]) -> None:
+        """Append events to lives in one node. Parts that would overfill it go ahead, and are unused until then."""
+        entries = {
+            life: [events.pack(found[at : at + _ENTRY_EVENTS]) for at in range(0, len(found), _ENTRY_EVENTS)]
+            for life, found in added.items()
+        }
+        base, size = self._state_id, 0
+        delta: dict[Any, Any] = {}
+        for life in added:
+            for ref, part in self.values[life].fresh.items():
+                if size > _NODE_BYTES or len(delta) >= _NODE_PARTS:
+                    base, size, delta = self.flow.update(base, delta), 0, {}
+                delta["values", life, ref] = part
+                size += len(part)
+        delta |= {("events", life): Append(*packed) for life, packed in entries.items()}
+        if not self._read and "%%" in self.flow.name:
+            delta["thread"] = self.id
+        node = self.flow.update(base, delta)
+        for life in added:
+            self.values[life].fresh.clear()
+        self._follow(self.flow.get(node))
+
+    def delete(self) -> None:
+        if self._read:
+            checkpoints = [saved for lineage in self.namespaces.values() for saved in lineage.checkpoints]
+            mark = Append((sorted(self._read), checkpoints))
+            self.flow.update(self._state_id, {"events": DELETE, "values": DELETE, "deleted": mark})
+            self.refresh()
+
+    def refuse_late(self, checkpoint: str) -> None:
+        """Remember a checkpoint that came after the deletion, so that the rest of its run is dropped too."""
+        log.warning("Thread %r was deleted; a checkpoint that continued it was not saved", self.id)
+        if checkpoint not in self._dead_checkpoints:
+            self.flow.update(self._state_id, {"deleted": Append(([], [checkpoint]))})
+
+    def copy_from(self, source: "Thread") -> None:
+        state = source.flow.get(source._state_id)
+        added: dict[str, list[Event]] = {}
+        for life, values in source.values.items():
+            copy = os.urandom(6).hex()
+            found = [event for entry in view(state, Sequence, "events", life) or () for event in _readable(entry)]
+            if found:
+                added[copy] = found
+                self.values[copy] = Values()
+                self.values[copy].fresh.update(values.stored)
+        if added:
+            self.commit(added)
+
+    def author(self, event: Saved | Batch) -> str:
+        """The device that signed an event: its name, or its key before it has joined a fleet."""
+        mark, limit = event.id if isinstance(event.id, bytes) else event.id.encode(errors="surrogatepass"), 16
+        while True:
+            nodes = self.flow.history(self._state_id, limit=limit)
+            for node in reversed(nodes):
+                for kind, _, entry in node.operations:
+                    if kind == "append" and isinstance(entry, bytes) and mark in entry and event in _readable(entry):
+                        return node.author or node.author_key
+            if len(nodes) < limit:
+                return event.writer.hex()
+            limit *= 8
+
+
+def _readable(entry: Any) -> list[Event]:
+    try:
+        return events.unpack(entry)
+    except MalformedMessage:
+        return []

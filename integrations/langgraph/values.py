@@ -1,0 +1,238 @@
+"""Channel values as trees of content-addressed parts, so that a step stores only what is new.
+
+LangGraph hands over the whole message list at every step. Here a list becomes one part for each item, and
+its references are gathered into pages that end where the content says. Equal items and equal runs of items
+therefore have equal references wherever they turn up: in a channel, a task's write or a subgraph's input.
+"""
+
+import hashlib
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import msgpack
+import ormsgpack
+from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
+from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.serde.types import _DeltaSnapshot
+
+from ...proto.errors import LimitExceeded, MalformedMessage
+
+Ref = bytes  # b"#" and the digest of a stored part, or a short part itself
+
+MAX_PARTS = 2_000_000
+MAX_VALUE_BYTES = 1 << 30
+CACHE_BYTES = 32 << 20
+_MAX_DEPTH = 64
+_SPLIT_DEPTH = 4
+_INLINE_BYTES = 48
+_WHOLE_BYTES = 4096
+_PAGE_REFS = 64
+_MESSAGES = frozenset({AIMessage, HumanMessage, SystemMessage, ToolMessage})
+_SCALARS = frozenset({int, float, bool, type(None)})
+_PLAIN_ONLY = (
+    ormsgpack.OPT_PASSTHROUGH_DATACLASS
+    | ormsgpack.OPT_PASSTHROUGH_DATETIME
+    | ormsgpack.OPT_PASSTHROUGH_ENUM
+    | ormsgpack.OPT_PASSTHROUGH_SUBCLASS
+    | ormsgpack.OPT_PASSTHROUGH_TUPLE
+    | ormsgpack.OPT_PASSTHROUGH_UUID
+)
+
+
+def _address(part: bytes) -> Ref:
+    return b"#" + hashlib.sha256(part).digest()[:16]
+
+
+def _all_small(items: Any) -> bool:
+    return all(type(item) in _SCALARS or (type(item) is str and len(item) < _INLINE_BYTES) for item in items)
+
+
+def _fields(value: Any) -> bytes | None:
+    """A chat message's fields, when they are plain data. Far cheaper than serializing it, and as exact."""
+    if type(value) not in _MESSAGES or value.__pydantic_extra__:
+        return None
+    try:
+        return ormsgpack.packb(value.__dict__, option=_PLAIN_ONLY)
+    except TypeError:
+        return None
+
+
+class _Budget:
+    """Shared parts let a few stored bytes describe a huge value, so reading counts what it expands."""
+
+    def __init__(self) -> None:
+        self.parts, self.size = MAX_PARTS, MAX_VALUE_BYTES
+
+    def spend(self, size: int, depth: int = 0) -> None:
+        self.parts -= 1
+        self.size -= size
+        if self.parts < 0 or self.size < 0 or depth > _MAX_DEPTH:
+            raise LimitExceeded(
+                f"a channel's value is limited to {MAX_PARTS:,} parts, {MAX_VALUE_BYTES:,} bytes "
+                f"and {_MAX_DEPTH} levels"
+            )
+
+
+class Values:
+    """The parts of one conversation. `fresh` holds those that the next commit must store."""
+
+    def __init__(self) -> None:
+        self.stored: Mapping[Ref, Any] = {}
+        self.fresh: dict[Ref, bytes] = {}
+        self._parts: dict[Ref, tuple[str, Any, int]] = {}
+        self._present: set[Ref] = set()
+        self._message_refs: dict[tuple[type, bytes], Ref] = {}
+        self._messages: dict[Ref, tuple[Any, bytes, frozenset[str]]] = {}
+        self._cached_bytes = 0
+
+    def forget(self) -> None:
+        """Drop the caches, and whatever was not committed."""
+        for cache in (self.fresh, self._parts, self._present, self._message_refs, self._messages):
+            cache.clear()
+        self._cached_bytes = 0
+
+    def settle(self) -> None:
+        """Call between operations. Parts left over from a failed one must not pass for stored."""
+        if self.fresh or self._cached_bytes > CACHE_BYTES:
+            self.forget()
+
+    def write(self, value: Any, serde: SerializerProtocol) -> Ref:
+        return self._write(value, serde, _Budget(), 0)
+
+    def write_item(self, value: Any, serde: SerializerProtocol) -> Ref:
+        """Store a value unsplit, as a list stores its items."""
+        return self._write_item(value, serde, _Budget())
+
+    def write_inline(self, value: Any, serde: SerializerProtocol) -> Ref:
+        """For what is never the same twice, where a part of its own would only add a record."""
+        part: bytes = msgpack.packb(("value", serde.dumps_typed(value)))
+        return part if len(part) <= _WHOLE_BYTES else self.write(value, serde)
+
+    def write_list(self, refs: Sequence[Ref]) -> Ref:
+        return self._keep("list", self._paginate(refs))
+
+    def read(self, ref: Ref, serde: SerializerProtocol) -> Any:
+        try:
+            return self._read(ref, serde, _Budget(), 0)
+        except (TypeError, ValueError) as error:
+            raise MalformedMessage(f"a stored value has the wrong shape: {error}") from error
+
+    def list_refs(self, ref: Ref) -> list[Ref]:
+        return list(self._members(self._part(ref)[1], _Budget(), 0))
+
+    def _write(self, value: Any, serde: SerializerProtocol, budget: _Budget, depth: int) -> Ref:
+        if depth < _SPLIT_DEPTH:
+            if type(value) is list and not _all_small(value):
+                return self.write_list([self._write_item(item, serde, budget) for item in value])
+            if type(value) is dict and all(type(key) is str for key in value) and not _all_small(value.values()):
+                refs = [self._write(half, serde, budget, depth + 1) for pair in value.items() for half in pair]
+                return self._keep("dict", self._paginate(refs))
+            if isinstance(value, _DeltaSnapshot):
+                return self._keep("snapshot", self._write(value.value, serde, budget, depth + 1))
+        return self._write_item(value, serde, budget)
+
+    def _write_item(self, value: Any, serde: SerializerProtocol, budget: _Budget) -> Ref:
+        if (fields := _fields(value)) is not None:
+            budget.spend(len(fields))
+            # Looked up by content, not identity: a node may have changed the message in place.
+            if (ref := self._message_refs.get((type(value), fields))) is None:
+                ref = self._message_refs[type(value), fields] = self._keep("value", serde.dumps_typed(value))
+                self._cached_bytes += len(fields)
+            return ref
+        form, data = serde.dumps_typed(value)
+        budget.spend(len(data))
+        if len(data) <= _WHOLE_BYTES:
+            return self._keep("value", (form, data))
+        # Fixed pieces are shared by a value that grows at its end. The first is short, as it holds the length.
+        step = 2048 if len(data) <= 1 << 17 else 1 << 15
+        pieces = [data[:16], *(data[start : start + step] for start in range(16, len(data), step))]
+        return self._keep("pieces", (form, self._paginate([self._keep("piece", piece) for piece in pieces])))
+
+    def _paginate(self, refs: Sequence[Ref]) -> list[Ref]:
+        """Fold finished runs into pages, level upon level. The unfinished run of each level stays loose."""
+        loose: list[Ref] = []
+        while refs:
+            pages, start = [], 0
+            for end, ref in enumerate(refs, 1):
+                if end - start == _PAGE_REFS or (end - start >= 4 and zlib.crc32(ref) & 3 == 0):
+                    pages.append(self._keep("page", refs[start:end]))
+                    start = end
+            loose[:0] = refs[start:]
+            refs = pages
+        return loose
+
+    def _keep(self, kind: str, content: Any) -> Ref:
+        part: bytes = msgpack.packb((kind, content))
+        if len(part) <= _INLINE_BYTES:
+            return part
+        ref = _address(part)
+        if ref not in self._present:
+            if ref not in self.stored:
+                self.fresh[ref] = part
+            self._present.add(ref)
+            self._cached_bytes += 100
+        return ref
+
+    def _part(self, ref: Ref) -> tuple[str, Any, int]:
+        if (known := self._parts.get(ref)) is not None:
+            return known
+        part: Any = ref
+        if ref[:1] == b"#":
+            part = self.fresh.get(ref) or self.stored.get(ref)
+            if not isinstance(part, bytes) or _address(part) != ref:
+                raise MalformedMessage("a checkpoint refers to a value that its flow does not hold")
+        kind, content = msgpack.unpackb(part, use_list=False)
+        if self._cached_bytes <= CACHE_BYTES:
+            self._parts[ref] = kind, content, len(part)
+            self._cached_bytes += len(part) + 200
+        return kind, content, len(part)
+
+    def _members(self, refs: Sequence[Ref], budget: _Budget, depth: int) -> Iterator[Ref]:
+        for ref in refs:
+            kind, content, _ = self._part(ref)
+            if kind == "page":
+                budget.spend(0, depth)
+                yield from self._members(content, budget, depth + 1)
+            else:
+                yield ref
+
+    def _read(self, ref: Ref, serde: SerializerProtocol, budget: _Budget, depth: int) -> Any:
+        kind, content, size = self._part(ref)
+        budget.spend(size, depth)
+        if kind == "value":
+            return self._read_item(ref, content, serde)
+        if kind == "snapshot":
+            return _DeltaSnapshot(self._read(content, serde, budget, depth + 1))
+        if kind == "pieces":
+            pieces = []
+            for member in self._members(content[1], budget, depth):
+                _, piece, size = self._part(member)
+                budget.spend(size)
+                pieces.append(piece)
+            return serde.loads_typed((content[0], b"".join(pieces)))
+        if kind not in ("list", "dict"):
+            raise ValueError(f"unknown kind {kind!r}")
+        items = [self._read(member, serde, budget, depth + 1) for member in self._members(content, budget, depth)]
+        return items if kind == "list" else dict(zip(items[::2], items[1::2], strict=True))
+
+    def _read_item(self, ref: Ref, content: tuple[str, bytes], serde: SerializerProtocol) -> Any:
+        if known := self._messages.get(ref):
+            # A new copy of a message that was validated once: every turn reads the whole conversation.
+            cls, packed, assigned = known
+            message = cls.__new__(cls)
+            message.__setstate__(
+                {
+                    "__dict__": ormsgpack.unpackb(packed),
+                    "__pydantic_fields_set__": set(assigned),
+                    "__pydantic_extra__": {},
+                    "__pydantic_private__": None,
+                }
+            )
+            return message
+        value = serde.loads_typed(content)
+        if self._cached_bytes <= CACHE_BYTES and (fields := _fields(value)) is not None:
+            self._messages[ref] = type(value), fields, frozenset(value.model_fields_set)
+            self._message_refs[type(value), fields] = ref
+            self._cached_bytes += len(fields) + 500
+        return value
