@@ -1,0 +1,1 @@
+"""What is signed and sent: values, nodes, identities and messages. No I/O, and no public names."""

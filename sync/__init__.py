@@ -1,0 +1,1 @@
+"""The graph, the document, the node store, reconciliation and its transport. No public names."""

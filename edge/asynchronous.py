@@ -1,0 +1,162 @@
+"""The same API with `await`. Each call runs in a worker thread, so the event loop never waits for the disk.
+
+Cancelling a call does not take it back: a write is then either whole or absent, and `get` tells which.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import inspect
+import os
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, Concatenate, Generic, Literal, ParamSpec, TypeVar
+
+from .flow import Delta, Flow
+from .replica import Replica
+from .watching import Change, Watch
+
+P = ParamSpec("P")
+R = TypeVar("R")
+T = TypeVar("T")
+
+
+class _Wrapper(Generic[T]):
+    def _wrapped(self) -> T:
+        raise NotImplementedError
+
+
+def _awaitable(method: Callable[Concatenate[T, P], R]) -> Callable[Concatenate[_Wrapper[T], P], Coroutine[Any, Any, R]]:
+    async def call(self: _Wrapper[T], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return await asyncio.to_thread(lambda: method(self._wrapped(), *args, **kwargs))
+
+    functools.update_wrapper(call, method)
+    return call
+
+
+class AsyncFlow(_Wrapper[Flow]):
+    """Made by `AsyncReplica.flow`. See `Flow`."""
+
+    def __init__(self, flow: Flow) -> None:
+        self._flow = flow
+
+    def _wrapped(self) -> Flow:
+        return self._flow
+
+    @property
+    def blocking(self) -> Flow:
+        """The same handle, for code that does not await."""
+        return self._flow
+
+    @property
+    def name(self) -> str:
+        return self._flow.name
+
+    @property
+    def branch_name(self) -> str:
+        return self._flow.branch_name
+
+    @property
+    def base(self) -> str:
+        return self._flow.base
+
+    get = _awaitable(Flow.get)
+    peek = _awaitable(Flow.peek)
+    rewind = _awaitable(Flow.rewind)
+    resolve = _awaitable(Flow.resolve)
+    history = _awaitable(Flow.history)
+    checkpoints = _awaitable(Flow.checkpoints)
+    node = _awaitable(Flow.node)
+    diff = _awaitable(Flow.diff)
+    branches = _awaitable(Flow.branches)
+    merge = _awaitable(Flow.merge)
+    verify = _awaitable(Flow.verify)
+
+    async def update(self, first: str | Delta, second: Delta | None = None, /, **options: Any) -> str:
+        """`update(delta)` or `update(state_id, delta)`, with the options of `Flow.update`."""
+        update: Callable[..., str] = self._flow.update
+        return await asyncio.to_thread(update, first, second, **options)
+
+    async def branch(self, name: str, at: str | None = None) -> AsyncFlow:
+        return AsyncFlow(await asyncio.to_thread(self._flow.branch, name, at))
+
+    async def watch(self, callback: Callable[[Change], object]) -> Watch:
+        """Like `Flow.watch`, but `callback` runs on this event loop, and may be a coroutine function."""
+        loop = asyncio.get_running_loop()
+
+        async def deliver(change: Change) -> None:
+            if inspect.isawaitable(result := callback(change)):
+                await result
+
+        def hand_over(change: Change) -> None:
+            # Waiting keeps the calls in order, and lets changes that come meanwhile be reported as one.
+            if not loop.is_closed():
+                delivery = asyncio.run_coroutine_threadsafe(deliver(change), loop)
+                finished = threading.Event()
+                delivery.add_done_callback(lambda _: finished.set())
+                while not finished.wait(0.1):
+                    if loop.is_closed():
+                        return
+                if not delivery.cancelled():
+                    delivery.result()
+
+        return await asyncio.to_thread(self._flow.watch, hand_over if callable(callback) else callback)
+
+
+class AsyncReplica(_Wrapper[Replica]):
+    """See `Replica`. The folder is opened by `async with`, or by the first call."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        nats: str | None = None,
+        durability: Literal["full", "normal"] = "full",
+        create: bool = True,
+    ) -> None:
+        self._open = functools.partial(Replica, path, nats=nats, durability=durability, create=create)
+        self._replica: Replica | None = None
+        self._opening = threading.Lock()
+
+    def _wrapped(self) -> Replica:
+        with self._opening:
+            if self._replica is None:
+                self._replica = self._open()
+            return self._replica
+
+    @property
+    def blocking(self) -> Replica:
+        """The same replica, for code that does not await."""
+        return self._wrapped()
+
+    @property
+    def key(self) -> str:
+        return self._wrapped().key
+
+    @property
+    def name(self) -> str | None:
+        return self._wrapped().name
+
+    flows = _awaitable(Replica.flows)
+    follow = _awaitable(Replica.follow)
+    join = _awaitable(Replica.join)
+    sync = _awaitable(Replica.sync)
+    start_sync = _awaitable(Replica.start_sync)
+    stop_sync = _awaitable(Replica.stop_sync)
+    status = _awaitable(Replica.status)
+    verify = _awaitable(Replica.verify)
+
+    async def flow(self, name: str, *, create: bool = True) -> AsyncFlow:
+        return AsyncFlow(await asyncio.to_thread(lambda: self._wrapped().flow(name, create=create)))
+
+    async def close(self) -> None:
+        if self._replica is not None:
+            await asyncio.to_thread(self._replica.close)
+
+    async def __aenter__(self) -> AsyncReplica:
+        await asyncio.to_thread(self._wrapped)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

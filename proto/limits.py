@@ -1,0 +1,43 @@
+"""Every limit of the format and the protocol."""
+
+FORMAT_VERSION = 1
+
+# Names and values
+MAX_NAME_BYTES = 256
+MAX_KEY_BYTES = 4096
+MAX_DEPTH = 64
+"""Levels of nesting, in a value and in a path."""
+MAX_VALUE_BYTES = 256 << 20
+INLINE_VALUE_BYTES = 16 << 10
+"""A larger value is stored as chunks."""
+CHUNK_BYTES = 128 << 10
+
+# Nodes
+MAX_PARENTS = 16
+MAX_GENERATION = (1 << 32) - 2
+MAX_RECORDS = 200_000
+MAX_EDITED_VERSIONS = 1024
+"""Concurrent versions of a text that one edit builds on. Beyond it, the text is assigned."""
+MAX_BODY_BYTES = 16 << 20
+INLINE_BODY_BYTES = 32 << 10
+"""A larger body travels, and is stored, as chunks."""
+
+# Membership
+MAX_PATTERNS = 16
+"""In one list of an invitation or certificate."""
+MAX_FOLLOWS = 100_000
+MAX_FOLLOWED_PATTERNS = 256
+MAX_TOKEN_CHARS = 16_384
+
+# Sync
+MAX_MESSAGE_BYTES = 256 << 10
+"""On the wire, and again after decompression."""
+MAX_BATCH_BYTES = 160 << 10
+MIN_BATCH_BYTES = 2 << 10
+MAX_RUN_NODES = 32
+"""Nodes under one signature. With INLINE_BODY_BYTES it bounds what a relay cannot split."""
+MAX_SYNC_TIPS = 4096
+"""Childless nodes of one flow that a device can tell the other side about."""
+MAX_FLOWS_PER_MESSAGE = 64
+MAX_WANTS = 256
+"""Missing chunks named in one message."""

@@ -1,0 +1,119 @@
+"""The signed envelope around every message, and the subjects that messages travel on."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+from . import errors
+from .errors import FlowStateError, ForgedMessage, LimitExceeded, MalformedMessage, PeerError, ReplayedMessage
+from .identity import SIGNATURE_BYTES, Signer, check_signature
+from .limits import FORMAT_VERSION, MAX_MESSAGE_BYTES
+from .packing import compress, decompress, fields, pack, unpack
+
+MESSAGE = b"flowstate message\x00"
+LINK_BYTES = 8
+REQUEST_ID_BYTES = 12
+
+
+class MessageKind(IntEnum):
+    ENROL = 1
+    FOLLOW = 2
+    COMPARE = 3
+    EXCHANGE = 4
+    REPLY = 5
+    REFUSAL = 6
+    NOTICE = 7
+    ANNOUNCE = 8
+
+
+class Message(NamedTuple):
+    kind: int
+    sender: bytes
+    receiver: bytes
+    """A device's key, or the fleet's for the aggregator and for broadcasts."""
+    link: bytes
+    """Tells apart the processes, and clones, that share a key."""
+    request: bytes
+    """Random in a request, and repeated in its answer."""
+    certificate: bytes
+    """The sender's; empty from the aggregator and when enrolling."""
+    payload: bytes
+
+    def body(self) -> Any:
+        """Decompress only once the sender is known to be entitled to the effort."""
+        return unpack(decompress(self.payload, MAX_MESSAGE_BYTES, "a message"), "a message's body")
+
+    def seal(self, signer: Signer, fleet: bytes) -> bytes:
+        data = pack([FORMAT_VERSION, *self])
+        return data + signer.sign(MESSAGE, fleet + sha256(data).digest())
+
+
+def payload(body: Any) -> bytes:
+    data = pack(body)
+    if len(data) > MAX_MESSAGE_BYTES - (16 << 10):  # the rest is the envelope's
+        raise LimitExceeded(f"a message of {len(data)} bytes does not fit in {MAX_MESSAGE_BYTES}")
+    return compress(data)
+
+
+def open_message(data: bytes, fleet: bytes, receiver: bytes) -> Message:
+    """Check a message's shape, signature and address. Whether its sender is a member is the caller's to check."""
+    if len(data) > MAX_MESSAGE_BYTES:
+        raise MalformedMessage(f"a message of {len(data)} bytes is over the limit of {MAX_MESSAGE_BYTES}")
+    signed = data[:-SIGNATURE_BYTES]
+    version, *rest = fields(unpack(signed, "a message"), "a message", int, int, *[bytes] * 6)
+    if version != FORMAT_VERSION:
+        raise MalformedMessage(f"a message has format {version} and this release speaks {FORMAT_VERSION}: upgrade")
+    message = Message(*rest)
+    if len(message.link) != LINK_BYTES or len(message.request) != REQUEST_ID_BYTES:
+        raise MalformedMessage("a message has a link or request id of the wrong length")
+    check_signature(message.sender, data[-SIGNATURE_BYTES:], MESSAGE, fleet + sha256(signed).digest(), "a message")
+    if message.receiver != (fleet if message.kind == MessageKind.ANNOUNCE else receiver):
+        raise ReplayedMessage("a message was meant for another receiver")
+    return message
+
+
+# A refusal names its cause by one of these words, never by anything that would be imported.
+_CAUSES: dict[str, type[FlowStateError]] = {
+    "token": errors.InvalidToken,
+    "not-allowed": errors.NotAllowed,
+    "limit": LimitExceeded,
+    "invalid": errors.InvalidValue,
+    "malformed": MalformedMessage,
+    "forged": ForgedMessage,
+    "storage": errors.StorageError,
+}
+
+
+class Unavailable(PeerError):
+    """The other side's disk failed. Trying again later may work."""
+
+
+def refusal(error: FlowStateError) -> list[str]:
+    return [
+        next((word for word, kind in _CAUSES.items() if isinstance(error, kind)), "other"),
+        str(error).encode(errors="replace")[:600].decode(errors="ignore"),
+    ]
+
+
+def read_refusal(item: Any) -> FlowStateError:
+    word, text = fields(item, "a refusal", str, str)
+    kind = Unavailable if word == "storage" else _CAUSES.get(word, PeerError)
+    return kind(f"the aggregator refused: {text[:600]}")
+
+
+def _token(key: bytes) -> str:
+    return sha256(key).hexdigest()[:24]
+
+
+def request_subject(fleet: bytes) -> str:
+    return f"flowstate.{_token(fleet)}.cloud"
+
+
+def broadcast_subject(fleet: bytes) -> str:
+    return f"flowstate.{_token(fleet)}.all"
+
+
+def inbox_subject(fleet: bytes, device: bytes, link: bytes) -> str:
+    return f"flowstate.{_token(fleet)}.device.{_token(device)}.{link.hex()}"

@@ -1,0 +1,46 @@
+"""The rules for names of flows, branches and devices, for patterns, and for the keys of a path."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from datetime import date
+from fnmatch import fnmatchcase
+from typing import Any
+from uuid import UUID
+
+from .errors import InvalidValue
+from .limits import MAX_NAME_BYTES
+from .values import encode
+
+MAIN = "main"
+
+_NAME = re.compile(r"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]+")
+# No two keys of these types are equal in Python unless they are the same value; 1, 1.0 and True would collide.
+_KEY_TYPES = frozenset({str, int, bytes, type(None), UUID, date})
+
+
+def is_name(name: object) -> bool:
+    return type(name) is str and _NAME.fullmatch(name) is not None and len(name.encode()) <= MAX_NAME_BYTES
+
+
+def check_name(name: str, what: str) -> str:
+    if not is_name(name):
+        raise InvalidValue(
+            f"{name!r:.80} cannot be a {what}: use text of 1 to {MAX_NAME_BYTES} bytes without control characters"
+        )
+    return name
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def is_key(key: Any, depth: int = 0) -> bool:
+    """Whether `key` can be a step of a path. A dict with any other key is stored as one value."""
+    return type(key) in _KEY_TYPES or (type(key) is tuple and depth < 4 and all(is_key(k, depth + 1) for k in key))
+
+
+def key_order(key: Any) -> tuple[int, Any]:
+    """Dicts are read in this order, which depends on the keys alone and so is the same on every replica."""
+    return (0, key) if type(key) is str else (1, key) if type(key) is int else (2, encode(key))

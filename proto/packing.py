@@ -1,0 +1,81 @@
+"""msgpack and zstd for bytes that cannot be trusted: every failure is a MalformedMessage."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+import msgpack
+import zstandard
+
+from .errors import MalformedMessage
+
+# The codecs keep buffers and are not thread-safe, yet too costly to make for each call.
+_local = threading.local()
+
+
+def pack(item: Any) -> bytes:
+    try:
+        packer = _local.packer
+    except AttributeError:
+        packer = _local.packer = msgpack.Packer(unicode_errors="surrogatepass", buf_size=4096)
+    packed: bytes = packer.pack(item)
+    if len(packed) > 1 << 20:
+        del _local.packer  # it would keep its grown buffer for ever
+    return packed
+
+
+def unpack(data: bytes, what: str) -> Any:
+    """Decode structure: arrays and scalars. Maps and extensions are for users' values alone."""
+    try:
+        return msgpack.unpackb(data, unicode_errors="surrogatepass", max_map_len=0, max_ext_len=0)
+    except (ValueError, msgpack.UnpackException) as error:
+        raise MalformedMessage(f"{what} is truncated or is not valid msgpack") from error
+
+
+def fields(item: Any, what: str, *types: type | tuple[type, ...]) -> list[Any]:
+    """Check that `item` is an array of exactly these types."""
+    if type(item) is not list or len(item) != len(types):
+        raise MalformedMessage(f"{what} must be an array of {len(types)} fields")
+    for field, wanted in zip(item, types, strict=True):
+        if type(field) is not wanted and not (type(wanted) is tuple and type(field) in wanted):
+            raise MalformedMessage(f"{what} has a field of the wrong type ({type(field).__name__})")
+    return item
+
+
+def array_of(item: Any, what: str, kind: type[Any], most: int, size: int | None = None) -> list[Any]:
+    """Check that `item` is an array of at most `most` items of one type, each `size` long if that is given."""
+    if type(item) is not list or len(item) > most:
+        raise MalformedMessage(f"{what} must be an array of at most {most} items")
+    if any(type(one) is not kind or (size is not None and len(one) != size) for one in item):
+        raise MalformedMessage(f"{what} holds an item of the wrong type or length")
+    return item
+
+
+def compress(data: bytes) -> bytes:
+    """One byte that names the method, then the data: zstd where that pays."""
+    if len(data) >= 256:
+        try:
+            compressor = _local.compressor
+        except AttributeError:
+            compressor = _local.compressor = zstandard.ZstdCompressor(level=3)
+        small: bytes = compressor.compress(data)
+        if len(small) < len(data):
+            return b"\x01" + small
+    return b"\x00" + data
+
+
+def decompress(data: bytes, most_bytes: int, what: str) -> bytes:
+    if data[:1] == b"\x00" and len(data) <= most_bytes + 1:
+        return data[1:]
+    try:
+        if data[:1] == b"\x01" and 0 <= zstandard.frame_content_size(data[1:]) <= most_bytes:
+            try:
+                decompressor = _local.decompressor
+            except AttributeError:
+                decompressor = _local.decompressor = zstandard.ZstdDecompressor()
+            plain: bytes = decompressor.decompress(data[1:])
+            return plain
+    except zstandard.ZstdError as error:
+        raise MalformedMessage(f"{what} cannot be decompressed") from error
+    raise MalformedMessage(f"{what} is badly compressed, or expands to more than {most_bytes} bytes")

@@ -1,0 +1,126 @@
+"""Parcels: the nodes and pieces of chunks that one message carries for one flow.
+
+Nodes travel in runs. Each node of a run is the only parent of the next, and all have one author and branch, so the
+signature of the last covers them all. Ids, digests, and the later nodes' parents and generations are recomputed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from .errors import MalformedMessage
+from .limits import CHUNK_BYTES, INLINE_BODY_BYTES, MAX_BODY_BYTES, MAX_MESSAGE_BYTES, MAX_RUN_NODES, MAX_WANTS
+from .nodes import NodeKind, SealedNode
+from .packing import array_of, fields
+from .records import SALT_BYTES
+
+_MANY = MAX_MESSAGE_BYTES // 32
+
+
+class Step(NamedTuple):
+    """What a node adds to its run."""
+
+    version: int
+    elapsed_ms: int
+    """Since the node before, or since 1970 for the first, modulo 2**64."""
+    kind: int
+    target: int
+    flags: int
+    origin: int
+    body: bytes | list[bytes]
+
+
+class Run(NamedTuple):
+    branch: str
+    author: bytes
+    parents: list[bytes]
+    generation: int
+    signature: bytes
+    steps: list[Step]
+
+    @classmethod
+    def of(cls, nodes: Sequence[SealedNode]) -> Run:
+        steps, time_ms = [], 0
+        for _, header, body, _ in nodes:
+            elapsed_ms = wrap(header.time_ms - time_ms)
+            steps.append(
+                Step(header.version, elapsed_ms, header.kind, header.target, header.flags, header.origin, body)
+            )
+            time_ms = header.time_ms
+        first = nodes[0].header
+        return cls(first.branch, first.author, first.parents, first.generation, nodes[-1].signature or b"", steps)
+
+
+def wrap(milliseconds: int) -> int:
+    return (milliseconds + (1 << 63)) % (1 << 64) - (1 << 63)
+
+
+def continues(earlier: SealedNode, later: SealedNode) -> bool:
+    """Whether `later` can follow `earlier` in a run."""
+    one, other = earlier.header, later.header
+    same_line = (one.author, one.branch) == (other.author, other.branch)
+    return same_line and other.parents == [earlier.id] and other.kind != NodeKind.REWIND
+
+
+def body_bytes(body: bytes | list[bytes]) -> int:
+    return len(body) if isinstance(body, bytes) else 34 * len(body)
+
+
+class Piece(NamedTuple):
+    chunk: bytes
+    size: int
+    offset: int
+    data: bytes
+
+
+class Want(NamedTuple):
+    """A chunk that the receiver lacks, and how much of it has arrived."""
+
+    chunk: bytes
+    offset: int
+
+
+class Parcel(NamedTuple):
+    certificates: list[bytes]
+    pieces: list[Piece]
+    runs: list[Run]
+
+    @classmethod
+    def empty(cls) -> Parcel:
+        return cls([], [], [])
+
+    @classmethod
+    def read(cls, item: Any) -> Parcel:
+        certificates, pieces, runs = fields(item, "a parcel", list, list, list)
+        array_of(certificates, "a parcel's certificates", bytes, _MANY)
+        return cls(certificates, [_read_piece(piece) for piece in pieces], [_read_run(run) for run in runs])
+
+
+def read_wants(item: Any) -> list[Want]:
+    wants = [Want(*fields(want, "a want", bytes, int)) for want in array_of(item, "the wants", list, MAX_WANTS)]
+    if any(len(chunk) != 32 or offset < 0 for chunk, offset in wants):
+        raise MalformedMessage("a wanted chunk has an impossible id or offset")
+    return wants
+
+
+def _read_piece(item: Any) -> Piece:
+    piece = Piece(*fields(item, "a piece", bytes, int, int, bytes))
+    end = piece.offset + len(piece.data)
+    if len(piece.chunk) != 32 or not 0 <= piece.offset < end <= piece.size <= CHUNK_BYTES + SALT_BYTES:
+        raise MalformedMessage("a piece lies outside its chunk")
+    return piece
+
+
+def _read_run(item: Any) -> Run:
+    branch, author, parents, generation, signature, items = fields(item, "a run", str, bytes, list, int, bytes, list)
+    array_of(items, "a run's nodes", list, MAX_RUN_NODES)
+    steps = [Step(*fields(step, "a node", int, int, int, int, int, int, (bytes, list))) for step in items]
+    for step in steps:
+        if isinstance(step.body, list):
+            array_of(step.body, "a body's chunks", bytes, MAX_BODY_BYTES // CHUNK_BYTES, 32)
+    if not steps or sum(body_bytes(step.body) for step in steps) > INLINE_BODY_BYTES:
+        raise MalformedMessage(f"a run is empty, or its bodies take more than {INLINE_BODY_BYTES} bytes")
+    if any(step.kind == NodeKind.REWIND for step in steps[1:]):
+        raise MalformedMessage("a rewind must start its run")
+    return Run(branch, author, parents, generation, signature, steps)

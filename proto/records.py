@@ -1,0 +1,246 @@
+"""Records: the operations inside a node, their salted digest, and the chunks that large values become."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from enum import IntEnum
+from functools import lru_cache
+from hashlib import sha256, shake_128
+from typing import Any, NamedTuple
+
+from . import values
+from .errors import LimitExceeded, MalformedMessage
+from .limits import (
+    CHUNK_BYTES,
+    INLINE_VALUE_BYTES,
+    MAX_BODY_BYTES,
+    MAX_DEPTH,
+    MAX_EDITED_VERSIONS,
+    MAX_KEY_BYTES,
+    MAX_RECORDS,
+    MAX_VALUE_BYTES,
+)
+from .names import is_key
+from .packing import array_of, fields, pack, unpack
+from .values import Path
+
+SEED_BYTES = SALT_BYTES = 16
+_REFERENCE = b"\xc1"  # the one byte that never starts a msgpack value
+
+
+class Kind(IntEnum):
+    META = 0
+    SET = 1
+    DELETE = 2
+    DICT = 3
+    """The path is a dict, and the node writes all of its leaves."""
+    KEEP = 4
+    """The path was assigned a dict, some of whose leaves were there already and are not written again."""
+    INCREMENT = 5
+    APPEND = 6
+    ADD = 7
+    DISCARD = 8
+    TEXT = 9
+    EDIT = 10
+
+
+class Operation(NamedTuple):
+    kind: Kind
+    path: Path
+    value: bytes | None
+    """An encoded value or a reference to chunks; empty where the kind has none, and None once erased."""
+
+
+class Reference(NamedTuple):
+    """Stands in a record for a value that is too large to be inline."""
+
+    size: int
+    is_list: bool
+    """Known without the chunks, since appended items merge into a list and conflict with anything else."""
+    chunks: list[bytes]
+
+    def encode(self) -> bytes:
+        return _REFERENCE + pack(list(self))
+
+
+def is_reference(value: bytes) -> bool:
+    return value[:1] == _REFERENCE
+
+
+def read_reference(value: bytes) -> Reference:
+    size, is_list, chunks = fields(unpack(value[1:], "a reference"), "a reference", int, bool, list)
+    array_of(chunks, "a reference's chunks", bytes, MAX_VALUE_BYTES // CHUNK_BYTES, 32)
+    if not chunks or len(chunks) != -(-size // CHUNK_BYTES):
+        raise MalformedMessage("a reference's size does not fit its chunks")
+    return Reference(size, is_list, chunks)
+
+
+def holds_list(value: bytes) -> bool:
+    if is_reference(value):
+        return read_reference(value).is_list
+    return 0x90 <= value[0] <= 0x9F or value[0] in (0xDC, 0xDD)
+
+
+def split(data: bytes) -> list[bytes]:
+    return [data[start : start + CHUNK_BYTES] for start in range(0, len(data), CHUNK_BYTES)]
+
+
+def chunk_id(chunk: bytes) -> bytes:
+    """A chunk is a salt and then its content, so its id says nothing about content that can be guessed."""
+    return sha256(b"flowstate chunk\x00" + chunk).digest()
+
+
+class Body(NamedTuple):
+    seed: bytes | None
+    parts: Sequence[Any]
+    """Key, value, key, value… Without the seed each is [salt, bytes], or [digest] where it was erased."""
+
+    @classmethod
+    def build(cls, seed: bytes, operations: Sequence[Operation]) -> Body:
+        if len(operations) > MAX_RECORDS:
+            raise LimitExceeded(
+                f"one update writes {len(operations)} records; the limit is {MAX_RECORDS}. "
+                "Split it, or wrap a large dict or set in Atomic"
+            )
+        parts: list[bytes | None] = []
+        for kind, path, value in operations:
+            parts += _encode_key(kind, path), value
+        return cls(seed, parts)
+
+    @classmethod
+    def decode(cls, data: bytes) -> Body:
+        seed, parts = fields(unpack(data, "a node's body"), "a node's body", (bytes, type(None)), list)
+        array_of(parts, "a node's records", list if seed is None else bytes, 2 * MAX_RECORDS)
+        if len(parts) % 2 or (seed is not None and len(seed) != SEED_BYTES):
+            raise MalformedMessage("a node's body has half a record or a seed of the wrong length")
+        if seed is None:
+            for part in parts:
+                array_of(part, "a record", bytes, 2)
+                if not part or len(part[0]) != (32 if len(part) == 1 else SALT_BYTES):
+                    raise MalformedMessage("a record has a salt or digest of the wrong length")
+        return cls(seed, parts)
+
+    def encode(self) -> bytes:
+        data = pack([self.seed, self.parts])
+        if len(data) > MAX_BODY_BYTES:
+            raise LimitExceeded(f"one update writes {len(data)} bytes of records; the limit is {MAX_BODY_BYTES}")
+        return data
+
+    def digest(self) -> bytes:
+        """The hash of every part's salted hash. It stays the same when a part is erased."""
+        if self.seed is None:
+            hashes = [part[0] if len(part) == 1 else sha256(part[0] + part[1]).digest() for part in self.parts]
+        else:
+            salts = self._salts(self.seed)
+            hashes = [sha256(salts[16 * n : 16 * n + 16] + part).digest() for n, part in enumerate(self.parts)]
+        return sha256(b"".join(hashes)).digest()
+
+    def without(self, erased: set[int]) -> Body:
+        """This body less the parts at these indexes, and less the seed, from which their salts would follow."""
+        parts = self.parts
+        if self.seed is not None:
+            salts = self._salts(self.seed)
+            parts = [[salts[16 * n : 16 * n + 16], part] for n, part in enumerate(parts)]
+        return Body(None, [[sha256(p[0] + p[1]).digest()] if n in erased and p[1:] else p for n, p in enumerate(parts)])
+
+    def references(self) -> list[Reference]:
+        found = []
+        for value in self._plain()[1::2]:
+            if value and is_reference(value):
+                try:
+                    found.append(read_reference(value))
+                except MalformedMessage:
+                    continue  # `operations` skips the record, so nobody needs its chunks
+        return found
+
+    def operations(self) -> tuple[list[Operation], list[str]]:
+        """The operations that make sense, and a reason for each record that every replica skips."""
+        operations, skipped = [], []
+        parts = self._plain()
+        for index in range(0, len(parts), 2):
+            key, value = parts[index : index + 2]
+            if key is None:
+                continue
+            try:
+                kind, path = _decode_key(key)
+                if value is not None:
+                    _check_value(kind, value)
+                operations.append(Operation(kind, path, value))
+            except MalformedMessage as error:
+                skipped.append(f"record {index // 2}: {error}")
+        return operations, skipped
+
+    def _plain(self) -> Sequence[bytes | None]:
+        return self.parts if self.seed is not None else [part[1] if part[1:] else None for part in self.parts]
+
+    def _salts(self, seed: bytes) -> bytes:
+        return shake_128(b"flowstate salts\x00" + seed).digest(SALT_BYTES * len(self.parts))
+
+
+@lru_cache(maxsize=4096)
+def _encode_key(kind: Kind, path: Path) -> bytes:
+    key = values.encode([int(kind), *path])
+    if len(key) > MAX_KEY_BYTES or len(path) > MAX_DEPTH:
+        raise LimitExceeded(
+            f"the path {values.show_path(path[:6])} is longer than {MAX_KEY_BYTES} bytes or {MAX_DEPTH} keys"
+        )
+    return key
+
+
+@lru_cache(maxsize=4096)
+def _decode_key(key: bytes) -> tuple[Kind, Path]:
+    item = values.decode_checked(key) if len(key) <= MAX_KEY_BYTES else None
+    if type(item) is not list or not item or type(item[0]) is not int or not 0 <= item[0] < len(Kind):
+        raise MalformedMessage("unknown kind of operation")
+    kind, path = Kind(item[0]), tuple(item[1:])
+    if len(path) > MAX_DEPTH or not all(map(is_key, path)) or bool(path) == (kind is Kind.META):
+        raise MalformedMessage("impossible path")
+    return kind, path
+
+
+def _check_value(kind: Kind, value: bytes) -> None:
+    if kind in (Kind.DELETE, Kind.DICT, Kind.KEEP):
+        if value:
+            raise MalformedMessage(f"{kind.name} takes no value")
+    elif is_reference(value) and kind in (Kind.META, Kind.SET, Kind.APPEND, Kind.TEXT):
+        read_reference(value)
+    elif len(value) > INLINE_VALUE_BYTES and kind is not Kind.EDIT:
+        raise MalformedMessage("an inline value is too large")
+    elif not _FITS.get(kind, lambda _: True)(values.decode_checked(value)):
+        raise MalformedMessage(f"{kind.name} cannot take this value")
+
+
+def is_amount(value: Any) -> bool:
+    return type(value) is int or (type(value) is float and math.isfinite(value))
+
+
+def is_element(value: Any) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
+
+
+def _is_edit(value: Any) -> bool:
+    """[id of the first version, ids of the versions edited, [[position, characters removed, text inserted], …]]"""
+    first, edited, splices = fields(value, "an edit", bytes, list, list)
+    array_of(edited, "an edit's versions", bytes, MAX_EDITED_VERSIONS, 32)
+    end = -1
+    for splice in splices:
+        at, removed, _ = fields(splice, "a splice", int, int, str)
+        if at <= end or removed < 0:
+            return False
+        end = at + removed
+    return len(first) == 32 and bool(edited)
+
+
+_FITS = {
+    Kind.META: lambda value: type(value) is dict,
+    Kind.INCREMENT: is_amount,
+    Kind.ADD: is_element,
+    Kind.DISCARD: is_element,
+    Kind.TEXT: lambda value: type(value) is str,
+    Kind.EDIT: _is_edit,
+}

@@ -1,0 +1,195 @@
+"""Users' values as bytes: msgpack, with an extension for each type that msgpack would blur.
+
+Only exact types are accepted, so that every value comes back as what it was. Decoding never imports or calls
+anything that the data names.
+"""
+
+from __future__ import annotations
+
+import sys
+from datetime import date, datetime, timedelta, timezone
+from decimal import Decimal
+from functools import partial
+from typing import Any
+from uuid import UUID
+
+import msgpack
+from msgpack import ExtType
+
+from .errors import InvalidValue, LimitExceeded, MalformedMessage
+from .limits import MAX_DEPTH, MAX_VALUE_BYTES
+from .packing import pack
+
+Path = tuple[Any, ...]
+
+_BIG_INT, _TUPLE, _SET, _DATETIME, _DATE, _DECIMAL, _UUID, _ARRAY, _NUMPY_SCALAR = range(1, 10)
+_PLAIN = frozenset({type(None), bool, float, str, bytes})
+_CONTAINERS = frozenset({list, dict, tuple, set})
+_MICROSECOND = timedelta(microseconds=1)
+
+
+def show_path(path: Path) -> str:
+    return "".join(f"[{key!r:.80}]" for key in path) or "the top level"
+
+
+def encode(value: Any, path: Path = ()) -> bytes:
+    """Raises InvalidValue, naming the place below `path`, for anything that could not come back as it is."""
+    try:
+        data = pack(value if type(value) in _PLAIN else _lower(value, 0, False))
+    except _Refusal as refusal:
+        place = show_path((*path, *reversed(refusal.keys))[:12])
+        raise refusal.kind(f"cannot store the value at {place}: {refusal}") from None
+    if len(data) > MAX_VALUE_BYTES:
+        raise LimitExceeded(f"the value at {show_path(path)} takes {len(data)} bytes; the limit is {MAX_VALUE_BYTES}")
+    return data
+
+
+def decode(data: bytes) -> Any:
+    """Decode bytes that `encode` made, or that `decode_checked` has accepted before."""
+    return _unpack(data, 0)
+
+
+def decode_checked(data: bytes) -> Any:
+    """Decode a peer's bytes. Raises MalformedMessage unless they are a value within the limits."""
+    try:
+        value = _unpack(data, 0)
+        _check(value, 0)
+    except (ValueError, TypeError, LookupError, ArithmeticError, SyntaxError, msgpack.UnpackException) as error:
+        raise MalformedMessage(f"not a valid value: {error!s:.200}") from error
+    return value
+
+
+def same(one: bytes, other: bytes) -> bool:
+    """Whether two encoded values have the same type and bits. The order of a dict's keys does not count."""
+    if one == other:
+        return True
+    if len(one) != len(other) or one[0] != other[0]:
+        return False
+    first, second = decode(one), decode(other)
+    return type(first) in _CONTAINERS and pack(_lower(first, 0, True)) == pack(_lower(second, 0, True))
+
+
+class _Refusal(Exception):
+    """Collects the path on its way out, so that the usual case pays nothing for it."""
+
+    def __init__(self, reason: str, kind: type[InvalidValue] = InvalidValue) -> None:
+        super().__init__(reason)
+        self.kind = kind
+        self.keys: list[Any] = []
+
+
+def _lower(value: Any, depth: int, sort: bool) -> Any:
+    kind = type(value)
+    if kind in _PLAIN:
+        return value
+    if kind is int:
+        if -(1 << 63) <= value < 1 << 64:
+            return value
+        return ExtType(_BIG_INT, value.to_bytes(value.bit_length() // 8 + 1, "big", signed=True))
+    if kind not in _CONTAINERS:
+        return _lower_leaf(value)
+    if depth >= MAX_DEPTH:
+        raise _Refusal(f"it is nested more than {MAX_DEPTH} levels deep, or holds itself", LimitExceeded)
+    key = None
+    try:
+        if kind is dict:
+            mapping = {}
+            for key, item in value.items():
+                mapping[key if type(key) is str else _lower(key, depth + 1, sort)] = (
+                    item if type(item) in _PLAIN else _lower(item, depth + 1, sort)
+                )
+            return dict(sorted(mapping.items(), key=lambda pair: pack(pair[0]))) if sort else mapping
+        items = []
+        for key, item in enumerate(value):  # noqa: B007 (the handler reads it)
+            items.append(item if type(item) in _PLAIN else _lower(item, depth + 1, sort))
+    except _Refusal as refusal:
+        refusal.keys.append(key)
+        raise
+    if kind is list:
+        return items
+    return ExtType(_TUPLE, pack(items)) if kind is tuple else ExtType(_SET, pack(sorted(items, key=pack)))
+
+
+def _lower_leaf(value: Any) -> ExtType:
+    kind = type(value)
+    if kind is datetime:
+        offset = value.utcoffset()
+        since = (value.replace(tzinfo=None) - datetime.min) // _MICROSECOND
+        return ExtType(_DATETIME, pack([since, None if offset is None else offset // _MICROSECOND, value.fold]))
+    if kind is date:
+        return ExtType(_DATE, pack(value.toordinal()))
+    if kind is Decimal:
+        return ExtType(_DECIMAL, str(value).encode())
+    if kind is UUID:
+        return ExtType(_UUID, value.bytes)
+    numpy = sys.modules.get("numpy")  # nobody holds an array without having imported it
+    if numpy is not None and (kind is numpy.ndarray or isinstance(value, numpy.generic)):
+        return _lower_numpy(numpy, value)
+    raise _Refusal(f"{kind.__module__}.{kind.__qualname__} is not a supported type".removeprefix("builtins."))
+
+
+def _lower_numpy(numpy: Any, value: Any) -> ExtType:
+    array = numpy.asarray(value)
+    if array.dtype.hasobject or array.dtype.kind not in "biufcmMSUV" or not array.dtype.itemsize:
+        raise _Refusal(f"numpy's dtype {array.dtype} is not supported")
+    if array.nbytes > MAX_VALUE_BYTES:
+        raise _Refusal(f"it takes {array.nbytes} bytes; the limit is {MAX_VALUE_BYTES}", LimitExceeded)
+    try:
+        description = _lower(array.dtype.descr if array.dtype.names else array.dtype.str, MAX_DEPTH // 2, False)
+    except ValueError:
+        raise _Refusal(f"numpy's dtype {array.dtype} has overlapping or reordered fields") from None
+    code = _ARRAY if type(value) is numpy.ndarray else _NUMPY_SCALAR
+    return ExtType(code, pack([description, list(array.shape), array.tobytes()]))
+
+
+def _unpack(data: bytes, depth: int) -> Any:
+    if depth > MAX_DEPTH + 1:
+        raise ValueError("nested too deeply")
+    return msgpack.unpackb(data, ext_hook=_HOOKS[depth], strict_map_key=False, unicode_errors="surrogatepass")
+
+
+def _raise_extension(depth: int, code: int, data: bytes) -> Any:
+    if code == _BIG_INT:
+        return int.from_bytes(data, "big", signed=True)
+    if code == _DECIMAL:
+        return Decimal(data.decode("ascii"))
+    if code == _UUID:
+        return UUID(bytes=data)
+    inner = _unpack(data, depth + 1)
+    if code == _DATE:
+        return date.fromordinal(inner)
+    if type(inner) is not list:
+        raise ValueError(f"extension {code} must hold an array")
+    if code == _TUPLE:
+        return tuple(inner)
+    if code == _SET:
+        return set(inner)
+    if code == _DATETIME:
+        since, offset, fold = inner
+        zone = None if offset is None else timezone(offset * _MICROSECOND)
+        return (datetime.min + since * _MICROSECOND).replace(tzinfo=zone, fold=fold)
+    if code in (_ARRAY, _NUMPY_SCALAR):
+        import numpy
+
+        description, shape, raw = inner
+        dtype = numpy.lib.format.descr_to_dtype(description)
+        if dtype.hasobject or dtype.kind not in "biufcmMSUV" or not dtype.itemsize:
+            raise ValueError("unsupported dtype")
+        array = numpy.frombuffer(raw, dtype).reshape(shape).copy()
+        return array if code == _ARRAY else array[()]
+    raise ValueError(f"unknown extension {code}")
+
+
+_HOOKS = [partial(_raise_extension, depth) for depth in range(MAX_DEPTH + 2)]
+
+
+def _check(value: Any, depth: int) -> None:
+    kind = type(value)
+    if kind in _CONTAINERS:
+        if depth >= MAX_DEPTH:
+            raise ValueError("nested too deeply")
+        for item in (*value, *value.values()) if kind is dict else value:
+            if type(item) not in _PLAIN:
+                _check(item, depth + 1)
+    elif kind is msgpack.Timestamp:  # msgpack decodes this one extension by itself
+        raise ValueError("unknown extension -1")

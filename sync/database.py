@@ -1,0 +1,240 @@
+"""One SQLite connection that threads share, and the lock that processes take turns on.
+
+SQLite before 3.51.3 can corrupt a WAL database when one connection checkpoints while another writes. Checkpoints
+happen at commits and at close, so both run under a lock on a file beside the database.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import sqlite3
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from ..proto.errors import Corrupted, DiskFull, StorageError, UpgradeRequired, UsageError
+from ..proto.limits import FORMAT_VERSION
+from .environment import Environment
+from .files import disk_error
+
+FILE_NAME = "flowstate.db"
+LOCK_TIMEOUT_S = 60
+_APPLICATION_ID = 0x466C5374
+_SYNCHRONOUS = {"full": "FULL", "normal": "NORMAL"}
+
+
+class Database:
+    def __init__(self, folder: Path | None, schema: Sequence[str], durability: str, environment: Environment) -> None:
+        if durability not in _SYNCHRONOUS:
+            raise UsageError(f"durability must be 'full' or 'normal', not {durability!r}")
+        self.path = ":memory:" if folder is None else str(folder / FILE_NAME)
+        self.lock = threading.RLock()
+        self.closed = False
+        self.on_rollback: Callable[[], None] = lambda: None
+        self._synchronous = self._current_synchronous = _SYNCHRONOUS[durability]
+        self._connect = environment.connect
+        self._process = os.getpid()
+        self._writing = self._reopened = False
+        self._lock_file = None
+        try:
+            if folder is not None:
+                self._lock_file = os.open(folder / "flowstate.lock", os.O_RDWR | os.O_CREAT, 0o600)
+            self._connection = self._connect(self.path)
+        except (OSError, sqlite3.Error) as error:
+            if self._lock_file is not None:
+                os.close(self._lock_file)
+            raise self._explain(error) from error
+        self._release = weakref.finalize(self, _release, self._connection, self._lock_file, self._process)
+        try:
+            self._prepare(schema)
+        except BaseException:
+            self._release()
+            raise
+
+    def _prepare(self, schema: Sequence[str]) -> None:
+        self._take_turn()
+        try:
+            self.run(f"PRAGMA busy_timeout = {LOCK_TIMEOUT_S * 1000}")
+            version = self.value("PRAGMA user_version")
+            if self.value("PRAGMA application_id") != _APPLICATION_ID and self.value("SELECT 1 FROM sqlite_master"):
+                raise Corrupted(f"{self.path} is not a FlowState database")
+            if version > FORMAT_VERSION:
+                raise UpgradeRequired(
+                    f"{self.path} has format {version} and this release reads up to {FORMAT_VERSION}: upgrade FlowState"
+                )
+            self.run(f"PRAGMA synchronous = {self._synchronous}")
+            self.run("PRAGMA fullfsync = ON")  # on macOS a plain fsync leaves the data in the drive's cache
+            if not version:
+                self.run("PRAGMA auto_vacuum = INCREMENTAL")
+            self.run("PRAGMA journal_mode = WAL")
+            if not version:
+                self.run("BEGIN IMMEDIATE")
+                for statement in schema:
+                    self.run(statement)
+                self.run(f"PRAGMA application_id = {_APPLICATION_ID}")
+                self.run(f"PRAGMA user_version = {FORMAT_VERSION}")
+                self.run("COMMIT")
+        finally:
+            self._end_turn()
+
+    def rows(self, sql: str, *parameters: Any) -> list[Any]:
+        with self.lock:
+            self.check_open()
+            try:
+                return self._connection.execute(sql, parameters).fetchall()
+            except sqlite3.Error as error:
+                raise self._explain(error) from error
+
+    def value(self, sql: str, *parameters: Any) -> Any:
+        rows = self.rows(sql, *parameters)
+        return rows[0][0] if rows else None
+
+    def run(self, sql: str, *parameters: Any) -> int:
+        """Run a statement while holding the lock; returns the number of rows changed."""
+        try:
+            return self._connection.execute(sql, parameters).rowcount
+        except sqlite3.Error as error:
+            raise self._explain(error) from error
+
+    def run_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
+        try:
+            self._connection.executemany(sql, rows)
+        except sqlite3.Error as error:
+            raise self._explain(error) from error
+
+    @contextmanager
+    def write(self, durable: bool = True) -> Iterator[None]:
+        """A transaction; inside another, part of that one. What can be worked out again need not be `durable`."""
+        with self.lock:
+            if self._writing:
+                yield
+                return
+            if self.closed:
+                raise self._closed_error()
+            self.check_open()
+            synchronous = self._synchronous if durable else "NORMAL"
+            self._take_turn()
+            try:
+                self._writing = True
+                if synchronous != self._current_synchronous:
+                    self._current_synchronous = ""
+                    self.run(f"PRAGMA synchronous = {synchronous}")
+                    self._current_synchronous = synchronous
+                self.run("BEGIN IMMEDIATE")
+                yield
+                self.run("COMMIT")
+            except BaseException:
+                with suppress(sqlite3.Error):
+                    self._connection.rollback()
+                self.on_rollback()
+                raise
+            finally:
+                self._writing = False
+                self._end_turn()
+
+    @contextmanager
+    def late_read(self) -> Iterator[None]:
+        """Reading that may come after `close`: a state loads its large values only when they are asked for."""
+        self._check_process()
+        with self.lock:
+            if not self.closed or self._reopened:
+                yield
+                return
+            on_disk = self.path != ":memory:"
+            if on_disk:
+                try:
+                    uri = Path(self.path).as_uri() + "?mode=ro"
+                    self._connection = sqlite3.connect(uri, uri=True, timeout=LOCK_TIMEOUT_S)
+                except sqlite3.Error as error:
+                    raise self._explain(error) from error
+            self._reopened = True
+            try:
+                yield
+            finally:
+                self._reopened = False
+                if on_disk:
+                    self._connection.close()
+
+    def check_open(self) -> None:
+        if self.closed and not self._reopened:
+            raise self._closed_error()
+        self._check_process()
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise UsageError("a replica cannot be used across a fork: open its folder again in the new process")
+
+    def _closed_error(self) -> UsageError:
+        return UsageError(f"the replica at {self.path.removesuffix('/' + FILE_NAME)} is closed")
+
+    def close(self) -> None:
+        with self.lock:
+            if not self.closed:
+                self.closed = True
+                if self._lock_file is not None:  # in memory there is nothing to reopen, so it lasts until collected
+                    self._release()
+
+    def _take_turn(self) -> None:
+        if self._lock_file is not None and not _lock(self._lock_file):
+            raise StorageError(f"another process has held the write lock of {self.path} for {LOCK_TIMEOUT_S} s")
+
+    def _end_turn(self) -> None:
+        if self._lock_file is not None:
+            fcntl.flock(self._lock_file, fcntl.LOCK_UN)
+
+    def _explain(self, error: Exception) -> StorageError:
+        if isinstance(error, OSError):
+            return disk_error(error, f"open {self.path}")
+        code = getattr(error, "sqlite_errorcode", 0)
+        if code & 0xFF == sqlite3.SQLITE_FULL or "disk is full" in str(error):
+            return DiskFull(f"the disk that holds {self.path} is full; nothing was written")
+        if code in (sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE) and _out_of_room(self.path):
+            return DiskFull(f"{self.path} cannot grow: the disk is full or a size limit is reached")
+        if code & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            return Corrupted(f"{self.path} is damaged: {error}")
+        return StorageError(f"cannot use {self.path}: {error}")
+
+
+def _out_of_room(path: str) -> bool:
+    """SQLite reports a quota or a file size limit as a plain I/O error. Asking for room again tells them apart."""
+    import tempfile
+
+    try:
+        size = max(os.path.getsize(name) for name in (path, path + "-wal") if os.path.exists(name))
+        with tempfile.TemporaryFile(dir=os.path.dirname(path), buffering=0) as probe:
+            os.pwrite(probe.fileno(), b"\x00", size + (64 << 10))
+    except OSError as error:
+        return isinstance(disk_error(error, ""), DiskFull)
+    return False
+
+
+def _lock(descriptor: int) -> bool:
+    deadline = None
+    while True:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        except BlockingIOError:
+            deadline = deadline or time.monotonic() + LOCK_TIMEOUT_S
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.0005)
+
+
+def _release(connection: sqlite3.Connection, lock_file: int | None, process: int) -> None:
+    if os.getpid() != process:
+        return  # a forked child must not checkpoint its parent's database, nor unlock it
+    try:
+        if lock_file is not None:
+            _lock(lock_file)
+        with suppress(sqlite3.Error):
+            connection.close()
+    finally:
+        if lock_file is not None:
+            fcntl.flock(lock_file, fcntl.LOCK_UN)
+            os.close(lock_file)

@@ -1,0 +1,172 @@
+"""Cells: what is live at one path. They are immutable, so every cached state shares what it did not change."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from enum import Enum
+from fractions import Fraction
+from math import inf
+from typing import Any, NamedTuple
+
+from rpds import HashTrieMap, HashTrieSet
+
+from ...proto import values
+from ...proto.records import Kind, holds_list, is_amount
+from ...proto.values import Path
+from .items import Items
+
+DICTS = (Kind.DICT, Kind.KEEP)
+TEXTS = (Kind.TEXT, Kind.EDIT)
+EMPTY_SET = values.encode(set())
+IS_SET = b""
+"""A hidden member that every Add brings, so that a set stays a set when its last element is discarded."""
+
+_NO_CHILDREN: HashTrieMap[Any, Cell] = HashTrieMap()
+_NO_KEYS: HashTrieSet[Any] = HashTrieSet()
+
+
+class Write(NamedTuple):
+    """An assignment that nothing has superseded. A deletion is kept only while it is in conflict."""
+
+    position: int
+    kind: Kind
+    value: bytes | None
+    """None reads as absent. Concurrent versions of one text all hold their merged text."""
+    first: bytes = b""
+    """Of a text: the id of the node that assigned it."""
+    pure: bool = True
+    """Of a text: no edit in its past is undone."""
+
+
+class Total(NamedTuple):
+    """The exact sum of the live increments."""
+
+    amount: int | Fraction
+    """A Fraction if any of them was a float."""
+    newest: int
+
+    def on(self, base: float) -> float:
+        exact = self.amount + (Fraction(base) if type(base) is float else int(base))
+        if isinstance(exact, int):
+            return exact
+        try:
+            return float(exact)
+        except OverflowError:
+            return inf if exact > 0 else -inf
+
+
+class Shape(Enum):
+    DICT = "dict"
+    VALUE = "value"
+    NUMBER = "number"
+    LIST = "list"
+    SET = "set"
+    DELETED = "deletion"
+
+
+class Option(NamedTuple):
+    """One reading of a cell: an assignment, with the increments, items or members that fit on top of it."""
+
+    shape: Shape
+    write: Write | None
+
+
+class Cell:
+    __slots__ = ("children", "items", "members", "shown", "suspect", "suspects", "total", "visible", "writes")
+
+    def __init__(
+        self,
+        writes: tuple[Write, ...] = (),
+        total: Total | None = None,
+        items: Items | None = None,
+        members: HashTrieMap[bytes, tuple[int, ...]] | None = None,
+        children: HashTrieMap[Any, Cell] = _NO_CHILDREN,
+        shown: int = 0,
+        suspects: HashTrieSet[Any] = _NO_KEYS,
+    ) -> None:
+        self.writes = writes  # oldest first
+        self.total = total
+        self.items = items
+        self.members = members
+        self.children = children
+        self.shown = shown  # how many of the children are visible
+        self.suspects = suspects  # the keys of the children with a possible conflict at or below them
+        kinds = (total is not None) + (items is not None) + (members is not None) + (shown > 0)
+        if not writes:
+            readings = kinds
+        elif len(writes) == 1 and kinds == (shown > 0 and writes[0].kind in DICTS):
+            readings = int(shown > 0 or (writes[0].value is not None and writes[0].kind is not Kind.DELETE))
+        else:
+            readings = len(self.options())
+        self.visible = readings > 0
+        self.suspect = readings > 1 or len(suspects) > 0
+
+    @property
+    def empty(self) -> bool:
+        return not (self.visible or self.writes or len(self.children))
+
+    def with_own(
+        self,
+        writes: tuple[Write, ...],
+        total: Total | None,
+        items: Items | None,
+        members: HashTrieMap[bytes, tuple[int, ...]] | None,
+    ) -> Cell:
+        return Cell(writes, total, items, members, self.children, self.shown, self.suspects)
+
+    def with_writes(self, writes: tuple[Write, ...]) -> Cell:
+        return self.with_own(writes, self.total, self.items, self.members)
+
+    def with_child(self, key: Any, child: Cell) -> Cell:
+        old = self.children.get(key, EMPTY)
+        if child is old:
+            return self
+        children = self.children.discard(key) if child.empty else self.children.insert(key, child)
+        suspects = self.suspects
+        if child.suspect != old.suspect:
+            suspects = suspects.insert(key) if child.suspect else suspects.discard(key)
+        shown = self.shown + child.visible - old.visible
+        return Cell(self.writes, self.total, self.items, self.members, children, shown, suspects)
+
+    def at(self, path: Path) -> Cell:
+        cell = self
+        for key in path:
+            cell = cell.children.get(key, EMPTY)
+        return cell
+
+    def changed(self, path: Path, change: Callable[[Cell], Cell], depth: int = 0) -> Cell:
+        if depth == len(path):
+            return change(self)
+        key = path[depth]
+        return self.with_child(key, self.children.get(key, EMPTY).changed(path, change, depth + 1))
+
+    def options(self) -> list[Option]:
+        """The provisional reading first. Two of them may still turn out to hold equal values."""
+        live = [write for write in reversed(self.writes) if write.value is not None]
+        mark = next((write for write in live if write.kind in DICTS), None)
+        options = [Option(Shape.DICT, mark)] if mark or self.shown else []
+        texts = set()
+        for write in live:
+            if write.kind is Kind.SET:
+                options.append(Option(shape_of(write.value or b""), write))
+            elif write.kind in TEXTS and write.first not in texts:
+                texts.add(write.first)
+                options.append(Option(Shape.VALUE, write))
+        deletions = [Option(Shape.DELETED, write) for write in live if write.kind is Kind.DELETE and options]
+        for shape, extra in ((Shape.NUMBER, self.total), (Shape.LIST, self.items), (Shape.SET, self.members)):
+            if extra is not None and all(option.shape is not shape for option in options):
+                options.append(Option(shape, None))
+        return options + deletions
+
+
+EMPTY = Cell()
+
+
+def shape_of(value: bytes) -> Shape:
+    if holds_list(value):
+        return Shape.LIST
+    if value == EMPTY_SET:
+        return Shape.SET
+    lead = value[0]
+    maybe_number = lead < 0x80 or lead >= 0xE0 or 0xCA <= lead <= 0xD8 or 0xC7 <= lead <= 0xC8
+    return Shape.NUMBER if maybe_number and is_amount(values.decode(value)) else Shape.VALUE

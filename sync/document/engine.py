@@ -1,0 +1,185 @@
+"""Finds the cheapest way to a state's document: from memory, from a snapshot, or by applying nodes to one of those."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...proto.records import Operation
+from ..graph import NEVER, Heads, Spans, size, top_generation
+from . import snapshots
+from .cells import EMPTY, Cell
+from .merge import Merge
+from .replay import Replay
+from .source import DamagedCache, Source
+from .text import Weaver
+from .window import Index, Window
+
+CACHED_STATES = 32
+SLICE_GENERATIONS = 256
+"""A long merge goes in slices of this height, which bounds its window and leaves snapshots along the way."""
+SNAPSHOT_WEIGHT = 48 << 10
+NODE_WEIGHT = 256
+"""What applying a node costs beyond its bytes."""
+
+
+class Document(NamedTuple):
+    root: Cell
+    debt: int
+    """The weight of the nodes applied since the last snapshot."""
+    size: int
+    """Of the last snapshot."""
+
+
+class Engine:
+    """Not thread-safe: the store's lock guards it."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._graph = source.graph
+        self._forget()
+
+    def _forget(self) -> None:
+        self._cache: dict[Heads, Document] = {}
+        self._last_merged: Heads = ()
+        self._index = Index()
+        self._weaver = Weaver(self._source)
+
+    def root(self, heads: Heads) -> Cell:
+        try:
+            return self._reach(heads).root
+        except DamagedCache:
+            return self.rebuild(heads)
+        except BaseException:
+            self._index = Index()  # it may be half extended
+            raise
+
+    def rebuild(self, heads: Heads) -> Cell:
+        self._forget()
+        self._source.snapshots.drop()
+        return self._reach(heads).root
+
+    def wrote(self, parents: Heads, position: int, operations: Sequence[Operation], size_bytes: int) -> None:
+        """Take a committed local node from its writer, which spares reading it back."""
+        document = self._cache.get(parents)
+        if document is not None:
+            self._remember((position,), self._step(document, position, operations, size_bytes))
+
+    def _reach(self, goal: Heads) -> Document:
+        # Each entry waits for the one after it. A loop, since a history can be deeper than Python's stack.
+        waiting: list[tuple[Heads, Heads]] = []
+        heads, ceiling = goal, NEVER
+        while True:
+            while (document := self._stored(heads) if ceiling == NEVER else None) is None:
+                start = self._line_start(heads[0]) if len(heads) == 1 else self._merge_start(heads, ceiling)
+                waiting.append((heads, start))
+                heads, ceiling = start, NEVER
+            while waiting and ceiling == NEVER:
+                heads, start = waiting.pop()
+                if len(heads) == 1:
+                    document = self._follow_line(document, start, heads[0])
+                else:
+                    document, ceiling = self._merge(document, start, heads)
+                if ceiling == NEVER:
+                    self._remember(heads, document)
+            if ceiling == NEVER:
+                return document
+
+    def _stored(self, heads: Heads) -> Document | None:
+        if not heads:
+            return Document(EMPTY, 0, 0)
+        document = self._cache.get(heads)
+        if document is None and (data := self._source.snapshots.get(heads)) is not None:
+            document = Document(snapshots.decode(data), 0, len(data))
+        if document is not None:
+            self._remember(heads, document)
+        return document
+
+    def _remember(self, heads: Heads, document: Document) -> None:
+        self._cache.pop(heads, None)
+        self._cache[heads] = document
+        if len(self._cache) > CACHED_STATES:
+            del self._cache[next(iter(self._cache))]
+
+    def _line_start(self, head: int) -> Heads:
+        segment = self._graph.segment(head >> 32)
+        known = [heads[0] for heads in self._cache if len(heads) == 1 and segment.start <= heads[0] < head]
+        best = max(known, default=0)
+        if best < head - 1:
+            best = max(best, self._source.snapshots.last_on(segment.start, head - 1) or 0)
+        if best:
+            return (best,)
+        return self._graph.reduce(segment.parents if segment.target is None else segment.target)
+
+    def _follow_line(self, document: Document, start: Heads, head: int) -> Document:
+        on_line = len(start) == 1 and start[0] >> 32 == head >> 32
+        first = start[0] + 1 if on_line else self._graph.segment(head >> 32).start
+        for position, operations, size_bytes in self._source.operations(first, head):
+            document = self._step(document, position, operations, size_bytes)
+        return document
+
+    def _step(self, document: Document, position: int, operations: Sequence[Operation], size_bytes: int) -> Document:
+        replay = Replay(self._source, document.root)
+        replay.apply(position, operations)
+        return self._conclude(replay, (position,), document, size_bytes + NODE_WEIGHT)
+
+    def _merge_start(self, heads: Heads, ceiling: int) -> Heads:
+        """A smaller state, with every generation below `ceiling`, that no rewind in the rest reaches into."""
+        graph, top = self._graph, top_generation(heads)
+        while True:
+            highest = min(top, ceiling - 1)
+            floor = max(min(highest, top - SLICE_GENERATIONS), 0)
+            choices = self._known_parts(heads, highest - SLICE_GENERATIONS, highest)
+            if choices:
+                start, incoming = min(choices, key=lambda choice: size(choice[1]))
+                floor = top_generation(start)
+            else:
+                incoming = graph.unseen(heads, floor=floor)
+                start = graph.without(heads, incoming)
+            ceiling = graph.reach(incoming)
+            if ceiling > floor:
+                return start
+
+    def _known_parts(self, heads: Heads, lowest: int, highest: int) -> list[tuple[Heads, Spans]]:
+        """The highest known state inside `heads`, and the last merge's result, each with what it lacks."""
+
+        def first_inside(states: list[Heads]) -> list[Heads]:
+            states = [state for state in states if state != heads and lowest <= top_generation(state) <= highest]
+            states.sort(key=lambda state: (top_generation(state), len(state)), reverse=True)
+            return next(([state] for state in states if self._graph.includes(heads, state)), [])
+
+        # Writers that never read each other leave a last merge that is far closer than either's own state.
+        parts = first_inside([self._last_merged] if self._last_merged in self._cache else [])
+        parts += first_inside([*self._cache, *self._source.snapshots.between(lowest, highest)])
+        return [(part, self._graph.unseen(heads, part)) for part in dict.fromkeys(parts)]
+
+    def _merge(self, document: Document, start: Heads, heads: Heads) -> tuple[Document, int]:
+        """The merged document and NEVER; or the generation below which to start again."""
+        incoming = self._graph.unseen(heads, start)
+        window = Window(self._graph, heads, incoming, self._index, self._source)
+        self._index = window.index
+        merge = Merge(self._source, document.root, window)
+        weight = 0
+        for span in self._graph.in_order(incoming):
+            for first, last in window.undone.standing(*span):
+                for position, operations, size_bytes in self._source.operations(first, last):
+                    merge.apply(position, operations)
+                    weight += size_bytes
+        if (ceiling := merge.ceiling()) != NEVER:
+            return document, ceiling
+        merge.finish()
+        self._last_merged = heads
+        return self._conclude(merge, heads, document, weight + NODE_WEIGHT * size(incoming)), NEVER
+
+    def _conclude(self, replay: Replay, heads: Heads, before: Document, weight: int) -> Document:
+        root, debt = replay.root, before.debt + weight
+        for path in replay.unwoven:
+            root = root.changed(path, lambda cell: self._weaver.settle(cell, path, heads))  # noqa: B023 (called at once)
+        # Snapshots take at most half of what the nodes do, and no state lies further from one than its own size.
+        if debt < max(SNAPSHOT_WEIGHT, 2 * before.size):
+            return Document(root, debt, before.size)
+        data, pages = snapshots.encode(root)
+        if self._source.snapshots.save(heads, data, {page.id: content for page, content in pages}):
+            for page, _ in pages:
+                page.held = None
+        return Document(root, 0, len(data))

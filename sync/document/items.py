@@ -1,0 +1,97 @@
+"""The appended items of a list: immutable, in pages that versions share and that load when they are read."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from ...proto.packing import unpack
+from ..graph import GENERATION
+from .source import Source
+
+Item = tuple[int, bytes]
+"""The position of the node that appended it, and its value."""
+
+_PAGE_ITEMS = 128
+_PAGE_BYTES = 128 << 10
+
+
+class Page:
+    __slots__ = ("count", "held", "id", "last", "top")
+
+    def __init__(self, count: int, last: int, top: int, id: bytes = b"", held: tuple[Item, ...] | None = None) -> None:
+        self.count = count
+        self.last = last
+        self.top = top  # the highest generation among its items
+        self.id = id
+        self.held = held  # None once the store has it
+
+    @classmethod
+    def of(cls, items: tuple[Item, ...]) -> Page:
+        return cls(len(items), items[-1][0], max(position & GENERATION for position, _ in items), held=items)
+
+    def items(self, source: Source) -> tuple[Item, ...]:
+        held = self.held
+        return _parse(source.snapshots.page(self.id)) if held is None else held
+
+
+@lru_cache(maxsize=16)
+def _parse(data: bytes) -> tuple[Item, ...]:
+    return tuple(map(tuple, unpack(data, "a page")))
+
+
+class Items(NamedTuple):
+    pages: tuple[Page, ...] = ()
+    tail: tuple[Item, ...] = ()
+    tail_bytes: int = 0
+    length: int = 0
+
+    @property
+    def last(self) -> int:
+        return self.tail[-1][0] if self.tail else self.pages[-1].last
+
+    def append(self, item: Item) -> Items:
+        return self._with_tail((*self.tail, item), self.tail_bytes + len(item[1]))
+
+    def insert(self, item: Item, source: Source) -> Items:
+        """Put the item where list order says, after its node's earlier items."""
+
+        def goes_before(position: int) -> bool:
+            return source.graph.listed_before(item[0], position)
+
+        def placed(items: tuple[Item, ...]) -> tuple[Item, ...]:
+            at = bisect_left(items, True, key=lambda other: goes_before(other[0]))
+            return (*items[:at], item, *items[at:])
+
+        if not self.pages or not goes_before(self.pages[-1].last):
+            return self._with_tail(placed(self.tail), self.tail_bytes + len(item[1]))
+        at = bisect_left(self.pages, True, key=lambda page: goes_before(page.last))
+        items = placed(self.pages[at].items(source))
+        parts = [items] if len(items) < 2 * _PAGE_ITEMS else [items[:_PAGE_ITEMS], items[_PAGE_ITEMS:]]
+        pages = (*self.pages[:at], *map(Page.of, parts), *self.pages[at + 1 :])
+        return Items(pages, self.tail, self.tail_bytes, self.length + 1)
+
+    def keep(self, survives: Callable[[int], bool], floor: int, source: Source) -> Items | None:
+        """The items that survive a reset. None of generation `floor` or lower does, so their pages stay unread."""
+        kept = Items()
+        for part in [*(page.items(source) for page in self.pages if page.top > floor), self.tail]:
+            for item in part:
+                if survives(item[0]):
+                    kept = kept.append(item)
+        return kept if kept.length else None
+
+    def values(self, source: Source, start: int, stop: int) -> Iterator[bytes]:
+        offset = 0
+        for page in self.pages:
+            if offset + page.count > start and offset < stop:
+                yield from (value for _, value in page.items(source)[max(start - offset, 0) : stop - offset])
+            offset += page.count
+        if offset < stop:
+            yield from (value for _, value in self.tail[max(start - offset, 0) : stop - offset])
+
+    def _with_tail(self, tail: tuple[Item, ...], tail_bytes: int) -> Items:
+        if len(tail) < _PAGE_ITEMS and tail_bytes < _PAGE_BYTES:
+            return Items(self.pages, tail, tail_bytes, self.length + 1)
+        return Items((*self.pages, Page.of(tail)), (), 0, self.length + 1)

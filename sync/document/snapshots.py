@@ -1,0 +1,65 @@
+"""A document as bytes. Snapshots are a local cache: they hold positions, and never leave their store."""
+
+from __future__ import annotations
+
+from fractions import Fraction
+from hashlib import sha256
+from typing import Any
+
+from rpds import HashTrieMap, HashTrieSet
+
+from ...proto import values
+from ...proto.packing import pack, unpack
+from ...proto.records import Kind
+from .cells import Cell, Total, Write
+from .items import Items, Page
+
+_KINDS = list(Kind)
+
+
+def encode(root: Cell) -> tuple[bytes, list[tuple[Page, bytes]]]:
+    """The snapshot, and the pages that the store does not have yet. Older pages are only named."""
+    new_pages: list[tuple[Page, bytes]] = []
+
+    def lower_page(page: Page) -> list[Any]:
+        if (held := page.held) is not None:
+            data = pack(held)
+            page.id = sha256(data).digest()
+            new_pages.append((page, data))
+        return [page.count, page.last, page.top, page.id]
+
+    def lower(cell: Cell) -> list[Any]:
+        total, items, members = cell.total, cell.items, cell.members
+        if total is None and items is None and members is None and not len(cell.children):
+            return [cell.writes]
+        return [
+            cell.writes,
+            total and [values.encode([*total.amount.as_integer_ratio(), type(total.amount) is int]), total.newest],
+            items and [[lower_page(page) for page in items.pages], *items[1:]],
+            None if members is None else sorted(members.items()),
+            sorted([values.encode(key), lower(child)] for key, child in cell.children.items()),
+        ]
+
+    return pack(lower(root)), new_pages
+
+
+def decode(data: bytes) -> Cell:
+    return _raise(unpack(data, "a snapshot"))
+
+
+def _raise(item: list[Any]) -> Cell:
+    writes = tuple([Write(position, _KINDS[kind], *rest) for position, kind, *rest in item[0]])
+    if len(item) == 1:
+        return Cell(writes)
+    _, total, items, members, lowered = item
+    if total is not None:
+        numerator, denominator, whole = values.decode(total[0])
+        total = Total(numerator if whole else Fraction(numerator, denominator), total[1])
+    if items is not None:
+        items = Items(tuple(Page(*page) for page in items[0]), tuple(map(tuple, items[1])), *items[2:])
+    if members is not None:
+        members = HashTrieMap({member: tuple(adders) for member, adders in members})
+    children = {values.decode(key): _raise(child) for key, child in lowered}
+    shown = sum(child.visible for child in children.values())
+    suspects = HashTrieSet([key for key, child in children.items() if child.suspect])
+    return Cell(writes, total, items, members, HashTrieMap(children), shown, suspects)

@@ -1,0 +1,51 @@
+"""What the document needs from a store, for one flow."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+from ...proto.errors import Corrupted
+from ...proto.records import Operation
+from ..graph import Graph, Heads
+
+
+class DamagedCache(Corrupted):
+    """A snapshot or page is missing or altered. The nodes can rebuild it."""
+
+
+class Snapshots(Protocol):
+    def between(self, lowest: int, highest: int) -> list[Heads]:
+        """States with a snapshot whose top generation lies in this range."""
+
+    def last_on(self, first: int, last: int) -> int | None:
+        """The last node of a span that has a snapshot of its own state."""
+
+    def get(self, heads: Heads) -> bytes | None: ...
+
+    def page(self, page: bytes) -> bytes: ...
+
+    def save(self, heads: Heads, data: bytes, pages: dict[bytes, bytes]) -> bool:
+        """False if there was no room or no right to write."""
+
+    def drop(self) -> None: ...
+
+
+class Source(Protocol):
+    graph: Graph
+
+    @property
+    def snapshots(self) -> Snapshots: ...
+
+    def operations(self, first: int, last: int) -> Iterator[tuple[int, Sequence[Operation], int]]:
+        """For each node of a span: its position, its operations, and its size in bytes."""
+
+    def id_of(self, position: int) -> bytes: ...
+
+    def position_of(self, node: bytes) -> int | None: ...
+
+    def value(self, stored: bytes) -> bytes | None:
+        """A record's encoded value, put together from its chunks if need be. None if those are no value."""
+
+    def rewound_since(self, generation: int) -> bool:
+        """Whether the flow has a rewind of a higher generation."""

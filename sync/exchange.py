@@ -1,0 +1,155 @@
+"""A device's side of exchanging nodes, flow by flow. No I/O but the store.
+
+For each flow the device remembers the tips of what it shares with the aggregator. It sends what lies beyond them, and
+names them in every request. They are only a guess: the reply says which of them the aggregator really has, so a
+restored or emptied aggregator is noticed and refilled.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..proto.errors import FlowStateError, LimitExceeded, MalformedMessage, PeerError
+from ..proto.limits import MAX_SYNC_TIPS
+from ..proto.messages import read_refusal
+from ..proto.packing import array_of, fields, pack, unpack
+from ..proto.parcels import Parcel, Want, read_wants
+from .flow_store import FlowStore
+from .graph import GENERATION, Heads, top_generation
+from .store import Store
+from .transfer import Arrival, Offer, offer_nodes, offer_pieces, still_wanted
+
+_MAX_HINTS = 256
+
+
+def shared_tips(flow: FlowStore) -> Heads:
+    stored = flow.database.value("SELECT shared FROM flows WHERE id = ?", flow.number)
+    try:
+        return () if stored is None else tuple(array_of(unpack(stored, "it"), "it", int, len(stored)))
+    except (PeerError, TypeError):
+        return ()  # only a guess, and the next exchange makes a new one
+
+
+@dataclass
+class Errand:
+    """One flow that may differ from the aggregator's copy, until an exchange shows that it does not."""
+
+    name: str
+    round: int
+    probing: bool = False
+    """The guess was wrong, so look for a common past before sending anything."""
+    owed: list[Want] = field(default_factory=list)
+    wanted: list[Want] = field(default_factory=list)
+
+
+class Exchange:
+    """One errand's part of one request and its reply."""
+
+    def __init__(self, store: Store, fleet: bytes, errand: Errand, room_bytes: int) -> None:
+        self.errand = errand
+        self._store = store
+        self.offer = Offer()
+        self._shared: Heads = ()
+        self._named: list[int] = []
+        self._pulls = True
+        shared_ids: list[bytes] = []
+        hint_ids: list[bytes] = []
+        with store.database.lock:
+            if flow := store.find(errand.name):
+                tips, self._shared = flow.tips(), shared_tips(flow)
+                self._pulls = len(self._shared) <= MAX_SYNC_TIPS
+                shared = sorted(self._shared) if self._pulls else []
+                hints = _samples(flow, tuple(tips)) if errand.probing else []
+                self._named = shared + hints
+                shared_ids, hint_ids = list(map(flow.id_of, shared)), list(map(flow.id_of, hints))
+                room_bytes = max(room_bytes - 34 * len(self._named) - 40 * len(errand.wanted), 1)
+                if errand.probing:
+                    self.offer.more = True
+                elif errand.owed:
+                    self.offer = offer_pieces(flow, errand.owed, max(room_bytes, 1024))
+                else:
+                    self.offer = offer_nodes(store, flow, fleet, flow.graph.unseen(tips, self._shared), room_bytes)
+                if not self._pulls and not self.offer.size_bytes and not errand.probing:
+                    raise LimitExceeded(
+                        f"flow {errand.name!r} has over {MAX_SYNC_TIPS} unmerged heads, and receives nothing "
+                        "until they are merged: read it and write to it, or merge its branches"
+                    )
+        self.request = [errand.name, shared_ids, hint_ids, self._pulls, errand.wanted, self.offer.parcel]
+        self.size_bytes = self.offer.size_bytes + 34 * len(self._named) + 40 * len(errand.wanted) + 4 * len(errand.name)
+
+    def read_reply(self, item: Any) -> Arrival:
+        kinds = list, int, list, list, bool, bytes, (list, type(None))
+        self._known, self._held, wants, parcel, self._more, self._receipt, refusal = fields(item, "a reply", *kinds)
+        if refusal is None and (len(self._known) != len(self._named) or not 0 <= self._held <= len(self.offer.ends)):
+            raise MalformedMessage("a reply does not fit its request")
+        self._asked = read_wants(wants)
+        self._refusal = None if refusal is None else read_refusal(refusal)
+        self.arrival = Arrival(self.errand.name, Parcel.read(parcel))
+        return self.arrival
+
+    @property
+    def sent_nodes(self) -> int:
+        return sum(len(run.steps) for run in self.offer.parcel.runs[: self._held])
+
+    def conclude(self) -> bool:
+        """Note what the reply showed, once its nodes are committed. True if the flow was level."""
+        errand, arrival = self.errand, self.arrival
+        if len(self._known) == len(self._named):
+            self._note_shared()
+        if error := self._refusal or arrival.error:
+            raise error
+        errand.probing = not all(self._known[: len(self._shared) if self._pulls else 0])
+        errand.owed = still_wanted(errand.owed, self.offer.parcel.pieces, self._asked)
+        errand.wanted = still_wanted(errand.wanted, arrival.parcel.pieces, arrival.wants)
+        all_sent = self._held == len(self.offer.ends)
+        all_taken = len(arrival.ends) == len(arrival.parcel.runs)
+        if not all_taken and not errand.wanted:
+            raise self._stuck("the aggregator sent nodes without their parents")
+        if not all_sent and not errand.owed and not errand.probing:
+            if self._pulls:
+                raise self._stuck("the aggregator neither took the nodes nor asked for anything")
+            self._save(self._store.ensure(errand.name), (), b"")
+        return self._pulls and all_sent and all_taken and not (self._more or self.offer.more or errand.probing)
+
+    def _stuck(self, reason: str) -> FlowStateError:
+        return PeerError(f"flow {self.errand.name!r}: {reason}")
+
+    def _note_shared(self) -> None:
+        with self._store.database.lock:
+            if flow := self._store.find(self.errand.name):
+                confirmed = [position for position, known in zip(self._named, self._known, strict=True) if known]
+                confirmed += [
+                    *self.offer.ends[: self._held],
+                    *self.arrival.ends,
+                    *(() if self._pulls else self._shared),
+                ]
+                complete = len(self.arrival.ends) == len(self.arrival.parcel.runs)
+                self._save(flow, flow.graph.reduce(confirmed, flow.tips()), self._receipt if complete else b"")
+
+    def _save(self, flow: FlowStore, shared: Heads, receipt: bytes) -> None:
+        database = flow.database
+        with database.write(durable=False):
+            database.run("UPDATE flows SET shared = ?1 WHERE id = ?2 AND shared IS NOT ?1", pack(shared), flow.number)
+            if receipt:
+                stored = pack([sorted(map(flow.id_of, shared)), receipt])
+                database.run("UPDATE flows SET receipt = ?1 WHERE id = ?2 AND receipt IS NOT ?1", stored, flow.number)
+            sent = set(shared)
+            rows = database.rows("SELECT position, unsent FROM heads WHERE flow = ? AND tip", flow.number)
+            changes = [(not unsent, flow.number, tip) for tip, unsent in rows if bool(unsent) == (tip in sent)]
+            database.run_many("UPDATE heads SET unsent = ? WHERE flow = ? AND position = ?", changes)
+
+
+def _samples(flow: FlowStore, tips: Heads) -> list[int]:
+    """The nodes at distances 0, 1, 2, 4, 8… below the top. Whatever the depth, one of them is near the common past."""
+    top = top_generation(tips)
+    spans = flow.graph.unseen(tips)
+    levels = sorted({top, 1, *(top - (1 << power) for power in range(32) if 1 << power < top)})
+    samples = sorted(tips, key=lambda tip: -(tip & GENERATION))[: _MAX_HINTS // 4]
+    per_level = dict.fromkeys(levels, 0)
+    for number, (first, last) in spans.items():
+        for level in levels:
+            if first & GENERATION <= level <= last & GENERATION and per_level[level] < 5:
+                per_level[level] += 1
+                samples.append(number << 32 | level)
+    return list(dict.fromkeys(samples))[:_MAX_HINTS]

@@ -1,0 +1,207 @@
+"""Ancestry. No I/O: segments are handed in.
+
+A replica files its nodes in segments: unbranched lines, each node the only parent of the next. A node's position is
+its segment's number and its generation in one integer. Walks step from segment to segment, so they cost what
+diverged, and a long line costs one step. Positions differ between replicas: no result may depend on their order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from heapq import heappop, heappush
+from typing import NamedTuple
+
+GENERATION = (1 << 32) - 1
+NEVER = 1 << 32
+_CACHED_SEGMENTS = 100_000
+
+Heads = tuple[int, ...]
+"""Sorted positions, none an ancestor of another."""
+Spans = dict[int, tuple[int, int]]
+"""For each segment, the first and last position of a stretch of it."""
+
+
+class Segment(NamedTuple):
+    start: int
+    """The position of the first node. The other fields describe that node."""
+    parents: Sequence[int]
+    target: Sequence[int] | None
+    """The heads that it restores, if it is a rewind."""
+    reach: int
+    """No node of a lower generation is undone or restored by it."""
+    anchor: int
+    """The parent that comes last in list order, or 0."""
+    depth: int
+    """In the tree that the anchors form."""
+    jump: int
+    """A segment further up that tree, for finding common ancestors in logarithmic time."""
+
+
+_ROOT = Segment(0, (), None, NEVER, 0, 0, 0)
+
+
+def top_generation(heads: Iterable[int]) -> int:
+    return max((head & GENERATION for head in heads), default=0)
+
+
+def size(spans: Spans) -> int:
+    return sum(last - first + 1 for first, last in spans.values())
+
+
+def within(spans: Spans, position: int) -> bool:
+    span = spans.get(position >> 32)
+    return span is not None and span[0] <= position <= span[1]
+
+
+class Graph:
+    def __init__(self, load_segment: Callable[[int], Segment], id_of: Callable[[int], bytes]) -> None:
+        self._load = load_segment
+        self._id_of = id_of
+        self._segments = {0: _ROOT}
+
+    def segment(self, number: int) -> Segment:
+        segment = self._segments.get(number)
+        if segment is None:
+            if len(self._segments) > _CACHED_SEGMENTS:
+                self.forget()
+            segment = self._segments[number] = self._load(number)
+        return segment
+
+    def forget(self) -> None:
+        self._segments = {0: _ROOT}
+
+    def parents(self, position: int) -> Sequence[int]:
+        segment = self.segment(position >> 32)
+        return segment.parents if position == segment.start else (position - 1,)
+
+    def unseen(self, heads: Iterable[int], *views: Iterable[int], floor: int = 0) -> Spans:
+        """The ancestors of `heads`, above generation `floor`, that at least one of the `views` does not include.
+
+        With no view, that is all of them. With several, each must be part of `heads`' ancestry.
+        """
+        everyone = (1 << len(views)) - 1 or 1
+        queue: list[tuple[int, bool, int, int]] = []  # (-generation, ends its segment, position, who sees it)
+        open_count = 0
+        for seen_by, positions in [(0, heads), *((1 << n, view) for n, view in enumerate(views))]:
+            for position in positions:
+                heappush(queue, (-(position & GENERATION), False, position, seen_by))
+                open_count += seen_by != everyone
+        active: dict[int, int] = {}
+        spans: Spans = {}
+        while open_count and -queue[0][0] > floor:
+            _, ends, position, seen_by = heappop(queue)
+            number = position >> 32
+            if ends:
+                seen_by = active.pop(number)
+                parents = self.segment(number).parents
+                for parent in parents:
+                    heappush(queue, (-(parent & GENERATION), False, parent, seen_by))
+                if seen_by != everyone:
+                    open_count += len(parents) - 1
+                continue
+            open_count -= seen_by != everyone
+            before = active.get(number)
+            if before is None:
+                start = self.segment(number).start
+                heappush(queue, (-(start & GENERATION), True, start, 0))
+                active[number] = seen_by
+                if seen_by != everyone:
+                    spans[number] = (max(start, (number << 32) + floor + 1), position)
+                    open_count += 1
+            elif before != everyone:
+                active[number] = before | seen_by
+                if active[number] == everyone:
+                    open_count -= 1
+                    last = spans.pop(number)[1]
+                    if last > position:
+                        spans[number] = (position + 1, last)
+        return spans
+
+    def includes(self, heads: Collection[int], others: Iterable[int]) -> bool:
+        """Whether all of `others` are among `heads` and their ancestors."""
+        rest = [other for other in others if other not in heads]
+        return len(self._outside(rest, heads)) == 0
+
+    def reduce(self, positions: Iterable[int], childless: Collection[int] = ()) -> Heads:
+        """Those of `positions` that are no other's ancestor. Naming the `childless` ones spares walking to them."""
+        unique = set(positions)
+        if len(unique) < 2:
+            return tuple(unique)
+        doubtful = [position for position in unique if position not in childless]
+        if doubtful:
+            below = [parent for position in unique for parent in self.parents(position)]
+            unique.difference_update(set(doubtful) - set(self._outside(doubtful, below)))
+        return tuple(sorted(unique))
+
+    def _outside(self, positions: list[int], heads: Iterable[int]) -> list[int]:
+        if not positions:
+            return []
+        spans = self.unseen(positions, heads, floor=min(position & GENERATION for position in positions) - 1)
+        return [position for position in positions if within(spans, position)]
+
+    def without(self, heads: Heads, spans: Spans) -> Heads:
+        """The state that is left when `spans`, which must hold all their own descendants, are taken from `heads`."""
+        edge = [*heads, *(parent for first, _ in spans.values() for parent in self.parents(first))]
+        return self.reduce(position for position in edge if not within(spans, position))
+
+    def in_order(self, spans: Spans) -> list[tuple[int, int]]:
+        """The spans, parents before children."""
+        return sorted(spans.values(), key=lambda span: (self.segment(span[0] >> 32).start & GENERATION, span[0]))
+
+    def reach(self, spans: Spans) -> int:
+        """The lowest generation that a rewind in `spans` may undo or restore."""
+        starts = ((first, self.segment(number)) for number, (first, _) in spans.items())
+        return min((segment.reach for first, segment in starts if first == segment.start), default=NEVER)
+
+    def new_segment(self, start: int, parents: Sequence[int], target: Sequence[int] | None) -> Segment:
+        reach = NEVER
+        if target is not None:
+            left = self.unseen(parents, target)
+            reach = min([self.reach(left), *(first & GENERATION for first, _ in left.values())])
+        anchor = 0
+        for parent in parents:
+            if not anchor or self.listed_before(anchor, parent):
+                anchor = parent
+        up = self.segment(anchor >> 32)
+        far = self.segment(up.jump)
+        jump = far.jump if up.depth - far.depth == far.depth - self.segment(far.jump).depth else anchor >> 32
+        return Segment(start, parents, target, reach, anchor, up.depth + 1, jump)
+
+    def older(self, one: int, other: int) -> bool:
+        """Replay order: by generation, then by id."""
+        if (one ^ other) & GENERATION:
+            return one & GENERATION < other & GENERATION
+        return one != other and self._id_of(one) < self._id_of(other)
+
+    def listed_before(self, one: int, other: int) -> bool:
+        """List order: depth first through the tree of anchors, older siblings first.
+
+        A node comes after all its ancestors, and each side of a fork stays in one piece.
+        """
+        # Climb to a common segment, remembering the first node of the segment that each side came from.
+        one_from = other_from = 0
+        while one >> 32 != other >> 32:
+            first, second = self.segment(one >> 32), self.segment(other >> 32)
+            if first.depth > second.depth:
+                first = self._ancestor(first, second.depth + 1)
+                one, one_from = first.anchor, first.start
+            elif second.depth > first.depth:
+                second = self._ancestor(second, first.depth + 1)
+                other, other_from = second.anchor, second.start
+            elif first.jump != second.jump:
+                one, other = self.segment(first.jump).start, self.segment(second.jump).start
+            else:
+                one, one_from, other, other_from = first.anchor, first.start, second.anchor, second.start
+        if one < other:
+            other_from = one + 1
+        elif other < one:
+            one_from = other + 1
+        if not one_from or not other_from:
+            return bool(other_from)
+        return self.older(one_from, other_from)
+
+    def _ancestor(self, segment: Segment, depth: int) -> Segment:
+        while segment.depth > depth:
+            far = self.segment(segment.jump)
+            segment = far if far.depth >= depth else self.segment(segment.anchor >> 32)
+        return segment

@@ -1,0 +1,188 @@
+"""What reading a flow returns: a state, lazy views into it, and its conflicts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar, overload
+
+from ..proto.names import is_key
+from ..proto.values import Path
+from .document import reading
+from .document.cells import Cell, Shape
+from .document.source import DamagedCache
+from .flow_store import FlowStore
+from .graph import Heads
+from .store import Store
+
+ROOT = "root"
+"""The id of the state before the first node."""
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One side of a conflict."""
+
+    value: Any
+    author: str
+    node: str
+
+
+class _Document:
+    """One state's cells, shared by its views. Large values and old list items are loaded on each read."""
+
+    def __init__(self, flow: FlowStore, heads: Heads) -> None:
+        self.flow = flow
+        self.heads = heads
+        self.root = flow.engine.root(heads)
+
+    def read(self, path: Path, reader: Callable[[Cell], T]) -> T:
+        cell = self.root.at(path)
+        try:
+            return reader(cell)
+        except DamagedCache:
+            with self.flow.database.late_read():
+                self.root = self.flow.engine.rebuild(self.heads)
+            return reader(self.root.at(path))
+
+
+class DictView(Mapping[Any, Any]):
+    """A dict inside a state. It decodes only the keys that are read."""
+
+    def __init__(self, document: _Document, path: Path) -> None:
+        self._document = document
+        self._path = path
+
+    def __getitem__(self, key: Any) -> Any:
+        if key not in self:
+            raise KeyError(key)
+        return self._document.read((*self._path, key), lambda cell: reading.read(cell, self._document.flow))
+
+    def __contains__(self, key: object) -> bool:
+        return is_key(key) and self._document.root.at((*self._path, key)).visible
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(reading.keys(self._document.root.at(self._path)))
+
+    def __len__(self) -> int:
+        return self._document.root.at(self._path).shown
+
+    def to_dict(self) -> dict[Any, Any]:
+        """A plain copy, which the caller may change."""
+        return {key: self[key] for key in self}
+
+    def view(self, *path: Any) -> Any:
+        """What is at `path`, without decoding it: a Mapping for a dict, a Sequence for a list, otherwise the value.
+
+        Raises KeyError if nothing is there.
+        """
+        if not path:
+            return self
+        if path[0] not in self:
+            raise KeyError(path[0])
+        here = (*self._path, path[0])
+        shape = self._document.root.at(here).options()[0].shape
+        if shape is Shape.DICT:
+            return DictView(self._document, here).view(*path[1:])
+        if len(path) == 1:
+            return ListView(self._document, here) if shape is Shape.LIST else self[path[0]]
+        value = self[path[0]]
+        for key in path[1:]:
+            if type(value) is not dict:
+                raise KeyError(key)
+            value = value[key]
+        return value
+
+    def __repr__(self) -> str:
+        return repr(self.to_dict())
+
+
+class ListView(Sequence[Any]):
+    """A list inside a state. Of its appended items, it loads only those that are read."""
+
+    def __init__(self, document: _Document, path: Path) -> None:
+        self._document = document
+        self._path = path
+
+    def _assigned(self) -> list[Any]:
+        return reading.assigned_list(self._document.root.at(self._path).options()[0], self._document.flow)
+
+    @cached_property
+    def _assigned_count(self) -> int:
+        return len(self._assigned())
+
+    def __len__(self) -> int:
+        items = self._document.root.at(self._path).items
+        return self._assigned_count + (items.length if items else 0)
+
+    @overload
+    def __getitem__(self, index: int) -> Any: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Any]: ...
+    def __getitem__(self, index: int | slice) -> Any:
+        wanted = range(len(self))[index]
+        if isinstance(wanted, int):
+            return self._between(wanted, wanted + 1)[0]
+        if not wanted:
+            return []
+        return self._between(min(wanted[0], wanted[-1]), max(wanted[0], wanted[-1]) + 1)[:: wanted.step]
+
+    def __iter__(self) -> Iterator[Any]:
+        for start in range(0, len(self), 512):
+            yield from self[start : start + 512]
+
+    def __reversed__(self) -> Iterator[Any]:
+        for stop in range(len(self), 0, -64):
+            yield from reversed(self[max(stop - 64, 0) : stop])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, list | ListView) and self[:] == other[:]
+
+    def _between(self, start: int, stop: int) -> list[Any]:
+        count, flow = self._assigned_count, self._document.flow
+        bounds = max(start - count, 0), max(stop - count, 0)
+        appended = self._document.read(self._path, lambda cell: reading.appended(cell, flow, *bounds))
+        return (self._assigned()[start:stop] if start < count else []) + appended
+
+    def __repr__(self) -> str:
+        return repr(self[:])
+
+
+class State(DictView):
+    """A flow's variables at one state. It never changes, and every value read from it is a fresh copy."""
+
+    def __init__(self, store: Store, flow: FlowStore, heads: Heads) -> None:
+        super().__init__(_Document(flow, heads), ())
+        self._store = store
+        self._heads = tuple(sorted(flow.id_of(head).hex() for head in heads))
+
+    @property
+    def heads(self) -> tuple[str, ...]:
+        """The ids of the state's newest nodes."""
+        return self._heads
+
+    @property
+    def id(self) -> str:
+        """It means the same on every replica."""
+        return "+".join(self._heads) or ROOT
+
+    @property
+    def conflicts(self) -> dict[Path, list[Candidate]]:
+        """Each path with concurrent values. The first candidate is the one that the state shows."""
+        flow = self._document.flow
+        if not self._document.root.suspect:
+            return {}
+
+        def candidate(value: Any, position: int) -> Candidate:
+            return Candidate(value, self._store.author_name(flow.header(position).author), flow.id_of(position).hex())
+
+        with flow.database.late_read():
+            found = self._document.read((), lambda root: list(reading.conflicts(root, flow)))
+            return {path: [candidate(*one) for one in candidates] for path, candidates in found}
+
+    def __repr__(self) -> str:
+        keys = ", ".join(repr(key) for key in list(self)[:8]) + (", …" if len(self) > 8 else "")
+        return f"<State {'+'.join(head[:12] for head in self._heads) or ROOT} of {self._document.flow.name!r}: {keys}>"
