@@ -26,6 +26,7 @@ _GROUPS: tuple[str, ...] = (
     "health",
     "reading",
     "writing",
+    "importing",
     "mcp",
 )
 

@@ -11,7 +11,7 @@ from functools import cached_property
 
 from ..edge import DELETE, Flow, State
 from . import excerpts
-from .digest import UNKNOWN, Digest, Line, indent, lines_of, marks, title
+from .digest import UNKNOWN, Digest, Line, Part, indent, lines_of, marks, title
 from .steps import Message, Step, Turn, as_text, content_text, pair
 from .words import CountTokens, fit, shorten
 
@@ -21,7 +21,8 @@ SYSTEM_SHARE = 0.5  # of the budget, at most, unless there is room to spare
 CONFLICT_SHARE = 0.2
 MAX_CONFLICTS = 20
 CONFLICT_CHARS = 160
-RECENT_SHARE = 0.25  # of what the user's words leave, for whole turns
+PAST_TOKENS = 700  # of earlier facts, which even the newest tool output does not push out
+RECENT_SHARE = 0.45  # of what is left, for whole turns
 
 
 @dataclass(frozen=True)
@@ -147,19 +148,16 @@ class Shown:
         return []
 
     def _shorter(self, step: Step, text: str, budget: int, *, arguments: bool) -> str:
-        pointer = f" [cut; the rest is in step {step.id}]"
-        if arguments:  # they have to remain JSON
-            return as_text({"cut": fit(text, int(budget * 0.8) - 6, self._count, pointer) or f"step {step.id}"})
-        if step.role == "tool" or step.kind == "summary" or step.origin == "user":
-            bare = Step(
-                step.id, "message", "user" if step.origin == "user" else "tool", {"role": "tool", "content": text}
-            )
-            (line,) = lines_of(Turn(bare, []), self._count)
-            line.parts[0].before = ""
-            room = budget - self._count(pointer)
-            if excerpt := Digest([[line]], [0], self._count).write(room, request_budget=room):
-                return excerpt + pointer
-        return fit(text, budget, self._count, pointer) or pointer.strip()
+        pointer = f" [shortened; in full in step {step.id}]"
+        room = budget - self._count(pointer) - (8 + budget // 10 if arguments else 0)
+        excerpt = ""
+        if room > 0 and (arguments or step.role != "assistant"):
+            spoken = step.origin == "user"
+            part = Part("user", excerpts.request(text), "") if spoken else Part("output", excerpts.data(text), "")
+            part.measure(self._count)
+            excerpt = Digest([[Line([part])]], [0], self._count).write(room, request_budget=room)
+        text = (excerpt or fit(text, room, self._count)) + pointer
+        return as_text({"excerpt": text.strip()}) if arguments else text.strip()  # arguments have to remain JSON
 
 
 class Builder:
@@ -223,22 +221,23 @@ class Builder:
         everything = digest(len(earlier))
         requests = min(everything.request_tokens, int(budget * 0.6))
         # A long tool output yields to the user's words and to some of the past. What somebody said yields to nothing.
-        reserved = min(everything.tokens, requests + int((budget - requests) * 0.45))
+        past = min(int((budget - requests) * 0.55), PAST_TOKENS)
+        reserved = min(everything.tokens, requests + past, int(budget * 0.65))
         is_data = bool(newest.turn.results) or newest.turn.step.role not in ("user", "assistant")
         room = budget - reserved if is_data or newest.tokens(budget) > budget else budget
         recent = newest.whole if newest.tokens(budget) <= room else newest.cut(room - 1) or newest.cut(budget - 1)
         if not recent:
             return self._last_resort(newest.turn, budget)
         spent, end = self._cost(recent), len(earlier)
-        share = max(int((budget - requests) * RECENT_SHARE), budget - everything.tokens)
+        share = max(int((budget - requests - PAST_TOKENS * 0.4) * RECENT_SHARE), budget - everything.tokens)
         while end and spent + earlier[end - 1].tokens(budget) <= share:
             end -= 1
             spent += earlier[end].tokens(budget)
             recent = earlier[end].whole + recent
         room = budget - spent - self._count(HEADING) - 2
-        text = (
-            (everything if end == len(earlier) else digest(end)).write(room, shown=render(recent)) if room > 0 else ""
-        )
+        asked = next((shown.turn.step.content for shown in reversed(turns) if shown.turn.step.role == "user"), "")
+        rest = everything if end == len(earlier) else digest(end)
+        text = rest.write(room, shown=render(recent), asked=asked) if room > 0 else ""
         return [_note(f"{HEADING}\n{text}"), *recent] if text else recent
 
     def _last_resort(self, turn: Turn, budget: int) -> list[Message]:

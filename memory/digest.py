@@ -6,6 +6,7 @@ not shown yet, above all one that the agent or the user has used. Only a line's 
 text can pose as another speaker.
 """
 
+import functools
 import heapq
 import re
 from collections import defaultdict
@@ -18,7 +19,12 @@ from .steps import ORIGINS, ROLE_ORIGINS, Step, Turn
 from .words import CountTokens, identifiers, words
 
 UNKNOWN = "[outcome unknown: no result was recorded]"
-USER_SHARE = 0.72  # of a digest, at most, before anything else is considered
+FADE_TURNS = 12  # after which a mention counts half
+LISTING_FACTS = 25
+MENTIONS = "Also mentioned: "
+MENTION_SHARE = 0.3  # of what the user's words leave
+MIN_MENTION_TOKENS = 100
+USER_SHARE = 0.62  # of a digest, at most, before anything else is considered
 
 # What a piece is worth for being there at all, and for each identifier that it is first to show.
 _WORTH = {
@@ -29,8 +35,11 @@ _WORTH = {
     "field": (0.35, 1.0),
     "output": (0.15, 1.0),
     "summary": (1.5, 1.5),
+    "names": (0.0, 1.5),
 }
-_TROUBLE = re.compile(r"(?i)^\W*(?:\w*error|\w*exception|fail(?:ed|ure)?|fatal|denied)\b|\b\d+ (?:passed|failed)\b")
+_TROUBLE = re.compile(
+    r"(?i)(?:^|\| )\W*(?:\w*error|\w*exception|fail(?:ed|ure)?|fatal|denied)\b|\b\d+ (?:passed|failed)\b"
+)
 _SUMMARY_LINE = re.compile(r"\n(?=\S)")
 
 
@@ -57,6 +66,10 @@ def indent(text: str) -> str:
     return "\n ".join(text.splitlines())
 
 
+def _stems(text: str) -> frozenset[str]:
+    return frozenset(word[:5] for word in re.findall(r"[^\W_\d]{4,}|\d{4,}", text.lower()))
+
+
 @dataclass(eq=False)
 class Part:
     """A stretch of a line: `before`, the chosen pieces, `after`."""
@@ -69,11 +82,19 @@ class Part:
     costs: list[int] = field(default_factory=list)
     facts: list[frozenset[str]] = field(default_factory=list)
     worth: list[float] = field(default_factory=list)
+    topics: list[frozenset[str]] = field(default_factory=list)
+    all_facts: frozenset[str] = frozenset()
+    keys: list[str] = field(default_factory=list)  # of each piece, where it has one
 
     def measure(self, count: CountTokens) -> None:
         pieces, tabular = self.excerpt.pieces, isinstance(self.excerpt, Tables)
         self.costs = [count(" " + piece) + 1 for piece in pieces]
         self.facts = [frozenset(identifiers(re.sub(r"^[\w.]+=", "", p) if tabular else p)) for p in pieces]
+        if tabular and self.kind == "output":  # a value such as "round_trip" is a word, not a handle
+            self.facts = [frozenset(f for f in facts if not re.fullmatch(r"[a-z]+_[a-z]+", f)) for facts in self.facts]
+        self.topics = [_stems(piece) if self.kind != "user" else frozenset() for piece in pieces]
+        self.all_facts = frozenset().union(*self.facts)
+        self.keys = [piece.partition("=")[0] if tabular else "" for piece in pieces]
         plain = _WORTH["field" if tabular and self.kind == "output" else self.kind][0]
         for index, piece in enumerate(pieces):
             worth = plain * (1 + 2 / (1 + index))  # a text tends to open with what it is about
@@ -81,7 +102,7 @@ class Part:
                 worth += 3
             if self.kind == "said" and piece.endswith("?"):
                 worth += 1
-            self.worth.append(worth if re.search(r"\w|\[\]", piece) else worth / 10)
+            self.worth.append(worth if re.search(r"\w|\[\]", piece) and piece[-1] != ":" else worth / 10)
 
 
 @dataclass(eq=False)
@@ -89,6 +110,7 @@ class Line:
     parts: list[Part]
     heading: str = ""  # of the summary that this line belongs to
     cost: int = 0
+    trusted: bool = False
 
     def write(self, chosen: dict[Part, set[int]]) -> str:
         shown = [part for part in self.parts if part.always or chosen.get(part)]
@@ -104,6 +126,9 @@ def lines_of(turn: Turn, count: CountTokens) -> list[Line]:
     if step.kind == "summary":
         heading = _label(step, title(step)).rstrip()
         for text in _SUMMARY_LINE.split(step.note.strip())[: excerpts.MAX_PIECES]:
+            if text.startswith(MENTIONS):
+                lines.append(Line([Part("names", excerpts.listing(text.removeprefix(MENTIONS)), MENTIONS)], heading))
+                continue
             label = re.match(r"\s*(user|assistant|called [^\s(]+)(?:: |(?=\())", text)
             name = label.group(1) if label else ""
             rest = text[label.end() :] if label else text
@@ -125,10 +150,25 @@ def lines_of(turn: Turn, count: CountTokens) -> list[Line]:
         output = excerpts.data(result.content.strip() or "(nothing)" if result else UNKNOWN)
         lines.append(Line([Part("call", arguments, name + "(", ")", True), Part("output", output, arrow)]))
     for line in lines:
+        line.trusted = all(one.origin != "untrusted" for one in turn.steps)
         line.cost = count("".join(part.before + part.after for part in line.parts)) + 3
         for part in line.parts:
             part.measure(count)
     return lines
+
+
+@functools.lru_cache(maxsize=8192)
+def _shape(fact: str) -> str:
+    return re.sub(r"\d", "0", fact)
+
+
+def _is_echo(line: Line, part: Part, index: int) -> bool:
+    """A field of an output that only repeats an argument."""
+    return (
+        part is not line.parts[0]
+        and bool(part.keys[index])
+        and part.excerpt.pieces[index] in line.parts[0].excerpt.pieces
+    )
 
 
 def _is_verdict(output: Part) -> bool:
@@ -145,12 +185,43 @@ class Digest:
     def __init__(self, lines: Sequence[Sequence[Line]], ages: Sequence[float], count: CountTokens) -> None:
         self._count = count
         self._ages = {line: age for own, age in zip(lines, ages, strict=True) for line in own}
-        self._weights: defaultdict[str, float] = defaultdict(float)
-        for line, age in self._ages.items():
-            for part in line.parts:
-                for fact in frozenset().union(*part.facts):
-                    self._weights[fact] += _WORTH[part.kind][1] / (1 + age / 4)
+        self._weights = self._weigh()
+        parts = [part for line in self._ages for part in line.parts]
+        self._argued = {word for part in parts if part.kind == "call" for word in part.keys if word}
+        # A value that had a key is not listed without it, and nothing untrusted is listed without its mark.
+        self._loose = {
+            fact
+            for line in self._ages
+            for part in line.parts
+            if line.trusted
+            for key, facts in zip(part.keys, part.facts, strict=True)
+            if not key or part.kind == "call"
+            for fact in facts
+            if re.search(r"[^\d.T-]", fact)
+        }
         self._first = self._requests()
+
+    def _weigh(self) -> dict[str, float]:
+        """How likely each identifier is to be needed again. It grows with every mention, and fades slowly."""
+        weights = defaultdict[str, float](float)
+        parts = [(part, age) for line, age in self._ages.items() for part in line.parts]
+        used = set[str]().union(*(part.all_facts for part, _ in parts if part.kind in ("call", "user")))
+        shapes = {_shape(fact) for fact in used}
+        for part, age in parts:
+            weight = _WORTH[part.kind][1] / (1 + age / FADE_TURNS)
+            if part.kind == "output":  # one name in a long listing is seldom the one
+                weight *= min(1, LISTING_FACTS / (len(part.all_facts) or 1))
+            for fact in part.all_facts:
+                weights[fact] += weight
+            if part.kind in ("output", "summary"):
+                for facts in part.facts:
+                    if len(facts) > 1 and not used.isdisjoint(facts):  # a list that the agent is working through
+                        for fact in facts - used:
+                            weights[fact] += 1 / (1 + age / FADE_TURNS)
+        for fact in weights:
+            is_figure = not re.search(r"[^\d.T-]", fact)  # an amount or a time says less than a handle does
+            weights[fact] *= (0.5 if is_figure else 1) * (1.5 if _shape(fact) in shapes else 1)
+        return weights
 
     @property
     def request_tokens(self) -> int:
@@ -190,11 +261,29 @@ class Digest:
                 known |= said | part.facts[index]
         return pinned + ranked
 
-    def write(self, budget: int, *, shown: str = "", request_budget: int | None = None) -> str:
-        """At most `budget` tokens. Identifiers in `shown` are in front of the reader already."""
+    def write(self, budget: int, *, shown: str = "", asked: str = "", request_budget: int | None = None) -> str:
+        """At most `budget` tokens. The reader has `shown` already, and is working on what was last `asked`."""
         share = int(budget * USER_SHARE) if request_budget is None else request_budget
+        known, topics = identifiers(shown), _stems(asked[:1000])
+        room = int((budget - min(share, self.request_tokens)) * MENTION_SHARE) if self._loose else 0
+        room = room if room >= MIN_MENTION_TOKENS and self.tokens > budget else 0
+        text = self._excerpts(budget - room, share, set(known), topics)
+        if room and (mentions := self._mentions(budget - self._count(text) - 2, known | identifiers(text))):
+            return f"{text}\n{mentions}"
+        return text
+
+    def _mentions(self, budget: int, known: set[str]) -> str:
+        """Names whose sentences did not fit, so that the agent can still spell them and ask `recall` about them."""
+        found, budget = [], budget - self._count(MENTIONS)
+        for fact in sorted(self._loose - known, key=lambda fact: (-self._weights[fact], fact))[: max(budget, 0)]:
+            if (cost := self._count(f", {fact}")) <= budget:
+                found.append(fact)
+                budget -= cost
+        return MENTIONS + ", ".join(found) if found else ""
+
+    def _excerpts(self, budget: int, share: int, known: set[str], topics: frozenset[str]) -> str:
         # Pieces cost a little less together than apart, so choose too many and drop the last until the text fits.
-        picks = self._choose(int(budget * 1.15), share, identifiers(shown))
+        picks = self._choose(int(budget * 1.15), share, known, topics)
         low, high, best = 0, len(picks), ""
         middle = high
         while low < high:
@@ -214,7 +303,7 @@ class Digest:
             middle = min(max(guess, low + 1), high)
         return best
 
-    def _choose(self, budget: int, request_budget: int, known: set[str]) -> list[Pick]:
+    def _choose(self, budget: int, request_budget: int, known: set[str], topics: frozenset[str]) -> list[Pick]:
         picks: dict[Pick, None] = {}
         opened: set[Line | str] = set()
         spent = 0
@@ -225,8 +314,9 @@ class Digest:
             key = part.excerpt.key_of(index) if isinstance(part.excerpt, Tables) else None
             if key is not None:
                 wanted.insert(0, (line, part, key))
-            if line not in opened and line.parts[0].costs and line.parts[0].kind in ("call", "summary"):
-                wanted.insert(0, (line, line.parts[0], 0))  # an output means little without what was asked
+            first = line.parts[0]
+            if line not in opened and first.kind in ("call", "summary"):  # an output means little without the question
+                wanted[:0] = [(line, first, at) for at, cost in enumerate(first.costs[:3]) if at == 0 or cost < 10]
             if line not in opened and len(line.parts) > 1 and _is_verdict(line.parts[1]):
                 wanted.append((line, line.parts[1], 0))  # a call that failed must not read as one that was made
             wanted = [one for one in dict.fromkeys(wanted) if one not in picks]
@@ -244,7 +334,20 @@ class Digest:
         def gain(pick: Pick) -> float:
             line, part, index = pick
             fresh = sum(self._weights[fact] for fact in part.facts[index] - known)
-            return part.worth[index] / (1 + self._ages[line] / 2) + fresh
+            age, worth = self._ages[line], part.worth[index]
+            if part.kind == "output" and part.keys[index] in self._argued:  # the kind of value that calls take
+                worth, fresh = worth + 0.8, fresh * 1.3
+            if part.kind == "output":
+                key = part.excerpt.key_of(index) if isinstance(part.excerpt, Tables) else None
+                if not topics.isdisjoint(part.topics[index]):
+                    fresh *= 1.4
+                elif key is not None and not topics.isdisjoint(
+                    part.topics[key]
+                ):  # about the records that were asked for
+                    fresh += 2 / (index - key + 2 if index > key else key - index + 1)
+            if part.kind == "said" and age <= 1:  # what the newest turn answers
+                worth += 3 + part.costs[index] / 6
+            return worth / (1 + age / 3) + fresh
 
         for pick in self._first:
             wanted, cost = price(pick)
@@ -256,10 +359,13 @@ class Digest:
             for line in self._ages
             for part in line.parts
             for index in range(len(part.costs))
-            if part.kind != "user" or (line, part, index) in requests
+            if part.kind != "names"
+            and (part.kind != "user" or (line, part, index) in requests)
+            and not _is_echo(line, part, index)
         ]
         heap = [(-gain(pick) / pick[1].costs[pick[2]], order) for order, pick in enumerate(candidates)]
         heapq.heapify(heap)
+        deferred = defaultdict[Line, list[int]](list)  # pieces that were ranked down for their line's label
         while heap and spent < budget - 3:
             _, order = heapq.heappop(heap)
             pick = candidates[order]
@@ -268,12 +374,15 @@ class Digest:
             wanted, cost = price(pick)
             if spent + cost > budget:
                 continue
-            # The label is shared with the pieces that will follow, so only part of it is held against this one.
-            ratio = sum(map(gain, wanted)) / (0.5 * cost + 0.5 * pick[1].costs[pick[2]])
+            ratio = sum(map(gain, wanted)) / cost
             if heap and ratio < -heap[0][0]:
                 heapq.heappush(heap, (-ratio, order))
+                deferred[pick[0]].append(order)
             else:
                 take(wanted, cost)
+                for other in set(deferred.pop(pick[0], ())):
+                    _, part, index = candidates[other]
+                    heapq.heappush(heap, (-gain(candidates[other]) / part.costs[index], other))
         return list(picks)
 
     def _render(self, picks: Sequence[Pick]) -> str:

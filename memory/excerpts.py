@@ -16,11 +16,13 @@ from .words import identifiers, shorten
 MAX_CHARS = 60_000  # of one text; beyond it the middle is left to `recall`
 MAX_PIECES = 600
 PIECE_CHARS = 240
+GROUP_CHARS = 70
 BLOCK_ROWS = 8
 GAP = " … "
 
 _SENTENCE_END = re.compile(r"(\s*\n\s*|(?<=[a-z)\"'][.!?]) +(?=[A-Z])|(?<=[。\uff01\uff1f]))")
 _SUMMARY_PART = re.compile(r"( … | \| |(?<=[a-z)][.!?]) (?=[A-Z]))")
+_SUBPOINT = re.compile(r"(:?) {0,4}\n {2,16}[-*] +")
 _DECORATION = re.compile(r"\*\*(?=\w)|(?<=[\w:)])\*\*(?!\w)|^\s*(?:[-*]|#{2,}) +", re.MULTILINE)
 
 
@@ -82,12 +84,18 @@ def request(text: str) -> Passage:
 
 
 def prose(text: str) -> Passage:
-    parts = _split(_SENTENCE_END, _DECORATION.sub("", _clip(text)))
+    """Sentences. The points under an item of a list stay with it: a price means nothing apart from its option."""
+    joined = _SUBPOINT.sub(lambda match: match.group(1) + (" " if match.group(1) else ", "), _clip(text))
+    parts = _split(_SENTENCE_END, _DECORATION.sub("", joined).replace(":,", ":"))
     return Passage([(" ", one_line(part)) for _, part in parts])
 
 
 def summary_line(text: str) -> Passage:
     return Passage([(joint, one_line(part)) for joint, part in _split(_SUMMARY_PART, text)])
+
+
+def listing(text: str) -> Passage:
+    return Passage([(", ", one_line(name)) for name in _clip(text).split(", ")])
 
 
 def data(text: str) -> Excerpt:
@@ -100,7 +108,18 @@ def data(text: str) -> Excerpt:
         else:
             if tables.pieces:
                 return tables
-    return Passage([(" | ", one_line(line)) for line in _clip(text).splitlines()])
+    return _lines(text)
+
+
+def _lines(text: str) -> Passage:
+    """Short lines go together, or an excerpt of source code is confetti."""
+    groups: list[str] = []
+    for line in filter(None, map(one_line, _clip(text).splitlines())):
+        if groups and len(groups[-1]) + len(line) < GROUP_CHARS:
+            groups[-1] += " | " + line
+        else:
+            groups.append(line)
+    return Passage([(" | ", group) for group in groups])
 
 
 @dataclass
@@ -179,8 +198,7 @@ class Tables:
             if rows := _records(value):
                 self._add_table(key, rows)
             elif len(self.pieces) < MAX_PIECES:
-                lines = _clip(value if isinstance(value, str) else _cell(value)).splitlines()
-                passage = Passage([(" | ", one_line(line)) for line in lines])
+                passage = _lines(value if isinstance(value, str) else _cell(value))
                 self._parts.append((key, len(self.pieces), passage))
                 self.pieces += passage.pieces
 
@@ -198,8 +216,10 @@ class Tables:
                 block.columns[len(self.pieces)] = column
                 self.pieces.append(f"{column}=" + " ".join(cells if len(set(cells)) > 1 else cells[:1]))
             if len(rows) > 1:
-                named = [at for at in block.columns if len(identifiers(self.pieces[at].partition("=")[2])) > 1]
-                self._keys.update(dict.fromkeys(block.columns, named[0]) if named else {})
+                named = {at: len(identifiers(self.pieces[at].partition("=")[2])) for at in block.columns}
+                if max(named.values(), default=0) > 1:
+                    most = max(named.values())
+                    self._keys.update(dict.fromkeys(block.columns, next(at for at in named if named[at] > most * 0.6)))
             self._parts.append(block)
             start = end
 

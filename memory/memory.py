@@ -57,12 +57,12 @@ class Memory:
         if not hasattr(flow, "peek") or inspect.iscoroutinefunction(flow.update):
             raise UsageError(f"a Memory needs a Flow, from Replica.flow(name), not {type(flow).__name__}")
         self.flow, self.key = flow, key
-        self._count = count_tokens or estimate_tokens
+        self.count_tokens = count_tokens or estimate_tokens
         self._restore = restore
         self._lock = threading.RLock()
         self._log = Log(check_text("the key", key))
-        self._builder = Builder(self._count)
-        self._compressor = Compressor(summariser, validator or validate, self._count)
+        self._builder = Builder(self.count_tokens)
+        self._compressor = Compressor(summariser, validator or validate, self.count_tokens)
         self._recall = Recall(flow, key, embedder)
         self._recorder = tools.Recorder(self._edit, self._compressor.tidy)
 
@@ -270,7 +270,7 @@ class Memory:
             for step in flawed:
                 if step.kind == "hint":
                     draft.carry(step)
-            left = leave_hint(draft, hint, flawed, effects, self._count)
+            left = leave_hint(draft, hint, flawed, effects, self.count_tokens)
             for step in flawed:
                 if step.kind != "hint" and outlives(step):
                     draft.carry(step)
