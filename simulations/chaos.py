@@ -1,0 +1,218 @@
+"""The scenario that draws everything from its seed.
+
+Each seed turns on only some kinds of fault and of operation, since one kind often hides the bugs of another. A run is
+short and small: many brief storms find more than a few long ones, and a failure is easier to read.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from random import Random
+from typing import Any
+
+from ..edge import DELETE, Add, Append, Atomic, Discard, Flow, Increment, Replica, Text
+from ..proto.errors import DiskFull, NetworkError, PeerError
+from .ledger import CLOUD
+from .scenario import Scenario
+from .simulation import Simulation
+from .traces import Sample, Trace
+
+DURATION_S = 60.0
+FLOWS = ("shared", "other")
+YEAR_S = 365 * 86400.0
+
+
+def chaos(seed: int) -> Scenario:
+    devices = list("abcd"[: Random(f"{seed} fleet").choice((2, 3, 3, 4))])
+    story = "Devices, writes, faults and rates are all drawn from the seed."
+    return Scenario("chaos", story, devices, DURATION_S, [lambda sim: _Storm(sim).schedule()])
+
+
+class _Storm:
+    def __init__(self, sim: Simulation) -> None:
+        self.sim, self.random = sim, sim.random
+        self._serial = 0
+        self._handles: dict[tuple[str, str], Flow] = {}
+        self._flows = FLOWS[: self.random.choice((1, 2))]
+        self._operations = [self.assign, self.count, *self._some(_OPERATIONS, 0.6)]
+
+    def _some(self, names: tuple[str, ...], chance: float) -> list[Callable[..., object]]:
+        return [getattr(self, name) for name in names if self.random.random() < chance]
+
+    def schedule(self) -> None:
+        sim, random = self.sim, self.random
+        for name in sim.devices:
+            if random.random() < 0.5:
+                sim[name].follow("*")
+        for _ in range(random.randint(8, 16)):
+            name, time_s = random.choice(sim.devices), random.uniform(0, DURATION_S)
+            for _ in range(random.choice((1, 1, 2, 5))):
+                time_s = min(time_s + random.choice((0, 0.005, 0.3)), DURATION_S)
+                sim.at(time_s, partial(self.write, name))
+        for fault in self._some(_FAULTS, random.choice((0.15, 0.3, 0.5))):
+            sim.at(random.uniform(0, DURATION_S * 0.8), fault)
+        if random.random() < 0.7:
+            self.weather()
+        if random.random() < 0.2:
+            sim.set_live(sim.devices[-1], False)
+            sim.spawn(sim.devices[-1], self.sync_now_and_then)
+
+    def sync_now_and_then(self, replica: Replica) -> Iterator[float]:
+        while True:
+            yield self.random.uniform(2, 20)
+            with suppress(NetworkError, DiskFull, PeerError):
+                replica.sync(timeout=self.random.choice((0.05, 3, 15)))
+
+    # Writes
+
+    def write(self, name: str) -> None:
+        sim, random = self.sim, self.random
+        name = random.choice([twin for twin in sim.devices if twin[0] == name])
+        if not sim.is_up(name):
+            return
+        key = name, random.choice(self._flows)
+        self._serial += 1
+        with suppress(DiskFull):
+            flow = self._handles.get(key)
+            if flow is None or flow.replica is not sim[name]:
+                flow = self._handles[key] = sim[name].flow(key[1])
+            elif random.random() < 0.7:
+                flow.get()
+            random.choice(self._operations)(flow)
+
+    def _value(self) -> Any:
+        return self.random.choice((self._serial, f"v{self._serial}", self._serial + 0.5, 1, True, None))
+
+    def _past(self, flow: Flow) -> str:
+        return self.random.choice(["root", *(node.id for node in flow.history(flow.base, limit=6))])
+
+    def assign(self, flow: Flow) -> None:
+        flow.update({self.random.choice(("x", "y", ("tree", "p"), ("tree", "q"))): self._value()})
+
+    def count(self, flow: Flow) -> None:
+        flow.update({"n": Increment(self.random.randint(1, 99)), "f": Increment(self.random.random())})
+
+    def append(self, flow: Flow) -> None:
+        flow.update({"log": Append(*(f"{self._serial}.{n}" for n in range(self.random.randint(1, 3))))})
+
+    def tag(self, flow: Flow) -> None:
+        flow.update({"tags": self.random.choice((Add, Add, Discard))(self.random.randrange(3))})
+
+    def edit(self, flow: Flow) -> None:
+        text = flow.get(flow.base).get("notes", "")
+        at = self.random.randint(0, len(text))
+        flow.update({"notes": Text(f"{text[:at]}é{self._serial}{text[at + self.random.randrange(3) :]}")})
+
+    def reset(self, flow: Flow) -> None:
+        key, value = self.random.choice((("n", 0), ("log", []), ("tags", set()), ("x", Atomic({"k": self._serial}))))
+        flow.update({key: value})
+
+    def delete(self, flow: Flow) -> None:
+        flow.update({self.random.choice(("x", "n", "log", "tree", "notes", ("tree", "p"))): DELETE})
+
+    def reshape(self, flow: Flow) -> None:
+        flow.update({self.random.choice(("tree", "y")): {self.random.choice("pq"): self._value(), "r": {"s": 1}}})
+
+    def attach(self, flow: Flow) -> None:
+        size = self.random.choice((17_000, 17_000, 40_000, 300_000))
+        flow.update({"blob": Random(self._serial % 3).randbytes(size)})
+
+    def write_on_the_past(self, flow: Flow) -> None:
+        flow.update(self._past(flow), {"x": self._value()})
+
+    def rewind(self, flow: Flow) -> None:
+        flow.rewind(self._past(flow))
+
+    def resolve(self, flow: Flow) -> None:
+        for path in list(flow.get().conflicts)[:1]:
+            flow.update({path: DELETE} if path[0] == "notes" else {path: 0})
+
+    def branch(self, flow: Flow) -> None:
+        if "plan" in flow.branches() and self.random.random() < 0.5:
+            flow.merge("plan")
+        else:
+            self.random.choice((self.assign, self.count))(flow.branch("plan"))
+
+    # Faults
+
+    def _device(self) -> str:
+        return self.random.choice(self.sim.devices)
+
+    def _host(self) -> str:
+        return CLOUD if self.random.random() < 0.4 else self._device()
+
+    def _later(self, action: Callable[[], object]) -> None:
+        self.sim.at(self.sim.now + self.random.uniform(0.5, 30), action)
+
+    def weather(self) -> None:
+        random = self.random
+        limits = {"loss": 0.3, "duplication": 0.5, "reordering": 0.3, "corruption": 0.1, "delay_s": 0.8}
+        conditions = {name: random.uniform(0, most) for name, most in limits.items() if random.random() < 0.5}
+        self.sim.shape(bandwidth_kbps=random.choice((math.inf, math.inf, 2000, 64)), **conditions)
+
+    def partition(self) -> None:
+        away = self.random.sample(self.sim.devices, self.random.randint(1, len(self.sim.devices)))
+        self.sim.partition(away)
+        self._later(partial(self.sim.heal, *away))
+
+    def cut_one_way(self) -> None:
+        name = self._device()
+        self.sim.cut(name, direction=self.random.choice(("up", "down")))
+        self._later(partial(self.sim.heal, name))
+
+    def flap(self) -> None:
+        self.sim.flap(self._device(), up_s=self.random.uniform(0.2, 6), down_s=self.random.uniform(0.2, 12))
+
+    def cascade(self) -> None:
+        self.sim.cascade(gap_s=self.random.uniform(0.1, 4), for_s=self.random.uniform(0, 10))
+
+    def trace(self) -> None:
+        rates = [self.random.choice((0, 2, 30, 1000)) for _ in range(6)]
+        self.sim.replay(self._device(), Trace([Sample(self.random.uniform(1, 8), rate, 0, None) for rate in rates]))
+
+    def stop_broker(self) -> None:
+        self.sim.stop_broker()
+        self._later(self.sim.start_broker)
+
+    def crash(self) -> None:
+        self.sim.crash(self._host(), down_s=self.random.uniform(0, 10))
+
+    def crash_at_a_commit(self) -> None:
+        for name in (CLOUD, self._device()):
+            self.sim.crash(name, down_s=self.random.uniform(0, 5), boundary=self.random.randrange(8))
+
+    def fill_disk(self) -> None:
+        name = self._host()
+        self.sim.fill_disk(name)
+        self._later(partial(self.sim.free_disk, name))
+
+    def upset_clock(self) -> None:
+        offset_s = self.random.choice((-20 * YEAR_S, -70 * YEAR_S, 30 * YEAR_S, self.random.uniform(-60, 60)))
+        self.sim.set_clock(self._host(), offset_s=offset_s, rate=self.random.choice((0, 1, 1, 1.3)))
+
+    def restore(self) -> None:
+        name = self._host()
+        self._later(partial(self.sim.restore, name, self.sim.backup(name)))
+
+    def clone(self) -> None:
+        name = self._device()
+        self.sim.clone(name, f"{name}-clone")
+
+    def empty_aggregator(self) -> None:
+        self.sim.empty_aggregator()
+
+    def go_rogue(self) -> None:
+        self.sim.go_rogue(self._device())
+
+
+_OPERATIONS = (
+    *("append", "tag", "edit", "reset", "delete", "reshape", "attach"),
+    *("write_on_the_past", "rewind", "resolve", "branch"),
+)
+_FAULTS = (
+    *("weather", "partition", "cut_one_way", "flap", "cascade", "trace", "stop_broker"),
+    *("crash", "crash_at_a_commit", "fill_disk", "upset_clock", "restore", "clone", "empty_aggregator", "go_rogue"),
+)

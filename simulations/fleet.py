@@ -1,0 +1,251 @@
+"""A fleet in virtual time: the production replicas and aggregator."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import os
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from random import Random
+from typing import Self
+
+from ..cloud.aggregator import Aggregator
+from ..edge import Replica
+from ..proto.errors import UsageError
+from ..proto.names import is_name
+from . import invariants
+from .files import suggest
+from .hosts import CloudHost, DeviceHost, Host
+from .ledger import CLOUD, Ledger
+from .network import Broker
+from .scheduler import Event, Scheduler
+from .violations import BrokenInvariant
+from .wires import DOWN, UP, Conditions
+
+MAX_DEVICES = 1000
+
+
+def check_device_names(names: Sequence[str]) -> None:
+    if len(names) > MAX_DEVICES:
+        raise UsageError(f"a simulation has at most {MAX_DEVICES} devices")
+    for name, times in Counter(map(repr, names)).items():
+        if times > 1:
+            raise UsageError(f"two devices are named {name}")
+    for name in names:
+        if name == CLOUD or not is_name(name):
+            raise UsageError(f"{name!r:.60} cannot name a device: use 1 to 256 bytes of text, other than {CLOUD!r}")
+
+
+def check_seconds(name: str, value: float, least: float = 0, endless: bool = False) -> float:
+    if not isinstance(value, int | float) or not value >= least or (value == math.inf and not endless):
+        raise UsageError(f"{name} must be a number of seconds, {least:g} or more, not {value!r}")
+    return value
+
+
+class Fleet:
+    def __init__(self, devices: Iterable[str] = ("a", "b"), seed: int = 1, *, live: bool = True) -> None:
+        if isinstance(devices, str) or type(seed) is not int:
+            raise UsageError("devices must be a list of names, and seed a whole number")
+        names = list(devices)
+        check_device_names(names)
+        self.seed = seed
+        self.random = Random(f"{seed} scenario")
+        """For your own random choices, so that the seed repeats them too."""
+        self._live = live
+        self._scheduler = Scheduler()
+        self._broker = Broker(self._scheduler, seed)
+        self._ledger = Ledger(self._scheduler)
+        self._hosts: dict[str, Host] = {}
+        self._conditions = Conditions()
+        self._flapping: dict[str, Event] = {}
+        self._planned: list[Event] = []
+        self._mended_s: float | None = None
+        self._closed = False
+        self._broker.on_change = lambda name: self._hosts[name].note_state()
+        self._broker.on_delivery = lambda name: invariants.check_acknowledgements(self._device(name), self._ledger)
+        self._root = Path(tempfile.mkdtemp(prefix="flowstate-simulation-", dir=_fast_folder()))
+        try:
+            self._cloud = self._hosts[CLOUD] = CloudHost(CLOUD, self._root / CLOUD, seed, self._broker, self._ledger)
+            self._cloud.boot()
+            self._enrol(names)
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Stop every machine and delete its folder."""
+        self._closed = True
+        try:
+            for host in self._hosts.values():
+                host.stop()
+        finally:
+            shutil.rmtree(self._root, ignore_errors=True)
+
+    # The fleet
+
+    def __getitem__(self, name: str) -> Replica:
+        """The device's replica. After a crash or a restore it is a new object, so ask again."""
+        if name == CLOUD:
+            return self.cloud  # type: ignore[return-value]
+        host = self._device(name)
+        if not host.up or host.replica is None:
+            raise UsageError(f"{name} is down; let time pass until it has rebooted")
+        return host.replica
+
+    @property
+    def cloud(self) -> Aggregator:
+        if not self._host(CLOUD).up or self._cloud.aggregator is None:
+            raise UsageError("the aggregator is down; let time pass until it has rebooted")
+        return self._cloud.aggregator
+
+    @property
+    def devices(self) -> list[str]:
+        return [name for name in self._hosts if name != CLOUD]
+
+    @property
+    def faults(self) -> Counter[str]:
+        """How often each fault has really occurred, as opposed to being possible."""
+        return self._broker.faults
+
+    def is_up(self, name: str) -> bool:
+        return self._host(name).up
+
+    def folder(self, name: str) -> Path:
+        return self._host(name).folder
+
+    def bytes_sent(self, name: str) -> int:
+        return self._bytes(name, UP, DOWN)
+
+    def bytes_received(self, name: str) -> int:
+        return self._bytes(name, DOWN, UP)
+
+    def add_device(self, name: str, *, allow: Sequence[str] = ("*",), join: bool = True) -> Replica:
+        """A new device. Joining takes virtual time, and raises if the aggregator cannot be reached."""
+        host = self._new_device(name)
+        host.boot()
+        if join:
+            self[name].join(self.cloud.invite(allow=tuple(allow)), name=name)
+            self.set_live(name, host.live)
+        return self[name]
+
+    def set_live(self, name: str, live: bool) -> None:
+        """Whether the device syncs in the background, now and after each reboot."""
+        self._device(name).live = live
+        if self.is_up(name):
+            self[name].start_sync() if live else self[name].stop_sync()
+
+    # Time
+
+    @property
+    def now(self) -> float:
+        """Seconds of virtual time since the fleet was enrolled."""
+        return self._scheduler.now
+
+    def run(self, seconds: float) -> None:
+        """Let virtual time pass. In an agent, this is how to sleep."""
+        self._host(CLOUD)
+        self._scheduler.run(check_seconds("seconds", seconds))
+
+    sleep = run
+
+    def settle(self, timeout_s: float = 3600) -> None:
+        """Run until all that can sync has. Raises BrokenInvariant if that is not over within `timeout_s`."""
+        self._host(CLOUD)
+        if not invariants.settle(self, check_seconds("timeout_s", timeout_s)):
+            raise BrokenInvariant(self.seed, self._ledger.violations)
+
+    def at(self, time_s: float, action: Callable[[], object]) -> None:
+        """Call `action()` at that virtual time, or at once when time next runs if it has passed."""
+        self._plan(check_seconds("time_s", time_s), action)
+
+    def every(
+        self, period_s: float, action: Callable[[], object], *, start_s: float | None = None, until_s: float = math.inf
+    ) -> None:
+        """Call `action()` again and again, first at `start_s` or after one period."""
+
+        def tick(time_s: float) -> None:
+            schedule(time_s + period_s)
+            action()
+
+        def schedule(time_s: float) -> None:
+            if time_s <= until_s:
+                self._plan(time_s, partial(tick, time_s))
+
+        check_seconds("period_s", period_s, 0.001)
+        schedule(self.now + period_s if start_s is None else max(self.now, check_seconds("start_s", start_s)))
+
+    def spawn(self, name: str, agent: Callable[[Replica], object]) -> None:
+        """Run `agent(replica)` on a device, beside the others. A crash ends it, and the reboot starts it again.
+
+        It waits by calling `sleep` or the replica's `sync`, or as a generator by yielding seconds.
+        """
+        if inspect.iscoroutinefunction(agent) or inspect.isasyncgenfunction(agent):
+            raise UsageError("an agent must be a plain function or a generator: asyncio does not run in virtual time")
+
+        def run(replica: Replica) -> None:
+            steps = agent(replica)
+            if inspect.isgenerator(steps):
+                for seconds in steps:
+                    self.sleep(seconds)
+
+        self._device(name).spawn(run)
+
+    def _host(self, name: str) -> Host:
+        if self._closed:
+            raise UsageError("the simulation is closed")
+        if name not in self._hosts:
+            raise UsageError(f"the simulation has no machine {name!r}; {suggest(str(name), self._hosts)}")
+        return self._hosts[name]
+
+    def _device(self, name: str) -> DeviceHost:
+        host = self._host(name)
+        if not isinstance(host, DeviceHost):
+            raise UsageError("this applies to devices, and not to the aggregator")
+        return host
+
+    def _new_device(self, name: str) -> DeviceHost:
+        check_device_names([*self.devices, name])
+        folder = self._root / f"device-{len(self._hosts)}"  # a name is users' text, and no path
+        host = self._hosts[name] = DeviceHost(name, folder, self.seed, self._broker, self._ledger, live=self._live)
+        host.port.wire.conditions = self._conditions
+        return host
+
+    def _enrol(self, names: list[str]) -> None:
+        """Enrolment takes a round trip each, and ends just before time 0."""
+        self._scheduler.now = -1.0 - len(names)
+        token = self.cloud.invite(uses=len(names)) if names else ""
+        for name in names:
+            self._new_device(name).boot()
+            self[name].join(token, name=name)
+        self._scheduler.run(-self.now)
+        self._scheduler.now = 0.0
+        for name in names:
+            self.set_live(name, self._live)
+        for host in self._hosts.values():
+            host.timeline[:] = [(0.0, "connected")]
+
+    def _plan(self, time_s: float, action: Callable[[], object]) -> None:
+        self._planned.append(self._scheduler.at(time_s, action))
+
+    def _bytes(self, name: str, of_device: str, of_cloud: str) -> int:
+        if self._host(name) is self._cloud:
+            return sum(self._device(device).port.wire.bytes[of_cloud] for device in self.devices)
+        return self._device(name).port.wire.bytes[of_device]
+
+
+def _fast_folder() -> str | None:
+    """Memory, where Linux offers enough of it and the user has not chosen a place."""
+    if "TMPDIR" not in os.environ and os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 1 << 30:
+        return "/dev/shm"
+    return None

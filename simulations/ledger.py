@@ -1,0 +1,124 @@
+"""An outside witness's record of a run: which writes returned, and which nodes each disk has committed."""
+
+from __future__ import annotations
+
+import sqlite3
+from collections import defaultdict
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+from ..proto.nodes import Header
+from .scheduler import Scheduler
+from .violations import AUTHENTICITY, CAUSALITY, Violation
+
+CLOUD = "cloud"
+MAX_VIOLATIONS = 3
+"""Kept for each invariant. One fault tends to repeat itself."""
+
+
+class Write(NamedTuple):
+    device: str
+    flow: str
+    time_s: float
+
+
+class Ledger:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.violations: list[Violation] = []
+        self.writes: dict[bytes, Write] = {}
+        self.headers: dict[bytes, Header] = {}
+        self.keys: dict[str, bytes] = {}
+        self.held: defaultdict[str, defaultdict[str, set[bytes]]] = defaultdict(lambda: defaultdict(set))
+        """By machine and by flow."""
+        self.never_uploaded: defaultdict[str, defaultdict[str, set[bytes]]] = defaultdict(lambda: defaultdict(set))
+        """What a device holds that no aggregator has ever committed, by device and by flow."""
+        self.destroyed: set[bytes] = set()
+        self.backlog: dict[str, list[tuple[float, int]]] = {}
+        self.upload_delays_s: list[float] = []
+        self.arrivals = 0
+        self.last_arrival_s = self.converged_after_s = 0.0
+        self._scheduler = scheduler
+        self._uploaded: set[bytes] = set()
+        self._waiting: defaultdict[str, set[bytes]] = defaultdict(set)
+        self._disturbed_s = 0.0
+
+    def violate(self, invariant: str, detail: str) -> None:
+        earlier = [one.detail for one in self.violations if one.invariant == invariant]
+        if len(earlier) < MAX_VIOLATIONS and detail not in earlier:
+            self.violations.append(Violation(invariant, self._scheduler.now, detail))
+
+    def returned(self, device: str, flow: str, node: bytes) -> None:
+        self.writes.setdefault(node, Write(device, flow, self._scheduler.now))
+
+    def repaired(self) -> None:
+        self._disturbed_s = self._scheduler.now
+
+    def committed(self, machine: str, nodes: list[tuple[bytes, bytes]]) -> None:
+        """One transaction has added these ids and headers."""
+        now, held = self._scheduler.now, self.held[machine]
+        for node, data in nodes:
+            if node in self.headers:
+                self.arrivals += 1
+                self.last_arrival_s, self.converged_after_s = now, now - self._disturbed_s
+            else:
+                self.headers[node] = Header.decode(data)
+                self._disturbed_s = now
+                if self.headers[node].author != self.keys.get(machine):
+                    self.violate(AUTHENTICITY, f"{machine} took node {node.hex()[:12]}, which its author never wrote")
+            held[self.headers[node].flow].add(node)
+        for node, _ in nodes:
+            if not held[self.headers[node].flow].issuperset(self.headers[node].parents):
+                self.violate(CAUSALITY, f"{machine} committed node {node.hex()[:12]} without a parent of it")
+        ids = [node for node, _ in nodes]
+        if machine == CLOUD:
+            self._note_uploads(ids)
+        else:
+            self._note_waiting(machine, ids)
+
+    def replaced(self, machine: str, database: Path) -> None:
+        """The machine's disk now holds this database, or none."""
+        before = self._nodes_of(machine)
+        held = self.held[machine] = defaultdict(set)
+        if database.exists():
+            with closing(sqlite3.connect(database)) as connection:
+                for (node,) in connection.execute("SELECT id FROM nodes"):
+                    held[self.headers[node].flow].add(node)
+        self.destroyed |= before.difference(*map(self._nodes_of, list(self.held)))
+        self.repaired()
+        for device in [name for name in self.held if name != CLOUD] if machine == CLOUD else [machine]:
+            self._waiting[device], self.never_uploaded[device] = set(), defaultdict(set)
+            self._note_waiting(device, list(self._nodes_of(device)))
+
+    def destroyed_writes(self) -> set[bytes]:
+        """A backup, or a message still on its way, can bring one back."""
+        return (self.destroyed & self.writes.keys()).difference(*map(self._nodes_of, list(self.held)))
+
+    def _nodes_of(self, machine: str) -> set[bytes]:
+        return set().union(*self.held[machine].values())
+
+    def _note_waiting(self, device: str, nodes: list[bytes]) -> None:
+        for node in nodes:
+            flow = self.headers[node].flow
+            if node not in self.held[CLOUD][flow]:
+                self._waiting[device].add(node)
+            if node not in self._uploaded:
+                self.never_uploaded[device][flow].add(node)
+        self._note_backlog(device)
+
+    def _note_uploads(self, nodes: list[bytes]) -> None:
+        for node in nodes:
+            if node not in self._uploaded and node in self.writes:
+                self.upload_delays_s.append(self._scheduler.now - self.writes[node].time_s)
+        self._uploaded.update(nodes)
+        for device, waiting in self._waiting.items():
+            if not waiting.isdisjoint(nodes):
+                waiting.difference_update(nodes)
+                for unsent in self.never_uploaded[device].values():
+                    unsent.difference_update(nodes)
+                self._note_backlog(device)
+
+    def _note_backlog(self, device: str) -> None:
+        series, size = self.backlog.setdefault(device, []), len(self._waiting[device])
+        if size != (series[-1][1] if series else 0):
+            series.append((self._scheduler.now, size))

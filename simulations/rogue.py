@@ -1,0 +1,151 @@
+"""A faulty member: a second program on a device, which holds its key and ignores the rules.
+
+It only ever talks to the simulated aggregator. The device's own replica goes on beside it, and must still converge.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from random import Random
+from typing import Any
+
+from ..proto import messages, values
+from ..proto.identity import Signer
+from ..proto.limits import FORMAT_VERSION, MAX_BATCH_BYTES
+from ..proto.messages import LINK_BYTES, REQUEST_ID_BYTES, Message, MessageKind
+from ..proto.names import MAIN
+from ..proto.nodes import NODE, Header, NodeKind, SealedNode, node_id
+from ..proto.packing import pack, unpack
+from ..proto.parcels import Parcel, Piece, Run
+from ..proto.records import SEED_BYTES, Body, Kind
+from .ledger import CLOUD, Ledger
+
+_MEAN_GAP_S = 3.0
+_PATH = "rogue"
+"""Whatever it writes that does make sense lies under this key, so that it leaves agents' own values alone."""
+_JUNK: tuple[Any, ...] = (None, True, -1, 0, 2**63 - 1, 1.5, "", "\0", b"", bytes(32), [], [[]], [bytes(32)])
+
+
+class Rogue:
+    """Implements `Machine`."""
+
+    unanswered = 0
+
+    def __init__(
+        self, signer: Signer, fleet: bytes, certificate: bytes, ledger: Ledger, faults: Counter[str], random: Random
+    ) -> None:
+        self._signer, self._fleet, self._certificate = signer, fleet, certificate
+        self._ledger, self._faults, self._random = ledger, faults, random
+        self._link = random.randbytes(LINK_BYTES)
+        self.request_subject = messages.request_subject(fleet)
+        self.inbox_subject = messages.inbox_subject(fleet, signer.key, self._link)
+        self.broadcast_subject = messages.broadcast_subject(fleet)
+        self._next_s = 0.0
+        self._queue: list[tuple[MessageKind, Any]] = []
+
+    def deadline(self) -> float:
+        return self._next_s
+
+    def poll(self, now: float) -> bytes | None:
+        if now >= self._next_s:
+            self._next_s = now + 2 * _MEAN_GAP_S * self._random.random()
+            flows = sorted(name for name, nodes in self._ledger.held[CLOUD].items() if nodes) or [_PATH]
+            tricks = self._nonsense, self._two_stories, self._forgery, self._impossible_node, self._garbled_message
+            self._faults[f"rogue: {self._random.choice(tricks)(self._random.choice(flows))}"] += 1
+        if not self._queue:
+            return None
+        kind, body = self._queue.pop(0)
+        request = self._random.randbytes(REQUEST_ID_BYTES)
+        sender, payload = self._signer.key, messages.payload(body)
+        message = Message(kind, sender, self._fleet, self._link, request, self._certificate, payload)
+        return message.seal(self._signer, self._fleet)
+
+    def receive(self, data: bytes, now: float) -> None:
+        """It does not care what the answer is."""
+
+    def connected(self, now: float) -> None:
+        self._next_s = min(self._next_s, now)
+
+    def unreachable(self, reason: str, now: float) -> None:
+        self._queue.clear()
+
+    def _nonsense(self, flow: str) -> str:
+        random = self._random
+        parts = [part for _ in range(random.randint(1, 4)) for part in self._record()]
+        kind = random.choice([NodeKind.UPDATE, *NodeKind])
+        parents = self._parents(flow, random.randint(0, 3))
+        target = random.randrange(1 << len(parents)) if kind is NodeKind.REWIND else 0
+        self._push(
+            self._node(flow, parents, parts, kind=int(kind), target=target, time_ms=random.randint(-(2**62), 2**62))
+        )
+        return "signed a node of nonsense"
+
+    def _two_stories(self, flow: str) -> str:
+        """One history with two endings, each told as if it were the only one."""
+        parents = self._parents(flow, 1)
+        for story in ("one", "another"):
+            self._push(
+                self._node(flow, parents, [values.encode([int(Kind.SET), _PATH, "story"]), values.encode(story)])
+            )
+        return "told two different stories"
+
+    def _forgery(self, flow: str) -> str:
+        others = sorted(set(self._ledger.keys.values()) - {self._signer.key}) or [self._random.randbytes(32)]
+        parts = [values.encode([int(Kind.SET), _PATH, "forged"]), values.encode(True)]
+        self._push(self._node(flow, self._parents(flow, 1), parts, author=self._random.choice(others)))
+        return "forged another's node"
+
+    def _impossible_node(self, flow: str) -> str:
+        parents = self._parents(flow, 1)
+        lie = self._random.choice(({"generation": 1000}, {"parents": [self._random.randbytes(32)]}, {"kind": 99}))
+        self._push(self._node(flow, parents, [], lie))
+        return "signed an impossible node"
+
+    def _garbled_message(self, flow: str) -> str:
+        random, node = self._random, self._node(flow, self._parents(flow, 1), [])
+        parcel = Parcel([self._certificate], [Piece(random.randbytes(32), 100, 0, bytes(50))], [Run.of([node])])
+        kind, body = random.choice(
+            [
+                (MessageKind.EXCHANGE, [1000, [[flow, node.header.parents, [], True, [[bytes(32), 0]], parcel]]]),
+                (MessageKind.COMPARE, [b"", True, 1000, [[b"", bytes(16)]]]),
+                (MessageKind.FOLLOW, [b"", True, [[False, flow], [True, "*"]]]),
+                (random.choice(list(MessageKind)), [b"", b""]),
+            ]
+        )
+        self._queue.append((kind, self._garble(unpack(pack(body), "its own message"))))
+        return "signed a garbled message"
+
+    def _garble(self, item: Any) -> Any:
+        if type(item) is not list or not item or self._random.random() < 0.1:
+            return self._random.choice(_JUNK)
+        at = self._random.randrange(len(item))
+        return [*item[:at], self._garble(item[at]), *item[at + 1 :]]
+
+    def _record(self) -> list[bytes]:
+        random = self._random
+        key = values.encode([random.randrange(len(Kind) + 1), _PATH, *random.choice(([], ["a"], ["a", "b"], [[]]))])
+        edit = [random.randbytes(32), [random.randbytes(32)], [[random.randrange(9), random.randrange(9), "x"]]]
+        value = random.choice(
+            (b"", b"\xc1\x93", random.randbytes(4), *map(values.encode, (random.choice(_JUNK), edit)))
+        )
+        return [random.randbytes(3) if random.random() < 0.1 else key, value]
+
+    def _parents(self, flow: str, count: int) -> list[bytes]:
+        held = sorted(self._ledger.held[CLOUD][flow])
+        return sorted(self._random.sample(held, min(count, len(held))))
+
+    def _node(
+        self, flow: str, parents: list[bytes], parts: list[bytes], lie: dict[str, Any] | None = None, **fields: Any
+    ) -> SealedNode:
+        body = Body(self._random.randbytes(SEED_BYTES), parts)
+        generation = 1 + max((self._ledger.headers[parent].generation for parent in parents), default=0)
+        header = Header(FORMAT_VERSION, flow, MAIN, parents, generation, self._signer.key, 0, 0, 0, 0, 1, body.digest())
+        header = header._replace(**fields, **(lie or {}))
+        node = node_id(header.encode())
+        if header.author == self._signer.key:
+            self._ledger.headers[node] = header  # however odd, it is its author's
+        return SealedNode(node, header, body.encode(), self._signer.sign(NODE, node))
+
+    def _push(self, node: SealedNode) -> None:
+        parcel = Parcel([], [], [Run.of([node])])
+        self._queue.append((MessageKind.EXCHANGE, [MAX_BATCH_BYTES, [[node.header.flow, [], [], False, [], parcel]]]))

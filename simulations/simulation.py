@@ -1,0 +1,224 @@
+"""The faults that can be done to a fleet, and the verdict afterwards."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from random import Random
+
+from ..proto.errors import UsageError
+from . import invariants
+from .files import suggest
+from .fleet import Fleet, check_seconds
+from .hosts import DATABASE, Backup, DeviceHost, Host
+from .ledger import CLOUD
+from .report import Report, build_report
+from .traces import Trace, read_trace
+from .violations import BrokenInvariant
+from .wires import Conditions
+
+MAX_CLOCK_OFFSET_S = 1000 * 365 * 86400.0
+
+
+class Simulation(Fleet):
+    """Enrolled devices and an aggregator named "cloud". Nothing moves between them until virtual time runs.
+
+    With `live`, each device syncs in the background; without, only when its `sync` is called. A method that takes
+    `*names` applies to every device when it is given none. Use a simulation from one thread.
+    """
+
+    # Faults of the network
+
+    def partition(self, *groups: Iterable[str]) -> None:
+        """Cut off each group that does not hold "cloud", and reconnect the one that does. Others stay as they are."""
+        if any(isinstance(group, str) for group in groups):
+            raise UsageError('each group must be a list of names, as in partition(["a"], ["b", "cloud"])')
+        sides = [[self._host(name).name for name in group] for group in groups]
+        if len({name for side in sides for name in side}) != sum(len(set(side)) for side in sides):
+            raise UsageError("a name is in two groups of the partition")
+        for side in sides:
+            for name in side:
+                if name != CLOUD:
+                    self.heal(name) if CLOUD in side else self.cut(name)
+
+    def cut(self, name: str, *, direction: str = "both") -> None:
+        """Make a black hole of the device's link: "both" ways, only "up" to the aggregator, or only "down"."""
+        self._stop_flapping(name)
+        self._broker.cut(name, direction)
+        self.faults["link cut" if direction == "both" else "link cut one way"] += 1
+
+    def heal(self, *names: str) -> None:
+        """End cuts and flapping."""
+        for name in names or self.devices:
+            self._stop_flapping(name)
+            self._broker.heal(name)
+
+    def flap(self, name: str, *, up_s: float, down_s: float) -> None:
+        """Take the link down and up, for random times around these, until it is healed."""
+        spans = {True: check_seconds("down_s", down_s, 0.01), False: check_seconds("up_s", up_s, 0.01)}
+        random = Random(f"{self.seed} flap {name} {self.now}")
+
+        def turn(down: bool) -> None:
+            self.faults["link flapped"] += down
+            self._broker.cut(name) if down else self._broker.heal(name)
+            self._flapping[name] = self._scheduler.after(spans[down] * (0.5 + random.random()), lambda: turn(not down))
+
+        self._stop_flapping(name)
+        turn(True)
+
+    def cascade(self, *names: str, gap_s: float, for_s: float) -> None:
+        """Cut the links one by one, `gap_s` apart; `for_s` after the last, heal them as slowly in a random order."""
+        order = [self._device(name).name for name in names or self.devices]
+        last_s = (
+            self.now + check_seconds("gap_s", gap_s) * (len(order) - 1) + check_seconds("for_s", for_s, endless=True)
+        )
+        self.faults["cascade of cuts"] += 1
+        for n, (first, then) in enumerate(zip(order, self.random.sample(order, len(order)), strict=True)):
+            self._plan(self.now + n * gap_s, partial(self.cut, first))
+            if for_s < math.inf:
+                self._plan(last_s + n * gap_s, partial(self.heal, then))
+
+    def shape(self, *names: str, **conditions: float) -> None:
+        """Set any of loss, duplication, reordering and corruption (chances), delay_s and bandwidth_kbps."""
+        for key in conditions.keys() - vars(self._conditions).keys():
+            raise UsageError(f"a link has no condition {key!r}; {suggest(key, vars(self._conditions))}")
+        changed = replace(self._conditions, **conditions)
+        if not names:
+            self._conditions = changed
+        for host in [self._device(name) for name in names or self.devices]:
+            host.port.wire.conditions = replace(host.port.wire.conditions, **conditions)
+            host.note_state()
+
+    def conditions(self, name: str) -> Conditions:
+        return self._device(name).port.wire.conditions
+
+    def replay(self, name: str, trace: str | os.PathLike[str] | Trace | None, *, start_s: float = 0) -> None:
+        """Have the link follow a recorded CSV trace from `start_s` into it, round and round. None ends that."""
+        self._device(name)
+        recorded = trace if trace is None or isinstance(trace, Trace) else read_trace(Path(trace))
+        self._broker.replay(name, recorded, check_seconds("start_s", start_s))
+
+    def stop_broker(self) -> None:
+        self.faults["broker stopped"] += self._broker.running
+        self._broker.stop()
+        for host in self._hosts.values():
+            host.note_state()
+
+    def start_broker(self) -> None:
+        if not self._broker.running:
+            self._broker.start()
+            self._cloud.note_state()
+            self._scheduler.after(1, self._cloud.announce)
+
+    # Faults of machines. Each takes a device's name or "cloud".
+
+    def crash(self, name: str, *, down_s: float = 5, boundary: int | None = None) -> None:
+        """Cut the power, now or at a commit: boundary 0 is just before the next, 1 just after it, and so on.
+
+        A call that the crash interrupts raises Crashed.
+        """
+        host = self._host(name)
+        if boundary is not None and (type(boundary) is not int or boundary < 0):
+            raise UsageError(f"boundary must be a whole number, 0 or more, not {boundary!r}")
+        host.down_s = check_seconds("down_s", down_s, endless=True)
+        if boundary is not None:
+            host.disk.boundaries_left = boundary
+        elif host.up:
+            host.note("crash between commits")
+            host.crash()
+
+    def fill_disk(self, name: str) -> None:
+        self._host(name).disk.full = True
+        self._host(name).note_state()
+
+    def free_disk(self, name: str) -> None:
+        self._host(name).disk.full = False
+        self._host(name).note_state()
+
+    def set_clock(self, name: str, *, offset_s: float = 0, rate: float = 1) -> None:
+        """Jump the wall clock to the true time plus `offset_s`, and let it run at `rate`: 0 freezes it."""
+        if not abs(offset_s) <= MAX_CLOCK_OFFSET_S or not 0 <= rate <= 100:
+            raise UsageError("a clock's offset must be within 1,000 years, and its rate from 0 to 100")
+        self._host(name).set_clock(offset_s, rate)
+        if offset_s or rate != 1:
+            self._host(name).note("clock upset", f"by {offset_s:+,.0f} s, at rate {rate:g}")
+
+    def backup(self, name: str) -> Backup:
+        return self._host(name).backup()
+
+    def restore(self, name: str, backup: Backup) -> None:
+        """Replace the machine's folder with its backup, and reboot it."""
+        host = self._host(name)
+        if backup.of != name:
+            raise UsageError(f"that is a backup of {backup.of}, not of {name}; `clone` copies a device")
+        host.note("restored from a backup")
+        self._reinstall(host, backup)
+
+    def empty_aggregator(self) -> None:
+        """Delete the aggregator's database, keep its key, and reboot it."""
+        files = {name: file for name, file in self.backup(CLOUD).files.items() if not name.startswith(DATABASE)}
+        self._cloud.note("database emptied")
+        self._reinstall(self._cloud, Backup(CLOUD, files))
+
+    def clone(self, name: str, new_name: str) -> None:
+        """Boot another machine from a copy of the device's folder. To the fleet both are the same device."""
+        original = self._device(name)
+        host = self._new_device(new_name)
+        host.live = original.live
+        host.note("cloned", f"from {name}")
+        self._reinstall(host, original.backup())
+
+    def go_rogue(self, name: str, rogue: bool = True) -> None:
+        """Have a member abuse its key: it signs nonsense, forges others' nodes and tells conflicting stories."""
+        host = self._device(name)
+        if rogue:
+            host.events.append((self.now, "went rogue"))
+        host.set_rogue(rogue)
+
+    # The verdict
+
+    def check(self) -> None:
+        """End all agents, plans and faults, let the fleet settle, and raise BrokenInvariant unless all is well."""
+        if self._scheduler.task is not None:
+            raise UsageError("check ends every agent, so an agent cannot call it")
+        self._mend()
+        invariants.check(self)
+        if self._ledger.violations:
+            raise BrokenInvariant(self.seed, self._ledger.violations)
+
+    def report(self, name: str = "simulation", story: str = "") -> Report:
+        """What has happened so far. Call `check` first for a verdict on every invariant."""
+        return build_report(self, name, story)
+
+    def _mend(self) -> None:
+        self._mended_s = self.now
+        while self._planned:
+            self._planned.pop().cancel()
+        self.heal()
+        self.shape(loss=0, duplication=0, reordering=0, corruption=0)
+        self.start_broker()
+        for name, host in self._hosts.items():
+            host.disk.boundaries_left = None
+            self.free_disk(name)
+            if isinstance(host, DeviceHost):
+                host.end_agents()
+                host.set_rogue(False)
+                self.replay(name, None)
+            if not host.up:
+                host.boot()
+            if isinstance(host, DeviceHost) and self[name].name is not None:
+                self.set_live(name, True)
+
+    def _reinstall(self, host: Host, backup: Backup) -> None:
+        if self._scheduler.task is not None:
+            raise UsageError("an agent cannot replace a machine's folder; schedule that with `at`")
+        host.install(backup)
+        host.boot()
+
+    def _stop_flapping(self, name: str) -> None:
+        if self._device(name).name in self._flapping:
+            self._flapping.pop(name).cancel()
