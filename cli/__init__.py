@@ -27,6 +27,7 @@ _GROUPS: tuple[str, ...] = (
     "reading",
     "writing",
     "importing",
+    "simulate",
     "mcp",
 )
 

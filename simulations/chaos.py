@@ -128,13 +128,13 @@ class _Storm:
 
     def resolve(self, flow: Flow) -> None:
         for path in list(flow.get().conflicts)[:1]:
-            flow.update({path: DELETE} if path[0] == "notes" else {path: 0})
+            flow.resolve(path, DELETE if path[0] == "notes" else 0)
 
     def branch(self, flow: Flow) -> None:
         if "plan" in flow.branches() and self.random.random() < 0.5:
             flow.merge("plan")
         else:
-            self.random.choice((self.assign, self.count))(flow.branch("plan"))
+            self.random.choice((self.assign, self.count, self.append, self.rewind))(flow.branch("plan"))
 
     # Faults
 

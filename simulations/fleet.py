@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import logging
 import math
 import os
 import shutil
@@ -68,6 +69,9 @@ class Fleet:
         self._closed = False
         self._broker.on_change = lambda name: self._hosts[name].note_state()
         self._broker.on_delivery = lambda name: invariants.check_acknowledgements(self._device(name), self._ledger)
+        # Faults cause warnings by the thousand. They still reach any handler that the user has set up.
+        self._muffler = logging.NullHandler()
+        logging.getLogger("flowstate").addHandler(self._muffler)
         self._root = Path(tempfile.mkdtemp(prefix="flowstate-simulation-", dir=_fast_folder()))
         try:
             self._cloud = self._hosts[CLOUD] = CloudHost(CLOUD, self._root / CLOUD, seed, self._broker, self._ledger)
@@ -90,6 +94,7 @@ class Fleet:
             for host in self._hosts.values():
                 host.stop()
         finally:
+            logging.getLogger("flowstate").removeHandler(self._muffler)
             shutil.rmtree(self._root, ignore_errors=True)
 
     # The fleet
