@@ -13,6 +13,8 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, Generic, Literal, ParamSpec, TypeVar
 
+from .checkpoints import DEFAULT_THRESHOLD
+from .features import Embedder
 from .flow import Delta, Flow
 from .replica import Replica
 from .watching import Change, Watch
@@ -114,8 +116,18 @@ class AsyncReplica(_Wrapper[Replica]):
         nats: str | None = None,
         durability: Literal["full", "normal"] = "full",
         create: bool = True,
+        checkpoint_threshold: float = DEFAULT_THRESHOLD,
+        checkpoint_embedder: Embedder | None = None,
     ) -> None:
-        self._open = functools.partial(Replica, path, nats=nats, durability=durability, create=create)
+        self._open = functools.partial(
+            Replica,
+            path,
+            nats=nats,
+            durability=durability,
+            create=create,
+            checkpoint_threshold=checkpoint_threshold,
+            checkpoint_embedder=checkpoint_embedder,
+        )
         self._replica: Replica | None = None
         self._opening = threading.Lock()
 
@@ -146,6 +158,7 @@ class AsyncReplica(_Wrapper[Replica]):
     stop_sync = _awaitable(Replica.stop_sync)
     status = _awaitable(Replica.status)
     verify = _awaitable(Replica.verify)
+    clear_indexes = _awaitable(Replica.clear_indexes)
 
     async def flow(self, name: str, *, create: bool = True) -> AsyncFlow:
         return AsyncFlow(await asyncio.to_thread(lambda: self._wrapped().flow(name, create=create)))

@@ -101,6 +101,7 @@ class Flow(FlowReader):
     ) -> str:
         """Write a delta on the base, or on a named state, and return the new state's id once it is on disk.
 
+        `checkpoint` overrides the automatic choice, which never falls on a `non_deterministic` update.
         `meta` is signed with the node but is no part of the state. Raises InvalidValue, UnknownState, NotAllowed or
         StorageError, and then has written nothing.
         """
@@ -110,12 +111,18 @@ class Flow(FlowReader):
         with self._lock:
             base = self._base if state_id is None else self._own_state(state_id)
             operations = self._plan(base, delta) + _meta(meta)
+            checkpoints = self._replica._checkpoints
+            given = False if checkpoint is None and non_deterministic else checkpoint
+            checkpoint = checkpoints.decide(self, self._flow, base, operations, given)
             flags = (Flag.CHECKPOINT if checkpoint else 0) + (Flag.NON_DETERMINISTIC if non_deterministic else 0)
-            return self._write(base, Draft(NodeKind.UPDATE, operations, flags, ORIGINS.index(origin)))
+            node = self._write(base, Draft(NodeKind.UPDATE, operations, flags, ORIGINS.index(origin)))
+            checkpoints.wrote(self, self._base, checkpoint)
+            return node
 
     def rewind(self, state_id: str, *, meta: dict[Any, Any] | None = None) -> str:
         """Write a node whose values are those of an earlier state. It undoes only what the base holds."""
         with self._lock:
+            self._replica._checkpoints.forget(self)
             return self._write(self._base, Draft(NodeKind.REWIND, _meta(meta)), self._own_state(state_id))
 
     def resolve(self, path: Any, choice: Callable[[list[Any]], Any] | Any) -> str:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import sqlite3
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -22,7 +24,10 @@ from ..sync.graph import size
 from ..sync.schema import DEVICE_SCHEMA
 from ..sync.store import Store
 from ..sync.verification import verify_flow, verify_store
+from .checkpoints import DEFAULT_THRESHOLD, Checkpoints, Policy
+from .features import Embedder
 from .flow import Flow
+from .indexes import Indexes
 from .syncing import Syncer, SyncReport
 from .watching import Watchers
 
@@ -53,6 +58,8 @@ class Replica:
     `nats` overrides the broker's address that came with the token. With `durability="normal"` an update that has
     returned still survives a crash of the process, but the newest ones may not survive a loss of power.
     With `create=False`, a folder that holds no replica is a UsageError. `environment` is for the simulator.
+    An update is a checkpoint when the variables' similarity to the last checkpoint falls below `checkpoint_threshold`.
+    `checkpoint_embedder`, from a list of texts to their vectors, then compares text in place of hashed words.
     """
 
     def __init__(
@@ -62,14 +69,18 @@ class Replica:
         nats: str | None = None,
         durability: Literal["full", "normal"] = "full",
         create: bool = True,
+        checkpoint_threshold: float = DEFAULT_THRESHOLD,
+        checkpoint_embedder: Embedder | None = None,
         environment: Environment | None = None,
     ) -> None:
+        self._checkpoints = Checkpoints(Policy(checkpoint_threshold, checkpoint_embedder))
         environment = environment or Environment()
         if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
             raise UsageError(f"a replica's path is a folder or ':memory:', not {path!r}")
         folder = None if os.fspath(path) == ":memory:" else Path(path).expanduser().absolute()
         signer = Signer(environment.random(32) if folder is None else _device_key(folder, create, environment))
         self._key = signer.key
+        self._indexes = Indexes(folder and folder / "indexes")
         self._store = Store(Database(folder, DEVICE_SCHEMA, durability, environment))
         self._author = Author(signer, environment)
         self._watchers = Watchers(self._store.database, environment)
@@ -156,10 +167,25 @@ class Replica:
         """Check all that is stored. Returns the number of nodes; raises Corrupted, naming the node."""
         return self._verify(None)
 
+    def index(self, name: str) -> AbstractContextManager[sqlite3.Connection]:
+        """A transaction on a local SQLite database, for what can be worked out again from the flows.
+
+        It is never synced, and the replica may empty it between any two transactions.
+        """
+        self._store.database.check_open()
+        return self._indexes.open(name)
+
+    def clear_indexes(self) -> None:
+        """Remove every local index, and the values cached for checkpoints."""
+        self._indexes.clear()  # outside the database's lock, which a user of an index takes second
+        with self._store.database.lock:
+            self._checkpoints.forget()
+
     def close(self) -> None:
         """Stop syncing and watching. It does not wait for the network: what is unsent stays for next time."""
         self._syncer.close()
         self._watchers.close()
+        self._indexes.close()
         self._store.database.close()
 
     def __enter__(self) -> Replica:

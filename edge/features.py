@@ -1,0 +1,181 @@
+"""Each variable as a unit vector, and the cosine between two values of it.
+
+A number is a direction that turns with its logarithm. Text is a bag of hashed words, in which identifiers weigh most. A
+log is the words of its newest items, so its length does not matter. Only a bounded sample of any value is looked at.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from decimal import Decimal
+from typing import Any
+from zlib import crc32
+
+from ..proto.errors import UsageError
+
+Embedder = Callable[[list[str]], Any]  # one vector for each text
+
+BUCKETS = 512
+TURN = 1.75  # radians for each factor of e, which makes a doubling just enough for a checkpoint at 0.85
+IDENTIFIER_WEIGHT = 4.0
+LOG_ITEMS = 3
+SAMPLE_CHARS = 400
+SAMPLE_ITEMS = 16
+SAMPLE_ELEMENTS = 256
+
+_WORD = re.compile(r"\w(?:[\w./@:-]*\w)?")
+_TIME = re.compile(r"\d\d:\d\d:\d\d")
+
+
+class Words:
+    """Its vector is made on first use, so a flow of numbers never loads numpy."""
+
+    __slots__ = ("_vector", "in_log", "text")
+
+    def __init__(self, text: str, in_log: bool = False) -> None:
+        half = SAMPLE_CHARS // 2
+        self.text = text if len(text) <= SAMPLE_CHARS else f"{text[:half]} {text[-half:]}"
+        self.in_log = in_log
+        self._vector: Any = None
+
+    def vector(self, embedder: Embedder | None) -> Any:
+        if self._vector is None:
+            vector = self._embedded(embedder) if embedder else self._hashed()
+            self._vector = vector / (math.sqrt(vector.dot(vector)) or 1.0)
+        return self._vector
+
+    def _hashed(self) -> Any:
+        import numpy as np
+
+        buckets, weights = [0], [1e-6]
+        for word in set(_WORD.findall(self.text)):
+            weight = 1.0
+            if not word.isalpha():
+                if (self.in_log and not word.strip("0123456789.:-e")) or (":" in word and _TIME.search(word)):
+                    word = "#"  # a log's readings and any clock differ every time, and that is no news
+                elif len(word) > 2:
+                    weight = IDENTIFIER_WEIGHT
+            code = crc32(word.encode("utf-8", "replace")) * 0x9E3779B97F4A7C15 >> 30  # CRCs of like words are alike
+            buckets += code % BUCKETS, (code >> 9) % BUCKETS, (code >> 18) % BUCKETS  # so one collision hides nothing
+            weights += (weight if code >> 27 & 1 else -weight,) * 3
+        return np.bincount(buckets, weights, BUCKETS)
+
+    def _embedded(self, embedder: Embedder) -> Any:
+        import numpy as np
+
+        vectors = np.asarray(embedder([self.text]), dtype=float)
+        if vectors.ndim != 2 or len(vectors) != 1 or not np.isfinite(vectors).all():
+            raise UsageError(f"an embedder must return one finite vector for each text, not shape {vectors.shape}")
+        return vectors[0]
+
+
+class Tensor:
+    __slots__ = ("sample", "size")
+
+    def __init__(self, array: Any) -> None:
+        import numpy as np
+
+        sample = array.flat[:: max(array.size // SAMPLE_ELEMENTS, 1) | 1].astype(float)
+        self.sample = np.clip(np.nan_to_num(sample), -1e100, 1e100)
+        self.size = math.sqrt(self.sample.dot(self.sample))
+
+
+# None is an absent value, a tuple of floats holds angles, a list is pooled, and True is a dict or a set.
+Feature = tuple[float, ...] | list[Words] | Tensor | bool | None
+
+
+def _angle(number: Any) -> float:
+    if type(number) is int and number.bit_length() > 1000:
+        return TURN * math.log(abs(number)) * (1 if number > 0 else -1)
+    angle = TURN * math.asinh(number)
+    return angle if math.isfinite(angle) else 1e9 if angle > 0 else -1e9 if angle < 0 else 2e9
+
+
+def _say(value: Any, out: list[str]) -> None:
+    kind = type(value)
+    if kind is str:
+        out.append(value if len(value) <= SAMPLE_CHARS else f"{value[:SAMPLE_CHARS]} {value[-SAMPLE_CHARS:]}")
+    elif kind is dict:
+        for key, item in value.items():
+            if len(out) >= 2 * SAMPLE_ITEMS:
+                break
+            if not is_bookkeeping(key):
+                _say(item, out)
+    elif kind is list or kind is tuple:
+        for item in value[:SAMPLE_ITEMS]:
+            if len(out) < 2 * SAMPLE_ITEMS:
+                _say(item, out)
+    elif kind is bytes:
+        out.append(f"bytes-{crc32(value)}")
+    elif kind is set:
+        out += sorted(map(str, value))[:SAMPLE_ITEMS]
+    elif getattr(value, "ndim", 0):
+        out.append("tensor")
+    else:
+        out.append(hex(value) if kind is int and value.bit_length() > 1000 else str(value))
+
+
+def is_bookkeeping(key: object) -> bool:
+    return type(key) is str and key.startswith("_")
+
+
+def words_of(value: Any, in_log: bool = False) -> Words:
+    out: list[str] = []
+    _say(value, out)
+    return Words(" ".join(out), in_log)
+
+
+def feature(value: Any, key: object) -> Feature:
+    kind = type(value)
+    if kind.__module__ == "numpy":
+        if value.size > SAMPLE_ITEMS and value.dtype.kind in "biuf":
+            return Tensor(value)
+        value = value.ravel()[:SAMPLE_ITEMS].tolist() if value.ndim else value.item()
+        kind = type(value)
+    if kind is float or (kind is int and not (type(key) is str and (key == "id" or key.endswith(("_id", "Id"))))):
+        return (_angle(value),)
+    if kind is Decimal and value.is_finite():
+        return (_angle(float(value)),)
+    if kind is datetime:
+        return (0.0,)
+    if kind is list or kind is tuple:
+        sample = value if len(value) <= SAMPLE_ITEMS else value[-SAMPLE_ITEMS:]
+        if value and all(type(item) in (int, float) for item in sample):
+            return tuple(map(_angle, sample))
+        if len(value) > SAMPLE_ITEMS or not value:
+            return [words_of(item, True) for item in value[-LOG_ITEMS:]]
+    return [words_of(value)]
+
+
+def _turned(angle: float) -> float:
+    return math.cos(angle) if -math.pi / 2 < angle < math.pi / 2 else 0.0
+
+
+def cosine(before: Feature, after: Feature, embedder: Embedder | None) -> float:
+    """From 0, for values with nothing in common, to 1."""
+    if isinstance(before, tuple) and isinstance(after, tuple):
+        if len(before) == 1 == len(after):
+            return _turned(before[0] - after[0])
+        pairs = zip(reversed(before), reversed(after), strict=False)
+        return min(_turned(one - other) for one, other in pairs)
+    if isinstance(before, list) and isinstance(after, list):
+        if not before or not after or [one.text for one in before] == [one.text for one in after]:
+            return float(bool(before) == bool(after))
+        one, other = (_pooled(side, embedder) for side in (before, after))
+        return max(float(one.dot(other)) / (math.sqrt(one.dot(one) * other.dot(other)) or 1.0), 0.0)
+    if isinstance(before, Tensor) and isinstance(after, Tensor):
+        alike = _turned(_angle(before.size) - _angle(after.size))
+        if len(before.sample) == len(after.sample) and before.size and after.size:
+            alike *= max(float(before.sample.dot(after.sample)) / (before.size * after.size), 0.0)
+        return alike
+    return float(before is after)
+
+
+def _pooled(items: Sequence[Words], embedder: Embedder | None) -> Any:
+    total = items[0].vector(embedder)
+    for item in items[1:]:
+        total = total + item.vector(embedder)
+    return total
