@@ -22,7 +22,9 @@ def register(commands: Commands) -> None:
     parser.add_folder()
     parser.add_flow()
     parser.add_argument("file", metavar="FILE", help="chat messages or an agent's trajectory, as JSON or JSON Lines")
-    parser.add_argument("--run", type=count, metavar="N", help="of a file with several runs, only the Nth")
+    parser.add_argument(
+        "--run", dest="number", type=count, metavar="N", help="of a file with several runs, only the Nth"
+    )
     parser.add_argument("--append", action="store_true", help="add to a flow that holds messages already")
 
 
@@ -30,10 +32,10 @@ def _import(args: Args) -> None:
     from ..memory import Memory, read_transcripts
 
     runs = read_transcripts(args.file)
-    if args.run is not None:
-        if not 1 <= args.run <= len(runs):
+    if args.number is not None:
+        if not 1 <= args.number <= len(runs):
             raise Mistake(f"{args.file} holds {plural(len(runs), 'run')}", f"give --run 1 to {len(runs)}")
-        runs = [runs[args.run - 1]]
+        runs = [runs[args.number - 1]]
     plan = {name: run for name, run in zip(_flow_names(args.flow, runs), runs, strict=True) if run.messages}
     _rehearse(args.file, plan)
     imported, done = [], 0

@@ -53,7 +53,7 @@ class Compressor:
 
     def tidy(self, draft: Draft) -> None:
         """Keeps the path short, however long the memory grows."""
-        while True:
+        while len(draft.path) > WINDOW_STEPS:
             loose = [turn for turn in pair(self._unpinned(draft.path)) if turn.step.kind != "summary"]
             if sum(len(turn.steps) for turn in loose) <= WINDOW_STEPS or len(loose) < 2:
                 break
@@ -66,7 +66,8 @@ class Compressor:
         self._merge(draft)
 
     def _merge(self, draft: Draft) -> None:
-        for group in self._groups(draft.path, [[step] for step in draft.path if step.kind == "summary"]):
+        summaries = [[step] for step in draft.path if step.kind == "summary"]
+        for group in self._groups(draft.path, summaries) if len(summaries) > MAX_SUMMARIES else ():
             if len(group) > MAX_SUMMARIES:
                 self._fold(draft, group[:-1])
 

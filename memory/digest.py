@@ -23,7 +23,7 @@ FADE_TURNS = 12  # after which a mention counts half
 LISTING_FACTS = 25
 MENTIONS = "Also mentioned: "
 MENTION_SHARE = 0.3  # of what the user's words leave
-MIN_MENTION_TOKENS = 100
+MIN_MENTION_TOKENS = 150
 USER_SHARE = 0.62  # of a digest, at most, before anything else is considered
 
 # What a piece is worth for being there at all, and for each identifier that it is first to show.
@@ -254,6 +254,7 @@ class Digest:
             _, order, urgency, said, pick = heapq.heappop(heap)
             _, part, index = pick
             gain = urgency * (0.5 + len(said - known) + 3 * len(part.facts[index] - known)) / part.costs[index]
+            gain *= 4 if index == 0 and len(part.costs) > 8 else 1  # a long message opens with what it is for
             if heap and gain < -heap[0][0]:
                 heapq.heappush(heap, (-gain, order, urgency, said, pick))
             else:
@@ -265,7 +266,8 @@ class Digest:
         """At most `budget` tokens. The reader has `shown` already, and is working on what was last `asked`."""
         share = int(budget * USER_SHARE) if request_budget is None else request_budget
         known, topics = identifiers(shown), _stems(asked[:1000])
-        room = int((budget - min(share, self.request_tokens)) * MENTION_SHARE) if self._loose else 0
+        room = int((budget - min(share, self.request_tokens)) * MENTION_SHARE)
+        room = min(room, sum(len(fact) // 3 for fact in self._loose - known))
         room = room if room >= MIN_MENTION_TOKENS and self.tokens > budget else 0
         text = self._excerpts(budget - room, share, set(known), topics)
         if room and (mentions := self._mentions(budget - self._count(text) - 2, known | identifiers(text))):
@@ -302,6 +304,22 @@ class Digest:
                 spare, guess = (min(spare + cost, 0), at) if spare < 0 else (max(spare - cost, 0), at + 1)
             middle = min(max(guess, low + 1), high)
         return best
+
+    def _candidates(self) -> list[Pick]:
+        requests, said, candidates = set(self._first), set(), []
+        for line in reversed(self._ages):
+            for part in line.parts:
+                for index, piece in enumerate(part.excerpt.pieces):
+                    if part.kind == "said" or (part.kind == "summary" and part.before.startswith("assistant")):
+                        wanted = piece not in said
+                        said.add(piece)
+                    elif part.kind == "user":
+                        wanted = (line, part, index) in requests
+                    else:
+                        wanted = part.kind != "names" and not _is_echo(line, part, index)
+                    if wanted:
+                        candidates.append((line, part, index))
+        return candidates
 
     def _choose(self, budget: int, request_budget: int, known: set[str], topics: frozenset[str]) -> list[Pick]:
         picks: dict[Pick, None] = {}
@@ -353,16 +371,7 @@ class Digest:
             wanted, cost = price(pick)
             if spent + cost <= request_budget * 1.1:
                 take(wanted, cost)
-        requests = set(self._first)
-        candidates = [
-            (line, part, index)
-            for line in self._ages
-            for part in line.parts
-            for index in range(len(part.costs))
-            if part.kind != "names"
-            and (part.kind != "user" or (line, part, index) in requests)
-            and not _is_echo(line, part, index)
-        ]
+        candidates = self._candidates()
         heap = [(-gain(pick) / pick[1].costs[pick[2]], order) for order, pick in enumerate(candidates)]
         heapq.heapify(heap)
         deferred = defaultdict[Line, list[int]](list)  # pieces that were ranked down for their line's label

@@ -143,7 +143,7 @@ class Log:
 
     def path_ids(self) -> list[str]:
         ids = self.view("_path")
-        return list(ids) if isinstance(ids, Mapping) else []
+        return [key for key in ids if isinstance(key, str)] if isinstance(ids, Mapping) else []
 
     def path(self) -> list[Step]:
         return self.ordered(filter(None, map(self.get, self.path_ids())))

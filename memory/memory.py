@@ -87,8 +87,10 @@ class Memory:
         if not checked:
             return []
         with self._edit() as draft:
-            steps = [draft.step("message", given or ROLE_ORIGINS[message["role"]], message) for message in checked]
-            self._compressor.tidy(draft)
+            steps = []
+            for message in checked:
+                steps.append(draft.step("message", given or ROLE_ORIGINS[message["role"]], message))
+                self._compressor.tidy(draft)
             draft.commit()
             return steps
 

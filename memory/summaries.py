@@ -61,7 +61,7 @@ def validate(summary: str, steps: Sequence[Step]) -> list[str]:
             return True
         return not re.search(r"\d", name) and all(part in known_names for part in name.split("."))  # a nested key
 
-    codes = {name for name in identifiers(stated) if not re.fullmatch(r"[\d.]+|[a-z]+/[a-z]+|[A-Z]+", name)}
+    codes = {name for name in identifiers(stated) if not re.fullmatch(r"[\d.]+|[A-Za-z]+/[a-z]+|[A-Z]+", name)}
     codes |= {name for name in identifiers(stated) if name.isalpha() and name.isupper()}
     invented = sorted(name for name in codes if not is_known(name.lower()) and not _is_key_path(name, source))
     for name in invented:

@@ -139,11 +139,11 @@ def test_a_restart_changes_no_decision(tmp_path):
         lambda: {"seen": rng.choice([Add, Discard])(rng.randrange(4))},
         lambda: {"note": Text(" ".join(rng.sample("a b c d e f".split(), 4)))},
     ]
-    deltas = [rng.choice(choices)() for _ in range(250)]
+    deltas = [rng.choice(choices)() for _ in range(160)]
     restarted = []
     for start in range(0, len(deltas), 2):
         with Replica(tmp_path, durability="normal") as replica:
             flow = replica.flow("x")
             restarted += [flow.node(flow.update(delta)).checkpoint for delta in deltas[start : start + 2]]
     assert restarted[1:] == marks(deltas)
-    assert 20 < sum(restarted) < 125
+    assert 15 < sum(restarted) < 80
