@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -16,10 +17,16 @@ Run = Callable[[Args], int | None]
 """A command. It returns its exit status (None is 0), and raises a FlowStateError for a mistake."""
 
 
+class _Formatter(argparse.RawDescriptionHelpFormatter):
+    def __init__(self, prog: str) -> None:
+        super().__init__(prog)
+        self._action_max_length = 16  # argparse measures commands without their indent, and wraps the longest
+
+
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         # With abbreviations, every new flag would break somebody's script.
-        super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **options)
+        super().__init__(allow_abbrev=False, formatter_class=_Formatter, **options)
         self.subcommands: dict[str, Parser] = {}
         self._single_pass = False
 
@@ -137,7 +144,7 @@ def folder_name(text: str) -> str:
     # An unset shell variable must not mean the current folder.
     if not text or text == ":memory:" or "\0" in text:
         raise argparse.ArgumentTypeError(f"{text!r} is not the name of a folder")
-    return text
+    return os.path.expanduser(text)
 
 
 def _url(text: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from pathlib import Path
 
 from .arguments import Args, Commands, count, duration
 from .folders import is_device, open_aggregator
@@ -67,6 +68,10 @@ def _init(args: Args) -> None:
 
     if is_device(args.folder):
         raise Mistake(f"{args.folder} is a device's folder", "give the aggregator a folder of its own")
+    if Path(args.folder, "fleet.key").exists():
+        raise Mistake(
+            f"{args.folder} holds a fleet already", "run it with `flowstate cloud serve`, or name a new folder"
+        )
     managed = args.nats is None
     nats = f"nats://127.0.0.1:{free_port()}" if managed else args.nats
     with Aggregator.create(args.folder, nats=nats, managed=managed) as aggregator:

@@ -85,9 +85,11 @@ def _play(stage: Stage, tell: Callable[..., None]) -> None:
 
     tell("Two agents plan one trip, on a laptop and a phone.")
     if stage.broker:
-        tell(f"Running for real: nats-server at {stage.broker}, an aggregator, and a process for each device.")
+        tell("Each is a process with its own folder. They sync with an aggregator")
+        tell(f"through a real nats-server at {stage.broker}.")
     else:
-        tell("There is no nats-server on PATH, so this runs on the in-process network, with the same sync code.")
+        tell("There is no nats-server on PATH, so this runs on the in-process network,")
+        tell("with the same storage and sync code.")
 
     scene("1. Online")
     act(_LAPTOP, "books the flight for 420", "book", "flight", 420)
@@ -120,7 +122,7 @@ def _play(stage: Stage, tell: Callable[..., None]) -> None:
     verified = {stage.ask(device, "verify") for device in _DEVICES} | {stage.aggregator.verify()}
     if len(states) != 1 or len(verified) != 1:
         raise FlowStateError(f"the demo's replicas disagree: they hold {', '.join(map(short, sorted(states)))}")
-    tell(_INDENT, f"Both devices and the aggregator hold the same state, and verify its {verified.pop()} signed steps.")
+    tell(_INDENT, f"Devices and aggregator now agree, and each verifies all {verified.pop()} signed steps.")
 
 
 def _say_outcome(stage: Stage) -> None:
@@ -133,7 +135,7 @@ def _say_outcome(stage: Stage) -> None:
     flow = stage.aggregator.flow("trip")
     state, lost = flow.get(), lost_to_last_write_wins(flow)
     heading("The graph, newest first")
-    say_history(flow.history(), lanes=True, time=False, indent=_INDENT)
+    say_history(flow.history(), lanes=True, brief=True, indent=_INDENT)
     heading("The merged state")
     say_values(state.to_dict(), state.conflicts, indent=_INDENT)
     heading(f"{plural(len(state.conflicts), 'true conflict')}, with both sides kept until someone decides")

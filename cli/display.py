@@ -12,7 +12,7 @@ from uuid import UUID
 
 from . import graph
 from .output import Piece, Styled, say, say_table
-from .values import Path, format_path, is_absent, is_bare, path_to_json, to_json
+from .values import Path, format_path, is_absent, is_bare, is_unreadable, path_to_json, to_json
 
 if TYPE_CHECKING:
     from ..edge import Candidate, Node, State
@@ -52,6 +52,8 @@ def format_value(value: Any) -> str:
         return str(value)
     if is_absent(value):
         return "(absent)"
+    if is_unreadable(value):
+        return "(unreadable)"
     numbers = ", ".join(map(str, value.flat[:_SHOWN_NUMBERS])) + (", ..." if value.size > _SHOWN_NUMBERS else "")
     return f"{value.dtype}{list(value.shape) if value.shape else ''}({numbers})"
 
@@ -86,7 +88,7 @@ def say_conflict(title: str, candidates: Sequence[Candidate], indent: str = "") 
     say(indent, Styled(title, "red"))
     say_table(
         (
-            [Styled(short(each.node), "yellow"), Styled(_author(each.author), "cyan"), format_value(each.value)]
+            [Styled(short(each.node), "yellow"), Styled(each.author, "cyan"), format_value(each.value)]
             for each in candidates
         ),
         indent=f"{indent}  ",
@@ -118,10 +120,10 @@ def node_to_json(node: Node) -> dict[str, Any]:
         "non_deterministic": node.non_deterministic,
         "origin": node.origin,
         "undone": node.undone,
-        "meta": to_json(node.meta or {}),
+        "skipped": list(node.skipped),
+        "meta": to_json(node.meta),
         "operations": [
-            {"kind": kind, "path": path_to_json(path), "value": None if kind in ("delete", "dict") else to_json(value)}
-            for kind, path, value in node.operations
+            {"kind": kind, "path": path_to_json(path), "value": to_json(value)} for kind, path, value in node.operations
         ],
     }
 
@@ -134,8 +136,10 @@ def format_operation(kind: str, path: Path, value: Any) -> str:
         return f"{place} += {_preview(value)}"
     if kind == "dict":
         return f"{place} = {{}}"
-    if kind in ("append", "add", "discard"):
-        return f"{place} {kind} {_preview(value)}"
+    if kind == "append":
+        return f"{place} += [{_preview(value)}]"
+    if kind in ("add", "discard"):
+        return f"{place} {'+' if kind == 'add' else '-'}= set({_preview(value)})"
     return f"{kind} {place}"
 
 
@@ -154,42 +158,39 @@ def summarise(node: Node) -> str:
     return ", ".join(parts) or "no change"
 
 
-def _author(name: str | None) -> str:
-    return name or "(not joined)"
-
-
-def node_line(node: Node, *, author_width: int = 0, time: bool = True) -> list[Piece]:
+def node_line(node: Node, *, author_width: int = 0, brief: bool = False) -> list[Piece]:
     marks = [
         *(["undone"] if node.undone else []),
-        *(["checkpoint"] if node.checkpoint else []),
+        *(["checkpoint"] if node.checkpoint and not brief else []),
+        *([f"{len(node.skipped)} skipped"] if node.skipped else []),
         *([f"on {node.branch}"] if node.branch != "main" else []),
     ]
     summary = summarise(node)
     return [
         Styled(short(node.id), "dim" if node.undone else "yellow"),
-        Styled(f"  {node.time:%Y-%m-%dT%H:%M:%SZ}" if time else "", "dim"),
-        Styled(f"  {_author(node.author):<{author_width}}  ", "dim" if node.undone else "cyan"),
+        Styled("" if brief else f"  {node.time:%Y-%m-%dT%H:%M:%SZ}", "dim"),
+        Styled(f"  {node.author:<{author_width}}  ", "dim" if node.undone else "cyan"),
         Styled(f"({', '.join(marks)}) " if marks else "", "bold"),
         Styled(summary, "dim") if node.undone else summary,
     ]
 
 
-def say_history(nodes: Sequence[Node], *, lanes: bool, time: bool = True, indent: str = "") -> None:
+def say_history(nodes: Sequence[Node], *, lanes: bool, brief: bool = False, indent: str = "") -> None:
     """Print nodes, which come oldest first, newest first."""
-    author_width = max((len(_author(node.author)) for node in nodes), default=0)
+    author_width = max((len(node.author) for node in nodes), default=0)
     if not lanes:
         for node in reversed(nodes):
-            say(indent, *node_line(node, author_width=author_width, time=time))
+            say(indent, *node_line(node, author_width=author_width, brief=brief))
         return
     by_id = {node.id: node for node in nodes}
     rows = list(graph.draw({node.id: _target_first(node) for node in nodes}))
     width = max((len(drawing) for drawing, _ in rows), default=0)
     for drawing, node_id in rows:
-        drawing = graph.for_encoding(drawing, sys.stdout.encoding or "ascii")
+        drawing = graph.for_encoding(drawing, sys.stdout.encoding or "utf-8")
         if node_id is None:
             say(indent, drawing)
         else:
-            say(indent, f"{drawing:<{width}}  ", *node_line(by_id[node_id], author_width=author_width, time=time))
+            say(indent, f"{drawing:<{width}}  ", *node_line(by_id[node_id], author_width=author_width, brief=brief))
 
 
 def _target_first(node: Node) -> list[str]:

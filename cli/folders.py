@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..proto.errors import UnknownFlow
+from ..proto.errors import StorageError, UnknownFlow
 from .mistakes import Mistake
 
 if TYPE_CHECKING:
@@ -44,27 +44,25 @@ def open_aggregator(folder: str) -> Aggregator:
 
 def open_either(folder: str) -> Replica | Aggregator:
     """For reading."""
-    if is_device(folder):
-        return open_device(folder)
-    if not is_aggregator(folder):
+    if not is_device(folder) and not is_aggregator(folder):
         raise Mistake(_why_not(folder, "a device's or an aggregator's"), "check the path")
     # Opening would make an empty database, and `verify` would then pass.
     if not Path(folder, "flowstate.db").exists():
-        raise Mistake(
-            f"{folder} has lost its database",
-            "restore a backup, or run `flowstate cloud serve` and let the devices refill it",
-        )
-    return open_aggregator(folder)
+        cure = "join again" if is_device(folder) else "run `flowstate cloud serve` and let the devices refill it"
+        raise StorageError(f"{folder} has lost its database, flowstate.db; restore a backup, or {cure}")
+    return open_device(folder) if is_device(folder) else open_aggregator(folder)
 
 
 def read_flow(holder: Replica | Aggregator, name: str, branch: str = "main") -> FlowReader:
     from ..edge import Replica
 
-    flow = holder.flow(name, create=False) if isinstance(holder, Replica) else holder.flow(name)
+    if not isinstance(holder, Replica):
+        return holder.flow(name, branch)
+    flow = holder.flow(name, create=False)
     if branch == flow.branch_name:
         return flow
     if branch not in flow.branches():
-        raise UnknownFlow(f"the flow {name!r} has no branch {branch!r}")
+        raise UnknownFlow(f"{name!r} has no branch {branch!r}")
     return flow.branch(branch)
 
 

@@ -18,9 +18,12 @@ def draw(parents: Mapping[str, Sequence[str]]) -> Iterator[tuple[str, str | None
     An edge to a node that is not given is left out.
     """
     lanes: list[str | None] = []
+    ended = None  # the lane whose line stopped in the row above
     for node in _newest_first(parents):
         waiting = [n for n, awaited in enumerate(lanes) if awaited == node] or [_free_lane(lanes)]
         here, *others = waiting
+        if here == ended:  # without a gap, the two nodes would look like child and parent
+            yield _connect(lanes, lanes, [here]), None
         if others:
             above = list(lanes)
             lanes = [None if n in others else awaited for n, awaited in enumerate(lanes)]
@@ -30,15 +33,13 @@ def draw(parents: Mapping[str, Sequence[str]]) -> Iterator[tuple[str, str | None
         yield " ".join(_MARK if n == here else "│" if awaited else " " for n, awaited in enumerate(lanes)), node
 
         first, *rest = [parent for parent in parents[node] if parent in parents] or [""]
-        lanes[here] = first or None
+        lanes[here], ended = (first, None) if first else (None, here)
         if rest:
             above, forks = list(lanes), [here]
             for parent in rest:
                 forks.append(_free_lane(lanes))
                 lanes[forks[-1]] = parent
             yield _connect(above + [None] * (len(lanes) - len(above)), lanes, forks), None
-        elif not first and not any(lanes[here:]):
-            del lanes[here:]
 
 
 def for_encoding(drawing: str, encoding: str) -> str:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from ..proto.errors import UnknownFlow
 from .arguments import Args, Commands, count
 from .display import (
     conflicts_to_json,
@@ -168,8 +169,7 @@ def _log(args: Args) -> None:
 
 def _diff(args: Args) -> None:
     with open_either(args.folder) as holder:
-        flow = read_flow(holder, args.flow, args.branch)
-        differences = flow.diff(args.before, flow.get().id if args.after is None else args.after)
+        differences = read_flow(holder, args.flow, args.branch).diff(args.before, args.after)
     if args.json:
         say_json(
             [
@@ -180,7 +180,7 @@ def _diff(args: Args) -> None:
         return
     for path, (before, after) in differences.items():
         place = format_path(path)
-        if type(before) is list and type(after) is list and to_json(after[: len(before)]) == to_json(before):
+        if type(before) is list and type(after) is list and _starts_with(after, before):
             for index in range(len(before), len(after)):
                 say(Styled(f"+ {place}[{index}]: {format_value(after[index])}", "green"))
             continue
@@ -188,6 +188,12 @@ def _diff(args: Args) -> None:
             say(Styled(f"- {place}: {format_value(before)}", "red"))
         if not is_absent(after):
             say(Styled(f"+ {place}: {format_value(after)}", "green"))
+
+
+def _starts_with(items: list[Any], start: list[Any]) -> bool:
+    from ..proto.values import encode
+
+    return encode(items[: len(start)]) == encode(start)  # == would take 1 for True
 
 
 def _conflicts(args: Args) -> None:
@@ -200,6 +206,8 @@ def _conflicts(args: Args) -> None:
                 for name in holder.flows()
                 if args.branch == "main" or args.branch in read_flow(holder, name).branches()
             ]
+            if not names and args.branch != "main":
+                raise UnknownFlow(f"no flow has a branch {args.branch!r}")
         else:
             names = [args.flow]
         for name in names:

@@ -29,6 +29,12 @@ def is_absent(value: Any) -> bool:
     return value is DELETE
 
 
+def is_unreadable(value: Any) -> bool:
+    from ..edge import UNREADABLE
+
+    return value is UNREADABLE
+
+
 def to_json(value: Any) -> Any:
     kind = type(value)
     if value is None or kind in (bool, str):
@@ -54,6 +60,8 @@ def to_json(value: Any) -> Any:
         return {f"${kind.__name__}": value.isoformat()}
     if kind in (Decimal, UUID):
         return {f"${kind.__name__.lower()}": str(value)}
+    if is_unreadable(value):
+        return {"$unreadable": True}
     return {"$absent": True} if is_absent(value) else _numpy_to_json(value)
 
 
