@@ -14,13 +14,13 @@ from random import Random
 from typing import Any
 
 from ..edge import DELETE, Add, Append, Atomic, Discard, Flow, Increment, Replica, Text
-from ..proto.errors import DiskFull, NetworkError, PeerError
+from ..proto.errors import DiskFull, InvalidValue, NetworkError, PeerError
 from .ledger import CLOUD
 from .scenario import Scenario
 from .simulation import Simulation
 from .traces import Sample, Trace
 
-DURATION_S = 60.0
+DURATION_S = 30.0
 FLOWS = ("shared", "other")
 YEAR_S = 365 * 86400.0
 
@@ -35,6 +35,8 @@ class _Storm:
     def __init__(self, sim: Simulation) -> None:
         self.sim, self.random = sim, sim.random
         self._serial = 0
+        self._retyped = False
+        """A number may now stand where a dict, list or text was, so that some writes are rightly refused."""
         self._handles: dict[tuple[str, str], Flow] = {}
         self._flows = FLOWS[: self.random.choice((1, 2))]
         self._operations = [self.assign, self.count, *self._some(_OPERATIONS, 0.6)]
@@ -47,7 +49,7 @@ class _Storm:
         for name in sim.devices:
             if random.random() < 0.5:
                 sim[name].follow("*")
-        for _ in range(random.randint(8, 16)):
+        for _ in range(random.randint(7, 12)):
             name, time_s = random.choice(sim.devices), random.uniform(0, DURATION_S)
             for _ in range(random.choice((1, 1, 2, 5))):
                 time_s = min(time_s + random.choice((0, 0.005, 0.3)), DURATION_S)
@@ -62,7 +64,7 @@ class _Storm:
 
     def sync_now_and_then(self, replica: Replica) -> Iterator[float]:
         while True:
-            yield self.random.uniform(2, 20)
+            yield self.random.uniform(1, 12)
             with suppress(NetworkError, DiskFull, PeerError):
                 replica.sync(timeout=self.random.choice((0.05, 3, 15)))
 
@@ -75,7 +77,7 @@ class _Storm:
             return
         key = name, random.choice(self._flows)
         self._serial += 1
-        with suppress(DiskFull):
+        with suppress(DiskFull, *[InvalidValue] * self._retyped):
             flow = self._handles.get(key)
             if flow is None or flow.replica is not sim[name]:
                 flow = self._handles[key] = sim[name].flow(key[1])
@@ -102,7 +104,7 @@ class _Storm:
         flow.update({"tags": self.random.choice((Add, Add, Discard))(self.random.randrange(3))})
 
     def edit(self, flow: Flow) -> None:
-        text = flow.get(flow.base).get("notes", "")
+        text = flow.get(flow.base).get("notes") or ""
         at = self.random.randint(0, len(text))
         flow.update({"notes": Text(f"{text[:at]}é{self._serial}{text[at + self.random.randrange(3) :]}")})
 
@@ -128,7 +130,8 @@ class _Storm:
 
     def resolve(self, flow: Flow) -> None:
         for path in list(flow.get().conflicts)[:1]:
-            flow.resolve(path, DELETE if path[0] == "notes" else 0)
+            self._retyped = self._retyped or self.random.random() < 0.3
+            flow.resolve(path, 0 if self._retyped else self.random.choice)
 
     def branch(self, flow: Flow) -> None:
         if "plan" in flow.branches() and self.random.random() < 0.5:
@@ -145,7 +148,7 @@ class _Storm:
         return CLOUD if self.random.random() < 0.4 else self._device()
 
     def _later(self, action: Callable[[], object]) -> None:
-        self.sim.at(self.sim.now + self.random.uniform(0.5, 30), action)
+        self.sim.at(self.sim.now + self.random.uniform(0.5, DURATION_S / 2), action)
 
     def weather(self) -> None:
         random = self.random

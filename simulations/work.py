@@ -50,7 +50,7 @@ def read_work(table: Table, names: list[str], duration_s: float) -> Callable[[Si
     _rehearse(table, flow, names[0], writes)
 
     def write(sim: Simulation, name: str, steps: list[int]) -> None:
-        if not sim.is_up(name):
+        if name not in sim.devices or not sim.is_up(name):  # a clone may not exist yet
             return
         steps[0] += 1
         words = {"device": name, "step": steps[0], "time": round(sim.now, 3)}

@@ -1,0 +1,55 @@
+import os
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+from flowstate.simulations import simulate
+from flowstate.simulations.runner import run_seeds
+
+OF_MACHINES = [
+    "clock upset",
+    "crash after a commit",
+    "crash before a commit",
+    "crash between commits",
+    "restored from a backup",
+    "write refused by a full disk",
+]
+FAULTS = {
+    *(f"{fault}, {role}" for fault in OF_MACHINES for role in ("device", "aggregator")),
+    *(f"link {fault}" for fault in ("cut", "cut one way", "flapped")),
+    *(f"message {fault}" for fault in ("lost", "duplicated", "held back", "corrupted", "slowed by bandwidth")),
+    "message cut off",
+    "message cut off one way",
+    "broker stopped",
+    "cascade of cuts",
+    "cloned, device",
+    "database emptied, aggregator",
+    "outage in a trace",
+    "rogue: forged another's node",
+    "rogue: signed a garbled message",
+    "rogue: signed a node of nonsense",
+    "rogue: signed an impossible node",
+    "rogue: told two different stories",
+}
+
+
+def test_three_dozen_seeds_pass_and_really_cause_every_fault():
+    outcomes = list(run_seeds("chaos", range(1, 37), jobs=1))
+    assert [(outcome.seed, outcome.violations) for outcome in outcomes if outcome.violations] == []
+    assert set(sum((Counter(outcome.faults) for outcome in outcomes), Counter())) == FAULTS
+
+
+@pytest.mark.parametrize("hash_seed", ["1", "2"])
+def test_a_seed_gives_the_same_bytes_in_any_process(hash_seed, tmp_path):
+    program = (
+        "import sys; from flowstate.simulations import simulate\n"
+        "for report in (simulate('chaos', seed) for seed in (5, 6)):\n"
+        "    sys.stdout.buffer.write((report.to_json() + report.to_html()).encode())"
+    )
+    environment = {**os.environ, "PYTHONHASHSEED": hash_seed, "TZ": f"UTC+{hash_seed}", "TMPDIR": str(tmp_path)}
+    there = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, check=True).stdout
+    one, other = (simulate("chaos", seed) for seed in (5, 6))
+    assert one.faults != other.faults
+    assert there.decode() == one.to_json() + one.to_html() + other.to_json() + other.to_html()

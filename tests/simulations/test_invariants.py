@@ -1,0 +1,110 @@
+"""Each invariant can fail: a bug is planted in the production code, and the simulator must catch it."""
+
+import pytest
+
+from flowstate.cloud import aggregator
+from flowstate.edge import Flow
+from flowstate.simulations import BrokenInvariant, Simulation, violations
+from flowstate.simulations.runner import run_seeds
+from flowstate.sync import link, transfer
+from flowstate.sync.database import Database
+from flowstate.sync.document import cells
+from flowstate.sync.flow_store import FlowStore
+
+
+def acknowledge_before_commit(patch):
+    """The aggregator leaves each transaction open, and commits it when the next request comes."""
+    run, handle = Database.run, aggregator.Aggregator.handle
+
+    def lazy_run(self, sql, *parameters):
+        postponed = sql in ("BEGIN IMMEDIATE", "COMMIT") and self._connection.in_transaction
+        return 0 if postponed and hasattr(self, "lazy") else run(self, sql, *parameters)
+
+    def lazy_handle(self, data):
+        database = self._store.database
+        database.lazy = True
+        if database._connection.in_transaction and not database._connection.disk.full:
+            run(database, "COMMIT")
+        return handle(self, data)
+
+    patch.setattr(Database, "run", lazy_run)
+    patch.setattr(aggregator.Aggregator, "handle", lazy_handle)
+
+
+def last_write_wins(patch):
+    options = cells.Cell.options
+    patch.setattr(cells.Cell, "options", lambda self: options(self)[:1])
+
+
+def skip_the_signature_check(patch):
+    patch.setattr(transfer, "check_signature", lambda *arguments: None)
+
+
+def trust_the_cursor(patch):
+    """Devices push what they have not sent and pull what they are told of, and heads are never compared."""
+    patch.setattr(aggregator, "answer_compare", lambda inventory, room_bytes, ranges: [None] * len(ranges))
+
+
+def round_every_sum(patch):
+    on = cells.Total.on
+    patch.setattr(cells.Total, "on", lambda self, base: round(on(self, base), 6))
+
+
+def never_rest(patch):
+    patch.setattr(link, "MAX_HEARTBEAT_S", 2.0)
+
+
+@pytest.mark.parametrize(
+    ("plant", "invariant"),
+    [
+        (acknowledge_before_commit, violations.ACKNOWLEDGEMENT),
+        (last_write_wins, violations.NO_SILENT_LOSS),
+        (skip_the_signature_check, violations.AUTHENTICITY),
+        (trust_the_cursor, violations.CONVERGENCE),
+        (round_every_sum, violations.COUNTERS),
+        (never_rest, violations.SILENCE),
+    ],
+)
+def test_chaos_catches_a_planted_bug(monkeypatch, plant, invariant):
+    plant(monkeypatch)
+    outcomes = run_seeds("chaos", range(1, 25), jobs=1)
+    assert any(violation.invariant == invariant for outcome in outcomes for violation in outcome.violations)
+
+
+def broken(sim):
+    with pytest.raises(BrokenInvariant, match="with seed 1") as caught:
+        sim.check()
+    return {violation.invariant for violation in caught.value.violations}
+
+
+def test_a_write_that_returns_without_being_stored_is_caught(monkeypatch):
+    monkeypatch.setattr(Flow, "_write", lambda *arguments: "ab" * 32)
+    with Simulation(["a"]) as sim:
+        sim["a"].flow("f").update({"k": 1})
+        assert broken(sim) == {violations.DURABILITY}
+
+
+def test_a_write_that_replaces_what_it_never_read_is_caught(monkeypatch):
+    write = Flow._write
+    monkeypatch.setattr(Flow, "_write", lambda self, base, draft: write(self, self._flow.heads("main"), draft))
+    with Simulation(["a", "b"]) as sim:
+        stale = sim["b"].flow("f")
+        sim["a"].flow("f").update({"k": 1})
+        sim.settle()
+        stale.update({"k": 2})
+        assert broken(sim) == {violations.NO_SILENT_LOSS}
+
+
+def test_a_node_committed_before_its_parent_is_caught(monkeypatch):
+    add = FlowStore.add
+
+    def add_only_the_last(self, run, parents):
+        return add(self, run[-1:], parents)
+
+    with Simulation(["a"]) as sim:
+        flow = sim["a"].flow("f")
+        flow.update({"k": 1})
+        flow.update({"k": 2})
+        monkeypatch.setattr(FlowStore, "add", add_only_the_last)
+        sim.run(0.5)
+        assert violations.CAUSALITY in {violation.invariant for violation in sim._ledger.violations}

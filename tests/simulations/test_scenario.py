@@ -1,0 +1,119 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from flowstate.simulations import InvalidScenario, simulate
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+SMALL = """\
+devices = ["a", "b"]
+duration = "1m"
+
+[[work]]
+flow = "f"
+at = "10s"
+set = { "owner.café" = "{device}" }
+
+[[fault]]
+kind = "cut"
+devices = "a"
+for = "30s"
+"""
+
+
+def run(tmp_path, data):
+    (tmp_path / "s.toml").write_bytes(data if isinstance(data, bytes) else data.encode())
+    return simulate(tmp_path / "s.toml")
+
+
+def conflicts(report):
+    return {one["path"]: sorted(side["value"] for side in one["candidates"]) for one in report.conflicts}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_scenario_saved_on_windows_just_works(tmp_path, encoding):
+    report = run(tmp_path, SMALL.replace("\n", "\r\n").encode(encoding))
+    assert report.passed
+    assert conflicts(report) == {"owner.café": ["'a'", "'b'"]}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"1m"', "1m", 'line 2, column 13); a number with a unit goes in quotes, as in "5m"'),
+        ('"1m"', '"soon"', "line 2, duration: must be a time such as"),
+        ('"1m"', "nan", "line 2, duration: must be from"),
+        ('duration = "1m"', "", "needs the key 'duration'"),
+        ('"b"]', '"a"]', "line 1, devices: two devices are named 'a'"),
+        ('"b"]', '"d{1..5000}"]', "at most 1000 devices"),
+        ('"cut"', '"cutt"', "line 10, [[fault]] 1, kind: 'cutt' is not known; did you mean 'cut'?"),
+        ('"cut"', "\u201ccut\u201d", "curly quotes"),
+        ("for =", "fro =", "line 12, [[fault]] 1, fro: is not a key here"),
+        ('for = "30s"', 'at = "2m"', "line 12, [[fault]] 1, at: is after the scenario's end"),
+        ('devices = "a"', 'devices = "z*"', "line 11, [[fault]] 1, devices: 'z*' matches no device"),
+        ('devices = "a"', 'devices = "cloud"', "not to the aggregator"),
+        ("[[fault]]", "[fault]", "line 9, fault: must be a list of tables"),
+        ('"cut"', '"shape"\nloss = 30', 'line 11, [[fault]] 1, loss: must be from 0 to 1, not 30; write 0.3 or "30%"'),
+        ('"cut"', '"trace"\nfile = "gone.csv"', "gone.csv: cannot be read"),
+        ("set =", "increment =", "line 7, [[work]] 1, increment: "),
+        ('flow = "f"', 'flow = ""', "line 5, [[work]] 1, flow: "),
+        ("[[fault]]", '[[agent]]\nrun = "gone.py:main"\n[[fault]]', "line 10, [[agent]] 1, run: there is no file"),
+    ],
+)
+def test_a_mistake_is_reported_with_its_place_and_cause(tmp_path, old, new, message):
+    with pytest.raises(InvalidScenario, match=re.escape(message)):
+        run(tmp_path, SMALL.replace(old, new))
+
+
+def test_every_kind_of_fault_in_a_file_really_occurs(tmp_path):
+    (tmp_path / "link.csv").write_text("duration_ms,bandwidth_kbps\n3000,100\n3000,0\n")
+    faults = {
+        "link cut one way": 'kind = "cut"\ndirection = "up"\nfor = 3',
+        "cascade of cuts": 'kind = "cascade"\ngap = 1\nfor = 1',
+        "link flapped": 'kind = "flap"\nup = 1\ndown = 1\nfor = 4',
+        "message lost": 'kind = "shape"\nloss = 1\nfor = 10',
+        "outage in a trace": 'kind = "trace"\nfile = ".\\\\link.csv"\nfor = 7',
+        "crash after a commit, aggregator": 'kind = "crash"\ndevices = "cloud"\nboundary = 1',
+        "write refused by a full disk, device": 'kind = "full-disk"\nfor = 10',
+        "clock upset, device": 'kind = "clock"\noffset = "-2y"\nfor = 5',
+        "restored from a backup, device": 'kind = "restore"\ndevices = "b"\nbackup_at = 50',
+        "cloned, device": 'kind = "clone"\ndevices = "a"\nas = "c"',
+        "rogue: signed a garbled message": 'kind = "rogue"\ndevices = "b"\nfor = 100',
+        "database emptied, aggregator": 'kind = "empty-aggregator"',
+        "broker stopped": 'kind = "broker-down"\nfor = 5',
+    }
+    text = 'devices = ["a", "b"]\nduration = 400\n[[work]]\nflow = "f"\nevery = 8\nincrement = { n = 1 }\n'
+    text += "".join(f"[[fault]]\nat = {20 * n}\n{keys}\n" for n, keys in enumerate(faults.values()))
+    report = run(tmp_path, text)
+    assert report.violations == []
+    assert [fault for fault in faults if not report.faults.get(fault)] == []
+
+
+@pytest.mark.parametrize(
+    ("story", "expected"),
+    [
+        ("drones", {"landing": ["'farm road'", "'gravel bar'"]}),
+        ("warehouse", {"dock.A": ["'robot-2'", "'robot-5'"]}),
+        ("travel", {"hotel": ["'Old Town Inn'", "'Station Hotel'"]}),
+    ],
+)
+def test_each_story_ends_with_its_one_true_conflict(story, expected):
+    report = simulate(story)
+    assert report.violations == []
+    assert conflicts(report) == expected
+    assert len(report.lost_to_last_write_wins) > 1
+
+
+def test_the_example_runs_its_own_agent_over_its_own_trace():
+    report = simulate(EXAMPLES / "simulate_couriers.toml")
+    assert report.violations == []
+    assert report.faults["outage in a trace"] > 0
+    assert report.conflicts
+    assert all(conflict["path"].startswith("parcels.") for conflict in report.conflicts)
+
+
+def test_an_agents_error_fails_the_run_and_names_its_line(tmp_path):
+    (tmp_path / "agent.py").write_text("def main(replica):\n    yield 5\n    replica.flow('f').get()['missing']\n")
+    report = run(tmp_path, SMALL + '[[agent]]\nrun = "agent.py:main"\n')
+    assert [(one["time_s"], one["detail"]) for one in report.violations] == [(5, "KeyError: 'missing' (agent.py:3)")]
