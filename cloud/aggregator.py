@@ -19,6 +19,7 @@ from ..proto.errors import (
     LimitExceeded,
     MalformedMessage,
     ReplayedMessage,
+    StorageError,
     UnknownFlow,
     UpgradeRequired,
     UsageError,
@@ -30,6 +31,7 @@ from ..proto.messages import LINK_BYTES, REQUEST_ID_BYTES, Message, MessageKind
 from ..proto.names import MAIN, check_name
 from ..proto.packing import fields
 from ..sync import files
+from ..sync.broker_address import check_url
 from ..sync.database import Database
 from ..sync.environment import Environment
 from ..sync.inventory import Inventory
@@ -70,6 +72,8 @@ class Aggregator:
         self._store = Store(Database(folder, (*SCHEMA, SCOPES_TABLE, ENROLMENTS_TABLE), durability, self._environment))
         self._followers = Followers(self._store.database)
         self._answered: dict[bytes, None] = {}
+        self.storage_error: StorageError | None = None
+        """The latest failure of the disk, until nodes are committed again."""
         self.fleet = self._signer.key.hex()
         self.subject = messages.request_subject(self._signer.key)
         self.database_path = self._store.database.path
@@ -86,7 +90,7 @@ class Aggregator:
     ) -> Aggregator:
         """Make a new fleet. `nats` goes into its tokens; if it is `managed`, serving starts that broker."""
         folder = Path(path).expanduser().absolute()
-        _check_url(nats)
+        check_url(nats)
         if os.path.exists(folder / "device.key"):
             raise UsageError(f"{folder} is a device's folder: choose another for the aggregator")
         try:
@@ -118,9 +122,10 @@ class Aggregator:
             raise LimitExceeded(f"an invitation takes 1 to {MAX_PATTERNS} patterns")
         if type(uses) is not int or not 0 < uses < 1 << 32 or not 0 < expires_s < 1 << 40:
             raise InvalidValue("an invitation needs at least one use, and a lifetime above zero and finite")
+        check_url(nats := nats or self.nats)
         seed, expires = self._environment.random(32), math.ceil(self._environment.clock() + expires_s)
         grant = Grant(Signer(seed).key, patterns, bool(may_erase), uses, expires)
-        return Invitation(self._signer.key, _check_url(nats or self.nats), seed, grant.seal(self._signer)).to_token()
+        return Invitation(self._signer.key, nats, seed, grant.seal(self._signer)).to_token()
 
     def flows(self) -> list[str]:
         return self._store.names()
@@ -169,6 +174,7 @@ class Aggregator:
                     body = self._serve(request, device, notices)
                 reply = self._seal(MessageKind.REPLY, request.sender, request.link, body, request.request)
             except FlowStateError as error:
+                self._note(error)
                 log.warning("refused a request from %s: %s", who, error)
                 reply = self._seal(
                     MessageKind.REFUSAL, request.sender, request.link, messages.refusal(error), request.request
@@ -183,6 +189,10 @@ class Aggregator:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _note(self, error: FlowStateError | None) -> None:
+        if isinstance(error, StorageError):
+            self.storage_error = error
 
     def _refuse_replay(self, request: Message) -> None:
         """Requests are idempotent, so one too old to be remembered does no harm."""
@@ -228,7 +238,9 @@ class Aggregator:
         for arrival in arrivals:
             if arrival.error is not None:
                 log.warning("refused flow %r from %r: %s", arrival.flow, device.name, arrival.error)
+            self._note(arrival.error)
             if arrival.new_nodes:
+                self.storage_error = None
                 log.debug("committed %d nodes of %r from %r", arrival.new_nodes, arrival.flow, device.name)
         if moved := [arrival.flow for arrival in arrivals if arrival.new_nodes]:
             for listener, flows in self._followers.to_tell(moved, self._environment.clock()):
@@ -249,19 +261,14 @@ class Aggregator:
         return Message(kind, fleet, receiver, link, request, b"", messages.payload(body)).seal(self._signer, fleet)
 
 
-def _check_url(url: str) -> str:
-    if type(url) is not str or not 0 < len(url) <= 2048 or not url.isprintable():
-        raise InvalidValue("the broker's address must be a URL such as nats://host:4222")
-    return url
-
-
 def _read_settings(path: Path) -> tuple[str, bool]:
     try:
         settings = json.loads(path.read_bytes())
         if settings["format"] > FORMAT_VERSION:
             raise UpgradeRequired(f"{path} has format {settings['format']}: upgrade FlowState")
-        return _check_url(settings["nats"]), settings["managed"] is True
+        check_url(settings["nats"])
+        return settings["nats"], settings["managed"] is True
     except OSError as error:
         raise files.disk_error(error, f"read {path}") from error
-    except (ValueError, KeyError, TypeError, InvalidValue) as error:
+    except (ValueError, KeyError, TypeError, UsageError) as error:
         raise Corrupted(f'{path} must be JSON with "format", "nats" and "managed": {error}') from error

@@ -11,8 +11,10 @@ import inspect
 import os
 import threading
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from typing import Any, Concatenate, Generic, Literal, ParamSpec, TypeVar
 
+from ..proto.errors import UsageError
 from .checkpoints import DEFAULT_THRESHOLD
 from .features import Embedder
 from .flow import Delta, Flow
@@ -29,9 +31,29 @@ class _Wrapper(Generic[T]):
         raise NotImplementedError
 
 
-def _awaitable(method: Callable[Concatenate[T, P], R]) -> Callable[Concatenate[_Wrapper[T], P], Coroutine[Any, Any, R]]:
+async def _in_own_thread(function: Callable[[], R]) -> R:
+    """For calls that wait on the network. In the loop's small pool, they would hold up writes."""
+    outcome: Future[R] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="flowstate-wait", daemon=True).start()
+    return await asyncio.wrap_future(outcome)
+
+
+def _awaitable(
+    method: Callable[Concatenate[T, P], R], networked: bool = False
+) -> Callable[Concatenate[_Wrapper[T], P], Coroutine[Any, Any, R]]:
     async def call(self: _Wrapper[T], /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return await asyncio.to_thread(lambda: method(self._wrapped(), *args, **kwargs))
+        def work() -> R:
+            return method(self._wrapped(), *args, **kwargs)
+
+        return await (_in_own_thread(work) if networked else asyncio.to_thread(work))
 
     functools.update_wrapper(call, method)
     return call
@@ -40,8 +62,13 @@ def _awaitable(method: Callable[Concatenate[T, P], R]) -> Callable[Concatenate[_
 class AsyncFlow(_Wrapper[Flow]):
     """Made by `AsyncReplica.flow`. See `Flow`."""
 
-    def __init__(self, flow: Flow) -> None:
+    def __init__(self, flow: Flow, replica: AsyncReplica) -> None:
         self._flow = flow
+        self._replica = replica
+
+    @property
+    def replica(self) -> AsyncReplica:
+        return self._replica
 
     def _wrapped(self) -> Flow:
         return self._flow
@@ -81,7 +108,7 @@ class AsyncFlow(_Wrapper[Flow]):
         return await asyncio.to_thread(update, first, second, **options)
 
     async def branch(self, name: str, at: str | None = None) -> AsyncFlow:
-        return AsyncFlow(await asyncio.to_thread(self._flow.branch, name, at))
+        return AsyncFlow(await asyncio.to_thread(self._flow.branch, name, at), self._replica)
 
     async def watch(self, callback: Callable[[Change], object]) -> Watch:
         """Like `Flow.watch`, but `callback` runs on this event loop, and may be a coroutine function."""
@@ -130,10 +157,13 @@ class AsyncReplica(_Wrapper[Replica]):
         )
         self._replica: Replica | None = None
         self._opening = threading.Lock()
+        self._closed = False
 
     def _wrapped(self) -> Replica:
         with self._opening:
             if self._replica is None:
+                if self._closed:
+                    raise UsageError("the replica is closed")
                 self._replica = self._open()
             return self._replica
 
@@ -152,8 +182,8 @@ class AsyncReplica(_Wrapper[Replica]):
 
     flows = _awaitable(Replica.flows)
     follow = _awaitable(Replica.follow)
-    join = _awaitable(Replica.join)
-    sync = _awaitable(Replica.sync)
+    join = _awaitable(Replica.join, networked=True)
+    sync = _awaitable(Replica.sync, networked=True)
     start_sync = _awaitable(Replica.start_sync)
     stop_sync = _awaitable(Replica.stop_sync)
     status = _awaitable(Replica.status)
@@ -161,11 +191,16 @@ class AsyncReplica(_Wrapper[Replica]):
     clear_indexes = _awaitable(Replica.clear_indexes)
 
     async def flow(self, name: str, *, create: bool = True) -> AsyncFlow:
-        return AsyncFlow(await asyncio.to_thread(lambda: self._wrapped().flow(name, create=create)))
+        return AsyncFlow(await asyncio.to_thread(lambda: self._wrapped().flow(name, create=create)), self)
 
     async def close(self) -> None:
+        await asyncio.to_thread(self._close)
+
+    def _close(self) -> None:
+        with self._opening:
+            self._closed = True
         if self._replica is not None:
-            await asyncio.to_thread(self._replica.close)
+            self._replica.close()
 
     async def __aenter__(self) -> AsyncReplica:
         await asyncio.to_thread(self._wrapped)

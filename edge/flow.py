@@ -16,7 +16,7 @@ from ..sync.document.source import DamagedCache
 from ..sync.flow_store import FlowStore
 from ..sync.graph import Heads
 from ..sync.reader import FlowReader
-from ..sync.state import ROOT, State
+from ..sync.state import State, state_id_of
 from .planning import as_path, plan
 from .watching import Change, Watch
 
@@ -37,7 +37,7 @@ class Flow(FlowReader):
     def __init__(self, replica: Replica, flow: FlowStore, branch: str) -> None:
         super().__init__(replica._store, flow, branch)
         self._replica = replica
-        self._base = flow.heads(branch)
+        self._move_base(flow.heads(branch))
 
     @property
     def replica(self) -> Replica:
@@ -46,8 +46,10 @@ class Flow(FlowReader):
     @property
     def base(self) -> str:
         """The id of the state that `update(delta)` builds on."""
-        with self._lock:
-            return "+".join(sorted(self._flow.id_of(head).hex() for head in self._base)) or ROOT
+        return self._base_id
+
+    def _move_base(self, heads: Heads) -> None:
+        self._base, self._base_id = heads, state_id_of(self._flow, heads)
 
     def get(self, state_id: str | None = None) -> State:
         """The state with this id, or else the merged present, which then becomes the base.
@@ -58,7 +60,7 @@ class Flow(FlowReader):
             heads = self._state(state_id)
             state = State(self._store, self._flow, heads)
             if state_id is None:
-                self._base = heads
+                self._base, self._base_id = heads, state.id
             return state
 
     def peek(self) -> State:
@@ -193,9 +195,9 @@ class Flow(FlowReader):
     def _write(self, base: Heads, draft: Draft, target: Heads = ()) -> str:
         self._replica._check_writable(self._flow.name)
         position = self._replica._author.write(self._flow, self._branch, base, draft, target)
-        self._base = (position,)
+        self._move_base((position,))
         self._replica._wrote()
-        return self._flow.id_of(position).hex()
+        return self._base_id
 
     def __repr__(self) -> str:
         return f"<Flow {self.name!r} on branch {self._branch!r}>"

@@ -16,6 +16,7 @@ from ..proto.limits import MAX_FOLLOWED_PATTERNS, MAX_FOLLOWS
 from ..proto.names import MAIN, check_name
 from ..sync import files
 from ..sync.authoring import Author
+from ..sync.broker_address import check_url
 from ..sync.database import FILE_NAME, Database
 from ..sync.environment import Environment
 from ..sync.exchange import shared_tips
@@ -77,6 +78,8 @@ class Replica:
         environment = environment or Environment()
         if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
             raise UsageError(f"a replica's path is a folder or ':memory:', not {path!r}")
+        if nats is not None:
+            check_url(nats)
         folder = None if os.fspath(path) == ":memory:" else Path(path).expanduser().absolute()
         signer = Signer(environment.random(32) if folder is None else _device_key(folder, create, environment))
         self._key = signer.key

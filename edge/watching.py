@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 import threading
 from collections.abc import Callable
@@ -78,6 +79,8 @@ class Watchers:
     def add(self, reader: FlowReader, callback: Callable[[Change], object]) -> Watch:
         if not callable(callback):
             raise UsageError(f"watch takes a function, not a {type(callback).__name__}")
+        if inspect.iscoroutinefunction(callback):
+            raise UsageError("nothing would await this callback: use AsyncFlow.watch")
         with self._database.lock:
             watch = Watch(reader, callback, lambda watch: self._watches.pop(watch, None))
             self._watches[watch] = None
@@ -104,7 +107,7 @@ class Watchers:
         while not self._closed:
             due = self._due.wait(POLL_S)
             try:
-                version = self._database.value("PRAGMA data_version")
+                version = self._database.foreign_commits()
             except FlowStateError:
                 version = None
             if due or version != seen:
@@ -116,6 +119,6 @@ class Watchers:
         for watch in list(self._watches):
             try:
                 watch._report()
-            except Exception:
+            except (Exception, SystemExit):
                 if not self._closed:
                     log.exception("a watcher of flow %r failed", watch._reader.name)

@@ -83,5 +83,7 @@ class Author:
             body.digest(),
         )
         node = node_id(header.encode())
+        if known := flow.position_of(node):  # a node without records has no salt, so it can repeat under a still clock
+            return known, len(data)
         stored = data if len(data) <= INLINE_BODY_BYTES else flow.chunks.add(data, random)
         return flow.add([SealedNode(node, header, stored, self._signer.sign(NODE, node))], ordered), len(data)

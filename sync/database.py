@@ -1,7 +1,11 @@
 """One SQLite connection that threads share, and the lock that processes take turns on.
 
 SQLite before 3.51.3 can corrupt a WAL database when one connection checkpoints while another writes. Checkpoints
-happen at commits and at close, so both run under a lock on a file beside the database.
+happen at commits, so every write runs under a lock on a file beside the database. (The one at close needs the whole
+database to itself anyway.)
+
+A forked child inherits SQLite's memory of the locks that it holds, but not the locks, and a connection that it opens
+then is unprotected. So connections are closed before a fork, and open again when they are next used.
 """
 
 from __future__ import annotations
@@ -9,6 +13,7 @@ from __future__ import annotations
 import fcntl
 import os
 import sqlite3
+import tempfile
 import threading
 import time
 import weakref
@@ -36,55 +41,81 @@ class Database:
         self.lock = threading.RLock()
         self.closed = False
         self.on_rollback: Callable[[], None] = lambda: None
-        self._synchronous = self._current_synchronous = _SYNCHRONOUS[durability]
+        self._synchronous, self._current_synchronous = _SYNCHRONOUS[durability], ""
         self._connect = environment.connect
         self._process = os.getpid()
         self._writing = self._reopened = False
-        self._lock_file = None
+        self._lock_file: int | None = None
+        self._epoch = 0
         try:
             if folder is not None:
                 self._lock_file = os.open(folder / "flowstate.lock", os.O_RDWR | os.O_CREAT, 0o600)
-            self._connection = self._connect(self.path)
-        except (OSError, sqlite3.Error) as error:
-            if self._lock_file is not None:
-                os.close(self._lock_file)
+        except OSError as error:
             raise self._explain(error) from error
-        self._release = weakref.finalize(self, _release, self._connection, self._lock_file, self._process)
+        self._handles = _Handles(self._lock_file)
+        self._release = weakref.finalize(self, self._handles.release)
+        with _forking:
+            _databases.add(self)
         try:
-            self._prepare(schema)
+            with self.lock:
+                self._prepare(schema)
         except BaseException:
             self._release()
             raise
 
+    @property
+    def _connection(self) -> sqlite3.Connection:
+        connection = self._handles.connection
+        if connection is None:
+            connection = self._handles.connection = self._connect(self.path)
+            self._epoch += 1
+            self._current_synchronous = ""
+            connection.execute(f"PRAGMA busy_timeout = {LOCK_TIMEOUT_S * 1000}")
+            connection.execute("PRAGMA fullfsync = ON")  # on macOS a plain fsync leaves the data in the drive's cache
+        return connection
+
     def _prepare(self, schema: Sequence[str]) -> None:
-        self._take_turn()
+        # The turn shields a process that is creating the file, but a stuck writer must not keep readers out.
+        turn = self._lock_file is None or _lock(self._lock_file, 1)
         try:
-            self.run(f"PRAGMA busy_timeout = {LOCK_TIMEOUT_S * 1000}")
-            version = self.value("PRAGMA user_version")
-            if self.value("PRAGMA application_id") != _APPLICATION_ID and self.value("SELECT 1 FROM sqlite_master"):
-                raise Corrupted(f"{self.path} is not a FlowState database")
-            if version > FORMAT_VERSION:
-                raise UpgradeRequired(
-                    f"{self.path} has format {version} and this release reads up to {FORMAT_VERSION}: upgrade FlowState"
-                )
-            self.run(f"PRAGMA synchronous = {self._synchronous}")
-            self.run("PRAGMA fullfsync = ON")  # on macOS a plain fsync leaves the data in the drive's cache
-            if not version:
+            if not turn and not self._version():
+                self._take_turn()
+            elif not turn:
+                return
+            if not self._version():
                 self.run("PRAGMA auto_vacuum = INCREMENTAL")
-            self.run("PRAGMA journal_mode = WAL")
-            if not version:
+                self.run("PRAGMA journal_mode = WAL")
+                self.run(f"PRAGMA synchronous = {self._synchronous}")
                 self.run("BEGIN IMMEDIATE")
                 for statement in schema:
                     self.run(statement)
                 self.run(f"PRAGMA application_id = {_APPLICATION_ID}")
                 self.run(f"PRAGMA user_version = {FORMAT_VERSION}")
                 self.run("COMMIT")
+            self.run("PRAGMA journal_mode = WAL")  # a copy made by VACUUM INTO has lost it
         finally:
             self._end_turn()
 
-    def rows(self, sql: str, *parameters: Any) -> list[Any]:
+    def _version(self) -> int:
+        version: int = self.value("PRAGMA user_version")
+        if self.value("PRAGMA application_id") != _APPLICATION_ID and self.value("SELECT 1 FROM sqlite_master"):
+            raise Corrupted(f"{self.path} is not a FlowState database")
+        if version > FORMAT_VERSION:
+            raise UpgradeRequired(
+                f"{self.path} has format {version} and this release reads up to {FORMAT_VERSION}: upgrade FlowState"
+            )
+        return version
+
+    def foreign_commits(self) -> tuple[int, int]:
+        """It changes when another process commits."""
         with self.lock:
-            self.check_open()
+            return self.value("PRAGMA data_version"), self._epoch
+
+    def rows(self, sql: str, *parameters: Any) -> list[Any]:
+        self._check_process()
+        with self.lock:
+            if self.closed and not self._reopened:
+                raise self._closed_error()
             try:
                 return self._connection.execute(sql, parameters).fetchall()
             except sqlite3.Error as error:
@@ -110,19 +141,18 @@ class Database:
     @contextmanager
     def write(self, durable: bool = True) -> Iterator[None]:
         """A transaction; inside another, part of that one. What can be worked out again need not be `durable`."""
+        self._check_process()
         with self.lock:
             if self._writing:
                 yield
                 return
             if self.closed:
                 raise self._closed_error()
-            self.check_open()
             synchronous = self._synchronous if durable else "NORMAL"
             self._take_turn()
             try:
                 self._writing = True
-                if synchronous != self._current_synchronous:
-                    self._current_synchronous = ""
+                if synchronous != self._current_synchronous or self._handles.connection is None:
                     self.run(f"PRAGMA synchronous = {synchronous}")
                     self._current_synchronous = synchronous
                 self.run("BEGIN IMMEDIATE")
@@ -149,7 +179,7 @@ class Database:
             if on_disk:
                 try:
                     uri = Path(self.path).as_uri() + "?mode=ro"
-                    self._connection = sqlite3.connect(uri, uri=True, timeout=LOCK_TIMEOUT_S)
+                    self._handles.connection = sqlite3.connect(uri, uri=True, timeout=LOCK_TIMEOUT_S)
                 except sqlite3.Error as error:
                     raise self._explain(error) from error
             self._reopened = True
@@ -158,7 +188,7 @@ class Database:
             finally:
                 self._reopened = False
                 if on_disk:
-                    self._connection.close()
+                    self._handles.disconnect()
 
     def check_open(self) -> None:
         if self.closed and not self._reopened:
@@ -180,7 +210,7 @@ class Database:
                     self._release()
 
     def _take_turn(self) -> None:
-        if self._lock_file is not None and not _lock(self._lock_file):
+        if self._lock_file is not None and not _lock(self._lock_file, LOCK_TIMEOUT_S):
             raise StorageError(f"another process has held the write lock of {self.path} for {LOCK_TIMEOUT_S} s")
 
     def _end_turn(self) -> None:
@@ -202,8 +232,6 @@ class Database:
 
 def _out_of_room(path: str) -> bool:
     """SQLite reports a quota or a file size limit as a plain I/O error. Asking for room again tells them apart."""
-    import tempfile
-
     try:
         size = max(os.path.getsize(name) for name in (path, path + "-wal") if os.path.exists(name))
         with tempfile.TemporaryFile(dir=os.path.dirname(path), buffering=0) as probe:
@@ -213,28 +241,61 @@ def _out_of_room(path: str) -> bool:
     return False
 
 
-def _lock(descriptor: int) -> bool:
+def _lock(descriptor: int, timeout_s: float) -> bool:
     deadline = None
     while True:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return True
         except BlockingIOError:
-            deadline = deadline or time.monotonic() + LOCK_TIMEOUT_S
+            deadline = deadline or time.monotonic() + timeout_s
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.0005)
 
 
-def _release(connection: sqlite3.Connection, lock_file: int | None, process: int) -> None:
-    if os.getpid() != process:
-        return  # a forked child must not checkpoint its parent's database, nor unlock it
-    try:
-        if lock_file is not None:
-            _lock(lock_file)
-        with suppress(sqlite3.Error):
-            connection.close()
-    finally:
-        if lock_file is not None:
-            fcntl.flock(lock_file, fcntl.LOCK_UN)
-            os.close(lock_file)
+class _Handles:
+    """What must be closed even if the database is only forgotten."""
+
+    def __init__(self, lock_file: int | None) -> None:
+        self.connection: sqlite3.Connection | None = None
+        self._lock_file = lock_file
+
+    def disconnect(self) -> None:
+        connection, self.connection = self.connection, None
+        if connection is not None:
+            with suppress(sqlite3.Error):
+                connection.close()
+
+    def release(self) -> None:
+        self.disconnect()
+        if self._lock_file is not None:
+            os.close(self._lock_file)
+
+
+_databases: weakref.WeakSet[Database] = weakref.WeakSet()
+_paused: list[Database] = []
+_forking = threading.RLock()
+
+
+def _before_fork() -> None:
+    _forking.acquire()
+    for database in list(_databases):
+        database.lock.acquire()
+        _paused.append(database)
+        if database.path != ":memory:" and not database._writing:
+            database._handles.disconnect()
+
+
+def _after_fork(in_child: bool) -> None:
+    while _paused:
+        database = _paused.pop()
+        if in_child and database.path != ":memory:":
+            database._release()  # its copy of the lock file would keep the lock alive if the parent died
+        database.lock.release()
+    _forking.release()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=lambda: _after_fork(False), after_in_child=lambda: _after_fork(True)
+)

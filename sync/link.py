@@ -52,7 +52,7 @@ class Link(Requester):
         self._noticed: set[str] = set()
         scope: tuple[bytes, int] = store.setting("scope") or (b"", 0)
         self._scope, self._followed = scope
-        self._data_version = None
+        self._data_version = 0, 0
         self._heartbeat_s, self._compare_at = FIRST_HEARTBEAT_S, inf
 
     def wrote(self) -> None:
@@ -102,8 +102,7 @@ class Link(Requester):
         if self._demanded > self._round or (self.live and now >= self._compare_at and self.is_level(self._round)):
             self._round += 1
             self._ranges, self._compare_at, self._written, self.blocked = [b""], inf, True, {}
-        # It changes when another process commits.
-        data_version = self._store.database.value("PRAGMA data_version")
+        data_version = self._store.database.foreign_commits()
         if self._written or data_version != self._data_version:
             self._written, self._data_version = False, data_version
             if request := self._follow_request():

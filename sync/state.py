@@ -22,6 +22,10 @@ ROOT = "root"
 T = TypeVar("T")
 
 
+def state_id_of(flow: FlowStore, heads: Heads) -> str:
+    return "+".join(sorted(flow.id_of(head).hex() for head in heads)) or ROOT
+
+
 @dataclass(frozen=True)
 class Candidate:
     """One side of a conflict."""
@@ -157,17 +161,17 @@ class State(DictView):
     def __init__(self, store: Store, flow: FlowStore, heads: Heads) -> None:
         super().__init__(_Document(flow, heads), ())
         self._store = store
-        self._heads = tuple(sorted(flow.id_of(head).hex() for head in heads))
+        self._id = state_id_of(flow, heads)
 
     @property
     def heads(self) -> tuple[str, ...]:
         """The ids of the state's newest nodes."""
-        return self._heads
+        return () if self._id == ROOT else tuple(self._id.split("+"))
 
     @property
     def id(self) -> str:
         """It means the same on every replica."""
-        return "+".join(self._heads) or ROOT
+        return self._id
 
     @property
     def conflicts(self) -> dict[Path, list[Candidate]]:
@@ -185,4 +189,4 @@ class State(DictView):
 
     def __repr__(self) -> str:
         keys = ", ".join(repr(key) for key in list(self)[:8]) + (", …" if len(self) > 8 else "")
-        return f"<State {'+'.join(head[:12] for head in self._heads) or ROOT} of {self._document.flow.name!r}: {keys}>"
+        return f"<State {'+'.join(head[:12] for head in self.heads) or ROOT} of {self._document.flow.name!r}: {keys}>"

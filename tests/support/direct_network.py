@@ -1,0 +1,61 @@
+"""A network that hands each request straight to an aggregator, with hooks for tampering on the way."""
+
+from flowstate.cloud import Aggregator
+from flowstate.edge import PeerError, Replica
+from flowstate.sync.environment import Environment
+
+
+class DirectFleet:
+    def __init__(self, folder):
+        self.folder = folder
+        self.cloud = Aggregator.create(folder / "cloud", "nats://127.0.0.1:1", durability="normal")
+        self.requests, self.replies, self.dropped = [], [], []
+        self.on_request = self.on_reply = lambda data: data
+        self._replicas = []
+
+    def device(self, name, join=True, **invitation):
+        replica = Replica(self.folder / name, durability="normal", environment=Environment(network=self))
+        self._replicas.append(replica)
+        if join:
+            replica.join(self.cloud.invite(**invitation), name=name)
+        return replica
+
+    def attach(self, machine, url):
+        return _Attachment(self, machine)
+
+    def close(self):
+        for one in [*self._replicas, self.cloud]:
+            one.close()
+
+
+class _Attachment:
+    def __init__(self, fleet, machine):
+        self._fleet, self._machine, self._now = fleet, machine, 0.0
+
+    def wait(self, done, timeout_s):
+        fleet, machine, end = self._fleet, self._machine, self._now + timeout_s
+        while self._now < end:
+            request = machine.poll(self._now)
+            if done():
+                return True
+            if request is None:
+                self._now = max(self._now + 0.01, machine.deadline())
+                continue
+            self._now += 0.01
+            fleet.requests.append(request)
+            try:
+                outgoing = fleet.cloud.handle(fleet.on_request(request))
+            except PeerError as error:
+                fleet.dropped.append(error)
+                continue
+            for subject, data in outgoing:
+                if subject == machine.inbox_subject:
+                    fleet.replies.append(data)
+                    machine.receive(fleet.on_reply(data), self._now)
+        return done()
+
+    def wake(self):
+        pass
+
+    def close(self):
+        pass

@@ -1,0 +1,236 @@
+"""The definition of a state, as docs/format.md gives it, with no shortcut. It shares no merge code with the product."""
+
+import math
+from fractions import Fraction
+from functools import cache
+from typing import NamedTuple
+
+from flowstate.edge import DELETE
+from flowstate.proto import values
+from flowstate.proto.records import Kind
+
+KILLS = {Kind.SET, Kind.DELETE, Kind.TEXT, Kind.EDIT}
+DICTS = {Kind.DICT, Kind.KEEP}
+TEXTS = {Kind.TEXT, Kind.EDIT}
+ABSENT = object()
+
+
+class Op(NamedTuple):
+    node: bytes
+    index: int
+    kind: Kind
+    path: tuple
+    data: bytes
+
+    @property
+    def value(self):
+        return values.decode(self.data)
+
+
+def under(path, prefix):
+    return path[: len(prefix)] == prefix
+
+
+def canonical(value):
+    if type(value) is dict:
+        return "dict", sorted((repr(key), canonical(item)) for key, item in value.items())
+    if type(value) is set:
+        return "set", sorted(map(repr, value))
+    return repr(value)
+
+
+class Oracle:
+    def __init__(self, flow):
+        store = flow._flow
+        self.headers, self.ops = {}, {}
+        for first, last in store.graph.unseen(store.tips()).values():
+            for _, node in store.sealed(first, last):
+                self.headers[node.id] = node.header
+                operations = store.body(node)[0].operations()[0]
+                self.ops[node.id] = [
+                    Op(node.id, n, kind, path, data and store.value(data))
+                    for n, (kind, path, data) in enumerate(operations)
+                    if path
+                ]
+        self.past = {}  # each node with its ancestors
+        self.list_key = {}
+        self.flips = {}
+        for node in sorted(self.headers, key=self.age):
+            header = self.headers[node]
+            self.past[node] = self.closure(header.parents) | {node}
+            self.list_key[node] = (*max((self.list_key[p] for p in header.parents), default=()), self.age(node))
+            if header.kind == 1:
+                before, wanted = self.in_effect(header.parents), self.in_effect(header.target_ids())
+                self.flips[node] = before - wanted, wanted - before
+        self.weave = cache(self.weave)
+
+    def age(self, node):
+        return self.headers[node].generation, node
+
+    def closure(self, heads):
+        return frozenset().union(*(self.past[head] for head in heads))
+
+    def in_effect(self, heads):
+        nodes = self.closure(heads)
+        rewinds = [node for node in self.flips if node in nodes]
+        return nodes - {
+            node
+            for rewind in rewinds
+            for node in self.flips[rewind][0]
+            if not any(rewind in self.past[later] and node in self.flips[later][1] for later in rewinds)
+        }
+
+    def sees(self, one, other):
+        return other.node in self.past[one.node]
+
+    def concurrent(self, one, other):
+        return not self.sees(one, other) and not self.sees(other, one)
+
+    def state(self, state_id):
+        """The values, and for each conflict its candidates' values."""
+        self.effect = self.in_effect([] if state_id == "root" else [bytes.fromhex(h) for h in state_id.split("+")])
+        self.all = [op for node in sorted(self.effect, key=self.age) for op in self.ops[node]]
+        shields = [
+            (keep, kill)
+            for keep in self.all
+            if keep.kind is Kind.KEEP
+            for kill in self.all
+            if kill.kind in KILLS and under(keep.path, kill.path) and self.concurrent(keep, kill)
+        ]
+
+        def supersedes(op, entry):
+            if op.kind in (Kind.ADD, Kind.DISCARD):
+                covers = (entry.kind, entry.path, entry.data) == (Kind.ADD, op.path, op.data)
+            else:
+                covers = (op.kind in KILLS and under(entry.path, op.path)) or (
+                    op.kind in DICTS and entry.path == op.path
+                )
+            return (
+                covers
+                and self.sees(op, entry)
+                and not any(
+                    under(entry.path, keep.path)
+                    and self.sees(keep, entry)
+                    and self.concurrent(op, keep)
+                    and self.sees(kill, op)
+                    for keep, kill in shields
+                )
+            )
+
+        self.live = []
+        for op in self.all:
+            # An add also says "this is a set", as if it added a hidden element.
+            for one in [op, op._replace(data=b"")] if op.kind is Kind.ADD else [op]:
+                self.live = [entry for entry in self.live if not supersedes(one, entry)]
+                self.live += [] if one.kind is Kind.DISCARD else [one]
+        self.conflicts = {}
+        return self.children(()), self.conflicts
+
+    def children(self, path):
+        keys = {op.path[len(path)] for op in self.live if len(op.path) > len(path) and under(op.path, path)}
+        found = {key: self.read((*path, key)) for key in keys}
+        return {key: value for key, value in found.items() if value is not ABSENT}
+
+    def read(self, path):
+        here = [op for op in self.live if op.path == path]
+        amounts = [op.value for op in here if op.kind is Kind.INCREMENT]
+        appends = sorted(
+            (op for op in here if op.kind is Kind.APPEND), key=lambda op: (self.list_key[op.node], op.index)
+        )
+        adds = [op for op in here if op.kind is Kind.ADD]
+        assigned_sets = {op.node for op in here if op.kind is Kind.SET and op.data == values.encode(set())}
+        used = set()
+
+        def on_top(base, node=None):
+            if type(base) is int or (type(base) is float and math.isfinite(base)):
+                used.add("number")
+                exact = sum(map(Fraction, [base, *amounts]))
+                return base if not amounts else float(exact) if float in map(type, [base, *amounts]) else int(exact)
+            if type(base) is list:
+                used.add("list")
+                return base + [op.value for op in appends]
+            if type(base) is set and not base:
+                used.add("set")
+                return {op.value for op in adds if op.data and (op.node == node or op.node not in assigned_sets)}
+            return base
+
+        below = self.children(path)
+        candidates = [below] if below or any(op.kind in DICTS for op in here) else []
+        for op in reversed(here):
+            if op.kind is Kind.SET:
+                candidates.append(on_top(op.value, op.node))
+            elif op.kind in TEXTS and self.readable(op):
+                group = [o for o in here if o.kind in TEXTS and self.first(o) == self.first(op) and self.readable(o)]
+                view = frozenset().union(*map(self.view, group))
+                candidates.append("".join(char for char, *_ in self.visible(view, path, view & self.effect)))
+        deleted = bool(candidates) and any(op.kind is Kind.DELETE and self.contested(op) for op in here)
+        for name, present, empty in ("number", amounts, 0), ("list", appends, []), ("set", adds, set()):
+            if present and name not in used:
+                candidates.append(on_top(empty))
+        candidates += [DELETE] if deleted else []
+        distinct = [one for n, one in enumerate(candidates) if canonical(one) not in map(canonical, candidates[:n])]
+        if len(distinct) > 1:
+            self.conflicts[path] = distinct
+        return distinct[0] if distinct else ABSENT
+
+    def contested(self, deletion):
+        return any(
+            under(op.path, deletion.path)
+            and op.kind not in (Kind.DELETE, Kind.DISCARD)
+            and (op.path != deletion.path or op.kind in KILLS | DICTS)
+            and self.concurrent(op, deletion)
+            for op in self.all
+        )
+
+    def version(self, node, path):
+        return next((op for op in reversed(self.ops.get(node, [])) if op.kind in TEXTS and op.path == path), None)
+
+    def first(self, op):
+        return op.node if op.kind is Kind.TEXT else op.value[0]
+
+    def edited(self, op):
+        return [] if op.kind is Kind.TEXT else [self.version(node, op.path) for node in op.value[1]]
+
+    def view(self, op):
+        view, queue = set(), [op]
+        while queue:
+            if (one := queue.pop()).node not in view:
+                view.add(one.node)
+                queue += self.edited(one)
+        return frozenset(view)
+
+    def readable(self, op):
+        known = self.__dict__.setdefault("_readable", {})
+        if op not in known:
+            known[op] = op.kind is Kind.TEXT or (
+                all(
+                    one
+                    and one.node != op.node
+                    and self.sees(op, one)
+                    and self.first(one) == self.first(op)
+                    and self.readable(one)
+                    for one in self.edited(op)
+                )
+                and all(
+                    at + removed <= len(self.visible(before := self.view(op) - {op.node}, op.path, before))
+                    for at, removed, _ in op.value[2]
+                )
+            )
+        return known[op]
+
+    def weave(self, view, path):
+        """[character, who inserted it, who removed it] for every character, in order."""
+        chars = []
+        for node in sorted(view, key=self.age):
+            op = self.version(node, path)
+            before = self.view(op) - {node}
+            seen = [char for char in chars if char[1] in before and not char[2] & before]
+            for at, removed, inserted in [(0, 0, op.value)] if op.kind is Kind.TEXT else op.value[2]:
+                for char in seen[at : at + removed]:
+                    char[2].add(node)
+                place = next(n + 1 for n, char in enumerate(chars) if char is seen[at - 1]) if at else 0
+                chars[place:place] = [[char, node, set()] for char in inserted]
+        return chars
+
+    def visible(self, view, path, standing):
+        return [char for char in self.weave(view, path) if char[1] in standing and not char[2] & standing]

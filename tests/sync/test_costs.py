@@ -1,0 +1,80 @@
+"""Costs, counted in nodes and segments read rather than timed."""
+
+import random
+
+import pytest
+from raw_nodes import copy_nodes, seeded_replica
+
+from flowstate.edge import DELETE, Append, Increment, Text
+from flowstate.sync.flow_store import FlowStore
+from flowstate.sync.graph import Graph
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """Counts each node decoded and each step through the graph."""
+    steps, body, segment = [0], FlowStore.body, Graph.segment
+
+    def counted(function):
+        def call(*arguments):
+            steps[0] += 1
+            return function(*arguments)
+
+        return call
+
+    monkeypatch.setattr(FlowStore, "body", counted(body))
+    monkeypatch.setattr(Graph, "segment", counted(segment))
+
+    def measure(action):
+        before = steps[0]
+        action()
+        return steps[0] - before
+
+    return measure
+
+
+def step(n, who=0):
+    return {"log": Append(n), "n": Increment(1), ("own", who): {"at": n, "same": 1}, f"t{n}": 1, f"t{n - 1}": DELETE}
+
+
+def test_opening_a_flow_and_reading_its_past_replay_little_and_disk_grows_linearly(tmp_path, work):
+    sizes, ids = [], []
+    for _ in range(2):
+        with seeded_replica(len(ids), tmp_path) as replica:
+            flow = replica.flow("f")
+            ids += [flow.update(step(n), checkpoint=False) for n in range(len(ids), len(ids) + 1000)]
+        sizes.append((tmp_path / "flowstate.db").stat().st_size)
+    assert sizes[1] < 2.1 * sizes[0]
+    with seeded_replica(0, tmp_path) as replica:
+        assert work(lambda: replica.flow("f").get()) < 200
+        for n in random.Random(0).sample(range(2000), 5):
+            assert work(lambda: replica.flow("f").get(ids[n])) < 200  # noqa: B023
+            assert replica.flow("f").get(ids[n])["n"] == n + 1
+        assert len(replica.flow("f").get()._document.root.children) == 4, "deleted keys leave nothing behind"
+
+
+@pytest.mark.parametrize("reads", [True, False], ids=["lagging", "never reading"])
+def test_a_merge_costs_no_more_as_three_writers_go_on(work, reads):
+    flows = [seeded_replica(n).flow("f") for n in range(3)]
+    costs = []
+    for n in range(150):
+        for who, flow in enumerate(flows):
+            flow.update(step(n, who), checkpoint=False)
+        if n % 3 == 0:
+            for who, flow in enumerate(flows):
+                copy_nodes(flows[who - 1], flow, most=5 if n < 10 else 6)
+        costs.append(sum(work(flow.get if reads else flow.peek) for flow in flows))
+    assert sum(costs[120:]) < 1.5 * sum(costs[30:60])
+
+
+def test_editing_a_text_together_reads_only_the_new_edits(work):
+    one, other = (seeded_replica(n).flow("f") for n in range(2))
+    one.update({"t": Text("|")})
+    costs = []
+    for n in range(60):
+        copy_nodes(one, other), copy_nodes(other, one)
+        costs.append(work(one.get))
+        one.update({"t": Text(f"{n} " + one.get()["t"])})
+        other.update({"t": Text(other.get()["t"] + f" {n}")})
+    assert one.get()["t"].split()[:2] == ["59", "58"] and one.get()["t"].endswith("57 58")
+    assert sum(costs[50:]) < 1.5 * sum(costs[10:20])

@@ -1,0 +1,158 @@
+"""The fast document against the naive replay, on random histories."""
+
+import os
+import random
+
+import pytest
+from oracle import Oracle, canonical
+from raw_nodes import copy_nodes, seeded_replica, write_raw
+
+from flowstate.edge import DELETE, Add, Append, Atomic, Discard, Increment, InvalidValue, Text, UnknownFlow
+from flowstate.proto import values
+from flowstate.proto.records import Kind, Operation
+from flowstate.sync.document import engine, items
+
+SEEDS = int(os.environ.get("FLOWSTATE_TEST_SEEDS", 10))
+
+
+@pytest.fixture(autouse=True)
+def small_caches(monkeypatch):
+    """So that short histories cross snapshots, slices and pages."""
+    monkeypatch.setattr(engine, "SNAPSHOT_WEIGHT", 2000)
+    monkeypatch.setattr(engine, "SLICE_GENERATIONS", 5)
+    monkeypatch.setattr(engine, "CACHED_STATES", 4)
+    monkeypatch.setattr(items, "_PAGE_ITEMS", 2)
+
+
+def edited(rng, text):
+    text = text if type(text) is str else "one two é😀 four"
+    for _ in range(rng.randint(1, 2)):
+        at = rng.randint(0, len(text))
+        text = text[:at] + rng.choice(["", "x", " new ", "ß"]) + text[at + rng.randint(0, 3) :]
+    return text
+
+
+def changed_dict(rng, old, depth=0):
+    new = dict(old) if type(old) is dict else {"x": 1, "y": 2}
+    key = rng.choice("xyz")
+    if rng.random() < 0.2:
+        new.pop(key, None)
+    else:
+        new[key] = (
+            changed_dict(rng, new.get(key), depth + 1) if key == "z" and depth < 2 else rng.choice([0, 1, 2, [1]])
+        )
+    return new
+
+
+CHANGES = {
+    "scalar": lambda rng, old: rng.choice([0, 1, True, 2.5, "s", None, [], [7], set(), {1, 2}, Atomic({"k": 1})]),
+    "delete": lambda rng, old: DELETE,
+    "dict": changed_dict,
+    "increment": lambda rng, old: Increment(rng.choice([1, 10, 100, 0.1])),
+    "append": lambda rng, old: Append(*(rng.randrange(1000) for _ in range(rng.randint(1, 3)))),
+    "set": lambda rng, old: rng.choice([Add, Add, Discard])(rng.randrange(3)),
+    "text": lambda rng, old: Text(edited(rng, old)),
+}
+MIXES = {
+    "everything": list(CHANGES),
+    "dicts": ["dict", "dict", "dict", "delete", "scalar", "increment", "append"],
+    "counters": ["increment"] * 4 + ["delete", "dict"],
+    "lists": ["append"] * 8 + ["delete"],
+    "texts": ["text"] * 14 + ["delete"],
+}
+PATHS = [("a",), ("a",), ("b",), ("a", "x"), ("a", "z"), ("a", "z", "x")]
+
+
+def value_at(state, path):
+    for key in path:
+        state = state.get(key) if hasattr(state, "get") else None
+    return state
+
+
+def nonsense(rng, flow):
+    ids = [bytes.fromhex(node.id) for node in flow.history()] or [bytes(32)]
+    edit = [rng.choice(ids), [rng.choice(ids[-3:])], [[rng.randrange(20), rng.randrange(3), "!"]]]
+    choices = {Kind.EDIT: edit, Kind.TEXT: "some text", Kind.INCREMENT: 5, Kind.SET: 3, Kind.APPEND: 4, Kind.ADD: 1}
+    kinds = [rng.choice(list(Kind)) for _ in range(rng.randint(1, 3))]
+    encoded = {kind: values.encode(value) for kind, value in choices.items()}
+    return [
+        Operation(kind, rng.choice(PATHS), encoded.get(kind, b"") if rng.random() < 0.9 else b"\xff\xff")
+        for kind in kinds
+    ]
+
+
+def random_history(seed, mix, faulty):
+    rng = random.Random(f"{seed} {mix}")
+    replicas = [seeded_replica(f"{seed} {n}") for n in range(rng.randint(2, 4))]
+    flows = [replica.flow("f") for replica in replicas]
+    paths = PATHS if mix in ("everything", "dicts", "counters") else PATHS[1:3]
+    rewinding, syncing, seen = rng.choice([0, 0.05, 0.2]), rng.choice([0.15, 0.4]), []
+    for _ in range(rng.randint(20, 80)):
+        n = rng.randrange(len(flows))
+        flow, roll = flows[n], rng.random()
+        if rng.random() < syncing:
+            copy_nodes(rng.choice(flows), flow, rng, rng.choice([None, None, 3]))
+        if rng.random() < 0.8:
+            seen.append(flow.get())
+        past = [node.id for node in flow.history()] or ["root"]
+        if roll < rewinding:
+            target = rng.choice(past[-8:] if rng.random() < 0.7 else [*past, "root", "+".join(past[-2:])])
+            assert canonical(flow.get(flow.rewind(target)).to_dict()) == canonical(flow.get(target).to_dict())
+        elif roll > 0.95:
+            flows[n] = flow.branch(rng.choice(["main", "b", "c"]))
+        elif roll > 0.9:
+            try:
+                flow.merge(rng.choice(["main", "b", "c"]))
+            except UnknownFlow:
+                continue
+        elif faulty and roll > 0.65:
+            write_raw(flow, nonsense(rng, flow))
+        else:
+            base = flow.get(rng.choice(past) if rng.random() < 0.07 else flow.base)
+            delta = {
+                p: CHANGES[rng.choice(MIXES[mix])](rng, value_at(base, p)) for p in rng.sample(paths, rng.randint(1, 2))
+            }
+            try:
+                after = flow.get(flow.update(base.id, delta))
+            except InvalidValue:
+                continue
+            path, value = list(delta.items())[-1]
+            if type(value) not in (Increment, Append, Add, Discard):
+                wanted = value.text if type(value) is Text else value.value if type(value) is Atomic else value
+                assert canonical(value_at(after, path)) == canonical(None if value is DELETE else wanted)
+                assert not [conflict for conflict in after.conflicts if conflict[: len(path)] == path]
+            seen.append(after)
+    return rng, flows, seen
+
+
+def assert_matches(oracle, state):
+    wanted, conflicts = oracle.state(state.id)
+    assert canonical(state.to_dict()) == canonical(wanted)
+    found = {path: [canonical(one.value) for one in candidates] for path, candidates in state.conflicts.items()}
+    assert found == {path: list(map(canonical, candidates)) for path, candidates in conflicts.items()}
+
+
+@pytest.mark.parametrize("faulty", [False, True], ids=["honest", "faulty"])
+@pytest.mark.parametrize("mix", MIXES)
+def test_every_state_equals_the_naive_replay(mix, faulty):
+    for seed in range(SEEDS):
+        print("seed", seed)
+        rng, flows, seen = random_history(seed, mix, faulty)
+        late = seeded_replica("late").flow("f")
+        for flow in flows:
+            copy_nodes(flow, late, rng)
+        copy_nodes(late, flows[0], rng)
+        oracle = Oracle(late)
+        everything = "+".join(tip.hex() for tip in late._flow.tips().values())
+        for state in [*rng.sample(seen, min(len(seen), 12)), flows[0].get(everything), late.get(everything)]:
+            assert_matches(oracle, state)
+            again = late.get(state.id)
+            assert_matches(oracle, again)
+            nodes = [{path: [one.node for one in found] for path, found in s.conflicts.items()} for s in (state, again)]
+            assert nodes[0] == nodes[1]
+        undone = {bytes.fromhex(node.id) for node in late.history(everything) if node.undone}
+        assert undone == oracle.headers.keys() - oracle.in_effect(late._flow.tips().values())
+        for branch in late.branches():
+            named = {node for node, header in oracle.headers.items() if header.branch == branch}
+            heads = {node.hex() for node in named if not any(node in oracle.past[other] for other in named - {node})}
+            assert set(late.branch(branch).get().heads) == heads
