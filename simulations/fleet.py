@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from random import Random
-from typing import Self
+from typing import Self, cast
 
 from ..cloud.aggregator import Aggregator
 from ..edge import Replica
@@ -202,7 +202,7 @@ class Fleet:
             steps = agent(replica)
             if inspect.isgenerator(steps):
                 for seconds in steps:
-                    self.sleep(seconds)
+                    self.sleep(cast(float, seconds))
 
         self._device(name).spawn(run)
 
@@ -234,7 +234,7 @@ class Fleet:
             self._new_device(name).boot()
             self[name].join(token, name=name)
         self._scheduler.run(-self.now)
-        self._scheduler.now = 0.0
+        assert self.now == 0
         for name in names:
             self.set_live(name, self._live)
         for host in self._hosts.values():

@@ -115,7 +115,7 @@ class Host:
     def _environment(self) -> Environment:
         boots = self._boots
 
-        def defer(callback: Callable[[], None]) -> None:
+        def defer(callback: Callable[[], object]) -> None:
             self._scheduler.after(0, lambda: self.up and self._boots == boots and callback())
 
         network = None if self.name == CLOUD else self._broker.network(self.name)

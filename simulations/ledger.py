@@ -35,6 +35,7 @@ class Ledger:
         """What a device holds that no aggregator has ever committed, by device and by flow."""
         self.destroyed: set[bytes] = set()
         self.backlog: dict[str, list[tuple[float, int]]] = {}
+        """How many nodes each device holds that the aggregator lacks, and under "cloud" how many it lacks in all."""
         self.upload_delays_s: list[float] = []
         self.arrivals = 0
         self.last_arrival_s = self.converged_after_s = 0.0
@@ -89,6 +90,8 @@ class Ledger:
         for device in [name for name in self.held if name != CLOUD] if machine == CLOUD else [machine]:
             self._waiting[device], self.never_uploaded[device] = set(), defaultdict(set)
             self._note_waiting(device, list(self._nodes_of(device)))
+        self._waiting[CLOUD] = set().union(*(nodes for name, nodes in self._waiting.items() if name != CLOUD))
+        self._note_backlog(CLOUD)
 
     def destroyed_writes(self) -> set[bytes]:
         """A backup, or a message still on its way, can bring one back."""
@@ -102,9 +105,11 @@ class Ledger:
             flow = self.headers[node].flow
             if node not in self.held[CLOUD][flow]:
                 self._waiting[device].add(node)
+                self._waiting[CLOUD].add(node)
             if node not in self._uploaded:
                 self.never_uploaded[device][flow].add(node)
         self._note_backlog(device)
+        self._note_backlog(CLOUD)
 
     def _note_uploads(self, nodes: list[bytes]) -> None:
         for node in nodes:

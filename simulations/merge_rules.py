@@ -55,7 +55,8 @@ def broken_rules(nodes: Sequence[Node], state: State) -> Iterator[tuple[str, str
 
 def _unread(ancestry: Ancestry, writes: list[_Write], by: list[_Write]) -> list[_Write]:
     """The writes that none of `by` came after."""
-    read, last_position = 0, {}
+    read = 0
+    last_position: dict[int, int] = {}
     for write in by:
         read |= ancestry.read[write.node] ^ 1 << write.node
         last_position[write.node] = max(write.position, last_position.get(write.node, 0))

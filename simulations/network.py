@@ -239,7 +239,7 @@ class Connection:
 
     def _poll(self) -> None:
         machine, now, wire = self.machine, self._scheduler.now, self._port.wire
-        moving_until_s = wire.moving_until_s + TRANSFER_GRACE_S if wire.moving_until_s and not wire.dead else 0
+        moving_until_s = -math.inf if wire.dead else wire.moving_until_s + TRANSFER_GRACE_S
         if self.up and self._times_out_s <= now < moving_until_s and machine.deadline() == self._times_out_s:
             self._poll_at(moving_until_s)
             self._notify()

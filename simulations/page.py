@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import html
+import itertools
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .units import show_bytes, show_time
@@ -29,11 +30,13 @@ h1{font-size:28px;margin:0}h1 small,.note,th,.tile span{color:#5a6472;font-weigh
 h2{font-size:18px;margin:32px 0 2px}p{margin:6px 0;max-width:52em}.note{font-size:14px}
 .verdict{padding:10px 14px;border-radius:6px;margin:16px 0;background:#e6f2e9;color:#19562b;overflow-wrap:anywhere}
 .verdict.broken{background:#fbe7e4;color:#8f2117}ul{margin:4px 0}
-.tiles{display:grid;grid-template-columns:repeat(auto-fit,minmax(150px,1fr));gap:10px}
-.tile{border:1px solid #dde2e8;border-radius:6px;padding:10px 14px}.tile b{display:block;font-size:24px}
+.tiles{display:grid;grid-template-columns:repeat(auto-fit,minmax(165px,1fr));gap:10px}
+.tile{border:1px solid #dde2e8;border-radius:6px;padding:10px 14px}
+.tile b{display:block;font-size:21px;white-space:nowrap}
 .tile span{font-size:13px;display:block;line-height:1.3}
 .pair{display:grid;grid-template-columns:repeat(auto-fit,minmax(min(420px,100%),1fr));gap:0 36px}
 .chart{overflow-x:auto}svg{width:100%;min-width:720px;display:block}svg text{font-size:12px;fill:#5a6472}
+svg .event{fill:#1d232b;stroke:#fff;stroke-width:2.5px;stroke-linejoin:round;paint-order:stroke}
 .rows{max-height:420px;overflow:auto}table{border-collapse:collapse;width:100%;font-size:14px}
 td,th{text-align:left;padding:5px 12px 5px 0;border-bottom:1px solid #e8ebef;vertical-align:top}
 th{position:sticky;top:0;background:#fff}td{overflow-wrap:break-word;max-width:260px}
@@ -78,10 +81,10 @@ def render(report: Report) -> str:
 <p>{_text(report.story)}</p>
 {_verdict(report)}
 <div class="tiles">{"".join(f'<div class="tile"><b>{big}</b><span>{small}</span></div>' for big, small in tiles)}</div>
-<h2>Links and machines</h2><p class="note">{legend}<span class="key">◆ event (point at it)</span></p>
+<h2>Links and machines</h2><p class="note">{legend}<span class="key">◆ event</span></p>
 {_timeline(report)}
-<h2>Backlog</h2><p class="note">Nodes that the devices hold and the aggregator does not, added up.</p>
-{_backlog(devices, report.end_s)}
+<h2>Backlog</h2><p class="note">Nodes that some device holds and the aggregator does not.</p>
+{_backlog(report.machines[0]["backlog"], report.end_s)}
 <div class="pair"><section><h2>Conflicts that FlowState kept</h2>
 <p class="note">Every side is there, with its author, until somebody decides.</p>{_conflicts(report)}</section>
 <section><h2>What last-write-wins would have lost</h2>
@@ -183,21 +186,23 @@ def _timeline(report: Report) -> str:
             f"<title>{_text(name)}: {_text(text)} at {show_time(time_s)}</title></path>\n"
             for time_s, text in machine["events"]
         ]
+        if pitch > 20:
+            shapes += _captions(machine["events"], middle, report.end_s)
     return _chart("The state of each link over time", 8 + pitch * len(report.machines), report.end_s, shapes)
 
 
-def _backlog(devices: list[dict[str, Any]], end_s: float) -> str:
-    changes: list[tuple[float, int]] = []
-    for device in devices:
-        before = 0
-        for time_s, nodes in device["backlog"]:
-            changes.append((time_s, nodes - before))
-            before = nodes
+def _captions(events: list[tuple[float, str]], middle: float, end_s: float) -> Iterator[str]:
+    """Name each event that has room on its right. The others keep their tooltip."""
+    edges = [*(_x(time_s, end_s) for time_s, _ in events), _WIDTH]
+    for (x, next_x), (_, text) in zip(itertools.pairwise(edges), events, strict=True):
+        if next_x - x > 18 + 6.5 * len(text):
+            yield f'<text class="event" x="{x + 10:.1f}" y="{middle + 4}">{_text(text)}</text>\n'
+
+
+def _backlog(series: list[tuple[float, int]], end_s: float) -> str:
     # One column for each half pixel, with its peak and its last value, so that a long run stays a small page.
     columns: dict[float, tuple[int, int]] = {}
-    total = 0
-    for time_s, change in sorted(changes, key=lambda change: change[0]):
-        total += change
+    for time_s, total in series:
         x = round(_x(time_s, end_s) * 2) / 2
         columns[x] = max(total, columns.get(x, (0, 0))[0]), total
     top, height = max([1, *(peak for peak, _ in columns.values())]), 150

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import re
 from collections.abc import Callable
@@ -141,7 +140,7 @@ def _read_fault(table: Table, born_s: dict[str, float], duration_s: float) -> St
     names = _select(table, [name for name, time_s in born_s.items() if time_s == 0 or time_s < since_s], cloud)
     for_s = table.seconds("for", 5 if kind == "crash" else math.inf)
     if kind == "restore":
-        return lambda sim: [sim.at(since_s, partial(_restore_later, sim, name, at_s)) for name in names]
+        return lambda sim: sim.at(since_s, partial(_restore_later, sim, names, at_s))
     if kind == "clone" and len(names) != 1:
         table.fail("devices", "must name the one device to copy")
     begin = _beginning(table, kind, names, for_s)
@@ -154,8 +153,9 @@ def _read_fault(table: Table, born_s: dict[str, float], duration_s: float) -> St
     return lambda sim: sim.at(at_s, partial(strike, sim))
 
 
-def _restore_later(sim: Simulation, name: str, at_s: float) -> None:
-    sim.at(at_s, partial(sim.restore, name, sim.backup(name)))
+def _restore_later(sim: Simulation, names: list[str], at_s: float) -> None:
+    for name in names:
+        sim.at(at_s, partial(sim.restore, name, sim.backup(name)))
 
 
 def _beginning(
@@ -192,9 +192,9 @@ def _beginning(
                 each(sim.flap, up_s=up_s, down_s=down_s)
                 return partial(sim.heal, *names)
             case "shape":
-                before = [(name, {key: getattr(sim.conditions(name), key) for key in conditions}) for name in names]
+                before = {name: {key: getattr(sim.conditions(name), key) for key in conditions} for name in names}
                 sim.shape(*names, **conditions)
-                return lambda: list(itertools.starmap(lambda name, old: sim.shape(name, **old), before))
+                return partial(each, lambda name: sim.shape(name, **before[name]))
             case "trace":
                 each(sim.replay, trace, start_s=start_s)
                 return partial(each, sim.replay, None)

@@ -18,6 +18,7 @@ from .hosts import DATABASE, Backup, DeviceHost, Host
 from .ledger import CLOUD
 from .report import Report, build_report
 from .traces import Trace, read_trace
+from .units import show_time
 from .violations import BrokenInvariant
 from .wires import Conditions
 
@@ -145,7 +146,9 @@ class Simulation(Fleet):
             raise UsageError("a clock's offset must be within 1,000 years, and its rate from 0 to 100")
         self._host(name).set_clock(offset_s, rate)
         if offset_s or rate != 1:
-            self._host(name).note("clock upset", f"by {offset_s:+,.0f} s, at rate {rate:g}")
+            shift = f"{show_time(abs(offset_s))} {'ahead' if offset_s > 0 else 'behind'}" * bool(offset_s)
+            pace = "" if rate == 1 else f"at rate {rate:g}" if rate else "frozen"
+            self._host(name).note("clock upset", f"({', '.join(filter(None, [shift, pace]))})")
 
     def backup(self, name: str) -> Backup:
         return self._host(name).backup()

@@ -43,7 +43,7 @@ class Table:
     def fail(self, key: str | None, cause: str) -> NoReturn:
         line = self._line(key)
         section = f"[[{self._section}]] {self._number}" if self._number else self._section and f"[{self._section}]"
-        place = ", ".join(filter(None, [str(self.path), line and f"line {line}", section, key]))
+        place = ", ".join(filter(None, [str(self.path), f"line {line}" if line else "", section, key]))
         raise InvalidScenario(f"{place}: {cause}")
 
     def allow(self, *keys: str) -> None:

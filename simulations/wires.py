@@ -53,11 +53,11 @@ class Wire:
         """The trace is in an outage."""
         self.bytes = {UP: 0, DOWN: 0}
         self.messages = {UP: 0, DOWN: 0}
-        self.moving_until_s = 0.0
+        self.moving_until_s = -math.inf
         """When the last slow transfer will be over."""
         self._random = random
         self._faults = faults
-        self._busy_until_s = {UP: 0.0, DOWN: 0.0}
+        self._busy_until_s = {UP: -math.inf, DOWN: -math.inf}
 
     @property
     def dead(self) -> bool:
@@ -71,8 +71,8 @@ class Wire:
         return bool(self.blocked) or never or 1 in (self.conditions.loss, self.conditions.corruption)
 
     def flush(self) -> None:
-        self.moving_until_s = 0.0
-        self._busy_until_s = {UP: 0.0, DOWN: 0.0}
+        self.moving_until_s = -math.inf
+        self._busy_until_s = {UP: -math.inf, DOWN: -math.inf}
 
     def carry(self, direction: str, data: bytes, now: float) -> list[tuple[float, bytes]]:
         """When, and as what, the message arrives: never, once or twice."""

@@ -38,6 +38,7 @@ def read_work(table: Table, names: list[str], duration_s: float) -> Callable[[Si
     if every_s and len(names) * (until_s - at_s) / every_s > MAX_WRITES:
         table.fail("every", f"makes more than {MAX_WRITES:,} writes")
     rewind = table.whole("rewind", 0, MAX_WRITES, 0)
+    writes: list[tuple[str, tuple[str, ...], Any]]
     writes = [("delete", tuple(path.split(".")), None) for path in table.texts("delete", [])]
     for kind in _OPERATIONS:
         writes += [(kind, *leaf) for leaf in _leaves(table.get(kind, dict, "a table of paths and values", {}), kind)]
@@ -67,6 +68,8 @@ def read_work(table: Table, names: list[str], duration_s: float) -> Callable[[Si
 
     def schedule(sim: Simulation) -> None:
         for name in names:
+            if name in sim.devices and not re.search(r"\{(step|time)\}", flow):
+                sim[name].flow(_fill(flow, {"device": name}, text=True))  # so it hears of what others write first
             action = partial(write, sim, name, [0])
             if every_s:
                 sim.every(every_s, action, start_s=at_s + sim.random.random() * every_s, until_s=until_s)
