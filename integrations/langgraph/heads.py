@@ -64,7 +64,10 @@ def choose(thread: Thread, recorder: Recorder, head: Head) -> None:
 def merge(reader: Reader, recorder: Recorder, graph: Graph, resolve: Mapping[str, Any]) -> None:
     thread = reader.thread
     # A subgraph compiled with checkpointer=True keeps its state between turns, under its bare name.
-    graphs = {"": graph, **{ns: inner for ns, inner in graph.get_subgraphs(recurse=True) if isinstance(inner, type(graph))}}
+    graphs = {
+        "": graph,
+        **{ns: inner for ns, inner in graph.get_subgraphs(recurse=True) if isinstance(inner, type(graph))},
+    }
     if unknown := resolve.keys() - {name for each in graphs.values() for name in state_channels(each)}:
         raise InvalidValue(f"resolve names {sorted(unknown)}, but the graph has no such channel")
     diverged = _diverged(thread, recorder.device)
@@ -81,6 +84,8 @@ def merge(reader: Reader, recorder: Recorder, graph: Graph, resolve: Mapping[str
                 f"the head from {thread.author(lineage.end(head))!r} still has steps to run; "
                 "finish that run first, or choose() a head"
             )
+    if _diverged(thread, recorder.device) != diverged:
+        raise MergeConflict("the thread moved on during the merge; call merge() again")
     merges = {ns: Merge(reader, graphs[ns], ns, heads) for ns, heads in diverged.items() if ns in graphs}
     for each in merges.values():
         each.join(resolve)

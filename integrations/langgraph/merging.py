@@ -107,7 +107,7 @@ class Merge:
 
     def _spec(self, name: str) -> BaseChannel[Any, Any, Any]:
         spec = self.specs[name]
-        return BinaryOperatorAggregate(list, add_messages) if isinstance(spec, TranscriptChannel) else spec  # type: ignore[arg-type]
+        return BinaryOperatorAggregate(list, add_messages) if isinstance(spec, TranscriptChannel) else spec
 
     def _value(self, saved: Saved | None, name: str) -> Any:
         value, updates = MISSING, []

@@ -148,7 +148,9 @@ class Recorder:
         versions = reader.header(before).get("channel_versions", {}) if before else {}
         channels, pointers = {}, {}
         for name, value in checkpoint["channel_values"].items():
-            same = name not in changed and name in versions and versions[name] == checkpoint["channel_versions"].get(name)
+            same = (
+                name not in changed and name in versions and versions[name] == checkpoint["channel_versions"].get(name)
+            )
             if isinstance(value, _TranscriptRef | _TranscriptWrite):
                 pointers[name] = value
             elif same and before and name in before.channels:

@@ -1,6 +1,7 @@
 """Carries one side's changes to a channel over to the other side, through the channel's own reducer."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
@@ -73,7 +74,8 @@ def _guesses(before: Any, after: Any) -> Iterator[list[Any]]:
     elif isinstance(before, dict) and isinstance(after, dict):
         yield [{key: value for key, value in after.items() if not same(before.get(key, MISSING), value)}]
     elif hasattr(before, "__sub__") and (type(before) is type(after) or {type(before), type(after)} == {int, float}):
-        yield [after - before]
+        with suppress(TypeError, ValueError):
+            yield [after - before]
     if not isinstance(after, list | dict | set):
         yield [after]
 

@@ -21,7 +21,7 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.types import _Transcript, _TranscriptRef
 
-from ...edge import Replica
+from ...edge import AsyncReplica, Replica
 from ...proto.errors import InvalidValue, UnknownFlow
 from . import approvals, heads, transcripts
 from .approvals import ApprovalConflict
@@ -31,7 +31,7 @@ from .merging import Graph, next_version
 from .reading import Reader, address
 from .recording import Recorder, Target
 from .serializer import AllowListSerializer
-from .thread import MAX_PREFIX_BYTES, Thread, flow_name, log, thread_id_of
+from .thread import MAX_PREFIX_BYTES, Thread, blocking, flow_name, log, thread_id_of
 
 OPEN_THREADS = 32
 
@@ -45,14 +45,13 @@ class FlowStateSaver(BaseCheckpointSaver[int]):
 
     def __init__(
         self,
-        replica: Replica,
+        replica: Replica | AsyncReplica,
         *,
         allow: Iterable[type | tuple[str, str]] = (),
         prefix: str = "langgraph/threads/",
         follow: bool = True,
     ) -> None:
-        if not isinstance(replica, Replica):
-            raise InvalidValue(f"FlowStateSaver takes a Replica, for async graphs too, not {type(replica).__name__}")
+        replica = blocking(replica)
         if not (isinstance(prefix, str) and prefix.isprintable() and 0 < len(prefix.encode()) <= MAX_PREFIX_BYTES):
             raise InvalidValue(f"the prefix must be printable text of 1 to {MAX_PREFIX_BYTES} bytes")
         super().__init__(serde=AllowListSerializer(allow))
@@ -109,7 +108,7 @@ class FlowStateSaver(BaseCheckpointSaver[int]):
                 if lineage.visible(wanted):
                     position = lineage.position(wanted, device)
                     self._recorder.note_read(thread, target, position)
-                    if position in ends:
+                    if ends[:1] == [position]:
                         thread.shown[target.ns] = position
                     return Reader(thread, self.serde).checkpoint(target.ns, position)
             self._recorder.note_missing(target)
@@ -235,7 +234,9 @@ class FlowStateSaver(BaseCheckpointSaver[int]):
                     self._hide(thread, old)
 
     def _hide(self, thread: Thread, checkpoints: Sequence[Saved]) -> None:
-        if named := tuple((saved.ns, saved.id) for saved in checkpoints if thread.namespaces[saved.ns].visible(saved.id)):
+        if named := tuple(
+            (saved.ns, saved.id) for saved in checkpoints if thread.namespaces[saved.ns].visible(saved.id)
+        ):
             life = thread.life_for(*named[0], self._recorder.device)
             thread.commit({life: [Hidden(thread.namespaces.clock + 1, named)]})
 

@@ -24,10 +24,10 @@ from langgraph.store.base import (
 )
 from langgraph.store.base.embed import ensure_embeddings, get_text_at_path
 
-from ...edge import DELETE, Atomic, Candidate, Replica, State
+from ...edge import DELETE, AsyncReplica, Atomic, Candidate, Replica, State
 from ...proto.errors import InvalidValue
 from .reducers import same
-from .thread import view
+from .thread import blocking, view
 
 _ORDERINGS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
 
@@ -35,10 +35,10 @@ _ORDERINGS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte
 class FlowStateStore(BaseStore):
     """A BaseStore that works offline and syncs. `index` turns on semantic search, as in LangGraph's own stores."""
 
-    def __init__(self, replica: Replica, *, flow: str = "langgraph/store", index: IndexConfig | None = None) -> None:
-        if not isinstance(replica, Replica):
-            raise InvalidValue(f"FlowStateStore takes a Replica, for async graphs too, not {type(replica).__name__}")
-        self._flow = replica.flow(flow)
+    def __init__(
+        self, replica: Replica | AsyncReplica, *, flow: str = "langgraph/store", index: IndexConfig | None = None
+    ) -> None:
+        self._flow = blocking(replica).flow(flow)
         self._lock = threading.Lock()
         self._index = index or {}
         self._embeddings = ensure_embeddings(index.get("embed")) if index else None

@@ -16,8 +16,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote
 
-from ...edge import DELETE, Append, Flow, State
-from ...proto.errors import MalformedMessage
+from ...edge import DELETE, Append, AsyncReplica, Flow, Replica, State
+from ...proto.errors import InvalidValue, MalformedMessage
 from . import events
 from .events import Batch, Event, Hidden, Position, Saved
 from .lineage import Namespaces
@@ -31,6 +31,13 @@ _ENTRY_EVENTS = 1000
 _UNSAFE = re.compile("[%\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 log = logging.getLogger("flowstate.langgraph")
+
+
+def blocking(replica: Replica | AsyncReplica) -> Replica:
+    """LangGraph calls both the sync and the async methods of one object, whichever kind the application holds."""
+    if not isinstance(replica, Replica | AsyncReplica):
+        raise InvalidValue(f"expected a Replica or an AsyncReplica, not {type(replica).__name__}")
+    return replica if isinstance(replica, Replica) else replica.blocking
 
 
 def flow_name(prefix: str, thread_id: str) -> str:
@@ -57,7 +64,7 @@ def view(state: State, kind: type, *path: str) -> Any:
         if not hasattr(found, "view") or key not in found:
             return None
         found = found.view(key)
-    return found if isinstance(found, kind) else None
+    return found if isinstance(found, kind) and not isinstance(found, str | bytes) else None
 
 
 class Thread:
@@ -95,7 +102,7 @@ class Thread:
         lives = [life for life in view(state, Mapping, "events") or () if isinstance(life, str)]
         lists = {life: view(state, Sequence, "events", life) or () for life in lives}
         grew_at_the_end = len(deletions) == self._deletions and all(
-            len(lists.get(life, ())) >= count and lists[life][count - 1] == last
+            len(lists.get(life, ())) >= count and _is_entry(lists[life][count - 1], last)
             for life, (count, last) in self._read.items()
         )
         if not grew_at_the_end:
@@ -104,7 +111,7 @@ class Thread:
         for life, entries in lists.items():
             count = self._read.get(life, (0, None))[0]
             for entry in entries[count:]:
-                self._index(life, entry)
+                self._index(life, self._unpack(entry))
                 count += 1
                 self._read[life] = count, entry
             if life not in self._dead_lives:
@@ -119,12 +126,14 @@ class Thread:
                     self._dead_lives.update(lives)
                     self._dead_checkpoints.update(checkpoints)
 
-    def _index(self, life: str, entry: Any) -> None:
+    def _unpack(self, entry: Any) -> list[Event]:
         try:
-            found = events.unpack(entry)
+            return events.unpack(entry)
         except MalformedMessage as error:
             log.warning("Skipped an entry of %r: %r", self.flow.name, str(error))
-            return
+            return []
+
+    def _index(self, life: str, found: Sequence[Event]) -> None:
         for event in found:
             if life not in self._dead_lives:
                 self.namespaces.add(event)
@@ -160,29 +169,34 @@ class Thread:
         for life in added:
             for ref, part in self.values[life].fresh.items():
                 if size > _NODE_BYTES or len(delta) >= _NODE_PARTS:
-                    base, size, delta = self.flow.update(base, delta), 0, {}
+                    base, size, delta = self.flow.update(base, delta, checkpoint=False), 0, {}
                 delta["values", life, ref] = part
                 size += len(part)
         delta |= {("events", life): Append(*packed) for life, packed in entries.items()}
         if not self._read and "%%" in self.flow.name:
             delta["thread"] = self.id
-        node = self.flow.update(base, delta)
-        for life in added:
+        saves = any(isinstance(event, Saved) for found in added.values() for event in found)
+        node = self.flow.update(base, delta, checkpoint=saves)
+        state = self.flow.get(node)
+        for life, packed in entries.items():
             self.values[life].fresh.clear()
-        self._follow(self.flow.get(node))
+            self.values[life].stored = view(state, Mapping, "values", life) or {}
+            self._read[life] = self._read.get(life, (0, None))[0] + len(packed), packed[-1]
+            self._index(life, added[life])
+        self._state_id = node
 
     def delete(self) -> None:
         if self._read:
             checkpoints = [saved for lineage in self.namespaces.values() for saved in lineage.checkpoints]
             mark = Append((sorted(self._read), checkpoints))
-            self.flow.update(self._state_id, {"events": DELETE, "values": DELETE, "deleted": mark})
+            self.flow.update(self._state_id, {"events": DELETE, "values": DELETE, "deleted": mark}, checkpoint=False)
             self.refresh()
 
     def refuse_late(self, checkpoint: str) -> None:
         """Remember a checkpoint that came after the deletion, so that the rest of its run is dropped too."""
         log.warning("Thread %r was deleted; a checkpoint that continued it was not saved", self.id)
         if checkpoint not in self._dead_checkpoints:
-            self.flow.update(self._state_id, {"deleted": Append(([], [checkpoint]))})
+            self.flow.update(self._state_id, {"deleted": Append(([], [checkpoint]))}, checkpoint=False)
 
     def copy_from(self, source: "Thread") -> None:
         state = source.flow.get(source._state_id)
@@ -209,6 +223,10 @@ class Thread:
             if len(nodes) < limit:
                 return event.writer.hex()
             limit *= 8
+
+
+def _is_entry(found: Any, entry: Any) -> bool:
+    return isinstance(found, bytes) and isinstance(entry, bytes) and found == entry
 
 
 def _readable(entry: Any) -> list[Event]:

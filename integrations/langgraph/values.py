@@ -7,7 +7,7 @@ therefore have equal references wherever they turn up: in a channel, a task's wr
 
 import hashlib
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgpack
@@ -19,10 +19,11 @@ from langgraph.checkpoint.serde.types import _DeltaSnapshot
 from ...proto.errors import LimitExceeded, MalformedMessage
 
 Ref = bytes  # b"#" and the digest of a stored part, or a short part itself
+_Likeness = tuple[type, bytes]
 
-MAX_PARTS = 2_000_000
-MAX_VALUE_BYTES = 1 << 30
-CACHE_BYTES = 32 << 20
+MAX_PARTS = 1_000_000
+MAX_VALUE_BYTES = 1 << 29
+CACHE_BYTES = 16 << 20
 _MAX_DEPTH = 64
 _SPLIT_DEPTH = 4
 _INLINE_BYTES = 48
@@ -48,24 +49,49 @@ def _all_small(items: Any) -> bool:
     return all(type(item) in _SCALARS or (type(item) is str and len(item) < _INLINE_BYTES) for item in items)
 
 
-def _fields(value: Any) -> bytes | None:
-    """A chat message's fields, when they are plain data. Far cheaper than serializing it, and as exact."""
-    if type(value) not in _MESSAGES or value.__pydantic_extra__:
+def _likeness(value: Any) -> _Likeness | None:
+    """A dict, a text or a chat message as its class and its packed content, where that is plain data.
+
+    It is far cheaper than serializing and hashing, and as exact. Identity would not do: nodes change items in place.
+    """
+    cls = type(value)
+    if cls in _MESSAGES and not value.__pydantic_extra__:
+        value = value.__dict__
+    elif cls is not dict and cls is not str:
         return None
     try:
-        return ormsgpack.packb(value.__dict__, option=_PLAIN_ONLY)
+        return cls, ormsgpack.packb(value, option=_PLAIN_ONLY)
     except TypeError:
         return None
+
+
+def _revive(cls: Any, packed: bytes, assigned: frozenset[str] | None) -> Any:
+    """A new copy of an item that was validated once. Every turn reads the whole conversation again."""
+    content = ormsgpack.unpackb(packed)
+    if assigned is None:
+        return content
+    message = cls.__new__(cls)
+    message.__setstate__(
+        {
+            "__dict__": content,
+            "__pydantic_fields_set__": set(assigned),
+            "__pydantic_extra__": {},
+            "__pydantic_private__": None,
+        }
+    )
+    return message
 
 
 class _Budget:
     """Shared parts let a few stored bytes describe a huge value, so reading counts what it expands."""
 
-    def __init__(self) -> None:
-        self.parts, self.size = MAX_PARTS, MAX_VALUE_BYTES
+    def __init__(self, *, reading: bool = False) -> None:
+        # Reading counts the pages and headers too, and must never refuse what writing took.
+        slack = 4 if reading else 1
+        self.parts, self.size = slack * MAX_PARTS, slack * MAX_VALUE_BYTES
 
-    def spend(self, size: int, depth: int = 0) -> None:
-        self.parts -= 1
+    def spend(self, size: int, depth: int = 0, parts: int = 1) -> None:
+        self.parts -= parts
         self.size -= size
         if self.parts < 0 or self.size < 0 or depth > _MAX_DEPTH:
             raise LimitExceeded(
@@ -82,13 +108,14 @@ class Values:
         self.fresh: dict[Ref, bytes] = {}
         self._parts: dict[Ref, tuple[str, Any, int]] = {}
         self._present: set[Ref] = set()
-        self._message_refs: dict[tuple[type, bytes], Ref] = {}
-        self._messages: dict[Ref, tuple[Any, bytes, frozenset[str]]] = {}
+        self._refs: dict[_Likeness | None, Ref] = {}
+        self._items: dict[Ref, tuple[type, bytes, frozenset[str] | None]] = {}
+        self._pages: dict[tuple[Ref, ...], Ref] = {}
         self._cached_bytes = 0
 
     def forget(self) -> None:
         """Drop the caches, and whatever was not committed."""
-        for cache in (self.fresh, self._parts, self._present, self._message_refs, self._messages):
+        for cache in (self.fresh, self._parts, self._present, self._refs, self._items, self._pages):
             cache.clear()
         self._cached_bytes = 0
 
@@ -102,7 +129,7 @@ class Values:
 
     def write_item(self, value: Any, serde: SerializerProtocol) -> Ref:
         """Store a value unsplit, as a list stores its items."""
-        return self._write_item(value, serde, _Budget())
+        return self._write_items([value], serde, _Budget())[0]
 
     def write_inline(self, value: Any, serde: SerializerProtocol) -> Ref:
         """For what is never the same twice, where a part of its own would only add a record."""
@@ -114,35 +141,45 @@ class Values:
 
     def read(self, ref: Ref, serde: SerializerProtocol) -> Any:
         try:
-            return self._read(ref, serde, _Budget(), 0)
+            return self._read(ref, serde, _Budget(reading=True), 0)
         except (TypeError, ValueError) as error:
             raise MalformedMessage(f"a stored value has the wrong shape: {error}") from error
 
     def list_refs(self, ref: Ref) -> list[Ref]:
-        return list(self._members(self._part(ref)[1], _Budget(), 0))
+        return self._members(self._part(ref)[1], _Budget(reading=True), 0)
 
     def _write(self, value: Any, serde: SerializerProtocol, budget: _Budget, depth: int) -> Ref:
         if depth < _SPLIT_DEPTH:
             if type(value) is list and not _all_small(value):
-                return self.write_list([self._write_item(item, serde, budget) for item in value])
+                return self.write_list(self._write_items(value, serde, budget))
             if type(value) is dict and all(type(key) is str for key in value) and not _all_small(value.values()):
+                budget.spend(0, parts=2 * len(value))
                 refs = [self._write(half, serde, budget, depth + 1) for pair in value.items() for half in pair]
                 return self._keep("dict", self._paginate(refs))
             if isinstance(value, _DeltaSnapshot):
                 return self._keep("snapshot", self._write(value.value, serde, budget, depth + 1))
         return self._write_item(value, serde, budget)
 
+    def _write_items(self, items: list[Any], serde: SerializerProtocol, budget: _Budget) -> list[Ref]:
+        refs = []
+        size = 0
+        for item, likeness in zip(items, map(_likeness, items), strict=True):
+            ref = self._refs.get(likeness)
+            if ref and likeness:
+                size += len(likeness[1])
+            else:
+                ref = self._write_item(item, serde, budget)
+                if likeness:
+                    self._refs[likeness] = ref
+                    self._cached_bytes += len(likeness[1])
+            refs.append(ref)
+        budget.spend(size, parts=len(refs))
+        return refs
+
     def _write_item(self, value: Any, serde: SerializerProtocol, budget: _Budget) -> Ref:
-        if (fields := _fields(value)) is not None:
-            budget.spend(len(fields))
-            # Looked up by content, not identity: a node may have changed the message in place.
-            if (ref := self._message_refs.get((type(value), fields))) is None:
-                ref = self._message_refs[type(value), fields] = self._keep("value", serde.dumps_typed(value))
-                self._cached_bytes += len(fields)
-            return ref
         form, data = serde.dumps_typed(value)
-        budget.spend(len(data))
-        if len(data) <= _WHOLE_BYTES:
+        budget.spend(len(data), parts=0)
+        if len(data) <= _WHOLE_BYTES or type(value) in _MESSAGES:
             return self._keep("value", (form, data))
         # Fixed pieces are shared by a value that grows at its end. The first is short, as it holds the length.
         step = 2048 if len(data) <= 1 << 17 else 1 << 15
@@ -156,7 +193,10 @@ class Values:
             pages, start = [], 0
             for end, ref in enumerate(refs, 1):
                 if end - start == _PAGE_REFS or (end - start >= 4 and zlib.crc32(ref) & 3 == 0):
-                    pages.append(self._keep("page", refs[start:end]))
+                    run = tuple(refs[start:end])
+                    if run not in self._pages:
+                        self._pages[run] = self._keep("page", run)
+                    pages.append(self._pages[run])
                     start = end
             loose[:0] = refs[start:]
             refs = pages
@@ -188,20 +228,21 @@ class Values:
             self._cached_bytes += len(part) + 200
         return kind, content, len(part)
 
-    def _members(self, refs: Sequence[Ref], budget: _Budget, depth: int) -> Iterator[Ref]:
+    def _members(self, refs: Sequence[Ref], budget: _Budget, depth: int) -> list[Ref]:
+        members = []
         for ref in refs:
-            kind, content, _ = self._part(ref)
-            if kind == "page":
-                budget.spend(0, depth)
-                yield from self._members(content, budget, depth + 1)
+            if ref not in self._items and (part := self._part(ref))[0] == "page":
+                budget.spend(0, depth, parts=len(part[1]))
+                members += self._members(part[1], budget, depth + 1)
             else:
-                yield ref
+                members.append(ref)
+        return members
 
     def _read(self, ref: Ref, serde: SerializerProtocol, budget: _Budget, depth: int) -> Any:
         kind, content, size = self._part(ref)
-        budget.spend(size, depth)
+        budget.spend(size, depth, parts=0)
         if kind == "value":
-            return self._read_item(ref, content, serde)
+            return serde.loads_typed(content)
         if kind == "snapshot":
             return _DeltaSnapshot(self._read(content, serde, budget, depth + 1))
         if kind == "pieces":
@@ -213,26 +254,21 @@ class Values:
             return serde.loads_typed((content[0], b"".join(pieces)))
         if kind not in ("list", "dict"):
             raise ValueError(f"unknown kind {kind!r}")
-        items = [self._read(member, serde, budget, depth + 1) for member in self._members(content, budget, depth)]
+        items = self._read_items(self._members(content, budget, depth), serde, budget, depth + 1)
         return items if kind == "list" else dict(zip(items[::2], items[1::2], strict=True))
 
-    def _read_item(self, ref: Ref, content: tuple[str, bytes], serde: SerializerProtocol) -> Any:
-        if known := self._messages.get(ref):
-            # A new copy of a message that was validated once: every turn reads the whole conversation.
-            cls, packed, assigned = known
-            message = cls.__new__(cls)
-            message.__setstate__(
-                {
-                    "__dict__": ormsgpack.unpackb(packed),
-                    "__pydantic_fields_set__": set(assigned),
-                    "__pydantic_extra__": {},
-                    "__pydantic_private__": None,
-                }
-            )
-            return message
-        value = serde.loads_typed(content)
-        if self._cached_bytes <= CACHE_BYTES and (fields := _fields(value)) is not None:
-            self._messages[ref] = type(value), fields, frozenset(value.model_fields_set)
-            self._message_refs[type(value), fields] = ref
-            self._cached_bytes += len(fields) + 500
+    def _read_items(self, refs: list[Ref], serde: SerializerProtocol, budget: _Budget, depth: int) -> list[Any]:
+        known = [self._items.get(ref) for ref in refs]
+        budget.spend(sum(len(item[1]) for item in known if item), parts=len(refs))
+        return [
+            _revive(*item) if item else self._read_item(ref, serde, budget, depth)
+            for ref, item in zip(refs, known, strict=True)
+        ]
+
+    def _read_item(self, ref: Ref, serde: SerializerProtocol, budget: _Budget, depth: int) -> Any:
+        value = self._read(ref, serde, budget, depth)
+        if self._cached_bytes <= CACHE_BYTES and (likeness := _likeness(value)):
+            self._items[ref] = *likeness, frozenset(value.model_fields_set) if likeness[0] in _MESSAGES else None
+            self._refs[likeness] = ref
+            self._cached_bytes += len(likeness[1]) + 500
         return value

@@ -1,0 +1,129 @@
+"""Disk and time of one long LangGraph thread: FlowStateSaver against SqliteSaver.
+
+    python benchmarks/langgraph_saver.py DATA [--messages 500] [--per-turn 1]
+
+DATA holds coding.jsonl, one agent run a line: {"messages": [OpenAI-style chat messages]}. The savers take
+each turn in rotation, so that a busy machine slows all alike. Both flush to disk on every commit.
+"""
+
+import argparse
+import json
+import operator
+import sqlite3
+import statistics
+import tempfile
+import time
+from contextlib import closing, contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Annotated, TypedDict
+
+from langchain_core.messages import convert_to_messages
+from langgraph.channels.delta import DeltaChannel
+from langgraph.checkpoint.sqlite import SqliteSaver
+from langgraph.graph import START, StateGraph, add_messages
+
+from flowstate.edge import Replica
+from flowstate.integrations.langgraph import FlowStateSaver
+
+THREAD = {"configurable": {"thread_id": "benchmark"}}
+
+
+@contextmanager
+def sqlite_saver(folder):
+    folder.mkdir(exist_ok=True)
+    with closing(sqlite3.connect(folder / "checkpoints.db", check_same_thread=False)) as connection:
+        yield SqliteSaver(connection)
+
+
+@contextmanager
+def flowstate_saver(folder):
+    with Replica(folder) as replica:
+        yield FlowStateSaver(replica)
+
+
+def extend(old, batches):
+    return old + [message for batch in batches for message in batch]
+
+
+class Contender:
+    def __init__(self, name, opener, reducer, folder, convert):
+        self.name, self.opener, self.reducer, self.folder, self.convert = name, opener, reducer, folder, convert
+        self.times = []
+
+    def open(self):
+        self.context = self.opener(self.folder)
+        builder = StateGraph(TypedDict("State", {"messages": Annotated[list, self.reducer]}))
+        builder.add_node("model", lambda _: {"messages": self.reply}).add_edge(START, "model")
+        self.graph = builder.compile(checkpointer=self.context.__enter__())
+
+    def close(self):
+        self.context.__exit__(None, None, None)
+
+    def turn(self, messages):
+        *given, last = self.convert(messages)
+        self.reply = [last]
+        started = time.perf_counter()
+        self.graph.invoke({"messages": given}, THREAD)
+        self.times.append(time.perf_counter() - started)
+
+    def reopen(self, expected):
+        """Bytes on disk when closed, and the seconds to open and read the thread again."""
+        self.close()
+        size = sum(path.stat().st_size for path in self.folder.rglob("*") if path.is_file())
+        started = time.perf_counter()
+        self.open()
+        messages = self.graph.get_state(THREAD).values["messages"]
+        elapsed = time.perf_counter() - started
+        self.close()
+        if [m["content"] if isinstance(m, dict) else m.content for m in messages] != [m["content"] for m in expected]:
+            raise SystemExit(f"{self.name} did not return the messages that it was given")
+        return size, elapsed
+
+
+def read_messages(data, count):
+    with (data / "coding.jsonl").open(encoding="utf-8-sig") as lines:
+        every = (message for line in lines if line.strip() for message in json.loads(line)["messages"])
+        return [{**message, "content": message.get("content") or ""} for message in islice(every, count)]
+
+
+def compare(messages, per_turn, kind, reducer, convert):
+    with tempfile.TemporaryDirectory() as scratch:
+        entries = [
+            ("SqliteSaver, DeltaChannel", sqlite_saver, DeltaChannel(extend)),
+            (f"SqliteSaver, {kind}", sqlite_saver, reducer),
+            (f"FlowStateSaver, {kind}", flowstate_saver, reducer),
+        ]
+        contenders = [Contender(*entry, Path(scratch, str(at)), convert) for at, entry in enumerate(entries)]
+        for contender in contenders:
+            contender.open()
+        for turn, start in enumerate(range(0, len(messages), per_turn)):
+            for offset in range(len(contenders)):
+                contenders[(turn + offset) % len(contenders)].turn(messages[start : start + per_turn])
+        peer = statistics.median(contenders[0].times)
+        for contender in contenders:
+            size, reopen_s = contender.reopen(messages)
+            median, mean = statistics.median(contender.times), statistics.mean(contender.times)
+            print(
+                f"{contender.name:30}{size / 1e6:9.2f}{median * 1e3:11.1f}{median / peer:7.2f}"
+                f"{mean * 1e3:9.1f}{reopen_s * 1e3:11.0f}"
+            )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--messages", type=int, default=500)
+    parser.add_argument("--per-turn", type=int, default=1, help="messages a turn; the last comes from the model")
+    options = parser.parse_args()
+    if min(options.messages, options.per_turn) < 1 or not (options.data / "coding.jsonl").is_file():
+        parser.error("DATA must hold coding.jsonl, and the counts must be 1 or more")
+    messages = read_messages(options.data, options.messages)
+    print(f"{len(messages)} messages, {len(json.dumps(messages)) / 1e6:.2f} MB as JSON, {options.per_turn} a turn")
+    print(f"{'':30}{'disk MB':>9}{'median ms':>11}{'ratio':>7}{'mean ms':>9}{'reopen ms':>11}")
+    compare(messages, options.per_turn, "add_messages", add_messages, convert_to_messages)
+    compare(messages, options.per_turn, "operator.add", operator.add, list)
+
+
+if __name__ == "__main__":
+    main()

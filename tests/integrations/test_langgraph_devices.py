@@ -1,0 +1,489 @@
+"""One LangGraph thread on several devices."""
+
+import asyncio
+import operator
+import pickle
+import random
+import sys
+from itertools import count
+from types import SimpleNamespace
+from typing import Annotated, TypedDict
+from uuid import UUID
+
+import ormsgpack
+import pytest
+from langchain.agents import create_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain_core.language_models import GenericFakeChatModel
+from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, ToolMessage
+from langgraph.channels.delta import DeltaChannel
+from langgraph.channels.transcript import TranscriptChannel
+from langgraph.graph import START, StateGraph, add_messages
+from langgraph.types import Command, Overwrite, interrupt
+
+from flowstate.edge import InvalidValue, UnknownState
+from flowstate.integrations.langgraph import FlowStateSaver, MergeConflict, TypeNotAllowed
+from flowstate.simulations import Simulation
+
+TRIP = {"configurable": {"thread_id": "trip"}}
+REDUCERS = {
+    "add": operator.add,
+    "add_messages": add_messages,
+    "delta": DeltaChannel(lambda old, batches: sum(batches, old), snapshot_frequency=5),
+    "transcript": TranscriptChannel(list),
+}
+every_channel = pytest.mark.parametrize("channel", REDUCERS)
+
+
+class Device:
+    """An agent that replies to each message, and asks first when told to "pay"."""
+
+    def __init__(self, replica, channel="add_messages", nested=False, **options):
+        self.saver = FlowStateSaver(replica, **options)
+        self.during_reply = lambda: None
+        fields = {
+            "messages": Annotated[list, REDUCERS[channel]],
+            "turns": Annotated[int, operator.add],
+            "hotel": str,
+            "verdict": str,
+        }
+        ask = self.ask
+        if nested:
+            inner = StateGraph(TypedDict("Inner", {"verdict": str})).add_node("ask", ask)
+            ask = inner.add_edge(START, "ask").compile()
+        builder = StateGraph(TypedDict("State", fields)).add_node("ask", ask).add_node("reply", self.reply)
+        builder.add_conditional_edges(START, lambda state: "ask" if state["messages"][-1].text == "pay" else "reply")
+        self.graph = builder.add_edge("ask", "reply").compile(checkpointer=self.saver)
+
+    def ask(self, state):
+        verdict = interrupt("Pay 120?")
+        return {"verdict": interrupt("Sure?") if verdict == "maybe" else verdict}
+
+    def reply(self, state):
+        self.during_reply()
+        text = state["messages"][-1].text
+        return {"messages": [AIMessage(state["verdict"] if text == "pay" else f"re {text}")], "turns": 1}
+
+    def say(self, text, durability=None, config=TRIP, **fields):
+        self.graph.invoke({"messages": [HumanMessage(text)], **fields}, config, durability=durability)
+
+    def answer(self, value, durability=None):
+        self.graph.invoke(Command(resume=value), TRIP, durability=durability)
+
+    def merge(self, **resolve):
+        self.saver.merge(self.graph, TRIP, resolve=resolve)
+
+    @property
+    def values(self):
+        return self.graph.get_state(TRIP).values
+
+    @property
+    def said(self):
+        return [message.content for message in self.values.get("messages", [])]
+
+    @property
+    def heads(self):
+        return [head.device for head in self.saver.heads(TRIP)]
+
+    @property
+    def disputes(self):
+        return [
+            (conflict.interrupt.value, {answer.device: answer.value for answer in conflict.answers})
+            for conflict in self.saver.conflicts(TRIP)
+        ]
+
+
+@pytest.fixture
+def sim():
+    with Simulation(devices=["a", "b", "c"], seed=1) as simulation:
+        yield simulation
+
+
+def start(sim, first="hi", **options):
+    """Two devices that share one turn. Nothing else passes between them until the simulation settles."""
+    a, b = Device(sim["a"], **options), Device(sim["b"], **options)
+    a.say(first)
+    sim.settle()
+    return a, b
+
+
+def turns(*texts):
+    return [line for text in texts for line in (text, f"re {text}")]
+
+
+@every_channel
+@pytest.mark.parametrize("nested", [False, True])
+def test_an_agent_stopped_on_one_device_continues_on_another(sim, channel, nested):
+    a, b = start(sim, "pay", channel=channel, nested=nested)
+    assert [each.value for each in b.graph.get_state(TRIP).interrupts] == ["Pay 120?"]
+    b.answer("approve")
+    sim.settle()
+    assert a.said == b.said == ["pay", "approve"]
+    assert (a.heads, a.disputes) == (["b"], [])
+
+
+class Scripted(GenericFakeChatModel):
+    def bind_tools(self, tools, **_):
+        return self
+
+
+def test_a_tool_calling_agent_is_approved_on_another_device(sim):
+    booked = []
+
+    def agent(name, reply):
+        def book(hotel: str):
+            """Book a hotel."""
+            booked.append((name, hotel))
+            return "confirmed"
+
+        review = [HumanInTheLoopMiddleware({"book": True})]
+        model = Scripted(messages=iter([reply]))
+        return create_agent(model, [book], middleware=review, checkpointer=FlowStateSaver(sim[name]))
+
+    a = agent("a", AIMessage("", tool_calls=[{"name": "book", "args": {"hotel": "H-17"}, "id": "1"}]))
+    b, c = agent("b", "Booked."), agent("c", "Cancelled.")
+    a.invoke({"messages": ["Book H-17"]}, TRIP)
+    sim.settle()
+    b.invoke(Command(resume={"decisions": [{"type": "approve"}]}), TRIP)
+    c.invoke(Command(resume={"decisions": [{"type": "reject"}]}), TRIP)
+    sim.settle()
+    [conflict] = a.checkpointer.conflicts(TRIP)
+    decisions = {answer.device: answer.value["decisions"][0]["type"] for answer in conflict.answers}
+    assert (decisions, booked) == ({"b": "approve", "c": "reject"}, [("b", "H-17")])
+    a.checkpointer.choose(next(head for head in a.checkpointer.heads(TRIP) if head.device == "b"))
+    sim.settle()
+    assert [message.text for message in c.get_state(TRIP).values["messages"]] == [
+        "Book H-17",
+        "",
+        "confirmed",
+        "Booked.",
+    ]
+
+
+def test_without_follow_only_opened_threads_arrive(sim):
+    a, b = Device(sim["a"]), Device(sim["b"], follow=False)
+    a.say("hi")
+    a.say("private", config={"configurable": {"thread_id": "other"}})
+    assert b.said == []
+    sim.settle()
+    assert b.said == turns("hi")
+    assert sim["b"].flows() == ["langgraph/threads/trip"]
+
+
+def test_latest_is_causal_when_clocks_run_backwards(sim, monkeypatch):
+    falling = count(2**120, -1)
+    monkeypatch.setattr("langgraph.pregel._checkpoint.uuid6", lambda clock_seq: UUID(int=next(falling)))
+    a, b = start(sim)
+    b.say("two")
+    sim.settle()
+    a.say("three")
+    history = list(a.graph.get_state_history(TRIP))
+    ids = [state.config["configurable"]["checkpoint_id"] for state in history]
+    assert ids == sorted(ids)
+    assert a.said == turns("hi", "two", "three")
+    assert [state.metadata["step"] for state in history] == list(range(7, -2, -1))
+    assert list(a.graph.get_state_history(TRIP, before=history[2].config)) == history[3:]
+
+
+@every_channel
+@pytest.mark.parametrize("durability", ["sync", "async", "exit"])
+def test_both_heads_are_kept_and_then_merged(sim, channel, durability, caplog):
+    a, b = start(sim, channel=channel)
+    a.say("a1", durability)
+    b.say("b1", durability, hotel="H-9")
+    b.say("b2", durability)
+    sim.settle()
+    assert (a.heads, b.heads) == (["a", "b"], ["b", "a"])
+    a.say("a2", durability)
+    assert "has 2 heads" in caplog.text
+    assert (a.said, b.said) == (turns("hi", "a1", "a2"), turns("hi", "b1", "b2"))
+    theirs = a.graph.get_state(a.saver.heads(TRIP)[1].config)
+    assert [message.content for message in theirs.values["messages"]] == b.said
+
+    asyncio.run(a.saver.amerge(a.graph, TRIP))
+    sim.settle()
+    assert (b.heads, b.graph.get_state(TRIP).next) == (["a"], ())
+    b.say("more", durability)
+    assert b.said == turns("hi", "a1", "a2", "b1", "b2", "more")
+    assert (b.values["turns"], b.values["hotel"]) == (6, "H-9")
+
+
+@every_channel
+@pytest.mark.parametrize("durability", ["sync", "exit"])
+def test_sync_in_the_middle_of_a_run_does_not_move_it(sim, channel, durability):
+    a, b = start(sim, channel=channel)
+    b.say("b1")
+    a.during_reply = lambda: (sim.settle(), a.values, list(a.graph.get_state_history(TRIP)))
+    a.say("a1", durability)
+    assert (a.said, a.heads) == (turns("hi", "a1"), ["a", "b"])
+
+
+def test_time_travel_leaves_a_head_that_was_seen_but_not_one_that_just_arrived(sim):
+    a, b = start(sim)
+    fork = a.graph.get_state(TRIP).config
+    b.say("unseen")
+    sim.settle()
+    a.say("stale", config=fork)
+    assert a.heads == ["a", "b"]
+    a.merge()
+    sim.settle()
+    assert b.said == turns("hi", "stale", "unseen")
+    b.say("instead", config=fork)
+    sim.settle()
+    assert (a.said, a.heads) == (turns("hi", "instead"), ["b"])
+
+
+@every_channel
+def test_every_turn_ends_up_in_the_thread_exactly_once(sim, channel):
+    rng, devices, said = random.Random(channel), [Device(sim[name], channel) for name in "abc"], []
+    for turn in range(14):
+        said.append(f"turn {turn}")
+        rng.choice(devices).say(said[-1], rng.choice(["sync", "async", "exit"]))
+        if rng.random() < 0.5:
+            sim.settle()
+            for device in rng.sample(devices, rng.randrange(3)):
+                device.merge()
+    sim.settle()
+    devices[0].merge()
+    sim.settle()
+    final = devices[0].said
+    assert sorted(final[::2]) == sorted(said) and final == turns(*final[::2])
+    assert all((device.said, device.values["turns"], len(device.heads)) == (final, 14, 1) for device in devices)
+
+
+def test_a_plain_value_set_on_both_sides_needs_a_decision(sim):
+    a, b = start(sim)
+    a.say("a1", hotel="H-1", verdict="same")
+    b.say("b1", hotel="H-2", verdict="same")
+    sim.settle()
+    with pytest.raises(MergeConflict, match="hotel") as raised:
+        a.merge()
+    [(name, conflict)] = raised.value.channels.items()
+    assert (name, conflict.values, conflict.devices, a.heads) == ("hotel", ("H-1", "H-2"), ("a", "b"), ["a", "b"])
+    with pytest.raises(InvalidValue, match="hostel"):
+        a.merge(hostel=max)
+    a.merge(hotel=max)
+    b.merge(hotel="H-3")
+    sim.settle()
+    assert (a.values["hotel"], b.values["hotel"]) == ("H-2", "H-3")
+    with pytest.raises(MergeConflict, match="hotel"):
+        a.merge()
+    a.merge(hotel=min)
+    assert (a.said, a.values["hotel"]) == (turns("hi", "a1", "b1"), "H-2")
+
+
+@pytest.mark.parametrize("durability", ["sync", "exit"])
+@pytest.mark.parametrize("wipe", [Overwrite([]), [RemoveMessage(id="__remove_all__")]])
+def test_clearing_a_list_never_takes_the_other_sides_turn_with_it(sim, wipe, durability):
+    a, b = start(sim)
+    a.say("a1")
+    b.graph.update_state(TRIP, {"messages": wipe}, as_node="reply")
+    b.say("b1", durability)
+    sim.settle()
+    a.merge()
+    assert a.said == turns("a1", "b1")
+
+
+def test_a_counter_that_one_side_reset_needs_a_decision(sim):
+    a, b = start(sim)
+    a.say("a1")
+    b.graph.update_state(TRIP, {"turns": Overwrite(0)}, as_node="reply")
+    sim.settle()
+    with pytest.raises(MergeConflict, match="turns"):
+        a.merge()
+
+
+def test_a_message_that_both_sides_removed_is_no_conflict(sim):
+    a, b = start(sim)
+    for device, text in ((a, "a1"), (b, "b1")):
+        device.graph.update_state(TRIP, {"messages": [RemoveMessage(id=device.values["messages"][0].id)]}, "reply")
+        device.say(text)
+    sim.settle()
+    a.merge()
+    assert a.said == ["re hi", *turns("a1", "b1")]
+
+
+@pytest.mark.parametrize("ours", [None, "booked", "full"])
+def test_tool_results_stay_beside_their_calls(sim, ours):
+    a, b = start(sim)
+    a.graph.update_state(TRIP, {"messages": [AIMessage("call", tool_calls=[{"name": "f", "args": {}, "id": "1"}])]})
+    sim.settle()
+    for device, result, text in ((a, ours, "a1"), (b, "booked", "b1")):
+        if result:
+            device.graph.update_state(TRIP, {"messages": [ToolMessage(result, tool_call_id="1")]}, "reply")
+        device.say(text)
+    sim.settle()
+    if ours == "full":
+        with pytest.raises(MergeConflict, match="two different results"):
+            a.merge()
+    else:
+        a.merge()
+        assert a.said == [*turns("hi"), "call", "booked", *turns("a1", "b1")]
+
+
+def test_a_head_with_steps_left_is_not_merged(sim):
+    a, b = start(sim)
+    a.say("a1")
+    b.say("pay")
+    sim.settle()
+    with pytest.raises(MergeConflict, match="'b' still has steps"):
+        a.merge()
+    a.graph.invoke(Command(resume="approve"), a.saver.heads(TRIP)[1].config)
+    a.merge()
+    assert sorted(a.said) == sorted([*turns("hi", "a1"), "pay", "approve"])
+
+
+def test_a_subgraph_with_its_own_memory_is_merged_too(sim):
+    def build(replica):
+        inner = StateGraph(TypedDict("Inner", {"notes": Annotated[list, operator.add]})).add_node("n", lambda _: None)
+        notes = inner.add_edge(START, "n").compile(checkpointer=True)
+        outer = StateGraph(TypedDict("Outer", {"note": str, "all": list}))
+        outer.add_node("keep", lambda state: {"all": notes.invoke({"notes": [state["note"]]})["notes"]})
+        return outer.add_edge(START, "keep").compile(checkpointer=FlowStateSaver(replica))
+
+    a, b = build(sim["a"]), build(sim["b"])
+    a.invoke({"note": "a"}, TRIP)
+    b.invoke({"note": "b"}, TRIP)
+    sim.settle()
+    a.checkpointer.merge(a, TRIP, resolve={"note": "", "all": []})
+    sim.settle()
+    assert b.invoke({"note": "c"}, TRIP)["all"] == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("by_id", [False, True])
+@pytest.mark.parametrize("nested", [False, True])
+def test_approve_here_and_deny_there_is_a_conflict(sim, nested, by_id):
+    a, b = start(sim, "pay", nested=nested)
+    [asked] = a.graph.get_state(TRIP).interrupts
+    a.answer({asked.id: "approve"} if by_id else "approve")
+    b.answer({asked.id: "deny"} if by_id else "deny")
+    sim.settle()
+    assert (a.said, b.said) == (["pay", "approve"], ["pay", "deny"])
+    assert a.disputes == b.disputes == [("Pay 120?", {"a": "approve", "b": "deny"})]
+    with pytest.raises(MergeConflict, match="'approve' on 'a' and 'deny' on 'b'") as raised:
+        a.merge(verdict="deny")
+    assert raised.value.approvals == a.saver.conflicts(TRIP)
+
+    mine, theirs = a.saver.heads(TRIP)
+    a.saver.choose(theirs)
+    sim.settle()
+    assert a.said == b.said == ["pay", "deny"]
+    assert (a.disputes, b.disputes, len(b.heads)) == ([], [], 1)
+    with pytest.raises(UnknownState):
+        a.saver.choose(mine)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_an_answer_that_made_no_checkpoint_is_still_a_head(sim, nested):
+    a, b = start(sim, "pay", nested=nested)
+    a.answer("deny")
+    b.answer("maybe")
+    sim.settle()
+    assert a.disputes == [("Pay 120?", {"a": "deny", "b": "maybe"})]
+    assert [each.value for each in b.graph.get_state(TRIP).interrupts] == ["Sure?"]
+    a.saver.choose(a.saver.heads(TRIP)[1])
+    a.answer("approve")
+    assert (a.said, a.heads) == (["pay", "approve"], ["a"])
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_answers_to_a_second_question_conflict_too(sim, nested):
+    a, b = start(sim, "pay", nested=nested)
+    a.answer("maybe")
+    sim.settle()
+    a.answer("approve")
+    b.answer("deny")
+    sim.settle()
+    assert a.disputes == [("Sure?", {"a": "approve", "b": "deny"})]
+
+
+def test_equal_answers_are_no_conflict(sim):
+    a, b = start(sim, "pay")
+    a.answer("approve")
+    b.answer("approve")
+    sim.settle()
+    assert (a.disputes, a.heads) == ([], ["a", "b"])
+
+
+def test_answers_that_langgraph_did_not_save_count_as_a_conflict(sim):
+    a, b = start(sim, "pay")
+    a.answer("approve")
+    b.answer("deny", "exit")
+    sim.settle()
+    [conflict] = a.saver.conflicts(TRIP)
+    assert [(answer.device, answer.recorded) for answer in conflict.answers] == [("a", True), ("b", False)]
+
+
+def test_opposite_choices_leave_both_heads(sim):
+    a, b = start(sim, "pay")
+    a.answer("approve")
+    b.answer("deny")
+    sim.settle()
+    for device in (a, b):
+        device.saver.choose(device.saver.heads(TRIP)[0])
+    sim.settle()
+    assert a.disputes == [("Pay 120?", {"a": "approve", "b": "deny"})]
+
+
+def test_pruning_keeps_both_heads_mergeable(sim):
+    a, b = start(sim, channel="delta")
+    a.say("a1")
+    b.say("b1")
+    sim.settle()
+    a.saver.prune(["trip"])
+    assert len(list(a.saver.list(TRIP))) == 2
+    a.merge()
+    assert a.said == turns("hi", "a1", "b1")
+
+
+@pytest.mark.parametrize("reused", [False, True])
+def test_a_deleted_thread_stays_deleted_and_its_id_is_free(sim, reused):
+    a, b = start(sim, nested=True)
+    a.saver.delete_thread("trip")
+    if reused:
+        a.say("again")
+    b.say("pay")
+    sim.settle()
+    assert a.said == b.said == (turns("again") if reused else [])
+    assert len(list(a.saver.list(TRIP))) == len(list(b.saver.list(TRIP))) == 3 * reused
+    b.say("new")
+    sim.settle()
+    assert (a.said, a.heads) == (turns(*["again"] * reused, "new"), ["b"])
+
+
+def test_a_second_deletion_of_the_old_thread_spares_the_new_one(sim):
+    a, b = start(sim)
+    a.saver.delete_thread("trip")
+    a.say("again")
+    b.saver.delete_thread("trip")
+    sim.settle()
+    assert a.said == b.said == turns("again")
+
+
+def naming(code, *fields):
+    return "msgpack", ormsgpack.packb([ormsgpack.Ext(code, ormsgpack.packb(fields))])
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        *(naming(code, "unlisted_module", "Thing", argument) for code, argument in enumerate(["x", ["x"], {}])),
+        naming(3, "unlisted_module", "Thing", "x", "make"),
+        naming(3, "datetime", "datetime", None, "now"),
+        naming(4, "unlisted_module", "Thing", {}),
+        naming(5, "unlisted_module", "Thing", {}),
+        ("json", b'{"lc": 2, "type": "constructor", "id": ["unlisted_module", "Thing"]}'),
+        ("pickle", pickle.dumps([])),
+    ],
+)
+def test_another_devices_data_imports_nothing_outside_the_allow_list(sim, stored, tmp_path, monkeypatch):
+    (tmp_path / "unlisted_module.py").write_text("class Thing: pass")
+    monkeypatch.syspath_prepend(tmp_path)
+    a, b = start(sim)
+    config = b.graph.get_state(TRIP).config
+    b.saver.serde = SimpleNamespace(dumps_typed=lambda _: stored)
+    b.saver.put_writes(config, [("hotel", None)], "task")
+    sim.settle()
+    with pytest.raises(TypeNotAllowed):
+        a.graph.get_state(TRIP)
+    assert "unlisted_module" not in sys.modules
