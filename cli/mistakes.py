@@ -18,7 +18,7 @@ _OUTCOMES: tuple[tuple[type[Exception], int, str], ...] = (
     (errors.UnknownState, 2, "`flowstate log DIR FLOW` lists the ids"),
     (errors.NotAllowed, 2, "the device needs an invitation whose --allow covers it"),
     (errors.UsageError, 2, ""),
-    (errors.NetworkError, 3, "check that `flowstate cloud serve` is running and reachable"),
+    (errors.NetworkError, 3, ""),
     (errors.DiskFull, 4, ""),
     (errors.UpgradeRequired, 4, ""),
     (errors.Corrupted, 4, "restore the folder from a backup, or join from a new folder and sync"),

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from ..proto.errors import NetworkError
 from .arguments import Args, Commands
 from .folders import open_device
 from .mistakes import Mistake
@@ -55,6 +58,15 @@ def register(commands: Commands) -> None:
     parser.add_timeout(duration)
 
 
+@contextmanager
+def _waiting_for_aggregator(label: str) -> Iterator[None]:
+    try:
+        with Progress(label):
+            yield
+    except NetworkError as error:
+        raise NetworkError(f"{error}; check that `flowstate cloud serve` is running, or raise --timeout") from error
+
+
 def _join(args: Args) -> None:
     from ..proto.invitations import Invitation
     from ..proto.names import check_name
@@ -64,7 +76,7 @@ def _join(args: Args) -> None:
     Invitation.from_token(token)
     check_name(args.name, "device's name")
     with open_device(args.folder, create=True, nats=args.nats) as replica:
-        with Progress("joining"):
+        with _waiting_for_aggregator("joining"):
             replica.join(token, name=args.name, timeout=args.timeout)
         status = replica.status()
     if args.json:
@@ -90,7 +102,7 @@ def _sync(args: Args) -> None:
         if args.live:
             _sync_live(replica, args.json)
             return
-        with Progress("syncing"):
+        with _waiting_for_aggregator("syncing"):
             report = replica.sync(timeout=args.timeout)
         is_empty = not replica.flows()
     if args.json:

@@ -9,7 +9,7 @@ from urllib.request import urlopen
 
 import pytest
 from commands import Background, attempt, on_terminal, refused, run, run_json, strict_json
-from servers import accepts, free_port, wait_until
+from servers import NatsServer, accepts, free_port, wait_until
 
 from flowstate.cloud.aggregator import Aggregator
 from flowstate.cloud.service import Service
@@ -131,6 +131,13 @@ def test_one_kind_of_folder_is_never_taken_for_the_other():
         assert "device's folder" in refused("cloud", command, "a")
     assert "flowstate join" in refused("sync", "a")
     assert run_json("status", "fleet")["fleet"] == fleet
+
+
+def test_serve_says_when_its_port_is_taken():
+    port = int(run_json("cloud", "init", "fleet")["nats"].rpartition(":")[2])
+    with NatsServer(port):
+        line = refused("cloud", "serve", "fleet", status=3)
+    assert "port is taken" in line and "is running" not in line
 
 
 def test_a_brokers_password_is_never_printed():
