@@ -6,6 +6,7 @@ import argparse
 import os
 from typing import TYPE_CHECKING
 
+from ..proto.errors import NetworkError
 from .arguments import Args, Commands
 from .mistakes import Mistake
 from .output import warn
@@ -14,8 +15,11 @@ from .signals import on_stop
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
 
+    from ..integrations.tools import Toolbox
+
 TOKEN_VARIABLE = "FLOWSTATE_MCP_TOKEN"
 MAX_CONNECTIONS = 256
+LAST_SYNC_S = 1.5  # a client gives its server about two seconds to leave
 
 
 def register(commands: Commands) -> None:
@@ -49,9 +53,7 @@ def _address(text: str) -> tuple[str, int]:
 
 
 def _mcp(args: Args) -> None:
-    import asyncio
-
-    from ..integrations.mcp import check_token, create_http_app, serve_stdio
+    from ..integrations.mcp import check_token, create_http_app
     from ..integrations.tools import Toolbox
     from .folders import open_device
 
@@ -68,7 +70,26 @@ def _mcp(args: Args) -> None:
         if args.http:
             _serve_http(create_http_app(toolbox, token=token), *args.http)
         else:
-            asyncio.run(serve_stdio(toolbox))
+            _serve_stdio(toolbox)
+        if replica.name is not None and replica.status().unacknowledged:
+            try:
+                replica.sync(timeout=LAST_SYNC_S)
+            except NetworkError:
+                warn("some writes are only on this device; they go out with the next sync")
+
+
+def _serve_stdio(toolbox: Toolbox) -> None:
+    import asyncio
+    import signal
+
+    from ..integrations.mcp import serve_stdio
+
+    # A KeyboardInterrupt would wait for the thread that reads the input. Every answered write is on disk already.
+    previous = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        asyncio.run(serve_stdio(toolbox))
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 def _serve_http(app: ASGIApp, host: str, port: int) -> None:

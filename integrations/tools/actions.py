@@ -158,7 +158,10 @@ class Actions:
 
 def _operation(op: str, values: list[Any]) -> Any:
     if op == "increment":
-        return Increment(sum(values))
+        try:
+            return Increment(sum(values))
+        except OverflowError:
+            raise InvalidValue("the sum of the increments is too large for a float") from None
     return DELETE if op == "delete" else values[0] if op == "set" else _OPERATIONS[op](*values)
 
 

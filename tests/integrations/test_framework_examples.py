@@ -8,6 +8,7 @@ import pytest
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
+@pytest.mark.filterwarnings("ignore::pydantic.PydanticDeprecationWarning")  # from LlamaIndex itself
 @pytest.mark.parametrize(
     ("name", "ends_with"),
     [

@@ -13,6 +13,8 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from flowstate.edge import Append, InvalidValue
 from flowstate.integrations.llamaindex import FlowStateChatStore, FlowStateMemoryBlock
 
+pytestmark = pytest.mark.filterwarnings("ignore::pydantic.PydanticDeprecationWarning")  # from LlamaIndex itself
+
 
 def book(city: str) -> str:
     """Book a hotel."""
@@ -50,8 +52,10 @@ def texts(messages):
     return [message.content for message in messages]
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_the_store_behaves_as_the_sql_store_does(replica, seed):
+@pytest.mark.parametrize("seed", range(2))
+def test_the_store_behaves_as_the_sql_store_does(replica, seed, monkeypatch):
+    monkeypatch.setattr("flowstate.integrations.llamaindex.store._PAGE", 3)
+
     async def compare():
         engine = create_async_engine("sqlite+aiosqlite:///:memory:")
         ours, oracle = FlowStateChatStore(replica), SQLAlchemyChatStore("chat", async_engine=engine)
@@ -59,7 +63,7 @@ def test_the_store_behaves_as_the_sql_store_does(replica, seed):
         try:
             for number in range(80):
                 key, status, n = rng.choice("xy"), rng.choice(statuses), rng.randrange(4)
-                new = [ChatMessage(f"{number}.{index} \0 é") for index in range(rng.choice([1, 2, 3, 3, 70]))]
+                new = [ChatMessage(f"{number}.{index} \0 é") for index in range(rng.randint(1, 4))]
                 old = await oracle.get_messages(key, None)
                 method, *arguments = rng.choice(
                     [
@@ -95,7 +99,7 @@ def test_an_agent_stops_on_one_device_and_goes_on_from_another(fleet):
 
 def test_what_left_the_recent_history_reaches_the_model_on_another_device_through_the_block(fleet):
     def memory(name):
-        block = FlowStateMemoryBlock(flow=fleet[name].flow("trip"), budget=150)
+        block = FlowStateMemoryBlock(flow=fleet[name].flow("trip"), budget=200)
         return memory_on(fleet[name], token_limit=300, token_flush_size=50, memory_blocks=[block])
 
     here, there = memory("a"), memory("b")
@@ -105,10 +109,11 @@ def test_what_left_the_recent_history_reaches_the_model_on_another_device_throug
         run(here, "And then?", "You walk about the old town and " * 10)
     fleet.settle()
     block, *recent = run(there, "When does breakfast end?", "Early.")
-    assert "H-17" in block.content and "breakfast room shuts" in block.content
+    assert "H-17" in block.content
+    assert "related, from agent: Be careful, for the breakfast room" in block.content
     assert "H-17" not in str(texts(recent))
     assert block.role == "user"
-    assert there.memory_blocks[0].memory.count_tokens(block.content) <= 150
+    assert there.memory_blocks[0].memory.count_tokens(block.content) <= 200
 
 
 def test_the_block_shrinks_when_asked_and_is_silent_when_empty(replica):

@@ -1,5 +1,6 @@
 import asyncio
 import os
+import signal
 import subprocess
 import sys
 from contextlib import asynccontextmanager, contextmanager
@@ -97,7 +98,7 @@ def test_a_failure_of_the_disk_is_not_blamed_on_the_call(replica, monkeypatch):
     asyncio.run(talk())
 
 
-def test_an_agent_stops_on_one_device_and_goes_on_from_another(tmp_path, nats_server, capsys):
+def test_an_agent_stops_on_one_device_and_goes_on_from_another(tmp_path, nats_server, capsys, monkeypatch):
     def flowstate(*arguments):
         assert main([*map(str, arguments)]) == 0
         return capsys.readouterr().out.strip()
@@ -114,6 +115,9 @@ def test_an_agent_stops_on_one_device_and_goes_on_from_another(tmp_path, nats_se
             await ok(client, "update", **SPEND)
             assert (await ok(client, "get"))["value"] == {"spent": 10}
 
+    async def write_and_leave(toolbox):
+        toolbox.call("flowstate_update", SPEND)
+
     flowstate("cloud", "init", tmp_path / "cloud", "--nats", nats_server.url)
     serve = [*COMMAND[:-1], "cloud", "serve", tmp_path / "cloud", "--http", "127.0.0.1:0"]
     with subprocess.Popen(serve, stdout=subprocess.DEVNULL) as aggregator:
@@ -121,8 +125,24 @@ def test_an_agent_stops_on_one_device_and_goes_on_from_another(tmp_path, nats_se
             for name in "ab":
                 flowstate("join", tmp_path / name, flowstate("cloud", "invite", tmp_path / "cloud"), "--name", name)
             asyncio.run(talk())
+
+            monkeypatch.setattr("flowstate.integrations.mcp.serve_stdio", write_and_leave)
+            monkeypatch.setattr("flowstate.cli.mcp.LAST_SYNC_S", 60)
+            flowstate("mcp", tmp_path / "a", "--flow", "parting")
+            assert '"spent": 5' in flowstate("show", tmp_path / "cloud", "parting", "--json")
         finally:
             aggregator.kill()
+    monkeypatch.setattr("flowstate.cli.mcp.LAST_SYNC_S", 0.1)
+    assert main(["mcp", str(tmp_path / "a"), "--flow", "parting"]) == 0
+    assert "only on this device" in capsys.readouterr().err
+
+
+def test_ctrl_c_ends_a_server_that_waits_for_input(tmp_path):
+    with subprocess.Popen([*COMMAND, tmp_path], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
+        process.stdin.write(b'{"jsonrpc": "2.0", "id": 1, "method": "ping"}\n')
+        assert b'"result"' in process.stdout.readline()
+        process.send_signal(signal.SIGINT)
+        assert process.wait(30) == -signal.SIGINT
 
 
 @pytest.mark.parametrize("mode", ["auto", "legacy"])

@@ -162,7 +162,12 @@ def test_values_that_json_lacks_are_readable(tools, flow):
         | {"scan": numpy.zeros((900, 4), "f4"), "pose": numpy.arange(2), "seats": {12: "Ada"}}
     )
     assert ok(tools, "get")["value"] == {
-        **{"b": "<3 bytes>", "d": "2030-01-02", "m": "1.5", "n": "nan", "seats": {"12": "Ada"}, "pose": [0, 1]},
+        "b": "<3 bytes>",
+        "d": "2030-01-02",
+        "m": "1.5",
+        "n": "nan",
+        "seats": {"12": "Ada"},
+        "pose": [0, 1],
         "scan": "<float32 array of shape (900, 4)>",
     }
     assert ok(tools, "get", path=["seats", "12"])["value"] == "Ada"
