@@ -13,20 +13,19 @@ import signal
 import socket
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from ..proto.errors import FlowStateError, PeerError, UsageError
 from ..proto.limits import MAX_MESSAGE_BYTES
-from ..sync.broker_address import parse_url, redact
+from ..sync.broker_address import MAX_ADDRESSES, parse_url, redact
 from ..sync.broker_client import Connection, call_soon, new_loop, run_loop, stay_connected
+from .aggregator import Aggregator
 from .broker import LocalBroker
 from .http import OK, DatabaseCheck, HealthServer, listen
-
-if TYPE_CHECKING:
-    from .aggregator import Aggregator
+from .log_limit import LogLimit
 
 __all__ = ["Service", "serve"]
 
@@ -38,8 +37,6 @@ STUCK_S = 30.0
 """One request that takes this long makes the service unhealthy."""
 FLUSH_S = 1.0
 """How long a stop waits for the last answer to reach the broker."""
-QUIET_S = 10.0
-"""A complaint of one kind is logged at most this often, so that no sender can fill the disk."""
 
 _log = logging.getLogger("flowstate.cloud")
 
@@ -64,15 +61,13 @@ class Service:
         self._connection: Connection | None = None
         self._connected = threading.Event()
         self._away = "not connected yet"
+        self._logged_reasons: deque[str] = deque(maxlen=MAX_ADDRESSES)
         self._requests: asyncio.Queue[bytes | None] = asyncio.Queue()  # None only wakes the worker
         self._queued_bytes = 0
         self._announcement_due = False
         self._stopping = asyncio.Event()
         self._working_since: float | None = None
-        self._failure: str | None = None
         self._counts: Counter[str] = Counter()
-        self._complained_at: dict[str, float] = {}
-        self._unlogged: Counter[str] = Counter()
         self._running: contextlib.ExitStack | None = None
 
     @property
@@ -87,6 +82,8 @@ class Service:
         if self._running is not None:
             raise UsageError("a service runs once: make a new one")
         with contextlib.ExitStack() as stack:
+            _log.addFilter(limit := LogLimit())
+            stack.callback(_log.removeFilter, limit)
             listener = None
             if self._http is not None:
                 listener = stack.enter_context(listen(self._http))
@@ -120,21 +117,25 @@ class Service:
         _log.info("serving fleet %s at %s", self._aggregator.fleet[:16], connection.address)
         self._connection = connection
         self._connected.set()
+        self._logged_reasons.clear()
         if not self._announcement_due:
             self._announcement_due = True
             self._requests.put_nowait(None)
 
     def on_lost(self, reason: str) -> None:
-        if reason != self._away:
-            self._complain("lost" if self.connected else "unreachable", logging.WARNING, f"{reason}; trying again")
+        if reason not in self._logged_reasons:  # one line an outage and cause, not one an attempt
+            self._logged_reasons.append(reason)
+            _log.warning("%s; trying again", reason)
         self._connection, self._away = None, reason
         self._connected.clear()
 
     def on_message(self, subject: str, data: bytes) -> None:
         if len(data) > MAX_MESSAGE_BYTES:
-            self._complain("rejected", logging.WARNING, f"rejected a message of {len(data)} bytes: over the limit")
+            self._counts["rejected"] += 1
+            _log.warning("rejected a message of %d bytes: the limit is %d", len(data), MAX_MESSAGE_BYTES)
         elif self._requests.qsize() >= MAX_QUEUED_REQUESTS or self._queued_bytes + len(data) > MAX_QUEUED_BYTES:
-            self._complain("dropped", logging.WARNING, "overloaded: dropped a request, which its device will repeat")
+            self._counts["dropped"] += 1
+            _log.warning("overloaded: dropped a request, which its device will repeat")
         else:
             self._queued_bytes += len(data)
             self._requests.put_nowait(data)
@@ -177,7 +178,7 @@ class Service:
                 self._queued_bytes -= len(request)
             for subject, data in await self._answer(worker, request):
                 if self._connection is None or not await self._connection.publish(subject, data):
-                    self._complain("unsent", logging.WARNING, "dropped an answer: the broker is away or too slow")
+                    _log.warning("dropped an answer: the broker is away or too slow")
 
     async def _answer(self, worker: ThreadPoolExecutor, request: bytes | None) -> _Outgoing:
         run = asyncio.get_running_loop().run_in_executor
@@ -187,15 +188,16 @@ class Service:
                 return await run(worker, self._aggregator.announce)
             outgoing: _Outgoing = await run(worker, self._aggregator.handle, request)
             self._counts["answered"] += 1
-            self._failure = None
             return outgoing
         except PeerError as error:
-            self._complain("rejected", logging.WARNING, f"rejected a message: {error}")
+            self._counts["rejected"] += 1
+            _log.warning("rejected a message: %s", error)
         except FlowStateError as error:
-            self._failure = type(error).__name__
-            self._complain("failed", logging.ERROR, f"a request failed: {error}")
-        except Exception as error:  # one device's request must not end the service for the others
-            self._complain("failed", logging.ERROR, "a request failed unexpectedly", error)
+            self._counts["failed"] += 1
+            _log.error("a request failed: %s", error)
+        except Exception:  # one device's request must not end the service for the others
+            self._counts["failed"] += 1
+            _log.exception("a request failed unexpectedly")
         finally:
             self._working_since = None
         return []
@@ -204,20 +206,9 @@ class Service:
         database = await self._database()
         if database == OK and self._working_since is not None and time.monotonic() - self._working_since > STUCK_S:
             database = f"a request has been waiting for it for over {STUCK_S:g} s"
-        elif database == OK and self._failure is not None:
-            database = f"the last request failed with {self._failure}"
+        elif database == OK and (error := self._aggregator.storage_error) is not None:
+            database = f"the last write failed with {type(error).__name__}"
         return {"broker": OK if self.connected else self._away, "database": database}
-
-    def _complain(self, kind: str, level: int, text: str, error: Exception | None = None) -> None:
-        self._counts[kind] += 1
-        now = time.monotonic()
-        if now < self._complained_at.get(kind, float("-inf")) + QUIET_S:
-            self._unlogged[kind] += 1
-            return
-        self._complained_at[kind] = now
-        more = self._unlogged.pop(kind, 0)
-        text = "".join(c if c.isprintable() else "?" for c in text)
-        _log.log(level, "%s%s", text, f" (and {more} more since the last such line)" if more else "", exc_info=error)
 
 
 def serve(

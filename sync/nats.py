@@ -19,8 +19,9 @@ __all__ = ["NatsNetwork"]
 
 POLL_S = 0.1
 """Other processes write to the same folder, and cannot wake this one."""
-TRANSFER_GRACE_S = 2.0
-"""How long after a slow transfer last moved the machine may still not time out."""
+TRANSFER_GRACE_S = 5.0
+"""How long after a slow transfer last moved the machine may still not time out. It grows with the transfer's age."""
+MAX_TRANSFER_GRACE_S = 30.0
 CLOSE_S = 2.0
 
 _log = logging.getLogger("flowstate.sync")
@@ -57,6 +58,7 @@ class _Driver:
         self._addresses = addresses
         self._connection: Connection | None = None
         self._away: str | None = None  # why there is no connection; None during the first attempt
+        self._asked_at = 0.0
         self._times_out_at: float | None = None  # the machine's deadline just after its last request
         self._closed = False
         self._wake_pending = False
@@ -160,22 +162,28 @@ class _Driver:
         machine, connection = self._machine, self._connection
         if connection is None and self._away is None:
             return POLL_S  # a request made now would be lost, and make the machine back off for nothing
-        deadline = self._deadline()
-        moving = connection is not None and deadline == self._times_out_at and connection.transferring(TRANSFER_GRACE_S)
-        if moving and deadline < time.monotonic() + POLL_S:
-            # Timing out now would queue a second copy behind the first, and a slow link would never catch up.
+        if connection is not None and self._would_time_out_too_soon(connection):
             return POLL_S
         unanswered = machine.unanswered
         request = self._call(machine.poll)
         if connection is not None and machine.unanswered > unanswered:
             connection.doubt()
         if request is not None:
-            self._times_out_at = self._deadline()
+            self._asked_at, self._times_out_at = time.monotonic(), self._deadline()
             if connection is None:
                 self._call(lambda now: machine.unreachable(self._away or "", now))
             elif await connection.publish(machine.request_subject, request, machine.inbox_subject):
                 return 0
         return min(max(self._deadline() - time.monotonic(), 0.001), POLL_S)
+
+    def _would_time_out_too_soon(self, connection: Connection) -> bool:
+        """Timing out mid-transfer would queue a second copy behind the first, and a slow link would never catch up."""
+        now, deadline = time.monotonic(), self._deadline()
+        if deadline != self._times_out_at:
+            return False
+        # The slower the link, the longer its last bytes take, unseen, through the buffers along the way.
+        grace_s = min(TRANSFER_GRACE_S * (1 + (now - self._asked_at) / 15), MAX_TRANSFER_GRACE_S)
+        return connection.transferring(grace_s) and deadline < now + POLL_S
 
     def _deadline(self) -> float:
         with self._calling:

@@ -1,6 +1,7 @@
 """The service around a real aggregator, on a real nats-server."""
 
 import logging
+import random
 import shutil
 import socket
 import sqlite3
@@ -17,8 +18,8 @@ from flowstate.cloud import http as http_module
 from flowstate.cloud import service as service_module
 from flowstate.cloud.service import Service
 from flowstate.edge import NetworkError, Replica, UsageError
-from flowstate.proto.errors import DiskFull
 from flowstate.sync import broker_client
+from flowstate.sync.environment import Environment
 
 HEALTHY = (200, {"status": "ok", "broker": "ok", "database": "ok"})
 
@@ -78,13 +79,13 @@ def test_a_live_write_is_relayed_to_a_follower(tmp_path, aggregator, device):
             wait_until(lambda number=number: theirs.peek().get("n") == number)
 
 
-def test_bad_messages_are_logged_once_and_the_others_are_served(aggregator, service, device, client, caplog):
+def test_bad_messages_cannot_flood_the_log_and_the_others_are_served(aggregator, service, device, client, caplog):
     for junk in [b"", b"\xc1", b"\x1b[2J" * 100, bytes(300_000)] * 10:
         client.publish(aggregator.subject, junk, reply=b"answers")
     client.publish(aggregator.subject, b"x", reply=b"\xff")
     client.flush()
     check_it_serves(device, aggregator)
-    assert caplog.text.count("rejected a message") == 1
+    assert 0 < caplog.text.count("rejected a message") <= 10
     assert client.messages.empty()
     assert health(service.http_address) == HEALTHY
     caplog.set_level(logging.INFO)
@@ -148,7 +149,7 @@ def test_the_queue_is_bounded(aggregator, service, client, monkeypatch, caplog, 
     wait_until(lambda: service._counts["dropped"] == 15)
     gate.opened.set()
     assert [client.next() for _ in range(6)] == [b"first", *(b"%10d" % number for number in range(5))]
-    assert caplog.text.count("overloaded") == 1
+    assert "overloaded" in caplog.text
     client.publish(aggregator.subject, b"room again")
     assert client.next() == b"room again"
 
@@ -196,6 +197,29 @@ def test_health_reports_a_database_that_was_removed_or_replaced(tmp_path, aggreg
 def test_health_reports_a_full_disk(service, monkeypatch):
     monkeypatch.setattr(http_module, "MIN_FREE_BYTES", 1 << 62)
     assert health(service.http_address)[1]["database"] == "the disk is full"
+
+
+def test_health_reports_failing_writes_until_one_succeeds(tmp_path, aggregator):
+    connections = []
+
+    def connect(path):
+        connections.append(Environment().connect(path))
+        return connections[-1]
+
+    with (
+        Aggregator(tmp_path / "cloud", environment=Environment(connect=connect)) as cramped,
+        Service(cramped, http="0") as service,
+        Replica(tmp_path / "a") as device,
+    ):
+        device.join(cramped.invite(), name="a")
+        connections[0].execute("PRAGMA max_page_count = 1")  # SQLite raises it to the present size
+        device.flow("map").update({"scan": random.Random(1).randbytes(100_000)})
+        device.start_sync()
+        wait_until(lambda: health(service.http_address)[1]["database"] == "the last write failed with DiskFull")
+        assert device.status().unacknowledged == {"map": 1}
+        connections[0].execute("PRAGMA max_page_count = 1000000")
+        device.sync()
+        assert health(service.http_address) == HEALTHY
 
 
 def test_http_answers_nothing_else_and_outlives_bad_and_idle_clients(service):
