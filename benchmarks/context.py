@@ -2,9 +2,9 @@
 
     python benchmarks/context.py DATA [--every N] [--vectors] [--show N]
 
-DATA holds booking.jsonl and coding.jsonl: one run a line, with OpenAI-style `messages`. Before each assistant message the
-memory is asked for its context. System messages are left out on both sides. Needs the `embeddings` extra for GPT-2's
-tokenizer. docs/memory.md defines the figures.
+DATA holds booking.jsonl and coding.jsonl: one run a line, with OpenAI-style `messages`. Before each assistant message
+the memory is asked for its context. System messages are left out on both sides. Needs the `embeddings` extra for
+GPT-2's tokenizer. docs/memory.md defines the figures.
 """
 
 import argparse
@@ -99,7 +99,7 @@ def replay(messages, budget, memory, tally, contexts):
 
 
 def try_recall(memory, message, dropped, tally):
-    """An agent that has lost an identifier cannot search for it, so the query is the rest of what it is about to say."""
+    """An agent cannot search for an identifier that it has lost, so the query is the rest of its next message."""
     for name in dropped:
         query = as_text(message).replace("\\n", " ")
         for lost in dropped:

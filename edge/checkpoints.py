@@ -1,8 +1,8 @@
 """Decides which updates are checkpoints: those after which the variables no longer resemble the last checkpoint's.
 
 The vector of a state is its variables' unit vectors (features.py) side by side. Only the `FOCUS` variables that moved
-most are compared, or one changed id would vanish among a thousand that stood still. The cosine of two such vectors is the
-mean of their variables' cosines, so an update costs only the variables that it writes.
+most are compared, or one changed id would vanish among a thousand that stood still. The cosine of two such vectors is
+the mean of their variables' cosines, so an update costs only the variables that it writes.
 
 What is kept in memory is a cache. It is rebuilt from the last checkpoint and the nodes since, so a restart changes no
 decision. A checkpoint is a flag that the writer signs: replicas with other settings still agree on every state.

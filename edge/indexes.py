@@ -1,7 +1,7 @@
 """Local indexes: SQLite databases that hold only what can be worked out again from the flows.
 
-They are never synced or signed. The replica may clear them at any time, as it must when data is erased. The indexes of a
-replica that keeps no plain text on disk live in memory, and are rebuilt by their users after each start.
+They are never synced or signed. The replica may clear them at any time, as it must when data is erased. The indexes
+of a replica that keeps no plain text on disk live in memory, and are rebuilt by their users after each start.
 """
 
 import hashlib

@@ -11,7 +11,8 @@ from functools import cached_property
 
 from ..edge import DELETE, Flow, State
 from . import excerpts
-from .digest import UNKNOWN, Digest, Line, Part, indent, lines_of, marks, title
+from .digest import Digest
+from .lines import UNKNOWN, Line, Part, indent, lines_of, marks, title
 from .steps import Message, Step, Turn, as_text, content_text, pair
 from .words import CountTokens, fit, shorten
 
@@ -170,7 +171,8 @@ class Builder:
         for turn in pair(steps):
             key = tuple(step.id for step in turn.steps)
             known = self._shown.get(key)
-            fresh[key] = known if known and known.turn == turn else Shown(turn, self._count)
+            same = known and [step.text for step in known.turn.steps] == [step.text for step in turn.steps]
+            fresh[key] = known if known and same else Shown(turn, self._count)
         self._shown = fresh
         return list(fresh.values())
 

@@ -20,10 +20,10 @@ GROUP_CHARS = 70
 BLOCK_ROWS = 8
 GAP = " … "
 
-_SENTENCE_END = re.compile(r"(\s*\n\s*|(?<=[a-z)\"'][.!?]) +(?=[A-Z])|(?<=[。\uff01\uff1f]))")
+_SENTENCE_END = re.compile(r"((?<!\s)\s*\n\s*|(?<=[a-z)\"'][.!?]) +(?=[A-Z])|(?<=[。\uff01\uff1f]))")
 _SUMMARY_PART = re.compile(r"( … | \| |(?<=[a-z)][.!?]) (?=[A-Z]))")
 _SUBPOINT = re.compile(r"(:?) {0,4}\n {2,16}[-*] +")
-_DECORATION = re.compile(r"\*\*(?=\w)|(?<=[\w:)])\*\*(?!\w)|^\s*(?:[-*]|#{2,}) +", re.MULTILINE)
+_DECORATION = re.compile(r"\*\*(?=\w)|(?<=[\w:)])\*\*(?!\w)|^[ \t]{0,16}(?:[-*]|#{2,}) +", re.MULTILINE)
 
 
 class Excerpt(Protocol):
@@ -102,7 +102,7 @@ def data(text: str) -> Excerpt:
     """A tool's arguments or output."""
     if text.lstrip()[:1] in ("{", "[") and len(text) <= MAX_CHARS * 16:
         try:
-            tables = Tables(json.loads(text))
+            tables = Tables(json.loads(text, parse_float=str))  # numbers keep their spelling
         except (ValueError, RecursionError):
             pass
         else:

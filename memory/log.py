@@ -5,9 +5,9 @@
     _removed  the ids of steps that were taken back
     _calls    for each recorded call's name and arguments, the ids of its attempts and outcomes
 
-Each part merges without conflict, and `_path` stays small, so no operation but a listing reads the whole log. A key that
-starts with an underscore is bookkeeping, which automatic checkpoints ignore. A step's id starts with its place in the
-log when it was written: merges shift it, so the place is only where a search begins.
+Each part merges without conflict, and `_path` stays small, so no operation but a listing reads the whole log. A key
+that starts with an underscore is bookkeeping, which automatic checkpoints ignore. A step's id starts with its place
+in the log when it was written: merges shift it, so the place is only where a search begins.
 """
 
 import secrets

@@ -327,7 +327,17 @@ class Memory:
     def tool(self, function: Callable[P, R], /) -> Tool[P, R]: ...
 
     @overload
-    def tool(self, /, **options: Any) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
+    def tool(
+        self,
+        /,
+        *,
+        name: str | None = ...,
+        side_effects: bool = ...,
+        non_deterministic: bool = ...,
+        origin: Origin = ...,
+        replay: bool = ...,
+        in_context: bool = ...,
+    ) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
 
     def tool(
         self,

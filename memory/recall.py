@@ -18,6 +18,7 @@ from .words import shorten
 
 Embedder = Callable[[list[str]], Any]  # one vector for each text
 
+MAX_QUERY_CHARS = 4000
 MAX_TERMS = 64
 CANDIDATES = 50  # from each ranking, at least
 CHUNK_CHARS = 800
@@ -49,7 +50,7 @@ def _plain(text: str) -> str:
 
 
 def _terms(query: str) -> list[str]:
-    found = re.findall(r"[^\W_](?:[\w./@:-]*[^\W_])?", _plain(query))
+    found = re.findall(r"[^\W_](?:[\w./@:-]{0,100}[^\W_])?", _plain(query[:MAX_QUERY_CHARS]))
     pairs = [term[at : at + 2] for term in found if _UNSPACED.search(term) for at in range(len(term) - 1)]
     return list(dict.fromkeys(found + pairs))[:MAX_TERMS]
 

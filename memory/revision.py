@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .context import is_system
-from .digest import Digest, lines_of
+from .digest import Digest
+from .lines import lines_of
 from .log import Draft, Log
 from .steps import Step, Turn, least_trusted, pair
 from .tools import ToolCall, describe, recorded

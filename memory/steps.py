@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -70,8 +71,10 @@ def as_text(value: object) -> str:
         return value
     try:
         return json.dumps(value, ensure_ascii=False, default=str)
-    except (TypeError, ValueError):
-        return repr(value)
+    except (TypeError, ValueError, RecursionError):
+        with suppress(ValueError, RecursionError):
+            return repr(value)
+        return f"<{type(value).__name__}>"
 
 
 def content_text(content: object) -> str:
@@ -99,11 +102,11 @@ class Step:
     id: str
     kind: str
     origin: Origin
-    message: Message | None = None
+    message: Message | None = field(default=None, compare=False)
     note: str = ""  # the goal, summary or hint
     non_deterministic: bool = False
     device: str = ""
-    details: Mapping[str, Any] = field(default_factory=dict, repr=False)  # bookkeeping: see log.py
+    details: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)  # bookkeeping: see log.py
 
     @property
     def role(self) -> str | None:

@@ -11,13 +11,15 @@ from urllib.parse import urlsplit
 
 from ..edge import UsageError
 from .context import Builder
-from .digest import Digest, lines_of, marks
+from .digest import Digest
 from .errors import ModelError
+from .lines import lines_of, marks
 from .steps import Step, pair
 from .words import CountTokens, estimate_tokens, identifiers, names, numbers
 
 MAX_REQUEST_TOKENS = 3000  # of the user's words in one summary
 MAX_FACT_TOKENS = 1200  # of everything else
+MAX_PROBLEMS = 20
 MAX_REPLY_BYTES = 4 << 20
 
 
@@ -53,7 +55,7 @@ def validate(summary: str, steps: Sequence[Step]) -> list[str]:
     source = "\n".join(texts + [_unescape(text) for text in texts if "\\" in text])
     known_names = {name.lower() for name in names(source)}
     known_names |= {part for name in known_names for part in re.split(r"[./@]", name)}
-    stated = re.sub(r"(?m)^\s*\d{1,2}[.)] ", "", summary)  # the numbers of a list state nothing
+    stated = re.sub(r"(?m)^[ \t]*\d{1,2}[.)] ", "", summary)  # the numbers of a list state nothing
     lowered = source.lower()
 
     def is_known(name: str) -> bool:
@@ -68,7 +70,7 @@ def validate(summary: str, steps: Sequence[Step]) -> list[str]:
         stated = stated.replace(name, " ")
     known_numbers = numbers(source).keys() | numbers(source.replace(",", " ")).keys()
     figures = [spelling for value, spelling in numbers(stated).items() if value not in known_numbers]
-    return [f"{found} appears nowhere in the steps" for found in invented + figures]
+    return [f"{found:.200} appears nowhere in the steps" for found in (invented + figures)[:MAX_PROBLEMS]]
 
 
 def _is_key_path(name: str, source: str) -> bool:

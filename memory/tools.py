@@ -1,7 +1,8 @@
 """Records tool calls, and answers them from the record when a run is resumed.
 
-A call is two nodes: one before the function runs, one after. A crash between them leaves "outcome unknown". The nth call
-that a Memory sees with some name and arguments is the nth that is recorded with them, not counting those that failed.
+A call is two nodes: one before the function runs, one after. A crash between them leaves "outcome unknown". The nth
+call that a Memory sees with some name and arguments is the nth that is recorded with them, not counting those that
+failed.
 """
 
 import copy

@@ -1,7 +1,8 @@
 """Reads recorded agent runs as OpenAI-style chat messages.
 
-A file is one JSON value or several in a row, as in JSON Lines. Each is a message, a list of messages, a run (a dict that
-holds its messages), a list of runs, or a log of API exchanges. The whole file is read and checked before any is returned.
+A file is one JSON value or several in a row, as in JSON Lines. Each is a message, a list of messages, a run (a dict
+that holds its messages), a list of runs, or a log of API exchanges. The whole file is read and checked before any is
+returned.
 """
 
 import codecs
@@ -188,7 +189,7 @@ def _lift_commands(messages: list[Message]) -> None:
 
 
 def _messages(items: list[tuple[str, Any]]) -> list[Message]:
-    messages = []
+    messages: list[Message] = []
     for where, item in items:
         try:
             _check_depth(item, MAX_DEPTH)

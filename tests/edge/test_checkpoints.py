@@ -117,8 +117,8 @@ def test_an_embedder_compares_text_by_meaning():
 def test_every_kind_of_value_can_follow_every_other():
     odd = [
         10**5000, -(10**400), float("inf"), Decimal("NaN"), Decimal("1e999"), "\ud800", b"\xff", "", [], (), {}, set(),
-        {10**5000}, [10**5000, "a"], [[None]], {1.5: 2}, date.min, datetime.max, np.float32(1), np.array(2), np.zeros((0, 3)),
-        np.full(99, np.inf), np.arange(999), np.ones(99, complex), list(range(99)), Text("a"),
+        {10**5000}, [10**5000, "a"], [[None]], {1.5: 2}, date.min, datetime.max, np.float32(1), np.array(2),
+        np.full(99, np.inf), np.arange(999), np.ones(99, complex), list(range(99)), Text("a"), np.zeros((0, 3)),
     ]  # fmt: skip
     assert any(
         marks(
@@ -137,7 +137,7 @@ def test_a_restart_changes_no_decision(tmp_path):
         lambda: {"pose": DELETE} if rng.random() < 0.2 else {},
         lambda: {"log": Append(*rng.choices(["all is well", "all is quiet", "fault F-17"], k=rng.choice([1, 5])))},
         lambda: {"seen": rng.choice([Add, Discard])(rng.randrange(4))},
-        lambda: {"note": Text(" ".join(rng.sample("a b c d e f".split(), 4)))},
+        lambda: {"note": Text(" ".join(rng.sample("abcdef", 4)))},
     ]
     deltas = [rng.choice(choices)() for _ in range(160)]
     restarted = []

@@ -142,6 +142,14 @@ def test_async_tools_and_threads_are_recorded(flow, book, made):
     assert [call.status for call in Memory(flow).calls()] == ["ok"] * 14
 
 
+def test_an_array_in_an_output_does_not_trouble_the_context(memory):
+    memory.tool(name="scan")(lambda: {"ranges": np.arange(3)})()
+    before = memory.context()
+    memory.flow.update({"elsewhere": 1})
+    assert memory.context() == before
+    assert "[0 1 2]" in before.text
+
+
 def test_what_cannot_be_stored_never_leads_to_a_second_call(flow, book, made):
     with pytest.raises(InvalidValue):
         Memory(flow).tool(book)(object())
