@@ -1,20 +1,25 @@
 """A network that hands each request straight to an aggregator, with hooks for tampering on the way."""
 
+from dataclasses import replace
+
 from flowstate.cloud import Aggregator
 from flowstate.edge import PeerError, Replica
 from flowstate.sync.environment import Environment
 
 
 class DirectFleet:
-    def __init__(self, folder):
+    def __init__(self, folder, environment=None):
         self.folder = folder
-        self.cloud = Aggregator.create(folder / "cloud", "nats://127.0.0.1:1", durability="normal")
+        self._environment = replace(environment or Environment(), network=self)
+        self.cloud = Aggregator.create(
+            folder / "cloud", "nats://127.0.0.1:1", durability="normal", environment=environment
+        )
         self.requests, self.replies, self.dropped = [], [], []
         self.on_request = self.on_reply = lambda data: data
         self._replicas = []
 
     def device(self, name, join=True, **invitation):
-        replica = Replica(self.folder / name, durability="normal", environment=Environment(network=self))
+        replica = Replica(self.folder / name, durability="normal", environment=self._environment)
         self._replicas.append(replica)
         if join:
             replica.join(self.cloud.invite(**invitation), name=name)

@@ -32,6 +32,7 @@ from flowstate.proto.limits import MAX_MESSAGE_BYTES
 from flowstate.proto.messages import MessageKind
 from flowstate.proto.records import Kind, Operation
 from flowstate.sync import authoring, exchange, files
+from flowstate.sync.environment import Environment
 
 
 @pytest.fixture
@@ -163,7 +164,7 @@ def test_a_wrong_token_names_its_fault(fleet, tmp_path):
     first = fleet.device("first", join=False)
     first.join(f"\ufeff{token[:70]}\r\n{token[70:]}\n", name="first")
     first.join(token, name="first")
-    with Aggregator(tmp_path / "cloud", environment=type(fleet.cloud._environment)(clock=lambda: 0)) as past:
+    with Aggregator(tmp_path / "cloud", environment=Environment(clock=lambda: 0)) as past:
         expired = past.invite()
     flipped = token[:50] + ("A" if token[50] != "A" else "B") + token[51:]
     for wrong, cause in (token, "used up"), (expired, "expired"), (token[:-9], "cut short"), (flipped, "damaged"):

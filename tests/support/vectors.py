@@ -1,0 +1,93 @@
+"""Makes the format's test vectors. Running it rewrites docs/format-vectors.json."""
+
+import json
+import random
+import tempfile
+from contextlib import closing
+from datetime import date, datetime, timedelta, timezone
+from decimal import Decimal
+from pathlib import Path
+from uuid import UUID
+
+import numpy as np
+from direct_network import DirectFleet
+from raw_nodes import copy_nodes, seeded_replica
+
+from flowstate.edge import DELETE, Add, Append, Discard, Increment, Text
+from flowstate.proto import values
+from flowstate.sync.environment import Environment
+
+FILE = Path(__file__).parents[2] / "docs" / "format-vectors.json"
+VALUES = [
+    *(2**64, -(2**70), -0.0, "\udc80", (1, "a"), {2, 1}, {1: None}, date(2026, 1, 2), Decimal("1.10"), UUID(int=1)),
+    *(datetime(2026, 1, 2, 3, 4, 5, tzinfo=timezone(timedelta(hours=2))), np.array([[1, 2]], dtype="<i2")),
+]
+
+
+def history():
+    """Two writers apart, a merge, and a rewind against a later write."""
+    one, other = (seeded_replica(seed, clock=lambda: 1_767_225_600.0).flow("trip") for seed in "ab")
+    start = {"hotel": {"id": "H-17", "nights": 2}, "note": Text("pack a coat"), "tags": {"work"}}
+    one.update(start, meta={"tool": "book"}, origin="tool", checkpoint=True)
+    copy_nodes(one, other)
+    other.get()
+
+    def write(flow, delta):
+        return flow.update(delta, checkpoint=False)
+
+    write(one, {"hotel": DELETE, "spent": Increment(0.1), "log": Append("a1"), "note": Text("pack a warm coat")})
+    write(one, {"log": Append("a2"), "tags": Discard("work"), "seat": "12A"})
+    write(other, {"hotel": {"id": "H-17", "nights": 3}, "spent": Increment(2), "log": Append("b1", "b2")})
+    write(other, {"note": Text("pack a red coat, é😀"), "tags": Add("work", "rail"), "seat": "3C"})
+    copy_nodes(other, one)
+    merged = one.get().id
+    write(one, {"spent": Increment(50), "note": Text("do not " + one.get()["note"])})
+    copy_nodes(one, other)
+    one.rewind(merged)
+    write(other, {"spent": Increment(7), "note": Text(other.get()["note"] + "!")})
+    copy_nodes(other, one)
+    return one, [*(node.id for node in one.history()), merged, one.get().id]
+
+
+def conversation(folder):
+    environment = Environment(clock=lambda: 1_767_225_600.0, random=random.Random(1).randbytes)
+    with closing(DirectFleet(folder, environment)) as fleet:
+        token, device = fleet.cloud.invite(), fleet.device("robot-1", join=False)
+        device.join(token, name="robot-1")
+        ids = [device.flow("trip").update({"n": Increment(n)}, checkpoint=False) for n in (1, 2)]
+        device.sync()
+    messages = [data.hex() for pair in zip(fleet.requests, fleet.replies, strict=True) for data in pair]
+    return {"fleet_key": fleet.cloud.fleet, "token": token, "nodes": ids, "messages": messages}
+
+
+def plain(value):
+    return sorted(value) if type(value) is set else "DELETE" if value is DELETE else value
+
+
+def make():
+    flow, states = history()
+    nodes = [next(flow._flow.sealed(at, at))[1] for at in (flow._position(node.id) for node in flow.history())]
+    with tempfile.TemporaryDirectory() as folder:
+        talk = conversation(Path(folder))
+    return {
+        "values": [{"python": ascii(value), "hex": values.encode(value).hex()} for value in VALUES],
+        "nodes": [
+            {"id": n.id.hex(), "header": n.header.encode().hex(), "body": n.body.hex(), "signature": n.signature.hex()}
+            for n in nodes
+        ],
+        "states": [
+            {
+                "id": state.id,
+                "values": {key: plain(value) for key, value in state.items()},
+                "conflicts": {
+                    ".".join(path): [plain(c.value) for c in found] for path, found in state.conflicts.items()
+                },
+            }
+            for state in map(flow.get, states)
+        ],
+        "conversation": talk,
+    }
+
+
+if __name__ == "__main__":
+    FILE.write_text(json.dumps(make(), indent=1) + "\n")
