@@ -49,7 +49,7 @@ def extend(old, batches):
 class Contender:
     def __init__(self, name, opener, reducer, folder, convert):
         self.name, self.opener, self.reducer, self.folder, self.convert = name, opener, reducer, folder, convert
-        self.times = []
+        self.times, self.cpu_times = [], []
 
     def open(self):
         self.context = self.opener(self.folder)
@@ -63,8 +63,9 @@ class Contender:
     def turn(self, messages):
         *given, last = self.convert(messages)
         self.reply = [last]
-        started = time.perf_counter()
+        started, cpu = time.perf_counter(), time.process_time()
         self.graph.invoke({"messages": given}, THREAD)
+        self.cpu_times.append(time.process_time() - cpu)
         self.times.append(time.perf_counter() - started)
 
     def reopen(self, expected):
@@ -100,13 +101,13 @@ def compare(messages, per_turn, kind, reducer, convert):
         for turn, start in enumerate(range(0, len(messages), per_turn)):
             for offset in range(len(contenders)):
                 contenders[(turn + offset) % len(contenders)].turn(messages[start : start + per_turn])
-        peer = statistics.median(contenders[0].times)
+        peer, peer_cpu = statistics.median(contenders[0].times), statistics.median(contenders[0].cpu_times)
         for contender in contenders:
             size, reopen_s = contender.reopen(messages)
-            median, mean = statistics.median(contender.times), statistics.mean(contender.times)
+            median, cpu = statistics.median(contender.times), statistics.median(contender.cpu_times)
             print(
                 f"{contender.name:30}{size / 1e6:9.2f}{median * 1e3:11.1f}{median / peer:7.2f}"
-                f"{mean * 1e3:9.1f}{reopen_s * 1e3:11.0f}"
+                f"{cpu / peer_cpu:11.2f}{reopen_s * 1e3:11.0f}"
             )
 
 
@@ -120,7 +121,7 @@ def main():
         parser.error("DATA must hold coding.jsonl, and the counts must be 1 or more")
     messages = read_messages(options.data, options.messages)
     print(f"{len(messages)} messages, {len(json.dumps(messages)) / 1e6:.2f} MB as JSON, {options.per_turn} a turn")
-    print(f"{'':30}{'disk MB':>9}{'median ms':>11}{'ratio':>7}{'mean ms':>9}{'reopen ms':>11}")
+    print(f"{'':30}{'disk MB':>9}{'median ms':>11}{'ratio':>7}{'CPU ratio':>11}{'reopen ms':>11}")
     compare(messages, options.per_turn, "add_messages", add_messages, convert_to_messages)
     compare(messages, options.per_turn, "operator.add", operator.add, list)
 

@@ -101,9 +101,10 @@ class FlowStateSaver(BaseCheckpointSaver[int]):
             if thread is not None:
                 lineage = thread.namespaces[target.ns]
                 ends = lineage.heads(device)
-                if len(ends) > 1 and not target.ns and not thread.reported.issuperset(ends[1:]):
-                    thread.reported = set(ends[1:])
-                    log.warning("Thread %r has %d heads; see heads(), merge() and choose()", thread.id, len(ends))
+                if not target.ns:
+                    if len(ends) > max(thread.reported_heads, 1):
+                        log.warning("Thread %r has %d heads; see heads(), merge() and choose()", thread.id, len(ends))
+                    thread.reported_heads = len(ends)
                 wanted = target.checkpoint or (ends[0][0] if ends else "")
                 if lineage.visible(wanted):
                     position = lineage.position(wanted, device)

@@ -74,7 +74,7 @@ class Thread:
         self.id = thread_id
         self.flow = flow
         self.shown: dict[str, Position] = {}  # the last head of each namespace that the application was given
-        self.reported: set[Position] = set()
+        self.reported_heads = 1
         self._state_id = ""
         self._reset()
 

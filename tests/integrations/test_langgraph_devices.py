@@ -195,7 +195,7 @@ def test_both_heads_are_kept_and_then_merged(sim, channel, durability, caplog):
     sim.settle()
     assert (a.heads, b.heads) == (["a", "b"], ["b", "a"])
     a.say("a2", durability)
-    assert "has 2 heads" in caplog.text
+    assert caplog.text.count("has 2 heads") == 1
     assert (a.said, b.said) == (turns("hi", "a1", "a2"), turns("hi", "b1", "b2"))
     theirs = a.graph.get_state(a.saver.heads(TRIP)[1].config)
     assert [message.content for message in theirs.values["messages"]] == b.said
