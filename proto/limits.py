@@ -11,6 +11,7 @@ MAX_VALUE_BYTES = 256 << 20
 INLINE_VALUE_BYTES = 16 << 10
 """A larger value is stored as chunks."""
 CHUNK_BYTES = 128 << 10
+MAX_VALUE_CHUNKS = MAX_VALUE_BYTES // CHUNK_BYTES + 32
 
 # Nodes
 MAX_PARENTS = 16

@@ -20,6 +20,7 @@ from .limits import (
     MAX_KEY_BYTES,
     MAX_RECORDS,
     MAX_VALUE_BYTES,
+    MAX_VALUE_CHUNKS,
 )
 from .names import is_key
 from .packing import array_of, fields, pack, unpack
@@ -70,8 +71,8 @@ def is_reference(value: bytes) -> bool:
 
 def read_reference(value: bytes) -> Reference:
     size, is_list, chunks = fields(unpack(value[1:], "a reference"), "a reference", int, bool, list)
-    array_of(chunks, "a reference's chunks", bytes, MAX_VALUE_BYTES // CHUNK_BYTES, 32)
-    if not chunks or len(chunks) != -(-size // CHUNK_BYTES):
+    array_of(chunks, "a reference's chunks", bytes, MAX_VALUE_CHUNKS, 32)
+    if not 0 < size <= min(len(chunks) * CHUNK_BYTES, MAX_VALUE_BYTES):
         raise MalformedMessage("a reference's size does not fit its chunks")
     return Reference(size, is_list, chunks)
 
@@ -84,6 +85,31 @@ def holds_list(value: bytes) -> bool:
 
 def split(data: bytes) -> list[bytes]:
     return [data[start : start + CHUNK_BYTES] for start in range(0, len(data), CHUNK_BYTES)]
+
+
+def _length_bytes(value: bytes) -> int:
+    """How much of a long list, str or bytes is its type and length; 0 for anything else."""
+    return 3 if value[0] in (0xC5, 0xDA, 0xDC) else 5 if value[0] in (0xC6, 0xDB, 0xDD) else 0
+
+
+def can_grow(value: bytes) -> bool:
+    return _length_bytes(value) > 0
+
+
+def extends(value: bytes, before: bytes) -> bool:
+    start, old_start = _length_bytes(value), _length_bytes(before)
+    return bool(start and old_start) and value.startswith(before[old_start:], start)
+
+
+def split_growing(value: bytes) -> list[bytes]:
+    """Cut a value that grows at its end so that its next version shares all but the last few parts."""
+    start = _length_bytes(value)
+    parts = [value[:start]]
+    for size in CHUNK_BYTES, CHUNK_BYTES // 8, CHUNK_BYTES // 64:
+        while len(value) - start > size:
+            parts.append(value[start : start + size])
+            start += size
+    return [*parts, value[start:]]
 
 
 def chunk_id(chunk: bytes) -> bytes:

@@ -3,14 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
-from ..proto.errors import LimitExceeded
+from ..proto.errors import LimitExceeded, StorageError
 from ..proto.identity import Signer
 from ..proto.limits import FORMAT_VERSION, INLINE_BODY_BYTES, INLINE_VALUE_BYTES, MAX_GENERATION, MAX_PARENTS
 from ..proto.nodes import NODE, ORIGINS, Header, NodeKind, SealedNode, node_id
 from ..proto.parcels import wrap
-from ..proto.records import SEED_BYTES, Body, Kind, Operation, Reference, holds_list
+from ..proto.records import (
+    SEED_BYTES,
+    Body,
+    Kind,
+    Operation,
+    Reference,
+    can_grow,
+    extends,
+    holds_list,
+    is_reference,
+    split,
+    split_growing,
+)
 from .environment import Environment
 from .flow_store import FlowStore
 from .graph import Heads, top_generation
@@ -23,6 +36,10 @@ class Draft(NamedTuple):
     origin: int = ORIGINS.index("agent")
 
 
+def _is_large(operation: Operation) -> bool:
+    return len(operation.value or b"") > INLINE_VALUE_BYTES and operation.kind is not Kind.EDIT
+
+
 class Author:
     def __init__(self, signer: Signer, environment: Environment) -> None:
         self._signer = signer
@@ -30,13 +47,19 @@ class Author:
 
     def write(self, flow: FlowStore, branch: str, base: Heads, draft: Draft, target: Heads = ()) -> int:
         """Commit a node on `base`, with join nodes before it where needed. `target` is for a rewind."""
+        large = {n: self._parts(flow, base, one) for n, one in enumerate(draft.operations) if _is_large(one)}
+        operations = list(draft.operations)
         with flow.database.write():
             room = MAX_PARENTS // 2 if target else MAX_PARENTS
             parents, target = (self._fold(flow, branch, heads, room) for heads in (base, target))
-            operations = [self._chunked(flow, operation) for operation in draft.operations]
+            for n, parts in large.items():
+                chunks = flow.chunks.add(parts, self._environment.random)
+                reference = Reference(sum(map(len, parts)), holds_list(parts[0]), chunks)
+                operations[n] = operations[n]._replace(value=reference.encode())
             position, size_bytes = self._add(flow, branch, {*parents, *target}, draft, operations, target)
         if draft.kind is not NodeKind.REWIND:
-            flow.engine.wrote(base, position, operations, size_bytes)
+            with suppress(StorageError):  # the node is committed, and the next read reports whatever is wrong
+                flow.engine.wrote(base, position, operations, size_bytes)
         return position
 
     def _fold(self, flow: FlowStore, branch: str, heads: Heads, room: int) -> Heads:
@@ -45,12 +68,16 @@ class Author:
             heads = tuple(self._add(flow, branch, group, Draft(NodeKind.JOIN), (), ())[0] for group in groups)
         return heads
 
-    def _chunked(self, flow: FlowStore, operation: Operation) -> Operation:
-        value = operation.value
-        if value is None or len(value) <= INLINE_VALUE_BYTES or operation.kind is Kind.EDIT:
-            return operation
-        reference = Reference(len(value), holds_list(value), flow.chunks.add(value, self._environment.random))
-        return operation._replace(value=reference.encode())
+    def _parts(self, flow: FlowStore, base: Heads, operation: Operation) -> list[bytes]:
+        """Assigning an ever longer list or text is common, and must not store all of it each time."""
+        value = operation.value or b""
+        writes = flow.engine.root(base).at(operation.path).writes if operation.kind is Kind.SET else ()
+        stored = writes[-1].value if writes else None
+        if stored and is_reference(stored) and can_grow(value):
+            with suppress(StorageError):  # a damaged value can still be replaced
+                if extends(value, flow.value(stored) or stored):
+                    return split_growing(value)
+        return split(value)
 
     def _add(
         self,
@@ -85,5 +112,5 @@ class Author:
         node = node_id(header.encode())
         if known := flow.position_of(node):  # a node without records has no salt, so it can repeat under a still clock
             return known, len(data)
-        stored = data if len(data) <= INLINE_BODY_BYTES else flow.chunks.add(data, random)
+        stored = data if len(data) <= INLINE_BODY_BYTES else flow.chunks.add(split(data), random)
         return flow.add([SealedNode(node, header, stored, self._signer.sign(NODE, node))], ordered), len(data)

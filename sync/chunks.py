@@ -9,7 +9,7 @@ from ..proto.errors import Corrupted, ForgedMessage, PeerError
 from ..proto.limits import CHUNK_BYTES
 from ..proto.packing import compress, decompress
 from ..proto.parcels import Piece
-from ..proto.records import SALT_BYTES, chunk_id, split
+from ..proto.records import SALT_BYTES, chunk_id
 from .database import Database
 
 MAX_PARTIAL_CHUNKS = 256
@@ -21,10 +21,10 @@ class Chunks:
         self._database = database
         self._flow = flow
 
-    def add(self, data: bytes, random: Callable[[int], bytes]) -> list[bytes]:
-        """Store `data` in the caller's transaction, and return its chunks' ids."""
+    def add(self, parts: Iterable[bytes], random: Callable[[int], bytes]) -> list[bytes]:
+        """Store the parts in the caller's transaction, and return their chunks' ids."""
         ids = []
-        for content in split(data):
+        for content in parts:
             sql = "SELECT id FROM chunks WHERE flow = ? AND content = ?"
             known = self._database.value(sql, self._flow, sha256(content).digest())
             ids.append(known or self._insert(random(SALT_BYTES) + content))

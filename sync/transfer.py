@@ -91,7 +91,7 @@ def _eager_pieces(flow: FlowStore, node: SealedNode) -> Iterator[Piece]:
     if isinstance(node.body, bytes) and b"\xc1\x93" in node.body:  # how a reference starts
         room_bytes = 2 * _EAGER_BYTES
         for reference in flow.body(node)[0].references():
-            if reference.size <= min(_EAGER_BYTES, room_bytes):
+            if len(reference.chunks) == 1 and reference.size <= min(_EAGER_BYTES, room_bytes):
                 data = flow.chunks.get(reference.chunks[0])
                 room_bytes -= len(data)
                 yield Piece(reference.chunks[0], len(data), 0, data)

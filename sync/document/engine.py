@@ -43,7 +43,7 @@ class Engine:
         self._cache: dict[Heads, Document] = {}
         self._last_merged: Heads = ()
         self._index = Index()
-        self._weaver = Weaver(self._source)
+        self._weaver = Weaver(self._source, lambda heads: self._reach(heads).root)
 
     def root(self, heads: Heads) -> Cell:
         try:

@@ -20,6 +20,8 @@ from .source import Source
 
 Splices = Sequence[tuple[int, int, str]]
 _CACHED_WEAVES = 16
+_LONG_HISTORY = 256
+"""Generations beyond which reading the state at a fork is cheaper than replaying a text's edits."""
 
 
 def spliced(text: str, splices: Splices) -> str | None:
@@ -36,6 +38,14 @@ class _Run(NamedTuple):
     text: str
     inserter: int
     removers: tuple[int, ...]
+
+
+class _Step(NamedTuple):
+    position: int
+    edited: list[int]
+    splices: Splices
+    alone: bool
+    """All the later versions build on this one alone, so what came before can be flattened."""
 
 
 class Weave:
@@ -101,8 +111,10 @@ class Weave:
 class Weaver:
     """Works out texts from their history, and keeps the latest weaves so that the next merge only extends them."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, root_at: Callable[[Heads], Cell]) -> None:
         self._source = source
+        self._root_at = root_at
+        self._asking = False
         self._weaves: dict[tuple[Path, bytes], Weave] = {}
 
     def settle(self, cell: Cell, path: Path, heads: Heads) -> Cell:
@@ -128,17 +140,20 @@ class Weaver:
 
     def _weave(self, path: Path, first: bytes, origin: int, versions: list[int], whole: bool) -> Weave:
         weave = self._weaves.pop((path, first), None)
-        steps = None
+        found = None
         if weave is not None and (weave.base == origin or not whole):
-            steps = self._missing(weave, path, first, origin, versions)
-        if weave is None or steps is None:
+            found = self._missing(weave, path, first, origin, versions, whole)
+        if found is None:
             kind, value = self._record(origin, path)
             text = values.decode(self._source.value(value) or values.encode(None)) if kind is Kind.TEXT else None
-            weave = Weave(origin, text if type(text) is str else None)
-            steps = self._missing(weave, path, first, origin, versions) or []
+            found = self._missing(
+                Weave(origin, text if type(text) is str else None), path, first, origin, versions, whole
+            )
+        assert found is not None, "a weave that starts at the origin has forgotten nothing"
+        weave, steps = found
         for position, edited, splices, alone in reversed(steps):
             weave.add(position, edited, splices, self._source.graph.older)
-            if alone and not whole:
+            if alone:
                 view = weave.views[position]
                 weave = Weave(position, None if view is None else weave.read(view))
         self._weaves[path, first] = weave
@@ -147,13 +162,10 @@ class Weaver:
         return weave
 
     def _missing(
-        self, weave: Weave, path: Path, first: bytes, origin: int, versions: list[int]
-    ) -> list[tuple[int, list[int], Splices, bool]] | None:
-        """The versions that `weave` lacks, newest first; None if it has forgotten one that is needed.
-
-        The flag says that all the later ones build on this one alone, so what came before can be flattened.
-        """
-        steps: list[tuple[int, list[int], Splices, bool]] = []
+        self, weave: Weave, path: Path, first: bytes, origin: int, versions: list[int], whole: bool
+    ) -> tuple[Weave, list[_Step]] | None:
+        """A weave to go on from and the versions that it lacks, newest first; None if it has forgotten one."""
+        steps: list[_Step] = []
         queue: list[tuple[int, int]] = []
         queued: set[int] = set()
         reached_weave = False
@@ -166,12 +178,37 @@ class Weaver:
                 else:
                     heappush(queue, (-(version & GENERATION), version))
             if not queue:
-                return steps
+                return weave, steps
             position = heappop(queue)[1]
             if weave.base != origin and position & GENERATION <= weave.base & GENERATION:
                 return None
+            alone = not (queue or reached_weave or whole)
+            if alone and steps and (position & GENERATION) - (weave.base & GENERATION) > _LONG_HISTORY:
+                text = self._text_at(position, path, first)
+                if text is not None:
+                    return Weave(position, text), steps
             edited, splices = self._edit(position, path, first)
-            steps.append((position, edited, splices, not queue and not reached_weave))
+            steps.append(_Step(position, edited, splices, alone))
+
+    def _text_at(self, position: int, path: Path, first: bytes) -> str | None:
+        """A version's text, from its own state. Not from inside such a question, which could nest without bound."""
+        if self._asking:
+            return None
+        self._asking = True
+        try:
+            writes = self._root_at((position,)).at(path).writes
+        finally:
+            self._asking = False
+        for write in writes:
+            if (write.position, write.kind, write.first, write.pure) == (
+                position,
+                Kind.EDIT,
+                first,
+                True,
+            ) and write.value:
+                text: str = values.decode(write.value)
+                return text
+        return None
 
     def _edit(self, position: int, path: Path, first: bytes) -> tuple[list[int], Splices]:
         """The versions that a node's edit builds on, and its splices. No versions, if it makes no sense."""

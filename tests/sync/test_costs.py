@@ -78,3 +78,27 @@ def test_editing_a_text_together_reads_only_the_new_edits(work):
         other.update({"t": Text(other.get()["t"] + f" {n}")})
     assert one.get()["t"].split()[:2] == ["59", "58"] and one.get()["t"].endswith("57 58")
     assert sum(costs[50:]) < 1.5 * sum(costs[10:20])
+
+
+def test_merging_a_long_edited_text_after_a_restart_reads_little(tmp_path, work):
+    with seeded_replica(0, tmp_path) as replica:
+        flow = replica.flow("f")
+        for n in range(1500):
+            fork = flow.update({"t": Text(f"a {n} z")}, checkpoint=False)
+        for text in "A 1499 z", "a 1499 Z":
+            flow.update(fork, {"t": Text(text)}, checkpoint=False)
+    with seeded_replica(1, tmp_path) as replica:
+        assert work(replica.flow("f").get) < 600
+        assert replica.flow("f").get()["t"] == "A 1499 Z"
+
+
+@pytest.mark.parametrize("join", [list, "".join])
+def test_assigning_an_ever_longer_value_keeps_the_disk_linear(tmp_path, join):
+    rng, items, ids = random.Random(0), [], []
+    with seeded_replica(0, tmp_path) as replica:
+        flow = replica.flow("f")
+        for _ in range(200):
+            items.append(rng.randbytes(1000).hex())
+            ids.append(flow.update({"all": join(items)}, checkpoint=False))
+        assert all(flow.get(ids[n])["all"] == join(items[: n + 1]) for n in range(0, 200, 13))
+    assert (tmp_path / "flowstate.db").stat().st_size < 4 * 200 * 2000

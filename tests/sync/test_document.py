@@ -10,7 +10,7 @@ from raw_nodes import copy_nodes, seeded_replica, write_raw
 from flowstate.edge import DELETE, Add, Append, Atomic, Discard, Increment, InvalidValue, Text, UnknownFlow
 from flowstate.proto import values
 from flowstate.proto.records import Kind, Operation
-from flowstate.sync.document import engine, items
+from flowstate.sync.document import engine, items, text
 
 SEEDS = int(os.environ.get("FLOWSTATE_TEST_SEEDS", 10))
 
@@ -21,6 +21,7 @@ def small_caches(monkeypatch):
     monkeypatch.setattr(engine, "SNAPSHOT_WEIGHT", 2000)
     monkeypatch.setattr(engine, "SLICE_GENERATIONS", 5)
     monkeypatch.setattr(engine, "CACHED_STATES", 4)
+    monkeypatch.setattr(text, "_LONG_HISTORY", 2)
     monkeypatch.setattr(items, "_PAGE_ITEMS", 2)
 
 
