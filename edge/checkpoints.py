@@ -24,7 +24,7 @@ from ..sync.document.source import DamagedCache
 from ..sync.flow_store import FlowStore
 from ..sync.graph import Heads
 from ..sync.reader import FlowReader
-from .features import LOG_ITEMS, Embedder, Feature, cosine, feature, is_bookkeeping, words_of
+from .features import LOG_ITEMS, Bag, Embedder, Feature, cosine, feature, words_of
 
 DEFAULT_THRESHOLD = 0.85
 FOCUS = 4
@@ -57,11 +57,12 @@ class _Drift:
         self.now: dict[Path, Feature] = {}
         self.restart(anchor)
 
-    def restart(self, anchor: Heads) -> None:
+    def restart(self, anchor: Heads, root: Cell | None = None) -> None:
         self._anchor = anchor
-        self._anchor_root: Cell | None = None
+        self._anchor_root = root
         self._before = dict(self.now)
         self._moved: dict[Variable, float] = {}
+        self._costly: dict[Path, tuple[Feature, Feature]] = {}  # compared last, and only if it can still matter
         self.unjudged: dict[Variable, None] = {}  # written since, and not yet compared
 
     def defer(self, operations: Iterable[Operation]) -> None:
@@ -95,7 +96,10 @@ class _Drift:
             if number % 256 == 255 and self._is_far():  # a huge update need not be read to its end
                 self.now.clear()
                 return True
-        return self._is_far()
+        while not (far := self._is_far()) and self._costly:
+            path, (before, now) = self._costly.popitem()
+            self._record((path, None), cosine(before, now, self.policy.embedder))
+        return far
 
     def _is_far(self) -> bool:
         worst = sorted(self._moved.values())[:FOCUS]
@@ -118,7 +122,11 @@ class _Drift:
         if path not in self._before:
             self._before[path] = self._read(self._anchor_root, path)
         before, self.now[path] = self._before[path], now
-        if len(path) > 1 and (before is None) != (now is None):
+        self._costly.pop(path, None)
+        if isinstance(now, Bag) and isinstance(before, Bag) and now.is_sentence():
+            self._moved.pop((path, None), None)
+            self._costly[path] = before, now
+        elif len(path) > 1 and (before is None) != (now is None):
             self._record((path, None), NEW_MEMBER)
         else:
             self._record((path, None), cosine(before, now, self.policy.embedder))
@@ -134,6 +142,7 @@ class _Drift:
         """A dict that is replaced counts once, not once for each key."""
         for known in [known for known in self.now if known[: len(path)] == path]:
             del self.now[known]
+            self._costly.pop(known, None)
             self._moved.pop((known, None), None)
 
     def _written(self, root: Cell, kind: Kind, path: Path, data: bytes) -> Feature:
@@ -142,7 +151,7 @@ class _Drift:
         if kind is Kind.APPEND:
             earlier = self.now[path] if path in self.now else self._read(root, path)
             item = words_of(values.decode(data), True)
-            return [*earlier[1 - LOG_ITEMS :], item] if isinstance(earlier, list) else [item]
+            return Bag([*earlier.items[1 - LOG_ITEMS :], item] if isinstance(earlier, Bag) else [item])
         cell = root.at(path)
         if cell.children:
             self._forget_below(path)
@@ -171,12 +180,15 @@ class _Drift:
             return True
         if shape is Shape.LIST and cell.items and (length := cell.items.length):
             newest = reading.appended(cell, self.flow, max(length - LOG_ITEMS, 0), length)
-            return [words_of(item, True) for item in newest]
+            return Bag([words_of(item, True) for item in newest])
         return feature(reading.read(cell, self.flow), path[-1])
 
 
 def _is_variable(path: Path) -> bool:
-    return bool(path) and not any(map(is_bookkeeping, path))
+    for key in path:
+        if type(key) is str and key[:1] == "_":
+            return False
+    return bool(path)
 
 
 class Checkpoints:
@@ -199,9 +211,8 @@ class Checkpoints:
         drift = self._drifts.pop(key, None)
         if drift and (drift.flow is not flow or drift.head is None):
             drift = None
-        if drift and drift.head is not None and drift.head != base:
-            drift.now.clear()  # others have written since, and judged their own updates
-            drift = drift if flow.graph.includes(base, drift.head) else None
+        if drift and drift.head != base:
+            drift.now.clear()  # others have written too; the comparison stays with this replica's last checkpoint
         if given is not None or policy.threshold == 0:
             if drift:
                 drift.defer(operations)
@@ -224,7 +235,10 @@ class Checkpoints:
         if drift := self._drifts.get((reader.name, reader.branch_name)):
             drift.head = head
             if is_checkpoint:
-                drift.restart(head)
+                root = None
+                with suppress(FlowStateError):  # the update is written, and must not seem to have failed
+                    root = drift.flow.engine.root(head)  # at hand now, and perhaps not later
+                drift.restart(head, root)
 
     def forget(self, reader: FlowReader | None = None) -> None:
         """After a rewind the last checkpoint is another. After an erasure no old value may stay in memory."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import datetime
 from decimal import Decimal
 from typing import Any
@@ -18,20 +18,22 @@ from ..proto.errors import UsageError
 
 Embedder = Callable[[list[str]], Any]  # one vector for each text
 
-BUCKETS = 512
+BUCKETS = 1024
 TURN = 1.75  # radians for each factor of e, which makes a doubling just enough for a checkpoint at 0.85
-IDENTIFIER_WEIGHT = 4.0
+IDENTIFIER_WEIGHT = 4
 LOG_ITEMS = 3
 SAMPLE_CHARS = 400
 SAMPLE_ITEMS = 16
 SAMPLE_ELEMENTS = 256
 
-_WORD = re.compile(r"\w(?:[\w./@:-]*\w)?")
-_TIME = re.compile(r"\d\d:\d\d:\d\d")
+_MASK = (2 * BUCKETS - 1) * 0x0001_0001_0001_0001
+_SPACES = bytes(byte if byte > 127 or chr(byte).isalnum() or chr(byte) in "_./@:-" else 32 for byte in range(256))
+_MARK = re.compile(rb"[0-9_/@]")
+_TIME = re.compile(rb"\d\d:\d\d:\d\d")
 
 
 class Words:
-    """Its vector is made on first use, so a flow of numbers never loads numpy."""
+    """Its vector is made on first use, so numpy is loaded only when two sentences have to be compared."""
 
     __slots__ = ("_vector", "in_log", "text")
 
@@ -43,25 +45,28 @@ class Words:
 
     def vector(self, embedder: Embedder | None) -> Any:
         if self._vector is None:
-            vector = self._embedded(embedder) if embedder else self._hashed()
-            self._vector = vector / (math.sqrt(vector.dot(vector)) or 1.0)
+            self._vector = self._embedded(embedder) if embedder else self._hashed()
         return self._vector
+
+    def split(self) -> list[bytes]:
+        """The distinct words, with each identifier several times over."""
+        spaced = self.text.encode("utf-8", "replace").translate(_SPACES) + b" "
+        distinct = set(spaced.replace(b". ", b" ").replace(b": ", b" ").split())
+        words = list(filter(bytes.isalpha, distinct))
+        for word in distinct.difference(words):
+            if (self.in_log and not word.strip(b"0123456789.:-e")) or (b":" in word and _TIME.search(word)):
+                words.append(b"#")  # a log's readings and any clock differ every time, and that is no news
+            else:
+                words += [word] * (IDENTIFIER_WEIGHT if len(word) > 2 and _MARK.search(word) else 1)
+        return words or [b""]
 
     def _hashed(self) -> Any:
         import numpy as np
 
-        buckets, weights = [0], [1e-6]
-        for word in set(_WORD.findall(self.text)):
-            weight = 1.0
-            if not word.isalpha():
-                if (self.in_log and not word.strip("0123456789.:-e")) or (":" in word and _TIME.search(word)):
-                    word = "#"  # a log's readings and any clock differ every time, and that is no news
-                elif len(word) > 2:
-                    weight = IDENTIFIER_WEIGHT
-            code = crc32(word.encode("utf-8", "replace")) * 0x9E3779B97F4A7C15 >> 30  # CRCs of like words are alike
-            buckets += code % BUCKETS, (code >> 9) % BUCKETS, (code >> 18) % BUCKETS  # so one collision hides nothing
-            weights += (weight if code >> 27 & 1 else -weight,) * 3
-        return np.bincount(buckets, weights, BUCKETS)
+        # Each word's 64 bits name four signed buckets, so that one collision hides nothing.
+        codes = np.array([crc32(word) * 0x9E3779B97F4A7C15F39CC061 >> 20 & _MASK for word in self.split()], "<u8")
+        counts = np.bincount(codes.view("<u2"), minlength=2 * BUCKETS)
+        return counts[:BUCKETS] - counts[BUCKETS:]
 
     def _embedded(self, embedder: Embedder) -> Any:
         import numpy as np
@@ -70,6 +75,28 @@ class Words:
         if vectors.ndim != 2 or len(vectors) != 1 or not np.isfinite(vectors).all():
             raise UsageError(f"an embedder must return one finite vector for each text, not shape {vectors.shape}")
         return vectors[0]
+
+
+class Bag:
+    """One text, or a log's newest items taken together."""
+
+    __slots__ = ("_pooled", "items")
+
+    def __init__(self, items: list[Words]) -> None:
+        self.items = items
+        self._pooled: tuple[Any, float] | None = None
+
+    def pooled(self, embedder: Embedder | None) -> tuple[Any, float]:
+        """The vector and its length."""
+        if self._pooled is None:
+            total = self.items[0].vector(embedder)
+            for item in self.items[1:]:
+                total = total + item.vector(embedder)
+            self._pooled = total, math.sqrt(total.dot(total)) or 1.0
+        return self._pooled
+
+    def is_sentence(self) -> bool:
+        return len(self.items) > 1 or (bool(self.items) and " " in self.items[0].text)
 
 
 class Tensor:
@@ -83,8 +110,8 @@ class Tensor:
         self.size = math.sqrt(self.sample.dot(self.sample))
 
 
-# None is an absent value, a tuple of floats holds angles, a list is pooled, and True is a dict or a set.
-Feature = tuple[float, ...] | list[Words] | Tensor | bool | None
+# None is an absent value, a tuple of floats holds angles, and True is a dict or a set.
+Feature = tuple[float, ...] | Bag | Tensor | bool | None
 
 
 def _angle(number: Any) -> float:
@@ -130,6 +157,8 @@ def words_of(value: Any, in_log: bool = False) -> Words:
 
 def feature(value: Any, key: object) -> Feature:
     kind = type(value)
+    if kind is str:
+        return Bag([Words(value)])
     if kind.__module__ == "numpy":
         if value.size > SAMPLE_ITEMS and value.dtype.kind in "biuf":
             return Tensor(value)
@@ -146,8 +175,8 @@ def feature(value: Any, key: object) -> Feature:
         if value and all(type(item) in (int, float) for item in sample):
             return tuple(map(_angle, sample))
         if len(value) > SAMPLE_ITEMS or not value:
-            return [words_of(item, True) for item in value[-LOG_ITEMS:]]
-    return [words_of(value)]
+            return Bag([words_of(item, True) for item in value[-LOG_ITEMS:]])
+    return Bag([words_of(value)])
 
 
 def _turned(angle: float) -> float:
@@ -161,11 +190,8 @@ def cosine(before: Feature, after: Feature, embedder: Embedder | None) -> float:
             return _turned(before[0] - after[0])
         pairs = zip(reversed(before), reversed(after), strict=False)
         return min(_turned(one - other) for one, other in pairs)
-    if isinstance(before, list) and isinstance(after, list):
-        if not before or not after or [one.text for one in before] == [one.text for one in after]:
-            return float(bool(before) == bool(after))
-        one, other = (_pooled(side, embedder) for side in (before, after))
-        return max(float(one.dot(other)) / (math.sqrt(one.dot(one) * other.dot(other)) or 1.0), 0.0)
+    if isinstance(before, Bag) and isinstance(after, Bag):
+        return _shared(before, after, embedder)
     if isinstance(before, Tensor) and isinstance(after, Tensor):
         alike = _turned(_angle(before.size) - _angle(after.size))
         if len(before.sample) == len(after.sample) and before.size and after.size:
@@ -174,8 +200,14 @@ def cosine(before: Feature, after: Feature, embedder: Embedder | None) -> float:
     return float(before is after)
 
 
-def _pooled(items: Sequence[Words], embedder: Embedder | None) -> Any:
-    total = items[0].vector(embedder)
-    for item in items[1:]:
-        total = total + item.vector(embedder)
-    return total
+def _shared(before: Bag, after: Bag, embedder: Embedder | None) -> float:
+    if not before.items or not after.items:
+        return float(not before.items and not after.items)
+    if len(before.items) == 1 == len(after.items):
+        one, other = before.items[0], after.items[0]
+        if one.text == other.text:
+            return 1.0
+        if not embedder and one.text.isalnum() and other.text.isalnum() and not one.in_log:
+            return 0.0  # two different words, which needs no vectors
+    (first, first_length), (second, second_length) = before.pooled(embedder), after.pooled(embedder)
+    return max(float(first.dot(second)) / (first_length * second_length), 0.0)

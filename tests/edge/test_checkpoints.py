@@ -104,6 +104,15 @@ def test_after_a_rewind_the_comparison_is_with_the_checkpoint_in_effect():
         assert [flow.node(flow.update({"hotel": name})).checkpoint for name in ("H-17", "H-9")] == [False, True]
 
 
+def test_writers_that_lag_behind_each_other_do_not_read_the_history_again(monkeypatch):
+    with Replica(":memory:") as replica:
+        writers = [replica.flow("x") for _ in range(3)]
+        writers[0].update({"x": 100})
+        monkeypatch.setattr(type(writers[0]), "history", lambda *_, **__: pytest.fail("the history was read"))
+        nodes = [writers[turn % 3].update({"x": 100 if turn < 6 else 900}) for turn in range(1, 9)]
+        assert [writers[0].node(node).checkpoint for node in nodes] == [False] * 5 + [True, False, False]
+
+
 def test_an_embedder_compares_text_by_meaning():
     def embedder(texts):
         return [[1.0, 0.0] if text in ("car", "automobile") else [0.0, 1.0] for text in texts]
