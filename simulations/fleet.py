@@ -6,6 +6,7 @@ import inspect
 import logging
 import math
 import os
+import resource
 import shutil
 import tempfile
 from collections import Counter
@@ -64,7 +65,8 @@ class Fleet:
         self._hosts: dict[str, Host] = {}
         self._conditions = Conditions()
         self._flapping: dict[str, Event] = {}
-        self._planned: list[Event] = []
+        self._plans = 0
+        """Raising it cancels all that is planned."""
         self._mended_s: float | None = None
         self._closed = False
         self._broker.on_change = lambda name: self._hosts[name].note_state()
@@ -221,6 +223,7 @@ class Fleet:
 
     def _new_device(self, name: str) -> DeviceHost:
         check_device_names([*self.devices, name])
+        _allow_open_files(len(self._hosts) + 1)
         folder = self._root / f"device-{len(self._hosts)}"  # a name is users' text, and no path
         host = self._hosts[name] = DeviceHost(name, folder, self.seed, self._broker, self._ledger, live=self._live)
         host.port.wire.conditions = self._conditions
@@ -241,12 +244,24 @@ class Fleet:
             host.timeline[:] = [(0.0, "connected")]
 
     def _plan(self, time_s: float, action: Callable[[], object]) -> None:
-        self._planned.append(self._scheduler.at(time_s, action))
+        if not callable(action):
+            raise UsageError(f"the action must be a function to call later, not {action!r:.60}")
+        plans = self._plans
+        self._scheduler.at(time_s, lambda: self._plans == plans and action())
 
     def _bytes(self, name: str, of_device: str, of_cloud: str) -> int:
         if self._host(name) is self._cloud:
             return sum(self._device(device).port.wire.bytes[of_cloud] for device in self.devices)
         return self._device(name).port.wire.bytes[of_device]
+
+
+def _allow_open_files(machines: int) -> None:
+    """Each machine keeps four files open, and the usual soft limits are 256 and 1,024."""
+    wanted, (soft, hard) = 4 * machines + 128, resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        if hard != resource.RLIM_INFINITY and hard < wanted:
+            raise UsageError(f"{machines} machines need {wanted} open files, and `ulimit -Hn` allows {hard}")
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _fast_folder() -> str | None:

@@ -48,7 +48,9 @@ def broken_rules(nodes: Sequence[Node], state: State) -> Iterator[tuple[str, str
         # Assigning a dict keeps the leaves that it repeats and drops the others, and the history does not say which.
         certain = _unread(ancestry, live, [write for prefix in above for write in dicts.get(prefix, ())])
         shown = _shown(document, conflicts, path)
-        exact = len(certain) == len(live) and path not in below
+        # An Atomic dict above may hold a value of its own at this path.
+        shadowed = any(type(write.value) is dict for prefix in above[:-1] for write in assignments.get(prefix, ()))
+        exact = len(certain) == len(live) and path not in below and not shadowed
         for invariant, reason in _judge(ancestry, certain, shown, exact):
             yield invariant, f"at {'.'.join(map(str, path))}: {reason}"
 
@@ -93,8 +95,8 @@ def _judge(ancestry: Ancestry, live: list[_Write], shown: list[Any], exact: bool
     elif changes == {"increment"} and exact and all(type(write.value) in (int, float) for write in assigned):
         amounts = [write.value for write in of("increment")]
         for start in [write.value for write in assigned] or [0]:
-            if not abs(start) < float("inf"):
-                continue
+            if not all(abs(number) < 1e300 for number in [start, *amounts]):
+                continue  # the sum may have no finite float
             total = sum(map(Fraction, [start, *amounts]))
             expected = float(total) if float in map(type, [start, *amounts]) else int(total)
             if not any(type(value) is type(expected) and value == expected for value in shown):

@@ -102,6 +102,8 @@ def _verdict(report: Report) -> str:
             for one in report.violations
         )
         return f'<div class="verdict broken"><b>An invariant was broken.</b><ul>{items}</ul></div>'
+    if not report.checked:
+        return '<p class="note">The invariants have not been checked yet.</p>'
     destroyed = f" Writes whose only copy the scenario destroyed: {report.writes_destroyed:,}."
     held = _text("; ".join(report.invariants).capitalize())
     return f'<div class="verdict"><b>Every invariant held.</b> {held}.{destroyed * bool(report.writes_destroyed)}</div>'

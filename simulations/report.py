@@ -26,6 +26,8 @@ class Report:
     scenario: str
     story: str
     seed: int
+    checked: bool
+    """False until `Simulation.check` has run: most invariants can be judged only at the end."""
     passed: bool
     invariants: list[str]
     violations: list[dict[str, Any]]
@@ -68,7 +70,8 @@ def build_report(sim: Simulation, scenario: str, story: str) -> Report:
         scenario=scenario,
         story=story,
         seed=sim.seed,
-        passed=not ledger.violations,
+        checked=sim._mended_s is not None,
+        passed=sim._mended_s is not None and not ledger.violations,
         invariants=list(INVARIANTS),
         violations=[{**one._asdict(), "time_s": round(one.time_s, 3)} for one in ledger.violations],
         end_s=round(end_s, 3),
@@ -121,4 +124,4 @@ def _spell(value: Any) -> str:
         return "{" + ", ".join(sorted(map(_spell, value))) + "}"
     if isinstance(value, list | tuple):
         return ("[{}]" if isinstance(value, list) else "({})").format(", ".join(map(_spell, value)))
-    return repr(value)
+    return f"({value.bit_length():,}-bit integer)" if type(value) is int and abs(value) >> 400 else repr(value)

@@ -158,6 +158,8 @@ class Simulation(Fleet):
         host = self._host(name)
         if backup.of != name:
             raise UsageError(f"that is a backup of {backup.of}, not of {name}; `clone` copies a device")
+        if self._scheduler.task is not None:
+            raise UsageError("an agent cannot restore a machine; schedule that with `at`")
         host.note("restored from a backup")
         self._reinstall(host, backup)
 
@@ -199,8 +201,7 @@ class Simulation(Fleet):
 
     def _mend(self) -> None:
         self._mended_s = self.now
-        while self._planned:
-            self._planned.pop().cancel()
+        self._plans += 1
         self.heal()
         self.shape(loss=0, duplication=0, reordering=0, corruption=0)
         self.start_broker()
@@ -217,8 +218,6 @@ class Simulation(Fleet):
                 self.set_live(name, True)
 
     def _reinstall(self, host: Host, backup: Backup) -> None:
-        if self._scheduler.task is not None:
-            raise UsageError("an agent cannot replace a machine's folder; schedule that with `at`")
         host.install(backup)
         host.boot()
 

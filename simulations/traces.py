@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import csv
+import difflib
 import io
 import itertools
 import math
@@ -12,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from .files import InvalidScenario, read_text
+from .files import InvalidScenario, read_text, suggest
 
 OUTAGE_KBPS = 10
 MAX_TITLE_ROWS = 50
@@ -32,6 +33,12 @@ _COLUMNS = {
     "pinglatencyms": ("latency", 0.001),
     "state": ("state", 1.0),
 }
+_UP = ("connected", "up", "online")
+_DOWN = (
+    *("disconnected", "down", "offline", "obstructed", "searching", "booting", "stowed", "sleeping"),
+    *("no_sats", "no_downlink", "no_pings", "no_schedule", "thermal_shutdown"),
+)
+_COMMENT = re.compile(r"#(\s|$)")  # and not a spreadsheet's #N/A
 _EITHER_MARK = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _SPELLINGS = {
     ".": re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(,\d{3})+)(\.\d*)?([eE][+-]?\d+)?"),
@@ -102,6 +109,11 @@ def read_trace(path: str | Path) -> Trace:
             if quantity in columns:
                 raise InvalidScenario(f"{path}: two columns give the {quantity}; remove one")
             columns[quantity] = index, factor / 100 if "%" in title else factor
+    for title in header:
+        # Other columns are ignored, so a misspelt one would quietly make the link better than it was.
+        close = difflib.get_close_matches(_key(title), _COLUMNS, 1, cutoff=0.8)
+        if close and _COLUMNS[close[0]][0] in {"bandwidth", "loss", "latency"} - columns.keys():
+            raise InvalidScenario(f"{path}: the column {title!r} is not known; use bandwidth_kbps, loss or latency_ms")
     if not rows:
         raise InvalidScenario(f"{path}: has a header and no rows")
     numeric = [index for quantity, (index, _) in columns.items() if quantity != "state"]
@@ -127,9 +139,12 @@ def read_trace(path: str | Path) -> Trace:
         raise InvalidScenario(f"{path}: its rows last less than a millisecond each; check the unit of time")
     bandwidths, losses, latencies = column("bandwidth"), column("loss", 1), column("latency")
     samples = []
-    for n, (_, row) in enumerate(rows):
-        connected = "state" not in columns or row[columns["state"][0]].lower() in ("connected", "up", "online", "")
-        bandwidth = 0.0 if not connected else bandwidths[n] if bandwidths else math.inf
+    for n, (line, row) in enumerate(rows):
+        state = row[columns["state"][0]].lower() if "state" in columns else "up"
+        if state not in _UP + _DOWN:
+            cause = f"{state[:40]!r} is not a state; {suggest(state, _UP + _DOWN)}"
+            raise InvalidScenario(f"{path}, line {line}, column state: {cause}")
+        bandwidth = 0.0 if state in _DOWN else bandwidths[n] if bandwidths else math.inf
         samples.append(Sample(durations[n], bandwidth, losses[n] if losses else 0, latencies[n] if latencies else None))
     return Trace(samples)
 
@@ -148,7 +163,7 @@ def _table(path: Path) -> tuple[str, list[str], list[tuple[int, list[str]]]]:
             for _, header in itertools.islice(rows, MAX_TITLE_ROWS):
                 found = {_COLUMNS[_key(title)][0] for title in header if _key(title) in _COLUMNS}
                 if found & {"duration", "time"} and found - {"duration", "time"}:
-                    kept = [(n, row) for n, row in rows if any(row) and row != header and not row[0].startswith("#")]
+                    kept = [(n, row) for n, row in rows if any(row) and row != header and not _COMMENT.match(row[0])]
                     return delimiter, header, kept
         except csv.Error as error:
             raise InvalidScenario(f"{path}, line {reader.line_num}: {error}") from error

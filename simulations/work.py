@@ -14,7 +14,8 @@ from .files import suggest
 from .simulation import Simulation
 from .tables import Table
 
-MAX_WRITES = 1_000_000
+MAX_WRITES = 50_000
+"""Of one table. Checking n nodes of a flow takes n²/16 bytes."""
 MAX_BLOB_BYTES = 64 << 20
 _OPERATIONS: dict[str, Callable[[Any], Any]] = {
     "set": lambda value: value,

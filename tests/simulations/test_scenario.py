@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from flowstate.simulations import InvalidScenario, simulate
+from flowstate.simulations import InvalidScenario, Simulation, simulate
+from flowstate.simulations.scenario import read_scenario
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SMALL = """\
@@ -117,3 +118,26 @@ def test_an_agents_error_fails_the_run_and_names_its_line(tmp_path):
     (tmp_path / "agent.py").write_text("def main(replica):\n    yield 5\n    replica.flow('f').get()['missing']\n")
     report = run(tmp_path, SMALL + '[[agent]]\nrun = "agent.py:main"\n')
     assert [(one["time_s"], one["detail"]) for one in report.violations] == [(5, "KeyError: 'missing' (agent.py:3)")]
+
+
+def test_the_scenario_in_the_manual_runs(tmp_path):
+    manual = (EXAMPLES.parent / "docs" / "simulator.md").read_text()
+    report = run(tmp_path, re.search(r"```toml\n(.*?)```", manual, re.DOTALL)[1].replace('"30s"', '"2m"'))
+    assert (report.passed, report.writes) == (True, 20)
+
+
+def test_declared_work_writes_what_it_says(tmp_path):
+    (tmp_path / "s.toml").write_text(
+        'devices = ["r{08..09}"]\nduration = 9\n'
+        '[[work]]\nflow = "of/{device}"\nevery = 2\nuntil = 6\ndevices = "r09"\nset = { a = { b = "{step}" }, x = 1 }\n'
+        'append = { log = { by = "{device}!" } }\nadd = { seen = "{step}" }\nblob = { scan = 20000 }\n'
+        '[[work]]\nflow = "of/{device}"\nat = 7\ndevices = "r09"\nrewind = 1\ndelete = ["x"]\ndiscard = { seen = 1 }\n'
+    )
+    scenario = read_scenario(tmp_path / "s.toml")
+    with Simulation(scenario.devices) as sim:
+        for step in scenario.steps:
+            step(sim)
+        sim.run(scenario.duration_s)
+        state = sim.cloud.flow("of/r09").get().to_dict()
+    assert len(state.pop("scan")) == 20000
+    assert state == {"a": {"b": 2}, "log": [{"by": "r09!"}] * 2, "seen": {2}}

@@ -1,10 +1,14 @@
+import math
 import threading
+from functools import partial
 from pathlib import Path
 
+import numpy
 import pytest
 
-from flowstate.edge import Append, Increment, NetworkError, StorageError, UsageError
+from flowstate.edge import DELETE, Add, Append, Atomic, Increment, NetworkError, StorageError, Text, UsageError
 from flowstate.simulations import Crashed, Simulation
+from flowstate.simulations.traces import read_trace
 
 
 @pytest.fixture
@@ -168,17 +172,42 @@ def test_a_quiet_day_costs_a_heartbeat_a_minute():
 
 
 def test_two_hundred_devices_converge_after_an_hours_partition():
-    with Simulation([f"d{n}" for n in range(200)]) as sim:
+    def write(name, squad):
+        sim[name].flow(squad).update({"n": Increment(1), name: True})
+
+    squads = {f"d{n}": f"squad {n % 40}" for n in range(200)}
+    with Simulation(squads) as sim:
         sim.partition(sim.devices, ["cloud"])
-        for n, name in enumerate(sim.devices):
-            sim.at(n * 17, lambda name=name: sim[name].flow("f").update({"n": Increment(1), name: True}))
+        for n, (name, squad) in enumerate(squads.items()):
+            sim.at(n * 17, partial(write, name, squad))
         sim.run(3600)
         assert sim.cloud.flows() == []
-        sim.heal()
-        sim.settle()
-        states = [sim[name].flow("f").get() for name in sim.devices]
-        assert {state.id for state in states} == {sim.cloud.flow("f").get().id}
-        assert {(state["n"], len(state)) for state in states} == {(200, 201)}
+        sim.check()
+        states = [sim[name].flow(squad).get() for name, squad in squads.items()]
+        assert {(state["n"], len(state)) for state in states} == {(5, 6)}
+
+
+def test_honest_use_of_every_kind_of_value_breaks_no_invariant(sim):
+    sim.partition(["a", "b"])
+    one = {"box": Atomic({"k": 1}), "huge": 10**5000, "far": Increment(1e308), "nan": math.nan, "s": {1, 2}, "d": {}}
+    sim["a"].flow("f").update({**one, "pose": numpy.arange(3.0), "log": [0], "big": bytes(50_000), 7: Text("é")})
+    other = {("box", "k"): 2, "huge": 1, "far": Increment(1e308), "nan": -0.0, "s": Add(3), "d": 5}
+    sim["b"].flow("f").update({**other, "pose": numpy.arange(3), "log": Append(1), "big": DELETE, 7: Text("x")})
+    assert not sim.report().passed
+    sim.check()
+    report = sim.report()
+    assert report.passed
+    assert {"box", "huge", "nan", "d", "pose", "7"} <= {conflict["path"] for conflict in report.conflicts}
+
+
+def test_what_a_device_may_not_share_stays_on_it_and_is_not_called_lost(sim):
+    sim.add_device("loner", join=False).flow("f").update({"k": 1})
+    guest = sim.add_device("guest", join=False)
+    guest.flow("f").update({"k": 2})
+    guest.join(sim.cloud.invite(allow=["public/*"]), name="guest")
+    guest.flow("public/x").update({"k": 3})
+    sim.check()
+    assert sim.cloud.flows() == ["public/x"]
 
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
@@ -186,8 +215,6 @@ DATA = Path(__file__).parents[3] / "shared" / "data"
 
 @pytest.mark.skipif(not DATA.is_dir(), reason="needs the shared data")
 def test_a_real_flight_crosses_a_real_3g_trace_and_its_29_minute_outage():
-    from flowstate.simulations.traces import read_trace
-
     lines = (DATA / "robot" / "euroc_MH_01_vio_stereo.tum.txt").read_text().splitlines()
     poses = [[float(number) for number in line.split()] for line in lines if not line.startswith("#")]
     trace = read_trace(DATA / "links" / "3g_2011-04-21.csv")
