@@ -10,25 +10,17 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolCall, ToolMessage
-from langgraph.types import Command
-from pydantic_core import to_jsonable_python
 
 from ...memory import Memory, OutcomeUnknown
 from .._chat import Message
 from .messages import from_stored, stored_id, to_stored
-
-Outcome = ToolMessage | Command[Any]
+from .outcomes import Outcome, ToolError, answer, from_output, is_whole, to_output
 
 _SLACK = 64  # messages from elsewhere that may have arrived since the last model call
-_COMMAND = {"returned": "Command"}
 _UNKNOWN = (
     "Outcome unknown: this call was started before and may have taken effect, so it was not made again. "
     "Check whether it did before you repeat it."
 )
-
-
-class ToolError(Exception):
-    """Carries an error message through the recorder, which takes only an exception for a failure."""
 
 
 class Conversation:
@@ -73,9 +65,9 @@ class Conversation:
         results = []
         for call in asked.tool_calls if isinstance(asked, AIMessage) else ():
             for done in finished:
-                if (done.name, done.arguments) == (call["name"], _arguments(call)) and done.output != _COMMAND:
+                if (done.name, done.arguments) == (call["name"], _arguments(call)):
                     finished.remove(done)
-                    results.append((to_stored(_replayed(call, done.output)), done.name in self._untrusted))
+                    results.append((to_stored(answer(call, done.output)), done.name in self._untrusted))
                     break
         return results
 
@@ -85,30 +77,37 @@ class Conversation:
 
         def attempt(**arguments: Any) -> Any:
             outcomes.append(run())
-            return _output(outcomes[0])
+            return to_output(outcomes[0], call)
 
         try:
             output = self._recorded(attempt, call, key)(**_arguments(call))
         except ToolError:
             return outcomes[0]
         except OutcomeUnknown:
-            return _replayed(call, _UNKNOWN, "error")
-        return outcomes[0] if outcomes else run() if output == _COMMAND else _replayed(call, output)
+            return answer(call, _UNKNOWN, "error")
+        if outcomes:
+            return outcomes[0]
+        return run() if self._runs_again(call, output) else from_output(output, call)
 
     async def acall(self, call: ToolCall, key: str, run: Callable[[], Awaitable[Outcome]]) -> Outcome:
         outcomes: list[Outcome] = []
 
         async def attempt(**arguments: Any) -> Any:
             outcomes.append(await run())
-            return _output(outcomes[0])
+            return to_output(outcomes[0], call)
 
         try:
             output = await self._recorded(attempt, call, key)(**_arguments(call))
         except ToolError:
             return outcomes[0]
         except OutcomeUnknown:
-            return _replayed(call, _UNKNOWN, "error")
-        return outcomes[0] if outcomes else await run() if output == _COMMAND else _replayed(call, output)
+            return answer(call, _UNKNOWN, "error")
+        if outcomes:
+            return outcomes[0]
+        return await run() if self._runs_again(call, output) else from_output(output, call)
+
+    def _runs_again(self, call: ToolCall, output: Any) -> bool:
+        return call["name"] in self._repeatable and not is_whole(output)
 
     def _recorded(self, attempt: Any, call: ToolCall, key: str) -> Callable[..., Any]:
         # The recorder names the arguments from the signature.
@@ -141,15 +140,3 @@ def _arguments(call: ToolCall) -> dict[str, Any]:
         name.isidentifier() and not keyword.iskeyword(name) and name not in ("self", "cls") for name in arguments
     )
     return arguments if usable else {"arguments": arguments}
-
-
-def _output(outcome: Outcome) -> Any:
-    if not isinstance(outcome, ToolMessage):
-        return _COMMAND
-    if outcome.status == "error":
-        raise ToolError(outcome.text)
-    return outcome.content if isinstance(outcome.content, str) else to_jsonable_python(outcome.content, fallback=repr)
-
-
-def _replayed(call: ToolCall, content: Any, status: str = "success") -> ToolMessage:
-    return ToolMessage(content, tool_call_id=call["id"] or "", name=call["name"], status=status)

@@ -26,8 +26,9 @@ from ...memory import Memory
 from .._chat import MemoryFactory, bounded_messages, check_budget
 from ..tools import Toolbox
 from ..tools.catalogue import PREFIX, TOOLS, object_of
-from .conversation import Conversation, Outcome
+from .conversation import Conversation
 from .messages import from_stored
+from .outcomes import Outcome
 
 MAX_OPEN_THREADS = 256
 THREAD_PREFIX = "langchain/"

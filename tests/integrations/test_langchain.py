@@ -1,7 +1,7 @@
 import asyncio
 
 import pytest
-from langchain.agents import create_agent
+from langchain.agents import AgentState, create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware, PIIMiddleware
 from langchain_classic.agents import AgentExecutor, create_tool_calling_agent
 from langchain_classic.chains import ConversationChain
@@ -140,6 +140,50 @@ def test_a_replayed_call_is_answered_from_the_record_but_a_reused_id_is_a_new_ca
     assert booked == ["Rome"]
     invoke(agent, asks("One more."), THREAD)
     assert booked == ["Rome", "Rome"]
+
+
+class Trip(AgentState):
+    hotel: object
+
+
+@pytest.mark.parametrize(
+    ("hotel", "read_only", "runs", "restored"),
+    [({"id": "H-17"}, [], 1, True), ({"H-17"}, [], 1, False), ({"H-17"}, ["reserve"], 2, True)],
+)
+def test_a_replayed_command_changes_the_state_without_a_second_call(flow, invoke, hotel, read_only, runs, restored):
+    ran = []
+
+    @tool
+    def reserve() -> Command:
+        """Book a hotel."""
+        ran.append(1)
+        return Command(update={"hotel": hotel, "messages": [ToolMessage("booked H-17", tool_call_id="c0")]})
+
+    model = Scripted(script=[calls("reserve", {}), "Done.", "Done again."])
+    middleware = [FlowStateMiddleware(flow, read_only_tools=read_only)]
+    agent = create_agent(model, [reserve], middleware=middleware, state_schema=Trip, checkpointer=InMemorySaver())
+    invoke(agent, asks("Book."), THREAD)
+    before_tools = next(state for state in agent.get_state_history(THREAD) if state.next == ("tools",))
+    state = invoke(agent, None, before_tools.config)
+    assert (len(ran), state.get("hotel")) == (runs, hotel if restored else None)
+    assert state["messages"][2].text.endswith("booked H-17")
+    assert state["messages"][2].status == ("success" if restored else "error")
+
+
+def test_what_a_command_answered_just_before_a_crash_reaches_the_model(flow):
+    @tool
+    def book(city: str) -> Command:
+        """Book a hotel."""
+        if city == "Atlantis":
+            raise PowerCut
+        return Command(update={"messages": [{"role": "tool", "content": "booked H-17", "tool_call_id": "c0"}]})
+
+    model = Scripted(script=[calls("book", {"city": "Rome"}, {"city": "Atlantis"}), "I will check."])
+    agent = create_agent(model, [book], middleware=[FlowStateMiddleware(flow)])
+    with pytest.raises(PowerCut):
+        agent.invoke(asks("Book both."), {"max_concurrency": 1})
+    agent.invoke(asks("Go on."))
+    assert model.last[2] == "booked H-17"
 
 
 @pytest.mark.parametrize("history", ["none", "checkpointer", "returned messages", "plain dicts"])
