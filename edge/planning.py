@@ -9,7 +9,7 @@ from ..proto import values
 from ..proto.errors import InvalidValue, LimitExceeded
 from ..proto.limits import INLINE_VALUE_BYTES, MAX_DEPTH, MAX_EDITED_VERSIONS
 from ..proto.names import is_key, key_order
-from ..proto.records import Kind, Operation, is_amount, is_element, is_reference, read_reference
+from ..proto.records import Kind, Operation, is_amount, is_reference, read_reference
 from ..proto.values import Path, show_path
 from ..sync.document import reading
 from ..sync.document.cells import EMPTY, EMPTY_SET, TEXTS, Cell, Shape
@@ -92,7 +92,11 @@ class _Planner:
         if not named and self._unchanged(cell, data):
             return True
         elements = sorted(values.encode(element, path) for element in value) if kind is set else None
-        if elements is not None and all(len(element) <= INLINE_VALUE_BYTES for element in elements):
+        if (
+            elements is not None
+            and all(map(values.is_element, value))
+            and all(len(element) <= INLINE_VALUE_BYTES for element in elements)
+        ):
             self._emit(Kind.SET, path, EMPTY_SET)
             self.operations += (Operation(Kind.ADD, path, element) for element in elements)
         else:
@@ -168,7 +172,7 @@ class _Planner:
             data = values.encode(item.value if type(item) is Atomic else item, path)
             if kind is not Kind.APPEND and len(data) > INLINE_VALUE_BYTES:
                 raise LimitExceeded(f"an element or amount for {show_path(path)} is over {INLINE_VALUE_BYTES} bytes")
-            if shape is Shape.SET and not is_element(values.decode(data)):
+            if shape is Shape.SET and not values.is_element(values.decode(data)):
                 raise InvalidValue(f"a {type(item).__name__} cannot be an element of the set at {show_path(path)}")
             self._emit(kind, path, data)
 
@@ -183,10 +187,10 @@ class _Planner:
                 return True
             versions = [write for write in cell.writes if write.first == shown.first and write.value is not None]
             old = reading.read(cell, self._source)
-            # Splices count in the text with all its past edits, so they cannot describe one with some undone.
-            if shown.pure and type(old) is str and len(versions) <= MAX_EDITED_VERSIONS:
+            if type(old) is str and max(len(versions), len(shown.hidden)) <= MAX_EDITED_VERSIONS:
+                hidden = sorted(map(self._source.id_of, shown.hidden))
                 edited = sorted(self._source.id_of(write.position) for write in versions)
-                edit = values.encode([shown.first, edited, [list(splice) for splice in splices(old, text)]])
+                edit = values.encode([shown.first, edited, [list(splice) for splice in splices(old, text)], hidden])
                 if len(edit) <= _MAX_EDIT_BYTES:
                     self._emit(Kind.EDIT, path, edit)
                     return False

@@ -17,7 +17,7 @@ from ..proto.names import check_name
 from ..sync.enrolment import Enrolment
 from ..sync.environment import Attachment, Environment
 from ..sync.link import Link
-from ..sync.requester import Requester, is_passing
+from ..sync.requester import Pace, Requester, is_passing
 from ..sync.store import Store
 
 log = logging.getLogger("flowstate.sync")
@@ -51,6 +51,7 @@ class Syncer:
         self._membership: Membership | None = None
         self._running: tuple[Link, Attachment] | None = None
         self._enrolments: set[Attachment] = set()
+        self._pace = Pace()
         self._waiting = 0
         self._closed = False
         self._failure: FlowStateError | None = None  # the latest that waiting cannot cure
@@ -167,7 +168,7 @@ class Syncer:
             if membership is None:
                 raise UsageError("this replica has not joined a fleet: join it with a token first")
             link = Link(self._store, self._signer, membership.fleet, membership.certificate, self._environment.random)
-            link.live, link.on_nodes, link.on_outcome = live, self._on_nodes, self._outcome
+            link.live, link.pace, link.on_nodes, link.on_outcome = live, self._pace, self._on_nodes, self._outcome
             self._running = link, self._attach(link, membership.nats)
         return self._running
 

@@ -17,8 +17,8 @@ MAX_VALUE_CHUNKS = MAX_VALUE_BYTES // CHUNK_BYTES + 32
 MAX_PARENTS = 16
 MAX_GENERATION = (1 << 32) - 2
 MAX_RECORDS = 200_000
-MAX_EDITED_VERSIONS = 1024
-"""Concurrent versions of a text that one edit builds on. Beyond it, the text is assigned."""
+MAX_EDITED_VERSIONS = 256
+"""Concurrent versions of a text that one edit builds on, and undone ones that it skips. Beyond it, it assigns."""
 MAX_BODY_BYTES = 16 << 20
 INLINE_BODY_BYTES = 32 << 10
 """A larger body travels, and is stored, as chunks."""

@@ -241,17 +241,10 @@ def is_amount(value: Any) -> bool:
     return type(value) is int or (type(value) is float and math.isfinite(value))
 
 
-def is_element(value: Any) -> bool:
-    try:
-        hash(value)
-    except TypeError:
-        return False
-    return True
-
-
 def _is_edit(value: Any) -> bool:
-    """[id of the first version, ids of the versions edited, [[position, characters removed, text inserted], …]]"""
-    first, edited, splices = fields(value, "an edit", bytes, list, list)
+    """[id of the first version, versions edited, [[position, removed, inserted], …], undone versions]"""
+    first, edited, splices, hidden = fields(value, "an edit", bytes, list, list, list)
+    array_of(hidden, "an edit's undone versions", bytes, MAX_EDITED_VERSIONS, 32)
     array_of(edited, "an edit's versions", bytes, MAX_EDITED_VERSIONS, 32)
     end = -1
     for splice in splices:
@@ -265,8 +258,8 @@ def _is_edit(value: Any) -> bool:
 _FITS = {
     Kind.META: lambda value: type(value) is dict,
     Kind.INCREMENT: is_amount,
-    Kind.ADD: is_element,
-    Kind.DISCARD: is_element,
+    Kind.ADD: values.is_element,
+    Kind.DISCARD: values.is_element,
     Kind.TEXT: lambda value: type(value) is str,
     Kind.EDIT: _is_edit,
 }

@@ -54,9 +54,21 @@ def decode_checked(data: bytes) -> Any:
     try:
         value = _unpack(data, 0)
         _check(value, 0)
-    except (ValueError, TypeError, LookupError, ArithmeticError, SyntaxError, msgpack.UnpackException) as error:
+    except (MemoryError, RecursionError):
+        raise  # this machine's fault: another would accept the value
+    except Exception as error:
         raise MalformedMessage(f"not a valid value: {error!s:.200}") from error
     return value
+
+
+def is_element(value: Any) -> bool:
+    """Whether a set can hold it. Told by type, since what numpy can hash varies between its versions."""
+    kind = type(value)
+    if kind is tuple:
+        return all(map(is_element, value))
+    if kind.__module__ == "numpy":
+        return kind.__name__ != "ndarray" and value.dtype.kind in "biufcSU"
+    return kind not in _CONTAINERS and not (kind is Decimal and value.is_snan())
 
 
 def same(one: bytes, other: bytes) -> bool:
@@ -175,6 +187,8 @@ def _raise_extension(depth: int, code: int, data: bytes) -> Any:
         dtype = numpy.lib.format.descr_to_dtype(description)
         if dtype.hasobject or dtype.kind not in "biufcmMSUV" or not dtype.itemsize:
             raise ValueError("unsupported dtype")
+        if dtype.kind == "U" and numpy.frombuffer(raw, dtype.str[0] + "u4").max(initial=0) > sys.maxunicode:
+            raise ValueError("impossible character")
         array = numpy.frombuffer(raw, dtype).reshape(shape).copy()
         return array if code == _ARRAY else array[()]
     raise ValueError(f"unknown extension {code}")

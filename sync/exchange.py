@@ -92,6 +92,15 @@ class Exchange:
     def sent_nodes(self) -> int:
         return sum(len(run.steps) for run in self.offer.parcel.runs[: self._held])
 
+    @property
+    def carried(self) -> bool:
+        return self.offer.size_bytes > 0 or self.arrival.parcel != Parcel.empty()
+
+    @property
+    def tips(self) -> int:
+        """How many the request had to name."""
+        return len(self._shared)
+
     def conclude(self) -> bool:
         """Note what the reply showed, once its nodes are committed. True if the flow was level."""
         errand, arrival = self.errand, self.arrival

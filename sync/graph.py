@@ -80,30 +80,36 @@ class Graph:
         With no view, that is all of them. With several, each must be part of `heads`' ancestry.
         """
         everyone = (1 << len(views)) - 1 or 1
-        queue: list[tuple[int, bool, int, int]] = []  # (-generation, ends its segment, position, who sees it)
-        open_count = 0
-        for seen_by, positions in [(0, heads), *((1 << n, view) for n, view in enumerate(views))]:
+        queue: list[tuple[int, bool, int]] = []  # (-generation, whether it ends its segment, position)
+        waiting: dict[int, int] = {}  # for each queued position, the views that include it
+
+        def mark(positions: Iterable[int], seen_by: int) -> int:
+            """Returns the change in the number of positions that some view lacks."""
+            change = 0
             for position in positions:
-                heappush(queue, (-(position & GENERATION), False, position, seen_by))
-                open_count += seen_by != everyone
+                before = waiting.get(position)
+                if before is None:
+                    heappush(queue, (-(position & GENERATION), False, position))
+                after = waiting[position] = (before or 0) | seen_by
+                change += (after != everyone) - (before not in (None, everyone))
+            return change
+
+        open_count = mark(heads, 0) + sum(mark(view, 1 << n) for n, view in enumerate(views))
         active: dict[int, int] = {}
         spans: Spans = {}
         while open_count and -queue[0][0] > floor:
-            _, ends, position, seen_by = heappop(queue)
+            _, ends, position = heappop(queue)
             number = position >> 32
             if ends:
                 seen_by = active.pop(number)
-                parents = self.segment(number).parents
-                for parent in parents:
-                    heappush(queue, (-(parent & GENERATION), False, parent, seen_by))
-                if seen_by != everyone:
-                    open_count += len(parents) - 1
+                open_count += mark(self.segment(number).parents, seen_by) - (seen_by != everyone)
                 continue
+            seen_by = waiting.pop(position)
             open_count -= seen_by != everyone
             before = active.get(number)
             if before is None:
                 start = self.segment(number).start
-                heappush(queue, (-(start & GENERATION), True, start, 0))
+                heappush(queue, (-(start & GENERATION), True, start))
                 active[number] = seen_by
                 if seen_by != everyone:
                     spans[number] = (max(start, (number << 32) + floor + 1), position)

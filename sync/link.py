@@ -27,6 +27,8 @@ from .transfer import accept
 
 FIRST_HEARTBEAT_S = 2.0
 MAX_HEARTBEAT_S = 60.0
+_QUIET_S_PER_TIP, _MAX_QUIET_S = 0.01, 2.0
+"""An exchange names every tip. When a whole fleet reconnects, answering each notice at once would swamp the link."""
 
 
 class Link(Requester):
@@ -52,6 +54,9 @@ class Link(Requester):
         self._noticed: set[str] = set()
         scope: tuple[bytes, int] = store.setting("scope") or (b"", 0)
         self._scope, self._followed = scope
+        self._unfollowed = True  # there may be follows that the aggregator has not heard of
+        self._followed_last = False
+        self._quiet_until = -inf
         self._data_version = 0, 0
         self._heartbeat_s, self._compare_at = FIRST_HEARTBEAT_S, inf
 
@@ -69,7 +74,7 @@ class Link(Requester):
     @property
     def idle(self) -> bool:
         """Whether there is nothing to do but the heartbeat."""
-        busy = self._errands or self._noticed or self._written or self._in_flight or self.error
+        busy = self._errands or self._noticed or self._written or self._unfollowed or self._expires_at or self.error
         return not busy and self.is_level(max(self._round, self._demanded))
 
     def poll(self, now: float) -> bytes | None:
@@ -84,7 +89,7 @@ class Link(Requester):
             self._compare_at = now  # notices may have been missed
 
     def _idle_until(self) -> float:
-        return self._compare_at if self.live else inf
+        return min(self._compare_at if self.live else inf, self._quiet_until if self._noticed else inf)
 
     def _failed(self, error: FlowStateError) -> None:
         super()._failed(error)
@@ -102,17 +107,22 @@ class Link(Requester):
         if self._demanded > self._round or (self.live and now >= self._compare_at and self.is_level(self._round)):
             self._round += 1
             self._ranges, self._compare_at, self._written, self.blocked = [b""], inf, True, {}
+            self._followed_last = False
+            self._asked.clear()  # an answer from before a round proves nothing about it
+        names: set[str] = set()
         data_version = self._store.database.foreign_commits()
         if self._written or data_version != self._data_version:
-            self._written, self._data_version = False, data_version
-            if request := self._follow_request():
-                self._written = True
-                return request
-            self._noticed.update(self._store.unsent())
-        for name in sorted(self._noticed):
+            self._written, self._unfollowed, self._data_version = False, True, data_version
+            names.update(self._store.unsent())
+        if now >= self._quiet_until:
+            names, self._noticed = names | self._noticed, set()
+        for name in sorted(names):
             self._add_errand(name, self._round if self._ranges == [b""] else self._round + 1)
-        self._noticed.clear()
-        request = self._compare_request() if self._ranges else self._exchange_request()
+        # Follows take turns with the rest, or a device that keeps opening flows would never send any.
+        request = None if self._followed_last else self._follow_request()
+        request = request or (self._compare_request() if self._ranges else self._exchange_request())
+        request = request or self._follow_request()
+        self._followed_last = False
         self._check_level(now)
         return request
 
@@ -138,25 +148,27 @@ class Link(Requester):
 
     def _follow_request(self) -> Request | None:
         sql = "SELECT number, is_pattern, text FROM follows WHERE number > ? ORDER BY number LIMIT ?"
-        rows = self._store.database.rows(sql, self._followed, self._room_bytes // 320)
+        most = self.pace.room_bytes // 320
+        rows = self._store.database.rows(sql, self._followed, most) if self._unfollowed else []
+        self._unfollowed = bool(rows)
         if not rows:
             return None
         added = [[bool(is_pattern), text] for _, is_pattern, text in rows]
-        return Request(
-            MessageKind.FOLLOW, [self._scope, self.live, added], partial(self._on_follow, added, rows[-1][0])
-        )
+        on_reply = partial(self._on_follow, added, rows[-1][0], len(rows) == most)
+        return Request(MessageKind.FOLLOW, [self._scope, self.live, added], on_reply)
 
-    def _on_follow(self, added: list[list[Any]], followed: int, body: Any, now: float) -> None:
+    def _on_follow(self, added: list[list[Any]], followed: int, full: bool, body: Any, now: float) -> bool:
         if not fields(body, "a reply", bool)[0]:
-            return self._lose_scope()
+            self._lose_scope()
+            return False
         scope = extend_scope(self._scope, added)
         self._store.set_setting("scope", [scope, followed], durable=False)
-        self._scope, self._followed = scope, followed
-        if self._ranges or any(is_pattern for is_pattern, _ in added):
-            if self._ranges != [b""]:
+        self._scope, self._followed, self._followed_last = scope, followed, not full
+        if self._ranges != [b""]:  # otherwise the comparison that comes next covers them
+            self._noticed.update(text for is_pattern, text in added if not is_pattern)
+            if any(is_pattern for is_pattern, _ in added):
                 self.demand_round()
-        else:
-            self._noticed.update(text for _, text in added)
+        return full
 
     def _lose_scope(self) -> None:
         if not self._scope:
@@ -169,7 +181,7 @@ class Link(Requester):
         digests = self._store.digests()
         inventory = Inventory({name: digest for name, digest in digests.items() if self._rights.may_read(name)})
         ranges = [[prefix, inventory.digest(prefix)] for prefix in self._ranges[:MAX_FLOWS_PER_MESSAGE]]
-        body = [self._scope, self.live, self._room_bytes, ranges]
+        body = [self._scope, self.live, self.pace.room_bytes, ranges]
         return Request(MessageKind.COMPARE, body, partial(self._on_compare, inventory, self._round))
 
     def _on_compare(self, inventory: Inventory, round_number: int, body: Any, now: float) -> None:
@@ -188,7 +200,7 @@ class Link(Requester):
 
     def _exchange_request(self) -> Request | None:
         exchanges: list[Exchange] = []
-        room_bytes = self._room_bytes
+        room_bytes = self.pace.room_bytes
         for errand in list(self._errands.values()):
             if room_bytes <= 0 or len(exchanges) == MAX_FLOWS_PER_MESSAGE:
                 break
@@ -203,10 +215,10 @@ class Link(Requester):
             room_bytes -= exchange.size_bytes
         if not exchanges:
             return None
-        body = [self._room_bytes, [exchange.request for exchange in exchanges]]
+        body = [self.pace.room_bytes, [exchange.request for exchange in exchanges]]
         return Request(MessageKind.EXCHANGE, body, partial(self._on_exchange, exchanges))
 
-    def _on_exchange(self, exchanges: list[Exchange], body: Any, now: float) -> None:
+    def _on_exchange(self, exchanges: list[Exchange], body: Any, now: float) -> bool:
         if len(array_of(body, "a reply", list, len(exchanges))) != len(exchanges):
             raise MalformedMessage("a reply does not fit its request")
         arrivals = [exchange.read_reply(item) for exchange, item in zip(exchanges, body, strict=True)]
@@ -218,6 +230,8 @@ class Link(Requester):
             self._heartbeat_s = FIRST_HEARTBEAT_S
             self._compare_at = min(self._compare_at, now + FIRST_HEARTBEAT_S)
         if received:
+            tips = max(exchange.tips for exchange in exchanges)
+            self._quiet_until = now + min(_QUIET_S_PER_TIP * (tips - 4), _MAX_QUIET_S)
             self.on_nodes()
         with self._store.database.write(durable=False):
             outcomes = [self._conclude(exchange) for exchange in exchanges]
@@ -225,10 +239,11 @@ class Link(Requester):
             errand = exchange.errand
             if isinstance(outcome, FlowStateError):
                 self._block(errand, outcome)
-            elif outcome:
+            elif outcome and not self._late:  # a late answer may predate a write or a notice
                 del self._errands[errand.name]
-            elif exchange.offer.size_bytes or exchange.arrival.parcel != ([], [], []):
+            elif exchange.carried and errand.name in self._errands:
                 self._errands[errand.name] = self._errands.pop(errand.name)  # it was served, so others go first
+        return bool(self._errands) and any(exchange.carried for exchange in exchanges)
 
     def _conclude(self, exchange: Exchange) -> bool | FlowStateError:
         try:
@@ -237,6 +252,6 @@ class Link(Requester):
             return error
 
     def _block(self, errand: Errand, error: FlowStateError) -> None:
-        del self._errands[errand.name]
+        self._errands.pop(errand.name, None)
         self.blocked[errand.name] = error
         self.on_outcome(error, False)

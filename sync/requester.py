@@ -1,6 +1,7 @@
 """Asking the aggregator one thing at a time, over a pipe that loses, repeats and reorders. No I/O.
 
 Every request is idempotent. One that goes unanswered is not repeated: the next is built afresh from what is known.
+The first answer to any of them counts, since on a slow link it may only have been late.
 """
 
 from __future__ import annotations
@@ -8,6 +9,7 @@ from __future__ import annotations
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from math import inf
 from typing import Any, NamedTuple
 
@@ -22,20 +24,38 @@ log = logging.getLogger("flowstate.sync")
 MIN_TIMEOUT_S = 2.0
 MAX_TIMEOUT_S = 60.0
 MAX_BACKOFF_S = 5.0
-_QUICK_S, _SLOW_S = 1.0, 4.0  # round trips after which batches grow, and shrink
+_GOOD_TRIP_S = 2.0
+_REMEMBERED_REQUESTS = 8
 
 
 class Request(NamedTuple):
     kind: MessageKind
     body: Any
-    on_reply: Callable[[Any, float], None]
+    on_reply: Callable[[Any, float], bool | None]
+    """Returns True if there was more to send than fitted."""
 
 
-class _InFlight(NamedTuple):
-    id: bytes
-    on_reply: Callable[[Any, float], None]
-    sent_at: float
-    expires_at: float
+@dataclass
+class Pace:
+    """What has been learnt about the link. It outlives a requester, so that each `sync` need not learn it again."""
+
+    room_bytes: int = 16 << 10
+    round_trip_s: float = 0.0
+
+    @property
+    def timeout_s(self) -> float:
+        return max(MIN_TIMEOUT_S, 4 * self.round_trip_s)
+
+    def scale(self, factor: float) -> None:
+        self.room_bytes = min(max(int(self.room_bytes * factor), MIN_BATCH_BYTES), MAX_BATCH_BYTES)
+
+    def measured(self, round_trip_s: float, full: bool) -> None:
+        """A quick round trip says something about bandwidth only if the message was `full`."""
+        self.round_trip_s = max(round_trip_s, 0.75 * self.round_trip_s)
+        if round_trip_s > 2 * _GOOD_TRIP_S:
+            self.scale(2 * _GOOD_TRIP_S / round_trip_s)
+        elif full:
+            self.scale(min(4, max(1.125, _GOOD_TRIP_S / 2 / max(round_trip_s, 0.001))))
 
 
 class Requester(ABC):
@@ -53,11 +73,12 @@ class Requester(ABC):
         """Why the latest request failed."""
         self.rejected: PeerError | None = None
         """Why the latest message that was thrown away was."""
-        self._room_bytes = MAX_BATCH_BYTES // 4
-        self._round_trip_s = 0.0
+        self.pace = Pace()
         self._failures = 0
         self._resume_at = -inf
-        self._in_flight: _InFlight | None = None
+        self._expires_at: float | None = None  # of the request in flight
+        self._asked: dict[bytes, tuple[Request, float]] = {}  # since the last answer, with the time of each
+        self._late = False  # whether the answer in hand is to a request that had been given up
 
     @abstractmethod
     def _next_request(self, now: float) -> Request | None: ...
@@ -72,12 +93,12 @@ class Requester(ABC):
         self.error = error
 
     def poll(self, now: float) -> bytes | None:
-        if self._in_flight is not None:
-            if now < self._in_flight.expires_at:
+        if self._expires_at is not None:
+            if now < self._expires_at:
                 return None
-            self._in_flight = None
+            self._expires_at = None
             self.unanswered += 1
-            self._room_bytes = max(MIN_BATCH_BYTES, self._room_bytes // 2)
+            self.pace.scale(0.5)
             self._failed(NetworkError("the aggregator does not answer"))
         if now < self._resume_at:
             return None
@@ -94,14 +115,16 @@ class Requester(ABC):
             request.kind, self._signer.key, self._fleet, self._link, request_id, self._certificate, payload
         )
         data = message.seal(self._signer, self._fleet)
-        timeout_s = max(MIN_TIMEOUT_S, 4 * self._round_trip_s) * 1.5 ** min(self.unanswered, 16)
-        self._in_flight = _InFlight(request_id, request.on_reply, now, now + min(timeout_s, MAX_TIMEOUT_S))
+        self._expires_at = now + min(self.pace.timeout_s * 1.5 ** min(self.unanswered, 16), MAX_TIMEOUT_S)
+        self._asked[request_id] = request, now
+        if len(self._asked) > _REMEMBERED_REQUESTS:
+            del self._asked[next(iter(self._asked))]
         self.bytes_sent += len(data)
         return data
 
     def deadline(self) -> float:
-        if self._in_flight is not None:
-            return self._in_flight.expires_at
+        if self._expires_at is not None:
+            return self._expires_at
         return self._idle_until() if self._resume_at == -inf else self._resume_at
 
     def receive(self, data: bytes, now: float) -> None:
@@ -113,45 +136,36 @@ class Requester(ABC):
             if message.kind in (MessageKind.NOTICE, MessageKind.ANNOUNCE):
                 self._notice(message, now)
                 return
-            if self._in_flight is None or message.request != self._in_flight.id:
+            if message.request not in self._asked:
                 raise ReplayedMessage("a reply came late, twice, or was replayed")
         except PeerError as error:
             self.rejected = error
             log.log(logging.DEBUG if isinstance(error, ReplayedMessage) else logging.WARNING, "ignored: %s", error)
             return
-        answered, self._in_flight, self.unanswered = self._in_flight, None, 0
-        self._adapt(now - answered.sent_at)
+        answered, sent_at = self._asked[message.request]
+        self._late = self._expires_at is None or message.request != next(reversed(self._asked))
+        self._asked, self._expires_at, self.unanswered = {}, None, 0
         try:
             if message.kind != MessageKind.REPLY:
                 raise messages.read_refusal(message.body())
-            answered.on_reply(message.body(), now)
+            self.pace.measured(now - sent_at, bool(answered.on_reply(message.body(), now)))
             self.error, self._failures = None, 0
         except FlowStateError as error:
             self._back_off(error, now)
 
     def connected(self, now: float) -> None:
-        self._in_flight = None
+        self._expires_at = None
         self._resume_at = now
 
     def unreachable(self, reason: str, now: float) -> None:
-        self._in_flight = None
+        self._expires_at = None
         self._back_off(NetworkError(reason), now)
 
     def _hurry(self, now: float) -> None:
         """There is reason to think that the aggregator is back, so do not sit out a long wait."""
         self._resume_at = min(self._resume_at, now)
-        if self._in_flight is not None and self.unanswered:
-            expires_at = min(self._in_flight.expires_at, now + max(MIN_TIMEOUT_S, 4 * self._round_trip_s))
-            self._in_flight = self._in_flight._replace(expires_at=expires_at)
-
-    def _adapt(self, round_trip_s: float) -> None:
-        self._round_trip_s = max(round_trip_s, 0.75 * self._round_trip_s)
-        if round_trip_s < _QUICK_S:
-            self._room_bytes = min(MAX_BATCH_BYTES, 2 * self._room_bytes)
-        elif round_trip_s > _SLOW_S:
-            self._room_bytes = max(MIN_BATCH_BYTES, self._room_bytes // 2)
-        else:
-            self._room_bytes = min(MAX_BATCH_BYTES, self._room_bytes + self._room_bytes // 8)
+        if self._expires_at is not None and self.unanswered:
+            self._expires_at = min(self._expires_at, now + self.pace.timeout_s)
 
     def _back_off(self, error: FlowStateError, now: float) -> None:
         self._failures += 1

@@ -34,8 +34,8 @@ class Write(NamedTuple):
     """None reads as absent. Concurrent versions of one text all hold their merged text."""
     first: bytes = b""
     """Of a text: the id of the node that assigned it."""
-    pure: bool = True
-    """Of a text: no edit in its past is undone."""
+    hidden: tuple[int, ...] = ()
+    """Of a text: the versions in its past that are undone."""
 
 
 class Total(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from enum import Enum
 from typing import Any
 
@@ -49,7 +50,11 @@ def read_option(cell: Cell, option: Option, source: Source) -> Any:
     if shape is Shape.DELETED:
         return Marker.DELETE
     if shape is Shape.SET:
-        return {values.decode(member) for member in sorted(_members(cell, option))}
+        elements = set()
+        for member in sorted(_members(cell, option)):
+            with suppress(TypeError):  # Decimal(1) and numpy's 1 hash alike, and then refuse to be compared
+                elements.add(values.decode(member))
+        return elements
     if shape is Shape.LIST:
         return assigned_list(option, source) + appended(cell, source, 0, cell.items.length if cell.items else 0)
     base = stored_value(write.value, source) if write and write.value else 0

@@ -17,7 +17,7 @@ from ...proto.values import Path
 from .cells import DICTS, EMPTY, IS_SET, TEXTS, Cell, Total, Write
 from .items import Items
 from .source import Source
-from .text import spliced
+from .weave import spliced
 
 _NO_ITEMS = Items()
 
@@ -94,16 +94,19 @@ class Replay:
     def _edit(self, before: Cell, left: Cell, path: Path, value: bytes | None) -> Write:
         if value is None:
             return Write(self._position, Kind.EDIT, None)
-        first, edited, splices = values.decode(value)
+        first, edited, splices, hidden = values.decode(value)
         versions = [write for write in before.writes if write.kind in TEXTS and write.first == first]
         if (
             path not in self.unwoven
-            and all(write.pure and write.value and write not in left.writes for write in versions)
+            and all(write.value and write not in left.writes for write in versions)
             and all(write.position != self._position for write in versions)
             and {self.source.id_of(write.position) for write in versions} == set(edited)
+            and set(map(self.source.id_of, versions[0].hidden)) == set(hidden)
         ):
             text = values.decode(self.source.value(versions[0].value or b"") or values.encode(None))
             text = spliced(text, splices) if type(text) is str else None
-            return Write(self._position, Kind.EDIT, None if text is None else values.encode(text), first)
+            if text is None:
+                return Write(self._position, Kind.EDIT, None, first)
+            return Write(self._position, Kind.EDIT, values.encode(text), first, versions[0].hidden)
         self.unwoven.add(path)
         return Write(self._position, Kind.EDIT, None, first)

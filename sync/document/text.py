@@ -1,12 +1,8 @@
-"""Texts. An edit holds splices, in code points, against the versions that it names.
-
-Concurrent edits meet in a weave of every character that was ever inserted. An insertion goes straight after the
-character that its writer saw before it; of several there, the newer comes first. This is the RGA order.
-"""
+"""The value of a text that was edited concurrently, worked out from as little of its history as will do."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from heapq import heappop, heappush
 from typing import NamedTuple
 
@@ -17,105 +13,29 @@ from ..graph import GENERATION, Heads
 from ..rewinds import Undone
 from .cells import TEXTS, Cell
 from .source import Source
+from .weave import Edit, Weave
 
-Splices = Sequence[tuple[int, int, str]]
-_CACHED_WEAVES = 16
+_CACHED_WEAVES = 64
+_KEPT_VERSIONS = 32
+"""How far a writer may lag before a weave has to be built again. It then keeps four times as many."""
 _LONG_HISTORY = 256
 """Generations beyond which reading the state at a fork is cheaper than replaying a text's edits."""
 
 
-def spliced(text: str, splices: Splices) -> str | None:
-    """None if a splice lies outside the text."""
-    parts: list[str] = []
-    done = 0
-    for at, removed, inserted in splices:
-        parts += text[done:at], inserted
-        done = at + removed
-    return "".join(parts) + text[done:] if done <= len(text) else None
-
-
-class _Run(NamedTuple):
-    text: str
-    inserter: int
-    removers: tuple[int, ...]
-
-
-class _Step(NamedTuple):
-    position: int
-    edited: list[int]
-    splices: Splices
-    alone: bool
-    """All the later versions build on this one alone, so what came before can be flattened."""
-
-
-class Weave:
-    """Versions are numbered as they are added; a set of them is a bit mask."""
-
-    def __init__(self, base: int, text: str | None) -> None:
-        self.base = base
-        self.views: dict[int, int | None] = {base: None if text is None else 1}  # None: the version is unreadable
-        self._positions = [base]
-        self._runs = [_Run(text, 0, ())] if text else []
-
-    def add(self, position: int, edited: Sequence[int], splices: Splices, older: Callable[[int, int], bool]) -> None:
-        self.views[position] = None
-        if not edited or any(self.views[version] is None for version in edited):
-            return
-        view, number = self.view(edited), len(self._positions)
-        visible = self._visibility(view)
-        runs: list[_Run] = []
-        anchors: list[tuple[int, str]] = []
-        rest, offset = self._runs[::-1], 0
-        for at, removed, inserted in splices:
-            for end, removing in ((at, False), (at + removed, True)):
-                while offset < end:
-                    if not rest:
-                        return
-                    run = rest.pop()
-                    if visible(run):
-                        if len(run.text) > end - offset:
-                            rest.append(run._replace(text=run.text[end - offset :]))
-                            run = run._replace(text=run.text[: end - offset])
-                        offset += len(run.text)
-                        run = run._replace(removers=(*run.removers, number)) if removing else run
-                    runs.append(run)
-                if inserted and not removing:
-                    anchors.append((len(runs), inserted))
-        runs += reversed(rest)
-        for at, inserted in reversed(anchors):
-            # Versions may be added in any causal order, so newer insertions can be here already.
-            while at < len(runs) and older(position, self._positions[runs[at].inserter]):
-                at += 1
-            runs.insert(at, _Run(inserted, number, ()))
-        self._runs = runs
-        self._positions.append(position)
-        self.views[position] = view | 1 << number
-
-    def view(self, versions: Iterable[int]) -> int:
-        view = 0
-        for version in versions:
-            view |= self.views[version] or 0
-        return view
-
-    def without(self, view: int, undone: Undone) -> int:
-        return view & ~sum(1 << number for number, position in enumerate(self._positions) if position in undone)
-
-    def read(self, view: int) -> str:
-        return "".join(run.text for run in filter(self._visibility(view), self._runs))
-
-    def _visibility(self, view: int) -> Callable[[_Run], bool]:
-        has = [bit == "1" for bit in reversed(f"{view:0{len(self._positions)}b}")]
-        return lambda run: has[run.inserter] and not (run.removers and any(has[number] for number in run.removers))
+class _Text(NamedTuple):
+    path: Path
+    first: bytes
+    origin: int
 
 
 class Weaver:
-    """Works out texts from their history, and keeps the latest weaves so that the next merge only extends them."""
+    """It keeps the latest weaves, so that the next merge only extends them."""
 
     def __init__(self, source: Source, root_at: Callable[[Heads], Cell]) -> None:
         self._source = source
         self._root_at = root_at
         self._asking = False
-        self._weaves: dict[tuple[Path, bytes], Weave] = {}
+        self._weaves: dict[_Text, tuple[Weave, int]] = {}
 
     def settle(self, cell: Cell, path: Path, heads: Heads) -> Cell:
         """`cell` with the values of its texts filled in, as they are at the state `heads`."""
@@ -129,97 +49,93 @@ class Weaver:
             graph, floor = self._source.graph, (origin & GENERATION) - 1
             spans = graph.unseen(heads, floor=floor) if self._source.rewound_since(floor) else {}
             undone = Undone(graph, heads, spans)
-            weave = self._weave(path, first, origin, versions, whole=bool(undone))
-            view = weave.view(versions)
-            standing = weave.without(view, undone) if undone else view
+            weave = self._weave(_Text(path, first, origin), versions, whole=bool(undone))
+            standing, hidden = weave.without(weave.view(versions), undone)
             value = values.encode(weave.read(standing))
             for n in group:
                 readable = weave.views[writes[n].position] is not None
-                writes[n] = writes[n]._replace(value=value if readable else None, pure=standing == view or not readable)
+                writes[n] = writes[n]._replace(value=value if readable else None, hidden=hidden if readable else ())
         return cell.with_writes(tuple(writes))
 
-    def _weave(self, path: Path, first: bytes, origin: int, versions: list[int], whole: bool) -> Weave:
-        weave = self._weaves.pop((path, first), None)
-        found = None
-        if weave is not None and (weave.base == origin or not whole):
-            found = self._missing(weave, path, first, origin, versions, whole)
-        if found is None:
-            kind, value = self._record(origin, path)
-            text = values.decode(self._source.value(value) or values.encode(None)) if kind is Kind.TEXT else None
-            found = self._missing(
-                Weave(origin, text if type(text) is str else None), path, first, origin, versions, whole
+    def _weave(self, text: _Text, versions: list[int], whole: bool) -> Weave:
+        """A weave that knows `versions`. If it must be `whole`, it knows each of the earlier ones too."""
+        known, keep = self._weaves.pop(text, (None, _KEPT_VERSIONS))
+        weave = None
+        if known is not None and not (whole and known.horizon):
+            weave = self._extended(known, text, versions, whole, keep)
+        while weave is None:
+            kind, value = self._record(text.origin, text.path)
+            assigned = values.decode(self._source.value(value) or values.encode(None)) if kind is Kind.TEXT else None
+            weave = self._extended(
+                Weave(text.origin, assigned if type(assigned) is str else None), text, versions, whole, keep
             )
-        assert found is not None, "a weave that starts at the origin has forgotten nothing"
-        weave, steps = found
-        for position, edited, splices, alone in reversed(steps):
-            weave.add(position, edited, splices, self._source.graph.older)
-            if alone:
-                view = weave.views[position]
-                weave = Weave(position, None if view is None else weave.read(view))
-        self._weaves[path, first] = weave
+            keep *= 4 if weave is None else 1
+        self._weaves[text] = weave, keep
         if len(self._weaves) > _CACHED_WEAVES:
             del self._weaves[next(iter(self._weaves))]
         return weave
 
-    def _missing(
-        self, weave: Weave, path: Path, first: bytes, origin: int, versions: list[int], whole: bool
-    ) -> tuple[Weave, list[_Step]] | None:
-        """A weave to go on from and the versions that it lacks, newest first; None if it has forgotten one."""
-        steps: list[_Step] = []
+    def _extended(self, weave: Weave, text: _Text, versions: list[int], whole: bool, keep: int) -> Weave | None:
+        """None if the weave has forgotten a version that is needed."""
+        edits: list[tuple[Edit, bool]] = []  # newest first; True where all the later ones build on it alone
         queue: list[tuple[int, int]] = []
         queued: set[int] = set()
         reached_weave = False
-        edited = versions
+        edit = Edit(0, versions)
         while True:
-            for version in set(edited) - queued:
+            for version in set(edit.edited) - queued:
                 queued.add(version)
                 if version in weave.views:
                     reached_weave = True
                 else:
                     heappush(queue, (-(version & GENERATION), version))
             if not queue:
-                return weave, steps
+                break
             position = heappop(queue)[1]
-            if weave.base != origin and position & GENERATION <= weave.base & GENERATION:
+            alone, generation = not (queue or reached_weave or whole), position & GENERATION
+            far = generation - max(weave.horizon, text.origin & GENERATION) > _LONG_HISTORY
+            if alone and edits and far and (known := self._text_at(position, text)) is not None:
+                weave = Weave(position, known, generation)
+                break
+            edit = self._edit(position, text)
+            whole = whole or bool(edit.hidden)
+            if weave.horizon and (whole or generation <= weave.horizon):
                 return None
-            alone = not (queue or reached_weave or whole)
-            if alone and steps and (position & GENERATION) - (weave.base & GENERATION) > _LONG_HISTORY:
-                text = self._text_at(position, path, first)
-                if text is not None:
-                    return Weave(position, text), steps
-            edited, splices = self._edit(position, path, first)
-            steps.append(_Step(position, edited, splices, alone))
+            edits.append((edit, alone))
+        for edit, alone in reversed(edits):
+            if not all(version in weave.views for version in edit.edited):
+                return None
+            weave.add(edit, self._source.graph.older)
+            if alone:
+                view = weave.views[edit.position]
+                weave = Weave(edit.position, None if view is None else weave.read(view), edit.position & GENERATION)
+            elif not whole:
+                weave.fold(keep)
+        return weave if all(version in weave.views for version in versions) else None
 
-    def _text_at(self, position: int, path: Path, first: bytes) -> str | None:
+    def _text_at(self, position: int, text: _Text) -> str | None:
         """A version's text, from its own state. Not from inside such a question, which could nest without bound."""
         if self._asking:
             return None
         self._asking = True
         try:
-            writes = self._root_at((position,)).at(path).writes
+            writes = self._root_at((position,)).at(text.path).writes
         finally:
             self._asking = False
         for write in writes:
-            if (write.position, write.kind, write.first, write.pure) == (
-                position,
-                Kind.EDIT,
-                first,
-                True,
-            ) and write.value:
-                text: str = values.decode(write.value)
-                return text
+            if (write.position, write.first, write.hidden) == (position, text.first, ()) and write.value:
+                return str(values.decode(write.value)) if write.kind is Kind.EDIT else None
         return None
 
-    def _edit(self, position: int, path: Path, first: bytes) -> tuple[list[int], Splices]:
-        """The versions that a node's edit builds on, and its splices. No versions, if it makes no sense."""
-        kind, value = self._record(position, path)
+    def _edit(self, position: int, text: _Text) -> Edit:
+        kind, value = self._record(position, text.path)
         if kind is Kind.EDIT:
-            named_first, ids, splices = values.decode(value)
-            edited = [self._source.position_of(node) or 0 for node in ids]
-            graph = self._source.graph
-            if named_first == first and all(edited) and graph.includes(graph.parents(position), edited):
-                return edited, splices
-        return [], []
+            first, ids, splices, hidden = values.decode(value)
+            graph, position_of = self._source.graph, self._source.position_of
+            edited = [position_of(node) or 0 for node in ids]
+            if first == text.first and all(edited) and graph.includes(graph.parents(position), edited):
+                return Edit(position, edited, splices, set(map(position_of, hidden)))
+        return Edit(position, [])
 
     def _record(self, position: int, path: Path) -> tuple[Kind | None, bytes]:
         ((_, operations, _),) = self._source.operations(position, position)

@@ -130,7 +130,10 @@ def test_an_edit_on_an_abandoned_edit_stands():
     one.rewind(states[0])
     other.update({"t": Text("do not go north today")})
     assert healed(one, other)["t"] == "go north today"
-    assert one.get(one.update({"t": Text("go south today")}))["t"] == "go south today"
+    one.update({"t": Text("go south today")})
+    other.update({"t": Text("go north tomorrow")})
+    state = healed(one, other)
+    assert (state["t"], state.conflicts) == ("go south tomorrow", {})
 
 
 def test_concurrent_rewinds_undo_each_step_once():

@@ -10,7 +10,7 @@ import pytest
 from flowstate.edge import DELETE, Add, Append, Atomic, Discard, Increment, InvalidValue, LimitExceeded, Replica, Text
 from flowstate.edge.splices import splices
 from flowstate.proto import values
-from flowstate.sync.document.text import spliced
+from flowstate.sync.document.weave import spliced
 
 
 def nested(depth, wrap):
@@ -80,6 +80,7 @@ circular.append(circular)
         ({("text", "below"): 1}, "not a dict"),
         ({("whole", "k"): 2}, "stored as one value"),
         ({"s": Add([1])}, "cannot be an element"),
+        ({"s": Add(np.timedelta64(1, "s"))}, "cannot be an element"),
         ({"t": Text(5)}, "takes a str"),
         ([("k", 1)], "a delta is a dict"),
     ],
@@ -152,3 +153,10 @@ def test_splices_turn_one_text_into_the_other(length):
         found = splices("".join(old), "".join(new))
         assert spliced("".join(old), found) == "".join(new)
         assert all(at + removed < later[0] for (at, removed, _), later in zip(found, found[1:], strict=False))  # noqa: RUF007
+
+
+def test_numbers_that_refuse_comparison_leave_a_set_readable():
+    with Replica(":memory:") as replica:
+        flow = replica.flow("f")
+        flow.update({"s": Add(Decimal(1), np.int64(1), np.int64(2))})
+        assert sorted(map(int, flow.get()["s"])) == [1, 2]

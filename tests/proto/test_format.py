@@ -18,6 +18,7 @@ from flowstate.proto.identity import check_signature
 from flowstate.proto.packing import compress, decompress
 from flowstate.proto.records import Body, Kind, Operation
 
+NO_CHARACTER = msgpack.packb(msgpack.ExtType(9, msgpack.packb(["<U1", [], b"\xff" * 4])))
 PUBLISHED = json.loads(vectors.FILE.read_text())
 
 
@@ -125,7 +126,9 @@ def test_damaged_values_raise_only_our_own_error():
     assert 100 < refused < 3000
 
 
-@pytest.mark.parametrize("data", [b"\x91" * 500 + b"\x00", b"\xd6\xff\x00\x00\x00\x01", b"\xdd\xff\xff\xff\xff", b""])
+@pytest.mark.parametrize(
+    "data", [b"\x91" * 500 + b"\x00", b"\xd6\xff\x00\x00\x00\x01", b"\xdd\xff\xff\xff\xff", b"", NO_CHARACTER]
+)
 def test_bombs_and_foreign_extensions_are_refused(data):
     with pytest.raises(MalformedMessage):
         values.decode_checked(data)

@@ -212,7 +212,8 @@ class Oracle:
                     for one in self.edited(op)
                 )
                 and all(
-                    at + removed <= len(self.visible(before := self.view(op) - {op.node}, op.path, before))
+                    at + removed
+                    <= len(self.visible(before := self.view(op) - {op.node}, op.path, before - set(op.value[3])))
                     for at, removed, _ in op.value[2]
                 )
             )
@@ -224,6 +225,7 @@ class Oracle:
         for node in sorted(view, key=self.age):
             op = self.version(node, path)
             before = self.view(op) - {node}
+            before -= set(op.value[3] if op.kind is Kind.EDIT else ())
             seen = [char for char in chars if char[1] in before and not char[2] & before]
             for at, removed, inserted in [(0, 0, op.value)] if op.kind is Kind.TEXT else op.value[2]:
                 for char in seen[at : at + removed]:

@@ -102,3 +102,29 @@ def test_assigning_an_ever_longer_value_keeps_the_disk_linear(tmp_path, join):
             ids.append(flow.update({"all": join(items)}, checkpoint=False))
         assert all(flow.get(ids[n])["all"] == join(items[: n + 1]) for n in range(0, 200, 13))
     assert (tmp_path / "flowstate.db").stat().st_size < 4 * 200 * 2000
+
+
+def test_an_old_unmerged_branch_adds_nothing_to_finding_what_is_new(work):
+    flow = seeded_replica(0).flow("f")
+    flow.branch("old").update({"k": 1})
+    for n in range(100):
+        base = flow.get().id
+        flow.update(base, {"a": n}), flow.update(base, {"b": n})
+    store = flow._flow
+    before = store.tips()
+    flow.update({"c": 1})
+    assert work(lambda: store.graph.unseen(store.tips(), before)) < 10
+
+
+def test_the_weave_of_writers_who_always_lag_stays_small():
+    flow = seeded_replica(0).flow("f")
+    lines = [[flow.update({"t": Text("[0] [1] [2]")})] * 3 for _ in range(3)]
+    for n in range(100):
+        for who, line in enumerate(lines):
+            state = flow.get("+".join(other[-1 if other is line else -3] for other in lines))
+            words = state["t"].split()
+            words[who] = f"[{who}:{n}]"
+            line.append(flow.update(state.id, {"t": Text(" ".join(words))}, checkpoint=False))
+    assert flow.get()["t"] == "[0:99] [1:99] [2:99]"
+    ((weave, _),) = flow._flow.engine._weaver._weaves.values()
+    assert len(weave.views) < 100 and len(weave._runs) < 150

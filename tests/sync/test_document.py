@@ -22,6 +22,7 @@ def small_caches(monkeypatch):
     monkeypatch.setattr(engine, "SLICE_GENERATIONS", 5)
     monkeypatch.setattr(engine, "CACHED_STATES", 4)
     monkeypatch.setattr(text, "_LONG_HISTORY", 2)
+    monkeypatch.setattr(text, "_KEPT_VERSIONS", 2)
     monkeypatch.setattr(items, "_PAGE_ITEMS", 2)
 
 
@@ -72,7 +73,12 @@ def value_at(state, path):
 
 def nonsense(rng, flow):
     ids = [bytes.fromhex(node.id) for node in flow.history()] or [bytes(32)]
-    edit = [rng.choice(ids), [rng.choice(ids[-3:])], [[rng.randrange(20), rng.randrange(3), "!"]]]
+    edit = [
+        rng.choice(ids),
+        [rng.choice(ids[-3:])],
+        [[rng.randrange(20), rng.randrange(3), "!"]],
+        rng.sample(ids, rng.randrange(2)),
+    ]
     choices = {Kind.EDIT: edit, Kind.TEXT: "some text", Kind.INCREMENT: 5, Kind.SET: 3, Kind.APPEND: 4, Kind.ADD: 1}
     kinds = [rng.choice(list(Kind)) for _ in range(rng.randint(1, 3))]
     encoded = {kind: values.encode(value) for kind, value in choices.items()}

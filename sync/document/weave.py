@@ -1,0 +1,126 @@
+"""The weave of a text: every character that its versions inserted, with who inserted and who removed it.
+
+An insertion goes straight after the character that its writer saw before it; of several there, the newer comes first.
+This is the RGA order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import NamedTuple
+
+from ..graph import GENERATION
+
+Splices = Sequence[tuple[int, int, str]]
+
+
+def spliced(text: str, splices: Splices) -> str | None:
+    """None if a splice lies outside the text."""
+    parts: list[str] = []
+    done = 0
+    for at, removed, inserted in splices:
+        parts += text[done:at], inserted
+        done = at + removed
+    return "".join(parts) + text[done:] if done <= len(text) else None
+
+
+class Edit(NamedTuple):
+    position: int
+    edited: Sequence[int]
+    """The versions that it builds on. With none, it makes no sense."""
+    splices: Splices = ()
+    hidden: Container[int] = ()
+    """The versions that were undone for its writer, and so do not count for its splices."""
+
+
+class _Run(NamedTuple):
+    text: str
+    inserter: int
+    removers: tuple[int, ...]
+
+
+class Weave:
+    """Versions are numbered as they are added; a set of them is a bit mask. Number 0 is the base."""
+
+    def __init__(self, base: int, text: str | None, horizon: int = 0) -> None:
+        self.horizon = horizon  # versions up to this generation may be part of the base, and no longer known
+        self.views: dict[int, int | None] = {base: None if text is None else 1}  # None: the version is unreadable
+        self._positions = [base]
+        self._runs = [_Run(text, 0, ())] if text else []
+
+    def add(self, edit: Edit, older: Callable[[int, int], bool]) -> None:
+        self.views[edit.position] = None
+        if not edit.edited or any(self.views[version] is None for version in edit.edited):
+            return
+        view, number = self.view(edit.edited), len(self._positions)
+        visible = self._visibility(self.without(view, edit.hidden)[0])
+        runs: list[_Run] = []
+        anchors: list[tuple[int, str]] = []
+        rest, offset = self._runs[::-1], 0
+        for at, removed, inserted in edit.splices:
+            for end, removing in ((at, False), (at + removed, True)):
+                while offset < end:
+                    if not rest:
+                        return
+                    run = rest.pop()
+                    if visible(run):
+                        if len(run.text) > end - offset:
+                            rest.append(run._replace(text=run.text[end - offset :]))
+                            run = run._replace(text=run.text[: end - offset])
+                        offset += len(run.text)
+                        run = run._replace(removers=(*run.removers, number)) if removing else run
+                    runs.append(run)
+                if inserted and not removing:
+                    anchors.append((len(runs), inserted))
+        runs += reversed(rest)
+        for at, inserted in reversed(anchors):
+            # Versions may be added in any causal order, so newer insertions can be here already.
+            while at < len(runs) and older(edit.position, self._positions[runs[at].inserter]):
+                at += 1
+            runs.insert(at, _Run(inserted, number, ()))
+        self._runs = runs
+        self._positions.append(edit.position)
+        self.views[edit.position] = view | 1 << number
+
+    def fold(self, keep: int) -> None:
+        """Make part of the base whatever the last `keep` versions all build on, betting that later ones will too."""
+        if len(self._positions) < 2 * keep:
+            return
+        common = -1
+        for position in self._positions[-keep:]:
+            common &= self.views.get(position) or -1
+        last = (~common & common + 1).bit_length() - 2  # the end of its unbroken start
+        if last < max(keep // 4, 1):
+            return
+        folded = (2 << last) - 1
+        runs: list[_Run] = []
+        for text, inserter, removers in self._runs:
+            if any(remover <= last for remover in removers):
+                run = _Run("", 0, ())  # an insertion before it must still stop here
+            else:
+                run = _Run(text, max(inserter - last, 0), tuple(remover - last for remover in removers))
+            if runs and runs[-1][1:] == run[1:] == (0, ()):
+                run = run._replace(text=runs.pop().text + run.text)
+            runs.append(run)
+        views = {at: view >> last for at, view in self.views.items() if view and view & folded == folded}
+        self.horizon = max([self.horizon, *(position & GENERATION for position in self.views.keys() - views.keys())])
+        self.views, self._runs = dict(views), runs
+        self._positions[1 : last + 1] = []
+
+    def view(self, versions: Iterable[int]) -> int:
+        view = 0
+        for version in versions:
+            view |= self.views[version] or 0
+        return view
+
+    def without(self, view: int, undone: Container[int]) -> tuple[int, tuple[int, ...]]:
+        """The view less the `undone` versions, and the positions of those that it had."""
+        found = {at: 1 << n for n, at in enumerate(self._positions) if at in undone and view >> n & 1} if undone else {}
+        return view & ~sum(found.values()), tuple(sorted(found))
+
+    def read(self, view: int) -> str:
+        return "".join(run.text for run in filter(self._visibility(view), self._runs))
+
+    def _visibility(self, view: int) -> Callable[[_Run], bool]:
+        has = [bit == "1" for bit in reversed(f"{view:0{len(self._positions)}b}")]
+        return lambda run: has[run.inserter] and not (run.removers and any(has[number] for number in run.removers))
