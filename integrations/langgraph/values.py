@@ -19,7 +19,6 @@ from langgraph.checkpoint.serde.types import _DeltaSnapshot
 from ...proto.errors import LimitExceeded, MalformedMessage
 
 Ref = bytes  # b"#" and the digest of a stored part, or a short part itself
-_Likeness = tuple[type, bytes]
 
 MAX_PARTS = 1_000_000
 MAX_VALUE_BYTES = 1 << 29
@@ -39,6 +38,7 @@ _PLAIN_ONLY = (
     | ormsgpack.OPT_PASSTHROUGH_TUPLE
     | ormsgpack.OPT_PASSTHROUGH_UUID
 )
+_assign = object.__setattr__
 
 
 def _address(part: bytes) -> Ref:
@@ -49,20 +49,17 @@ def _all_small(items: Any) -> bool:
     return all(type(item) in _SCALARS or (type(item) is str and len(item) < _INLINE_BYTES) for item in items)
 
 
-def _likeness(value: Any) -> _Likeness | None:
-    """A dict, a text or a chat message as its class and its packed content, where that is plain data.
+def _likenesses(items: Sequence[Any]) -> list[bytes | None]:
+    """Each item's content, packed, where it is plain data or a chat message made of plain data.
 
-    It is far cheaper than serializing and hashing, and as exact. Identity would not do: nodes change items in place.
+    With the item's class, that is as exact as serializing and hashing it, and far cheaper. Identity would
+    not do: nodes change items in place.
     """
-    cls = type(value)
-    if cls in _MESSAGES and not value.__pydantic_extra__:
-        value = value.__dict__
-    elif cls is not dict and cls is not str:
-        return None
+    contents = [item.__dict__ if type(item) in _MESSAGES and not item.__pydantic_extra__ else item for item in items]
     try:
-        return cls, ormsgpack.packb(value, option=_PLAIN_ONLY)
+        return [ormsgpack.packb(content, option=_PLAIN_ONLY) for content in contents]
     except TypeError:
-        return None
+        return [None] if len(items) == 1 else [_likenesses([item])[0] for item in items]
 
 
 def _revive(cls: Any, packed: bytes, assigned: frozenset[str] | None) -> Any:
@@ -71,14 +68,10 @@ def _revive(cls: Any, packed: bytes, assigned: frozenset[str] | None) -> Any:
     if assigned is None:
         return content
     message = cls.__new__(cls)
-    message.__setstate__(
-        {
-            "__dict__": content,
-            "__pydantic_fields_set__": set(assigned),
-            "__pydantic_extra__": {},
-            "__pydantic_private__": None,
-        }
-    )
+    _assign(message, "__dict__", content)
+    _assign(message, "__pydantic_fields_set__", set(assigned))
+    _assign(message, "__pydantic_extra__", {})
+    _assign(message, "__pydantic_private__", None)
     return message
 
 
@@ -108,14 +101,15 @@ class Values:
         self.fresh: dict[Ref, bytes] = {}
         self._parts: dict[Ref, tuple[str, Any, int]] = {}
         self._present: set[Ref] = set()
-        self._refs: dict[_Likeness | None, Ref] = {}
+        self._refs: dict[tuple[type, bytes | None], Ref] = {}
+        self._lists: dict[bytes | None, tuple[list[type], list[bytes | None], list[Ref]]] = {}  # by first item
         self._items: dict[Ref, tuple[type, bytes, frozenset[str] | None]] = {}
         self._pages: dict[tuple[Ref, ...], Ref] = {}
         self._cached_bytes = 0
 
     def forget(self) -> None:
         """Drop the caches, and whatever was not committed."""
-        for cache in (self.fresh, self._parts, self._present, self._refs, self._items, self._pages):
+        for cache in (self.fresh, self._parts, self._present, self._refs, self._items, self._pages, self._lists):
             cache.clear()
         self._cached_bytes = 0
 
@@ -161,19 +155,23 @@ class Values:
         return self._write_item(value, serde, budget)
 
     def _write_items(self, items: list[Any], serde: SerializerProtocol, budget: _Budget) -> list[Ref]:
-        refs = []
-        size = 0
-        for item, likeness in zip(items, map(_likeness, items), strict=True):
-            ref = self._refs.get(likeness)
-            if ref and likeness:
-                size += len(likeness[1])
+        classes, packed = [type(item) for item in items], _likenesses(items)
+        # The usual list is the last one with a few items more.
+        old_classes, old_packed, refs = self._lists.get(packed[0], ([], [], []))
+        kept = len(refs) if classes[: len(refs)] == old_classes and packed[: len(refs)] == old_packed else 0
+        refs, packed[:kept] = refs[:kept], old_packed[:kept]
+        budget.spend(sum(map(len, filter(None, packed[:kept]))), parts=len(items))
+        for item, likeness in zip(items[kept:], packed[kept:], strict=True):
+            if ref := self._refs.get((type(item), likeness)):
+                budget.spend(len(likeness or b""), parts=0)
             else:
                 ref = self._write_item(item, serde, budget)
-                if likeness:
-                    self._refs[likeness] = ref
-                    self._cached_bytes += len(likeness[1])
+            if likeness:
+                self._refs[type(item), likeness] = ref
+                self._cached_bytes += len(likeness) + 100
             refs.append(ref)
-        budget.spend(size, parts=len(refs))
+        if len(items) >= 8 and all(packed):
+            self._lists[packed[0]] = classes, packed, refs
         return refs
 
     def _write_item(self, value: Any, serde: SerializerProtocol, budget: _Budget) -> Ref:
@@ -267,8 +265,10 @@ class Values:
 
     def _read_item(self, ref: Ref, serde: SerializerProtocol, budget: _Budget, depth: int) -> Any:
         value = self._read(ref, serde, budget, depth)
-        if self._cached_bytes <= CACHE_BYTES and (likeness := _likeness(value)):
-            self._items[ref] = *likeness, frozenset(value.model_fields_set) if likeness[0] in _MESSAGES else None
-            self._refs[likeness] = ref
-            self._cached_bytes += len(likeness[1]) + 500
+        cls = type(value)
+        revivable = cls in _MESSAGES or cls is dict or cls is str
+        if revivable and self._cached_bytes <= CACHE_BYTES and (likeness := _likenesses([value])[0]):
+            self._items[ref] = cls, likeness, frozenset(value.model_fields_set) if cls in _MESSAGES else None
+            self._refs[cls, likeness] = ref
+            self._cached_bytes += len(likeness) + 500
         return value

@@ -201,6 +201,26 @@ def test_a_message_changed_in_place_is_saved_and_leaves_the_past_alone(saver):
     assert now.additional_kwargs["n"] is True and then.additional_kwargs["n"] is not True
 
 
+def test_a_long_list_is_stored_exactly_after_any_change(saver):
+    rng, items = random.Random(4), [AIMessage(f"message {n}") for n in range(20)]
+    for step in range(60):
+        at = rng.randrange(len(items))
+        match rng.randrange(6), items[at]:
+            case 0, AIMessage() as message:
+                message.additional_kwargs["n"] = rng.choice([1, True, 1.0, {1}])
+            case 1, AIMessage() as message:
+                items[at] = dict(vars(message))
+            case 2, AIMessage() as message:
+                message.note = step
+            case 3, _:
+                del items[at]
+            case _:
+                items.append(AIMessage(f"step {step}"))
+        stored = saver.get_tuple(store_values(saver, {"x": items})).checkpoint["channel_values"]["x"]
+        assert repr(stored) == repr(items)
+        items = stored if step % 2 else items
+
+
 def random_value(rng, depth=0):
     kind = rng.randrange(10 if depth < 3 else 7)
     if kind < 7:
