@@ -191,7 +191,7 @@ def test_patience_grows_with_each_silent_attempt(attach, proxy, monkeypatch):
 
 
 @pytest.mark.parametrize("state", ["absent", "connecting", "connected", "buffers full"])
-def test_close_leaves_no_thread_or_socket_whatever_the_network_does(nats_server, proxy, state, caplog, monkeypatch):
+def test_close_leaves_no_thread_or_socket_whatever_the_network_does(nats_server, state, caplog, monkeypatch):
     monkeypatch.setattr(transport, "TRANSFER_GRACE_S", 0)
     if state == "connecting":
         nats_server.pause()
