@@ -2,8 +2,9 @@
 
 import os
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from langchain_core.runnables import RunnableConfig
@@ -66,6 +67,17 @@ class Recorder:
         table.move_to_end(target)
         if len(table) > MAX_CURSORS:
             table.popitem(last=False)
+
+    @contextmanager
+    def undoing_on_error(self, targets: Sequence[Target]) -> Iterator[None]:
+        before = {target: replace(self._cursors[target]) for target in targets if target in self._cursors}
+        try:
+            yield
+        except BaseException:
+            for target in targets:
+                self._cursors.pop(target, None)
+            self._cursors.update(before)
+            raise
 
     def _look(self, thread: Thread, ns: str, position: Position) -> _Cursor:
         lineage = thread.namespaces[ns]

@@ -26,6 +26,7 @@ from ...proto.errors import InvalidValue, UnknownFlow
 from . import approvals, heads, transcripts
 from .approvals import ApprovalConflict
 from .events import Hidden, Saved
+from .grouping import Call, Queue
 from .heads import Head
 from .merging import Graph, next_version
 from .reading import Reader, address
@@ -60,6 +61,7 @@ class FlowStateSaver(BaseCheckpointSaver[int]):
         self._lock = threading.RLock()
         self._threads: OrderedDict[str, Thread] = OrderedDict()
         self._recorder = Recorder(bytes.fromhex(replica.key)[:8])
+        self._queue = Queue(self._recorder)
         if follow:
             replica.follow(glob.escape(prefix) + "*")
 
@@ -174,16 +176,28 @@ class FlowStateSaver(BaseCheckpointSaver[int]):
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
         target, metadata = Target.of(config), get_checkpoint_metadata(config, metadata)
-        with self._open(target.thread_id) as thread:
+
+        def record(thread: Thread) -> None:
             self._recorder.put(Reader(thread, self.serde), target, checkpoint, metadata, new_versions)
+
+        self._write(Call([target, target._replace(checkpoint=checkpoint["id"])], record))
         return address(target.thread_id, target.ns, checkpoint["id"])
 
     def put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
         target = Target.of(config)
-        with self._open(target.thread_id) as thread:
+
+        def record(thread: Thread) -> None:
             self._recorder.put_writes(thread, target, writes, task_id, task_path, self.serde)
+
+        self._write(Call([target], record))
+
+    def _write(self, call: Call) -> None:
+        with self._queue.holding(call), self._lock:
+            if not call.done:
+                with self._open(call.targets[0].thread_id) as thread:
+                    self._queue.run(call, thread)
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]

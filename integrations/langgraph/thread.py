@@ -12,7 +12,8 @@ import hashlib
 import logging
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 from urllib.parse import unquote
 
@@ -76,6 +77,7 @@ class Thread:
         self.shown: dict[str, Position] = {}  # the last head of each namespace that the application was given
         self.reported_heads = 1
         self._state_id = ""
+        self._staged: dict[str, list[Event]] | None = None
         self._reset()
 
     def _reset(self) -> None:
@@ -158,8 +160,28 @@ class Thread:
             self.values[os.urandom(6).hex()] = Values()
         return min(self.values)
 
+    @contextmanager
+    def in_one_node(self) -> Iterator[None]:
+        """Commits inside the block show in the index at once, and are written together at its end."""
+        staged: dict[str, list[Event]] = {}
+        self._staged = staged
+        try:
+            yield
+            self._staged = None
+            if staged:
+                self.commit(staged)
+        except BaseException:
+            self._staged, self._state_id = None, ""
+            self._reset()
+            raise
+
     def commit(self, added: Mapping[str, Sequence[Event]]) -> None:
         """Append events to lives in one node. Parts that would overfill it go ahead, and are unused until then."""
+        if self._staged is not None:
+            for life, found in added.items():
+                self._staged.setdefault(life, []).extend(found)
+                self._index(life, found)
+            return
         entries = {
             life: [events.pack(found[at : at + _ENTRY_EVENTS]) for at in range(0, len(found), _ENTRY_EVENTS)]
             for life, found in added.items()
@@ -197,6 +219,7 @@ class Thread:
         log.warning("Thread %r was deleted; a checkpoint that continued it was not saved", self.id)
         if checkpoint not in self._dead_checkpoints:
             self.flow.update(self._state_id, {"deleted": Append(([], [checkpoint]))}, checkpoint=False)
+            self._dead_checkpoints.add(checkpoint)
 
     def copy_from(self, source: "Thread") -> None:
         state = source.flow.get(source._state_id)

@@ -26,6 +26,7 @@ from langgraph.checkpoint.serde.types import _TranscriptEntry, _TranscriptRef, _
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, StateGraph, add_messages
 from langgraph.types import Command, Send, interrupt
+from servers import wait_until
 
 from flowstate.edge import Append, AsyncReplica, FlowStateError, InvalidValue, LimitExceeded, Replica
 from flowstate.integrations.langgraph import FlowStateSaver, TypeNotAllowed, values
@@ -331,6 +332,21 @@ def test_writes_may_arrive_before_their_checkpoint_and_come_back_in_task_order(s
     saver.put_writes(config, [("x", 9)], "a", "path 2")
     assert [value for _, _, value in saver.get_tuple(THREAD).pending_writes] == [0, 1, 2]
     assert len(saver.heads(THREAD)) == 1
+
+
+@pytest.mark.parametrize("one_fails", [False, True])
+def test_writes_that_wait_together_share_a_node_but_not_an_error(saver, replica, one_fails):
+    config, written = store_values(saver, {}), [f"{n}" * 100 for n in range(6)]
+    with ThreadPoolExecutor(7) as pool:
+        with saver._lock:
+            calls = []
+            for number, value in enumerate(written + [object()] * one_fails):
+                calls.append(pool.submit(saver.put_writes, config, [("x", value)], f"{number}"))
+                wait_until(lambda: len(saver._queue._waiting) == len(calls), 30)
+        errors = [type(call.exception()) for call in calls if call.exception()]
+    assert errors == [InvalidValue] * one_fails
+    assert [value for _, _, value in FlowStateSaver(replica).get_tuple(THREAD).pending_writes] == written
+    assert len(replica.flow(FLOW).history()) == (7 if one_fails else 2)
 
 
 def entries(*seqs):
