@@ -6,13 +6,14 @@ import json
 import keyword
 import threading
 import uuid
+from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any
 
-from langchain_core.messages import AIMessage, BaseMessage, ToolCall, ToolMessage
+from langchain_core.messages import AIMessage, BaseMessage, SystemMessage, ToolCall, ToolMessage
 
 from ...memory import Memory, OutcomeUnknown
-from .._chat import Message
+from .._chat import Message, text_of
 from .messages import from_stored, stored_id, to_stored
 from .outcomes import Outcome, ToolError, answer, from_output, is_whole, to_output
 
@@ -47,12 +48,26 @@ class Conversation:
         ids = [message.id for message in messages]
         if cursor is not None and cursor in ids:
             new = messages[ids.index(cursor) + 1 :]
-            known = set(map(stored_id, self.memory.messages(limit=len(new) + _SLACK))) - {None}
+            known = set(map(stored_id, self.memory.messages(limit=len(new) + _SLACK))) - {None} if new else set()
             return [message for message in new if message.id not in known]
-        stored = self.memory.messages(limit=_SLACK if len(messages) == 1 else None)
+        # A caller may put a fresh prompt before the old messages, so the prompt is compared apart.
+        prompt = list(itertools.takewhile(lambda message: isinstance(message, SystemMessage), messages))
+        said = messages[len(prompt) :]
+        has_history = any(isinstance(message, AIMessage) for message in said)
+        stored = self.memory.messages(limit=None if has_history else len(said) + _SLACK)
         known = set(map(stored_id, stored)) - {None}
-        start = max((index + 1 for index, message_id in enumerate(ids) if message_id in known), default=0)
-        return list(messages[start or _retold(messages, stored) :])
+        start = max((index + 1 for index, message in enumerate(said) if message.id in known), default=0)
+        start = start or _retold(said, stored)
+        if prompt and self._is_in_force([m for m in (*prompt, *said[:start]) if isinstance(m, SystemMessage)]):
+            prompt = []
+        return [*prompt, *said[start:]]
+
+    def _is_in_force(self, instructions: Sequence[BaseMessage]) -> bool:
+        """Whether these are the newest system messages. The context has those at hand, however old they are."""
+        texts = [text_of(message.content) for message in instructions]
+        context = self.memory.context(budget=sum(4 * self.memory.count_tokens(text) + 64 for text in texts))
+        shown = [message["content"] for message in context.messages if message["role"] in ("system", "developer")]
+        return Counter(map(text_of, shown[-len(texts) :])) == Counter(texts)
 
     def _salvaged(self, new: Sequence[BaseMessage]) -> list[tuple[Message, bool]]:
         """The results of calls that finished just before a run died, and that no message of the graph will bring."""
