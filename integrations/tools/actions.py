@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
 from ...edge import DELETE, Add, Append, Discard, Flow, Increment, InvalidValue, Node, State, UsageError
-from ...memory import ToolCall
-from .._chat import MemoryFactory
+from ...memory import Step, ToolCall
+from .._chat import MemoryFactory, Message
 from .answers import MAX_LISTED, brief, page, plain
 from .idempotency import KeyedFlow
 
@@ -32,11 +32,11 @@ class Actions:
         return answer | self._conflicts(state)
 
     def update(self, changes: list[dict[str, Any]], state_id: str | None = None, label: str | None = None) -> Answer:
-        delta = self._delta(changes)
         base, present = state_id or self._seen, self._flow.peek().id
         # If only the conversation has moved on, the model has missed nothing, and the history can stay one line.
         if base != present and not any(map(self._changes_variables, self._flow.history(present, since=base))):
             base = present
+        delta = self._delta(changes, _Variables(self._flow.get(base), self._memory.key))
         self._seen = self._flow.update(base, delta, meta={"label": label} if label else None)
         return {"state_id": self._seen} | self._conflicts(self._flow.peek())
 
@@ -53,10 +53,7 @@ class Actions:
         before = self._memory.steps()
         abandoned = self._memory.rewind(state_id)
         # The request that made the model go back must not go with the steps that it undoes.
-        kept = {step.id for step in self._memory.steps()}
-        for step in before:
-            if step.id not in kept and step.message and step.role == "user" and step.origin == "user":
-                self._memory.add(step.message)
+        self._memory.extend(_lost_requests(before, self._memory.steps()))
         return self._went_back(abandoned)
 
     def begin(self, goal: str) -> Answer:
@@ -103,7 +100,7 @@ class Actions:
         if path and path[0] == self._memory.key:
             raise UsageError(f"the key {path[0]!r} is reserved for the steps; choose another name for a variable")
 
-    def _delta(self, changes: list[dict[str, Any]]) -> dict[Any, Any]:
+    def _delta(self, changes: list[dict[str, Any]], variables: Mapping[Any, Any]) -> dict[Any, Any]:
         gathered: dict[tuple[str, ...], tuple[str, list[Any]]] = {}
         for number, change in enumerate(changes):
             op, path = change["op"], tuple(change["path"])
@@ -117,7 +114,8 @@ class Actions:
             if values and (op != first_op or op not in _OPERATIONS):
                 raise InvalidValue(f"changes[{number}] changes {list(path)} a second time; make that a separate call")
             values.append(value)
-        return {path: _operation(op, values) for path, (op, values) in gathered.items()}
+        shown: dict[tuple[Any, ...], dict[str, Any]] = {}
+        return {_stored_path(variables, path, shown): _operation(op, values) for path, (op, values) in gathered.items()}
 
     def _changes_variables(self, node: Node) -> bool:
         return node.kind in ("rewind", "merge") or any(path[0] != self._memory.key for _, path, _ in node.operations)
@@ -156,6 +154,21 @@ class Actions:
         return self.get() | {"not_undone": calls, **more}
 
 
+def _lost_requests(before: list[Step], after: list[Step]) -> list[Message]:
+    """Undoing a rewind brings back the originals of the copies that it had made, so those are not lost."""
+
+    def requests(steps: list[Step], others: list[Step]) -> list[Message]:
+        shared = {step.id for step in others}
+        asked = (s for s in steps if s.origin == "user" and s.role in ("user", "system", "developer"))
+        return [step.message for step in asked if step.message and step.id not in shared]
+
+    lost = requests(before, after)
+    for restored in requests(after, before):
+        if restored in lost:
+            lost.remove(restored)
+    return lost
+
+
 def _operation(op: str, values: list[Any]) -> Any:
     if op == "increment":
         try:
@@ -181,11 +194,30 @@ class _Variables(Mapping[Any, Any]):
         return len(self._keys)
 
 
+def _keys_as_shown(value: Mapping[Any, Any]) -> dict[str, Any]:
+    return {str(plain(key)): key for key in value}
+
+
+def _stored_path(value: Any, path: Sequence[str], shown: dict[tuple[Any, ...], dict[str, Any]]) -> tuple[Any, ...]:
+    """JSON shows every key as text, so "7" names the key 7 where there is one. `shown` saves listing keys again."""
+    stored: tuple[Any, ...] = ()
+    for name in path:
+        if not isinstance(value, Mapping):
+            break
+        if stored not in shown:
+            shown[stored] = _keys_as_shown(value)
+        if name not in shown[stored]:
+            break
+        stored += (shown[stored][name],)
+        value = value[stored[-1]] if len(stored) < len(path) else None
+    return (*stored, *path[len(stored) :])
+
+
 def _descend(value: Any, path: Sequence[str]) -> Any:
     for depth, name in enumerate(path):
         where = f"under {list(path[:depth])}" if depth else "at the top"
         if isinstance(value, Mapping):
-            keys = {str(plain(key)): key for key in value}  # as the model was shown them
+            keys = _keys_as_shown(value)
             if name not in keys:
                 raise UsageError(f"there is no {name!r} {where}; the keys there are {brief(list(keys), 1000)}")
             value = value[keys[name]]

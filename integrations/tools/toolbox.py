@@ -58,9 +58,6 @@ class Toolbox:
         self._open: OrderedDict[str, Actions] = OrderedDict()
         self._lock = threading.Lock()
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._tools
-
     def writes(self, name: str) -> bool:
         return name in self._tools and self._tools[name].writes
 

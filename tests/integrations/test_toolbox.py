@@ -218,6 +218,27 @@ def test_rewind_undoes_the_steps_but_keeps_the_request_and_lists_what_it_cannot_
     assert ok(tools, "get", state_id=second["state_id"])["value"]["flight"] == "F-3"
 
 
+def test_undoing_a_rewind_neither_loses_nor_repeats_what_the_user_said(tools, flow):
+    memory = Memory(flow)
+    said = [{"role": "user", "content": "Yes."}, {"role": "system", "content": "Be brief."}] * 2
+    memory.extend(said[:2])
+    early = ok(tools, "update", changes=SPEND)["state_id"]
+    memory.extend(said[2:])
+    late = ok(tools, "update", changes=SPEND)["state_id"]
+    for state_id in (early, late, early, early, "root", late):
+        ok(tools, "rewind", state_id=state_id)
+        assert memory.messages() == said
+
+
+def test_a_key_that_is_not_text_is_changed_under_the_name_that_was_shown(tools, flow):
+    day = datetime.date(2030, 5, 1)
+    flow.update({"rooms": {7: {day: 1}, 8: "free"}})
+    assert ok(tools, "get")["value"] == {"rooms": {"7": {"2030-05-01": 1}, "8": "free"}}
+    changes = [change("increment", "rooms", "7", "2030-05-01", value=2), change("delete", "rooms", "8")]
+    ok(tools, "update", changes=[*changes, change("set", "rooms", "9", "guest", value="Ann")])
+    assert flow.get()["rooms"] == {7: {day: 3}, "9": {"guest": "Ann"}}
+
+
 def test_a_model_compresses_revises_and_recalls(tools):
     ok(tools, "begin", goal="Book a hotel")
     step = ok(tools, "grow", action="book", observation="Booked H-17, door code 4471")["step_id"]
