@@ -21,6 +21,9 @@ __all__ = ["FlowStateSession", "function_tools"]
 Item = dict[str, Any]
 
 _ORIGINAL = "openai_agents"
+# The calls that the SDK runs itself. Each is answered by an item of its type with "_output" added.
+_CALLS = ("function_call", "custom_tool_call", "shell_call", "local_shell_call", "apply_patch_call", "computer_call")
+_OUTPUTS = tuple(f"{kind}_output" for kind in _CALLS)
 
 
 class FlowStateSession:
@@ -67,7 +70,7 @@ class FlowStateSession:
         if limit is not None and limit <= 0:
             return []
         if limit is None and self._budget is not None:
-            messages = bounded_messages(self.memory, self._budget)
+            messages = _matched(bounded_messages(self.memory, self._budget))
         else:
             messages = self.memory.messages(limit=limit)
         items = [item for message in messages for item in _items(message)]
@@ -110,7 +113,7 @@ def _checked(items: object) -> list[Item]:
 
 
 def _role(item: Item) -> str:
-    if item.get("type") == "function_call_output":
+    if item.get("type") in _OUTPUTS:
         return "tool"
     return str(item["role"]) if item.get("role") in ("user", "system", "developer") else "assistant"
 
@@ -130,19 +133,45 @@ def _message(group: list[Item]) -> Message:
     first = group[0]
     message: Message = {"role": _role(first), _ORIGINAL: group}
     if message["role"] == "tool":
-        return message | {"content": text_of(first.get("output")), "tool_call_id": str(first.get("call_id"))}
+        return message | {"content": _output_text(first), "tool_call_id": str(first.get("call_id"))}
     words, calls = [], []
     for item in group:
         kind = item.get("type", "message")
         if kind == "function_call":
             calls.append(tool_call(item.get("call_id"), str(item.get("name")), item.get("arguments", "{}")))
+        elif kind in _CALLS:
+            asked = {name: item[name] for name in ("input", "action", "actions", "operation") if item.get(name)}
+            calls.append(tool_call(item.get("call_id"), str(item.get("name") or kind.removesuffix("_call")), asked))
         elif kind == "message":
             words.append(text_of(item.get("content")))
         elif kind != "reasoning":
             # Hosted tools: written out, so that they count against the budget and can be recalled.
             told = {name: value for name, value in item.items() if name not in ("id", "type", "encrypted_content")}
+            if kind == "image_generation_call":
+                told["result"] = "[image]"
             words.append(f"[{kind}] {as_text(told)}")
     return message | {"content": "\n".join(words)} | ({"tool_calls": calls} if calls else {})
+
+
+def _output_text(item: Item) -> str:
+    if item["type"] == "computer_call_output":
+        return "[screenshot]"
+    return as_text(item.get("output")) if item["type"] == "shell_call_output" else text_of(item.get("output"))
+
+
+def _matched(messages: list[Message]) -> list[Message]:
+    """The API wants a call and its output of one type. What was cut is told as a function's, so its turn must be."""
+    turns: list[list[Message]] = []
+    for message in messages:
+        if turns and message["role"] == "tool":
+            turns[-1].append(message)
+        else:
+            turns.append([message])
+    for turn in turns:
+        kinds = {item.get("type") for message in turn for item in _items(message)}
+        if kinds & {*_CALLS[1:], *_OUTPUTS[1:]} and not all(_ORIGINAL in message for message in turn):
+            turn[:] = [{name: value for name, value in message.items() if name != _ORIGINAL} for message in turn]
+    return [message for turn in turns for message in turn]
 
 
 def _items(message: Message) -> list[Item]:

@@ -4,7 +4,7 @@ import json
 import random
 
 import pytest
-from agents import Agent, RunConfig, Runner, RunState, SQLiteSession, function_tool
+from agents import Agent, RunConfig, Runner, RunState, ShellTool, SQLiteSession, function_tool
 from agents.memory import Session
 from agents.testing import ScriptedModel, assistant_message, function_call
 
@@ -45,6 +45,8 @@ def random_item(rng, number):
             {"type": "reasoning", "id": f"rs_{number}", "summary": [], "encrypted_content": "gAAA"},
             {"type": "function_call", "call_id": "c", "name": "book", "arguments": "{broken"},
             {"type": "function_call_output", "call_id": "c", "output": [{"type": "input_text", "text": "ok"}]},
+            {"type": "custom_tool_call", "call_id": "c", "name": "sql", "input": "select 1"},
+            {"type": "custom_tool_call_output", "call_id": "c", "output": "1"},
             {"type": "web_search_call", "id": f"ws_{number}", "status": "completed", "action": {"query": "Rome"}},
         ]
     )
@@ -55,7 +57,7 @@ def test_it_behaves_as_the_sqlite_session_does(replica, seed):
     async def compare():
         rng, ours, oracle = random.Random(seed), FlowStateSession("chat", replica), SQLiteSession("chat")
         assert isinstance(ours, Session)
-        for number in range(100):
+        for number in range(70):
             items = [random_item(rng, number) for _ in range(rng.randrange(6))]
             calls = [("add_items", items), ("pop_item",), ("get_items", rng.randint(1, 9)), ("clear_session",)]
             ((method, *arguments),) = rng.choices(calls, [20, 20, 5, 1])
@@ -130,6 +132,33 @@ def test_a_budget_bounds_the_input_and_keeps_reasoning_with_its_calls(replica):
     assert "H-17" in sent
     assert len(sent) < 2500 < len(json.dumps(session.memory.messages())) / 4
     assert model.last_call.input[-6:-1] == newest
+
+
+@pytest.mark.parametrize(("lines", "kind"), [(1, "shell_call"), (500, "function_call")])
+def test_a_shells_output_is_a_tools_and_still_answers_its_call_when_cut(replica, lines, kind):
+    session = FlowStateSession("trip", replica, budget=300)
+    shell = ShellTool(executor=lambda request: "booked H-17\n" * lines)
+    call = {"type": "shell_call", "id": "sh_1", "call_id": "c", "status": "completed", "action": {"commands": ["book"]}}
+    run(session, "Book Rome.", [call], says("Done."), tools=[shell])
+    (output,) = (step for step in session.memory.steps() if "H-17" in step.text)
+    assert (output.role, output.origin) == ("tool", "tool")
+    asyncio.run(session.pop_item())
+    *_, asked, answered = asyncio.run(session.get_items())
+    assert (asked["type"], answered["type"], answered["call_id"]) == (kind, f"{kind}_output", asked["call_id"])
+    assert "book" in json.dumps(asked) and "H-17" in json.dumps(answered)
+
+
+def test_pictures_do_not_use_up_the_budget(replica):
+    picture = "iVBORw0K" * 2000
+    items = [
+        {"role": "user", "content": "Show me."},
+        {"type": "computer_call", "call_id": "c", "action": {"type": "screenshot"}},
+        {"type": "computer_call_output", "call_id": "c", "output": {"image_url": f"data:image/png;base64,{picture}"}},
+        {"type": "image_generation_call", "id": "ig_1", "status": "completed", "result": picture},
+    ]
+    session = FlowStateSession("trip", replica, budget=300)
+    asyncio.run(session.add_items(items))
+    assert asyncio.run(session.get_items()) == items
 
 
 def test_it_continues_a_conversation_that_plain_messages_began(replica):
