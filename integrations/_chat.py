@@ -24,6 +24,12 @@ def check_budget(budget: int) -> int:
     return budget
 
 
+def check_flow(flow: object) -> Flow:
+    if not isinstance(flow, Flow):
+        raise InvalidValue(f"flow must be a Flow, from Replica.flow(name), not {type(flow).__name__}")
+    return flow
+
+
 def as_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..proto.errors import FlowStateError
+from ..edge import FlowStateError
 
 
 class MissingExtra(FlowStateError, ImportError):

@@ -1,22 +1,22 @@
 """A memory for the chains and agents of `langchain_classic`."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from langchain_classic.base_memory import BaseMemory
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
-from pydantic import Field, PrivateAttr
+from pydantic import BeforeValidator, Field, PrivateAttr
 
 from ...edge import Flow, UsageError
 from ...memory import Memory
-from .._chat import MemoryFactory, as_text, bounded_messages, check_budget
+from .._chat import MemoryFactory, as_text, bounded_messages, check_budget, check_flow
 from .messages import from_stored, to_stored
 
 
 class FlowStateMemory(BaseMemory):
     """Takes the place of `ConversationBufferMemory`, and gives the prompt at most `budget` tokens of the past."""
 
-    flow: Flow = Field(exclude=True)
-    budget: int = 2000
+    flow: Annotated[Flow, BeforeValidator(check_flow)] = Field(exclude=True)
+    budget: Annotated[int, BeforeValidator(check_budget)] = 2000
     memory_key: str = "history"
     input_key: str | None = None
     output_key: str | None = None
@@ -25,7 +25,6 @@ class FlowStateMemory(BaseMemory):
     _memory: Memory = PrivateAttr()
 
     def model_post_init(self, context: Any, /) -> None:
-        check_budget(self.budget)
         self._memory = self.memory_factory(self.flow)
 
     @property

@@ -200,6 +200,45 @@ def test_each_message_is_recorded_once_however_the_caller_keeps_history(flow, bo
     assert said(flow) == ["Yes.", "", "H-17 in Rome", "H-17 in Oslo", "Sure?", "Yes.", "Sure?", "Yes.", "Done."]
 
 
+@pytest.mark.parametrize("history", ["none", "returned messages", "plain dicts"])
+def test_a_prompt_before_the_history_is_recorded_when_it_changes_and_the_history_once(flow, history):
+    model, kept = Scripted(script=list("ABCD")), []
+    agent = create_agent(model, middleware=[FlowStateMiddleware(flow)])
+    for prompt, asked in zip(["Rome", "Rome", "Oslo", "Rome"], "abcd", strict=True):
+        messages = agent.invoke({"messages": [("system", prompt), *kept, ("user", asked)]})["messages"]
+        if history == "returned messages":
+            kept = messages[1:]
+        elif history == "plain dicts":
+            kept += [("user", asked), ("assistant", messages[-1].text)]
+        assert [message.text for message in model.seen[-1] if message.type == "system"][-1] == prompt
+    assert said(flow) == ["Rome", *"aAbB", "Oslo", *"cC", "Rome", *"dD"]
+
+
+def test_a_turn_does_not_read_the_whole_conversation(flow, book, monkeypatch):
+    prompt, read, messages = "Be brief.\nAnd kind.\n" * 100, [], Memory.messages
+    Memory(flow).extend([{"role": "system", "content": prompt}, *[{"role": "user", "content": "Hm."}] * 150])
+    monkeypatch.setattr(Memory, "messages", lambda *a, **k: read.append(messages(*a, **k)) or read[-1])
+    model = Scripted(script=[calls("book", {"city": "Rome"}), "Done."])
+    middleware = [FlowStateMiddleware(flow, budget=200)]
+    agent = create_agent(model, [book], middleware=middleware)
+    agent.invoke({"messages": [("system", prompt), ("user", "Rome."), ("user", "Book it.")]}, THREAD)
+    assert max(map(len, read)) < 100
+    assert said(flow).count(prompt) == 1
+
+
+def test_a_subagent_with_a_thread_of_its_own_stays_out_of_the_conversation(replica):
+    model = Scripted(script=[calls("ask", {}), "H-17.", "Done."])
+    subagent = create_agent(model, middleware=[FlowStateMiddleware(replica)])
+
+    @tool
+    def ask() -> str:
+        """Ask the specialist."""
+        return subagent.invoke(asks("Which hotel?"), {"configurable": {"thread_id": "1/hotels"}})["messages"][-1].text
+
+    create_agent(model, [ask], middleware=[FlowStateMiddleware(replica)]).invoke(asks("Book."), THREAD)
+    assert (len(model.seen[1]), model.last) == (1, ["Book.", "", "H-17."])
+
+
 def test_the_context_is_bounded_and_keeps_an_early_id_and_the_newest_messages_whole(flow, book):
     thinking = AIMessage(
         [{"type": "thinking", "thinking": "Hm.", "signature": "c2ln"}, {"type": "text", "text": "Booking."}],
@@ -326,8 +365,9 @@ def test_a_classic_agent_remembers_its_tool_calls(flow, book):
 def test_the_classic_memory_asks_which_key_to_keep_and_holds_its_budget(flow):
     with pytest.raises(UsageError, match=r"set input_key to one of \['a', 'b'\]"):
         FlowStateMemory(flow=flow).save_context({"a": 1, "b": 2}, {"text": "x"})
-    with pytest.raises(InvalidValue, match="budget"):
-        FlowStateMemory(flow=flow, budget=1)
+    for bad in ({"budget": 1}, {"budget": None}, {"flow": flow.replica}):
+        with pytest.raises(InvalidValue, match=f"{next(iter(bad))} must be"):
+            FlowStateMemory(**{"flow": flow} | bad)
     assert flow.history() == []
     memory = FlowStateMemory(flow=flow, input_key="b", budget=100, memory_factory=lambda flow: Memory(flow, len))
     for number in range(20):

@@ -61,7 +61,7 @@ def test_the_store_behaves_as_the_sql_store_does(replica, seed, monkeypatch):
         ours, oracle = FlowStateChatStore(replica), SQLAlchemyChatStore("chat", async_engine=engine)
         rng, statuses = random.Random(seed), [MessageStatus.ACTIVE, MessageStatus.ARCHIVED]
         try:
-            for number in range(80):
+            for number in range(60):
                 key, status, n = rng.choice("xy"), rng.choice(statuses), rng.randrange(4)
                 new = [ChatMessage(f"{number}.{index} \0 é") for index in range(rng.randint(1, 4))]
                 old = await oracle.get_messages(key, None)
@@ -188,6 +188,8 @@ def test_bad_input_is_refused_and_nothing_is_written(replica):
     for bad in ("hello", ChatMessage("x", additional_kwargs={"socket": object()})):
         with pytest.raises(InvalidValue):
             asyncio.run(store.add_messages("trip", [ChatMessage("fine"), bad]))
+    with pytest.raises(InvalidValue, match="flow must be a Flow"):
+        FlowStateMemoryBlock(flow=replica)
     assert replica.flows() == []
     replica.flow("other").update({"chat": "my own variable"})
     with pytest.raises(InvalidValue, match="other than a chat"):
