@@ -16,7 +16,7 @@ from .ancestry import Ancestry
 from .violations import COUNTERS, NO_SILENT_LOSS
 
 Path = tuple[Any, ...]
-_ASSIGNMENTS = frozenset({"set", "delete", "text"})
+_ASSIGNMENTS = frozenset({"set", "delete", "text", "edit"})
 
 
 class _Write(NamedTuple):
@@ -90,8 +90,15 @@ def _judge(ancestry: Ancestry, live: list[_Write], shown: list[Any], exact: bool
                 yield NO_SILENT_LOSS, f"{by(write)} is neither the value nor in a conflict"
         if assigned and of("delete") and spell(DELETE) not in seen:
             yield NO_SILENT_LOSS, "a deletion lost to a concurrent write, and no conflict shows it"
-        if exact and assigned and seen - {spell(write.value) for write in assigned} - {spell(DELETE)}:
+        if (
+            exact
+            and assigned
+            and not of("edit")
+            and seen - {spell(write.value) for write in assigned} - {spell(DELETE)}
+        ):
             yield NO_SILENT_LOSS, f"{shown!r:.80} holds a value that was replaced, undone or never written"
+    elif of("edit"):
+        return
     elif changes == {"increment"} and exact and all(type(write.value) in (int, float) for write in assigned):
         amounts = [write.value for write in of("increment")]
         for start in [write.value for write in assigned] or [0]:

@@ -124,7 +124,7 @@ class Rogue:
     def _record(self) -> list[bytes]:
         random = self._random
         key = values.encode([random.randrange(len(Kind) + 1), _PATH, *random.choice(([], ["a"], ["a", "b"], [[]]))])
-        edit = [random.randbytes(32), [random.randbytes(32)], [[random.randrange(9), random.randrange(9), "x"]]]
+        edit = [random.randbytes(32), [random.randbytes(32)], [[random.randrange(9), random.randrange(9), "x"]], []]
         value = random.choice(
             (b"", b"\xc1\x93", random.randbytes(4), *map(values.encode, (random.choice(_JUNK), edit)))
         )
