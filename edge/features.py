@@ -28,7 +28,7 @@ SAMPLE_ELEMENTS = 256
 
 _MASK = (2 * BUCKETS - 1) * 0x0001_0001_0001_0001
 _SPACES = bytes(byte if byte > 127 or chr(byte).isalnum() or chr(byte) in "_./@:-" else 32 for byte in range(256))
-_MARK = re.compile(rb"[0-9_/@]")
+_MARK = re.compile(rb"[0-9_/@.]")
 _TIME = re.compile(rb"\d\d:\d\d:\d\d")
 
 
@@ -54,9 +54,8 @@ class Words:
         distinct = set(spaced.replace(b". ", b" ").replace(b": ", b" ").split())
         words = list(filter(bytes.isalpha, distinct))
         for word in distinct.difference(words):
-            if (self.in_log and not word.strip(b"0123456789.:-e")) or (b":" in word and _TIME.search(word)):
-                words.append(b"#")  # a log's readings and any clock differ every time, and that is no news
-            else:
+            # A log's readings and any clock differ every time, and that is no news.
+            if not (self.in_log and not word.strip(b"0123456789.:-e")) and not (b":" in word and _TIME.search(word)):
                 words += [word] * (IDENTIFIER_WEIGHT if len(word) > 2 and _MARK.search(word) else 1)
         return words or [b""]
 
