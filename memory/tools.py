@@ -5,6 +5,7 @@ call that a Memory sees with some name and arguments is the nth that is recorded
 failed.
 """
 
+import asyncio
 import copy
 import functools
 import hashlib
@@ -254,15 +255,16 @@ def wrap(function: Callable[P, R], recorder: Recorder, options: Options) -> Tool
 
         @functools.wraps(function)
         async def call_async(*args: Any, **kwargs: Any) -> Any:
-            step, began = start(args, kwargs), time.perf_counter()
+            # Writing waits for the disk and perhaps a summariser. A known outcome is written even if cancelled then.
+            step, began = await asyncio.to_thread(start, args, kwargs), time.perf_counter()
             if isinstance(step, ToolCall):
                 return step.output
             try:
                 output = await target(*args, **kwargs)
             except Exception as error:
-                recorder.raised(step, error, began)
+                await asyncio.shield(asyncio.to_thread(recorder.raised, step, error, began))
                 raise
-            recorder.returned(step, output, began)
+            await asyncio.shield(asyncio.to_thread(recorder.returned, step, output, began))
             return output
 
         return call_async if inspect.iscoroutinefunction(function) else call

@@ -2,6 +2,7 @@ import asyncio
 import inspect
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -140,6 +141,17 @@ def test_async_tools_and_threads_are_recorded(flow, book, made):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(Memory(flow).tool(book), ["Kyoto"] * 12))
     assert [call.status for call in Memory(flow).calls()] == ["ok"] * 14
+
+
+def test_an_async_tool_does_not_write_on_the_event_loop(memory, monkeypatch):
+    async def look():
+        return "seen"
+
+    update, writers = memory.flow.update, []
+    monkeypatch.setattr(memory.flow, "update", lambda *a, **k: writers.append(threading.get_ident()) or update(*a, **k))
+    assert asyncio.run(memory.tool(look)()) == "seen"
+    assert len(writers) == 2
+    assert threading.get_ident() not in writers
 
 
 def test_an_array_in_an_output_does_not_trouble_the_context(memory):
