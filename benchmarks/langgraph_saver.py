@@ -46,6 +46,10 @@ def extend(old, batches):
     return old + [message for batch in batches for message in batch]
 
 
+def extend_by_id(old, batches):
+    return add_messages(old, extend([], batches))
+
+
 class Contender:
     def __init__(self, name, opener, reducer, folder, convert):
         self.name, self.opener, self.reducer, self.folder, self.convert = name, opener, reducer, folder, convert
@@ -95,6 +99,8 @@ def compare(messages, per_turn, kind, reducer, convert):
             (f"SqliteSaver, {kind}", sqlite_saver, reducer),
             (f"FlowStateSaver, {kind}", flowstate_saver, reducer),
         ]
+        if reducer is add_messages:  # the same peer doing the same job: replacing and removing messages by id
+            entries.insert(1, ("SqliteSaver, Delta by id", sqlite_saver, DeltaChannel(extend_by_id)))
         contenders = [Contender(*entry, Path(scratch, str(at)), convert) for at, entry in enumerate(entries)]
         for contender in contenders:
             contender.open()

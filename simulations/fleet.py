@@ -9,6 +9,7 @@ import os
 import resource
 import shutil
 import tempfile
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -75,6 +76,7 @@ class Fleet:
         self._muffler = logging.NullHandler()
         logging.getLogger("flowstate").addHandler(self._muffler)
         self._root = Path(tempfile.mkdtemp(prefix="flowstate-simulation-", dir=_fast_folder()))
+        self._delete_folders = weakref.finalize(self, shutil.rmtree, self._root, ignore_errors=True)
         try:
             self._cloud = self._hosts[CLOUD] = CloudHost(CLOUD, self._root / CLOUD, seed, self._broker, self._ledger)
             self._cloud.boot()
@@ -97,7 +99,7 @@ class Fleet:
                 host.stop()
         finally:
             logging.getLogger("flowstate").removeHandler(self._muffler)
-            shutil.rmtree(self._root, ignore_errors=True)
+            self._delete_folders()
 
     # The fleet
 

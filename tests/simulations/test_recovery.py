@@ -5,7 +5,10 @@ import itertools
 import pytest
 
 from flowstate.edge import Append, Increment
+from flowstate.proto import values
+from flowstate.proto.records import Kind
 from flowstate.simulations import Simulation, lost_to_last_write_wins
+from flowstate.simulations.rogue import Rogue
 
 YEAR_S = 365 * 86400
 
@@ -130,3 +133,16 @@ def test_a_clock_that_is_frozen_or_years_behind_decides_nothing(sim, name, clock
     state = sim["b"].flow("f").get()
     assert (state["k"], state.conflicts) == ("new", {})
     assert ("new" in [lost.value for lost in lost_to_last_write_wins(sim["b"].flow("f"))]) == (name == "a")
+
+
+def test_a_members_edit_of_a_text_that_never_existed_reads_alike_everywhere(sim):
+    sim["a"].flow("f").update({"plan": {"step": 1}})
+    sim.settle()
+    sim.go_rogue("b")
+    (rogue,) = [one.machine for one in sim._device("b").port.connections if isinstance(one.machine, Rogue)]
+    edit = [values.encode([int(Kind.EDIT), "plan"]), values.encode([bytes(32), [bytes(32)], [[6, 6, "x"]], []])]
+    node = rogue._node("f", [bytes.fromhex(sim["b"].flow("f").base)], edit)
+    rogue._push(node)
+    sim.run(1)
+    assert_everywhere(sim, "first")
+    assert ["plan" in sim[name].flow("f").get(node.id.hex()) for name in ("a", "b", "cloud")] == [False] * 3
