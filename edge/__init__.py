@@ -19,10 +19,10 @@ from ..proto.errors import (
     UpgradeRequired,
     UsageError,
 )
+from ..sync.deltas import DELETE, UNREADABLE, Add, Append, Atomic, Discard, Increment, Text
 from ..sync.reader import Difference, Node
 from ..sync.state import Candidate, State
 from .asynchronous import AsyncFlow, AsyncReplica
-from .deltas import DELETE, UNREADABLE, Add, Append, Atomic, Discard, Increment, Text
 from .flow import Flow
 from .replica import Replica, Status
 from .syncing import SyncReport

@@ -15,9 +15,9 @@ from ..sync.authoring import Draft
 from ..sync.document.source import DamagedCache
 from ..sync.flow_store import FlowStore
 from ..sync.graph import Heads
+from ..sync.planning import as_path, plan
 from ..sync.reader import FlowReader
 from ..sync.state import State, state_id_of
-from .planning import as_path, plan
 from .watching import Change, Watch
 
 if TYPE_CHECKING:

@@ -52,8 +52,8 @@ class Undone:
     def __bool__(self) -> bool:
         return bool(self._bits)
 
-    def __contains__(self, position: int) -> bool:
-        if not self._bits or not within(self._spans, position):
+    def __contains__(self, position: object) -> bool:
+        if not self._bits or type(position) is not int or not within(self._spans, position):
             return False
         number = position >> 32
         return self._bits[self._offsets[number] + position - self._spans[number][0]] == "1"

@@ -134,7 +134,7 @@ class Weaver:
             graph, position_of = self._source.graph, self._source.position_of
             edited = [position_of(node) or 0 for node in ids]
             if first == text.first and all(edited) and graph.includes(graph.parents(position), edited):
-                return Edit(position, edited, splices, set(map(position_of, hidden)))
+                return Edit(position, edited, splices, set(filter(None, map(position_of, hidden))))
         return Edit(position, [])
 
     def _record(self, position: int, path: Path) -> tuple[Kind | None, bytes]:

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from flowstate.edge import DELETE, Add, Append, Atomic, Discard, Increment, InvalidValue, LimitExceeded, Replica, Text
-from flowstate.edge.splices import splices
 from flowstate.proto import values
 from flowstate.sync.document.weave import spliced
+from flowstate.sync.splices import splices
 
 
 def nested(depth, wrap):

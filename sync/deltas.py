@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from ..sync.document.reading import Marker
+from .document.reading import Marker
 
 DELETE = Marker.DELETE
 UNREADABLE = Marker.UNREADABLE

@@ -11,11 +11,11 @@ from ..proto.limits import INLINE_VALUE_BYTES, MAX_DEPTH, MAX_EDITED_VERSIONS
 from ..proto.names import is_key, key_order
 from ..proto.records import Kind, Operation, is_amount, is_reference, read_reference
 from ..proto.values import Path, show_path
-from ..sync.document import reading
-from ..sync.document.cells import EMPTY, EMPTY_SET, TEXTS, Cell, Shape
-from ..sync.document.replay import Replay
-from ..sync.document.source import Source
 from .deltas import DELETE, Add, Append, Atomic, Discard, Increment, Text
+from .document import reading
+from .document.cells import EMPTY, EMPTY_SET, TEXTS, Cell, Shape
+from .document.replay import Replay
+from .document.source import Source
 from .splices import splices
 
 _NONE, _EMPTY_LIST = values.encode(None), values.encode([])
