@@ -22,11 +22,15 @@ _GROUPS: tuple[str, ...] = (
     # in the order of --help
     "demo",
     "cloud",
+    "broker",
     "syncing",
     "health",
     "reading",
     "writing",
     "importing",
+    "auditing",
+    "privacy",
+    "ui",
     "simulate",
     "mcp",
 )

@@ -90,6 +90,7 @@ class Commands:
 
         parser.set_defaults(run=no_command)
         self._parent = parser
+        self._groups: dict[str, Commands] = {}
         self._choices = parser.add_subparsers(title="commands", metavar="COMMAND", parser_class=Parser)
 
     def add(self, name: str, run: Run, summary: str, *, example: str, details: str = "", json: bool = True) -> Parser:
@@ -103,7 +104,12 @@ class Commands:
 
     def group(self, name: str, summary: str, *, example: str) -> Commands:
         lines = "".join(f"\n  {line}" for line in example.splitlines())
-        return Commands(self._add(name, summary, "", f"example:{lines}"))
+        self._groups[name] = Commands(self._add(name, summary, "", f"example:{lines}"))
+        return self._groups[name]
+
+    def subgroup(self, name: str) -> Commands:
+        """A group that an earlier module declared."""
+        return self._groups[name]
 
     def _add(self, name: str, summary: str, details: str, epilog: str) -> Parser:
         description = f"{summary[0].upper()}{summary[1:]}.\n\n{details}".strip()

@@ -19,7 +19,8 @@ FOLDERS = sorted({path.parent.name for path in ROOT.glob("[a-z]*/*.py")} - NOT_I
 SOURCES = [path.relative_to(ROOT) for folder in FOLDERS for path in sorted((ROOT / folder).rglob("*.py"))]
 
 # A folder imports only from folders of a lower layer.
-LAYERS = {"proto": 0, "sync": 1, "edge": 2, "cloud": 2, "memory": 3, "integrations": 4, "simulations": 4, "cli": 5}
+ORDER = ["proto", "sync", "edge cloud", "audit memory", "inspector integrations simulations", "cli"]
+LAYERS = {folder: layer for layer, folders in enumerate(ORDER) for folder in folders.split()}
 
 
 def package_of(source):

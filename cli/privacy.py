@@ -1,0 +1,5 @@
+from .arguments import Commands
+
+
+def register(commands: Commands) -> None:
+    pass
