@@ -1,0 +1,107 @@
+"""The text inside a value, and whether it holds the text that is sought."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Iterator
+from datetime import date
+from decimal import Decimal
+from typing import Any
+from urllib.parse import unquote
+from uuid import UUID
+
+_ESCAPE = re.compile(r"(?:\\u[0-9a-fA-F]{4})+|\\x[0-9a-fA-F]{2}|\\[\\/\"'bfnrt]")
+_CONTROLS = {"b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t"}
+_ESCAPED_TIMES = 3
+"""JSON inside JSON inside JSON: a tool's output in a message in a transcript."""
+_WINDOW = 1 << 20
+_MAX_NUMBER_BITS = 4096
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """Everything in a value that is no container, dict keys included. Arrays of numbers are left out."""
+    kind = type(value)
+    if kind in (list, tuple, set, dict):
+        for item in (*value, *value.values()) if kind is dict else value:
+            yield from leaves(item)
+    elif kind.__module__ != "numpy":
+        yield value
+    elif value.dtype.names:
+        for name in value.dtype.names:
+            yield name
+            yield from leaves(value[name])
+    elif value.dtype.kind in "SUV" or (not value.ndim and value.dtype.kind in "iu"):
+        yield from leaves(value.tolist())
+
+
+def windows(leaf: str | bytes, overlap: int) -> Iterator[str]:
+    """A long string in overlapping pieces, so that a search needs little memory. Bytes are read as UTF-8."""
+    for start in range(0, max(len(leaf) - overlap, 1), _WINDOW):
+        piece = leaf[start : start + _WINDOW + overlap]
+        yield piece if isinstance(piece, str) else piece.decode(errors="replace")
+
+
+def readings(text: str) -> Iterator[str]:
+    """The text as it is, and with the escapes of JSON, of Python and of URLs undone."""
+    for _ in range(_ESCAPED_TIMES + 1):
+        yield text
+        if "%" in text:
+            yield unquote(text)
+            if "+" in text:
+                yield unquote(text.replace("+", " "))
+        if "\\" not in text or text == (text := _ESCAPE.sub(_unescaped, text)):
+            return
+
+
+def _unescaped(match: re.Match[str]) -> str:
+    escape = match[0]
+    if escape[1] == "u":
+        return bytes.fromhex(escape.replace("\\u", "")).decode("utf-16-be", "surrogatepass")
+    return chr(int(escape[2:], 16)) if escape[1] == "x" else _CONTROLS.get(escape[1], escape[1])
+
+
+class Sought:
+    """Strings and bytes hold a text anywhere, in any case. A number, date or UUID must equal it as a whole."""
+
+    def __init__(self, text: str) -> None:
+        self._forms = {
+            form.casefold() for form in (text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text))
+        }
+        self.reach = 24 * max(map(len, self._forms))
+        """No copy is longer, however it is escaped."""
+
+    def in_text(self, text: str) -> bool:
+        return any(form in folded for folded in map(str.casefold, readings(text)) for form in self._forms)
+
+    def in_value(self, value: Any) -> bool:
+        return any(map(self._in_leaf, leaves(value)))
+
+    def _in_leaf(self, leaf: Any) -> bool:
+        kind = type(leaf)
+        if kind is str or kind is bytes:
+            return any(map(self.in_text, windows(leaf, self.reach)))
+        if isinstance(leaf, date):
+            return not self._forms.isdisjoint((str(leaf), leaf.isoformat().casefold()))
+        if kind in (float, Decimal, UUID) or (kind is int and leaf.bit_length() <= _MAX_NUMBER_BITS):
+            return str(leaf).casefold() in self._forms
+        return False
+
+    def places(self, text: str) -> Iterator[tuple[int, int]]:
+        """Where each copy starts and stops. Escapes and case change lengths, so they are found by halving."""
+        done = 0
+        while done < len(text):
+            piece = text[done : done + 2 * self.reach]
+            if not self.in_text(piece):
+                done += self.reach
+                continue
+            low, stop = 0, len(piece)
+            while stop - low > 1:
+                middle = (low + stop) // 2
+                low, stop = (low, middle) if self.in_text(piece[:middle]) else (middle, stop)
+            start, high = 0, stop
+            while high - start > 1:
+                middle = (start + high) // 2
+                start, high = (middle, high) if self.in_text(piece[middle:stop]) else (start, middle)
+            yield done + start, done + stop
+            done += start + 1
