@@ -66,6 +66,8 @@ class Fleet:
         self._hosts: dict[str, Host] = {}
         self._conditions = Conditions()
         self._flapping: dict[str, Event] = {}
+        self._lasting: dict[tuple[str, str], list[Callable[[], object]]] = {}
+        """The faults of a scenario file that are under way, by the part that they strike and its machine."""
         self._plans = 0
         """Raising it cancels all that is planned."""
         self._mended_s: float | None = None
@@ -253,7 +255,7 @@ class Fleet:
 
     def _bytes(self, name: str, of_device: str, of_cloud: str) -> int:
         if self._host(name) is self._cloud:
-            return sum(self._device(device).port.wire.bytes[of_cloud] for device in self.devices)
+            return self._broker.aggregator_bytes[of_cloud]
         return self._device(name).port.wire.bytes[of_device]
 
 

@@ -103,6 +103,8 @@ class Host:
 
     def note_state(self) -> None:
         state = "down" if not self.up else "disk full" if self.disk.full else self._link_state()
+        if len(self.timeline) > 1 and self.timeline[-1][0] == self._scheduler.now:
+            self.timeline.pop()  # it lasted no time
         if not self.timeline or self.timeline[-1][1] != state:
             if self.timeline and self.timeline[-1][1] != "connected":
                 self._ledger.repaired()
@@ -221,7 +223,7 @@ class DeviceHost(Host):
             return "cut off"
         rates = wire.conditions
         poor = rates.loss + rates.corruption >= 0.05 or rates.bandwidth_kbps < 100 or rates.delay_s >= 0.3
-        return "one way" if wire.blocked else "poor link" if poor else "connected"
+        return "one way" if wire.blocked else "peers only" if self.port.site else "poor link" if poor else "connected"
 
 
 class CloudHost(Host):

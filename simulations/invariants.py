@@ -63,6 +63,8 @@ def _unsettled(fleet: Fleet) -> Iterator[str]:
     for host in map(fleet._device, fleet.devices):
         if not host.live or _stays_away(host) or (host.port.wire.hopeless and host.name not in fleet._flapping):
             continue
+        if host.port.site:
+            continue
         if not host.up:
             yield f"{host.name} is down"
         for link in (one.machine for one in host.port.connections if isinstance(one.machine, Link)):

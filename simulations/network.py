@@ -1,6 +1,7 @@
 """A broker in virtual time. It drives the production machines as the NATS transport does.
 
-The shape is a star: each device has one wire to the broker, and the aggregator stands beside the broker.
+Each device has one wire to the broker, and the aggregator stands beside the broker. A partition puts devices on a site:
+a leaf node whose hub is out of reach. Their connections stay up, and their messages reach only each other.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
 from random import Random
+from typing import NamedTuple
 
 from ..proto.errors import UsageError
 from ..sync.environment import Machine
@@ -26,11 +28,17 @@ TRANSFER_GRACE_S = 2.0
 Handler = Callable[[bytes], Iterable[tuple[str, bytes]]]
 
 
+class Site(NamedTuple):
+    number: int
+    since_s: float
+
+
 class Broker:
     def __init__(self, scheduler: Scheduler, seed: int = 0) -> None:
         self.scheduler = scheduler
         self.faults: Counter[str] = Counter()
         self.running = True
+        self.aggregator_bytes = {UP: 0, DOWN: 0}
         self.intercept: Callable[[str, str, bytes], bytes | None] | None = None
         """Sees (device, direction, message) before the wire does, and returns what to carry, or None to drop it."""
         self.on_change: Callable[[str], None] = lambda name: None
@@ -52,9 +60,12 @@ class Broker:
     def unserve(self, subject: str) -> None:
         self._handlers.pop(subject, None)
 
-    def publish(self, subject: str, data: bytes) -> None:
+    def publish(self, subject: str, data: bytes, sender: Port | None = None) -> None:
+        """From a device to those on its site, or from the aggregator."""
         for connection in self._subscribers.get(subject, ()):
-            connection.carry(DOWN, data)
+            if connection._port.site == (sender and sender.site):
+                self.aggregator_bytes[DOWN] += 0 if sender else len(data)
+                connection.carry(DOWN, data)
 
     def stop(self) -> None:
         self.running = False
@@ -74,7 +85,20 @@ class Broker:
         self._changed(name)
 
     def heal(self, name: str) -> None:
+        self.network(name).site = None
+        self.mend(name)
+
+    def mend(self, name: str) -> None:
+        """Repair the device's own wire, wherever it leads."""
         self.network(name).wire.blocked = frozenset()
+        self._changed(name)
+
+    def new_site(self) -> Site:
+        self.faults["site cut off"] += 1
+        return Site(self.faults["site cut off"], self.scheduler.now)
+
+    def move(self, name: str, site: Site) -> None:
+        self.network(name).site = site
         self._changed(name)
 
     def replay(self, name: str, trace: Trace | None, start_s: float = 0.0) -> None:
@@ -109,6 +133,8 @@ class Port:
     def __init__(self, broker: Broker, name: str, random: Random) -> None:
         self.broker, self.name, self.random = broker, name, random
         self.wire = Wire(random, broker.faults)
+        self.site: Site | None = None
+        """None beside the aggregator."""
         self.connections: list[Connection] = []
 
     def attach(self, machine: Machine, url: str) -> Connection:
@@ -172,11 +198,12 @@ class Connection:
             self.wire_changed()
             self._unreachable(self._epoch, reason)
 
-    def carry(self, direction: str, data: bytes) -> None:
+    def carry(self, direction: str, data: bytes, subject: str | None = None) -> None:
+        """What goes up without a subject is a request to the aggregator."""
         intercept = self._broker.intercept
         carried = intercept(self._port.name, direction, data) if intercept else data
         if carried is not None:
-            arrive = self._reach_broker if direction == UP else self._reach_device
+            arrive = partial(self._reach_broker, subject) if direction == UP else self._reach_device
             for time_s, copy in self._port.wire.carry(direction, carried, self._scheduler.now):
                 self._scheduler.at(time_s, partial(arrive, self._epoch, copy))
 
@@ -204,14 +231,19 @@ class Connection:
         self.up, self._subjects = False, ()
         self._epoch += 1
 
-    def _reach_broker(self, epoch: int, data: bytes) -> None:
+    def _reach_broker(self, subject: str | None, epoch: int, data: bytes) -> None:
         # A request outlives a sender that closed or crashed, but not the wire that it is on.
         if UP in self._port.wire.blocked or not self._broker.running or (epoch != self._epoch and not self.closed):
             return
-        handle = self._broker._handlers.get(self.machine.request_subject)
-        if handle:
-            for subject, answer in handle(data):
-                self._broker.publish(subject, answer)
+        site, handle = self._port.site, self._broker._handlers.get(self.machine.request_subject)
+        if subject is not None:
+            self._broker.publish(subject, data, self._port)
+        elif handle and site is None:
+            self._broker.aggregator_bytes[UP] += len(data)
+            for outgoing in handle(data):
+                self._broker.publish(*outgoing)
+        elif site is not None and self._scheduler.now < site.since_s + WATCHDOG_S:
+            self._broker.faults["message cut off"] += 1  # the leaf node has yet to notice that its hub is gone
         elif DOWN not in self._port.wire.blocked:
             refuse = partial(self._unreachable, epoch, "no responders: the aggregator is away")
             self._scheduler.after(self._port.wire.conditions.delay_s, refuse)

@@ -18,6 +18,7 @@ _WIDTH, _LEFT, _RIGHT = 1060, 110, 24
 _STATES = {
     "connected": "#cfe3d4",
     "poor link": "#f0d584",
+    "peers only": "#7fb0d9",
     "one way": "#e8964a",
     "cut off": "#c2453a",
     "disk full": "#8a67b8",

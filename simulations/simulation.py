@@ -35,16 +35,25 @@ class Simulation(Fleet):
     # Faults of the network
 
     def partition(self, *groups: Iterable[str]) -> None:
-        """Cut off each group that does not hold "cloud", and reconnect the one that does. Others stay as they are."""
+        """Split the fleet: a machine reaches only those in its group. Devices in no group stay as they are.
+
+        A group without "cloud" is a site that has kept its broker. A device that is alone there has lost its link.
+        """
         if any(isinstance(group, str) for group in groups):
             raise UsageError('each group must be a list of names, as in partition(["a"], ["b", "cloud"])')
         sides = [[self._host(name).name for name in group] for group in groups]
         if len({name for side in sides for name in side}) != sum(len(set(side)) for side in sides):
             raise UsageError("a name is in two groups of the partition")
         for side in sides:
-            for name in side:
-                if name != CLOUD:
-                    self.heal(name) if CLOUD in side else self.cut(name)
+            names = [name for name in dict.fromkeys(side) if name != CLOUD]
+            if CLOUD not in side and len(names) == 1:
+                self.cut(names[0])
+                continue
+            site = self._broker.new_site() if names and CLOUD not in side else None
+            for name in names:
+                self.heal(name)
+                if site:
+                    self._broker.move(name, site)
 
     def cut(self, name: str, *, direction: str = "both") -> None:
         """Make a black hole of the device's link: "both" ways, only "up" to the aggregator, or only "down"."""
@@ -53,7 +62,7 @@ class Simulation(Fleet):
         self.faults["link cut" if direction == "both" else "link cut one way"] += 1
 
     def heal(self, *names: str) -> None:
-        """End cuts and flapping."""
+        """End cuts, flapping and partitions."""
         for name in names or self.devices:
             self._stop_flapping(name)
             self._broker.heal(name)
@@ -65,7 +74,7 @@ class Simulation(Fleet):
 
         def turn(down: bool) -> None:
             self.faults["link flapped"] += down
-            self._broker.cut(name) if down else self._broker.heal(name)
+            self._broker.cut(name) if down else self._broker.mend(name)
             self._flapping[name] = self._scheduler.after(spans[down] * (0.5 + random.random()), lambda: turn(not down))
 
         self._stop_flapping(name)
@@ -73,15 +82,10 @@ class Simulation(Fleet):
 
     def cascade(self, *names: str, gap_s: float, for_s: float) -> None:
         """Cut the links one by one, `gap_s` apart; `for_s` after the last, heal them as slowly in a random order."""
-        order = [self._device(name).name for name in names or self.devices]
-        last_s = (
-            self.now + check_seconds("gap_s", gap_s) * (len(order) - 1) + check_seconds("for_s", for_s, endless=True)
-        )
-        self.faults["cascade of cuts"] += 1
-        for n, (first, then) in enumerate(zip(order, self.random.sample(order, len(order)), strict=True)):
-            self._plan(self.now + n * gap_s, partial(self.cut, first))
-            if for_s < math.inf:
-                self._plan(last_s + n * gap_s, partial(self.heal, then))
+        for name, from_s, until_s in self._cascade(names or self.devices, gap_s, for_s):
+            self._plan(from_s, partial(self.cut, name))
+            if until_s < math.inf:
+                self._plan(until_s, partial(self.heal, name))
 
     def shape(self, *names: str, **conditions: float) -> None:
         """Set any of loss, duplication, reordering and corruption (chances), delay_s and bandwidth_kbps."""
@@ -216,6 +220,14 @@ class Simulation(Fleet):
                 host.boot()
             if isinstance(host, DeviceHost) and self[name].name is not None:
                 self.set_live(name, True)
+
+    def _cascade(self, names: Iterable[str], gap_s: float, for_s: float) -> list[tuple[str, float, float]]:
+        """Each link, with the times of its cut and its repair."""
+        order = [self._device(name).name for name in names]
+        last_s = check_seconds("gap_s", gap_s) * (len(order) - 1) + check_seconds("for_s", for_s, endless=True)
+        self.faults["cascade of cuts"] += 1
+        turns = {name: n for n, name in enumerate(self.random.sample(order, len(order)))}
+        return [(name, self.now + n * gap_s, self.now + last_s + turns[name] * gap_s) for n, name in enumerate(order)]
 
     def _reinstall(self, host: Host, backup: Backup) -> None:
         host.install(backup)

@@ -96,9 +96,10 @@ class Table:
     def number(self, key: str, least: float, most: float, default: float | None = None) -> float:
         value = self.get(key, (int, float, str), "a number", default)
         if isinstance(value, str):
-            if most != 1 or not re.fullmatch(r"\d+(\.\d+)?\s*%", value):
-                self.fail(key, f"must be a number without quotes, not {value!r:.60}")
-            value = float(value[:-1]) / 100
+            match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(%?)", value)
+            if not match or (match[2] and most != 1):
+                self.fail(key, f"must be a number, not {value!r:.60}")
+            value = float(match[1]) / (100 if match[2] else 1)
         if not least <= value <= most:
             self.fail(key, f"must be from {least} to {most}, not {value}" + ('; write 0.3 or "30%"' * (most == 1)))
         return float(value)

@@ -33,6 +33,8 @@ _COLUMNS = {
     "pinglatencyms": ("latency", 0.001),
     "state": ("state", 1.0),
 }
+_UNITS = {"ms": "ms", "kbps": "kbps|kbit/s", "mbps": "mbps|mbit/s", "loss": "", "rate": "", "s": "s|sec"}
+"""By the end of a column's header: the unit that may also stand after each number, or in a row below the header."""
 _UP = ("connected", "up", "online")
 _DOWN = (
     *("disconnected", "down", "offline", "obstructed", "searching", "booting", "stowed", "sleeping"),
@@ -114,12 +116,13 @@ def read_trace(path: str | Path) -> Trace:
         close = difflib.get_close_matches(_key(title), _COLUMNS, 1, cutoff=0.8)
         if close and _COLUMNS[close[0]][0] in {"bandwidth", "loss", "latency"} - columns.keys():
             raise InvalidScenario(f"{path}: the column {title!r} is not known; use bandwidth_kbps, loss or latency_ms")
-    if not rows:
-        raise InvalidScenario(f"{path}: has a header and no rows")
     numeric = [index for quantity, (index, _) in columns.items() if quantity != "state"]
     for line, row in rows:
         if len(row) <= max(index for index, _ in columns.values()) or any(row[len(header) :]):
             raise InvalidScenario(f"{path}, line {line}: has {len(row)} cells, and the header has {len(header)}")
+    rows = _without_units(rows, {index: _key(header[index]) for index in numeric})
+    if not rows:
+        raise InvalidScenario(f"{path}: has a header and no rows")
     mark = _decimal_mark([_bare(row[index]) for _, row in rows for index in numeric], delimiter)
 
     def column(quantity: str, most: float = math.inf) -> list[float]:
@@ -171,6 +174,18 @@ def _table(path: Path) -> tuple[str, list[str], list[tuple[int, list[str]]]]:
         f"{path}: found no header in the first {MAX_TITLE_ROWS} lines. A trace needs a column duration_ms or t_s, "
         "and one or more of bandwidth_kbps, loss, latency_ms and state"
     )
+
+
+def _without_units(rows: list[tuple[int, list[str]]], keys: dict[int, str]) -> list[tuple[int, list[str]]]:
+    """Any other unit than the header's stays, and is refused as no number."""
+    named = False
+    for index, key in keys.items():
+        if unit := next(unit for ending, unit in _UNITS.items() if key.endswith(ending)):
+            ending = re.compile(rf"[(\[]?(?<![a-z/])({unit})[)\]]?$", re.IGNORECASE)
+            named = named or any(ending.match(row[index]) for _, row in rows[:1])
+            for _, row in rows:
+                row[index] = ending.sub("", row[index]).rstrip()
+    return rows[1:] if named and not any(re.search(r"\d", rows[0][1][index]) for index in keys) else rows
 
 
 def _bare(cell: str) -> str:

@@ -23,6 +23,7 @@ FAULTS = {
     "message cut off",
     "message cut off one way",
     "broker stopped",
+    "site cut off",
     "cascade of cuts",
     "cloned, device",
     "database emptied, aggregator",

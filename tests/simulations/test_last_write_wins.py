@@ -8,7 +8,7 @@ from flowstate.simulations import Simulation, lost_to_last_write_wins
 
 def lost_when_apart(*writes):
     with Simulation(["a", "b"]) as sim:
-        sim.partition(["a", "b"])
+        sim.partition(["a"], ["b"])
         for name, delta in writes:
             sim.run(1)
             flow = sim[name].flow("f")

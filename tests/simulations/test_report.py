@@ -30,7 +30,7 @@ def test_the_report_measures_what_happened(report):
     assert [nodes for _, nodes in a["backlog"]] == [1, 2, 0]
     assert 0 < data["converged_after_s"] < 3
     assert 80 < data["upload_delay_s"]["longest"] < 83
-    assert cloud["bytes_received"] == a["bytes_sent"] + other["bytes_sent"] > 1000
+    assert other["bytes_sent"] < cloud["bytes_received"] < a["bytes_sent"] + other["bytes_sent"]  # some were cut off
     assert [len(conflict["candidates"]) for conflict in data["conflicts"]] == [2]
     assert [lost["author"] for lost in data["lost_to_last_write_wins"]] == ["a"] * 3
 

@@ -71,6 +71,7 @@ def test_every_kind_of_fault_in_a_file_really_occurs(tmp_path):
     (tmp_path / "link.csv").write_text("duration_ms,bandwidth_kbps\n3000,100\n3000,0\n")
     faults = {
         "link cut one way": 'kind = "cut"\ndirection = "up"\nfor = 3',
+        "site cut off": 'kind = "partition"\nfor = 3',
         "cascade of cuts": 'kind = "cascade"\ngap = 1\nfor = 1',
         "link flapped": 'kind = "flap"\nup = 1\ndown = 1\nfor = 4',
         "message lost": 'kind = "shape"\nloss = 1\nfor = 10',
@@ -89,6 +90,21 @@ def test_every_kind_of_fault_in_a_file_really_occurs(tmp_path):
     report = run(tmp_path, text)
     assert report.violations == []
     assert [fault for fault in faults if not report.faults.get(fault)] == []
+
+
+def test_a_fault_outlasts_the_end_of_another_on_the_same_link(tmp_path):
+    faults = [("cut", 10, 20), ("flap", 15, 5), ("cut", 25, 10), ("partition", 40, 20), ("cut", 45, 5)]
+    faults += [("shape", 70, 10), ("shape", 75, 10)]
+    text = 'devices = ["a", "b"]\nduration = 100\n'
+    for kind, at_s, for_s in faults:
+        text += f'[[fault]]\nkind = "{kind}"\nat = {at_s}\nfor = {for_s}\n' + "loss = 0.2\n" * (kind == "shape")
+    assert [span for span in run(tmp_path, text).machines[1]["timeline"] if span[2] != "connected"] == [
+        [10, 35, "cut off"],
+        [40, 45, "peers only"],
+        [45, 50, "cut off"],
+        [50, 60, "peers only"],
+        [70, 85, "poor link"],
+    ]
 
 
 @pytest.mark.parametrize(

@@ -177,7 +177,7 @@ def test_two_hundred_devices_converge_after_an_hours_partition():
 
     squads = {f"d{n}": f"squad {n % 40}" for n in range(200)}
     with Simulation(squads) as sim:
-        sim.partition(sim.devices, ["cloud"])
+        sim.partition(*([name] for name in sim.devices))
         for n, (name, squad) in enumerate(squads.items()):
             sim.at(n * 17, partial(write, name, squad))
         sim.run(3600)
@@ -188,7 +188,7 @@ def test_two_hundred_devices_converge_after_an_hours_partition():
 
 
 def test_honest_use_of_every_kind_of_value_breaks_no_invariant(sim):
-    sim.partition(["a", "b"])
+    sim.partition(["a"], ["b"])
     one = {"box": Atomic({"k": 1}), "huge": 10**5000, "far": Increment(1e308), "nan": math.nan, "s": {1, 2}, "d": {}}
     sim["a"].flow("f").update({**one, "pose": numpy.arange(3.0), "log": [0], "big": bytes(50_000), 7: Text("é")})
     other = {("box", "k"): 2, "huge": 1, "far": Increment(1e308), "nan": -0.0, "s": Add(3), "d": 5}

@@ -25,6 +25,7 @@ def read(tmp_path, data):
         ("Fahrt über Land\n\n" + PLAIN + ",\n\n").encode("cp1252"),
         "sep=;\nDuration (ms);Bandwidth (kbps);\n1.500;2.000,5;\n2.000;0;\n500;80;\n",
         'note,bandwidth_kbps,duration_ms\na,"2,000.5","1,500"\nb,0,"2,000"\nc,80,500',
+        "duration_ms,bandwidth_kbps\n(ms),kbit/s\n1500 ms,2000.5kbps\n2000,0\n500,80\n",
         "t_s, bandwidth_mbps\n10, 2.0005\n11.5, 0\n13.5, 0.08\n14, 0.08\n",
     ],
 )
@@ -43,6 +44,8 @@ def test_a_ping_trace_gives_loss_latency_and_outages(tmp_path):
     [
         (PLAIN.replace("80", "fast"), "line 4, column bandwidth_kbps: 'fast' is not a number"),
         (PLAIN.replace("80", "-80"), "line 4, column bandwidth_kbps: '-80' must be 0 or more"),
+        (PLAIN.replace("500,", "500 s,"), "line 2, column duration_ms: '1500 s' is not a number"),
+        ("t_s,loss\nms,\n1,0\n", "line 2, column t_s: 'ms' is not a number"),
         (PLAIN.replace("80", "nan"), "line 4.*not a number"),
         (PLAIN.replace("80", ""), "line 4.*is empty"),
         (PLAIN.replace("2000.5", "2000,5"), "line 2: has 3 cells"),
