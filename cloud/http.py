@@ -1,29 +1,77 @@
-"""GET /healthz: whether this aggregator can do its job right now."""
+"""The service's HTTP port: health for anyone; metrics, the change feed and a further app for holders of the token."""
 
 from __future__ import annotations
 
 import asyncio
-import json
+import hmac
+import logging
 import os
 import re
-import shutil
 import socket
-import sqlite3
-from collections.abc import Awaitable, Callable
-from http import HTTPStatus
-from pathlib import Path
+import threading
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
 
-import aiosqlite
+import uvicorn
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Mount, Route
+from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from ..proto.errors import NetworkError, UsageError
+from .health import OK
+from .log_limit import LogLimit
 
-__all__ = ["OK", "DatabaseCheck", "HealthServer", "listen"]
+MAX_CLIENTS = 256
+MAX_HEAD_BYTES = 16 << 10
+STOP_S = 2
+_FRESH = {"Cache-Control": "no-store"}
 
-OK = "ok"
-MAX_REQUEST_BYTES = 8 << 10
-MAX_CLIENTS = 64
-REQUEST_S = 5.0
-MIN_FREE_BYTES = 1 << 20
+
+class Observed(Protocol):
+    async def liveness(self) -> dict[str, str]: ...
+
+    async def readiness(self) -> dict[str, str]: ...
+
+    def metrics(self) -> bytes: ...
+
+
+def create_app(service: Observed, token: str | None, metrics_token: str | None, app: ASGIApp | None) -> ASGIApp:
+    """`app` gets every other path, and guards itself."""
+
+    def health(check: Callable[[], Awaitable[dict[str, str]]]) -> Callable[[Request], Awaitable[Response]]:
+        async def answer(_: Request) -> Response:
+            parts = await check()
+            well = all(part == OK for part in parts.values())
+            return JSONResponse({"status": OK if well else "unavailable", **parts}, 200 if well else 503, _FRESH)
+
+        return answer
+
+    async def metrics(request: Request) -> Response:
+        refusal = _refusal(request, [token, metrics_token])
+        return refusal or Response(service.metrics(), headers=_FRESH, media_type=CONTENT_TYPE_LATEST)
+
+    routes = [
+        Route("/livez", health(service.liveness)),
+        Route("/readyz", health(service.readiness)),
+        Route("/healthz", health(service.readiness)),
+        Route("/metrics", metrics),
+    ]
+    return Starlette(routes=[*routes, *([] if app is None else [Mount("", app)])])
+
+
+def _refusal(request: Request, tokens: Sequence[str | None]) -> Response | None:
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer" and any(
+        token and hmac.compare_digest(given.strip().encode(), token.encode()) for token in tokens
+    ):
+        return None
+    body = {"error": "Unauthorized", "message": "send `Authorization: Bearer TOKEN`"}
+    return JSONResponse(body, 401, {"WWW-Authenticate": "Bearer"})
 
 
 def listen(address: str) -> socket.socket:
@@ -39,80 +87,47 @@ def listen(address: str) -> socket.socket:
         raise NetworkError(f"cannot listen for HTTP at {host}:{port}: {cause}") from error
 
 
-class DatabaseCheck:
-    """Reads through a connection of its own, so that it never queues behind the aggregator's writes."""
+@contextmanager
+def serving(app: ASGIApp, listener: socket.socket) -> Iterator[None]:
+    """On a thread of its own, so that health is answered however busy the broker's connection is."""
+    clients: dict[H11Protocol, None] = {}
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = Path(path).resolve()
-        self._inode = self._path.stat().st_ino
+    class Bounded(H11Protocol):
+        """The oldest idle client makes room, so that idle connections cannot make a healthy service look dead."""
 
-    async def __call__(self) -> str:
-        """OK, or what is wrong. It names no path, since anyone who reaches the port may ask."""
-        try:
-            if self._path.stat().st_ino != self._inode:
-                return "the file was replaced while in use: restart the aggregator"
-            if shutil.disk_usage(self._path).free < MIN_FREE_BYTES:
-                return "the disk is full"
-            async with aiosqlite.connect(f"{self._path.as_uri()}?mode=ro", uri=True, timeout=1) as database:
-                tables = await database.execute_fetchall("SELECT 1 FROM sqlite_master LIMIT 1")
-            return OK if tables else "it is empty: restart the aggregator"
-        except OSError as error:
-            return f"cannot be read: {error.strerror}"
-        except sqlite3.Error as error:
-            return f"cannot be read: {error}"
+        def connection_made(self, transport: Any) -> None:
+            super().connection_made(transport)
+            if len(clients) >= MAX_CLIENTS:
+                idle = (one for one in clients if one.cycle is None or one.cycle.response_complete)
+                oldest = next(idle, next(iter(clients)))
+                del clients[oldest]
+                oldest.transport.abort()
+            clients[self] = None
 
+        def connection_lost(self, exc: Exception | None) -> None:
+            clients.pop(self, None)
+            super().connection_lost(exc)
 
-class HealthServer:
-    def __init__(self, check: Callable[[], Awaitable[dict[str, str]]]) -> None:
-        self._check = check
-        self._clients: dict[asyncio.StreamWriter, asyncio.Task[object]] = {}
-
-    async def serve(self, listener: socket.socket) -> None:
-        """Until cancelled."""
-        server = await asyncio.start_server(self._client, sock=listener, limit=MAX_REQUEST_BYTES)
-        try:
-            await asyncio.Future()
-        finally:
-            server.close()
-            for writer in self._clients:
-                writer.transport.abort()
-            if self._clients:  # cancelling a check would leave its database connection open
-                await asyncio.wait(self._clients.values(), timeout=REQUEST_S)
-
-    async def _client(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        if len(self._clients) >= MAX_CLIENTS:
-            # The oldest goes, so that idle connections cannot make a healthy service look dead.
-            next((w for w in self._clients if not w.is_closing()), writer).transport.abort()
-        task = asyncio.current_task()
-        assert task is not None
-        self._clients[writer] = task
-        try:
-            async with asyncio.timeout(REQUEST_S):
-                head = await reader.readuntil(b"\r\n\r\n")
-            writer.write(await self._respond(head))
-        except (OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError):
-            pass
-        finally:
-            del self._clients[writer]
-            writer.close()
-
-    async def _respond(self, head: bytes) -> bytes:
-        request = re.match(rb"([A-Z]+) ([^ ?]+)\S* HTTP/1\.[01]\r\n", head)
-        if request is None:
-            status, body = HTTPStatus.BAD_REQUEST, {"error": "not an HTTP request"}
-        elif request[2] != b"/healthz":
-            status, body = HTTPStatus.NOT_FOUND, {"error": "not found: try /healthz"}
-        elif request[1] not in (b"GET", b"HEAD"):
-            status, body = HTTPStatus.METHOD_NOT_ALLOWED, {"error": "use GET"}
-        else:
-            parts = await self._check()
-            healthy = all(part == OK for part in parts.values())
-            status = HTTPStatus.OK if healthy else HTTPStatus.SERVICE_UNAVAILABLE
-            body = {"status": OK if healthy else "unavailable", **parts}
-        content = json.dumps(body).encode() + b"\n"
-        lines = (
-            f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: application/json\r\n"
-            f"Content-Length: {len(content)}\r\nAllow: GET, HEAD\r\nCache-Control: no-store\r\n"
-            "Connection: close\r\n\r\n"
-        )
-        return lines.encode() + (b"" if head.startswith(b"HEAD ") else content)
+    config = uvicorn.Config(
+        app,
+        http=Bounded,
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+        timeout_graceful_shutdown=STOP_S,
+        h11_max_incomplete_event_size=MAX_HEAD_BYTES,
+    )
+    server = uvicorn.Server(config)
+    thread = threading.Thread(target=lambda: asyncio.run(server.serve([listener])), name="flowstate-http", daemon=True)
+    log, limit = logging.getLogger("uvicorn.error"), LogLimit()
+    log.addFilter(limit)
+    thread.start()
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        thread.join(2 * STOP_S)
+        log.removeFilter(limit)

@@ -1,7 +1,8 @@
 """The aggregator as a service: requests come from NATS, and answers go back after the commit.
 
-The event loop only moves bytes. One worker thread runs the aggregator, so a slow disk delays neither the broker's
-pings nor the health check. Anything that is dropped on the way is asked for again by its device.
+The event loop moves bytes, checks who sent them, and refuses at once what there is no room for. One worker thread runs
+the aggregator, so a slow disk delays neither those refusals nor the broker's pings. Anything that is dropped on the way
+is asked for again by its device.
 """
 
 from __future__ import annotations
@@ -10,65 +11,88 @@ import asyncio
 import contextlib
 import logging
 import signal
-import socket
+import sys
 import threading
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Self
+from typing import TYPE_CHECKING, Any, Self
 
-from ..proto.errors import FlowStateError, PeerError, UsageError
-from ..proto.limits import MAX_MESSAGE_BYTES
+from ..proto import messages
+from ..proto.errors import FlowStateError, PeerError, StorageError, UsageError
 from ..sync.broker_address import MAX_ADDRESSES, parse_url, redact
 from ..sync.broker_client import Connection, call_soon, new_loop, run_loop, stay_connected
-from .aggregator import Aggregator
+from .admission import Door, RateLimit, Request
+from .aggregator import Aggregator, Outgoing
 from .broker import LocalBroker
-from .http import OK, DatabaseCheck, HealthServer, listen
+from .fair_queue import FairQueue, Waiting
+from .health import OK, DatabaseCheck
 from .log_limit import LogLimit
+from .metrics import OUTCOMES, Metrics
+
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp
 
 __all__ = ["Service", "serve"]
 
+MAX_REQUESTS_PER_S, MAX_BYTES_PER_S = 500, 32 << 20
 QUEUE_GROUP = "aggregators"
-MAX_QUEUED_REQUESTS = 4096
-MAX_QUEUED_BYTES = 32 << 20
 PROBE_EVERY_S = 2.0
 STUCK_S = 30.0
 """One request that takes this long makes the service unhealthy."""
 FLUSH_S = 1.0
 """How long a stop waits for the last answer to reach the broker."""
+MAX_REFUSALS = 4096
+"""Waiting to be published."""
 
 _log = logging.getLogger("flowstate.cloud")
-
-_Outgoing = list[tuple[str, bytes]]
 
 
 class Service:
     """Serves an aggregator from background threads, once. It does not close the aggregator.
 
     Without `nats` it uses the fleet's own address, and runs a local nats-server there if the fleet was made so.
+    At the address `http`, health is open, /metrics needs `token` or `metrics_token`, and `app` gets the other paths.
+    `requests_per_s` and `bytes_per_s` are each device's allowance.
     """
 
-    def __init__(self, aggregator: Aggregator, *, nats: str | None = None, http: str | None = None) -> None:
+    def __init__(
+        self,
+        aggregator: Aggregator,
+        *,
+        nats: str | None = None,
+        http: str | None = None,
+        token: str | None = None,
+        metrics_token: str | None = None,
+        app: ASGIApp | None = None,
+        requests_per_s: float = MAX_REQUESTS_PER_S,
+        bytes_per_s: float = MAX_BYTES_PER_S,
+    ) -> None:
         url = aggregator.nats if nats is None else nats
         self._addresses = parse_url(url)
         self.url = redact(url)
         self.http_address: tuple[str, int] | None = None
         self._aggregator = aggregator
         self._broker = LocalBroker(url) if nats is None and aggregator.managed else None
-        self._http = http
+        self._http, self._tokens, self._app = http, (token, metrics_token), app
         self._database = DatabaseCheck(aggregator.database_path)
+        self._door = Door(bytes.fromhex(aggregator.fleet))
+        self._rates = RateLimit(requests_per_s, bytes_per_s)
+        self._queue = FairQueue()
+        self._refusals: asyncio.Queue[Outgoing] = asyncio.Queue(MAX_REFUSALS)
         self._connection: Connection | None = None
         self._connected = threading.Event()
         self._away = "not connected yet"
         self._logged_reasons: deque[str] = deque(maxlen=MAX_ADDRESSES)
-        self._requests: asyncio.Queue[bytes | None] = asyncio.Queue()  # None only wakes the worker
-        self._queued_bytes = 0
-        self._announcement_due = False
-        self._stopping = asyncio.Event()
+        self._due = asyncio.Event()
+        self._announcement_due = self._stopping = False
         self._working_since: float | None = None
-        self._counts: Counter[str] = Counter()
         self._running: contextlib.ExitStack | None = None
+        self._metrics = Metrics()
+        self._metrics.gauge("queued_requests", "Requests that wait", lambda: len(self._queue))
+        self._metrics.gauge("queued_bytes", "Their size", lambda: self._queue.size_bytes)
+        self._metrics.gauge("broker_connected", "1 while subscribed at a broker", lambda: self.connected)
 
     @property
     def connected(self) -> bool:
@@ -84,16 +108,17 @@ class Service:
         with contextlib.ExitStack() as stack:
             _log.addFilter(limit := LogLimit())
             stack.callback(_log.removeFilter, limit)
-            listener = None
             if self._http is not None:
-                listener = stack.enter_context(listen(self._http))
+                from . import http
+
+                listener = stack.enter_context(http.listen(self._http))
                 self.http_address = host, port = listener.getsockname()[:2]
+                stack.enter_context(http.serving(http.create_app(self, *self._tokens, self._app), listener))
                 _log.info("health check at http://%s:%d/healthz", f"[{host}]" if ":" in host else host, port)
             if self._broker is not None:
                 stack.enter_context(self._broker)
             loop = new_loop()
-            thread = threading.Thread(target=run_loop, args=[loop, self._run(listener)], name="flowstate-service")
-            thread.daemon = True
+            thread = threading.Thread(target=run_loop, args=[loop, self._run()], name="flowstate-service", daemon=True)
             thread.start()
             stack.callback(thread.join)
             stack.callback(call_soon, loop, self._begin_stop)
@@ -111,6 +136,26 @@ class Service:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
+    # For the HTTP port, on its loop.
+
+    async def liveness(self) -> dict[str, str]:
+        """Only what a restart would cure."""
+        since = self._working_since
+        stuck = since is not None and time.monotonic() - since > 4 * STUCK_S
+        return {"worker": f"one request has taken over {4 * STUCK_S:g} s" if stuck else OK}
+
+    async def readiness(self) -> dict[str, str]:
+        database, since = await self._database(), self._working_since
+        if database == OK and since is not None and time.monotonic() - since > STUCK_S:
+            database = f"a request has been waiting for it for over {STUCK_S:g} s"
+        elif database == OK and (error := self._aggregator.storage_error) is not None:
+            database = f"the last write failed with {type(error).__name__}"
+        broker = "the service is stopping" if self._stopping else OK if self.connected else self._away
+        return {"broker": broker, "database": database}
+
+    def metrics(self) -> bytes:
+        return self._metrics.render()
+
     # The Listener, on the loop.
 
     def on_connected(self, connection: Connection) -> None:
@@ -118,9 +163,8 @@ class Service:
         self._connection = connection
         self._connected.set()
         self._logged_reasons.clear()
-        if not self._announcement_due:
-            self._announcement_due = True
-            self._requests.put_nowait(None)
+        self._announcement_due = True
+        self._due.set()
 
     def on_lost(self, reason: str) -> None:
         if reason not in self._logged_reasons:  # one line an outage and cause, not one an attempt
@@ -130,29 +174,44 @@ class Service:
         self._connected.clear()
 
     def on_message(self, subject: str, data: bytes) -> None:
-        if len(data) > MAX_MESSAGE_BYTES:
-            self._counts["rejected"] += 1
-            _log.warning("rejected a message of %d bytes: the limit is %d", len(data), MAX_MESSAGE_BYTES)
-        elif self._requests.qsize() >= MAX_QUEUED_REQUESTS or self._queued_bytes + len(data) > MAX_QUEUED_BYTES:
-            self._counts["dropped"] += 1
-            _log.warning("overloaded: dropped a request, which its device will repeat")
+        self._metrics.received_bytes.inc(len(data))
+        try:
+            request = self._door.open(data)
+        except PeerError as error:
+            self._metrics.count("rejected")
+            _log.warning("rejected a message: %s", error)
+            return
+        now, waiting = time.monotonic(), len(self._queue)
+        if wait_s := self._rates.spend(request.account, request.size_bytes, now):
+            _log.warning("%s is over its rate limit", request.name, extra={"device": request.name})
+            self._turn_away(request, "limited", "this device is over its rate limit", wait_s)
+        elif not self._queue.put(request, now):
+            _log.warning("overloaded: asked a device to come back later")
+            self._turn_away(request, "busy", "it is busy", self._queue.book(request.account, now))
+        elif len(self._queue) == waiting:
+            self._metrics.count("replaced")
         else:
-            self._queued_bytes += len(data)
-            self._requests.put_nowait(data)
+            self._due.set()
 
     def on_no_responders(self) -> None:
         """The service makes no requests."""
 
-    def _begin_stop(self) -> None:
-        self._stopping.set()
-        self._requests.put_nowait(None)
+    def _turn_away(self, request: Request, outcome: str, reason: str, wait_s: float) -> None:
+        self._metrics.count(outcome)
+        if not self._refusals.full() and self._rates.may_tell(request.account, time.monotonic()):
+            message, kind = request.message, messages.MessageKind.REFUSAL
+            body = messages.refusal(StorageError(reason))
+            data = self._aggregator._seal(kind, message.sender, message.link, body, message.request)
+            self._refusals.put_nowait((messages.inbox_subject(message.receiver, message.sender, message.link), data))
 
-    async def _run(self, listener: socket.socket | None) -> None:
+    def _begin_stop(self) -> None:
+        self._stopping = True
+        self._due.set()
+
+    async def _run(self) -> None:
         subjects = [self._aggregator.subject]
         connecting = stay_connected(self._addresses, subjects, self, queue=QUEUE_GROUP, probe_every_s=PROBE_EVERY_S)
-        tasks = [asyncio.create_task(connecting)]
-        if listener is not None:
-            tasks.append(asyncio.create_task(HealthServer(self._health).serve(listener)))
+        tasks = [asyncio.create_task(connecting), asyncio.create_task(self._refuse())]
         try:
             with ThreadPoolExecutor(1, "flowstate-aggregator") as worker:
                 await self._work(worker)
@@ -164,63 +223,55 @@ class Service:
                 task.cancel()
             await asyncio.wait(tasks)
             self._connected.clear()
-            counts = (self._counts[kind] for kind in ("answered", "rejected", "dropped", "failed"))
-            _log.info("stopped: %d requests answered, %d rejected, %d dropped, %d failed", *counts)
+            first, *others = (f"{self._metrics.outcomes[outcome]} {outcome}" for outcome in OUTCOMES)
+            _log.info("stopped: %s, %s", first.replace(" ", " requests "), ", ".join(others))
+
+    async def _refuse(self) -> None:
+        while True:
+            await self._publish([await self._refusals.get()])
 
     async def _work(self, worker: ThreadPoolExecutor) -> None:
-        while True:
-            request = await self._requests.get()
-            if self._stopping.is_set():
-                return
-            if request is None:
+        while not self._stopping:
+            self._due.clear()
+            if self._announcement_due:
                 self._announcement_due = False
+                await self._publish(self._aggregator.announce())
+            elif waiting := self._queue.take():
+                await self._publish(await self._answer(worker, waiting))
             else:
-                self._queued_bytes -= len(request)
-            for subject, data in await self._answer(worker, request):
-                if self._connection is None or not await self._connection.publish(subject, data):
-                    _log.warning("dropped an answer: the broker is away or too slow")
+                await self._due.wait()
 
-    async def _answer(self, worker: ThreadPoolExecutor, request: bytes | None) -> _Outgoing:
-        run = asyncio.get_running_loop().run_in_executor
-        self._working_since = time.monotonic()
+    async def _answer(self, worker: ThreadPoolExecutor, waiting: Waiting) -> list[Outgoing]:
+        self._working_since = started_at = time.monotonic()
         try:
-            if request is None:
-                return await run(worker, self._aggregator.announce)
-            outgoing: _Outgoing = await run(worker, self._aggregator.handle, request)
-            self._counts["answered"] += 1
+            run = asyncio.get_running_loop().run_in_executor
+            outgoing = await run(worker, self._aggregator.handle, waiting.request.data)
+            self._metrics.count("answered")
             return outgoing
-        except PeerError as error:
-            self._counts["rejected"] += 1
-            _log.warning("rejected a message: %s", error)
         except FlowStateError as error:
-            self._counts["failed"] += 1
             _log.error("a request failed: %s", error)
         except Exception:  # one device's request must not end the service for the others
-            self._counts["failed"] += 1
             _log.exception("a request failed unexpectedly")
         finally:
-            self._working_since = None
+            self._working_since, work_s = None, time.monotonic() - started_at
+            self._queue.done(work_s)
+            self._metrics.timed(waiting.request.message.kind, started_at - waiting.since, work_s)
+        self._metrics.count("failed")
         return []
 
-    async def _health(self) -> dict[str, str]:
-        database = await self._database()
-        if database == OK and self._working_since is not None and time.monotonic() - self._working_since > STUCK_S:
-            database = f"a request has been waiting for it for over {STUCK_S:g} s"
-        elif database == OK and (error := self._aggregator.storage_error) is not None:
-            database = f"the last write failed with {type(error).__name__}"
-        return {"broker": OK if self.connected else self._away, "database": database}
+    async def _publish(self, outgoing: list[Outgoing]) -> None:
+        for subject, data in outgoing:
+            if self._connection is not None and await self._connection.publish(subject, data):
+                self._metrics.sent_bytes.inc(len(data))
+            else:
+                self._metrics.unsent.inc()
+                _log.warning("dropped an answer: the broker is away or too slow")
 
 
-def serve(
-    aggregator: Aggregator,
-    *,
-    nats: str | None = None,
-    http: str | None = None,
-    ready: Callable[[Service], None] | None = None,
-) -> None:
+def serve(aggregator: Aggregator, *, ready: Callable[[Service], None] | None = None, **options: Any) -> None:
     """Run a Service until SIGTERM or SIGINT. Call it from the main thread; a second signal ends the process at once.
 
-    `ready` is called when the service is first subscribed at the broker.
+    `options` are the Service's. `ready` is called when it is first subscribed at the broker.
     """
     received: list[int] = []
 
@@ -229,8 +280,10 @@ def serve(
         signal.signal(number, signal.SIG_DFL)
 
     previous = {number: signal.signal(number, on_signal) for number in (signal.SIGTERM, signal.SIGINT)}
+    interval_s = sys.getswitchinterval()
+    sys.setswitchinterval(0.0005)  # after each statement the worker waits this long for a loop that is busy refusing
     try:
-        with Service(aggregator, nats=nats, http=http) as service:
+        with Service(aggregator, **options) as service:
             while not received and not service.wait_connected(0.1):
                 pass
             if ready is not None and not received:
@@ -239,5 +292,6 @@ def serve(
                 time.sleep(0.1)
             _log.info("stopping on %s", signal.Signals(received[0]).name)
     finally:
+        sys.setswitchinterval(interval_s)
         for number, handler in previous.items():
             signal.signal(number, handler)

@@ -12,7 +12,19 @@ run() {
 }
 
 has() {
-    command -v "$1" >/dev/null 2>&1
+    command -v "$1" >/dev/null 2>&1 && return
+    # Debian keeps PostgreSQL's server off PATH, and the tests look for it there.
+    [ "$1" = postgres ] && ls /usr/lib/postgresql/*/bin/postgres >/dev/null 2>&1
+}
+
+package() {
+    if [ "$1" != postgres ]; then
+        echo "$1"
+    elif has dnf && ! has apt-get; then
+        echo postgresql-server
+    else
+        echo postgresql
+    fi
 }
 
 install() {
@@ -37,7 +49,7 @@ install() {
 for program in "$@"; do
     if ! has "$program"; then
         echo "$program is not on PATH; installing it with the system's package manager."
-        if ! install "$program" || ! has "$program"; then
+        if ! install "$(package "$program")" || ! has "$program"; then
             echo "Could not install $program. Put it on PATH yourself, then run this again." >&2
             exit 1
         fi

@@ -9,12 +9,12 @@ import pytest
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 
 
-def require(folder, **programs):
+def require(folder, program="nats-server", **programs):
     for name, body in {"id": "echo 1000", "sudo": '"$@"', "env": 'shift; "$@"', **programs}.items():
         path = folder / name.replace("_", "-")
         path.write_text(f"#!/bin/sh\n{body}\n")
         path.chmod(0o755)
-    command = ["/bin/sh", SCRIPTS / "require.sh", "nats-server"]
+    command = ["/bin/sh", SCRIPTS / "require.sh", program]
     return subprocess.run(command, env={"PATH": str(folder)}, capture_output=True, text=True)
 
 
@@ -25,6 +25,12 @@ def test_a_missing_program_is_installed_and_the_command_is_shown(tmp_path, manag
     assert done.returncode == 0 and said in done.stdout
     again = require(tmp_path)
     assert (again.returncode, again.stdout) == (0, "")
+
+
+def test_postgres_comes_from_its_package_and_counts_as_installed_off_the_path(tmp_path):
+    install = 'if [ "$1" = install ]; then echo "exit 0" > "$PATH/ls"; fi'
+    done = require(tmp_path, "postgres", apt_get=install, ls="exit 1")
+    assert done.returncode == 0 and done.stdout.endswith("--no-install-recommends postgresql\n")
 
 
 @pytest.mark.parametrize("managers", [{}, {"apt_get": "exit 100"}, {"apt_get": "exit 0"}])

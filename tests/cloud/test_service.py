@@ -6,21 +6,27 @@ import shutil
 import socket
 import sqlite3
 import threading
+import time
 from contextlib import closing
 
 import pytest
-from process_fleet import health
+from members import Member
+from process_fleet import fetch, health, metrics
 from servers import free_port, wait_until
 from wire import BareClient
 
-from flowstate.cloud import Aggregator
+from flowstate.cloud import Aggregator, fair_queue
+from flowstate.cloud import health as health_module
 from flowstate.cloud import http as http_module
 from flowstate.cloud import service as service_module
 from flowstate.cloud.service import Service
 from flowstate.edge import NetworkError, Replica, UsageError
+from flowstate.proto.messages import MessageKind, open_message, read_refusal
 from flowstate.sync import broker_client
 from flowstate.sync.environment import Environment
+from flowstate.sync.requester import is_passing
 
+TOKEN = "a-token-for-these-tests"
 HEALTHY = (200, {"status": "ok", "broker": "ok", "database": "ok"})
 
 
@@ -32,7 +38,7 @@ def aggregator(tmp_path, nats_server):
 
 @pytest.fixture
 def service(aggregator):
-    with Service(aggregator, http="0") as service:
+    with Service(aggregator, http="0", token=TOKEN, metrics_token="only-for-the-metrics") as service:
         assert service.wait_connected(20)
         yield service
 
@@ -50,17 +56,30 @@ def client(nats_server):
         yield client
 
 
+@pytest.fixture
+def members(aggregator):
+    return [Member(aggregator).enrol(f"member-{number}") for number in range(3)]
+
+
 class Gate:
-    """Stands in for `handle`, and holds each request until it is opened."""
+    """Stands in for the aggregator's work, holds each request until it is opened, and answers with its id."""
 
     def __init__(self, aggregator):
         self.requests, self.opened = [], threading.Event()
+        self._fleet = bytes.fromhex(aggregator.fleet)
         aggregator.handle = self
 
     def __call__(self, data):
-        self.requests.append(data)
+        self.requests.append(self.id_of(data))
         self.opened.wait(30)
-        return [("answers", data)]
+        return [("answers", self.id_of(data))]
+
+    def id_of(self, data):
+        return open_message(data, self._fleet, self._fleet).request
+
+
+def counted(service, outcome):
+    return metrics(service.http_address, TOKEN)[f'flowstate_requests_total{{outcome="{outcome}"}}']
 
 
 def check_it_serves(device, aggregator):
@@ -95,7 +114,7 @@ def test_bad_messages_cannot_flood_the_log_and_the_others_are_served(aggregator,
 
 def test_a_request_that_raises_is_logged_and_the_next_is_served(aggregator, service, device, client, caplog):
     aggregator.handle = lambda data: 1 / 0
-    client.publish(aggregator.subject, b"x")
+    client.publish(aggregator.subject, Member(aggregator).compare())
     wait_until(lambda: "ZeroDivisionError" in caplog.text)
     del aggregator.handle
     check_it_serves(device, aggregator)
@@ -109,6 +128,7 @@ def test_it_starts_without_a_broker_and_follows_it_coming_and_going(aggregator, 
             wait_until(lambda: "refused" in health(service.http_address)[1]["broker"])
             status, body = health(service.http_address)
             assert (status, body["status"], body["database"]) == (503, "unavailable", "ok")
+            assert health(service.http_address, path="/livez") == (200, {"status": "ok", "worker": "ok"})
             nats_server.start()
             wait_until(lambda: health(service.http_address) == HEALTHY)
             nats_server.kill()
@@ -126,43 +146,101 @@ def test_the_watchdog_replaces_a_silent_connection_and_announces_again(aggregato
         assert proxy.connections >= 2
 
 
-def test_two_services_share_the_requests(aggregator, service, client):
+def test_two_services_share_the_requests(aggregator, service, client, members):
     gate = Gate(aggregator)
     gate.opened.set()
-    with Service(aggregator) as second:
+    with Service(aggregator, http="0", token=TOKEN) as second:
         assert second.wait_connected(20)
-        for number in range(64):
-            client.publish(aggregator.subject, b"%d" % number)
-        assert sorted(int(client.next()) for _ in range(64)) == list(range(64))
-    assert len(gate.requests) == 64
-    assert service._counts["answered"] and second._counts["answered"]
+        for _ in range(40):
+            client.publish(aggregator.subject, request := members[0].compare())
+            assert client.next() == gate.id_of(request)
+        shares = counted(service, "answered"), counted(second, "answered")
+    assert len(gate.requests) == sum(shares) == 40 and all(shares)
 
 
-@pytest.mark.parametrize(("limit", "value"), [("MAX_QUEUED_REQUESTS", 5), ("MAX_QUEUED_BYTES", 55)])
-def test_the_queue_is_bounded(aggregator, service, client, monkeypatch, caplog, limit, value):
-    monkeypatch.setattr(service_module, limit, value)
-    gate = Gate(aggregator)
-    client.publish(aggregator.subject, b"first")
+def test_a_full_queue_refuses_at_once_and_a_repeat_takes_no_room(
+    aggregator, service, client, members, nats_server, monkeypatch
+):
+    monkeypatch.setattr(fair_queue, "MAX_REQUESTS", 1)
+    gate, (a, b, c) = Gate(aggregator), members
+    client.publish(aggregator.subject, first := a.compare())
     wait_until(lambda: gate.requests)
-    for number in range(20):
-        client.publish(aggregator.subject, b"%10d" % number)
-    wait_until(lambda: service._counts["dropped"] == 15)
+    with BareClient(nats_server.port, c.inbox) as inbox:
+        for request in (b.compare(), repeat := b.compare(), c.compare()):
+            client.publish(aggregator.subject, request)
+        refusal = read_refusal(c.open(inbox.next()).body())
+    assert is_passing(refusal) and "busy" in str(refusal)
+    assert (counted(service, "busy"), counted(service, "replaced")) == (1, 1)
+    assert metrics(service.http_address, TOKEN)["flowstate_queued_bytes"] == len(repeat)
     gate.opened.set()
-    assert [client.next() for _ in range(6)] == [b"first", *(b"%10d" % number for number in range(5))]
-    assert "overloaded" in caplog.text
-    client.publish(aggregator.subject, b"room again")
-    assert client.next() == b"room again"
+    assert [client.next(), client.next()] == [gate.id_of(first), gate.id_of(repeat)]
+    client.publish(aggregator.subject, again := c.compare())
+    assert client.next() == gate.id_of(again)
 
 
-def test_stop_answers_the_request_in_hand_and_leaves_the_rest(aggregator, service, client):
+def test_a_noisy_device_is_refused_and_strangers_cannot_spend_a_quiet_ones_allowance(
+    aggregator, client, members, nats_server, caplog
+):
+    (noisy, quiet, _), stranger = members, Member(aggregator)
+    stranger.certificate = quiet.certificate
+    with (
+        Service(aggregator, http="0", token=TOKEN, requests_per_s=1) as service,
+        BareClient(nats_server.port, noisy.inbox) as noisy_inbox,
+        BareClient(nats_server.port, quiet.inbox) as quiet_inbox,
+    ):
+        assert service.wait_connected(20)
+        client.publish(aggregator.subject, overheard := quiet.compare())
+        assert quiet.open(quiet_inbox.next()).kind == MessageKind.REPLY
+        for _ in range(100):
+            for request in (noisy.compare(), stranger.compare(), overheard):
+                client.publish(aggregator.subject, request)
+        client.publish(aggregator.subject, quiet.compare())
+        assert quiet.open(quiet_inbox.next()).kind == MessageKind.REPLY
+        while (answer := noisy.open(noisy_inbox.next())).kind != MessageKind.REFUSAL:
+            pass
+        assert is_passing(refusal := read_refusal(answer.body())) and "rate limit" in str(refusal)
+        assert counted(service, "rejected") == 100 and counted(service, "limited") > 80
+    assert "'member-0' is over its rate limit" in caplog.text and "member-1" not in caplog.text
+
+
+def test_a_device_that_is_held_to_its_rate_still_gets_everything_through(tmp_path, aggregator):
+    scan = random.Random(1).randbytes(900_000)
+    with (
+        Service(aggregator, http="0", token=TOKEN, bytes_per_s=300_000) as service,
+        Replica(tmp_path / "a") as device,
+    ):
+        device.join(aggregator.invite(), name="a")
+        device.flow("map").update({"scan": scan})
+        started_at = time.monotonic()
+        device.sync()
+        assert counted(service, "limited") or time.monotonic() - started_at > 1
+    assert aggregator.flow("map").get()["scan"] == scan
+
+
+def test_stop_answers_the_request_in_hand_and_leaves_the_rest(aggregator, service, client, members):
     gate = Gate(aggregator)
-    client.publish(aggregator.subject, b"in hand")
-    client.publish(aggregator.subject, b"waiting")
+    client.publish(aggregator.subject, in_hand := members[0].compare())
+    client.publish(aggregator.subject, members[1].compare())
     wait_until(lambda: gate.requests)
-    threading.Thread(target=lambda: (wait_until(service._stopping.is_set), gate.opened.set())).start()
-    service.stop()
-    assert (client.next(), gate.requests) == (b"in hand", [b"in hand"])
+    stopping = threading.Thread(target=service.stop)
+    stopping.start()
+    wait_until(lambda: health(service.http_address, path="/readyz")[1]["broker"] == "the service is stopping")
+    gate.opened.set()
+    stopping.join()
+    assert [client.next()] == gate.requests == [gate.id_of(in_hand)]
     assert not service.connected
+
+
+def test_metrics_need_a_token_and_count_what_happened(aggregator, service, device):
+    for token in (None, "wrong", "\xe9"):
+        assert fetch(service.http_address, "/metrics", token)[0] == 401
+    check_it_serves(device, aggregator)
+    found = metrics(service.http_address, "only-for-the-metrics")
+    assert found['flowstate_request_seconds_count{kind="enrol"}'] >= 1
+    assert found["flowstate_broker_connected"] == 1
+    assert found["flowstate_sent_bytes_total"] > 0 and found["flowstate_received_bytes_total"] > 0
+    with Service(aggregator, http="0") as without_a_token:
+        assert [fetch(without_a_token.http_address, "/metrics", token)[0] for token in (None, " ", "None")] == [401] * 3
 
 
 def test_stop_does_not_wait_for_a_frozen_broker(service, nats_server, monkeypatch):
@@ -177,11 +255,12 @@ def test_health_answers_during_a_write_and_reports_one_that_never_ends(aggregato
     gate = Gate(aggregator)
     with closing(sqlite3.connect(aggregator.database_path, isolation_level=None)) as writer:
         writer.execute("BEGIN IMMEDIATE")
-        client.publish(aggregator.subject, b"x")
+        client.publish(aggregator.subject, Member(aggregator).compare())
         wait_until(lambda: gate.requests)
         assert health(service.http_address) == HEALTHY
     monkeypatch.setattr(service_module, "STUCK_S", 0)
-    assert "has been waiting" in health(service.http_address)[1]["database"]
+    assert "has been waiting" in health(service.http_address, path="/readyz")[1]["database"]
+    assert health(service.http_address, path="/livez")[0] == 503
     gate.opened.set()
     wait_until(lambda: health(service.http_address) == HEALTHY)
 
@@ -195,7 +274,7 @@ def test_health_reports_a_database_that_was_removed_or_replaced(tmp_path, aggreg
 
 
 def test_health_reports_a_full_disk(service, monkeypatch):
-    monkeypatch.setattr(http_module, "MIN_FREE_BYTES", 1 << 62)
+    monkeypatch.setattr(health_module, "MIN_FREE_BYTES", 1 << 62)
     assert health(service.http_address)[1]["database"] == "the disk is full"
 
 
@@ -224,8 +303,8 @@ def test_health_reports_failing_writes_until_one_succeeds(tmp_path, aggregator):
 
 def test_http_answers_nothing_else_and_outlives_bad_and_idle_clients(service):
     address = service.http_address
-    assert health(address, path="/")[0] == 404
-    assert health(address, "POST")[0] == 405
+    assert fetch(address, "/")[0] == 404
+    assert fetch(address, "/healthz", method="POST")[0] == 405
     assert health(address, "HEAD", "/healthz?x=1") == (200, None)
     with socket.create_connection(address) as peer:
         peer.sendall(b"\xff\x00\r\n\r\n")
@@ -233,6 +312,7 @@ def test_http_answers_nothing_else_and_outlives_bad_and_idle_clients(service):
     idle = [socket.create_connection(address) for _ in range(http_module.MAX_CLIENTS + 5)]
     idle[-1].sendall(b"GET /" + b"x" * 20_000)
     assert health(address) == HEALTHY
+    assert idle[0].recv(1) == b""
     service.stop()
     for peer in idle:
         peer.close()

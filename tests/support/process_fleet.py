@@ -14,14 +14,26 @@ from flowstate.cloud import Aggregator
 from flowstate.edge import Replica
 
 
-def health(address, method="GET", path="/healthz"):
+def fetch(address, path, token=None, method="GET"):
     connection = http.client.HTTPConnection(*address, timeout=20)
     try:
-        connection.request(method, path)
+        connection.request(method, path, headers={"Authorization": f"Bearer {token}"} if token else {})
         response = connection.getresponse()
-        return response.status, json.loads(response.read() or "null")
+        return response.status, response.read().decode()
     finally:
         connection.close()
+
+
+def health(address, method="GET", path="/healthz"):
+    status, body = fetch(address, path, method=method)
+    return status, json.loads(body or "null")
+
+
+def metrics(address, token):
+    """Each series, as it is written, with its value."""
+    status, body = fetch(address, "/metrics", token)
+    assert status == 200, body
+    return {name: float(value) for name, value in re.findall(r"^([^#\s]+) (\S+)$", body, re.MULTILINE)}
 
 
 def flowstate(*arguments):

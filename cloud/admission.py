@@ -1,0 +1,130 @@
+"""The door of the service: whose request is this, and may it come in? No I/O.
+
+An allowance is spent only by a message that its owner signed and that was not seen before. So a stranger can spend
+nothing but the one allowance that all strangers share.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..proto.errors import InvalidValue, MalformedMessage, PeerError, ReplayedMessage
+from ..proto.identity import check_signature, read_certificate
+from ..proto.invitations import ENROLMENT, Grant
+from ..proto.limits import MAX_MESSAGE_BYTES
+from ..proto.messages import Message, MessageKind, open_message
+from ..proto.packing import fields, pack
+
+STRANGERS = b""
+BURST_S = 2.0
+"""An account that was quiet may spend this much of its rate at once."""
+REFUSALS_PER_S = 50.0
+"""A device backs off when it is refused. One that goes past this does not, and is no longer answered."""
+STRANGERS_PER_S = 20.0
+REMEMBERED_REQUESTS = 131_072
+_REQUESTS = frozenset({MessageKind.ENROL, MessageKind.FOLLOW, MessageKind.COMPARE, MessageKind.EXCHANGE})
+
+
+class Request(NamedTuple):
+    message: Message
+    account: bytes
+    """A member's key, the invitation's key for an enrolment, or STRANGERS."""
+    name: str
+    """For the log."""
+    size_bytes: int
+    data: bytes = b""
+
+
+class Door:
+    def __init__(self, fleet: bytes) -> None:
+        self._fleet = fleet
+        self._seen: set[bytes] = set()
+        self._seen_before: set[bytes] = set()
+
+    def open(self, data: bytes) -> Request:
+        """Raises PeerError for a message that deserves no answer: malformed, forged or replayed."""
+        message = open_message(data, self._fleet, self._fleet)
+        if message.kind not in _REQUESTS:
+            raise MalformedMessage(f"a message of kind {message.kind} is not a request")
+        account, name = self._account(message)
+        if account != STRANGERS:  # or a flood of theirs would push the members' requests out of memory
+            self._refuse_replay(message)
+        return Request(message, account, name, len(data), data)
+
+    def _account(self, message: Message) -> tuple[bytes, str]:
+        key = message.sender.hex()[:12]
+        try:
+            if message.kind == MessageKind.ENROL:
+                sealed, name, proof = fields(message.body(), "an enrolment", bytes, str, bytes)
+                grant = Grant.unseal(self._fleet, sealed)
+                check_signature(grant.key, proof, ENROLMENT, pack([message.sender, name]), "the enrolment")
+                return grant.key, key
+            certificate = read_certificate(self._fleet, message.certificate)
+            if certificate.key == message.sender:
+                return certificate.key, repr(certificate.name)
+        except PeerError:
+            pass  # the aggregator tells it what is wrong
+        return STRANGERS, key
+
+    def _refuse_replay(self, message: Message) -> None:
+        """Requests are idempotent, so one too old to be remembered changes nothing."""
+        key = message.sender[:8] + message.request
+        if key in self._seen or key in self._seen_before:
+            raise ReplayedMessage(f"a request from {message.sender.hex()[:12]} came twice, or was replayed")
+        if len(self._seen) >= REMEMBERED_REQUESTS:
+            self._seen, self._seen_before = set(), self._seen
+        self._seen.add(key)
+
+
+@dataclass(slots=True)
+class _Spent:
+    """For each allowance, the time at which it is whole again."""
+
+    requests: float = -math.inf
+    size: float = -math.inf
+    refusals: float = -math.inf
+
+
+class RateLimit:
+    """Token buckets. An account whose buckets are full is forgotten, so memory follows the rate of arrivals."""
+
+    def __init__(self, requests_per_s: float, bytes_per_s: float) -> None:
+        if not requests_per_s >= 1 or not bytes_per_s >= MAX_MESSAGE_BYTES / BURST_S:
+            raise InvalidValue(
+                f"a device must be allowed at least 1 request and {MAX_MESSAGE_BYTES / BURST_S:.0f} bytes a second"
+            )
+        self._requests_per_s, self._bytes_per_s = requests_per_s, bytes_per_s
+        self._accounts: OrderedDict[bytes, _Spent] = OrderedDict()
+
+    def spend(self, account: bytes, size_bytes: int, now: float) -> float:
+        """0 if the request is allowed. Otherwise nothing is spent, and this is how long until it would be."""
+        spent = self._spent(account, now)
+        requests_per_s = STRANGERS_PER_S if account == STRANGERS else self._requests_per_s
+        requests = max(spent.requests, now) + 1 / requests_per_s
+        size = max(spent.size, now) + size_bytes / self._bytes_per_s
+        if (wait_s := max(requests, size) - now - BURST_S) > 1e-9:
+            return wait_s
+        spent.requests, spent.size = requests, size
+        return 0.0
+
+    def may_tell(self, account: bytes, now: float) -> bool:
+        """Whether a refusal is worth its signature."""
+        spent = self._spent(account, now)
+        refusals = max(spent.refusals, now) + 1 / REFUSALS_PER_S
+        if refusals > now + BURST_S:
+            return False
+        spent.refusals = refusals
+        return True
+
+    def _spent(self, account: bytes, now: float) -> _Spent:
+        while self._accounts:
+            oldest = next(iter(self._accounts.values()))
+            if max(oldest.requests, oldest.size, oldest.refusals) > now:
+                break
+            self._accounts.popitem(last=False)
+        spent = self._accounts.setdefault(account, _Spent())
+        self._accounts.move_to_end(account)
+        return spent
