@@ -1,6 +1,7 @@
 """Real servers for tests, all on loopback: nats-server, and a proxy that makes a bad link of a good one."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import signal
@@ -8,17 +9,27 @@ import socket
 import struct
 import subprocess
 import sys
+import tempfile
 import threading
 import time
+from collections import deque
 from pathlib import Path
 
+from wire import BareClient
+
 FLOWSTATE = [str(Path(sys.executable).parent / "flowstate")]
+_recent_ports = deque(maxlen=256)
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Never one of the last few, whose servers may not have started yet."""
+    while True:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        if port not in _recent_ports:
+            _recent_ports.append(port)
+            return port
 
 
 def wait_until(predicate, timeout_s=20, what=None):
@@ -35,26 +46,38 @@ def accepts(port):
 
 
 class NatsServer:
-    """`config` is the path of a configuration file."""
+    """`config` is the path of a configuration file, in whose folder it runs. With `leaves` it accepts leaf nodes."""
 
-    def __init__(self, port=None, config=None):
+    def __init__(self, port=None, config=None, *, leaves=False, settings=""):
         self.port = port or free_port()
         self.url = f"nats://127.0.0.1:{self.port}"
-        self._options = ["--config", str(config)] if config else []
+        self.leaf_port = free_port() if leaves else None
+        self._config = config and Path(config).absolute()
+        self._settings = settings + (f'\nleafnodes {{ listen: "127.0.0.1:{self.leaf_port}" }}' if leaves else "")
         self._process = None
 
     @property
     def pid(self):
         return self._process.pid
 
+    @property
+    def running(self):
+        return self._process is not None and self._process.poll() is None
+
     def start(self):
         binary = shutil.which("nats-server")
         assert binary, "nats-server is not on PATH: `make test` installs it"
-        command = [binary, *self._options, "--addr", "127.0.0.1", "--port", str(self.port)]
-        self._process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        wait_until(lambda: self._process.poll() is not None or accepts(self.port), what="nats-server to listen")
-        assert self._process.poll() is None, f"{command} did not start"
+        with tempfile.NamedTemporaryFile("w", suffix=".conf") as own, tempfile.TemporaryFile() as log:
+            print(self._settings, "max_payload: 1MB", sep="\n", file=own, flush=True)
+            config = self._config or Path(own.name)
+            command = [binary, "--config", str(config), "--addr", "127.0.0.1", "--port", str(self.port)]
+            self._process = subprocess.Popen(command, stdout=log, stderr=log, cwd=config.parent)
+            wait_until(lambda: not self.running or accepts(self.port), what="nats-server to listen")
+            assert self.running, f"{command} did not start: {os.pread(log.fileno(), 4096, 0).decode()}"
         return self
+
+    def reload(self):
+        os.kill(self.pid, signal.SIGHUP)
 
     def kill(self):
         if self._process is not None:
@@ -76,6 +99,63 @@ class NatsServer:
 
     def __exit__(self, *_):
         self.kill()
+
+
+class NatsLeaf(NatsServer):
+    """A site's broker, linked to `hub`, a `NatsServer(leaves=True)`. It finds a restarted hub within about a second."""
+
+    def __init__(self, hub):
+        super().__init__(settings=f'leafnodes {{ remotes: [{{ url: "nats://127.0.0.1:{hub.leaf_port}" }}] }}')
+        self.hub = hub
+
+    def start(self):
+        super().start()
+        if self.hub.running:
+            wait_linked(self.hub, self)
+        return self
+
+
+class NatsCluster:
+    """Servers in a full mesh. `url` lists them all. After restarting one, `wait_routed` waits for it to be back in."""
+
+    def __init__(self, size=3):
+        ports = [free_port() for _ in range(size)]
+        routes = ", ".join(f'"nats://127.0.0.1:{port}"' for port in ports)
+        self.servers = [
+            NatsServer(settings=f'cluster {{ name: test, listen: "127.0.0.1:{port}", routes: [{routes}] }}')
+            for port in ports
+        ]
+        self.url = ",".join(server.url for server in self.servers)
+
+    def start(self):
+        try:
+            for server in self.servers:
+                server.start()
+            self.wait_routed()
+        except BaseException:
+            self.kill()
+            raise
+        return self
+
+    def wait_routed(self):
+        for one, other in itertools.combinations([server for server in self.servers if server.running], 2):
+            wait_linked(one, other)
+
+    def kill(self):
+        for server in self.servers:
+            server.kill()
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.kill()
+
+
+def wait_linked(one, other):
+    """Until a message published at `one` arrives at `other`."""
+    with BareClient(one.port) as sender, BareClient(other.port, "test.linked") as receiver:
+        wait_until(lambda: sender.publish("test.linked", b"") or receiver.messages.qsize(), what="two servers to link")
 
 
 class Proxy:
