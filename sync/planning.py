@@ -16,7 +16,7 @@ from .document import reading
 from .document.cells import EMPTY, EMPTY_SET, TEXTS, Cell, Shape
 from .document.replay import Replay
 from .document.source import Source
-from .splices import splices
+from .splices import close_splices
 
 _NONE, _EMPTY_LIST = values.encode(None), values.encode([])
 _UNWRITTEN = (1 << 63) - 1  # the position of the node being planned: after every other
@@ -187,10 +187,11 @@ class _Planner:
                 return True
             versions = [write for write in cell.writes if write.first == shown.first and write.value is not None]
             old = reading.read(cell, self._source)
-            if type(old) is str and max(len(versions), len(shown.hidden)) <= MAX_EDITED_VERSIONS:
+            editable = type(old) is str and max(len(versions), len(shown.hidden)) <= MAX_EDITED_VERSIONS
+            if editable and (changes := close_splices(old, text)) is not None:
                 hidden = sorted(map(self._source.id_of, shown.hidden))
                 edited = sorted(self._source.id_of(write.position) for write in versions)
-                edit = values.encode([shown.first, edited, [list(splice) for splice in splices(old, text)], hidden])
+                edit = values.encode([shown.first, edited, [list(splice) for splice in changes], hidden])
                 if len(edit) <= _MAX_EDIT_BYTES:
                     self._emit(Kind.EDIT, path, edit)
                     return False
