@@ -1,0 +1,166 @@
+"""The policy, through every kind of delta."""
+
+import copy
+import json
+import random
+import re
+
+import msgpack
+import numpy as np
+import pytest
+from langchain_core.messages import AIMessage
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+
+from flowstate.edge import DELETE, Add, Append, Atomic, Discard, Increment, InvalidValue, LimitExceeded, Text
+from flowstate.edge.redaction import Redaction
+
+ADA, BOB = "ada@example.org", "bob@example.org"
+KEY = b"k" * 16
+
+
+def test_every_kind_of_delta_is_redacted_and_the_callers_is_not_changed():
+    def delta(mail):
+        return {
+            "plain": f"to {mail}.",
+            "nested": {"list": [(mail, 1)], "log": Append({"to": mail}, Atomic([mail]))},
+            ("a", "text"): Text(f"Dear {mail}"),
+            "whole": Atomic({"to": mail}),
+            "others": [4111111111111111, 1.5, None],
+            "count": Increment(2),
+            "gone": DELETE,
+        }
+
+    given = delta(ADA)
+    assert Redaction().delta(given) == delta("[email]")
+    assert given == delta(ADA)
+    assert Redaction().meta({"by": [ADA]}) == {"by": ["[email]"]}
+    assert Redaction().value(np.array([["x", ADA]])).tolist() == [["x", "[email]"]]
+
+
+def test_keys_and_elements_that_differed_still_differ():
+    policy = Redaction()
+    delta = policy.delta({("users", ADA): 1, "users": {BOB: 2}, "in": Add(ADA, BOB), "out": Discard(ADA), "s": {BOB}})
+    ada, bob = delta["in"].items
+    assert ada != bob
+    assert re.fullmatch(r"\[email:[a-z]{12}\]", ada)
+    assert delta == {("users", ada): 1, "users": {bob: 2}, "in": Add(ada, bob), "out": Discard(ada), "s": {bob}}
+    assert len(policy.value({ADA.encode(), BOB.encode()}) - {ADA.encode(), BOB.encode()}) == 2
+
+
+def test_tags_agree_between_policies_only_under_one_key():
+    assert Redaction(key=KEY).value([ADA]) == list(Redaction(key=KEY).value({ADA}))
+    assert Redaction(key=KEY).value(ADA) != Redaction(key=KEY * 2).value(ADA)
+    assert Redaction().value({ADA}) != Redaction().value({ADA})
+
+
+@pytest.mark.parametrize(
+    ("pattern", "delta", "expected"),
+    [
+        ("user.ssn", {"user": {"ssn": 1, "age": 2}, "ssn": 3}, {"user": {"ssn": "[redacted]", "age": 2}, "ssn": 3}),
+        ("user.ssn", {"user": Atomic({"SSN": [1]})}, {"user": Atomic({"SSN": "[redacted]"})}),
+        ("user", {("user", "a", "b"): 1, ("user", "c"): DELETE}, {("user",): "[redacted]"}),
+        ("user.**", {"user": {"a": {"b": 1}}}, {"user": {"a": "[redacted]"}}),
+        ("*", {"a": Append(1), "b": Increment(), "c": Text("x")}, dict.fromkeys("abc", "[redacted]")),
+        ("*", {"a": DELETE, "b": Discard(1), "c": None}, {"a": DELETE, "c": None}),
+        ("*.dob", {"a": {"dob": 1, "b": {"dob": 2}}}, {"a": {"dob": "[redacted]", "b": {"dob": 2}}}),
+        ("**.*_pin", {"a_pin": 1, "b": [{"c_pin": 2}]}, {"a_pin": "[redacted]", "b": [{"c_pin": "[redacted]"}]}),
+        ("all.dob", {"all": Append({"dob": 1})}, {"all": Append({"dob": "[redacted]"})}),
+        ("all.*.dob", {"all": [{"dob": 1}]}, {"all": [{"dob": "[redacted]"}]}),
+        (("a.b", 12), {("a.b", 12): 1, ("a.b", 13): 2}, {("a.b", 12): "[redacted]", ("a.b", 13): 2}),
+        ("**.dob", {"out": '{"dob" : {"y": ["]"]}, "n": 1.10}'}, {"out": '{"dob" : "[redacted]", "n": 1.10}'}),
+    ],
+)
+def test_paths(pattern, delta, expected):
+    assert Redaction([pattern]).delta(delta) == expected
+
+
+def test_paths_reach_metadata():
+    assert Redaction(["meta.user"]).meta({"user": 1, "step": 2}) == {"user": "[redacted]", "step": 2}
+    assert Redaction(["meta"]).meta({"user": 1}) == {}
+
+
+def random_value(rng, depth=0):
+    if depth > 3 or rng.random() < 0.3:
+        return rng.choice([ADA, f'"\n{BOB}\\', "é]", "", "{", 1.5, None, True, "+44 20 7946 0958", json.dumps([ADA])])
+    items = [random_value(rng, depth + 1) for _ in range(rng.randrange(4))]
+    return items if rng.random() < 0.5 else dict(zip(rng.sample(["a", "pin", BOB, "}"], 3), items, strict=False))
+
+
+def test_json_text_is_redacted_as_its_value_would_be_and_only_once():
+    rng, policy = random.Random(1), Redaction(["**.pin", "a.*.a"], key=KEY)
+    for _ in range(300):
+        value = [random_value(rng)]
+        style = {"ensure_ascii": rng.random() < 0.5, "indent": rng.choice([None, 1])}
+        redacted = policy.value(value)
+        assert json.loads(policy.value(json.dumps(value, **style))) == redacted
+        assert json.loads(policy.value(json.dumps(value, **style).encode())) == redacted
+        assert "example" not in repr(redacted)
+        assert policy.value(copy.deepcopy(redacted)) == redacted
+
+
+def test_json_stays_json_when_a_number_or_an_escape_is_found():
+    assert Redaction().value('[4111111111111111, "ada\\u0040example.org"]') == '["[card]", "[email]"]'
+
+
+def test_bytes_change_only_if_they_are_text_and_keep_their_length():
+    assert Redaction().value("\n\x20to zoë@example.org".encode()) == b"\n\x20to " + b"*" * 16
+    for binary in (msgpack.packb([ADA]), b"\x01" + ADA.encode()):
+        assert Redaction().value(binary) == binary
+
+
+def test_packed_messages_still_load():
+    def message(mail):
+        return AIMessage(f"to {mail}", id="1", tool_calls=[{"name": "send", "args": {"to": mail}, "id": "2"}])
+
+    serde = JsonPlusSerializer()
+    form, data = serde.dumps_typed({"messages": [message(ADA)], "seen": {ADA}})
+    loaded = serde.loads_typed((form, Redaction().packed(data)))
+    assert loaded["messages"] == [message("[email]")]
+    assert ADA not in loaded["seen"]
+    with pytest.raises(InvalidValue, match="msgpack"):
+        Redaction().packed(b"\xc1")
+
+
+def test_detectors_can_be_chosen_and_added():
+    custom = {"passport": r"P\d{8}", "word": lambda text: [m.span() for m in re.finditer("port", text)]}
+    policy = Redaction(detectors=["card"], custom=custom)
+    once = policy.value(f"P12345678 {ADA} port")
+    assert once == policy.value(once) == f"[passport] {ADA} [word]"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"paths": "user.ssn"},
+        {"paths": ["a..b"]},
+        {"paths": [["a"]]},
+        {"detectors": "email"},
+        {"detectors": ["mail"]},
+        {"custom": {"id": "("}},
+        {"custom": {"id": b"x"}},
+        {"custom": {"email": "x"}},
+        {"custom": ["x"]},
+        {"key": b"short"},
+    ],
+)
+def test_a_wrong_policy_is_refused(options):
+    with pytest.raises(InvalidValue):
+        Redaction(**options)
+
+
+def test_a_wrong_detector_or_an_endless_value_is_refused():
+    with pytest.raises(InvalidValue, match="'wild'"):
+        Redaction(custom={"wild": lambda text: [(2, 99)]}).value("short")
+    endless = []
+    endless += endless, endless
+    with pytest.raises(LimitExceeded):
+        Redaction().delta({"a": endless})
+
+
+def test_deep_json_from_a_tool_is_redacted_and_not_refused():
+    for depth in 300, 50_000:
+        assert Redaction().value("[" * depth + f'"{ADA}"' + "]" * depth) == "[" * depth + '"[email]"' + "]" * depth
+    quoted = ADA
+    for _ in range(400):
+        quoted = '"' + quoted.replace("\\", "\\u005c").replace('"', "\\u0022") + '"'
+    assert "example" not in Redaction().value(quoted)
