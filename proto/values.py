@@ -28,8 +28,16 @@ _CONTAINERS = frozenset({list, dict, tuple, set})
 _MICROSECOND = timedelta(microseconds=1)
 
 
+def show(value: Any) -> str:
+    """The start of a value's repr, for an error message."""
+    try:
+        return repr(value)[:80]
+    except (ValueError, RecursionError):  # Python refuses to print an int of thousands of digits
+        return f"<{type(value).__name__} too large to show>"
+
+
 def show_path(path: Path) -> str:
-    return "".join(f"[{key!r:.80}]" for key in path) or "the top level"
+    return "".join(f"[{show(key)}]" for key in path) or "the top level"
 
 
 def encode(value: Any, path: Path = ()) -> bytes:
@@ -71,14 +79,9 @@ def is_element(value: Any) -> bool:
     return kind not in _CONTAINERS and not (kind is Decimal and value.is_snan())
 
 
-def same(one: bytes, other: bytes) -> bool:
-    """Whether two encoded values have the same type and bits. The order of a dict's keys does not count."""
-    if one == other:
-        return True
-    if len(one) != len(other) or one[0] != other[0]:
-        return False
-    first, second = decode(one), decode(other)
-    return type(first) in _CONTAINERS and pack(_lower(first, 0, True)) == pack(_lower(second, 0, True))
+def canonical(value: Any) -> bytes:
+    """Equal for decoded values of the same type and bits. The order of a dict's keys does not count."""
+    return pack(_lower(value, 0, True))
 
 
 class _Refusal(Exception):
@@ -142,6 +145,8 @@ def _lower_leaf(value: Any) -> ExtType:
 
 def _lower_numpy(numpy: Any, value: Any) -> ExtType:
     array = numpy.asarray(value)
+    if isinstance(value, str | bytes) and len(array[()]) != len(value):
+        raise _Refusal(f"numpy drops the NULs at the end of a {type(value).__name__}: use a plain str or bytes")
     if array.dtype.hasobject or array.dtype.kind not in "biufcmMSUV" or not array.dtype.itemsize:
         raise _Refusal(f"numpy's dtype {array.dtype} is not supported")
     if array.nbytes > MAX_VALUE_BYTES:

@@ -7,7 +7,7 @@ diverged, and a long line costs one step. Positions differ between replicas: no 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from heapq import heappop, heappush
 from typing import NamedTuple
 
@@ -125,25 +125,46 @@ class Graph:
 
     def includes(self, heads: Collection[int], others: Iterable[int]) -> bool:
         """Whether all of `others` are among `heads` and their ancestors."""
-        rest = [other for other in others if other not in heads]
-        return len(self._outside(rest, heads)) == 0
+        return not self._outside(set(others).difference(heads), heads)
 
     def reduce(self, positions: Iterable[int], childless: Collection[int] = ()) -> Heads:
         """Those of `positions` that are no other's ancestor. Naming the `childless` ones spares walking to them."""
         unique = set(positions)
         if len(unique) < 2:
             return tuple(unique)
-        doubtful = [position for position in unique if position not in childless]
+        doubtful = unique.difference(childless)
         if doubtful:
-            below = [parent for position in unique for parent in self.parents(position)]
-            unique.difference_update(set(doubtful) - set(self._outside(doubtful, below)))
+            below = {parent for position in unique for parent in self.parents(position)}
+            unique -= doubtful - self._outside(doubtful, below)
         return tuple(sorted(unique))
 
-    def _outside(self, positions: list[int], heads: Iterable[int]) -> list[int]:
-        if not positions:
-            return []
-        spans = self.unseen(positions, heads, floor=min(position & GENERATION for position in positions) - 1)
-        return [position for position in positions if within(spans, position)]
+    def _outside(self, positions: set[int], heads: Iterable[int]) -> set[int]:
+        """Those that are not among `heads` and their ancestors. The walk ends as soon as it has met them all."""
+        sought: dict[int, set[int]] = {}
+        for position in positions:
+            sought.setdefault(position >> 32, set()).add(position)
+        left = set(positions)
+        if left:
+            for met in self._descent(heads, min(position & GENERATION for position in left)):
+                left.difference_update(position for position in sought.get(met >> 32, ()) if position <= met)
+                if not left:
+                    break
+        return left
+
+    def _descent(self, heads: Iterable[int], lowest: int) -> Iterator[int]:
+        """The heads, then the parents of each segment that they lead to, highest first, down to generation `lowest`."""
+        queue: list[tuple[int, int]] = []
+        entered: set[int] = set()
+        met = heads
+        while True:
+            for position in met:
+                yield position
+                if position & GENERATION > lowest and (number := position >> 32) not in entered:
+                    entered.add(number)
+                    heappush(queue, (-(self.segment(number).start & GENERATION), number))
+            if not queue or -queue[0][0] <= lowest:
+                return
+            met = self.segment(heappop(queue)[1]).parents
 
     def without(self, heads: Heads, spans: Spans) -> Heads:
         """The state that is left when `spans`, which must hold all their own descendants, are taken from `heads`."""
@@ -154,16 +175,43 @@ class Graph:
         """The spans, parents before children."""
         return sorted(spans.values(), key=lambda span: (self.segment(span[0] >> 32).start & GENERATION, span[0]))
 
+    def rewinds(self, spans: Spans) -> list[Segment]:
+        starts = ((first, self.segment(number)) for number, (first, _) in spans.items())
+        return [segment for first, segment in starts if first == segment.start and segment.target is not None]
+
     def reach(self, spans: Spans) -> int:
         """The lowest generation that a rewind in `spans` may undo or restore."""
-        starts = ((first, self.segment(number)) for number, (first, _) in spans.items())
-        return min((segment.reach for first, segment in starts if first == segment.start), default=NEVER)
+        return min((segment.reach for segment in self.rewinds(spans)), default=NEVER)
+
+    def clear_cut(self, heads: Heads, generation: int) -> int:
+        """The highest generation, up to this one, below which no rewind from there on reaches."""
+        queue: list[tuple[int, int]] = []
+        entered: set[int] = set()
+        met: Sequence[int] = heads
+        while True:
+            for number in {position >> 32 for position in met} - entered:
+                entered.add(number)
+                heappush(queue, (-(self.segment(number).start & GENERATION), number))
+            if not queue or -queue[0][0] < generation:
+                return generation
+            segment = self.segment(heappop(queue)[1])
+            generation, met = min(generation, segment.reach), segment.parents
+
+    def landing(self, parents: Sequence[int], target: Sequence[int]) -> Heads:
+        """The nearest state with the records of a rewind's target in effect: an earlier rewind to it, or itself."""
+        for position in self._descent(parents, top_generation(target) + 1):
+            segment = self.segment(position >> 32)
+            if segment.target is not None and set(segment.target) == set(target):
+                return (segment.start,)
+        return tuple(sorted(target))
 
     def new_segment(self, start: int, parents: Sequence[int], target: Sequence[int] | None) -> Segment:
         reach = NEVER
         if target is not None:
-            left = self.unseen(parents, target)
-            reach = min([self.reach(left), *(first & GENERATION for first, _ in left.values())])
+            landing = self.landing(parents, target)
+            left = self.unseen(parents, landing)
+            firsts = [*(set(landing) - set(target)), *(first for first, _ in left.values())]
+            reach = min([self.reach(left), *(first & GENERATION for first in firsts)])
         anchor = 0
         for parent in parents:
             if not anchor or self.listed_before(anchor, parent):

@@ -10,7 +10,7 @@ from ..proto.errors import InvalidValue, LimitExceeded
 from ..proto.limits import INLINE_VALUE_BYTES, MAX_DEPTH, MAX_EDITED_VERSIONS
 from ..proto.names import is_key, key_order
 from ..proto.records import Kind, Operation, is_amount, is_reference, read_reference
-from ..proto.values import Path, show_path
+from ..proto.values import Path, show, show_path
 from .deltas import DELETE, Add, Append, Atomic, Discard, Increment, Text
 from .document import reading
 from .document.cells import EMPTY, EMPTY_SET, TEXTS, Cell, Shape
@@ -27,7 +27,7 @@ _KEY_TYPES = "str, int, bytes, None, UUID, date, or a tuple of those"
 def as_path(key: Any) -> Path:
     path = key if type(key) is tuple else (key,)
     if not path or not all(map(is_key, path)):
-        raise InvalidValue(f"{key!r:.80} cannot be a path: each key must be a {_KEY_TYPES}")
+        raise InvalidValue(f"{show(key)} cannot be a path: each key must be a {_KEY_TYPES}")
     return path
 
 
@@ -46,6 +46,11 @@ def plan(root: Cell, delta: Mapping[Any, Any], source: Source) -> list[Operation
         started.add(path[0])
         planner.write(root, path, value)
     return planner.operations
+
+
+def _only_its_keys(cell: Cell) -> bool:
+    """Whether nothing would be left of a dict without its keys, as after a deletion that they outlived."""
+    return all(write is None if shape is Shape.DICT else shape is Shape.DELETED for shape, write in cell.options())
 
 
 class _Planner:
@@ -68,7 +73,10 @@ class _Planner:
                 if value is DELETE or type(value) is Discard:
                     return
                 self._emit(Kind.DICT, path[:depth])
-        self._assign(cell.children.get(path[-1], EMPTY), path, value, named=True)
+        child = cell.children.get(path[-1], EMPTY)
+        if value is DELETE and len(path) > 1 and cell.shown == 1 and child.visible and _only_its_keys(cell):
+            self._emit(Kind.DICT, path[:-1])
+        self._assign(child, path, value, named=True)
 
     def _emit(self, kind: Kind, path: Path, value: bytes = b"") -> None:
         self.operations.append(Operation(kind, path, value))
@@ -153,7 +161,7 @@ class _Planner:
             amount = amount.item() if type(amount).__module__ == "numpy" and amount.ndim == 0 else amount
             if not is_amount(amount):
                 raise InvalidValue(
-                    f"cannot increment {show_path(path)} by {amount!r:.80}: use an int or a finite float"
+                    f"cannot increment {show_path(path)} by {show(amount)}: use an int or a finite float"
                 )
             kind, shape, items, empty = Kind.INCREMENT, Shape.NUMBER, (amount,), b""
         elif isinstance(change, Append):
@@ -175,6 +183,9 @@ class _Planner:
             if shape is Shape.SET and not values.is_element(values.decode(data)):
                 raise InvalidValue(f"a {type(item).__name__} cannot be an element of the set at {show_path(path)}")
             self._emit(kind, path, data)
+            if kind is Kind.DISCARD and cell.members:
+                for twin in sorted(cell.members.equal_to(data) - {data}):
+                    self._emit(kind, path, twin)
 
     def _text(self, cell: Cell, path: Path, text: str, named: bool) -> bool:
         if type(text) is not str:

@@ -7,7 +7,7 @@ so any part of a state that holds all its own descendants can be judged by itsel
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from .graph import NEVER, Graph, Spans, within
@@ -57,6 +57,12 @@ class Undone:
             return False
         number = position >> 32
         return self._bits[self._offsets[number] + position - self._spans[number][0]] == "1"
+
+    def __iter__(self) -> Iterator[int]:
+        for first, last in self._spans.values() if self._bits else ():
+            for start, stop in [*self.standing(first, last), (last + 1, last)]:
+                yield from range(first, start)
+                first = stop + 1
 
     def standing(self, first: int, last: int) -> Iterable[tuple[int, int]]:
         """The stretches from `first` to `last` that are in effect."""

@@ -14,12 +14,11 @@ from ...proto import values
 from ...proto.records import Kind, holds_list, is_amount
 from ...proto.values import Path
 from .items import Items
+from .members import Members
 
 DICTS = (Kind.DICT, Kind.KEEP)
 TEXTS = (Kind.TEXT, Kind.EDIT)
 EMPTY_SET = values.encode(set())
-IS_SET = b""
-"""A hidden member that every Add brings, so that a set stays a set when its last element is discarded."""
 
 _NO_CHILDREN: HashTrieMap[Any, Cell] = HashTrieMap()
 _NO_KEYS: HashTrieSet[Any] = HashTrieSet()
@@ -72,18 +71,31 @@ class Option(NamedTuple):
 
 
 class Cell:
-    __slots__ = ("children", "items", "members", "shown", "suspect", "suspects", "total", "visible", "writes")
+    __slots__ = (
+        "_options",
+        "children",
+        "items",
+        "members",
+        "shown",
+        "suspect",
+        "suspects",
+        "total",
+        "visible",
+        "writes",
+    )
 
     def __init__(
         self,
         writes: tuple[Write, ...] = (),
         total: Total | None = None,
         items: Items | None = None,
-        members: HashTrieMap[bytes, tuple[int, ...]] | None = None,
+        members: Members | None = None,
         children: HashTrieMap[Any, Cell] = _NO_CHILDREN,
         shown: int = 0,
         suspects: HashTrieSet[Any] = _NO_KEYS,
+        options: list[Option] | None = None,
     ) -> None:
+        self._options = options
         self.writes = writes  # oldest first
         self.total = total
         self.items = items
@@ -110,7 +122,7 @@ class Cell:
         writes: tuple[Write, ...],
         total: Total | None,
         items: Items | None,
-        members: HashTrieMap[bytes, tuple[int, ...]] | None,
+        members: Members | None,
     ) -> Cell:
         return Cell(writes, total, items, members, self.children, self.shown, self.suspects)
 
@@ -126,7 +138,8 @@ class Cell:
         if child.suspect != old.suspect:
             suspects = suspects.insert(key) if child.suspect else suspects.discard(key)
         shown = self.shown + child.visible - old.visible
-        return Cell(self.writes, self.total, self.items, self.members, children, shown, suspects)
+        options = self._options if (shown > 0) == (self.shown > 0) else None
+        return Cell(self.writes, self.total, self.items, self.members, children, shown, suspects, options)
 
     def at(self, path: Path) -> Cell:
         cell = self
@@ -142,6 +155,11 @@ class Cell:
 
     def options(self) -> list[Option]:
         """The provisional reading first. Two of them may still turn out to hold equal values."""
+        if self._options is None:
+            self._options = self._find_options()
+        return self._options
+
+    def _find_options(self) -> list[Option]:
         live = [write for write in reversed(self.writes) if write.value is not None]
         mark = next((write for write in live if write.kind in DICTS), None)
         options = [Option(Shape.DICT, mark)] if mark or self.shown else []

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from ...proto.records import Operation
-from ..graph import NEVER, Heads, Spans, size, top_generation
+from ..graph import GENERATION, NEVER, Heads, Spans, size, top_generation
 from . import snapshots
 from .cells import EMPTY, Cell
 from .merge import Merge
-from .replay import Replay
+from .replay import Replay, Unwoven
 from .source import DamagedCache, Source
 from .text import Weaver
 from .window import Index, Window
@@ -42,6 +43,7 @@ class Engine:
     def _forget(self) -> None:
         self._cache: dict[Heads, Document] = {}
         self._last_merged: Heads = ()
+        self._last_height = 0  # of its window
         self._index = Index()
         self._weaver = Weaver(self._source, lambda heads: self._reach(heads).root)
 
@@ -79,6 +81,10 @@ class Engine:
                 if len(heads) == 1:
                     document = self._follow_line(document, start, heads[0])
                 else:
+                    # A slice costs its window. Where that is tall, as between long branches, slices grow with it.
+                    highest = top_generation(start) + (self._last_height if start == self._last_merged else 0)
+                    while waiting and len(waiting[-1][0]) > 1 and top_generation(waiting[-1][0]) <= highest:
+                        heads = waiting.pop()[0]
                     document, ceiling = self._merge(document, start, heads)
                 if ceiling == NEVER:
                     self._remember(heads, document)
@@ -121,11 +127,12 @@ class Engine:
     def _step(self, document: Document, position: int, operations: Sequence[Operation], size_bytes: int) -> Document:
         replay = Replay(self._source, document.root)
         replay.apply(position, operations)
-        return self._conclude(replay, (position,), document, size_bytes + NODE_WEIGHT)
+        return self._conclude(replay.root, replay.unwoven, (position,), document, size_bytes + NODE_WEIGHT)
 
     def _merge_start(self, heads: Heads, ceiling: int) -> Heads:
         """A smaller state, with every generation below `ceiling`, that no rewind in the rest reaches into."""
         graph, top = self._graph, top_generation(heads)
+        first_try = True
         while True:
             highest = min(top, ceiling - 1)
             floor = max(min(highest, top - SLICE_GENERATIONS), 0)
@@ -136,9 +143,19 @@ class Engine:
             else:
                 incoming = graph.unseen(heads, floor=floor)
                 start = graph.without(heads, incoming)
-            ceiling = graph.reach(incoming)
-            if ceiling > floor:
+            if (reach := graph.reach(incoming)) > floor:
                 return start
+            if first_try and (landing := self._landing(heads, incoming)) and top_generation(landing) < ceiling:
+                return landing
+            ceiling, first_try = graph.clear_cut(heads, reach), False
+
+    def _landing(self, heads: Heads, incoming: Spans) -> Heads:
+        """Where the newest rewind lands, unless another lands elsewhere. Attempt after attempt leaves no clear cut."""
+        graph = self._graph
+        newest = max(graph.rewinds(incoming), key=lambda rewind: rewind.start & GENERATION)
+        start = graph.reduce(graph.landing(newest.parents, newest.target or ()))
+        rest = graph.rewinds(graph.unseen(heads, start)) if start else []
+        return start if all(graph.includes(graph.landing(one.parents, one.target or ()), start) for one in rest) else ()
 
     def _known_parts(self, heads: Heads, lowest: int, highest: int) -> list[tuple[Heads, Spans]]:
         """The highest known state inside `heads`, and the last merge's result, each with what it lacks."""
@@ -158,23 +175,24 @@ class Engine:
         incoming = self._graph.unseen(heads, start)
         window = Window(self._graph, heads, incoming, self._index, self._source)
         self._index = window.index
-        merge = Merge(self._source, document.root, window)
+        merge = Merge(self._source, window)
         weight = 0
         for span in self._graph.in_order(incoming):
             for first, last in window.undone.standing(*span):
                 for position, operations, size_bytes in self._source.operations(first, last):
-                    merge.apply(position, operations)
+                    merge.take(position, operations)
                     weight += size_bytes
         if (ceiling := merge.ceiling()) != NEVER:
             return document, ceiling
-        merge.finish()
-        self._last_merged = heads
-        return self._conclude(merge, heads, document, weight + NODE_WEIGHT * size(incoming)), NEVER
+        self._last_merged, self._last_height = heads, top_generation(heads) - window.floor
+        # A process that starts from here must read the window again, so that counts towards a snapshot too.
+        weight += NODE_WEIGHT * max(size(incoming), window.nodes_read)
+        return self._conclude(merge.onto(document.root), merge.unwoven, heads, document, weight), NEVER
 
-    def _conclude(self, replay: Replay, heads: Heads, before: Document, weight: int) -> Document:
-        root, debt = replay.root, before.debt + weight
-        for path in replay.unwoven:
-            root = root.changed(path, lambda cell: self._weaver.settle(cell, path, heads))  # noqa: B023 (called at once)
+    def _conclude(self, root: Cell, unwoven: Unwoven, heads: Heads, before: Document, weight: int) -> Document:
+        debt = before.debt + weight
+        for path, first in unwoven:
+            root = root.changed(path, partial(self._weaver.settle, path, first, heads))
         # Snapshots take at most half of what the nodes do, and no state lies further from one than its own size.
         if debt < max(SNAPSHOT_WEIGHT, 2 * before.size):
             return Document(root, debt, before.size)

@@ -80,7 +80,7 @@ class Items(NamedTuple):
             for item in part:
                 if survives(item[0]):
                     kept = kept.append(item)
-        return kept if kept.length else None
+        return self if kept.length == self.length else kept if kept.length else None
 
     def values(self, source: Source, start: int, stop: int) -> Iterator[bytes]:
         offset = 0
@@ -95,3 +95,6 @@ class Items(NamedTuple):
         if len(tail) < _PAGE_ITEMS and tail_bytes < _PAGE_BYTES:
             return Items(self.pages, tail, tail_bytes, self.length + 1)
         return Items((*self.pages, Page.of(tail)), (), 0, self.length + 1)
+
+
+NO_ITEMS = Items()

@@ -1,173 +1,193 @@
 """Applying nodes that are concurrent with some of the document, or with each other.
 
+Each path is rebuilt once: what the incoming nodes leave of its cell, and those of their records that stay live.
 A document keeps no tombstones and no single increments. Where a merge needs them, it reads them from its window.
-
-A dict assignment does not rewrite the leaves that it keeps. So that it survives a concurrent deletion whole, it
-shields them: from the deletion, and from whatever the deleting side did to them first.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-
-from rpds import HashTrieMap
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cmp_to_key
+from typing import Any
 
 from ...proto.records import Kind, Operation
 from ...proto.values import Path
-from ..graph import GENERATION, NEVER, within
-from .cells import TEXTS, Cell, Total, Write
-from .items import Items
-from .replay import Replay
+from ..graph import NEVER
+from .cells import DICTS, EMPTY, TEXTS, Cell, Total, Write
+from .items import NO_ITEMS, Items
+from .liveness import Liveness, Resets, Scope
+from .members import IS_SET, NO_MEMBERS, Members
+from .replay import Unwoven, added, edited, text_write
 from .source import Source
 from .window import KILLS, Group, Record, Window
 
-
-def _prefixes(path: Path) -> list[Path]:
-    return [path[:depth] for depth in range(1, len(path) + 1)]
+_Records = list[tuple[Kind, Record]]
 
 
-class Merge(Replay):
-    def __init__(self, source: Source, root: Cell, window: Window) -> None:
-        super().__init__(source, root)
+class _Changes:
+    """The incoming records at a path, parents before children, and those below it."""
+
+    __slots__ = ("below", "records")
+
+    def __init__(self) -> None:
+        self.records: _Records = []
+        self.below: defaultdict[Any, _Changes] = defaultdict(_Changes)
+
+
+_UNCHANGED = _Changes()
+
+
+def _applied(position: int) -> Record:
+    """Stands for something in the starting document, which no record of its own node has superseded."""
+    return Record(position, NEVER, None)
+
+
+class Merge:
+    def __init__(self, source: Source, window: Window) -> None:
+        self.unwoven: Unwoven = set()
+        self._source = source
         self._window = window
-        self._start = root
-        self._touched: set[Path] = set()
-        self._kept: set[Path] = set()  # dict assignments that an incoming node makes, or deletes over
+        self._liveness = Liveness(window)
+        self._changes = _Changes()
+        self._kept: set[Path] = set()
         self._killed: set[Path] = set()
-        self._reset: set[Path] = set()  # counters
-        self._shields: dict[Path, list[tuple[int, list[int]]]] = {}
 
-    def apply(self, position: int, operations: Iterable[Operation]) -> None:
-        for kind, path, _ in operations:
-            self._touched.add(path)
-            if kind is Kind.KEEP:
-                self._kept.add(path)
-            elif kind in KILLS and path not in self._killed:
-                self._killed.add(path)
-                self._kept |= self._window.index.keeps_below.get(path, set())
-        super().apply(position, operations)
+    def take(self, position: int, operations: Iterable[Operation]) -> None:
+        for number, (kind, path, value) in enumerate(operations):
+            if path and (value is not None or kind in KILLS or kind in DICTS):
+                changes = self._changes
+                for key in path:
+                    changes = changes.below[key]
+                changes.records.append((kind, Record(position, number, value)))
+                if kind is Kind.KEEP:
+                    self._kept.add(path)
+                elif kind in KILLS:
+                    self._killed.add(path)
 
     def ceiling(self) -> int:
-        """NEVER, unless a new shield protects something that the starting document has already dropped.
+        """NEVER, or the generation below which the merge must start instead."""
+        keeps_below = self._window.index.keeps_below
+        paths = self._kept.union(*(keeps_below.get(path, ()) for path in self._killed))
+        return min(map(self._liveness.ceiling, paths), default=NEVER)
 
-        The merge must then start again, from a state whose generations are all below the result.
-        """
-        window, lowest = self._window, NEVER
-        for path in self._kept:
-            for keep, kills in self._shields_at(path):
-                if not within(window.incoming, keep):
-                    if any(within(window.incoming, kill) for kill in kills):
-                        lowest = min(lowest, keep & GENERATION)
-                    continue
-                for line in window.lines(Group.ANY_BELOW, path) + self._kills_over(path):
-                    missed = next((record.position for record in line if not window.sees(keep, record.position)), 0)
-                    if missed and not within(window.incoming, missed):
-                        lowest = min(lowest, missed & GENERATION)
-        return lowest
+    def onto(self, root: Cell) -> Cell:
+        return self._with_children(root, self._changes, Scope())
 
-    def finish(self) -> None:
-        for path in self._reset:
-            self._recount(path)
-        for path in {prefix for touched in self._touched for prefix in _prefixes(touched)}:
-            for deletion in self._live(Group.DELETES, path):
-                contests = self._window.concurrent(self._window.lines(Group.CONTESTS, path), deletion.position)
-                write = Write(deletion.position, Kind.DELETE, deletion.value)
-                if any(contests) and write not in self.root.at(path).writes:
-                    self._replace(path, self._with_write(self.root.at(path), write))
+    def _with_children(self, cell: Cell, changes: _Changes, scope: Scope) -> Cell:
+        keys = list(changes.below)
+        if any(kills.incoming for kills in scope.kills):
+            keys += [key for key in cell.children if key not in changes.below]
+        for key in keys:
+            child, below = cell.children.get(key, EMPTY), changes.below.get(key, _UNCHANGED)
+            inner = self._liveness.below(scope, key)
+            cell = cell.with_child(key, self._with_children(self._own(child, below, inner), below, inner))
+        return cell
 
-    def _replace(self, path: Path, cell: Cell) -> None:
-        self.root = self.root.changed(path, lambda _: cell)
+    def _own(self, cell: Cell, changes: _Changes, scope: Scope) -> Cell:
+        liveness = self._liveness
+        resets = scope.kills + liveness.resets(Group.MARKS, scope.path)
+        new_resets = [one for one in resets if one.incoming]  # the others have had their effect
+        live = [(kind, record) for kind, record in changes.records if liveness.is_live(record, new_resets, scope)]
 
-    def _recount(self, path: Path) -> None:
+        def stays(position: int) -> bool:
+            return liveness.is_live(_applied(position), new_resets, scope)
+
+        writes = [write for write in cell.writes if stays(write.position)] if new_resets else list(cell.writes)
+        writes += (Write(at, kind, value) for kind, (at, _, value) in live if kind is Kind.SET or kind in DICTS)
+        if any(write.first for write in cell.writes) or any(kind in TEXTS for kind, _ in changes.records):
+            writes += self._texts(cell, writes, changes.records, live, scope.path)
+        if changes is not _UNCHANGED:
+            writes += self._contested(writes, resets, scope)
+        if len(writes) > 1:
+            older = self._source.graph.older
+            writes.sort(key=cmp_to_key(lambda one, other: -1 if older(one[0], other[0]) else 1))
+
+        total = cell.total
+        increments: Iterable[Record] = (record for kind, record in live if kind is Kind.INCREMENT)
+        if total is not None and not stays(0):  # position 0 stands for whatever is older than the window
+            total, increments = None, liveness.live(Group.INCREMENTS, resets, scope)
+        total = self._total(total, increments)
+
+        items, members = cell.items, cell.members
+        if new_resets:
+            items = items and items.keep(stays, 0 if stays(0) else self._window.floor, self._source)
+            members = members and Members.of((one, tuple(filter(stays, adders))) for one, adders in members.items())
+        items = self._items(items, [record for kind, record in live if kind is Kind.APPEND])
+        members = self._members(members, changes.records, new_resets, scope)
+        return cell.with_own(tuple(writes), total, items, members)
+
+    def _texts(self, cell: Cell, left: list[Write], records: _Records, live: _Records, path: Path) -> list[Write]:
+        """The live incoming versions. While each edit is made on all before it, its splices give its text."""
+        source, sees = self._source, self._window.sees
+        latest = _versions(cell.writes)
+        made: dict[int, Write] = {}
+        for kind, (position, _, value) in {one[1].position: one for one in records if one[0] in TEXTS}.values():
+            write = text_write(source, position, kind, value)
+            if kind is Kind.EDIT and value is not None:
+                versions = latest.pop(write.first, [])
+                if all(sees(position, version.position) for version in versions):
+                    write = edited(source, write, versions, value)
+            if write.value:
+                latest[write.first] = [write]
+            made[position] = write
+        new = [made[record.position] for kind, record in live if kind in TEXTS]
+        self.unwoven.update((path, write.first) for write in new if write.first and not write.value)
+        for first, versions in _versions([*left, *new]).items():
+            if versions != latest.get(first):
+                self.unwoven.add((path, first))
+        return new
+
+    def _contested(self, writes: list[Write], resets: tuple[Resets, ...], scope: Scope) -> list[Write]:
+        """The deletions that have come into conflict."""
         window = self._window
-        resets = [record.position for line in self._resets(path) for record in line[-1:]]
-        if self._shields_over(path):
-            resets = [record.position for line in self._resets(path) for record in line]
-        # Position 0 stands for whatever is older than the window.
-        old_stays = all(self._spared(path, 0, reset) for reset in resets if within(window.incoming, reset))
-        total: Total | None = self._start.at(path).total if old_stays else None
-        for record in self._live(Group.INCREMENTS, path):
-            if not old_stays or within(window.incoming, record.position):
-                total = self._added(total, record.position, record.value or b"")
-        cell = self.root.at(path)
-        self._replace(path, cell.with_own(cell.writes, total, cell.items, cell.members))
+        if not window.lines(Group.DELETES, scope.path):
+            return []
+        known = {write.position for write in writes if write.kind is Kind.DELETE}
+        return [
+            Write(position, Kind.DELETE, value)
+            for position, _, value in self._liveness.live(Group.DELETES, resets, scope)
+            if position not in known
+            and any(window.concurrent(window.lines(Group.CONTESTS, scope.path).values(), position))
+        ]
 
-    def _live(self, group: Group, path: Path) -> Iterator[Record]:
-        window = self._window
-        if not window.lines(group, path):
-            return
-        shielded = bool(self._shields_over(path))
-        resets = [record for line in self._resets(path) for record in (line if shielded else line[-1:])]
-        resets.sort(key=lambda record: -(record.position & GENERATION))  # the likeliest to follow come first
-        for line in window.lines(group, path):
-            for record in reversed(line):
-                if not any(
-                    window.follows(reset, record)
-                    and not (shielded and self._spared(path, record.position, reset.position))
-                    for reset in resets
-                ):
-                    yield record
-                elif not shielded:
-                    break
+    def _total(self, total: Total | None, increments: Iterable[Record]) -> Total | None:
+        for position, _, value in increments:
+            total = added(self._source, total, position, value or b"")
+        return total
 
-    def _resets(self, path: Path) -> list[list[Record]]:
-        return self._window.lines(Group.ASSIGNS, path) + self._kills_over(path[:-1])
+    def _items(self, items: Items | None, appends: list[Record]) -> Items | None:
+        for position, _, value in appends:
+            item = position, value or b""
+            if items is None or self._window.sees(position, items.last):
+                items = (items or NO_ITEMS).append(item)
+            else:
+                items = items.insert(item, self._source)
+        return items
 
-    def _kills_over(self, path: Path) -> list[list[Record]]:
-        return [line for prefix in _prefixes(path) for line in self._window.lines(Group.KILLS, prefix)]
+    def _members(
+        self, members: Members | None, records: _Records, resets: list[Resets], scope: Scope
+    ) -> Members | None:
+        adds: dict[bytes, list[Record]] = {}
+        for kind, record in records:
+            if kind is Kind.ADD:
+                adds.setdefault(record.value or b"", []).append(record)
+                adds.setdefault(IS_SET, []).append(record)
+            elif kind is Kind.DISCARD:
+                adds.setdefault(record.value or b"", [])
+        members = members or NO_MEMBERS
+        for member, new in adds.items():
+            over = [*self._liveness.resets(Group.MEMBERS, (*scope.path, member)), *resets]
+            each = (*map(_applied, members.adders(member)), *new)
+            adders = tuple(record.position for record in each if self._liveness.is_live(record, over, scope))
+            members = members.with_adders(member, adders)
+        return members or None
 
-    def _shields_at(self, path: Path) -> list[tuple[int, list[int]]]:
-        """Each dict assignment at `path` that has concurrent kills over it, with the last of them in each segment."""
-        shields = self._shields.get(path)
-        if shields is None:
-            shields = self._shields[path] = []
-            for line in self._window.lines(Group.KEEPS, path):
-                others = [
-                    kills for kills in self._kills_over(path) if kills[0].position >> 32 != line[0].position >> 32
-                ]
-                for keep in line if others else ():
-                    if kills := list(self._window.concurrent(others, keep.position)):
-                        shields.append((keep.position, kills))
-        return shields
 
-    def _shields_over(self, path: Path) -> list[tuple[int, list[int]]]:
-        return [shield for prefix in _prefixes(path) for shield in self._shields_at(prefix)]
-
-    def _spared(self, path: Path, entry: int, by: int) -> bool:
-        sees = self._window.sees
-        return any(
-            sees(keep, entry) and not sees(keep, by) and not sees(by, keep) and any(sees(kill, by) for kill in kills)
-            for keep, kills in self._shields_over(path)
-        )
-
-    def _survivors(self, path: Path) -> Callable[[int], bool]:
-        sees, node = self._window.sees, self._position
-        if self._shields_over(path):
-            return lambda entry: not sees(node, entry) or self._spared(path, entry, node)
-        return lambda entry: not sees(node, entry)
-
-    def _cleared(self, cell: Cell, path: Path, below: bool) -> Cell:
-        if cell.empty:
-            return cell
-        survives = self._survivors(path)
-        writes = tuple(write for write in cell.writes if survives(write.position))
-        if len(writes) < len(cell.writes) and any(write.kind in TEXTS for write in writes):
-            self.unwoven.add(path)
-        if cell.total is not None:
-            self._reset.add(path)
-        floor = 0 if self._shields_over(path) else self._window.floor
-        items = cell.items and cell.items.keep(survives, floor, self.source)
-        members = None
-        if cell.members is not None:
-            kept = {member: tuple(filter(survives, adders)) for member, adders in cell.members.items()}
-            kept = {member: adders for member, adders in kept.items() if adders}
-            members = HashTrieMap(kept) if kept else None
-        left = cell.with_own(writes, None, items, members)
-        for key, child in cell.children.items() if below else ():
-            left = left.with_child(key, self._cleared(child, (*path, key), True))
-        return left
-
-    def _listed(self, items: Items, value: bytes) -> Items:
-        if not items.length or self._window.sees(self._position, items.last):
-            return super()._listed(items, value)
-        return items.insert((self._position, value), self.source)
+def _versions(writes: Iterable[Write]) -> dict[bytes, list[Write]]:
+    """The readable versions of each text."""
+    found: dict[bytes, list[Write]] = {}
+    for write in writes:
+        if write.first and write.value:
+            found.setdefault(write.first, []).append(write)
+    return found

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 from enum import Enum
 from typing import Any
@@ -11,7 +11,8 @@ from ...proto import values
 from ...proto.names import key_order
 from ...proto.records import is_reference
 from ...proto.values import Path
-from .cells import IS_SET, Cell, Option, Shape
+from .cells import Cell, Option, Shape
+from .members import IS_SET, NO_MEMBERS
 from .source import Source
 
 
@@ -50,11 +51,8 @@ def read_option(cell: Cell, option: Option, source: Source) -> Any:
     if shape is Shape.DELETED:
         return Marker.DELETE
     if shape is Shape.SET:
-        elements = set()
-        for member in sorted(_members(cell, option)):
-            with suppress(TypeError):  # Decimal(1) and numpy's 1 hash alike, and then refuse to be compared
-                elements.add(values.decode(member))
-        return elements
+        shared, own = _members(cell)
+        return _set_of(shared + own.get(write.position if write else 0, []))
     if shape is Shape.LIST:
         return assigned_list(option, source) + appended(cell, source, 0, cell.items.length if cell.items else 0)
     base = stored_value(write.value, source) if write and write.value else 0
@@ -70,39 +68,70 @@ def appended(cell: Cell, source: Source, start: int, stop: int) -> list[Any]:
     return [stored_value(item, source) for item in cell.items.values(source, start, stop)] if cell.items else []
 
 
-def _members(cell: Cell, option: Option) -> Iterator[bytes]:
-    """The elements of an assigned set belong to it alone; added ones belong to every set at the path."""
-    rivals = {other.write.position for other in cell.options() if other.shape is Shape.SET and other.write}
-    rivals.discard(option.write.position if option.write else 0)
+def _members(cell: Cell) -> tuple[list[bytes], dict[int, list[bytes]]]:
+    """Added elements belong to every set at the path, and those of an assigned set to its node's alone."""
+    shared: list[bytes] = []
+    own: dict[int, list[bytes]] = {
+        write.position: [] for shape, write in cell.options() if shape is Shape.SET and write
+    }
     for member, adders in cell.members.items() if cell.members else ():
-        if member != IS_SET and not rivals.issuperset(adders):
-            yield member
+        if member == IS_SET:
+            continue
+        if all(adder in own for adder in adders):
+            for adder in adders:
+                own[adder].append(member)
+        else:
+            shared.append(member)
+    return shared, own
+
+
+def _set_of(members: Iterable[bytes]) -> set[Any]:
+    elements = set()
+    for member in sorted(members):
+        with suppress(TypeError):  # Decimal(1) and numpy's 1 hash alike, and then refuse to be compared
+            elements.add(values.decode(member))
+    return elements
+
+
+def _fingerprint(value: Any) -> Hashable:
+    if type(value) is Marker:
+        return value
+    if type(value) is list:
+        return tuple(map(_fingerprint, value))
+    if type(value) is dict:
+        return frozenset((values.encode(key), _fingerprint(item)) for key, item in value.items())
+    return values.canonical(value)
 
 
 def equal(one: Any, other: Any) -> bool:
-    """Whether two values that were read have the same type and bits."""
-    if type(one) is not type(other):
+    """Whether two values that were read have the same type and bits. The order of a dict's keys does not count."""
+    if type(one) is not type(other) or (type(one) in (list, dict) and len(one) != len(other)):
         return False
-    if type(one) is Marker:
-        return one is other
-    if type(one) is list:
-        return len(one) == len(other) and all(map(equal, one, other))
-    if type(one) is dict and one.keys() == other.keys() and all(type(key) is str for key in one):
-        return all(equal(value, other[key]) for key, value in one.items())
-    return values.same(values.encode(one), values.encode(other))
+    return _fingerprint(one) == _fingerprint(other)
+
+
+def _candidates(cell: Cell, source: Source) -> list[tuple[Any, int]]:
+    shared, own = _members(cell)
+    distinct: dict[Hashable, Option] = {}  # equal assignments are read once, with all that lies on top of them
+    for option in cell.options():
+        shape, write = option
+        members = frozenset(own.get(write.position, ())) if write else None
+        distinct.setdefault((shape, write and write.value, members), option)
+    found: dict[Hashable, tuple[Any, int]] = {}
+    for option in distinct.values() if len(distinct) > 1 else ():
+        if option.shape is Shape.SET and option.write:
+            value = _set_of(shared + own[option.write.position])
+        else:
+            value = read_option(cell, option, source)
+        if (key := _fingerprint(value)) not in found:
+            found[key] = value, _writer(cell, option, source)
+    return list(found.values())
 
 
 def conflicts(cell: Cell, source: Source, path: Path = ()) -> Iterator[tuple[Path, list[tuple[Any, int]]]]:
     """Each path with several values: the provisional one first, each with the position of a node that wrote it."""
-    options = cell.options()
-    if len(options) > 1:
-        candidates: list[tuple[Any, int]] = []
-        for option in options:
-            value = read_option(cell, option, source)
-            if not any(equal(value, other) for other, _ in candidates):
-                candidates.append((value, _writer(cell, option, source)))
-        if len(candidates) > 1:
-            yield path, candidates
+    if len(cell.options()) > 1 and len(candidates := _candidates(cell, source)) > 1:
+        yield path, candidates
     for key in sorted(cell.suspects, key=key_order):
         yield from conflicts(cell.children[key], source, (*path, key))
 
@@ -117,7 +146,7 @@ def _writer(cell: Cell, option: Option, source: Source) -> int:
         return cell.total.newest
     if option.shape is Shape.LIST and cell.items:
         return cell.items.last
-    adders = [adder for adders in (cell.members or {}).values() for adder in adders]
+    adders = [adder for _, adders in (cell.members or NO_MEMBERS).items() for adder in adders]
     newest = adders[0]
     for adder in set(adders):
         newest = adder if source.graph.older(newest, adder) else newest

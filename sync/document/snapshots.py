@@ -13,6 +13,7 @@ from ...proto.packing import pack, unpack
 from ...proto.records import Kind
 from .cells import Cell, Total, Write
 from .items import Items, Page
+from .members import Members
 
 _KINDS = list(Kind)
 
@@ -58,7 +59,7 @@ def _raise(item: list[Any]) -> Cell:
     if items is not None:
         items = Items(tuple(Page(*page) for page in items[0]), tuple(map(tuple, items[1])), *items[2:])
     if members is not None:
-        members = HashTrieMap({member: tuple(adders) for member, adders in members})
+        members = Members.of((member, tuple(adders)) for member, adders in members)
     children = {values.decode(key): _raise(child) for key, child in lowered}
     shown = sum(child.visible for child in children.values())
     suspects = HashTrieSet([key for key, child in children.items() if child.suspect])

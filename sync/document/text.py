@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from heapq import heappop, heappush
 from typing import NamedTuple
 
 from ...proto import values
 from ...proto.records import Kind
 from ...proto.values import Path
-from ..graph import GENERATION, Heads
+from ..graph import GENERATION, NEVER, Heads
 from ..rewinds import Undone
-from .cells import TEXTS, Cell
+from .cells import TEXTS, Cell, Write
 from .source import Source
 from .weave import Edit, Weave
 
@@ -28,6 +29,14 @@ class _Text(NamedTuple):
     origin: int
 
 
+@dataclass
+class _Woven:
+    weave: Weave
+    judged: Heads
+    undone: set[int]
+    """Of the weave's versions, at the state `judged`."""
+
+
 class Weaver:
     """It keeps the latest weaves, so that the next merge only extends them."""
 
@@ -35,52 +44,47 @@ class Weaver:
         self._source = source
         self._root_at = root_at
         self._asking = False
-        self._weaves: dict[_Text, tuple[Weave, int]] = {}
+        self._weaves: dict[_Text, tuple[_Woven, int]] = {}
 
-    def settle(self, cell: Cell, path: Path, heads: Heads) -> Cell:
-        """`cell` with the values of its texts filled in, as they are at the state `heads`."""
-        writes = list(cell.writes)
-        for first in {write.first for write in writes if write.kind in TEXTS and write.first}:
-            group = [n for n, write in enumerate(writes) if write.kind in TEXTS and write.first == first]
-            versions = [writes[n].position for n in group]
-            origin = self._source.position_of(first)
-            if origin is None:
-                continue  # such an edit has no value to begin with
-            graph, floor = self._source.graph, (origin & GENERATION) - 1
-            spans = graph.unseen(heads, floor=floor) if self._source.rewound_since(floor) else {}
-            undone = Undone(graph, heads, spans)
-            weave = self._weave(_Text(path, first, origin), versions, whole=bool(undone))
-            standing, hidden = weave.without(weave.view(versions), undone)
-            value = values.encode(weave.read(standing))
-            for n in group:
-                readable = weave.views[writes[n].position] is not None
-                writes[n] = writes[n]._replace(value=value if readable else None, hidden=hidden if readable else ())
-        return cell.with_writes(tuple(writes))
+    def settle(self, path: Path, first: bytes, heads: Heads, cell: Cell) -> Cell:
+        """`cell` with the value of one text filled in, as it is at the state `heads`."""
+        versions = [write.position for write in cell.writes if write.first == first]
+        origin = self._source.position_of(first)
+        if origin is None or not versions:
+            return cell  # such an edit has no value to begin with
+        woven = self._woven(_Text(path, first, origin), versions, heads)
+        weave = woven.weave
+        standing, hidden = weave.without(weave.view(versions), woven.undone)
+        value = values.encode(weave.read(standing))
 
-    def _weave(self, text: _Text, versions: list[int], whole: bool) -> Weave:
-        """A weave that knows `versions`. If it must be `whole`, it knows each of the earlier ones too."""
+        def settled(write: Write) -> Write:
+            readable = weave.views[write.position] is not None
+            return write._replace(value=value if readable else None, hidden=hidden if readable else ())
+
+        return cell.with_writes(tuple(settled(write) if write.first == first else write for write in cell.writes))
+
+    def _woven(self, text: _Text, versions: list[int], heads: Heads) -> _Woven:
+        """A weave that knows `versions`, and which of its own are undone at `heads`."""
         known, keep = self._weaves.pop(text, (None, _KEPT_VERSIONS))
-        weave = None
-        if known is not None and not (whole and known.horizon):
-            weave = self._extended(known, text, versions, whole, keep)
-        while weave is None:
+        woven = known and self._extended(known, text, versions, heads, keep)
+        while woven is None:
             kind, value = self._record(text.origin, text.path)
             assigned = values.decode(self._source.value(value) or values.encode(None)) if kind is Kind.TEXT else None
-            weave = self._extended(
-                Weave(text.origin, assigned if type(assigned) is str else None), text, versions, whole, keep
-            )
-            keep *= 4 if weave is None else 1
-        self._weaves[text] = weave, keep
+            weave = Weave(text.origin, assigned if type(assigned) is str else None)
+            woven = self._extended(_Woven(weave, (text.origin,), set()), text, versions, heads, keep)
+            keep *= 4 if woven is None else 1
+        self._weaves[text] = woven, keep
         if len(self._weaves) > _CACHED_WEAVES:
             del self._weaves[next(iter(self._weaves))]
-        return weave
+        return woven
 
-    def _extended(self, weave: Weave, text: _Text, versions: list[int], whole: bool, keep: int) -> Weave | None:
-        """None if the weave has forgotten a version that is needed."""
+    def _extended(self, woven: _Woven, text: _Text, versions: list[int], heads: Heads, keep: int) -> _Woven | None:
+        """None if the weave has forgotten something that is needed."""
+        graph, weave = self._source.graph, woven.weave
         edits: list[tuple[Edit, bool]] = []  # newest first; True where all the later ones build on it alone
         queue: list[tuple[int, int]] = []
         queued: set[int] = set()
-        reached_weave = False
+        reached_weave, reach = False, NEVER
         edit = Edit(0, versions)
         while True:
             for version in set(edit.edited) - queued:
@@ -92,39 +96,57 @@ class Weaver:
             if not queue:
                 break
             position = heappop(queue)[1]
-            alone, generation = not (queue or reached_weave or whole), position & GENERATION
-            far = generation - max(weave.horizon, text.origin & GENERATION) > _LONG_HISTORY
-            if alone and edits and far and (known := self._text_at(position, text)) is not None:
-                weave = Weave(position, known, generation)
-                break
-            edit = self._edit(position, text)
-            whole = whole or bool(edit.hidden)
-            if weave.horizon and (whole or generation <= weave.horizon):
+            generation = position & GENERATION
+            if generation <= weave.horizon:
                 return None
+            # After each failure, more of the newest versions stay apart.
+            alone = not (queue or reached_weave) and len(edits) >= keep - _KEPT_VERSIONS
+            far = generation - max(weave.horizon, text.origin & GENERATION) > _LONG_HISTORY
+            if alone and edits and far and generation < reach and not self._asking:
+                reach = graph.reach(graph.unseen(heads, (position,)))
+                if generation < reach and (known := self._woven_at(position, text)):
+                    woven, weave = known, known.weave
+                    break
+            edit = self._edit(position, text)
             edits.append((edit, alone))
         for edit, alone in reversed(edits):
             if not all(version in weave.views for version in edit.edited):
                 return None
-            weave.add(edit, self._source.graph.older)
+            if any(weave.views[version] for version in edit.edited) and not weave.suits(edit.hidden):
+                return None
+            weave.add(edit, graph.older)
             if alone:
-                view = weave.views[edit.position]
-                weave = Weave(edit.position, None if view is None else weave.read(view), edit.position & GENERATION)
-            elif not whole:
-                weave.fold(keep)
-        return weave if all(version in weave.views for version in versions) else None
-
-    def _text_at(self, position: int, text: _Text) -> str | None:
-        """A version's text, from its own state. Not from inside such a question, which could nest without bound."""
-        if self._asking:
+                weave.collapse(edit)
+            else:
+                weave.fold(keep, edit.hidden)
+        if not all(version in weave.views for version in versions):
             return None
+        return self._judged(woven, text, heads, min((edit.position & GENERATION for edit, _ in edits), default=NEVER))
+
+    def _judged(self, woven: _Woven, text: _Text, heads: Heads, lowest: int) -> _Woven | None:
+        """Look again at the versions from generation `lowest`, and those that rewinds tell the two states apart by."""
+        graph, weave, undone = self._source.graph, woven.weave, woven.undone
+        origin = text.origin & GENERATION
+        if self._source.rewound_since(origin):
+            for one, other in (heads, woven.judged), (woven.judged, heads):
+                lowest = min(lowest, graph.reach(graph.unseen(one, other)))
+            if lowest <= weave.opaque:
+                return None
+            spans = graph.unseen(heads, floor=max(lowest, origin) - 1)
+            undone = {at for at in undone if at & GENERATION < lowest} | weave.among(Undone(graph, heads, spans))
+        return _Woven(weave, heads, undone) if weave.suits(undone) else None
+
+    def _woven_at(self, position: int, text: _Text) -> _Woven | None:
+        """A version's text, from its own state. Not from inside such a question, which could nest without bound."""
         self._asking = True
         try:
             writes = self._root_at((position,)).at(text.path).writes
         finally:
             self._asking = False
         for write in writes:
-            if (write.position, write.first, write.hidden) == (position, text.first, ()) and write.value:
-                return str(values.decode(write.value)) if write.kind is Kind.EDIT else None
+            if (write.position, write.first, write.kind) == (position, text.first, Kind.EDIT) and write.value:
+                weave = Weave.at(position, values.decode(write.value), write.hidden)
+                return _Woven(weave, (position,), set(write.hidden))
         return None
 
     def _edit(self, position: int, text: _Text) -> Edit:
@@ -134,7 +156,7 @@ class Weaver:
             graph, position_of = self._source.graph, self._source.position_of
             edited = [position_of(node) or 0 for node in ids]
             if first == text.first and all(edited) and graph.includes(graph.parents(position), edited):
-                return Edit(position, edited, splices, set(filter(None, map(position_of, hidden))))
+                return Edit(position, edited, splices, frozenset(filter(None, map(position_of, hidden))))
         return Edit(position, [])
 
     def _record(self, position: int, path: Path) -> tuple[Kind | None, bytes]:

@@ -6,7 +6,7 @@ This is the RGA order.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from typing import NamedTuple
 
 from ..graph import GENERATION
@@ -29,7 +29,7 @@ class Edit(NamedTuple):
     edited: Sequence[int]
     """The versions that it builds on. With none, it makes no sense."""
     splices: Splices = ()
-    hidden: Container[int] = ()
+    hidden: frozenset[int] = frozenset()
     """The versions that were undone for its writer, and so do not count for its splices."""
 
 
@@ -40,13 +40,39 @@ class _Run(NamedTuple):
 
 
 class Weave:
-    """Versions are numbered as they are added; a set of them is a bit mask. Number 0 is the base."""
+    """Versions are numbered as they are added; a set of them is a bit mask. Number 0 is the base.
 
-    def __init__(self, base: int, text: str | None, horizon: int = 0) -> None:
-        self.horizon = horizon  # versions up to this generation may be part of the base, and no longer known
+    Old versions are folded into the base, each as in effect or as undone. It then suits only those who agree on that.
+    """
+
+    def __init__(self, base: int, text: str | None) -> None:
+        self.horizon = 0  # versions up to this generation may be part of the base, and no longer known
+        self.opaque = 0  # up to this one, it is not even known which
+        self.left_out: frozenset[int] = frozenset()  # the folded versions that count as undone
+        self._folded: set[int] = set()
+        self._restart(base, text)
+
+    @classmethod
+    def at(cls, version: int, text: str, hidden: Iterable[int]) -> Weave:
+        """One that starts from a version's text, with no knowledge of its past."""
+        weave = cls(version, text)
+        weave.horizon = weave.opaque = version & GENERATION
+        weave.left_out = frozenset(hidden)
+        weave._folded.add(version)
+        return weave
+
+    def _restart(self, base: int, text: str | None) -> None:
         self.views: dict[int, int | None] = {base: None if text is None else 1}  # None: the version is unreadable
         self._positions = [base]
         self._runs = [_Run(text, 0, ())] if text else []
+
+    def among(self, nodes: Iterable[int]) -> set[int]:
+        """Those of the nodes that are known as versions."""
+        numbered = set(self._positions)
+        return {node for node in nodes if node in numbered or node in self._folded}
+
+    def suits(self, undone: Iterable[int]) -> bool:
+        return self.left_out == {at for at in undone if at in self._folded or at & GENERATION <= self.opaque}
 
     def add(self, edit: Edit, older: Callable[[int, int], bool]) -> None:
         self.views[edit.position] = None
@@ -82,7 +108,17 @@ class Weave:
         self._positions.append(edit.position)
         self.views[edit.position] = view | 1 << number
 
-    def fold(self, keep: int) -> None:
+    def collapse(self, edit: Edit) -> None:
+        """Make the base of a version on which alone all later ones build."""
+        view = self.views[edit.position]
+        undone = edit.hidden - {edit.position}
+        standing, hidden = self.without(view or 0, undone)
+        text = None if view is None else self.read(standing)
+        self._folded.update(at for n, at in enumerate(self._positions) if (view or 0) >> n & 1)
+        self.left_out, self.horizon = frozenset(hidden), edit.position & GENERATION
+        self._restart(edit.position, text)
+
+    def fold(self, keep: int, undone: frozenset[int]) -> None:
         """Make part of the base whatever the last `keep` versions all build on, betting that later ones will too."""
         if len(self._positions) < 2 * keep:
             return
@@ -93,12 +129,15 @@ class Weave:
         if last < max(keep // 4, 1):
             return
         folded = (2 << last) - 1
+        standing, hidden = self.without(folded, undone)
+        self.left_out = frozenset(hidden)
+        self._folded.update(self._positions[: last + 1])
         runs: list[_Run] = []
         for text, inserter, removers in self._runs:
-            if any(remover <= last for remover in removers):
+            if (inserter <= last and not standing >> inserter & 1) or any(standing >> one & 1 for one in removers):
                 run = _Run("", 0, ())  # an insertion before it must still stop here
             else:
-                run = _Run(text, max(inserter - last, 0), tuple(remover - last for remover in removers))
+                run = _Run(text, max(inserter - last, 0), tuple(one - last for one in removers if one > last))
             if runs and runs[-1][1:] == run[1:] == (0, ()):
                 run = run._replace(text=runs.pop().text + run.text)
             runs.append(run)
@@ -113,10 +152,11 @@ class Weave:
             view |= self.views[version] or 0
         return view
 
-    def without(self, view: int, undone: Container[int]) -> tuple[int, tuple[int, ...]]:
-        """The view less the `undone` versions, and the positions of those that it had."""
-        found = {at: 1 << n for n, at in enumerate(self._positions) if at in undone and view >> n & 1} if undone else {}
-        return view & ~sum(found.values()), tuple(sorted(found))
+    def without(self, view: int, undone: Set[int]) -> tuple[int, tuple[int, ...]]:
+        """The view less the `undone` versions, and the positions of those that it had. The base must suit them."""
+        numbered = enumerate(self._positions) if undone else ()
+        found = {at: 1 << n for n, at in numbered if at in undone and view >> n & 1 and at not in self._folded}
+        return view & ~sum(found.values()), tuple(sorted({*found, *self.left_out}))
 
     def read(self, view: int) -> str:
         return "".join(run.text for run in filter(self._visibility(view), self._runs))

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from bisect import bisect_left, insort
 from collections.abc import Iterable
-from enum import Enum, auto
+from enum import IntEnum, auto
+from functools import lru_cache
 from typing import NamedTuple
 
 from ...proto.records import Kind, Operation
@@ -16,15 +17,19 @@ from ...proto.values import Path
 from ..graph import GENERATION, Graph, Heads, Spans, size, within
 from ..rewinds import Undone
 from .cells import DICTS
+from .members import IS_SET
 from .source import Source
 
 KILLS = (Kind.SET, Kind.DELETE, Kind.TEXT, Kind.EDIT)
 """These supersede everything below their path as well."""
 
 
-class Group(Enum):
-    ASSIGNS = auto()
+class Group(IntEnum):
     KILLS = auto()
+    MARKS = auto()
+    """Both kinds of dict record."""
+    MEMBERS = auto()
+    """Adds and discards. The element's bytes end their path."""
     KEEPS = auto()
     DELETES = auto()
     INCREMENTS = auto()
@@ -39,11 +44,52 @@ class Record(NamedTuple):
     value: bytes | None
 
 
+Line = list[Record]
+"""Records of which each has seen the one before."""
+
+
+class Clock(dict[int, int]):
+    """For each chain, the generation of the last node that was seen."""
+
+    @classmethod
+    def joined(cls, clocks: list[Clock]) -> Clock:
+        largest = max(clocks, key=len, default={})
+        clock = cls(largest)
+        for other in clocks:
+            if other is not largest:
+                for chain, generation in other.items():
+                    if clock.get(chain, 0) < generation:
+                        clock[chain] = generation
+        return clock
+
+
+def _generation(position: int) -> int:
+    return position & GENERATION
+
+
+@lru_cache(maxsize=4096)
+def _groups(kind: Kind, path: Path) -> tuple[tuple[Group, Path], ...]:
+    prefixes = [path[:depth] for depth in range(1, len(path) + 1)]
+    keys = [(Group.ANY_BELOW, prefix) for prefix in prefixes]
+    if kind in KILLS or kind in DICTS:
+        keys.append((Group.KILLS if kind in KILLS else Group.MARKS, path))
+        keys.append((Group.DELETES if kind is Kind.DELETE else Group.CONTESTS, path))
+    if kind not in (Kind.DELETE, Kind.DISCARD):
+        keys += [(Group.CONTESTS, prefix) for prefix in prefixes[:-1]]
+    if kind is Kind.INCREMENT:
+        keys.append((Group.INCREMENTS, path))
+    elif kind is Kind.KEEP:
+        keys.append((Group.KEEPS, path))
+    elif kind is Kind.ADD:
+        keys.append((Group.MEMBERS, (*path, IS_SET)))
+    return tuple(keys)
+
+
 class Index:
     """The operations of recent windows, by path. It outlives a merge, since the next window is mostly the same."""
 
     def __init__(self) -> None:
-        self.records: dict[tuple[Group, Path], dict[int, list[Record]]] = {}
+        self.records: dict[tuple[Group, Path], dict[int, Line]] = {}
         self.keeps_below: dict[Path, set[Path]] = {}
         self._covered: Spans = {}
         self._nodes = 0
@@ -51,7 +97,9 @@ class Index:
     def outgrown(self, spans: Spans) -> bool:
         return len(self._covered) > 2 * len(spans) + 64 or self._nodes > 2 * size(spans) + 4096
 
-    def cover(self, spans: Spans, source: Source) -> None:
+    def cover(self, spans: Spans, source: Source) -> int:
+        """Returns how many nodes it had to read."""
+        before = self._nodes
         for number, (first, last) in spans.items():
             low, high = self._covered.get(number, (first, first - 1))
             for start, stop in ((first, low - 1), (high + 1, last)):
@@ -59,25 +107,19 @@ class Index:
                     for position, operations, _ in source.operations(start, stop):
                         self._add(position, operations)
             self._covered[number] = min(first, low), max(last, high)
+        return self._nodes - before
 
     def _add(self, position: int, operations: Iterable[Operation]) -> None:
         self._nodes += 1
         for number, (kind, path, value) in enumerate(operations):
-            prefixes = [path[:depth] for depth in range(1, len(path) + 1)]
-            keys = [(Group.ANY_BELOW, prefix) for prefix in prefixes]
-            if kind in KILLS or kind in DICTS:
-                keys.append((Group.ASSIGNS, path))
-                keys.append((Group.DELETES if kind is Kind.DELETE else Group.CONTESTS, path))
-            if kind not in (Kind.DELETE, Kind.DISCARD):
-                keys += [(Group.CONTESTS, prefix) for prefix in prefixes[:-1]]
-            if kind in KILLS:
-                keys.append((Group.KILLS, path))
-            elif kind is Kind.INCREMENT and value is not None:
-                keys.append((Group.INCREMENTS, path))
+            if value is None and kind not in KILLS and kind not in DICTS:
+                continue  # erased, and it replaced nothing
+            keys = _groups(kind, path)
+            if kind is Kind.ADD or kind is Kind.DISCARD:
+                keys += ((Group.MEMBERS, (*path, value)),)
             elif kind is Kind.KEEP:
-                keys.append((Group.KEEPS, path))
-                for prefix in prefixes:
-                    self.keeps_below.setdefault(prefix, set()).add(path)
+                for depth in range(1, len(path) + 1):
+                    self.keeps_below.setdefault(path[:depth], set()).add(path)
             record = Record(position, number, value if kind in (Kind.INCREMENT, Kind.DELETE) else None)
             for key in keys:
                 line = self.records.setdefault(key, {}).setdefault(position >> 32, [])
@@ -99,26 +141,34 @@ class Window:
         self.floor = min(first & GENERATION for first, _ in self.spans.values()) - 1
         self.undone = Undone(graph, heads, self.spans)
         self.index = Index() if index.outgrown(self.spans) else index
-        self.index.cover(self.spans, source)
-        self._lines: dict[tuple[Group, Path], list[list[Record]]] = {}
+        self.nodes_read = self.index.cover(self.spans, source)
+        self._lines: dict[tuple[Group, Path], dict[int, Line]] = {}
         self._make_clocks(graph)
 
     def _make_clocks(self, graph: Graph) -> None:
         """String the spans into as few chains as come easily, and give each span a vector clock over the chains."""
         self._chain: dict[int, int] = {}
-        self._clock: dict[int, dict[int, int]] = {}
+        self._clock: dict[int, Clock] = {}
+        shared: dict[tuple[int, ...], Clock] = {}
         ends: list[int] = []
         for first, last in graph.in_order(self.spans):
-            clock: dict[int, int] = {}
-            for parent in graph.parents(first):
-                if within(self.spans, parent):
-                    own = self._chain[parent >> 32], parent & GENERATION
-                    for chain, generation in (*self._clock[parent >> 32].items(), own):
-                        if clock.get(chain, 0) < generation:
-                            clock[chain] = generation
-            chain = next((chain for chain, generation in clock.items() if ends[chain] == generation), len(ends))
+            parents = tuple(parent for parent in graph.parents(first) if within(self.spans, parent))
+            own = Clock((self.chain(parent), parent & GENERATION) for parent in sorted(parents, key=_generation))
+            clock = shared.get(parents)
+            if clock is None:
+                distinct = {id(one): one for one in map(self.clock, parents)}
+                clock = shared[parents] = Clock.joined([own, *distinct.values()])
+            free = (chain for one in (own, clock) for chain, generation in one.items() if ends[chain] == generation)
+            chain = next(free, len(ends))
             ends[chain : chain + 1] = [last & GENERATION]
             self._chain[first >> 32], self._clock[first >> 32] = chain, clock
+
+    def chain(self, node: int) -> int:
+        return self._chain[node >> 32]
+
+    def clock(self, node: int) -> Clock:
+        """What the node has seen outside its own segment."""
+        return self._clock[node >> 32]
 
     def sees(self, node: int, other: int) -> bool:
         """Whether `other` is `node` or its ancestor. Only an incoming node may ask about one outside the window."""
@@ -131,25 +181,36 @@ class Window:
         return self._clock[node >> 32].get(self._chain[number], 0) >= other & GENERATION
 
     def follows(self, record: Record, other: Record) -> bool:
+        """Whether `record` comes after `other`. Of one outside the window, only incoming records are known to."""
         if record.position == other.position:
             return record.number > other.number
+        if not within(self.spans, other.position):
+            return within(self.incoming, record.position)
         return self.sees(record.position, other.position)
 
-    def lines(self, group: Group, path: Path) -> list[list[Record]]:
-        """The window's records of this group that are in effect, in one ordered list for each segment."""
+    def seen(self, line: Line, node: int) -> int:
+        """How many of the line's records the node has seen."""
+        return bisect_left(line, True, key=lambda record: not self.sees(node, record.position))
+
+    def lines(self, group: Group, path: Path) -> dict[int, Line]:
+        """The window's records of this group that are in effect, by chain."""
+        segments = self.index.records.get((group, path))
+        if segments is None:
+            return {}
         lines = self._lines.get((group, path))
         if lines is None:
-            lines = self._lines[group, path] = []
-            for number, line in self.index.records.get((group, path), {}).items():
-                if span := self.spans.get(number):
-                    line = line[bisect_left(line, (span[0],)) : bisect_left(line, (span[1] + 1,))]
-                    if self.undone:
-                        line = [record for record in line if record.position not in self.undone]
-                    if line:
-                        lines.append(line)
+            lines = self._lines[group, path] = {}
+            spans = (self.spans[number] for number in segments.keys() & self.spans.keys())
+            for first, last in sorted(spans, key=lambda span: span[0] & GENERATION):
+                line = segments[first >> 32]
+                line = line[bisect_left(line, (first,)) : bisect_left(line, (last + 1,))]
+                if self.undone:
+                    line = [record for record in line if record.position not in self.undone]
+                if line:
+                    lines.setdefault(self.chain(first), []).extend(line)
         return lines
 
-    def concurrent(self, lines: Iterable[list[Record]], node: int) -> Iterable[int]:
+    def concurrent(self, lines: Iterable[Line], node: int) -> Iterable[int]:
         """From each line, the last node that is concurrent with `node`."""
         for line in lines:
             at = bisect_left(line, True, key=lambda record: self.sees(record.position, node))

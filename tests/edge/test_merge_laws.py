@@ -172,6 +172,16 @@ def test_a_conflict_lasts_until_its_path_or_a_dict_above_is_assigned():
     assert (after["a"], after.conflicts) == (state["a"], {})
 
 
+@pytest.mark.parametrize(("theirs", "left"), [(DELETE, {}), (5, 5)])
+def test_deleting_the_last_key_of_a_dict_that_outlived_a_deletion_leaves_it_or_its_rival(theirs, left):
+    one, other, _ = pair(XY)
+    one.update({("k", "y"): 2})
+    other.update({"k": theirs})
+    healed(one, other)
+    state = one.get(one.update({("k", "y"): DELETE}))
+    assert (state.to_dict(), state.conflicts) == ({"k": left}, {})
+
+
 def test_resolving_writes_the_choice():
     one, other, _ = pair()
     one.update({"k": 1, "j": 1})

@@ -160,3 +160,53 @@ def test_numbers_that_refuse_comparison_leave_a_set_readable():
         flow = replica.flow("f")
         flow.update({"s": Add(Decimal(1), np.int64(1), np.int64(2))})
         assert sorted(map(int, flow.get()["s"])) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "equals",
+    [
+        [1, True, 1.0, Decimal("1.00"), np.int8(1)],
+        [0.0, -0.0],
+        ["a", np.str_("a")],
+        [(1, "a"), (1.0, "a")],
+        [datetime(2026, 1, 1, tzinfo=UTC), datetime(2026, 1, 1, 2, tzinfo=timezone(timedelta(hours=2)))],
+    ],
+)
+def test_discard_takes_out_whatever_equals_its_element(equals):
+    with Replica(":memory:") as replica:
+        flow = replica.flow("f")
+        for element in equals[:3]:
+            flow.update({"s": Add(*equals, "other")})
+            assert flow.get(flow.update({"s": Discard(element)}))["s"] == {"other"}
+
+
+def test_discards_do_not_read_the_whole_set_each_time(monkeypatch):
+    with Replica(":memory:") as replica:
+        flow = replica.flow("f")
+        flow.update({"s": set(range(2000))}, checkpoint=False)
+        flow.update({"s": Discard(0)}, checkpoint=False)
+        decoded, decode = [], values.decode
+        monkeypatch.setattr(values, "decode", lambda data: (decoded.append(data), decode(data))[1])
+        for n in range(1, 11):
+            flow.update({"s": Discard(float(n))}, checkpoint=False)
+        assert len(decoded) < 200
+        assert flow.get()["s"] == set(range(11, 2000))
+
+
+@pytest.mark.parametrize("value", [np.str_("a\0"), np.bytes_(b"\0")])
+def test_a_numpy_string_that_would_lose_its_last_nul_is_refused(value):
+    with pytest.raises(InvalidValue, match="drops the NULs"):
+        values.encode(value)
+
+
+HUGE = 10**5000
+
+
+@pytest.mark.parametrize(
+    "delta",
+    [{HUGE: object()}, {"k": {HUGE: object()}}, {(HUGE, 0.5): 1}, {"k": Increment([HUGE])}, {HUGE**2: 1}],
+    ids=range(5),
+)
+def test_a_refusal_that_names_a_huge_int_is_still_typed(delta):
+    with Replica(":memory:") as replica, pytest.raises(InvalidValue, match="too large to show"):
+        replica.flow("f").update(delta)

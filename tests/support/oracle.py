@@ -20,7 +20,8 @@ class Op(NamedTuple):
     index: int
     kind: Kind
     path: tuple
-    data: bytes
+    data: bytes | None
+    """None once erased."""
 
     @property
     def value(self):
@@ -50,7 +51,7 @@ class Oracle:
                 self.ops[node.id] = [
                     Op(node.id, n, kind, path, data and store.value(data))
                     for n, (kind, path, data) in enumerate(operations)
-                    if path
+                    if path and (data is not None or kind in KILLS | DICTS)
                 ]
         self.past = {}  # each node with its ancestors
         self.list_key = {}
@@ -132,7 +133,7 @@ class Oracle:
         return {key: value for key, value in found.items() if value is not ABSENT}
 
     def read(self, path):
-        here = [op for op in self.live if op.path == path]
+        here = [op for op in self.live if op.path == path and op.data is not None]
         amounts = [op.value for op in here if op.kind is Kind.INCREMENT]
         appends = sorted(
             (op for op in here if op.kind is Kind.APPEND), key=lambda op: (self.list_key[op.node], op.index)
@@ -186,7 +187,7 @@ class Oracle:
         return next((op for op in reversed(self.ops.get(node, [])) if op.kind in TEXTS and op.path == path), None)
 
     def first(self, op):
-        return op.node if op.kind is Kind.TEXT else op.value[0]
+        return op.node if op.kind is Kind.TEXT else op.data and op.value[0]
 
     def edited(self, op):
         return [] if op.kind is Kind.TEXT else [self.version(node, op.path) for node in op.value[1]]
@@ -201,6 +202,8 @@ class Oracle:
 
     def readable(self, op):
         known = self.__dict__.setdefault("_readable", {})
+        if op.data is None:
+            return False
         if op not in known:
             known[op] = op.kind is Kind.TEXT or (
                 all(

@@ -126,5 +126,5 @@ def test_the_weave_of_writers_who_always_lag_stays_small():
             words[who] = f"[{who}:{n}]"
             line.append(flow.update(state.id, {"t": Text(" ".join(words))}, checkpoint=False))
     assert flow.get()["t"] == "[0:99] [1:99] [2:99]"
-    ((weave, _),) = flow._flow.engine._weaver._weaves.values()
-    assert len(weave.views) < 100 and len(weave._runs) < 150
+    ((woven, _),) = flow._flow.engine._weaver._weaves.values()
+    assert len(woven.weave.views) < 100 and len(woven.weave._runs) < 150

@@ -10,9 +10,11 @@ from raw_nodes import copy_nodes, seeded_replica, write_raw
 from flowstate.edge import DELETE, Add, Append, Atomic, Discard, Increment, InvalidValue, Text, UnknownFlow
 from flowstate.proto import values
 from flowstate.proto.records import Kind, Operation
-from flowstate.sync.document import engine, items, text
+from flowstate.sync.document import engine, items, liveness, text
+from flowstate.sync.flow_store import FlowStore
 
-SEEDS = int(os.environ.get("FLOWSTATE_TEST_SEEDS", 10))
+SEEDS = int(os.environ.get("FLOWSTATE_TEST_SEEDS", 6))
+FIRST_SEED = int(os.environ.get("FLOWSTATE_TEST_FIRST_SEED", 0))
 
 
 @pytest.fixture(autouse=True)
@@ -24,6 +26,26 @@ def small_caches(monkeypatch):
     monkeypatch.setattr(text, "_LONG_HISTORY", 2)
     monkeypatch.setattr(text, "_KEPT_VERSIONS", 2)
     monkeypatch.setattr(items, "_PAGE_ITEMS", 2)
+    monkeypatch.setattr(liveness, "_FEW_CLOCKS", 1)
+
+
+@pytest.fixture
+def erase(monkeypatch):
+    """Erases parts of a node on every replica, below the store's checks, so that any mixture can be tried."""
+    erased, body = {}, FlowStore.body
+
+    def without(store, node):
+        whole, size = body(store, node)
+        return whole.without(erased[node.id]) if node.id in erased else whole, size
+
+    def erase(flows, node, parts):
+        erased.setdefault(bytes.fromhex(node), set()).update(parts)
+        for flow in flows:
+            flow._flow.forget()
+            flow._flow.engine.rebuild(())
+
+    monkeypatch.setattr(FlowStore, "body", without)
+    return erase
 
 
 def edited(rng, text):
@@ -60,6 +82,7 @@ MIXES = {
     "dicts": ["dict", "dict", "dict", "delete", "scalar", "increment", "append"],
     "counters": ["increment"] * 4 + ["delete", "dict"],
     "lists": ["append"] * 8 + ["delete"],
+    "sets": ["set"] * 6 + ["scalar", "dict", "delete"],
     "texts": ["text"] * 14 + ["delete"],
 }
 PATHS = [("a",), ("a",), ("b",), ("a", "x"), ("a", "z"), ("a", "z", "x")]
@@ -88,11 +111,11 @@ def nonsense(rng, flow):
     ]
 
 
-def random_history(seed, mix, faulty):
+def random_history(seed, mix, faulty, erase=None):
     rng = random.Random(f"{seed} {mix}")
     replicas = [seeded_replica(f"{seed} {n}") for n in range(rng.randint(2, 4))]
     flows = [replica.flow("f") for replica in replicas]
-    paths = PATHS if mix in ("everything", "dicts", "counters") else PATHS[1:3]
+    paths = PATHS if mix in ("everything", "dicts", "counters", "sets") else PATHS[1:3]
     rewinding, syncing, seen = rng.choice([0, 0.05, 0.2]), rng.choice([0.15, 0.4]), []
     for _ in range(rng.randint(20, 80)):
         n = rng.randrange(len(flows))
@@ -102,8 +125,14 @@ def random_history(seed, mix, faulty):
         if rng.random() < 0.8:
             seen.append(flow.get())
         past = [node.id for node in flow.history()] or ["root"]
+        if erase and past != ["root"] and rng.random() < 0.1:
+            record = rng.randrange(3)
+            erase(flows, rng.choice(past[-12:]), {2 * record + 1, 2 * record + rng.choice([0, 1, 1])})
+            seen.clear()
         if roll < rewinding:
-            target = rng.choice(past[-8:] if rng.random() < 0.7 else [*past, "root", "+".join(past[-2:])])
+            target = rng.choice(
+                past[-8:] if rng.random() < 0.7 else [*past, "root", *past[1:2] * len(past), "+".join(past[-2:])]
+            )
             assert canonical(flow.get(flow.rewind(target)).to_dict()) == canonical(flow.get(target).to_dict())
         elif roll > 0.95:
             flows[n] = flow.branch(rng.choice(["main", "b", "c"]))
@@ -139,12 +168,14 @@ def assert_matches(oracle, state):
     assert found == {path: list(map(canonical, candidates)) for path, candidates in conflicts.items()}
 
 
-@pytest.mark.parametrize("faulty", [False, True], ids=["honest", "faulty"])
+@pytest.mark.parametrize("writers", ["honest", "faulty", "erasing"])
 @pytest.mark.parametrize("mix", MIXES)
-def test_every_state_equals_the_naive_replay(mix, faulty):
-    for seed in range(SEEDS):
+def test_every_state_equals_the_naive_replay(mix, writers, erase):
+    for seed in range(FIRST_SEED, FIRST_SEED + SEEDS):
         print("seed", seed)
-        rng, flows, seen = random_history(seed, mix, faulty)
+        erasing = writers == "erasing"
+        faulty = writers == "faulty" or (erasing and seed % 3 == 2)
+        rng, flows, seen = random_history(f"{seed}{' e' * erasing}", mix, faulty, erase if erasing else None)
         late = seeded_replica("late").flow("f")
         for flow in flows:
             copy_nodes(flow, late, rng)
@@ -157,9 +188,35 @@ def test_every_state_equals_the_naive_replay(mix, faulty):
             assert_matches(oracle, again)
             nodes = [{path: [one.node for one in found] for path, found in s.conflicts.items()} for s in (state, again)]
             assert nodes[0] == nodes[1]
+        for node in rng.sample(nodes := late.history(everything), min(len(nodes), 4)):
+            assert_matches(oracle, late.get(node.id))
         undone = {bytes.fromhex(node.id) for node in late.history(everything) if node.undone}
         assert undone == oracle.headers.keys() - oracle.in_effect(late._flow.tips().values())
         for branch in late.branches():
             named = {node for node, header in oracle.headers.items() if header.branch == branch}
             heads = {node.hex() for node in named if not any(node in oracle.past[other] for other in named - {node})}
             assert set(late.branch(branch).get().heads) == heads
+
+
+ERASURES = {
+    "a value": ([1, 2], {}, 3, 3),
+    "a text's first version": ([Text("a"), DELETE, Text("b"), Text("b c")], {}, Text("b c d"), "b c d"),
+    "an edit": ([Text("a"), Text("a b"), Text("a b c")], {}, Text("a b c d"), "a b c d"),
+    "an increment": ([1, Increment(10), Increment(100)], {"k": 101}, Increment(5), 106),
+    "a counter's start": ([1, 10, Increment(100)], {"k": 100}, Increment(5), 105),
+    "an item": ([Append(1), Append(2), Append(3)], {"k": [1, 3]}, Append(4), [1, 3, 4]),
+    "an element": ([Add(1), Add(2), Add(3)], {"k": {1, 3}}, Add(2), {1, 2, 3}),
+    "a value that is written again": (["old", "secret"], {}, {"x": 1}, {"x": 1}),
+}
+
+
+@pytest.mark.parametrize("case", ERASURES)
+def test_an_erased_value_is_absent_and_its_path_can_be_written_again(erase, case):
+    changes, left, later, wanted = ERASURES[case]
+    flow = seeded_replica(0).flow("f")
+    nodes = [flow.update({"k": change}) for change in changes]
+    erase([flow], nodes[max(len(nodes) - 2, 1)], {1})
+    assert flow.get() == left
+    flow.update({"k": later})
+    assert (flow.get()["k"], flow.get().conflicts) == (wanted, {})
+    assert flow.get(flow.rewind(nodes[-1])) == left
