@@ -1,7 +1,7 @@
 """False alarms of the default redaction on recorded runs: `python benchmarks/redaction.py RUNS.jsonl…`.
 
-Each line of a file is an object with `messages`. The runs' own addresses are at example domains, so any other finding is
-listed as a possible false alarm. A booking id is any value that a message's JSON gives as one of `ID_FIELDS`.
+Each line of a file is an object with `messages`. The runs' own addresses are at example domains, so any other finding
+is listed as a possible false alarm. A booking id is any value that a message's JSON gives as one of `ID_FIELDS`.
 """
 
 import argparse

@@ -200,7 +200,7 @@ class Redaction:
             if word in "]}":
                 stack.pop()
             elif due is not None and () in due.rests:
-                depth = word in "[{"
+                depth = int(word in "[{")
                 while depth:
                     token = next(tokens)
                     depth += (token[0] in "[{") - (token[0] in "]}")

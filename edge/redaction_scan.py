@@ -11,7 +11,7 @@ from ..proto.records import Kind
 from ..proto.values import Path
 from ..sync.document.cells import TEXTS
 from ..sync.finding import content, records, segment_starts
-from ..sync.finding_strings import leaves, windows
+from ..sync.finding_strings import leaves, unpacked, windows
 from ..sync.finding_texts import Passage, TextHistory, Version
 from ..sync.flow_store import FlowStore
 from .redaction import Redaction, _Place
@@ -91,6 +91,11 @@ class Scanner(Redaction):
         return data
 
     def _bytes(self, data: bytes, place: _Place) -> bytes:
+        # Read as text, msgpack's length bytes would stick to the numbers that follow them.
+        inner = data if place.quoted else unpacked(data)
+        if inner is not data:
+            self._walk(inner, place._replace(level=0, quoted=1))
+            return data
         for text in windows(data, _REACH):
             self._string(text, place)
         return data

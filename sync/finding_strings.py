@@ -11,12 +11,16 @@ from typing import Any
 from urllib.parse import unquote
 from uuid import UUID
 
+import msgpack
+
 _ESCAPE = re.compile(r"(?:\\u[0-9a-fA-F]{4})+|\\x[0-9a-fA-F]{2}|\\[\\/\"'bfnrt]")
 _CONTROLS = {"b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t"}
 _ESCAPED_TIMES = 3
 """JSON inside JSON inside JSON: a tool's output in a message in a transcript."""
 _WINDOW = 1 << 20
 _MAX_NUMBER_BITS = 4096
+_MAX_PACKED_BYTES = 1 << 20  # unpacked, it can take seventy times as much
+_MAX_PACKED_LEVELS = 32
 
 
 def leaves(value: Any) -> Iterator[Any]:
@@ -33,6 +37,29 @@ def leaves(value: Any) -> Iterator[Any]:
             yield from leaves(value[name])
     elif value.dtype.kind in "SUV" or (not value.ndim and value.dtype.kind in "iu"):
         yield from leaves(value.tolist())
+
+
+def unpacked(data: bytes, levels: int = _MAX_PACKED_LEVELS) -> Any:
+    """Bytes that are a msgpack list or map, as frameworks store them, opened all the way down. Others as they are."""
+    if not data or len(data) > _MAX_PACKED_BYTES or not (0x80 <= data[0] <= 0x9F or 0xC7 <= data[0] <= 0xDF):
+        return data
+    try:
+        value = msgpack.unpackb(data, use_list=False, strict_map_key=False)
+        return _opened(value, levels) if isinstance(value, tuple | dict) else data
+    except (ValueError, TypeError):
+        return data
+
+
+def _opened(value: Any, levels: int) -> Any:
+    if not levels:
+        raise ValueError("nested too deeply")
+    if type(value) is dict:
+        return {_opened(key, levels - 1): _opened(item, levels - 1) for key, item in value.items()}
+    if type(value) is msgpack.ExtType:
+        return unpacked(value.data, levels - 1)
+    if type(value) is tuple:
+        return tuple(_opened(item, levels - 1) for item in value)
+    return unpacked(value, levels - 1) if type(value) is bytes else value
 
 
 def windows(leaf: str | bytes, overlap: int) -> Iterator[str]:
@@ -80,7 +107,10 @@ class Sought:
     def _in_leaf(self, leaf: Any) -> bool:
         kind = type(leaf)
         if kind is str or kind is bytes:
-            return any(map(self.in_text, windows(leaf, self.reach)))
+            if any(map(self.in_text, windows(leaf, self.reach))):
+                return True
+            inner = unpacked(leaf) if kind is bytes else leaf
+            return inner is not leaf and any(self._in_leaf(one) for one in leaves(inner) if type(one) is not bytes)
         if isinstance(leaf, date):
             return not self._forms.isdisjoint((str(leaf), leaf.isoformat().casefold()))
         if kind in (float, Decimal, UUID) or (kind is int and leaf.bit_length() <= _MAX_NUMBER_BITS):

@@ -52,6 +52,8 @@ class TextHistory:
         self._forked: set[Path] = set()
         self._texts: dict[Version, str | None] = {}
         self._cached_chars = 0
+        self._differences: dict[tuple[Version, Version], Splices] = {}
+        self._traced: set[tuple[Version, Place]] = set()  # or each merge would double the ways back
 
     def add(self, version: Version, kind: Kind, value: Any) -> list[Passage]:
         """Take a text or an edit, after those of its node's ancestors. Returns what it put together."""
@@ -112,26 +114,26 @@ class TextHistory:
                             yield Passage([Version(write.position, path) for write in group], text, 0, len(text))
 
     def sources(self, passage: Passage, places: Callable[[str], Iterator[Place]]) -> set[Version]:
-        """The versions that have any character of what `places` finds in the passage."""
+        """The versions that have any character of what `places` finds in the passage, less some given before."""
         versions, whole, offset, stop = passage
-        found: set[Version] = set()
-        for start, end in places(whole[offset:stop]):
-            found.update(versions)
-            place = [(offset + start, offset + end)]
-            queue = [(one, _earlier(place, splices(self._text(one) or "", whole))) for one in versions]
-            visited = set()
-            while queue:
-                version, held = queue.pop()
-                if not held or version not in self._edits or (version, *held) in visited:
-                    continue
-                visited.add((version, *held))
-                found.add(version)
-                edit = self._edits[version]
-                for one in edit.edited:
-                    changes = edit.splices
-                    if changes is None:
-                        changes = splices(self._text(one) or "", self._text(version) or "")
-                    queue.append((one, _earlier(held, changes)))
+        held = [(offset + start, offset + end) for start, end in places(whole[offset:stop])]
+        if not held:
+            return set()
+        queue = [(one, _earlier(held, splices(self._text(one) or "", whole))) for one in versions]
+        found = set(versions)
+        while queue:
+            version, held = queue.pop()
+            held = [place for place in held if (version, place) not in self._traced]
+            if not held or version not in self._edits:
+                continue
+            self._traced.update((version, place) for place in held)
+            found.add(version)
+            edit = self._edits[version]
+            for one in edit.edited:
+                if edit.splices is None and (one, version) not in self._differences:
+                    self._differences[one, version] = splices(self._text(one) or "", self._text(version) or "")
+                changes = self._differences[one, version] if edit.splices is None else edit.splices
+                queue.append((one, _earlier(held, changes)))
         return found
 
     def built_on(self, versions: set[Version]) -> set[Version]:

@@ -74,6 +74,7 @@ def test_numbers_dates_and_uuids_match_only_whole(flow):
     node = flow.update(
         {
             "phone": 5551234,
+            "packed": msgpack.packb(["value", msgpack.packb(msgpack.ExtType(5, msgpack.packb({"n": 5551234})))]),
             "longer": 95551234,
             "born": date(1990, 1, 2),
             "id": ident,
@@ -81,7 +82,7 @@ def test_numbers_dates_and_uuids_match_only_whole(flow):
             "huge": 1 << 20_000,
         }
     )
-    assert found(flow, text="5551234") == {(node, ("phone",), False)}
+    assert found(flow, text="5551234") == {(node, ("phone",), False), (node, ("packed",), False)}
     assert found(flow, text="1990-01-02") == {(node, ("born",), False)}
     assert found(flow, text=str(ident).upper()) == {(node, ("id",), False)}
     assert found(flow, text="1990") == set()
