@@ -1,22 +1,30 @@
-"""A nats-server on loopback, restarted when it dies and never left behind."""
+"""A fleet's own nats-server, restarted when it dies and never left behind.
+
+It is open only on loopback. Anywhere else it runs from a generated configuration, with TLS and logins.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import ipaddress
 import logging
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import threading
 import time
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-from ..proto.errors import NetworkError, UsageError
-from ..sync.broker_address import Address, parse_url
+from ..proto.errors import FlowStateError, NetworkError, UsageError
+from ..sync.broker_address import parse_url
+from .broker_config import Endpoint
+from .broker_folder import BrokerFolder, Needs
 
-__all__ = ["LocalBroker", "find_nats_server", "free_port"]
+if TYPE_CHECKING:
+    from .aggregator import Aggregator
+
+__all__ = ["LocalBroker", "find_nats_server", "free_port", "listen_url", "own_broker"]
 
 START_S = 20.0
 STOP_S = 3.0
@@ -24,10 +32,16 @@ PORT_WAIT_S = 1.0
 """The server of an owner that was just killed may hold the port a moment longer."""
 MIN_RESTART_S = 0.1
 MAX_RESTART_S = 5.0
+RELOAD_S = 5.0
+"""How long `refresh` waits for the server to confirm."""
+MAX_REST_S = 10.0
+"""A reload checks every login and connection again, so the next waits four times as long as it took, up to this."""
 
 # The shell becomes the server, and leaves a child that waits on our pipe. However we end, even by kill -9, the pipe
 # closes and the child ends the server. A line on the pipe dismisses it.
 _TETHER = 'exec 3<&0; { read -r _ <&3 || kill -KILL $$; } >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
+# A new key is refused until the next refresh, and a site's password is random.
+_ROUTINE = (b"[INF]", b"authentication error", b"Plaintext passwords", b"TLS handshake error: EOF")
 _DEBIAN_PATH = "/usr/sbin/nats-server"
 
 _log = logging.getLogger("flowstate.cloud")
@@ -43,29 +57,71 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def _loopback_address(url: str) -> Address:
+def listen_url(listen: str) -> str:
+    """The URL of a fleet whose own broker other machines reach at HOST:PORT."""
+    endpoint = Endpoint.parse(listen)
+    if endpoint.is_wildcard:
+        raise UsageError(f"devices cannot connect to {endpoint.host}: give this machine's name or address")
+    return f"tls://{endpoint}"
+
+
+def own_broker(aggregator: Aggregator, *, nats: str | None = None, listen: str | None = None) -> LocalBroker | None:
+    """The broker to start for a fleet, or None if the user runs it.
+
+    `listen` asks for one in any case, and says where it listens; `nats` is then where devices reach it.
+    """
+    if listen is None and (nats is not None or not aggregator.managed):
+        return None
+    url = nats or aggregator.nats
+    if listen is None and all(address.scheme == "nats" for address in parse_url(url)):
+        return LocalBroker(url)
+    known = Endpoint.all_of(url)
+    asked = known[0] if listen is None else Endpoint.parse(listen)
+    if all(endpoint.is_loopback for endpoint in known) and asked not in known:
+        if asked.is_wildcard and nats is None:
+            raise UsageError("the fleet's address is on loopback: add --nats tls://HOST:PORT, as devices will see it")
+        if not asked.is_wildcard:
+            _log.warning("the fleet's address is %s: invite and sync with --nats tls://%s", known[0], asked)
+    bind = asked.to_bind()
+    local = Endpoint({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bind.host, bind.host), bind.port)
+    names = ",".join(str(endpoint) for endpoint in (asked, local) if not endpoint.is_wildcard)
+    folder = BrokerFolder(aggregator, aggregator.folder / "broker", f"{names},{url}", listen=str(bind), aliases=True)
+    return LocalBroker(f"tls://{local}", folder)
+
+
+def _open_endpoint(url: str) -> Endpoint:
     address, *others = parse_url(url)
-    try:
-        loopback = address.host == "localhost" or ipaddress.ip_address(address.host).is_loopback
-    except ValueError:
-        loopback = False
-    if others or not loopback or address.scheme != "nats" or address.user is not None:
+    endpoint = None if others or address.scheme != "nats" or address.user is not None else Endpoint.all_of(url)[0]
+    if endpoint is None or not endpoint.is_loopback:
         raise UsageError(
-            "a local broker has no authentication, so it listens only at one plain loopback address such as "
-            "nats://127.0.0.1:4222: for anything else, run nats-server yourself and pass --nats"
+            "a broker without logins listens only at one plain loopback address such as nats://127.0.0.1:4222: "
+            "for other machines give the fleet a tls:// address, as `flowstate cloud init --listen` does"
         )
-    return address
+    return endpoint
 
 
 class LocalBroker:
-    def __init__(self, url: str = "nats://127.0.0.1:4222") -> None:
-        self._address = _loopback_address(url)
-        self.url = str(self._address)
+    """Open to all at the loopback address `url`, or else as `folder` says, and reached from here at `url`."""
+
+    def __init__(self, url: str = "nats://127.0.0.1:4222", folder: BrokerFolder | None = None) -> None:
+        self._folder = folder
+        if folder is None:
+            self._bind = (endpoint := _open_endpoint(url)).to_bind()
+            self.url = f"nats://{endpoint}"
+        else:
+            ((self._config, self._bind),) = folder.binds.items()
+            self.url = url
         self.restarts = 0
         self._process: subprocess.Popen[bytes] | None = None
         self._supervisor: threading.Thread | None = None
         self._stopping = threading.Event()
         self._launching = threading.Lock()
+        self._listening: subprocess.Popen[bytes] | None = None  # before that, a SIGHUP could end it
+        self._refreshing = threading.Lock()
+        self._needs = Needs.NOTHING
+        self._reloaded = threading.Event()
+        self._rest_until = 0.0
+        self._complaint = ""
 
     @property
     def pid(self) -> int | None:
@@ -77,6 +133,8 @@ class LocalBroker:
         if self._supervisor is not None:
             return self
         self._stopping.clear()
+        if self._folder is not None:
+            self._folder.refresh()
         give_up_at = time.monotonic() + PORT_WAIT_S
         while True:
             try:
@@ -86,11 +144,39 @@ class LocalBroker:
                 if time.monotonic() > give_up_at:
                     raise
                 time.sleep(MIN_RESTART_S)
-        _log.info("started nats-server at %s (pid %d)", self.url, process.pid)
+        where = self.url if self._folder is None else f"{self._bind}, with TLS and logins"
+        _log.info("started nats-server at %s (pid %d)", where, process.pid)
         self._supervisor = threading.Thread(target=self._supervise, args=[process], name="flowstate-broker")
         self._supervisor.daemon = True
         self._supervisor.start()
         return self
+
+    def refresh(self) -> None:
+        """Have the server follow invitations, enrolments and revocations. Call it once a second. It never raises."""
+        with self._refreshing:
+            started_at = time.monotonic()
+            if self._folder is None or started_at < self._rest_until:
+                return
+            try:
+                self._needs = max(self._needs, self._folder.refresh())
+                self._complaint = ""
+            except FlowStateError as error:
+                if self._complaint != (complaint := str(error)):
+                    _log.error("the broker's logins cannot be brought up to date: %s", complaint)
+                self._complaint = complaint
+            process = self._listening
+            if not self._needs or process is None or process.poll() is not None:
+                return
+            needs, self._needs = self._needs, Needs.NOTHING
+            if needs == Needs.RESTART:
+                _log.info("the fleet's sites have changed, so the broker restarts")
+                self._listening = None
+                process.terminate()
+                return
+            self._reloaded.clear()
+            process.send_signal(signal.SIGHUP)
+            self._reloaded.wait(RELOAD_S)
+            self._rest_until = time.monotonic() + min(4 * (time.monotonic() - started_at), MAX_REST_S)
 
     def stop(self) -> None:
         with self._launching:
@@ -116,13 +202,16 @@ class LocalBroker:
             if os.path.exists(_DEBIAN_PATH):
                 remedy = f"add {os.path.dirname(_DEBIAN_PATH)} to PATH"
             raise UsageError(f"nats-server is not on PATH: {remedy}, or pass --nats with the URL of a running one")
-        host = "127.0.0.1" if self._address.host == "localhost" else self._address.host
+        options = ["--addr", self._bind.host, "--port", str(self._bind.port)]
+        if self._folder is not None:
+            options = ["--config", self._config]
         with self._launching:
             if self._stopping.is_set():
                 raise NetworkError("the broker is stopping")
             try:
                 process = self._process = subprocess.Popen(
-                    ["/bin/sh", "-c", _TETHER, "sh", binary, "--addr", host, "--port", str(self._address.port)],
+                    ["/bin/sh", "-c", _TETHER, "sh", os.path.abspath(binary), *options],
+                    cwd=None if self._folder is None else self._folder.path,
                     stdin=subprocess.PIPE,
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.PIPE,
@@ -135,6 +224,7 @@ class LocalBroker:
         except BaseException:
             _reap(process)
             raise
+        self._listening = process
         return process
 
     def _await_listening(self, process: subprocess.Popen[bytes]) -> None:
@@ -150,7 +240,12 @@ class LocalBroker:
                 last_words = _text(line)
         finally:
             timer.cancel()
-        if "address already in use" in last_words:
+        if "assign requested address" in last_words:
+            raise NetworkError(
+                f"cannot start nats-server at {self._bind}, which is not an address of this machine. "
+                f"Behind a router or in a container, add --listen 0.0.0.0:{self._bind.port}"
+            )
+        if "address already in use" in last_words and f":{self._bind.port}" in last_words:
             raise NetworkError(
                 f"cannot start nats-server at {self.url}: the port is taken. Stop what listens there, "
                 f"or, if that is a NATS server, use it with --nats {self.url}"
@@ -163,11 +258,15 @@ class LocalBroker:
             started_at = time.monotonic()
             assert process.stderr is not None
             for line in process.stderr:
-                _log.log(logging.DEBUG if b"[INF]" in line else logging.WARNING, "nats-server: %s", _text(line))
+                routine = any(words in line for words in _ROUTINE)
+                _log.log(logging.DEBUG if routine else logging.WARNING, "nats-server: %s", _text(line))
+                if b"Reloaded server configuration" in line or b"Failed to reload" in line:
+                    self._reloaded.set()
             _reap(process)
             if self._stopping.is_set():
                 return
-            _log.warning("nats-server ended with status %d; restarting it", process.returncode)
+            if self._listening is process:
+                _log.warning("nats-server ended with status %d; restarting it", process.returncode)
             if time.monotonic() - started_at > MAX_RESTART_S:
                 delay_s = MIN_RESTART_S
             while True:

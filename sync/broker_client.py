@@ -12,19 +12,15 @@ This is the only module that touches private attributes of nats-py.
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import fcntl
-import itertools
 import os
 import random
 import socket
 import ssl
 import sys
 import termios
-import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator, Sequence
-from concurrent.futures import Future
 from typing import Any, Protocol
 
 from nats import errors as nats_errors
@@ -34,8 +30,10 @@ from nats.protocol.parser import Parser
 from ..proto.errors import NetworkError
 from ..proto.limits import MAX_MESSAGE_BYTES
 from .broker_address import Address, check_url, redact
+from .broker_login import Login, nkey
+from .broker_loop import call_soon, new_loop, run_loop
 
-__all__ = ["Connection", "Listener", "call_soon", "check_url", "new_loop", "redact", "run_loop", "stay_connected"]
+__all__ = ["Connection", "Login", "call_soon", "check_url", "new_loop", "redact", "run_loop", "stay_connected"]
 
 PATIENCE_S = 5.0
 """Silence that ends a connection. It doubles each time that it does, in case the link is only slower than that."""
@@ -49,6 +47,8 @@ _CHECK_S = 0.1
 _SMALL_BYTES = 512
 _NEVER_S = 10**9
 _NO_RESPONDERS = b"NATS/1.0 503"
+_REFUSED = "authorization violation"
+_UNLISTED = ": it does not list this key, which was revoked, has expired, or is newer than the broker's logins"
 
 
 class Listener(Protocol):
@@ -80,10 +80,16 @@ class _DirectClient(Client):
     """Hands messages straight over: no second queue that drops in silence, and no decoding of a sender's reply
     subject or headers, where one stray byte would end the read loop."""
 
-    def __init__(self, deliver: Callable[[int, bytes, bytes | None], None]) -> None:
+    def __init__(self, deliver: Callable[[int, bytes, bytes | None], None], fleet: bytes | None, ca: bytes | None):
         super().__init__()
         self._ps = self.parser = _CountingParser(self)
-        self._deliver = deliver
+        self._deliver, self._trusted = deliver, (fleet, ca)
+
+    @property
+    def ssl_context(self) -> ssl.SSLContext:
+        from .broker_tls import client_context  # a plain connection does not pay for X.509
+
+        return client_context(*self._trusted)
 
     async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
         self._deliver(sid, data, headers)
@@ -92,27 +98,41 @@ class _DirectClient(Client):
 class Connection:
     """One TCP connection to one broker. Use it from its loop only."""
 
-    def __init__(self, address: Address, listener: Listener, patience_s: float) -> None:
+    def __init__(self, address: Address, listener: Listener, patience_s: float, login: Login | None = None) -> None:
         self.address = address
         self.timed_out = False
+        self.successor: Address | None = None
+        self._login = login
         self._listener = listener
         self._patience_s = patience_s
-        self._client = _DirectClient(self._deliver)
+        self._client = _DirectClient(self._deliver, None if login is None else login.fleet, address.ca)
         self._subjects: dict[int, str] = {}
         self._error: Exception | None = None
         self._doubted = False
         self._attention = asyncio.Event()
         self._received_bytes = 0
+        self._record_arriving = False
         self._unsent_bytes = 0
         self._moved_at = time.monotonic()
         self._transfer_at = float("-inf")
 
-    async def publish(self, subject: str, data: bytes, reply: str = "") -> bool:
-        """Queue a message without waiting for the network. False if it was dropped."""
-        if not self._client.is_connected or self._backlog_bytes() + len(data) > MAX_BACKLOG_BYTES:
+    def send(self, subject: str, data: bytes, reply: str = "") -> bool:
+        """Write a message at once, without waiting for the network. False if it was dropped."""
+        transport = self._transport("_io_writer")
+        if transport is None or transport.is_closing() or not self._client.is_connected:
             return False
-        await self._client.publish(subject, data, reply)
+        if len(data) > self._client.max_payload or self._backlog_bytes() + len(data) > MAX_BACKLOG_BYTES:
+            return False
+        transport.write(b"PUB %s %s %d\r\n%s\r\n" % (subject.encode(), reply.encode(), len(data), data))
         return True
+
+    async def publish(self, subject: str, data: bytes, reply: str = "") -> bool:
+        return self.send(subject, data, reply)
+
+    def leave_for(self, address: Address) -> None:
+        self.successor = address
+        self._error = NetworkError(f"it is cut off from the aggregator, which {address} reaches")
+        self._attention.set()
 
     def doubt(self) -> None:
         """Have the broker prove that it is still there. The connection ends if it cannot."""
@@ -132,12 +152,16 @@ class Connection:
 
     async def open(self, subjects: Sequence[str], queue: str) -> None:
         user, password = self.address.user, self.address.password
+        login = self._login if user is None else None
+        if login is not None:
+            self._client._public_nkey = nkey(login.signer.key)
         connecting = self._client.connect(
             str(self.address),
             name="flowstate",
             user=None if password is None else user,
             password=password,
             token=user if password is None else None,
+            signature_cb=None if login is None else login.answer,
             allow_reconnect=False,
             max_reconnect_attempts=1,
             reconnect_time_wait=0,
@@ -151,6 +175,7 @@ class Connection:
             raise NetworkError(f"its max_payload is {limit}, and FlowState needs {MAX_MESSAGE_BYTES}")
         assert self._client._reading_task is not None
         self._client._reading_task.add_done_callback(lambda _: self._attention.set())
+        self._notice_records()
         for subject in subjects:
             self._subjects[self._client._sid + 1] = subject
             await self._client.subscribe(subject, queue)
@@ -178,6 +203,18 @@ class Connection:
                 task.cancel()
         if (transport := self._transport()) is not None:
             transport.abort()
+
+    def _notice_records(self) -> None:
+        """TLS shows nothing of a record until all its 16 KB are there, which on a slow link looks like silence."""
+        transport = self._transport()
+        if transport is not None and isinstance(protocol := transport.get_protocol(), asyncio.BufferedProtocol):
+            decrypt = protocol.buffer_updated
+
+            def buffer_updated(size_bytes: int) -> None:
+                self._record_arriving = True
+                decrypt(size_bytes)
+
+            protocol.buffer_updated = buffer_updated  # type: ignore[method-assign,assignment]
 
     def _deliver(self, sid: int, data: bytes, headers: bytes | None) -> None:
         if headers and not data and headers.startswith(_NO_RESPONDERS):
@@ -224,15 +261,18 @@ class Connection:
             self._moved_at = now
             if parser.buf:
                 self._transfer_at = now
-        self._received_bytes, self._unsent_bytes = parser.received_bytes, unsent
+        elif self._record_arriving:
+            self._moved_at = self._transfer_at = now
+        self._received_bytes, self._unsent_bytes, self._record_arriving = parser.received_bytes, unsent, False
 
-    def _transport(self) -> asyncio.WriteTransport | None:
-        writer: asyncio.StreamWriter | None = getattr(self._client._transport, "_bare_io_writer", None)
+    def _transport(self, layer: str = "_bare_io_writer") -> asyncio.WriteTransport | None:
+        """The socket's, or with "_io_writer" the topmost, which is that of TLS if there is any."""
+        writer: asyncio.StreamWriter | None = getattr(self._client._transport, layer, None)
         return None if writer is None else writer.transport
 
     def _backlog_bytes(self) -> int:
-        transport = self._transport()
-        return self._client.pending_data_size + (0 if transport is None else transport.get_write_buffer_size())
+        layers = {self._transport(), self._transport("_io_writer")}
+        return sum(one.get_write_buffer_size() for one in layers if one is not None and not one.is_closing())
 
     def _kernel_bytes(self) -> int:
         """Written, and not yet acknowledged by the peer's TCP. The kernel takes a whole message at once."""
@@ -251,6 +291,8 @@ class Connection:
 def _describe(error: BaseException | None) -> str:
     if error is None or isinstance(error, nats_errors.UnexpectedEOF):
         return "the connection was closed"
+    if isinstance(error, ssl.SSLCertVerificationError):
+        error = NetworkError(f"certificate verify failed: {error.verify_message}")
     if isinstance(error, OSError) and not isinstance(error, ssl.SSLError | socket.gaierror) and error.errno:
         return os.strerror(error.errno).lower()
     text = str(error).removeprefix("nats: ").strip("'") or type(error).__name__
@@ -272,68 +314,45 @@ async def stay_connected(
     *,
     queue: str = "",
     probe_every_s: float | None = None,
+    login: Login | None = None,
+    on_refused: Callable[[Address], None] = lambda address: None,
 ) -> None:
-    """Keep `listener` subscribed to `subjects` at one of `addresses`, tried in order, until cancelled."""
+    """Keep `listener` subscribed to `subjects` at one of `addresses` until cancelled.
+
+    `login` is used at an address that has no credentials. `on_refused` is told of a broker that does not list its key.
+    """
     delays, patience_s = _retry_delays(), dict.fromkeys(addresses, PATIENCE_S)
-    for index, address in itertools.cycle(enumerate(addresses, 1)):
-        connection, opened_at = Connection(address, listener, patience_s[address]), None
+    untried = _shuffled(addresses)
+    while True:
+        address = untried.pop()
+        connection, opened_at = Connection(address, listener, patience_s[address], login), None
         try:
             await connection.open(subjects, queue)
             opened_at = time.monotonic()
             listener.on_connected(connection)
             await connection.watch(probe_every_s)
         except Exception as error:  # whatever a stranger on that port makes nats-py raise, the remedy is the same
-            verb = "cannot reach" if opened_at is None else "lost"
-            listener.on_lost(f"{verb} the broker at {address}: {_describe(error)}")
+            verb, cause = "cannot reach" if opened_at is None else "lost", _describe(error)
+            if _REFUSED in cause.lower() and login is not None and address.user is None:
+                verb, cause = "refused by", _REFUSED + _UNLISTED
+                on_refused(address)
+            listener.on_lost(f"{verb} the broker at {address}: {cause}")
         finally:
             connection.abort()
         lasted_s = 0.0 if opened_at is None else time.monotonic() - opened_at
         if lasted_s > STABLE_S:
-            delays = _retry_delays()
+            delays, untried = _retry_delays(), _shuffled([other for other in addresses if other != address])
         if lasted_s > patience_s[address] + MAX_PATIENCE_S:
             patience_s[address] = PATIENCE_S
         elif connection.timed_out:
             patience_s[address] = min(patience_s[address] * 2, MAX_PATIENCE_S)
-        if index == len(addresses):
+        if connection.successor is not None:
+            untried = [connection.successor]
+        elif not untried:
             await asyncio.sleep(next(delays))
+            untried = _shuffled(addresses)
 
 
-class _Loop(asyncio.SelectorEventLoop):
-    async def getaddrinfo(self, host: Any, port: Any, **hints: Any) -> Any:
-        """On a daemon thread. The default executor is joined at exit, and a look-up with no network takes long."""
-        found: Future[Any] = Future()
-        found.set_running_or_notify_cancel()
-
-        def look_up() -> None:
-            try:
-                found.set_result(socket.getaddrinfo(host, port, **hints))
-            except Exception as error:
-                found.set_exception(error)
-
-        threading.Thread(target=look_up, name="flowstate-dns", daemon=True).start()
-        return await asyncio.wrap_future(found)
-
-
-def new_loop() -> asyncio.AbstractEventLoop:
-    return _Loop()
-
-
-def run_loop(loop: asyncio.AbstractEventLoop, main: Coroutine[Any, Any, None]) -> None:
-    """Run `main`, cancel what it leaves behind, and close the loop, without ever waiting for the network."""
-    try:
-        loop.run_until_complete(main)
-    finally:
-        for _ in range(10):  # a cancellation can be swallowed, and sockets close one turn after their abort
-            tasks = asyncio.all_tasks(loop)
-            for task in tasks:
-                task.cancel()
-            loop.run_until_complete(asyncio.wait(tasks, timeout=0.05) if tasks else asyncio.sleep(0))
-            if not tasks:
-                break
-        loop.close()
-
-
-def call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *arguments: object) -> None:
-    """From any thread. Does nothing once the loop is closed."""
-    with contextlib.suppress(RuntimeError):
-        loop.call_soon_threadsafe(callback, *arguments)
+def _shuffled(addresses: Sequence[Address]) -> list[Address]:
+    """So that a fleet spreads over a cluster, and the clients of a lost server over the rest."""
+    return random.SystemRandom().sample(addresses, len(addresses))

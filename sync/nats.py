@@ -12,7 +12,10 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from .broker_address import Address, parse_url
-from .broker_client import Connection, call_soon, new_loop, run_loop, stay_connected
+from .broker_client import Connection, stay_connected
+from .broker_detours import Detours
+from .broker_login import Login
+from .broker_loop import call_soon, new_loop, run_loop
 from .environment import Attachment, Machine
 
 __all__ = ["NatsNetwork"]
@@ -56,6 +59,8 @@ class _Driver:
     def __init__(self, machine: Machine, addresses: list[Address]) -> None:
         self._machine = machine
         self._addresses = addresses
+        self._login = Login(machine.login, machine.fleet) if hasattr(machine, "fleet") else None
+        self._detours = Detours(machine, addresses, self._login)
         self._connection: Connection | None = None
         self._away: str | None = None  # why there is no connection; None during the first attempt
         self._asked_at = 0.0
@@ -110,6 +115,7 @@ class _Driver:
     def on_connected(self, connection: Connection) -> None:
         _log.debug("connected to the broker at %s", connection.address)
         self._connection = connection
+        self._detours.reset()
         self._tell(self._machine.connected)
 
     def on_lost(self, reason: str) -> None:
@@ -121,6 +127,8 @@ class _Driver:
         self._tell(lambda now: self._machine.receive(data, now))
 
     def on_no_responders(self) -> None:
+        if self._connection is not None:
+            self._detours.cut_off(self._connection)
         where = "" if self._connection is None else f" at {self._connection.address}"
         self._unreachable(f"the broker{where} is up, but no aggregator of this fleet is connected to it")
 
@@ -146,18 +154,20 @@ class _Driver:
 
     async def _run(self) -> None:
         machine = self._machine
-        subjects = [machine.inbox_subject, machine.broadcast_subject]
-        connecting = asyncio.create_task(stay_connected(self._addresses, subjects, self))
+        subjects = [subject for subject in (machine.inbox_subject, machine.broadcast_subject) if subject]
+        connecting = asyncio.create_task(
+            stay_connected(self._addresses, subjects, self, login=self._login, on_refused=self._detours.refused)
+        )
         while not self._closed:
             self._due.clear()
             self._wake_pending = False
-            timer = self._loop.call_later(await self._step(), self._due.set)
-            await asyncio.sleep(0)  # lets the request out, and replies in, even if the machine is always due
+            timer = self._loop.call_later(self._step(), self._due.set)
+            await asyncio.sleep(0)  # lets replies in, even if the machine is always due
             await self._due.wait()
             timer.cancel()
         connecting.cancel()
 
-    async def _step(self) -> float:
+    def _step(self) -> float:
         """Poll once. Returns the seconds until the next time."""
         machine, connection = self._machine, self._connection
         if connection is None and self._away is None:
@@ -169,11 +179,15 @@ class _Driver:
         if connection is not None and machine.unanswered > unanswered:
             connection.doubt()
         if request is not None:
+            self._detours.request = request
             self._asked_at, self._times_out_at = time.monotonic(), self._deadline()
             if connection is None:
                 self._call(lambda now: machine.unreachable(self._away or "", now))
-            elif await connection.publish(machine.request_subject, request, machine.inbox_subject):
-                return 0
+            else:
+                connection.send(machine.request_subject, request, machine.inbox_subject)
+        for subject, data in self._call(getattr(machine, "poll_peers", lambda now: [])) or ():
+            if connection is not None:
+                connection.send(subject, data)
         return min(max(self._deadline() - time.monotonic(), 0.001), POLL_S)
 
     def _would_time_out_too_soon(self, connection: Connection) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import random
 import shutil
 import signal
 import socket
@@ -30,6 +31,19 @@ def free_port():
         if port not in _recent_ports:
             _recent_ports.append(port)
             return port
+
+
+def free_broker_port():
+    """With the two ports above it that a generated configuration takes for routes and leaf nodes."""
+    while True:
+        port = random.SystemRandom().randrange(10_000, 29_000)  # below those that the kernel hands out
+        with contextlib.suppress(OSError):
+            for offset in (0, 2000, 3200):
+                with socket.socket() as probe:
+                    probe.bind(("127.0.0.1", port + offset))
+            if not {port + offset for offset in (0, 1200, 2000, 3200, -1200, -2000, -3200)} & set(_recent_ports):
+                _recent_ports.append(port)
+                return port
 
 
 def wait_until(predicate, timeout_s=20, what=None):

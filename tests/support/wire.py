@@ -1,23 +1,33 @@
 """Both ends of a transport, with none of the product's logic: a scripted Machine, and a bare NATS client."""
 
+import base64
 import contextlib
+import json
 import math
 import queue
+import select
 import socket
+import ssl
 import threading
 from collections import deque
+
+from flowstate.proto.identity import Signer
+from flowstate.sync.broker_login import nkey
+
+FLEET = Signer(b"f" * 32)
 
 
 class ScriptedMachine:
     """Sends what is put in `outbox`, one at a time, repeats it after `timeout_s`, and records every call."""
 
     request_subject, broadcast_subject = "test.cloud", "test.all"
+    login, fleet = Signer(b"l" * 32), FLEET.key
 
     def __init__(self, name="a", timeout_s=math.inf):
         self.inbox_subject = f"test.device.{name}"
         self.timeout_s = timeout_s
         self.unanswered = self.polls = self.connections = 0
-        self.outbox = deque()
+        self.outbox, self.peer_outbox = deque(), deque()
         self.sent, self.received, self.reasons, self.times = [], [], [], []
         self.threads = set()
         self.in_flight = False
@@ -36,6 +46,10 @@ class ScriptedMachine:
         self.in_flight, self.due = True, now + self.timeout_s
         self.sent.append((now, self.outbox[0]))
         return self.outbox[0]
+
+    def poll_peers(self, now):
+        self._note(now)
+        return [self.peer_outbox.popleft() for _ in range(len(self.peer_outbox))]
 
     def deadline(self):
         return self.due if self.outbox else math.inf
@@ -62,31 +76,47 @@ class BareClient:
     """Speaks the NATS text protocol itself, so that it shares no code with what it tests.
 
     A message goes to `handle`, which returns (subject, data) pairs to publish; without one, to `messages`.
+    It logs in with the Signer `login`, or the fields in `options`. What the server objects to goes to `errors`, and
+    `ended` is set when it hangs up. It takes TLS if that is offered, from any certificate.
     """
 
-    def __init__(self, port, subject=None, handle=None):
-        self.messages = queue.Queue()
+    def __init__(self, port, subject=None, handle=None, *, login=None, **options):
+        self.messages, self.errors, self.ended = queue.Queue(), [], threading.Event()
         self._handle = handle
         self._pongs = queue.Queue()
         self._writing = threading.Lock()
         self._socket = socket.create_connection(("127.0.0.1", port))
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        with self._socket.makefile("rb", buffering=0) as stream:
+            info = json.loads(stream.readline().removeprefix(b"INFO"))
+        if info.get("tls_required"):
+            self._socket = _through_tls(self._socket)
+        if login is not None:
+            signature = base64.b64encode(login.sign(b"", info["nonce"].encode())).decode()
+            options |= {"nkey": nkey(login.key), "sig": signature}
         threading.Thread(target=self._read, daemon=True).start()
-        self.send(b'CONNECT {"verbose":false,"headers":true}\r\n')
+        self.send(b"CONNECT %s\r\n" % json.dumps({"verbose": False, "headers": True, **options}).encode())
+        self._subscriptions = 0
         if subject:
-            self.send(b"SUB %s 1\r\n" % subject.encode())
+            self.subscribe(subject)
         self.flush()
 
     def send(self, data):
-        with self._writing:
+        with self._writing, contextlib.suppress(ConnectionError):  # `ended` tells
             self._socket.sendall(data)
+
+    def subscribe(self, subject):
+        """`subject` may be followed by a space and a queue group."""
+        self._subscriptions += 1
+        self.send(b"SUB %s %d\r\n" % (subject.encode(), self._subscriptions))
 
     def publish(self, subject, data, reply=b""):
         self.send(b"PUB %s %s %d\r\n%s\r\n" % (subject.encode(), reply, len(data), data))
 
     def flush(self):
         self.send(b"PING\r\n")
-        self._pongs.get(timeout=20)
+        if not self.ended.is_set():
+            self._pongs.get(timeout=20)
 
     def next(self):
         return self.messages.get(timeout=20)
@@ -109,6 +139,8 @@ class BareClient:
                     self.send(b"PONG\r\n")
                 elif line.startswith(b"PONG"):
                     self._pongs.put(None)
+                elif line.startswith(b"-ERR"):
+                    self.errors.append(line.decode())
                 elif line.startswith(b"MSG"):
                     data = stream.read(int(line.split()[-1]) + 2)[:-2]
                     if self._handle is None:
@@ -116,3 +148,25 @@ class BareClient:
                     else:
                         for subject, answer in self._handle(data):
                             self.publish(subject, answer)
+        self.ended.set()
+        self._pongs.put(None)
+
+
+def _through_tls(outer):
+    """A plain socket to use in its place: an SSLSocket cannot be read by one thread while another writes."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    secure, (inner, plain) = context.wrap_socket(outer), socket.socketpair()
+    secure.settimeout(0.02)  # it is also readable for records that hold no data
+
+    def relay():
+        with secure, inner, contextlib.suppress(OSError):
+            while True:
+                source = secure if secure.pending() else select.select([secure, inner], [], [])[0][0]
+                with contextlib.suppress(TimeoutError):
+                    if not (data := source.recv(65536)):
+                        return
+                    (inner if source is secure else secure).sendall(data)
+
+    threading.Thread(target=relay, daemon=True).start()
+    return plain

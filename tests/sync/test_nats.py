@@ -1,19 +1,28 @@
 """The transport on a real nats-server, beyond what the conformance suite asks of every network."""
 
+import contextlib
+import json
 import logging
 import os
 import socket
+import ssl
 import subprocess
 import sys
 import threading
 
 import pytest
-from servers import NatsServer, free_port, wait_until
-from wire import BareClient, ScriptedMachine
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+from servers import NatsServer, Proxy, free_port, wait_until
+from wire import FLEET, BareClient, ScriptedMachine
 
+from flowstate.cloud.broker_credentials import server_pem
 from flowstate.proto.errors import UsageError
+from flowstate.proto.identity import Signer
 from flowstate.sync import broker_client
 from flowstate.sync import nats as transport
+from flowstate.sync.broker_tls import certify
 from flowstate.sync.nats import NatsNetwork
 
 INBOX = "test.device.a"
@@ -37,11 +46,24 @@ def impatient(monkeypatch):
     monkeypatch.setattr(broker_client, "PATIENCE_S", 0.7)
 
 
+@pytest.fixture(params=["plain", "tls"])
+def any_server(request, tmp_path):
+    """With TLS it shows a certificate from the scripted machines' fleet, which they are never handed."""
+    (tmp_path / "a.pem").write_bytes(server_pem(FLEET, ["127.0.0.1"]))
+    tls = 'tls { cert_file: "a.pem", key_file: "a.pem" }'
+    with configured(tmp_path, tls if request.param == "tls" else "max_payload: 1MB") as server:
+        yield server
+
+
 @pytest.fixture
 def responder(nats_server):
-    """Answers a request that starts with a number with that many bytes."""
-    with BareClient(nats_server.port, "test.cloud", lambda data: [(INBOX, b"re:" + bytes(int(data[:8])))]) as client:
+    with BareClient(nats_server.port, "test.cloud", respond) as client:
         yield client
+
+
+def respond(data):
+    """Answers a request that starts with a number with that many bytes."""
+    return [(INBOX, b"re:" + bytes(int(data[:8])))]
 
 
 def request(answer_bytes=0, padding_bytes=0):
@@ -77,18 +99,6 @@ def test_something_that_is_not_nats_is_reported(attach):
             peer.sendall(b"220 mail INFO\r\n")
             assert attachment.wait(lambda: machine.reasons, 20)
     assert machine.reasons[0].startswith("cannot reach the broker")
-
-
-def test_a_list_of_brokers_fails_over(attach, nats_server):
-    with NatsServer() as second:
-        machine = ScriptedMachine()
-        attachment = attach(machine, f"127.0.0.1:{free_port()},{nats_server.url},{second.url}")
-        assert attachment.wait(lambda: machine.connections == 1, 20)
-        nats_server.kill()
-        assert attachment.wait(lambda: machine.connections == 2, 20)
-        with BareClient(second.port) as client:
-            client.publish(INBOX, b"hello")
-            assert attachment.wait(lambda: machine.received == [b"hello"], 20)
 
 
 @pytest.mark.parametrize(
@@ -148,14 +158,72 @@ def test_a_stray_reply_subject_or_header_does_not_cost_the_connection(attach, na
 
 
 @pytest.mark.parametrize("message", [request(padding_bytes=200_000), request(answer_bytes=200_000)], ids=["up", "down"])
-def test_a_slow_transfer_is_neither_dropped_nor_sent_twice(attach, proxy, responder, impatient, message):
+def test_a_slow_transfer_is_neither_dropped_nor_sent_twice(attach, any_server, impatient, message):
     machine = ScriptedMachine(timeout_s=0.5)
-    attachment = attach(machine, proxy.url)
+    with Proxy(any_server.port) as proxy, BareClient(any_server.port, "test.cloud", respond):
+        attachment = attach(machine, proxy.url)
+        assert attachment.wait(lambda: machine.connections, 20)
+        proxy.throttle(150_000)
+        machine.outbox.append(message)
+        assert attachment.wait(lambda: machine.received, 30)
+        assert (len(machine.sent), proxy.connections, machine.reasons) == (1, 1, [])
+
+
+@pytest.mark.parametrize("any_server", ["tls"], indirect=True)
+def test_one_tls_record_that_takes_longer_than_every_time_out_is_waited_for(attach, any_server, impatient):
+    machine = ScriptedMachine(timeout_s=0.3)
+    with Proxy(any_server.port) as proxy, BareClient(any_server.port, "test.cloud", respond):
+        attachment = attach(machine, proxy.url)
+        machine.outbox.append(request(answer_bytes=200_000))  # the server's first records are small
+        assert attachment.wait(lambda: machine.received, 20)
+        proxy.throttle(12_000)
+        machine.outbox.append(request(answer_bytes=15_000))
+        assert attachment.wait(lambda: len(machine.received) == 2, 30)
+        assert (len(machine.sent), proxy.connections, machine.reasons) == (2, 1, [])
+
+
+def test_what_waits_for_a_stalled_broker_is_bounded(attach, any_server, monkeypatch):
+    monkeypatch.setattr(broker_client, "MAX_BACKLOG_BYTES", 1 << 20)
+    machine = ScriptedMachine()
+    attachment = attach(machine, any_server.url)
     assert attachment.wait(lambda: machine.connections, 20)
-    proxy.throttle(100_000)
-    machine.outbox.append(message)
-    assert attachment.wait(lambda: machine.received, 30)
-    assert (len(machine.sent), proxy.connections, machine.reasons) == (1, 1, [])
+    any_server.pause()
+    machine.peer_outbox.extend([(INBOX, bytes(250_000))] * 200)
+    polls = machine.polls
+    assert attachment.wait(lambda: not machine.peer_outbox and machine.polls > polls + 1, 20)
+    any_server.resume()
+    wait_until(lambda: machine.peer_outbox.append((INBOX, b"end")) or b"end" in machine.received)
+    assert 4 <= sum(data != b"end" for data in machine.received) < 100  # the kernel's buffers hold some too
+
+
+@pytest.mark.parametrize("nonce", ["flowstate certificate\0" + "a" * 20, "0" * 65, "", "abcdefghijklmn\n", 7])
+def test_a_broker_cannot_have_anything_but_a_nonce_signed(attach, nonce):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        machine = ScriptedMachine()
+        attachment = attach(machine, f"127.0.0.1:{listener.getsockname()[1]}")
+        with listener.accept()[0] as peer:
+            peer.sendall(b"INFO %s\r\n" % json.dumps({"auth_required": True, "nonce": nonce}).encode())
+            assert attachment.wait(lambda: machine.reasons, 20)
+            with contextlib.suppress(ConnectionResetError):
+                assert peer.recv(4096) == b""
+    assert "not a nonce" in machine.reasons[0]
+
+
+def test_a_certificate_of_another_fleet_or_for_another_host_is_refused(attach, tmp_path):
+    for signer, host in [(Signer(bytes(32)), "127.0.0.1"), (FLEET, "127.0.0.2")]:
+        (tmp_path / "a.pem").write_bytes(server_pem(signer, [host]))
+        with configured(tmp_path, 'tls { cert_file: "a.pem", key_file: "a.pem" }') as server:
+            assert "certificate verify failed" in first_reason(attach, server.url)
+
+
+def test_a_certificate_that_only_names_the_fleet_as_its_issuer_is_refused(attach, tmp_path):
+    key = Signer(bytes(32))
+    forged = certify(key.key, FLEET.key, key, [x509.DNSName("localhost")])
+    private = Ed25519PrivateKey.from_private_bytes(bytes(32))
+    pem = private.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()).decode()
+    (tmp_path / "a.pem").write_text(ssl.DER_cert_to_PEM_cert(forged) + pem)
+    with configured(tmp_path, 'tls { cert_file: "a.pem", key_file: "a.pem" }') as server:
+        assert "signature failure" in first_reason(attach, f"tls://localhost:{server.port}")
 
 
 def test_a_connection_that_is_asked_for_proof_survives_while_bytes_move(

@@ -133,6 +133,38 @@ def test_once_connected_a_machine_gets_its_inbox_and_broadcasts_but_not_anothers
     assert (sorted(a.received), b.received) == ([b"for a", b"for all"], [b"for all"])
 
 
+def test_messages_for_peers_reach_their_subjects_with_no_aggregator_and_are_never_reported_as_lost(world):
+    a, b, c = (ScriptedMachine(name) for name in "abc")
+    attachment, _, _ = (connect(world, machine) for machine in (a, b, c))
+    a.peer_outbox.extend([("test.device.nobody", b"lost"), (b.inbox_subject, b"for b"), (a.broadcast_subject, b"all")])
+    attachment.wake()
+    world.until(lambda: len(b.received) == 2 and c.received and a.received)
+    assert (a.received, sorted(b.received), c.received) == ([b"all"], [b"all", b"for b"], [b"all"])
+    assert a.reasons == []
+
+
+def test_a_peer_is_answered_without_a_wake_even_while_a_request_is_unanswered(world):
+    world.serve(lambda data: [])
+    a, b = ScriptedMachine("a"), ScriptedMachine("b")
+    b.outbox.append(b"never answered")
+    b.receive = lambda data, now: b.peer_outbox.append((a.inbox_subject, b"echo " + data))
+    attachment, _ = connect(world, a), connect(world, b)
+    a.peer_outbox.append((b.inbox_subject, b"x"))
+    attachment.wake()
+    assert attachment.wait(lambda: a.received == [b"echo x"], 20)
+
+
+def test_a_machine_without_a_broadcast_subject_gets_only_its_inbox(world):
+    machine = ScriptedMachine()
+    machine.broadcast_subject = ""
+    connect(world, machine)
+    world.publish(ScriptedMachine.broadcast_subject, b"for all")
+    world.publish(machine.inbox_subject, b"for a")
+    world.until(lambda: machine.received)
+    world.run(0.05)
+    assert machine.received == [b"for a"]
+
+
 def test_a_machine_is_polled_at_its_deadline_without_being_woken(world):
     world.serve(lambda data: [])
     machine = ScriptedMachine(timeout_s=0.05)
