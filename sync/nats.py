@@ -1,4 +1,8 @@
-"""The Network on real NATS. Each attached machine has a thread, an event loop and a connection of its own."""
+"""The Network on real NATS. Each attached machine has a thread, an event loop and a connection of its own.
+
+A wake or a message polls the machine in the same turn of the loop. Each further turn would give up the GIL, and a busy
+program then keeps it for 5 ms.
+"""
 
 from __future__ import annotations
 
@@ -69,7 +73,8 @@ class _Driver:
         self._wake_pending = False
         self._waiters: set[_Waiter] = set()
         self._calling = threading.RLock()  # held during each call to the machine
-        self._due = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
+        self._ended = asyncio.Event()
         self._loop = new_loop()
         self._thread = threading.Thread(target=lambda: run_loop(self._loop, self._run()), name="flowstate-nats")
         self._thread.daemon = True
@@ -80,7 +85,7 @@ class _Driver:
     def wake(self) -> None:
         if not self._wake_pending:  # a burst of writes costs one system call
             self._wake_pending = True
-            call_soon(self._loop, self._due.set)
+            call_soon(self._loop, self._turn)
 
     def wait(self, done: Callable[[], bool], timeout_s: float) -> bool:
         waiter, give_up_at = _Waiter(done), time.monotonic() + timeout_s
@@ -104,7 +109,7 @@ class _Driver:
         self._closed = True
         for waiter in self._waiters.copy():
             waiter.woken.set()
-        call_soon(self._loop, self._due.set)
+        call_soon(self._loop, self._ended.set)
         if threading.current_thread() is not self._thread:
             with self._calling:  # the owner is about to close the machine's database
                 pass
@@ -137,7 +142,7 @@ class _Driver:
 
     def _tell(self, call: Callable[[float], None]) -> None:
         self._call(call)
-        self._due.set()
+        self._turn()
 
     def _call(self, call: Callable[[float], _T]) -> _T | None:
         with self._calling:
@@ -158,14 +163,18 @@ class _Driver:
         connecting = asyncio.create_task(
             stay_connected(self._addresses, subjects, self, login=self._login, on_refused=self._detours.refused)
         )
-        while not self._closed:
-            self._due.clear()
-            self._wake_pending = False
-            timer = self._loop.call_later(self._step(), self._due.set)
-            await asyncio.sleep(0)  # lets replies in, even if the machine is always due
-            await self._due.wait()
-            timer.cancel()
+        await self._ended.wait()
         connecting.cancel()
+
+    def _turn(self) -> None:
+        self._wake_pending = False
+        if self._timer is not None:
+            self._timer.cancel()
+        pause_s = POLL_S
+        try:
+            pause_s = self._step()
+        finally:
+            self._timer = None if self._closed else self._loop.call_later(pause_s, self._turn)
 
     def _step(self) -> float:
         """Poll once. Returns the seconds until the next time."""
