@@ -154,10 +154,10 @@ def folder_name(text: str) -> str:
 
 
 def _url(text: str) -> str:
-    from ..sync.broker_client import check_url
+    from ..sync.broker_address import check_url, embed_ca
 
-    check_url(text)
-    return text
+    check_url(url := embed_ca(text))
+    return url
 
 
 class _Version(argparse.Action):
