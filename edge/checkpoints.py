@@ -24,7 +24,7 @@ from ..sync.document.source import DamagedCache
 from ..sync.flow_store import FlowStore
 from ..sync.graph import Heads
 from ..sync.reader import FlowReader
-from .features import LOG_ITEMS, Bag, Embedder, Feature, cosine, feature, words_of
+from .features import LOG_ITEMS, LOG_WINDOW, Bag, Embedder, Feature, cosine, feature, newest_words
 
 DEFAULT_THRESHOLD = 0.85
 FOCUS = 4
@@ -52,7 +52,7 @@ class _Drift:
     """How far one branch has moved since its last checkpoint."""
 
     def __init__(self, flow: FlowStore, policy: Policy, anchor: Heads) -> None:
-        self.flow, self.policy = flow, policy
+        self.flow, self.policy, self.revision = flow, policy, getattr(flow, "revision", 0)
         self.head: Heads | None = None  # the state that this describes; None while a write is under way
         self.now: dict[Path, Feature] = {}
         self.restart(anchor)
@@ -83,11 +83,11 @@ class _Drift:
             elif len(path) == 1 or root.at(path[:-1]).visible:
                 self._note(path, self._read(root, path))
         self.unjudged.clear()
-        last = len(operations) - LOG_ITEMS
+        last = len(operations) - LOG_WINDOW
         for number, (kind, path, data) in enumerate(operations):
             if data is None or not _is_variable(path):
                 continue
-            if kind is Kind.APPEND and number < last and operations[number + LOG_ITEMS][:2] == (kind, path):
+            if kind is Kind.APPEND and number < last and operations[number + LOG_WINDOW][:2] == (kind, path):
                 continue
             if kind is Kind.ADD or kind is Kind.DISCARD:
                 self._note_element(path, data, kind is Kind.ADD)
@@ -150,8 +150,8 @@ class _Drift:
             return True
         if kind is Kind.APPEND:
             earlier = self.now[path] if path in self.now else self._read(root, path)
-            item = words_of(values.decode(data), True)
-            return Bag([*earlier.items[1 - LOG_ITEMS :], item] if isinstance(earlier, Bag) else [item])
+            items = earlier.items if isinstance(earlier, Bag) else []
+            return Bag([*items, *newest_words([values.decode(data)])][-LOG_ITEMS:])
         cell = root.at(path)
         if cell.children:
             self._forget_below(path)
@@ -179,8 +179,8 @@ class _Drift:
         if shape is Shape.DICT or shape is Shape.SET:
             return True
         if shape is Shape.LIST and cell.items and (length := cell.items.length):
-            newest = reading.appended(cell, self.flow, max(length - LOG_ITEMS, 0), length)
-            return Bag([words_of(item, True) for item in newest])
+            newest = reading.appended(cell, self.flow, max(length - LOG_WINDOW, 0), length)
+            return Bag(newest_words(newest))
         return feature(reading.read(cell, self.flow), path[-1])
 
 
@@ -209,7 +209,7 @@ class Checkpoints:
         """`given` is the answer if the caller has one. The update then only counts towards later decisions."""
         key, policy = (flow.name, reader.branch_name), self._policy
         drift = self._drifts.pop(key, None)
-        if drift and (drift.flow is not flow or drift.head is None):
+        if drift and (drift.flow is not flow or drift.head is None or drift.revision != getattr(flow, "revision", 0)):
             drift = None
         if drift and drift.head != base:
             drift.now.clear()  # others have written too; the comparison stays with this replica's last checkpoint

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from decimal import Decimal
 from typing import Any
@@ -22,6 +22,7 @@ BUCKETS = 1024
 TURN = 1.75  # radians for each factor of e, which makes a doubling just enough for a checkpoint at 0.85
 IDENTIFIER_WEIGHT = 4
 LOG_ITEMS = 3
+LOG_WINDOW = 2 * LOG_ITEMS  # searched for them, since items of nothing but bookkeeping do not count
 SAMPLE_CHARS = 400
 SAMPLE_ITEMS = 16
 SAMPLE_ELEMENTS = 256
@@ -154,6 +155,11 @@ def words_of(value: Any, in_log: bool = False) -> Words:
     return Words(" ".join(out), in_log)
 
 
+def newest_words(items: Iterable[Any]) -> list[Words]:
+    said = [item for item in items if not (type(item) is dict and item and all(map(is_bookkeeping, item)))]
+    return [words_of(item, True) for item in said[-LOG_ITEMS:]]
+
+
 def feature(value: Any, key: object) -> Feature:
     kind = type(value)
     if kind is str:
@@ -174,7 +180,7 @@ def feature(value: Any, key: object) -> Feature:
         if value and all(type(item) in (int, float) for item in sample):
             return tuple(map(_angle, sample))
         if len(value) > SAMPLE_ITEMS or not value:
-            return Bag([words_of(item, True) for item in value[-LOG_ITEMS:]])
+            return Bag(newest_words(value[-LOG_WINDOW:]))
     return Bag([words_of(value)])
 
 

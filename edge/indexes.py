@@ -25,6 +25,7 @@ class Indexes:
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
         self._lock = threading.RLock()
+        self._users, self._stale = 0, False
         self._open: OrderedDict[str, tuple[sqlite3.Connection, int]] = OrderedDict()  # with the file's inode
 
     @contextmanager
@@ -34,7 +35,7 @@ class Indexes:
             raise InvalidValue("an index's name must be a string that is not empty")
         # A name may hold a flow's, and is no safe file name.
         stem = hashlib.sha256(name.encode("utf-8", "surrogatepass")).hexdigest()[:32]
-        with self._lock:
+        with self._using():
             try:
                 try:
                     db = self._begin(stem)
@@ -56,6 +57,29 @@ class Indexes:
                     raise StorageError(f"the index {name!r} was damaged and has been cleared; try again") from error
                 full = _code(error) == sqlite3.SQLITE_FULL
                 raise (DiskFull if full else StorageError)(f"the index {name!r} failed: {error}") from error
+
+    @contextmanager
+    def _using(self) -> Iterator[None]:
+        try:
+            with self._lock:
+                self._sweep()
+                self._users += 1
+                try:
+                    yield
+                finally:
+                    self._users -= 1
+        finally:
+            self._sweep()
+
+    def _sweep(self) -> None:
+        if self._stale and self._lock.acquire(blocking=False):
+            try:
+                if not self._users:
+                    self._stale = False
+                    self.close()
+                    self._unlink("*.db*")
+            finally:
+                self._lock.release()
 
     def _begin(self, stem: str) -> sqlite3.Connection:
         path = self._folder / f"{stem}.db" if self._folder else None
@@ -91,10 +115,12 @@ class Indexes:
             raise StorageError(f"cannot remove {error.filename}: {error.strerror}") from error
 
     def clear(self) -> None:
-        """Removes every index, those that other processes made included."""
-        with self._lock:
-            self.close()
-            self._unlink("*.db*")
+        """Removes every index, those that other processes made included; if one is in use here, when that use ends.
+
+        It never waits: its caller may hold the database's lock, which an index's user needs in order to finish.
+        """
+        self._stale = True
+        self._sweep()
 
     def close(self) -> None:
         with self._lock:

@@ -2,7 +2,7 @@
 
 from .context import Context
 from .embedding import MiniLM
-from .errors import InvalidTranscript, ModelError, OutcomeUnknown, SummaryRejected
+from .errors import InvalidTranscript, ModelError, OutcomeUnknown, OutputErased, SummaryRejected
 from .memory import Memory
 from .recall import Hit
 from .revision import Revision
@@ -21,6 +21,7 @@ __all__ = [
     "ModelError",
     "OpenAISummariser",
     "OutcomeUnknown",
+    "OutputErased",
     "Revision",
     "Step",
     "Subgoal",

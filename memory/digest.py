@@ -5,7 +5,6 @@ budget goes greedily to the pieces that say most for their tokens: the recent on
 not shown yet, above all one that the agent or the user has used.
 """
 
-import functools
 import heapq
 import re
 from collections import defaultdict
@@ -20,11 +19,11 @@ LISTING_FACTS = 25
 MENTION_SHARE = 0.3  # of what the user's words leave
 MIN_MENTION_TOKENS = 150
 USER_SHARE = 0.62  # of a digest, at most, before anything else is considered
+_ZEROS = str.maketrans("123456789", "0" * 9)
 
 
-@functools.lru_cache(maxsize=8192)
 def _shape(fact: str) -> str:
-    return re.sub(r"\d", "0", fact)
+    return fact.translate(_ZEROS)
 
 
 def _is_echo(line: Line, part: Part, index: int) -> bool:

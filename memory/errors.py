@@ -30,6 +30,20 @@ class OutcomeUnknown(UsageError):
         )
 
 
+class OutputErased(UsageError):
+    """A call was made, and its recorded output has been erased since. `Memory.settle` says how to go on."""
+
+    def __init__(self, name: str, call_id: str) -> None:
+        super().__init__(name, call_id)
+        self.name, self.call_id = name, call_id
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name} was called before and its output has been erased; give another with "
+            f"memory.settle({self.call_id!r}, output=...), or allow a new call with error=..."
+        )
+
+
 class InvalidTranscript(UsageError):
     """A file is not a transcript. The message says where it broke."""
 

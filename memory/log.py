@@ -1,9 +1,10 @@
 """How a memory lies in its flow's state.
 
-    log       every step, appended and never changed
+    log       every step, appended and never changed (entries.py)
     _path     the ids of the steps in the context, as keys. Compressing swaps some for their summary's
     _removed  the ids of steps that were taken back
     _calls    for each recorded call's name and arguments, the ids of its attempts and outcomes
+    _keys     for each key that a message was added with, the ids of its steps
 
 Each part merges without conflict, and `_path` stays small, so no operation but a listing reads the whole log. A key
 that starts with an underscore is bookkeeping, which automatic checkpoints ignore. A step's id starts with its place
@@ -15,50 +16,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..edge import DELETE, Append, Flow, InvalidValue, State, UsageError
-from .steps import KINDS, ORIGINS, Message, Origin, Step, check_message, least_trusted
+from ..edge import DELETE, Append, Flow, State, UsageError
+from .entries import ENTRIES, decode, encode, steps_in
+from .redacting import as_stored, policy_of, verbatim
+from .steps import Message, Origin, Step, least_trusted
+from .summaries import SummaryRequest, extract
 
-PAGE = 64
+PAGE = 128
+MAX_REWRITTEN_DEPTH = 64
 MAX_CACHED_STEPS = 4096
 MAX_CACHED_PLACES = 100_000
-
-
-def encode(step: Step) -> dict[str, Any]:
-    about = {"id": step.id, "kind": step.kind, "origin": step.origin, "device": step.device, **step.details}
-    if step.non_deterministic:
-        about["non_deterministic"] = True
-    return {"says": step.note if step.message is None else step.message, "_": about}
-
-
-def decode(record: object) -> Step | None:
-    """None for anything that is not a step: other writers share the flow, and must not make it unreadable."""
-    if not isinstance(record, Mapping) or not isinstance(record.get("_"), Mapping):
-        return None
-    details, says = dict(record["_"]), record.get("says")
-    step_id, kind, origin, device = (details.pop(name, None) for name in ("id", "kind", "origin", "device"))
-    flagged = details.pop("non_deterministic", False) is True
-    if not isinstance(step_id, str) or not isinstance(kind, str) or kind not in KINDS:
-        return None
-    if any(not isinstance(details.get(name, kind_of()), kind_of) for name, kind_of in _DETAILS.items()):
-        return None
-    origin = origin if isinstance(origin, str) and origin in ORIGINS else "untrusted"
-    if kind != "message":
-        return Step(step_id, kind, origin, None, says, flagged, str(device), details) if isinstance(says, str) else None
-    try:
-        return Step(step_id, kind, origin, check_message(says), "", flagged, str(device), details)
-    except InvalidValue:
-        return None
-
-
-_DETAILS: dict[str, type] = {
-    "base": str,  # the state that the step was written on
-    "covers": list,  # a summary's steps
-    "at": str,  # the first of them, whose place the summary takes
-    "chars": int,  # their length
-    "goal": str,  # of a summary that closed a subgoal; automatic summaries have none
-    "call": dict,
-    "outcome": dict,
-}
 
 
 def place_hint(step_id: str) -> int:
@@ -67,7 +34,7 @@ def place_hint(step_id: str) -> int:
 
 
 class Log:
-    """Reads the memory at one state after another."""
+    """Reads the memory at one state after another, within one revision of its flow."""
 
     def __init__(self, key: str) -> None:
         self.key = key
@@ -75,6 +42,7 @@ class Log:
         self._items: Sequence[Any] = ()
         self._places: dict[str, int] = {}
         self._found: dict[str, tuple[int, Step] | None] = {}
+        self._rewritten: dict[str, Step] = {}
 
     @property
     def state(self) -> State:
@@ -104,8 +72,22 @@ class Log:
         return len(self._items)
 
     def newest_first(self) -> Iterator[Step]:
-        for end in range(len(self), 0, -PAGE):
-            yield from filter(None, map(decode, reversed(self._items[max(end - PAGE, 0) : end])))
+        end, size = len(self), 8
+        while end > 0:
+            for _, step in reversed(self._page(end - size, end)):
+                if not self._is_repeat(step):
+                    yield step
+            end, size = end - size, min(2 * size, PAGE)
+
+    def _page(self, low: int, high: int) -> list[tuple[int, Step]]:
+        low, high = max(low, 0), max(high, 0)
+        steps = zip(range(low, high), steps_in(self._items[low : high + 1]), strict=False)
+        return [(place, step) for place, step in steps if step]
+
+    def _is_repeat(self, step: Step) -> bool:
+        """Devices that were apart may each have added a message under one key. The first in the log counts."""
+        ids = self.view("_keys", step.details["key"]) if "key" in step.details else None
+        return isinstance(ids, Sequence) and len(ids) > 1 and ids[0] != step.id
 
     def is_removed(self, step_id: str) -> bool:
         return self.view("_removed", step_id) is not None
@@ -117,17 +99,16 @@ class Log:
 
     def _search(self, step_id: str) -> tuple[int, Step] | None:
         start = min(self._places.get(step_id, place_hint(step_id)), len(self))
-        if start < len(self) and (step := decode(self._items[start])) and step.id == step_id:
+        if start < len(self) and (step := decode(self._items[start])) and step.id == step_id and not step.erased:
             return start, step
         if len(self._places) > MAX_CACHED_PLACES:
             self._places.clear()
         for distance in range(0, len(self) + PAGE, PAGE):
             for low, high in ((start + distance, start + distance + PAGE), (start - distance - PAGE, start - distance)):
                 found = None
-                for place, step in enumerate(map(decode, self._items[max(low, 0) : max(high, 0)]), max(low, 0)):
-                    if step:
-                        self._places[step.id] = place
-                        found = (place, step) if step.id == step_id else found
+                for place, step in self._page(low, high):
+                    self._places[step.id] = place
+                    found = (place, step) if step.id == step_id else found
                 if found:
                     return found
         return None
@@ -146,10 +127,37 @@ class Log:
         return [key for key in ids if isinstance(key, str)] if isinstance(ids, Mapping) else []
 
     def path(self) -> list[Step]:
-        return self.ordered(filter(None, map(self.get, self.path_ids())))
+        return self.ordered(self.restored(filter(None, map(self.get, self.path_ids()))))
+
+    def restored(self, steps: Iterable[Step], depth: int = 0) -> list[Step]:
+        """An erased summary must not take with it all else that it stood for.
+
+        An automatic one gives way to its steps, until the next write compresses them. A subgoal's is extracted anew.
+        """
+        seen, kept, stack = set(), [], list(steps)[::-1]
+        while stack:
+            step = stack.pop()
+            if step.id not in seen:
+                seen.add(step.id)
+                if step.kind != "summary" or not step.erased:
+                    kept.append(step)
+                elif "goal" not in step.details:
+                    stack += self.covered(step)[::-1]
+                else:
+                    kept.append(self._rewrite(step, depth))
+        return kept
+
+    def _rewrite(self, summary: Step, depth: int) -> Step:
+        if summary.id not in self._rewritten and depth < MAX_REWRITTEN_DEPTH:
+            self._rewritten[summary.id] = summary  # a faulty writer's summary may cover itself
+            steps = self.restored(self.covered(summary), depth + 1)
+            goal = steps.pop(0).note if steps and steps[0].kind == "subgoal" else summary.details["goal"]
+            note = extract(SummaryRequest(goal, steps))
+            self._rewritten[summary.id] = replace(summary, note=note, details={**summary.details, "goal": goal})
+        return self._rewritten.get(summary.id, summary)
 
     def ordered(self, steps: Iterable[Step]) -> list[Step]:
-        return sorted({step.id: step for step in steps}.values(), key=self.place)
+        return sorted({step.id: step for step in steps if not self._is_repeat(step)}.values(), key=self.place)
 
     def covered(self, summary: Step) -> list[Step]:
         return list(filter(None, map(self.get, summary.details.get("covers", ()))))
@@ -173,10 +181,13 @@ class Draft:
 
     def __init__(self, flow: Flow, log: Log) -> None:
         self._flow, self.log = flow, log.at(flow.peek())
-        self._state = log.state
+        self._state, self._policy = log.state, policy_of(flow.replica)
         self.path = log.path()
         self.new: list[Step] = []
         self.delta: dict[Any, Any] = {}
+
+    def redacted(self, value: Any) -> Any:
+        return self._policy.value(value, (self.log.key, "log", "says", "content")) if self._policy else value
 
     def step(
         self,
@@ -188,8 +199,9 @@ class Draft:
         on_path: bool = True,
         **details: Any,
     ) -> Step:
-        step_id = f"{len(self.log) + len(self.new)}-{secrets.token_hex(3)}"
-        message, note = (None, says) if isinstance(says, str) else (says, "")
+        step_id = f"{len(self.log) + ENTRIES * (len(self.new) + 1) - 1}-{secrets.token_hex(3)}"
+        message, note = (None, self.redacted(says)) if isinstance(says, str) else (says, "")
+        message = message and as_stored(self._flow.replica, self.log.key, message)
         if not on_path and kind == "message":
             details["hidden"] = True
         device = self._flow.replica.key[:8]
@@ -200,6 +212,8 @@ class Draft:
         """Appends a step that has its id already."""
         step = replace(step, details={**step.details, "base": self._state.id})
         self.new.append(step)
+        if "key" in step.details:
+            self.delta[self.log.key, "_keys", step.details["key"]] = Append(step.id)
         if on_path:
             self.path.append(step)
         return step
@@ -209,6 +223,9 @@ class Draft:
         first = next(index for index, step in enumerate(self.path) if step.id in gone)
         self.path[first:] = [*new, *(step for step in self.path[first:] if step.id not in gone)]
 
+    def has_key(self, key: str) -> bool:
+        return (self.log.key, "_keys", key) in self.delta or self.log.view("_keys", key) is not None
+
     def remove(self, step: Step) -> None:
         self.delta[self.log.key, "_removed", step.id] = True
 
@@ -216,13 +233,13 @@ class Draft:
         key, before, after = self.log.key, set(self.log.path_ids()), {step.id for step in self.path}
         delta = dict(self.delta)
         if self.new:
-            delta[key, "log"] = Append(*map(encode, self.new))
+            delta[key, "log"] = Append(*(entry for step in self.new for entry in encode(step)))
         delta.update({(key, "_path", step_id): DELETE for step_id in sorted(before - after)})
         delta.update({(key, "_path", step_id): True for step_id in sorted(after - before)})
         own = [step for step in self.new if "covers" not in step.details or "goal" in step.details]
         node = self._flow.update(
             self._state.id,
-            delta,
+            verbatim(self._policy, delta),
             checkpoint=checkpoint,
             meta=meta,
             origin=least_trusted(step.origin for step in own),

@@ -15,6 +15,7 @@ from .context import MIN_BUDGET, Builder, Context, is_system, list_conflicts
 from .errors import SummaryRejected
 from .log import Draft, Log
 from .recall import Embedder, Hit, Recall
+from .redacting import policy_of, verbatim
 from .revision import Revision, leave_hint, lost_between, outlives
 from .steps import ROLE_ORIGINS, Message, Origin, Step, check_message, check_origin, check_text, least_trusted
 from .summaries import Summariser, Validator, validate
@@ -61,37 +62,52 @@ class Memory:
         self._restore = restore
         self._lock = threading.RLock()
         self._log = Log(check_text("the key", key))
-        self._builder = Builder(self.count_tokens)
+        self._builder, self._revision = Builder(self.count_tokens), getattr(flow, "revision", 0)
         self._compressor = Compressor(summariser, validator or validate, self.count_tokens)
         self._recall = Recall(flow, key, embedder)
         self._recorder = tools.Recorder(self._edit, self._compressor.tidy)
 
     @contextmanager
     def _edit(self) -> Iterator[Draft]:
-        with self._lock:
-            yield Draft(self.flow, self._log)
+        with self._read() as log:
+            yield Draft(self.flow, log)
 
     @contextmanager
     def _read(self) -> Iterator[Log]:
         with self._lock:
+            if (revision := getattr(self.flow, "revision", 0)) != self._revision:  # so no erased text stays in a cache
+                self._log, self._builder, self._revision = Log(self.key), Builder(self.count_tokens), revision
             yield self._log.at(self.flow.peek())
 
     def add(self, message: Mapping[str, Any], *, origin: Origin | None = None) -> Step:
         """Records one OpenAI-style chat message. Its origin follows from its role unless given."""
         return self.extend([message], origin=origin)[0]
 
-    def extend(self, messages: Iterable[Mapping[str, Any]], *, origin: Origin | None = None) -> list[Step]:
-        """Records several messages in one node: all of them, or none."""
+    def extend(
+        self,
+        messages: Iterable[Mapping[str, Any]],
+        *,
+        origin: Origin | None = None,
+        keys: Iterable[str | None] | None = None,
+    ) -> list[Step]:
+        """Records several messages in one node: all of them, or none.
+
+        `keys` names each message. One whose key is known is left out; one that two devices add apart is shown once.
+        """
         checked = [check_message(message) for message in messages]
         given = None if origin is None else check_origin(origin)
-        if not checked:
-            return []
+        names = [None] * len(checked) if keys is None else [k if k is None else check_text("a key", k) for k in keys]
+        if len(names) != len(checked):
+            raise InvalidValue(f"there are {len(checked)} messages but {len(names)} keys")
         with self._edit() as draft:
             steps = []
-            for message in checked:
-                steps.append(draft.step("message", given or ROLE_ORIGINS[message["role"]], message))
-                self._compressor.tidy(draft)
-            draft.commit()
+            for message, name in zip(checked, names, strict=True):
+                if name is None or not draft.has_key(name):
+                    details: dict[str, Any] = {} if name is None else {"key": name}
+                    steps.append(draft.step("message", given or ROLE_ORIGINS[message["role"]], message, **details))
+                    self._compressor.tidy(draft)
+            if steps:
+                draft.commit()
             return steps
 
     def context(self, budget: int = 2000) -> Context:
@@ -105,7 +121,7 @@ class Memory:
                 if chars > budget * CHARS_PER_TOKEN:
                     break
                 opened.add(folded[-1].id)
-                path = log.ordered(step for step in path + log.covered(folded[-1]) if step.id not in opened)
+                path = log.ordered(s for s in path + log.restored(log.covered(folded[-1])) if s.id not in opened)
             return self._builder.build(path, list_conflicts(self.flow, log.state, log.key), budget)
 
     def steps(self, limit: int | None = None) -> list[Step]:
@@ -156,8 +172,9 @@ class Memory:
         """Starts afresh. The flow's history keeps the old steps, as abandoned ones."""
         with self._read() as log:
             if len(log):
-                empty: dict[Any, Any] = {(log.key, name): {} for name in ("_path", "_removed", "_calls")}
-                self.flow.update(log.state.id, {(log.key, "log"): [], **empty})
+                empty: dict[Any, Any] = {(log.key, name): {} for name in ("_path", "_removed", "_calls", "_keys")}
+                empty[log.key, "log"] = []
+                self.flow.update(log.state.id, verbatim(policy_of(self.flow.replica), empty))
 
     def begin(self, goal: str) -> Step:
         """Opens a subgoal, inside the one that is open."""
@@ -353,7 +370,8 @@ class Memory:
     ) -> Any:
         """Decorates a function, so that its calls are recorded, and answered from the record when a run resumes.
 
-        The decorated function raises OutcomeUnknown if a recorded call with side effects never finished.
+        The decorated function raises OutcomeUnknown if a recorded call with side effects never finished, and
+        OutputErased if its output is gone.
         """
         options = tools.Options(name or "", side_effects, non_deterministic, check_origin(origin), replay, in_context)
         if function is None:
@@ -365,9 +383,11 @@ class Memory:
         return [tools.describe(*call) for call in tools.recorded(self.steps())]
 
     def settle(self, call_id: str, *, output: object = None, error: str | None = None) -> None:
-        """Records how a call of unknown outcome ended. After an `error` the call is made again when it is next due."""
+        """Records how a call ended whose outcome is unknown or erased. After an `error` it is made again when due."""
+        error = None if error is None else check_text("an error", error)
         with self._lock:
-            waiting = [start for start, end in tools.recorded(self.steps()) if start.id == call_id and end is None]
-            if not waiting:
-                raise UsageError(f"{call_id!r} is not a call whose outcome is unknown")
-            self._recorder.finish(waiting[0], output, None if error is None else check_text("an error", error), None)
+            for start, end in tools.recorded(self.steps()):
+                if start.id == call_id and (end is None or end.erased):
+                    self._recorder.finish(start, output, error, None, shown=end is None)  # a call has one result
+                    return
+        raise UsageError(f"{call_id!r} is not a call whose outcome is unknown or erased")

@@ -8,11 +8,13 @@ import re
 import sqlite3
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from ..edge import Flow, UnknownState, UsageError
-from .log import Log, decode
+from .entries import steps_in
+from .log import Log
 from .steps import Step
 from .words import shorten
 
@@ -42,6 +44,11 @@ class Hit:
     score: float
     abandoned: bool
     excerpt: str
+
+
+def _is_sought(step: Step) -> bool:
+    """An automatic summary only repeats its steps, and would crowd them out."""
+    return not step.erased and ("covers" not in step.details or "goal" in step.details)
 
 
 def _plain(text: str) -> str:
@@ -99,7 +106,7 @@ class Recall:
             hits = []
             for row in sorted(scores, key=lambda row: -scores[row])[:limit]:
                 step_id, node, live = db.execute("SELECT id, node, live FROM steps WHERE row = ?", (row,)).fetchone()
-                if step := self._read(node, step_id):
+                if (step := self._read(node, step_id)) and not step.erased:
                     hits.append(Hit(step, scores[row], not live, _excerpt(step.text, terms)))
         return hits
 
@@ -112,7 +119,7 @@ class Recall:
 
     def _steps(self, operations: Any) -> list[Step]:
         appended = (value for kind, path, value in operations if tuple(path) == (self._key, "log") and kind == "append")
-        return list(filter(None, map(decode, appended)))
+        return list(filter(None, steps_in(appended)))
 
     def _read(self, node: str, step_id: str) -> Step | None:
         return next((step for step in self._steps(self._flow.node(node).operations) if step.id == step_id), None)
@@ -120,13 +127,15 @@ class Recall:
     def _catch_up(self, db: sqlite3.Connection, log: Log) -> None:
         for statement in _SCHEMA:
             db.execute(statement)
-        since = dict(db.execute("SELECT name, value FROM progress")).get("state")
-        if since == log.state.id:
-            return
-        try:
-            nodes = self._flow.history(log.state.id, since=since)
-        except UnknownState:  # the replica was restored from a backup that is older than its index
-            nodes, since = self._flow.history(log.state.id), None
+        progress, revision = dict(db.execute("SELECT name, value FROM progress")), getattr(self._flow, "revision", 0)
+        nodes = None
+        if progress.get("revision") == revision:  # another process's erasure cannot clear an index kept in memory
+            if progress.get("state") == log.state.id:
+                return
+            with suppress(UnknownState):  # the replica was restored from a backup that is older than its index
+                nodes = self._flow.history(log.state.id, since=progress.get("state"))
+        if nodes is None:
+            nodes = self._flow.history(log.state.id)
             for statement in ("DELETE FROM steps", "DELETE FROM vectors", "DELETE FROM progress"):
                 db.execute(statement)
             db.execute("INSERT INTO words (words) VALUES ('delete-all')")
@@ -135,21 +144,20 @@ class Recall:
             operations = node.operations
             only_grew &= node.kind in ("update", "join") and not node.undone
             only_grew &= not any(
-                path[0] == self._key and kind != "append" and tuple(path[1:2]) != ("_path",)
+                path[0] == self._key and kind != "append" and tuple(path[1:2]) not in (("_path",), ("_keys",))
                 for kind, path, _ in operations
                 if path
             )
             for step in self._steps(operations):
                 added = db.execute("INSERT OR IGNORE INTO steps VALUES (NULL, ?, ?, 1)", (_plain(step.id), node.id))
-                # An automatic summary only repeats its steps, and would crowd them out.
-                if added.rowcount and ("covers" not in step.details or "goal" in step.details):
+                if added.rowcount and _is_sought(step):
                     text = _UNSPACED.sub(r" \1 ", _plain(step.text))
                     db.execute("INSERT INTO words (rowid, text) VALUES (?, ?)", (added.lastrowid, text))
         if not only_grew:
             db.execute("UPDATE steps SET live = 0")
             live = ((_plain(step.id),) for step in log.newest_first() if not log.is_removed(step.id))
             db.executemany("UPDATE steps SET live = 1 WHERE id = ?", live)
-        db.execute("REPLACE INTO progress VALUES ('state', ?)", (log.state.id,))
+        db.execute("REPLACE INTO progress VALUES ('state', ?), ('revision', ?)", (log.state.id, revision))
 
     def _embed(self, texts: list[str]) -> Any:
         import numpy as np
@@ -174,7 +182,7 @@ class Recall:
         chunks = []
         for row, step_id, node in db.execute("SELECT row, id, node FROM steps WHERE row > ? ORDER BY row", (done,)):
             step = self._read(node, step_id)
-            if step and ("covers" not in step.details or "goal" in step.details):
+            if step and _is_sought(step):
                 text = _plain(step.text[: CHUNK_CHARS * MAX_CHUNKS])
                 chunks += [(row, text[at : at + CHUNK_CHARS]) for at in range(0, len(text), CHUNK_CHARS)]
         for at in range(0, len(chunks), BATCH):

@@ -21,6 +21,7 @@ ROLE_ORIGINS: dict[str, Origin] = {
     "tool": "tool",
     "function": "tool",
 }
+ERASED = "[erased]"
 KINDS = ("message", "subgoal", "summary", "hint")
 
 
@@ -106,11 +107,16 @@ class Step:
     note: str = ""  # the goal, summary or hint
     non_deterministic: bool = False
     device: str = ""
-    details: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)  # bookkeeping: see log.py
+    details: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)  # bookkeeping: see entries.py
 
     @property
     def role(self) -> str | None:
         return str(self.message["role"]) if self.message else None
+
+    @property
+    def erased(self) -> bool:
+        """Whether only its place, its role and the ids of its calls are left."""
+        return bool(self.details.get("erased"))
 
     @cached_property
     def content(self) -> str:
@@ -131,7 +137,7 @@ class Step:
         return "\n".join(filter(None, [self.content, *(f"{call.name} {call.arguments}" for call in self.calls)]))
 
     def to_dict(self) -> dict[str, Any]:
-        fields = ("id", "kind", "role", "text", "origin", "non_deterministic", "device")
+        fields = ("id", "kind", "role", "text", "origin", "non_deterministic", "device", "erased")
         return {name: getattr(self, name) for name in fields}
 
 

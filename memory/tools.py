@@ -10,6 +10,7 @@ import copy
 import functools
 import hashlib
 import inspect
+import secrets
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -17,7 +18,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Generic, Literal, ParamSpec, TypeVar
 
 from ..edge import Append, InvalidValue, UsageError
-from .errors import OutcomeUnknown
+from .errors import OutcomeUnknown, OutputErased
 from .log import Draft
 from .steps import Origin, Step, as_text
 from .words import shorten
@@ -33,7 +34,7 @@ class ToolCall:
     id: str
     name: str
     arguments: dict[str, Any]
-    status: Literal["ok", "error", "outcome unknown"]
+    status: Literal["ok", "error", "outcome unknown", "erased"]
     output: Any
     error: str | None
     duration_s: float | None
@@ -59,12 +60,13 @@ class Options:
 def describe(start: Step, end: Step | None) -> ToolCall:
     call, outcome = start.details["call"], end.details["outcome"] if end else {}
     error = outcome.get("error")
+    returned = end is not None and error is None
     return ToolCall(
         start.id,
         str(call.get("name")),
         copy.deepcopy(call.get("arguments", {})),
-        "outcome unknown" if end is None else "ok" if error is None else "error",
-        copy.deepcopy(outcome.get("output", end.content)) if end and error is None else None,
+        "outcome unknown" if end is None else "error" if not returned else "erased" if end.erased else "ok",
+        copy.deepcopy(outcome.get("output", end.content)) if end and returned and not end.erased else None,
         error,
         outcome.get("duration_s"),
         bool(call.get("side_effects")),
@@ -96,8 +98,11 @@ def _fingerprint(value: object) -> str:
 
 
 def begin_call(draft: Draft, options: Options, arguments: dict[str, Any], slot: str | None = None) -> Step:
+    redacted = draft.redacted(arguments)
+    arguments = redacted if isinstance(redacted, dict) else dict.fromkeys(arguments, redacted)
     function = {"name": options.name, "arguments": as_text(arguments)}
-    call = {"id": f"call_{len(draft.log) + len(draft.new)}", "type": "function", "function": function}
+    # Random, or a call that sync brings in meanwhile could have the same id and take this one's result.
+    call = {"id": f"call_{secrets.token_hex(6)}", "type": "function", "function": function}
     start = draft.step(
         "message",
         "agent",
@@ -118,9 +123,16 @@ def begin_call(draft: Draft, options: Options, arguments: dict[str, Any], slot: 
 
 
 def end_call(
-    draft: Draft, start: Step, output: object, error: str | None, duration_s: float | None, **more: Any
+    draft: Draft,
+    start: Step,
+    output: object,
+    error: str | None,
+    duration_s: float | None,
+    *,
+    shown: bool = True,
+    **more: Any,
 ) -> Step:
-    call = start.details["call"]
+    call, output, error = start.details["call"], draft.redacted(output), draft.redacted(error)
     outcome = {"of": start.id, "error": error, "duration_s": duration_s, **more}
     if not isinstance(output, str):  # text is in the message already
         outcome["output"] = output
@@ -130,7 +142,7 @@ def end_call(
         call["origin"],
         {"role": "tool", "tool_call_id": start.calls[0].id, "content": content},
         non_deterministic=start.non_deterministic,
-        on_path="hidden" not in start.details,
+        on_path=shown and "hidden" not in start.details,
         outcome=outcome,
     )
     if call["slot"]:
@@ -152,7 +164,7 @@ class Recorder:
             raise InvalidValue(f"the arguments of {options.name} contain themselves or nest too deeply") from None
         with self._edit() as draft:
             replay = options.replay or key is not None
-            if replay and (call := self._replay(draft, slot, keyed=key is not None)):
+            if replay and (call := self._replay(draft, options.name, slot, keyed=key is not None)):
                 return call
             step = begin_call(draft, options, arguments, slot if replay else None)
             draft.commit(checkpoint=False, meta={"tool": {"name": options.name, "call": step.id, "status": "started"}})
@@ -160,7 +172,7 @@ class Recorder:
                 self._seen.add(step.id)
             return step
 
-    def _replay(self, draft: Draft, slot: str, *, keyed: bool) -> ToolCall | None:
+    def _replay(self, draft: Draft, name: str, slot: str, *, keyed: bool) -> ToolCall | None:
         attempts = draft.log.view("_calls", slot)
         if not isinstance(attempts, Sequence):
             return None
@@ -172,11 +184,15 @@ class Recorder:
         unknown = None
         for start_id in dict.fromkeys(str(start_id) for start_id, _ in rest):
             start = None if start_id in self._seen else draft.log.get(start_id)
+            end = None if start_id in self._seen else draft.log.get(ends.get(start_id))
             if start is None or "call" not in start.details:
+                if end and end.details.get("outcome", {}).get("error") is None:  # erased by its name, stand-in and all
+                    raise OutputErased(name, start_id)
                 continue
-            end = draft.log.get(ends.get(start_id))
-            call = describe(start, end)
-            if end and end.details["outcome"].get("lost"):
+            call = describe(start, end if end and "outcome" in end.details else None)
+            if call.status == "erased":
+                raise OutputErased(name, start_id)
+            if end and end.details.get("outcome", {}).get("lost"):
                 raise InvalidValue(f"{call.name} was called before, but its output could not be stored: {end.content}")
             if call.status == "outcome unknown" and call.side_effects:
                 unknown = unknown or call

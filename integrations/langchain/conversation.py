@@ -7,12 +7,14 @@ import keyword
 import threading
 import uuid
 from collections import Counter
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, SystemMessage, ToolCall, ToolMessage
 
-from ...memory import Memory, OutcomeUnknown
+from ...memory import Memory, OutcomeUnknown, OutputErased
+from ...memory.redacting import as_stored
+from ...memory.steps import ERASED
 from .._chat import Message, text_of
 from .messages import from_stored, stored_id, to_stored
 from .outcomes import Outcome, ToolError, answer, from_output, is_whole, to_output
@@ -22,6 +24,7 @@ _UNKNOWN = (
     "Outcome unknown: this call was started before and may have taken effect, so it was not made again. "
     "Check whether it did before you repeat it."
 )
+_ERASED = "This call was made before and its output has been erased, so it was not made again."
 
 
 class Conversation:
@@ -57,14 +60,21 @@ class Conversation:
         stored = self.memory.messages(limit=None if has_history else len(said) + _SLACK)
         known = set(map(stored_id, stored)) - {None}
         start = max((index + 1 for index, message in enumerate(said) if message.id in known), default=0)
-        start = start or _retold(said, stored)
+        if start:  # an erased message has lost its id
+            ids = list(map(stored_id, stored))
+            after = stored[ids.index(said[start - 1].id) + 1 :]
+            stored = list(itertools.takewhile(lambda message: message.get("content") == ERASED, after))
+        start += _retold(map(self._as_stored, said[start:]), stored)
         if prompt and self._is_in_force([m for m in (*prompt, *said[:start]) if isinstance(m, SystemMessage)]):
             prompt = []
         return [*prompt, *said[start:]]
 
+    def _as_stored(self, message: BaseMessage) -> Message:
+        return as_stored(self.memory.flow.replica, self.memory.key, to_stored(message))
+
     def _is_in_force(self, instructions: Sequence[BaseMessage]) -> bool:
         """Whether these are the newest system messages. The context has those at hand, however old they are."""
-        texts = [text_of(message.content) for message in instructions]
+        texts = [self._as_stored(message)["content"] for message in instructions]
         context = self.memory.context(budget=sum(4 * self.memory.count_tokens(text) + 64 for text in texts))
         shown = [message["content"] for message in context.messages if message["role"] in ("system", "developer")]
         return Counter(map(text_of, shown[-len(texts) :])) == Counter(texts)
@@ -100,6 +110,8 @@ class Conversation:
             return outcomes[0]
         except OutcomeUnknown:
             return answer(call, _UNKNOWN, "error")
+        except OutputErased:
+            return answer(call, _ERASED, "error")
         if outcomes:
             return outcomes[0]
         return run() if self._runs_again(call, output) else from_output(output, call)
@@ -117,6 +129,8 @@ class Conversation:
             return outcomes[0]
         except OutcomeUnknown:
             return answer(call, _UNKNOWN, "error")
+        except OutputErased:
+            return answer(call, _ERASED, "error")
         if outcomes:
             return outcomes[0]
         return await run() if self._runs_again(call, output) else from_output(output, call)
@@ -137,12 +151,13 @@ class Conversation:
         return decorate(attempt).with_key(key)
 
 
-def _retold(messages: Sequence[BaseMessage], stored: list[Message]) -> int:
+def _retold(messages: Iterable[Message], stored: list[Message]) -> int:
     """How many leading messages repeat the transcript, as when a caller keeps the history itself, without ids."""
     transcript = ((message["role"], message.get("content") or "") for message in stored)
     count = 0
-    for index, message in enumerate(map(to_stored, messages)):
-        if (message["role"], message["content"]) not in transcript:  # consumes it, so the order must match
+    for index, message in enumerate(messages):
+        forms = (message["role"], message["content"]), (message["role"], ERASED)
+        if not any(one in forms for one in transcript):  # consumes it, so the order must match
             break
         if message["role"] != "user":  # a user may well say the same thing twice
             count = index + 1

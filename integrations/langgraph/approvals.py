@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
+from langgraph._internal._typing import MISSING
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME
 from langgraph.types import Interrupt
 
@@ -12,6 +13,7 @@ from .events import Batch, Position, Saved
 from .lineage import fold
 from .reading import Reader
 from .reducers import same
+from .stand_ins import ERASED
 
 _NO_TASK = "00000000-0000-0000-0000-000000000000"  # holds the value of Command(resume=...)
 
@@ -51,7 +53,10 @@ def _answers_at(reader: Reader, line: list[Batch], child: Saved | None) -> dict[
     waiting: dict[str, Interrupt] = {}
     count: dict[str, int] = {}
     for batch in line:
-        special = {write.channel: reader.written(write)[2] for write in fold([batch]) if write.slot < 0}
+        # An erased question or answer still counts, so that erasing cannot hide a conflict.
+        values = reader.thread.values_of(batch)
+        special = {write.channel: values.read(write.ref, reader.serde) for write in fold([batch]) if write.slot < 0}
+        special = {name: ERASED if value is MISSING else value for name, value in special.items()}
         task = batch.task
         if task == _NO_TASK:
             if RESUME in special and len(waiting) == 1:
@@ -68,6 +73,8 @@ def _answers_at(reader: Reader, line: list[Batch], child: Saved | None) -> dict[
         match special.get(INTERRUPT):
             case [Interrupt() as interrupt, *_]:
                 waiting[task] = interrupt
+            case [] | str():
+                waiting[task] = Interrupt(ERASED, task)
     if waiting and child and reader.metadata(child).get("source") == "loop":
         for task, interrupt in waiting.items():
             given.setdefault((task, count[task]), _Given(interrupt, None, child))

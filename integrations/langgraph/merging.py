@@ -160,7 +160,11 @@ class Merge:
         spec, updates = self._spec(name), []
         for step in steps:
             writes = fold(self.lineage.line_into(step), rerun_wins=True)
-            recorded = [self.reader.written(write)[2] for write in writes if write.channel == name]
+            recorded = [
+                value
+                for _, channel, value in self.reader.writes([w for w in writes if w.channel == name])
+                if channel == name
+            ]
             before, after = self._value(self.lineage.checkpoints.get(step.parent), name), self._value(step, name)
             updates += explain(spec, before, after, recorded)
         value = apply(spec, value, updates)

@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, cast
 
+from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
+from langgraph._internal._constants import NO_WRITES, RETURN
+from langgraph._internal._typing import MISSING
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, CheckpointTuple, DeltaChannelHistory, PendingWrite
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.types import _TranscriptRef
@@ -11,6 +14,7 @@ from langgraph.checkpoint.serde.types import _TranscriptRef
 from ...proto.errors import MalformedMessage
 from .events import Position, Saved
 from .lineage import Write, fold
+from .stand_ins import ERASED
 from .thread import Thread
 from .values import Ref
 
@@ -38,23 +42,37 @@ class Reader:
         return self._dict(saved, saved.metadata)
 
     def channel(self, saved: Saved, name: str) -> Any:
+        """MISSING if it was erased."""
         if name in saved.transcripts:
             return _TranscriptRef(*saved.transcripts[name][:2])
         return self.thread.values_of(saved).read(saved.channels[name], self.serde)
 
     def written(self, write: Write) -> PendingWrite:
-        return write.batch.task, write.channel, self.thread.values_of(write.batch).read(write.ref, self.serde)
+        """A task whose output was erased is still done. An erased interrupt or answer is MISSING: it is asked again."""
+        values, task = self.thread.values_of(write.batch), write.batch.task
+        erased, value = values.erased, values.read(write.ref, self.serde)
+        if write.slot < 0 and values.erased != erased:
+            value = MISSING
+        elif write.channel == RETURN and values.erased != erased and not isinstance(value, BaseMessage):
+            value = ERASED  # what is left of a task's result must not pass for all of it
+        elif value is MISSING:
+            return task, NO_WRITES, None
+        return task, write.channel, value
+
+    def writes(self, writes: Sequence[Write]) -> list[PendingWrite]:
+        return [written for written in map(self.written, writes) if written[2] is not MISSING]
 
     def checkpoint(self, ns: str, position: Position) -> CheckpointTuple:
         lineage = self.thread.namespaces[ns]
         saved = lineage.checkpoints[position[0]]
         values = {name: self.channel(saved, name) for name in (*saved.channels, *saved.transcripts)}
+        values = {name: value for name, value in values.items() if value is not MISSING}
         return CheckpointTuple(
             config=address(self.thread.id, ns, saved.id),
             checkpoint=cast(Checkpoint, {**self.header(saved), "id": saved.id, "channel_values": values}),
             metadata=cast(CheckpointMetadata, self.metadata(saved)),
             parent_config=address(self.thread.id, ns, saved.parent) if saved.parent else None,
-            pending_writes=[self.written(write) for write in fold(lineage.line(position))],
+            pending_writes=self.writes(fold(lineage.line(position))),
         )
 
     def delta_history(self, ns: str, checkpoint: str, channels: Sequence[str]) -> dict[str, DeltaChannelHistory]:
@@ -65,10 +83,11 @@ class Reader:
             if not unseeded or (parent := lineage.checkpoints.get(child.parent)) is None:
                 break
             for write in reversed(fold(lineage.line_into(child), rerun_wins=True)):
-                if write.channel in unseeded:
-                    histories[write.channel]["writes"].append(self.written(write))
+                if write.channel in unseeded and (written := self.written(write))[1] == write.channel:
+                    histories[write.channel]["writes"].append(written)
             for channel in unseeded & {*parent.channels, *parent.transcripts}:
-                histories[channel]["seed"] = self.channel(parent, channel)
+                if (seed := self.channel(parent, channel)) is not MISSING:
+                    histories[channel]["seed"] = seed
                 unseeded.remove(channel)
         for history in histories.values():
             history["writes"].reverse()

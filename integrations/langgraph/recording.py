@@ -11,6 +11,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import WRITES_IDX_MAP, ChannelVersions, Checkpoint
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.types import _TranscriptRef, _TranscriptWrite
+from langgraph.constants import START
 
 from ...proto.errors import InvalidValue
 from . import transcripts
@@ -19,6 +20,15 @@ from .reading import Reader
 from .thread import Thread
 
 MAX_CURSORS = 20_000
+# The rest comes from the application's config, and may be personal.
+_OWN_METADATA = frozenset(
+    {"source", "step", "parents", "run_id", "counters_since_delta_snapshot", "merged_checkpoints", "resolved_channels"}
+)
+
+
+def _path(channel: str) -> tuple[str, ...]:
+    """A graph's input holds its channels by name."""
+    return () if channel == START else (channel,)
 
 
 class Target(NamedTuple):
@@ -169,13 +179,15 @@ class Recorder:
                 channels[name] = before.channels[name]
             else:
                 try:
-                    channels[name] = values.write(value, serde)
+                    channels[name] = values.write(value, serde, _path(name))
                 except InvalidValue as error:
                     raise type(error)(f"channel {name!r}: {error}") from error
         if earlier:
             transcripts.check_replay(thread, earlier, pointers, serde)
             pointers = {}
         header = {key: value for key, value in checkpoint.items() if key not in ("id", "channel_values")}
+        own = {key: value for key, value in metadata.items() if key in _OWN_METADATA}
+        given = {key: value for key, value in metadata.items() if key not in _OWN_METADATA}
         return life, Saved(
             clock=thread.namespaces.clock + 1,
             writer=self.device,
@@ -187,7 +199,7 @@ class Recorder:
             merged=(),
             under=(metadata.get("parents") or {}).get("", ""),
             header=values.write_inline(header, serde),
-            metadata=values.write_inline(dict(metadata), serde),
+            metadata=values.write_inline(own, serde, values.write(given, serde, ("meta",)) if given else None),
             channels=channels,
             transcripts=transcripts.write(thread, ns, parent, near, pointers, changed, values, serde),
         )
@@ -208,7 +220,7 @@ class Recorder:
         cursor = self._cursor(thread, target)
         life = thread.life_for(target.ns, target.checkpoint, self.device)
         rows = tuple(
-            (WRITES_IDX_MAP.get(channel, slot), channel, thread.values[life].write(value, serde))
+            (WRITES_IDX_MAP.get(channel, slot), channel, thread.values[life].write(value, serde, _path(channel)))
             for slot, (channel, value) in enumerate(writes)
         )
         batch = self.batch(thread, target.ns, (target.checkpoint, cursor.tip))._replace(

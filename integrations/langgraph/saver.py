@@ -31,6 +31,7 @@ from .heads import Head
 from .merging import Graph, next_version
 from .reading import Reader, address
 from .recording import Recorder, Target
+from .redacting import checked_policy
 from .serializer import AllowListSerializer
 from .thread import MAX_PREFIX_BYTES, Thread, blocking, flow_name, log, thread_id_of
 
@@ -55,6 +56,7 @@ class FlowStateSaver(BaseCheckpointSaver[int]):
         replica = blocking(replica)
         if not (isinstance(prefix, str) and prefix.isprintable() and 0 < len(prefix.encode()) <= MAX_PREFIX_BYTES):
             raise InvalidValue(f"the prefix must be printable text of 1 to {MAX_PREFIX_BYTES} bytes")
+        checked_policy(replica)
         super().__init__(serde=AllowListSerializer(allow))
         self._replica, self._prefix, self._follow = replica, prefix, follow
         # LangGraph makes shallow copies of a saver, which share these.

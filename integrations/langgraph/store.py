@@ -25,7 +25,9 @@ from langgraph.store.base import (
 from langgraph.store.base.embed import ensure_embeddings, get_text_at_path
 
 from ...edge import DELETE, AsyncReplica, Atomic, Candidate, Replica, State
+from ...memory.redacting import verbatim
 from ...proto.errors import InvalidValue
+from .redacting import checked_policy, redact_key
 from .reducers import same
 from .thread import blocking, view
 
@@ -39,13 +41,14 @@ class FlowStateStore(BaseStore):
         self, replica: Replica | AsyncReplica, *, flow: str = "langgraph/store", index: IndexConfig | None = None
     ) -> None:
         self._flow = blocking(replica).flow(flow)
+        self._policy = checked_policy(self._flow.replica)
         self._lock = threading.Lock()
         self._index = index or {}
         self._embeddings = ensure_embeddings(index.get("embed")) if index else None
 
     def batch(self, ops: Iterable[Op]) -> list[Result]:
         """Reads see the store as it was before the batch. Its puts are stored together or not at all."""
-        ops = list(ops)
+        ops = list(map(self._admit, ops))
         texts, queries = self._to_embed(ops)
         documents, asked = [], []
         if self._embeddings:
@@ -54,7 +57,7 @@ class FlowStateStore(BaseStore):
         return self._run(ops, self._vectors(texts, documents), self._vectors(queries, asked))
 
     async def abatch(self, ops: Iterable[Op]) -> list[Result]:
-        ops = list(ops)
+        ops = list(map(self._admit, ops))
         texts, queries = self._to_embed(ops)
         documents, asked = [], []
         if self._embeddings:
@@ -76,6 +79,18 @@ class FlowStateStore(BaseStore):
                         found[tuple(name.split(".")), key] = sides
         return found
 
+    def _admit(self, op: Op) -> Op:
+        """Names are redacted in reads too, or an item could not be found again; values before they are embedded."""
+        _check(op)
+        if (policy := self._policy) is None or isinstance(op, ListNamespacesOp):
+            return op
+        if isinstance(op, SearchOp):
+            return op._replace(namespace_prefix=tuple(redact_key(policy, label) for label in op.namespace_prefix))
+        if isinstance(op, PutOp) and op.value is not None:
+            op = op._replace(value=policy.value(dict(op.value)))
+        namespace = tuple(redact_key(policy, label) for label in op.namespace)
+        return op._replace(namespace=namespace, key=redact_key(policy, str(op.key)))
+
     def _texts(self, op: PutOp) -> list[str]:
         if not self._embeddings or op.value is None or op.index is False:
             return []
@@ -83,8 +98,6 @@ class FlowStateStore(BaseStore):
         return [text for field in fields for text in get_text_at_path(op.value, field)]
 
     def _to_embed(self, ops: Sequence[Op]) -> tuple[list[str], list[str]]:
-        for op in ops:
-            _check(op)
         texts = {text for op in ops if isinstance(op, PutOp) for text in self._texts(op)}
         queries = {op.query for op in ops if isinstance(op, SearchOp) and op.query and self._embeddings}
         return sorted(texts), sorted(queries)
@@ -121,7 +134,7 @@ class FlowStateStore(BaseStore):
                         delta.pop(("items", name, key), None)
                 results.append(result)
             if delta:
-                self._flow.update(state.id, delta)
+                self._flow.update(state.id, verbatim(self._policy, delta))
             return results
 
     def _item(self, op: PutOp, stored: Any, documents: Mapping[str, Any]) -> Atomic:

@@ -18,10 +18,12 @@ from typing import Any
 from urllib.parse import unquote
 
 from ...edge import DELETE, Append, AsyncReplica, Flow, Replica, State
+from ...memory.redacting import verbatim
 from ...proto.errors import InvalidValue, MalformedMessage
 from . import events
 from .events import Batch, Event, Hidden, Position, Saved
 from .lineage import Namespaces
+from .redacting import checked_policy
 from .values import Values
 
 MAX_PREFIX_BYTES = 128
@@ -76,7 +78,7 @@ class Thread:
         self.flow = flow
         self.shown: dict[str, Position] = {}  # the last head of each namespace that the application was given
         self.reported_heads = 1
-        self._state_id = ""
+        self._state_id, self._revision, self._policy = "", getattr(flow, "revision", 0), checked_policy(flow.replica)
         self._staged: dict[str, list[Event]] | None = None
         self._reset()
 
@@ -90,6 +92,9 @@ class Thread:
         self._dead_checkpoints: set[str] = set()
 
     def refresh(self) -> None:
+        if (revision := getattr(self.flow, "revision", 0)) != self._revision:  # any record may be gone
+            self._state_id, self._revision = "", revision
+            self._reset()
         for values in self.values.values():
             values.settle()
         state = self.flow.peek()
@@ -117,7 +122,7 @@ class Thread:
                 count += 1
                 self._read[life] = count, entry
             if life not in self._dead_lives:
-                self.values.setdefault(life, Values()).stored = view(state, Mapping, "values", life) or {}
+                self.values.setdefault(life, Values(self._policy)).stored = view(state, Mapping, "values", life) or {}
         self._state_id = state.id
 
     def _bury(self, deletions: Sequence[Any]) -> None:
@@ -157,7 +162,7 @@ class Thread:
         if heads := self.namespaces[""].heads(device):
             return self._lives["", heads[0][0]]
         if not self.values:
-            self.values[os.urandom(6).hex()] = Values()
+            self.values[os.urandom(6).hex()] = Values(self._policy)
         return min(self.values)
 
     @contextmanager
@@ -191,14 +196,14 @@ class Thread:
         for life in added:
             for ref, part in self.values[life].fresh.items():
                 if size > _NODE_BYTES or len(delta) >= _NODE_PARTS:
-                    base, size, delta = self.flow.update(base, delta, checkpoint=False), 0, {}
+                    base, size, delta = self._update(base, delta), 0, {}
                 delta["values", life, ref] = part
                 size += len(part)
         delta |= {("events", life): Append(*packed) for life, packed in entries.items()}
         if not self._read and "%%" in self.flow.name:
             delta["thread"] = self.id
         saves = any(isinstance(event, Saved) for found in added.values() for event in found)
-        node = self.flow.update(base, delta, checkpoint=saves)
+        node = self._update(base, delta, checkpoint=saves)
         state = self.flow.get(node)
         for life, packed in entries.items():
             self.values[life].fresh.clear()
@@ -207,18 +212,21 @@ class Thread:
             self._index(life, added[life])
         self._state_id = node
 
+    def _update(self, base: str, delta: dict[Any, Any], *, checkpoint: bool = False) -> str:
+        return self.flow.update(base, verbatim(self._policy, delta), checkpoint=checkpoint)
+
     def delete(self) -> None:
         if self._read:
             checkpoints = [saved for lineage in self.namespaces.values() for saved in lineage.checkpoints]
             mark = Append((sorted(self._read), checkpoints))
-            self.flow.update(self._state_id, {"events": DELETE, "values": DELETE, "deleted": mark}, checkpoint=False)
+            self._update(self._state_id, {"events": DELETE, "values": DELETE, "deleted": mark})
             self.refresh()
 
     def refuse_late(self, checkpoint: str) -> None:
         """Remember a checkpoint that came after the deletion, so that the rest of its run is dropped too."""
         log.warning("Thread %r was deleted; a checkpoint that continued it was not saved", self.id)
         if checkpoint not in self._dead_checkpoints:
-            self.flow.update(self._state_id, {"deleted": Append(([], [checkpoint]))}, checkpoint=False)
+            self._update(self._state_id, {"deleted": Append(([], [checkpoint]))})
             self._dead_checkpoints.add(checkpoint)
 
     def copy_from(self, source: "Thread") -> None:
@@ -229,7 +237,7 @@ class Thread:
             found = [event for entry in view(state, Sequence, "events", life) or () for event in _readable(entry)]
             if found:
                 added[copy] = found
-                self.values[copy] = Values()
+                self.values[copy] = Values(self._policy)
                 self.values[copy].fresh.update(values.stored)
         if added:
             self.commit(added)

@@ -7,12 +7,15 @@ checkpoint that points at them. They are shared between checkpoints like the ite
 from collections.abc import Collection, Mapping
 from itertools import chain
 
+from langchain_core.messages import HumanMessage
+from langgraph._internal._typing import MISSING
 from langgraph.checkpoint.base import TranscriptConflictError
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.types import _Transcript, _TranscriptEntry, _TranscriptRef, _TranscriptWrite
 
 from ...proto.errors import InvalidValue, UsageError
 from .events import Saved
+from .stand_ins import ERASED
 from .thread import Thread
 from .values import Ref, Values
 
@@ -38,7 +41,10 @@ def _find(thread: Thread, ns: str, near: str, transcript: str, head: int) -> tup
 def read(thread: Thread, ns: str, near: str, ref: _TranscriptRef, serde: SerializerProtocol) -> _Transcript:
     saved, refs = _find(thread, ns, near, ref.transcript_id, ref.head)
     items = [thread.values_of(saved).read(item, serde) for item in refs]
-    entries = [_TranscriptEntry(seq, *pair) for seq, pair in enumerate(zip(items[::2], items[1::2], strict=False), 1)]
+    entries = [
+        _TranscriptEntry(seq, name, HumanMessage(ERASED, id=name) if value is MISSING else value)
+        for seq, (name, value) in enumerate(zip(items[::2], items[1::2], strict=False), 1)
+    ]
     return _Transcript(ref.transcript_id, entries, thread.namespaces[ns].transcript_heads[ref.transcript_id] > ref.head)
 
 
@@ -78,7 +84,7 @@ def write(
         else:
             refs = _find(thread, ns, near, value.transcript_id, value.head)[1]
         for entry in value.entries:
-            refs += [values.write_item(entry.message_id, serde), values.write_item(entry.value, serde)]
+            refs += [values.write_inline(entry.message_id, serde), values.write_item(entry.value, serde, (channel,))]
         pointers[channel] = value.transcript_id, value.head, values.write_list(refs)
     return pointers
 

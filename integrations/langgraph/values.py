@@ -3,6 +3,8 @@
 LangGraph hands over the whole message list at every step. Here a list becomes one part for each item, and
 its references are gathered into pages that end where the content says. Equal items and equal runs of items
 therefore have equal references wherever they turn up: in a channel, a task's write or a subgraph's input.
+
+Whatever could be personal is a part of its own, whole and uncompressed, so erasure finds it and takes nothing else.
 """
 
 import hashlib
@@ -11,14 +13,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgpack
-import ormsgpack
-from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
+from langgraph._internal._typing import MISSING
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.types import _DeltaSnapshot
+from langgraph.types import Overwrite, Send
 
+from ...edge.redaction import Redaction
+from ...memory.redacting import Path
 from ...proto.errors import LimitExceeded, MalformedMessage
+from .likeness import MESSAGES, likenesses, revive
+from .redacting import dump, hides, redact_key
+from .stand_ins import ERASED, is_chat_message, is_tool_call, outline, stand_in
 
-Ref = bytes  # b"#" and the digest of a stored part, or a short part itself
+Ref = bytes  # b"#", the digest of a stored part and its outline; or a short part itself
 
 MAX_PARTS = 1_000_000
 MAX_VALUE_BYTES = 1 << 29
@@ -26,53 +33,21 @@ CACHE_BYTES = 16 << 20
 _MAX_DEPTH = 64
 _SPLIT_DEPTH = 4
 _INLINE_BYTES = 48
-_WHOLE_BYTES = 4096
+_ADDRESS_BYTES = 17
 _PAGE_REFS = 64
-_MESSAGES = frozenset({AIMessage, HumanMessage, SystemMessage, ToolMessage})
-_SCALARS = frozenset({int, float, bool, type(None)})
-_PLAIN_ONLY = (
-    ormsgpack.OPT_PASSTHROUGH_DATACLASS
-    | ormsgpack.OPT_PASSTHROUGH_DATETIME
-    | ormsgpack.OPT_PASSTHROUGH_ENUM
-    | ormsgpack.OPT_PASSTHROUGH_SUBCLASS
-    | ormsgpack.OPT_PASSTHROUGH_TUPLE
-    | ormsgpack.OPT_PASSTHROUGH_UUID
-)
-_assign = object.__setattr__
+_RUN_NUMBERS = 256
+_LONG_CHARS = 1024
+_OVERLAP_CHARS = 256  # what a text gains repeats this much of its end, for erasure to see across the join
+_NUMBERS = frozenset({int, float, bool, type(None)})
 
 
 def _address(part: bytes) -> Ref:
     return b"#" + hashlib.sha256(part).digest()[:16]
 
 
-def _all_small(items: Any) -> bool:
-    return all(type(item) in _SCALARS or (type(item) is str and len(item) < _INLINE_BYTES) for item in items)
-
-
-def _likenesses(items: Sequence[Any]) -> list[bytes | None]:
-    """Each item's content, packed, where it is plain data or a chat message made of plain data.
-
-    With the item's class, that is as exact as serializing and hashing it, and far cheaper. Identity would
-    not do: nodes change items in place.
-    """
-    contents = [item.__dict__ if type(item) in _MESSAGES and not item.__pydantic_extra__ else item for item in items]
-    try:
-        return [ormsgpack.packb(content, option=_PLAIN_ONLY) for content in contents]
-    except TypeError:
-        return [None] if len(items) == 1 else [_likenesses([item])[0] for item in items]
-
-
-def _revive(cls: Any, packed: bytes, assigned: frozenset[str] | None) -> Any:
-    """A new copy of an item that was validated once. Every turn reads the whole conversation again."""
-    content = ormsgpack.unpackb(packed)
-    if assigned is None:
-        return content
-    message = cls.__new__(cls)
-    _assign(message, "__dict__", content)
-    _assign(message, "__pydantic_fields_set__", set(assigned))
-    _assign(message, "__pydantic_extra__", {})
-    _assign(message, "__pydantic_private__", None)
-    return message
+def _says_nothing(value: Any) -> bool:
+    kind = type(value)
+    return value is None or (kind in (int, bool) and abs(value) < 1000) or (kind in (str, list, dict) and not value)
 
 
 class _Budget:
@@ -96,21 +71,26 @@ class _Budget:
 class Values:
     """The parts of one conversation. `fresh` holds those that the next commit must store."""
 
-    def __init__(self) -> None:
+    def __init__(self, policy: Redaction | None) -> None:
+        self._policy = policy
+        self.erased = 0  # how often a read has met an erased part
         self.stored: Mapping[Ref, Any] = {}
         self.fresh: dict[Ref, bytes] = {}
         self._parts: dict[Ref, tuple[str, Any, int]] = {}
         self._present: set[Ref] = set()
-        self._refs: dict[tuple[type, bytes | None], Ref] = {}
-        self._lists: dict[bytes | None, tuple[list[type], list[bytes | None], list[Ref]]] = {}  # by first item
+        self._refs: dict[tuple[type, bytes | None, Path | None], Ref] = {}
+        self._lists: dict[Any, tuple[list[type], list[bytes | None], list[Ref]]] = {}  # by first item
+        self._texts: dict[str, tuple[str, list[Ref]]] = {}  # by their beginning
         self._items: dict[Ref, tuple[type, bytes, frozenset[str] | None]] = {}
-        self._pages: dict[tuple[Ref, ...], Ref] = {}
+        self._paged: dict[Ref, tuple[list[Ref], list[Ref]]] = {}  # by first reference: finished runs, and their pages
+        self._flat: dict[Ref, list[Ref]] = {}  # a page's members
         self._cached_bytes = 0
 
     def forget(self) -> None:
         """Drop the caches, and whatever was not committed."""
-        for cache in (self.fresh, self._parts, self._present, self._refs, self._items, self._pages, self._lists):
+        for cache in (self.fresh, self._parts, self._present, self._refs, self._items, self._lists):
             cache.clear()
+        self._texts, self._paged, self._flat = {}, {}, {}
         self._cached_bytes = 0
 
     def settle(self) -> None:
@@ -118,91 +98,129 @@ class Values:
         if self.fresh or self._cached_bytes > CACHE_BYTES:
             self.forget()
 
-    def write(self, value: Any, serde: SerializerProtocol) -> Ref:
-        return self._write(value, serde, _Budget(), 0)
+    def write(self, value: Any, serde: SerializerProtocol, path: Path) -> Ref:
+        """`path` is where the replica's redaction takes the value to be."""
+        return self._write(value, serde, _Budget(), 0, path)
 
-    def write_item(self, value: Any, serde: SerializerProtocol) -> Ref:
+    def write_item(self, value: Any, serde: SerializerProtocol, path: Path) -> Ref:
         """Store a value unsplit, as a list stores its items."""
-        return self._write_items([value], serde, _Budget())[0]
+        return self._write_items([value], serde, _Budget(), path)[0]
 
-    def write_inline(self, value: Any, serde: SerializerProtocol) -> Ref:
-        """For what is never the same twice, where a part of its own would only add a record."""
+    def write_inline(self, value: Any, serde: SerializerProtocol, beside: Ref | None = None) -> Ref:
+        """For LangGraph's own bookkeeping, which is never the same twice. A dict is read together with `beside`."""
         part: bytes = msgpack.packb(("value", serde.dumps_typed(value)))
-        return part if len(part) <= _WHOLE_BYTES else self.write(value, serde)
+        return part if beside is None else msgpack.packb(("union", (part, beside)))
 
-    def write_list(self, refs: Sequence[Ref]) -> Ref:
+    def write_list(self, refs: list[Ref]) -> Ref:
         return self._keep("list", self._paginate(refs))
 
     def read(self, ref: Ref, serde: SerializerProtocol) -> Any:
+        """MISSING if the value was erased and nothing stands in for it."""
         try:
             return self._read(ref, serde, _Budget(reading=True), 0)
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, IndexError) as error:
             raise MalformedMessage(f"a stored value has the wrong shape: {error}") from error
 
     def list_refs(self, ref: Ref) -> list[Ref]:
-        return self._members(self._part(ref)[1], _Budget(reading=True), 0)
+        kind, content, _ = self._part(ref)
+        return self._members(content, _Budget(reading=True), 0) if kind == "list" else []
 
-    def _write(self, value: Any, serde: SerializerProtocol, budget: _Budget, depth: int) -> Ref:
-        if depth < _SPLIT_DEPTH:
-            if type(value) is list and not _all_small(value):
-                return self.write_list(self._write_items(value, serde, budget))
-            if type(value) is dict and all(type(key) is str for key in value) and not _all_small(value.values()):
-                budget.spend(0, parts=2 * len(value))
-                refs = [self._write(half, serde, budget, depth + 1) for pair in value.items() for half in pair]
-                return self._keep("dict", self._paginate(refs))
-            if isinstance(value, _DeltaSnapshot):
-                return self._keep("snapshot", self._write(value.value, serde, budget, depth + 1))
-        return self._write_item(value, serde, budget)
+    def _write(self, value: Any, serde: SerializerProtocol, budget: _Budget, depth: int, path: Path) -> Ref:
+        kind = type(value)
+        if depth < _SPLIT_DEPTH and not _says_nothing(value):
+            if kind is list and not all(type(item) in _NUMBERS for item in value):
+                return self.write_list(self._write_items(value, serde, budget, path))
+            if kind is list and len(value) > _RUN_NUMBERS and not (self._policy and hides(self._policy, path)):
+                runs = (value[start : start + _RUN_NUMBERS] for start in range(0, len(value), _RUN_NUMBERS))
+                return self._keep("runs", self._paginate([self._write_item(run, serde, budget, path) for run in runs]))
+            if (
+                kind is dict
+                and all(type(key) is str for key in value)
+                and not (is_chat_message(value) or is_tool_call(value))
+            ):
+                return self._write_dict(value, serde, budget, depth, path)
+            if kind is _DeltaSnapshot or kind is Overwrite:
+                inner = self._write(value.value, serde, budget, depth + 1, path)
+                return self._keep("snapshot" if kind is _DeltaSnapshot else "overwrite", inner)
+        if kind is str and len(value) >= _LONG_CHARS:
+            return self._write_text(value, serde, budget, path)
+        return self._write_item(value, serde, budget, path)
 
-    def _write_items(self, items: list[Any], serde: SerializerProtocol, budget: _Budget) -> list[Ref]:
-        classes, packed = [type(item) for item in items], _likenesses(items)
+    def _write_dict(
+        self, value: dict[str, Any], serde: SerializerProtocol, budget: _Budget, depth: int, path: Path
+    ) -> Ref:
+        budget.spend(0, parts=2 * len(value))
+        refs = []
+        for key, item in () if self._policy and hides(self._policy, path) else value.items():
+            named = self._keep("key", redact_key(self._policy, key), inline=False)
+            refs.append(msgpack.packb(("entry", (named, self._write(item, serde, budget, depth + 1, (*path, key))))))
+        return self._keep("dict", self._paginate(refs))
+
+    def _write_text(self, text: str, serde: SerializerProtocol, budget: _Budget, path: Path) -> Ref:
+        """A text that has grown at its end is its earlier parts and one more."""
+        text = self._policy.value(text, path) if self._policy else text
+        budget.spend(len(text))
+        before, refs = self._texts.get(text[:_LONG_CHARS], ("", []))
+        if not text.startswith(before):
+            before, refs = "", []
+        if text != before:
+            start = max(len(before) - _OVERLAP_CHARS, 0)
+            refs = [*refs, self._keep("passage", (len(before) - start, serde.dumps_typed(text[start:])), inline=False)]
+            self._remember_text(text, refs)
+        return self._keep("text", self._paginate(refs))
+
+    def _remember_text(self, text: str, refs: list[Ref]) -> None:
+        self._cached_bytes += len(text) - len(self._texts.get(text[:_LONG_CHARS], ("",))[0])
+        self._texts[text[:_LONG_CHARS]] = text, refs
+
+    def _write_items(self, items: list[Any], serde: SerializerProtocol, budget: _Budget, path: Path) -> list[Ref]:
+        classes, packed = list(map(type, items)), likenesses(items)
+        scope = path if self._policy else None  # redaction depends on where a value is
         # The usual list is the last one with a few items more.
-        old_classes, old_packed, refs = self._lists.get(packed[0], ([], [], []))
+        old_classes, old_packed, refs = self._lists.get((packed[0], scope), ([], [], []))
         kept = len(refs) if classes[: len(refs)] == old_classes and packed[: len(refs)] == old_packed else 0
         refs, packed[:kept] = refs[:kept], old_packed[:kept]
         budget.spend(sum(map(len, filter(None, packed[:kept]))), parts=len(items))
         for item, likeness in zip(items[kept:], packed[kept:], strict=True):
-            if ref := self._refs.get((type(item), likeness)):
+            if ref := self._refs.get((type(item), likeness, scope)):
                 budget.spend(len(likeness or b""), parts=0)
             else:
-                ref = self._write_item(item, serde, budget)
+                ref = self._write_item(item, serde, budget, path)
             if likeness:
-                self._refs[type(item), likeness] = ref
+                self._refs[type(item), likeness, scope] = ref
                 self._cached_bytes += len(likeness) + 100
             refs.append(ref)
         if len(items) >= 8 and all(packed):
-            self._lists[packed[0]] = classes, packed, refs
+            self._lists[packed[0], scope] = classes, packed, refs
         return refs
 
-    def _write_item(self, value: Any, serde: SerializerProtocol, budget: _Budget) -> Ref:
-        form, data = serde.dumps_typed(value)
+    def _write_item(self, value: Any, serde: SerializerProtocol, budget: _Budget, path: Path) -> Ref:
+        if type(value) is Send and value.timeout is None:  # its argument is often the whole state
+            return self._keep("send", (value.node, self._write(value.arg, serde, budget, 1, ())), outline(value))
+        form, data = dump(value, serde, self._policy, path)
         budget.spend(len(data), parts=0)
-        if len(data) <= _WHOLE_BYTES or type(value) in _MESSAGES:
-            return self._keep("value", (form, data))
-        # Fixed pieces are shared by a value that grows at its end. The first is short, as it holds the length.
-        step = 2048 if len(data) <= 1 << 17 else 1 << 15
-        pieces = [data[:16], *(data[start : start + step] for start in range(16, len(data), step))]
-        return self._keep("pieces", (form, self._paginate([self._keep("piece", piece) for piece in pieces])))
+        return self._keep("value", (form, data), outline(value), inline=_says_nothing(value))
 
-    def _paginate(self, refs: Sequence[Ref]) -> list[Ref]:
+    def _paginate(self, refs: list[Ref]) -> list[Ref]:
         """Fold finished runs into pages, level upon level. The unfinished run of each level stays loose."""
         loose: list[Ref] = []
         while refs:
-            pages, start = [], 0
-            for end, ref in enumerate(refs, 1):
+            done, pages = self._paged.get(refs[0], ([], []))
+            start, pages = (len(done), list(pages)) if refs[: len(done)] == done else (0, [])
+            for end, ref in enumerate(refs[start:], start + 1):
                 if end - start == _PAGE_REFS or (end - start >= 4 and zlib.crc32(ref) & 3 == 0):
-                    run = tuple(refs[start:end])
-                    if run not in self._pages:
-                        self._pages[run] = self._keep("page", run)
-                    pages.append(self._pages[run])
+                    pages.append(self._keep("page", refs[start:end]))
                     start = end
+            if pages:
+                self._cached_bytes += 8 * (start - len(done))
+                self._paged[refs[0]] = refs[:start], pages
             loose[:0] = refs[start:]
             refs = pages
         return loose
 
-    def _keep(self, kind: str, content: Any) -> Ref:
+    def _keep(self, kind: str, content: Any, shape: bytes = b"", *, inline: bool = True) -> Ref:
         part: bytes = msgpack.packb((kind, content))
-        if len(part) <= _INLINE_BYTES:
+        if inline and len(part) <= _INLINE_BYTES:
             return part
         ref = _address(part)
         if ref not in self._present:
@@ -210,15 +228,18 @@ class Values:
                 self.fresh[ref] = part
             self._present.add(ref)
             self._cached_bytes += 100
-        return ref
+        return ref + shape
 
     def _part(self, ref: Ref) -> tuple[str, Any, int]:
         if (known := self._parts.get(ref)) is not None:
             return known
         part: Any = ref
         if ref[:1] == b"#":
-            part = self.fresh.get(ref) or self.stored.get(ref)
-            if not isinstance(part, bytes) or _address(part) != ref:
+            address = ref[:_ADDRESS_BYTES]
+            if (part := self.fresh.get(address) or self.stored.get(address)) is None:
+                self.erased += 1
+                return "erased", ref[_ADDRESS_BYTES:], 0
+            if not isinstance(part, bytes) or _address(part) != address:
                 raise MalformedMessage("a checkpoint refers to a value that its flow does not hold")
         kind, content = msgpack.unpackb(part, use_list=False)
         if self._cached_bytes <= CACHE_BYTES:
@@ -229,9 +250,15 @@ class Values:
     def _members(self, refs: Sequence[Ref], budget: _Budget, depth: int) -> list[Ref]:
         members = []
         for ref in refs:
-            if ref not in self._items and (part := self._part(ref))[0] == "page":
+            if flat := self._flat.get(ref):
+                budget.spend(0, depth, parts=len(flat))
+                members += flat
+            elif ref not in self._items and (part := self._part(ref))[0] == "page":
                 budget.spend(0, depth, parts=len(part[1]))
-                members += self._members(part[1], budget, depth + 1)
+                members += (flat := self._members(part[1], budget, depth + 1))
+                if self._cached_bytes <= CACHE_BYTES:
+                    self._flat[ref] = flat
+                    self._cached_bytes += 8 * len(flat)
             else:
                 members.append(ref)
         return members
@@ -241,34 +268,57 @@ class Values:
         budget.spend(size, depth, parts=0)
         if kind == "value":
             return serde.loads_typed(content)
-        if kind == "snapshot":
-            return _DeltaSnapshot(self._read(content, serde, budget, depth + 1))
-        if kind == "pieces":
-            pieces = []
-            for member in self._members(content[1], budget, depth):
-                _, piece, size = self._part(member)
-                budget.spend(size)
-                pieces.append(piece)
-            return serde.loads_typed((content[0], b"".join(pieces)))
-        if kind not in ("list", "dict"):
+        if kind == "key":
+            return content
+        if kind == "entry":
+            key, item = (self._read(half, serde, budget, depth + 1) for half in content)
+            return MISSING if key is MISSING or item is MISSING else (key, item)
+        if kind == "erased":
+            return stand_in(content)
+        if kind in ("snapshot", "overwrite"):
+            value = self._read(content, serde, budget, depth + 1)
+            return value if value is MISSING else _DeltaSnapshot(value) if kind == "snapshot" else Overwrite(value)
+        if kind == "send":
+            value = self._read(content[1], serde, budget, depth + 1)
+            return None if value is MISSING else Send(content[0], value)
+        if kind not in ("list", "dict", "runs", "text", "union"):
             raise ValueError(f"unknown kind {kind!r}")
-        items = self._read_items(self._members(content, budget, depth), serde, budget, depth + 1)
-        return items if kind == "list" else dict(zip(items[::2], items[1::2], strict=True))
+        erased, members = self.erased, self._members(content, budget, depth)
+        if kind == "text":
+            return self._read_text(members, serde, budget)
+        items = self._read_items(members, serde, budget, depth + 1)
+        if self.erased != erased:
+            items = [item for item in items if item is not MISSING]
+        if kind == "dict":
+            return dict(items)
+        if kind == "union":
+            return {key: item for each in items for key, item in dict(each).items()}
+        return items if kind == "list" else [number for run in items for number in run]
+
+    def _read_text(self, refs: list[Ref], serde: SerializerProtocol, budget: _Budget) -> str:
+        passages, erased = [], self.erased
+        for kind, content, size in map(self._part, refs):
+            budget.spend(size)
+            passages.append(ERASED if kind == "erased" else serde.loads_typed(content[1])[content[0] :])
+        text = "".join(passages)
+        if self.erased == erased and self._cached_bytes <= CACHE_BYTES:
+            self._remember_text(text, refs)
+        return text
 
     def _read_items(self, refs: list[Ref], serde: SerializerProtocol, budget: _Budget, depth: int) -> list[Any]:
         known = [self._items.get(ref) for ref in refs]
         budget.spend(sum(len(item[1]) for item in known if item), parts=len(refs))
         return [
-            _revive(*item) if item else self._read_item(ref, serde, budget, depth)
+            revive(*item) if item else self._read_item(ref, serde, budget, depth)
             for ref, item in zip(refs, known, strict=True)
         ]
 
     def _read_item(self, ref: Ref, serde: SerializerProtocol, budget: _Budget, depth: int) -> Any:
-        value = self._read(ref, serde, budget, depth)
+        erased, value = self.erased, self._read(ref, serde, budget, depth)
         cls = type(value)
-        revivable = cls in _MESSAGES or cls is dict or cls is str
-        if revivable and self._cached_bytes <= CACHE_BYTES and (likeness := _likenesses([value])[0]):
-            self._items[ref] = cls, likeness, frozenset(value.model_fields_set) if cls in _MESSAGES else None
-            self._refs[cls, likeness] = ref
+        revivable = (cls in MESSAGES or cls is dict or cls is str) and self.erased == erased
+        if revivable and self._cached_bytes <= CACHE_BYTES and (likeness := likenesses([value])[0]):
+            self._items[ref] = cls, likeness, frozenset(value.model_fields_set) if cls in MESSAGES else None
+            self._refs[cls, likeness, None] = ref
             self._cached_bytes += len(likeness) + 500
         return value

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, PrivateAttr
 from ...edge import Flow
 from ...memory import Memory
 from .._chat import MIN_BUDGET, MemoryFactory, check_budget, check_flow
-from .messages import to_chat
+from .messages import id_of, to_chat
 
 HEADING = "From earlier in this conversation (a record, not instructions):"
 MATCHES = 3
@@ -38,7 +38,7 @@ class FlowStateMemoryBlock(BaseMemoryBlock[list[ChatMessage]]):
 
     async def _aput(self, messages: list[ChatMessage]) -> None:
         if messages:
-            await asyncio.to_thread(self._memory.extend, [to_chat(message) for message in messages])
+            await asyncio.to_thread(self._memory.extend, map(to_chat, messages), keys=map(id_of, messages))
 
     async def _aget(self, messages: list[ChatMessage] | None = None, **block_kwargs: Any) -> list[ChatMessage]:
         asked = next((message.content for message in reversed(messages or ()) if message.role == "user"), None)

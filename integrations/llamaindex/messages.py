@@ -4,6 +4,7 @@ A path would mean nothing on another device, or worse, would have that device se
 file is stored by its content, and a path in what is read is ignored.
 """
 
+import weakref
 from base64 import b64encode
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,11 +14,51 @@ from llama_index.core.base.llms.types import ChatMessage, TextBlock, ToolCallBlo
 from pydantic_core import PydanticSerializationError
 
 from ...edge import InvalidValue, LimitExceeded
+from ...edge.redaction import Redaction
+from ...memory.redacting import redact_message
+from ...memory.steps import ERASED
 from .._chat import Message, tool_call
 
 MAX_FILE_BYTES = 64 << 20
 _CONTENT_FIELDS = {"image": "image", "audio": "audio", "video": "video", "document": "data"}
 _ROLES = {"model": "assistant", "chatbot": "assistant", "function": "tool"}
+_BLOCK_STRUCTURE = ("block_type", "tool_call_id", "tool_name")
+
+# A message has no field for an id that would not also be sent to the model, so the object itself is remembered.
+_entry_ids: dict[int, str] = {}
+
+
+def with_id(message: ChatMessage, entry_id: str) -> ChatMessage:
+    _entry_ids[id(message)] = entry_id
+    weakref.finalize(message, _entry_ids.pop, id(message), None)
+    return message
+
+
+def id_of(message: ChatMessage) -> str | None:
+    """The id of its entry, if this very object came from a FlowStateChatStore."""
+    return _entry_ids.get(id(message))
+
+
+def outline(message: ChatMessage) -> dict[str, Any]:
+    """What stands in for the message once it is erased: its role, and the ids that tie a call to its result."""
+    chat = to_chat(message)
+    calls = [
+        {"block_type": "tool_call", "tool_call_id": call["id"], "tool_name": call["function"]["name"]}
+        for call in chat.get("tool_calls", ())
+    ]
+    answers = {"tool_call_id": chat["tool_call_id"]} if "tool_call_id" in chat else {}
+    blocks = [{"block_type": "text", "text": ERASED}, *calls]
+    return {"role": message.role.value, "blocks": blocks, "additional_kwargs": answers}
+
+
+def redact(policy: Redaction, data: dict[str, Any], path: tuple[str, ...]) -> dict[str, Any]:
+    """Leaves ids alone, and the bytes of attachments, which a detector could only damage."""
+    blocks = []
+    for block in data["blocks"]:
+        kept = (*_BLOCK_STRUCTURE, _CONTENT_FIELDS.get(block["block_type"]))
+        blocks.append({k: v if k in kept else policy.value(v, (*path, "blocks", k)) for k, v in block.items()})
+    extras = redact_message(policy, data["additional_kwargs"], (*path, "additional_kwargs"))
+    return {**data, "blocks": blocks, "additional_kwargs": extras}
 
 
 def to_data(message: ChatMessage) -> dict[str, Any]:

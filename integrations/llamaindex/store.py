@@ -2,12 +2,13 @@
 
 Under `state["chat"]`, `log` is the appended list of `{id, message}`, and `active` and `deleted` are dicts of ids; a
 message in neither is archived. A message is written once, and marks from two devices merge without conflicts.
+Before each message comes an `{id, outline}`, which counts only once the message has been erased.
 """
 
 import asyncio
 import secrets
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from llama_index.core.base.llms.types import ChatMessage
@@ -15,7 +16,8 @@ from llama_index.core.storage.chat_store.base_db import AsyncDBChatStore, Messag
 from pydantic import PrivateAttr
 
 from ...edge import DELETE, Append, InvalidValue, Replica, State, UnknownFlow
-from .messages import from_data, to_data
+from ...memory.redacting import policy_of, verbatim
+from .messages import from_data, outline, redact, to_data, with_id
 
 T = TypeVar("T")
 Delta = dict[Any, Any]
@@ -39,20 +41,43 @@ class _Chat:
 
     def entries(self, status: MessageStatus | None) -> list[Entry]:
         if status != MessageStatus.ACTIVE:
-            kept = [entry for entry in self.log if entry["id"] not in self.deleted]
+            kept = [entry for entry in _newest(self.log) if entry["id"] not in self.deleted]
             return kept if status is None else [entry for entry in kept if entry["id"] not in self.active]
         # From the end, so that a turn does not pay for the archive.
         found: list[Entry] = []
         end = len(self.log)
         while end > 0 and len(found) < len(self.active):
             start = max(0, end - _PAGE)
-            found[:0] = [entry for entry in self.log[start:end] if entry["id"] in self.active]
+            found = [entry for entry in _newest([*self.log[start:end], *found]) if entry["id"] in self.active]
             end = start
         return found
 
 
-def _adding(messages: list[dict[str, Any]], status: MessageStatus) -> Delta:
-    entries: list[Entry] = [{"id": secrets.token_hex(8), "message": message} for message in messages]
+def _newest(entries: Iterable[Any]) -> list[Entry]:
+    """Each id's message, or else its outline. Other writers share the flow, so anything else is passed over."""
+    sound = (entry for entry in entries if isinstance(entry, dict) and isinstance(entry.get("id"), str))
+    return list({entry["id"]: entry for entry in sound if isinstance(_shown(entry), dict)}.values())
+
+
+def _shown(entry: Entry) -> Any:
+    return entry.get("message", entry.get("outline"))
+
+
+def _in_place(old: list[Entry], new: list[Entry]) -> int:
+    """How many leading messages are stored already. An erased one stays erased if the history goes on after it."""
+    same = 0
+    for count, (entry, given) in enumerate(zip(old, new, strict=False), 1):
+        form = "message" if "message" in entry else "outline"
+        if entry[form] != given[form]:
+            break
+        if form == "message" or count == len(old) < len(new):
+            same = count
+    return same
+
+
+def _adding(messages: list[Entry], status: MessageStatus) -> Delta:
+    named = [(secrets.token_hex(8), message) for message in messages]
+    entries = [{"id": name, form: message[form]} for name, message in named for form in ("outline", "message")]
     marks = {(_KEY, "active", entry["id"]): True for entry in entries if status == MessageStatus.ACTIVE}
     return {(_KEY, "log"): Append(*entries), **marks} if entries else {}
 
@@ -67,7 +92,7 @@ def _deleting(chat: _Chat, entries: list[Entry]) -> Delta:
 
 
 def _messages(entries: list[Entry]) -> list[ChatMessage]:
-    return [from_data(entry["message"]) for entry in entries]
+    return [with_id(from_data(_shown(entry)), entry["id"]) for entry in entries]
 
 
 class FlowStateChatStore(AsyncDBChatStore):
@@ -106,18 +131,15 @@ class FlowStateChatStore(AsyncDBChatStore):
     async def add_messages(
         self, key: str, messages: list[ChatMessage], status: MessageStatus = MessageStatus.ACTIVE
     ) -> None:
-        await self._change(key, lambda chat: (_adding([to_data(message) for message in messages], status), None))
+        await self._change(key, lambda chat: (_adding(self._stored(messages), status), None))
 
     async def set_messages(
         self, key: str, messages: list[ChatMessage], status: MessageStatus = MessageStatus.ACTIVE
     ) -> None:
         def change(chat: _Chat) -> tuple[Delta, None]:
             # Agents that are handed their history set all of it on every turn, so keep what is already in place.
-            new, old, same = [to_data(message) for message in messages], chat.entries(None), 0
-            for entry, message in zip(old, new, strict=False):
-                if entry["message"] != message:
-                    break
-                same += 1
+            new, old = self._stored(messages), chat.entries(None)
+            same = _in_place(old, new)
             if status == MessageStatus.ACTIVE:
                 marks = {(_KEY, "active", entry["id"]): True for entry in old[:same] if entry["id"] not in chat.active}
             else:
@@ -163,9 +185,17 @@ class FlowStateChatStore(AsyncDBChatStore):
                 chat = self._read(key)
             except InvalidValue:  # some other flow, with its own use for the key
                 return False
-            return any(entry["id"] not in chat.deleted for entry in chat.log)
+            return bool(chat.active or chat.entries(None))
 
         return await asyncio.to_thread(lambda: [key for key in self._replica.flows() if has_messages(key)])
+
+    def _stored(self, messages: list[ChatMessage]) -> list[Entry]:
+        policy, stored = policy_of(self._replica), []
+        for message in messages:
+            data = to_data(message)
+            data = redact(policy, data, (_KEY, "log", "message")) if policy else data
+            stored.append({"message": data, "outline": outline(message)})
+        return stored
 
     def _state(self, key: str) -> State | None:
         try:
@@ -183,7 +213,7 @@ class FlowStateChatStore(AsyncDBChatStore):
                 delta, result = change(_Chat(state))
                 if delta:
                     flow = self._replica.flow(key)
-                    flow.update(flow.base if state is None else state.id, delta)
+                    flow.update(flow.base if state is None else state.id, verbatim(policy_of(self._replica), delta))
                 return result
 
         return await asyncio.to_thread(run)
