@@ -7,6 +7,7 @@ anything that the data names.
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
 from functools import partial
@@ -55,6 +56,12 @@ def encode(value: Any, path: Path = ()) -> bytes:
 def decode(data: bytes) -> Any:
     """Decode bytes that `encode` made, or that `decode_checked` has accepted before."""
     return _unpack(data, 0)
+
+
+def decode_each(encoded: Sequence[bytes]) -> list[Any]:
+    """Like `decode` on each of them, in one pass."""
+    decoded: list[Any] = _unpack(b"".join([b"\xdd", len(encoded).to_bytes(4, "big"), *encoded]), 0)
+    return decoded
 
 
 def decode_checked(data: bytes) -> Any:

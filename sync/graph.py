@@ -41,7 +41,7 @@ _ROOT = Segment(0, (), None, NEVER, 0, 0, 0)
 
 
 def top_generation(heads: Iterable[int]) -> int:
-    return max((head & GENERATION for head in heads), default=0)
+    return max([head & GENERATION for head in heads], default=0)
 
 
 def size(spans: Spans) -> int:
@@ -146,22 +146,25 @@ class Graph:
         left = set(positions)
         if left:
             for met in self._descent(heads, min(position & GENERATION for position in left)):
-                left.difference_update(position for position in sought.get(met >> 32, ()) if position <= met)
-                if not left:
-                    break
+                if met >> 32 in sought:
+                    left.difference_update(position for position in sought[met >> 32] if position <= met)
+                    if not left:
+                        break
         return left
 
     def _descent(self, heads: Iterable[int], lowest: int) -> Iterator[int]:
         """The heads, then the parents of each segment that they lead to, highest first, down to generation `lowest`."""
         queue: list[tuple[int, int]] = []
-        entered: set[int] = set()
+        entered: dict[int, int] = {}  # the highest position that was met in each segment
         met = heads
         while True:
             for position in met:
-                yield position
-                if position & GENERATION > lowest and (number := position >> 32) not in entered:
-                    entered.add(number)
-                    heappush(queue, (-(self.segment(number).start & GENERATION), number))
+                before = entered.get(number := position >> 32, 0)
+                if position > before and position & GENERATION >= lowest:
+                    yield position
+                    entered[number] = position
+                    if not before:
+                        heappush(queue, (-(self.segment(number).start & GENERATION), number))
             if not queue or -queue[0][0] <= lowest:
                 return
             met = self.segment(heappop(queue)[1]).parents

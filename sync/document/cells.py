@@ -181,10 +181,12 @@ EMPTY = Cell()
 
 
 def shape_of(value: bytes) -> Shape:
+    lead = value[0]
+    if lead < 0x80 or lead >= 0xE0 or 0xCC <= lead <= 0xD3:  # msgpack's integers
+        return Shape.NUMBER
     if holds_list(value):
         return Shape.LIST
     if value == EMPTY_SET:
         return Shape.SET
-    lead = value[0]
-    maybe_number = lead < 0x80 or lead >= 0xE0 or 0xCA <= lead <= 0xD8 or 0xC7 <= lead <= 0xC8
+    maybe_number = 0xC7 <= lead <= 0xD8  # floats and extensions
     return Shape.NUMBER if maybe_number and is_amount(values.decode(value)) else Shape.VALUE

@@ -11,7 +11,7 @@ from ..graph import GENERATION, NEVER, Heads, Spans, size, top_generation
 from . import snapshots
 from .cells import EMPTY, Cell
 from .merge import Merge
-from .replay import Replay, Unwoven
+from .replay import Replay, Step, Unwoven, without_overwritten
 from .source import DamagedCache, Source
 from .text import Weaver
 from .window import Index, Window
@@ -30,6 +30,10 @@ class Document(NamedTuple):
     """The weight of the nodes applied since the last snapshot."""
     size: int
     """Of the last snapshot."""
+
+    def is_due(self, weight: int) -> bool:
+        """Snapshots take at most half of what the nodes do, and no state lies further from one than its own size."""
+        return self.debt + weight >= max(SNAPSHOT_WEIGHT, 2 * self.size)
 
 
 class Engine:
@@ -65,7 +69,7 @@ class Engine:
         """Take a committed local node from its writer, which spares reading it back."""
         document = self._cache.get(parents)
         if document is not None:
-            self._remember((position,), self._step(document, position, operations, size_bytes))
+            self._remember((position,), self._steps(document, [(position, operations)], size_bytes + NODE_WEIGHT))
 
     def _reach(self, goal: Heads) -> Document:
         # Each entry waits for the one after it. A loop, since a history can be deeper than Python's stack.
@@ -120,14 +124,20 @@ class Engine:
     def _follow_line(self, document: Document, start: Heads, head: int) -> Document:
         on_line = len(start) == 1 and start[0] >> 32 == head >> 32
         first = start[0] + 1 if on_line else self._graph.segment(head >> 32).start
+        nodes, weight = [], 0
         for position, operations, size_bytes in self._source.operations(first, head):
-            document = self._step(document, position, operations, size_bytes)
+            nodes.append((position, operations))
+            weight += size_bytes + NODE_WEIGHT
+            if position == head or document.is_due(weight):
+                document = self._steps(document, without_overwritten(nodes), weight)
+                nodes, weight = [], 0
         return document
 
-    def _step(self, document: Document, position: int, operations: Sequence[Operation], size_bytes: int) -> Document:
+    def _steps(self, document: Document, nodes: list[Step], weight: int) -> Document:
         replay = Replay(self._source, document.root)
-        replay.apply(position, operations)
-        return self._conclude(replay.root, replay.unwoven, (position,), document, size_bytes + NODE_WEIGHT)
+        for position, operations in nodes:
+            replay.apply(position, operations)
+        return self._conclude(replay.root, replay.unwoven, (nodes[-1][0],), document, weight)
 
     def _merge_start(self, heads: Heads, ceiling: int) -> Heads:
         """A smaller state, with every generation below `ceiling`, that no rewind in the rest reaches into."""
@@ -161,8 +171,9 @@ class Engine:
         """The highest known state inside `heads`, and the last merge's result, each with what it lacks."""
 
         def first_inside(states: list[Heads]) -> list[Heads]:
-            states = [state for state in states if state != heads and lowest <= top_generation(state) <= highest]
-            states.sort(key=lambda state: (top_generation(state), len(state)), reverse=True)
+            ranked = [(top_generation(state), len(state), state) for state in states if state != heads]
+            ranked.sort(key=lambda one: one[:2], reverse=True)
+            states = [state for top, _, state in ranked if lowest <= top <= highest]
             return next(([state] for state in states if self._graph.includes(heads, state)), [])
 
         # Writers that never read each other leave a last merge that is far closer than either's own state.
@@ -190,12 +201,10 @@ class Engine:
         return self._conclude(merge.onto(document.root), merge.unwoven, heads, document, weight), NEVER
 
     def _conclude(self, root: Cell, unwoven: Unwoven, heads: Heads, before: Document, weight: int) -> Document:
-        debt = before.debt + weight
         for path, first in unwoven:
             root = root.changed(path, partial(self._weaver.settle, path, first, heads))
-        # Snapshots take at most half of what the nodes do, and no state lies further from one than its own size.
-        if debt < max(SNAPSHOT_WEIGHT, 2 * before.size):
-            return Document(root, debt, before.size)
+        if not before.is_due(weight):
+            return Document(root, before.debt + weight, before.size)
         data, pages = snapshots.encode(root)
         if self._source.snapshots.save(heads, data, {page.id: content for page, content in pages}):
             for page, _ in pages:

@@ -30,7 +30,7 @@ class Page:
 
     @classmethod
     def of(cls, items: tuple[Item, ...]) -> Page:
-        return cls(len(items), items[-1][0], max(position & GENERATION for position, _ in items), held=items)
+        return cls(len(items), items[-1][0], max([position & GENERATION for position, _ in items]), held=items)
 
     def items(self, source: Source) -> tuple[Item, ...]:
         held = self.held
@@ -82,14 +82,15 @@ class Items(NamedTuple):
                     kept = kept.append(item)
         return self if kept.length == self.length else kept if kept.length else None
 
-    def values(self, source: Source, start: int, stop: int) -> Iterator[bytes]:
+    def values(self, source: Source, start: int, stop: int) -> Iterator[list[bytes]]:
+        """Page by page."""
         offset = 0
         for page in self.pages:
             if offset + page.count > start and offset < stop:
-                yield from (value for _, value in page.items(source)[max(start - offset, 0) : stop - offset])
+                yield [value for _, value in page.items(source)[max(start - offset, 0) : stop - offset]]
             offset += page.count
         if offset < stop:
-            yield from (value for _, value in self.tail[max(start - offset, 0) : stop - offset])
+            yield [value for _, value in self.tail[max(start - offset, 0) : stop - offset]]
 
     def _with_tail(self, tail: tuple[Item, ...], tail_bytes: int) -> Items:
         if len(tail) < _PAGE_ITEMS and tail_bytes < _PAGE_BYTES:

@@ -6,6 +6,7 @@ A document keeps no tombstones and no single increments. Where a merge needs the
 
 from __future__ import annotations
 
+from bisect import insort
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cmp_to_key
@@ -94,14 +95,17 @@ class Merge:
             return liveness.is_live(_applied(position), new_resets, scope)
 
         writes = [write for write in cell.writes if stays(write.position)] if new_resets else list(cell.writes)
+        kept = len(writes)
         writes += (Write(at, kind, value) for kind, (at, _, value) in live if kind is Kind.SET or kind in DICTS)
         if any(write.first for write in cell.writes) or any(kind in TEXTS for kind, _ in changes.records):
             writes += self._texts(cell, writes, changes.records, live, scope.path)
         if changes is not _UNCHANGED:
             writes += self._contested(writes, resets, scope)
-        if len(writes) > 1:
-            older = self._source.graph.older
-            writes.sort(key=cmp_to_key(lambda one, other: -1 if older(one[0], other[0]) else 1))
+        if len(writes) > max(kept, 1):
+            by_age = cmp_to_key(lambda one, other: -1 if self._source.graph.older(one[0], other[0]) else 1)
+            writes, new = writes[:kept], writes[kept:]
+            for write in sorted(new, key=by_age):
+                insort(writes, write, key=by_age)
 
         total = cell.total
         increments: Iterable[Record] = (record for kind, record in live if kind is Kind.INCREMENT)

@@ -65,7 +65,11 @@ def assigned_list(option: Option, source: Source) -> list[Any]:
 
 
 def appended(cell: Cell, source: Source, start: int, stop: int) -> list[Any]:
-    return [stored_value(item, source) for item in cell.items.values(source, start, stop)] if cell.items else []
+    found: list[Any] = []
+    for page in cell.items.values(source, start, stop) if cell.items else ():
+        large = any(map(is_reference, page))
+        found += [stored_value(item, source) for item in page] if large else values.decode_each(page)
+    return found
 
 
 def _members(cell: Cell) -> tuple[list[bytes], dict[int, list[bytes]]]:

@@ -14,6 +14,8 @@ from .members import IS_SET, NO_MEMBERS
 from .source import Source
 from .weave import spliced
 
+Step = tuple[int, Sequence[Operation]]
+"""A node's position and operations."""
 Unwoven = set[tuple[Path, bytes]]
 """The texts whose value must be worked out from their history: each one's path, and the id of its first version."""
 
@@ -60,6 +62,16 @@ class Replay:
         elif members:
             members = members.with_adders(value, ()) or None
         return cell.with_own(cell.writes, total, items, members)
+
+
+def without_overwritten(line: list[Step]) -> list[Step]:
+    """Consecutive nodes, less the operations at a path that a later one assigns."""
+    assigned: set[Path] = set()
+    steps: list[Step] = []
+    for position, operations in reversed(line):
+        steps.append((position, [one for one in operations if one.path not in assigned]))
+        assigned.update([path for kind, path, _ in steps[-1][1] if kind is Kind.SET])
+    return steps[::-1]
 
 
 def added(source: Source, total: Total | None, position: int, value: bytes) -> Total:
