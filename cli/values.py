@@ -1,26 +1,16 @@
-"""Users' values and paths as JSON, and back.
+"""Users' values and paths on the command line, in the JSON form of sync/json_values.py.
 
-A value that JSON lacks becomes an object with one key that starts with `$`. A user's own dict of that shape is written
-as `$dict`, so the form is never ambiguous.
+That module is imported on first use, so that `--help` loads none of the library.
 """
 
 from __future__ import annotations
 
 import json
-import math
-import re
-from base64 import b64decode, b64encode
-from collections.abc import Callable, Mapping
-from datetime import date, datetime
-from decimal import Decimal
 from typing import Any
-from uuid import UUID
 
 from .mistakes import Mistake
 
 Path = tuple[Any, ...]
-
-_BARE_KEY = re.compile(r"\w[\w\-/:@]*")
 
 
 def is_absent(value: Any) -> bool:
@@ -36,97 +26,14 @@ def is_unreadable(value: Any) -> bool:
 
 
 def to_json(value: Any) -> Any:
-    kind = type(value)
-    if value is None or kind in (bool, str):
-        return value
-    if kind is int:
-        # Python refuses to write, or read, more than 4,300 decimal digits.
-        return value if -(1 << 63) <= value < 1 << 64 else {"$int": hex(value)}
-    if kind is float:
-        return value if math.isfinite(value) else {"$float": repr(value)}
-    if kind is list:
-        return [to_json(item) for item in value]
-    if isinstance(value, Mapping):
-        if all(type(key) is str for key in value) and _tag(value) is None:
-            return {key: to_json(item) for key, item in value.items()}
-        return {"$dict": [[to_json(key), to_json(item)] for key, item in value.items()]}
-    if kind is tuple:
-        return {"$tuple": [to_json(item) for item in value]}
-    if kind is set:
-        return {"$set": sorted(map(to_json, value), key=json.dumps)}
-    if kind is bytes:
-        return {"$bytes": b64encode(value).decode()}
-    if kind in (datetime, date):
-        return {f"${kind.__name__}": value.isoformat()}
-    if kind in (Decimal, UUID):
-        return {f"${kind.__name__.lower()}": str(value)}
-    if is_unreadable(value):
-        return {"$unreadable": True}
-    return {"$absent": True} if is_absent(value) else _numpy_to_json(value)
+    from ..sync import json_values
 
-
-def _numpy_to_json(value: Any) -> Any:
-    import numpy
-
-    array = numpy.asarray(value)
-    dtype = array.dtype
-    form: dict[str, Any] = {"dtype": to_json(dtype.descr) if dtype.names else dtype.str, "shape": list(array.shape)}
-    if dtype.kind in "biuf" and dtype.itemsize <= 8:
-        form["data"] = to_json(array.ravel().tolist())
-    else:
-        form["bytes"] = b64encode(array.tobytes()).decode()
-    return {"$array" if isinstance(value, numpy.ndarray) else "$scalar": form}
-
-
-def _array_from_json(form: Any) -> Any:
-    import numpy
-
-    dtype = numpy.lib.format.descr_to_dtype(from_json(form["dtype"]))
-    if "data" in form:
-        return numpy.array(from_json(form["data"]), dtype).reshape(form["shape"])
-    return numpy.frombuffer(b64decode(form["bytes"], validate=True), dtype).reshape(form["shape"])
-
-
-def _items(form: Any) -> list[Any]:
-    if type(form) is not list:
-        raise ValueError("expected an array")
-    return [from_json(item) for item in form]
-
-
-_READERS: dict[str, Callable[[Any], Any]] = {
-    "$int": lambda form: int(form, 0),
-    "$float": float,
-    "$dict": lambda form: dict(_items(form)),
-    "$tuple": lambda form: tuple(_items(form)),
-    "$set": lambda form: set(_items(form)),
-    "$bytes": lambda form: b64decode(form, validate=True),
-    "$datetime": datetime.fromisoformat,
-    "$date": date.fromisoformat,
-    "$decimal": Decimal,
-    "$uuid": UUID,
-    "$array": _array_from_json,
-    "$scalar": lambda form: _array_from_json(form)[()],
-}
-
-
-def _tag(mapping: Mapping[str, Any]) -> str | None:
-    return next((key for key in mapping if key.startswith("$")), None) if len(mapping) == 1 else None
-
-
-def from_json(form: Any) -> Any:
-    if type(form) is list:
-        return _items(form)
-    if type(form) is not dict:
-        return form
-    tag = _tag(form)
-    if tag is None:
-        return {key: from_json(item) for key, item in form.items()}
-    if tag not in _READERS:
-        raise ValueError(f"{tag} is not a type of value")
-    return _READERS[tag](form[tag])
+    return json_values.to_json(value)
 
 
 def parse_value(text: str) -> Any:
+    from ..sync.json_values import from_json
+
     try:
         form = json.loads(text)
     except (ValueError, RecursionError):
@@ -138,12 +45,15 @@ def parse_value(text: str) -> Any:
 
 
 def is_bare(key: Any) -> bool:
-    return type(key) is str and _BARE_KEY.fullmatch(key) is not None
+    from ..sync import json_values
+
+    return json_values.is_bare(key)
 
 
 def format_path(path: Path) -> str:
-    """`hotel.id`, or a JSON array where dots would mislead. `parse_path` reads both."""
-    return ".".join(path) if path and all(map(is_bare, path)) else json.dumps(path_to_json(path), ensure_ascii=False)
+    from ..sync import json_values
+
+    return json_values.format_path(path)
 
 
 def path_to_json(path: Path) -> list[Any]:
