@@ -54,7 +54,7 @@ def test_every_printed_path_can_be_typed_back():
 def test_the_manuals_table_of_values_is_true():
     table = (Path(__file__).parents[2] / "docs" / "cli.md").read_text().partition("## Values in JSON")[2]
     rows = re.findall(r"^\| `([^`]+)`.* \| `(.+)` \|$", table, re.M)
-    assert len(rows) == 16
+    assert len(rows) == 18
     names = {"datetime": datetime, "date": date, "Decimal": Decimal, "UUID": UUID, "numpy": numpy}
     names |= {"DELETE": DELETE, "UNREADABLE": UNREADABLE}
     for source, form in rows:
