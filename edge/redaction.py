@@ -57,6 +57,10 @@ class _Place(NamedTuple):
         return _Place(distinct=True, level=self.level + 1, quoted=self.quoted)
 
 
+class Redacted(dict[Any, Any]):
+    """A delta that no policy changes. Its writer has passed the data in it through `replica.redaction` itself."""
+
+
 class Redaction:
     """For `Replica(path, redact=Redaction())`.
 
@@ -89,7 +93,7 @@ class Redaction:
 
     def delta(self, delta: Mapping[Any, Any]) -> Mapping[Any, Any]:
         """The delta as it will be stored."""
-        if not isinstance(delta, Mapping):
+        if type(delta) is Redacted or not isinstance(delta, Mapping):
             return delta
         redacted: dict[Any, Any] = {}
         for key, value in delta.items():
