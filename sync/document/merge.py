@@ -102,7 +102,7 @@ class Merge:
         if changes is not _UNCHANGED:
             writes += self._contested(writes, resets, scope)
         if len(writes) > max(kept, 1):
-            by_age = cmp_to_key(lambda one, other: -1 if self._source.graph.older(one[0], other[0]) else 1)
+            by_age = cmp_to_key(self._compare_ages)
             writes, new = writes[:kept], writes[kept:]
             for write in sorted(new, key=by_age):
                 insort(writes, write, key=by_age)
@@ -120,6 +120,9 @@ class Merge:
         items = self._items(items, [record for kind, record in live if kind is Kind.APPEND])
         members = self._members(members, changes.records, new_resets, scope)
         return cell.with_own(tuple(writes), total, items, members)
+
+    def _compare_ages(self, one: Write, other: Write) -> int:
+        return -1 if self._source.graph.older(one.position, other.position) else 1
 
     def _texts(self, cell: Cell, left: list[Write], records: _Records, live: _Records, path: Path) -> list[Write]:
         """The live incoming versions. While each edit is made on all before it, its splices give its text."""

@@ -6,10 +6,15 @@ This is the RGA order.
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence, Set
+from itertools import accumulate, compress
 from typing import NamedTuple
 
 from ..graph import GENERATION
+
+_MEASURED_VIEWS = 16
+"""Half as many writers' lines of edits are woven without looking at every run again."""
 
 Splices = Sequence[tuple[int, int, str]]
 
@@ -64,6 +69,7 @@ class Weave:
     def _restart(self, base: int, text: str | None) -> None:
         self.views: dict[int, int | None] = {base: None if text is None else 1}  # None: the version is unreadable
         self._positions = [base]
+        self._widths: dict[int, list[int]] = {}  # for the latest views, how much of each run they see
         self._runs = [_Run(text, 0, ())] if text else []
 
     def among(self, nodes: Iterable[int]) -> set[int]:
@@ -79,34 +85,44 @@ class Weave:
         if not edit.edited or any(self.views[version] is None for version in edit.edited):
             return
         view, number = self.view(edit.edited), len(self._positions)
-        visible = self._visibility(self.without(view, edit.hidden)[0])
-        runs: list[_Run] = []
-        anchors: list[tuple[int, str]] = []
-        rest, offset = self._runs[::-1], 0
-        for at, removed, inserted in edit.splices:
-            for end, removing in ((at, False), (at + removed, True)):
-                while offset < end:
-                    if not rest:
-                        return
-                    run = rest.pop()
-                    if visible(run):
-                        if len(run.text) > end - offset:
-                            rest.append(run._replace(text=run.text[end - offset :]))
-                            run = run._replace(text=run.text[: end - offset])
-                        offset += len(run.text)
-                        run = run._replace(removers=(*run.removers, number)) if removing else run
-                    runs.append(run)
-                if inserted and not removing:
-                    anchors.append((len(runs), inserted))
-        runs += reversed(rest)
-        for at, inserted in reversed(anchors):
-            # Versions may be added in any causal order, so newer insertions can be here already.
-            while at < len(runs) and older(edit.position, self._positions[runs[at].inserter]):
-                at += 1
-            runs.insert(at, _Run(inserted, number, ()))
-        self._runs = runs
+        standing = self.without(view, edit.hidden)[0]
+        widths = self._widths.pop(standing, None) or self._measure(standing)
+        ends = [0, *accumulate(widths)]  # the text's length after so many runs
+        if edit.splices and sum(edit.splices[-1][:2]) > ends[-1]:
+            return
+        self._widths[standing] = widths[:]
+        self._widths[standing | 1 << number] = widths
+        while len(self._widths) > _MEASURED_VIEWS:
+            del self._widths[next(iter(self._widths))]
         self._positions.append(edit.position)
         self.views[edit.position] = view | 1 << number
+        runs = self._runs
+        for at, removed, inserted in reversed(edit.splices):  # so that the runs before each stay where they were
+            stop = self._cut(ends, at + removed) if removed else 0
+            count = len(runs)
+            place = self._cut(ends, at)
+            for n in range(place, stop + len(runs) - count if removed else 0):
+                if widths[n]:
+                    runs[n], widths[n] = runs[n]._replace(removers=(*runs[n].removers, number)), 0
+            if inserted:
+                # Versions may be added in any causal order, so newer insertions can be here already.
+                while place < len(runs) and older(edit.position, self._positions[runs[place].inserter]):
+                    place += 1
+                runs.insert(place, _Run(inserted, number, ()))
+                for each in self._widths.values():
+                    each.insert(place, len(inserted) if each is widths else 0)
+
+    def _cut(self, ends: list[int], offset: int) -> int:
+        """Make a run end after this many characters. Returns the index of the next."""
+        after = bisect_left(ends, offset)
+        if ends[after] > offset:
+            run, length = self._runs[after - 1], offset - ends[after - 1]
+            head, tail = run.text[:length], run.text[length:]
+            self._runs[after - 1 : after] = run._replace(text=head), run._replace(text=tail)
+            for widths in self._widths.values():
+                widths[after - 1 : after] = (len(head), len(tail)) if widths[after - 1] else (0, 0)
+            ends[after:] = [offset]
+        return after
 
     def collapse(self, edit: Edit) -> None:
         """Make the base of a version on which alone all later ones build."""
@@ -143,7 +159,7 @@ class Weave:
             runs.append(run)
         views = {at: view >> last for at, view in self.views.items() if view and view & folded == folded}
         self.horizon = max([self.horizon, *(position & GENERATION for position in self.views.keys() - views.keys())])
-        self.views, self._runs = dict(views), runs
+        self.views, self._runs, self._widths = dict(views), runs, {}
         self._positions[1 : last + 1] = []
 
     def view(self, versions: Iterable[int]) -> int:
@@ -159,8 +175,11 @@ class Weave:
         return view & ~sum(found.values()), tuple(sorted({*found, *self.left_out}))
 
     def read(self, view: int) -> str:
-        return "".join(run.text for run in filter(self._visibility(view), self._runs))
+        return "".join([run.text for run in compress(self._runs, self._widths.get(view) or self._measure(view))])
 
-    def _visibility(self, view: int) -> Callable[[_Run], bool]:
+    def _measure(self, view: int) -> list[int]:
         has = [bit == "1" for bit in reversed(f"{view:0{len(self._positions)}b}")]
-        return lambda run: has[run.inserter] and not (run.removers and any(has[number] for number in run.removers))
+        return [
+            len(text) if has[inserter] and not (removers and any(has[number] for number in removers)) else 0
+            for text, inserter, removers in self._runs
+        ]

@@ -53,7 +53,7 @@ class Clock(dict[int, int]):
 
     @classmethod
     def joined(cls, clocks: list[Clock]) -> Clock:
-        largest = max(clocks, key=len, default={})
+        largest = max(clocks, key=len)
         clock = cls(largest)
         for other in clocks:
             if other is not largest:

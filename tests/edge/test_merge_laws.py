@@ -222,6 +222,17 @@ def test_more_heads_than_a_node_can_name_are_folded():
     assert flow.verify() == len(flow.history())
 
 
+def test_a_thousand_writers_converge_whatever_the_order_of_arrival():
+    one, other, (start,) = pair({"n": 0})
+    for n in range(1000):
+        delta = {"n": Increment(1), "log": Append(n), ("robots", n): {"ready": True}, "last": n}
+        (one, other)[n % 3 == 0].update(start, delta, checkpoint=False)
+    one.get(), other.get()
+    state = healed(one, other)
+    assert (state["n"], sorted(state["log"]), len(state["robots"])) == (1000, list(range(1000)), 1000)
+    assert sorted(candidate.value for candidate in state.conflicts["last",]) == list(range(1000))
+
+
 def test_edits_in_different_places_merge_as_they_do_in_yjs():
     words = [f"w{n}" for n in range(12)]
     base = " ".join(words)

@@ -10,7 +10,7 @@ from raw_nodes import copy_nodes, seeded_replica, write_raw
 from flowstate.edge import DELETE, Add, Append, Atomic, Discard, Increment, InvalidValue, Text, UnknownFlow
 from flowstate.proto import values
 from flowstate.proto.records import Kind, Operation
-from flowstate.sync.document import engine, items, liveness, text
+from flowstate.sync.document import engine, items, liveness, text, weave
 from flowstate.sync.flow_store import FlowStore
 
 SEEDS = int(os.environ.get("FLOWSTATE_TEST_SEEDS", 6))
@@ -27,6 +27,7 @@ def small_caches(monkeypatch):
     monkeypatch.setattr(text, "_KEPT_VERSIONS", 2)
     monkeypatch.setattr(items, "_PAGE_ITEMS", 2)
     monkeypatch.setattr(liveness, "_FEW_CLOCKS", 1)
+    monkeypatch.setattr(weave, "_MEASURED_VIEWS", 4)
 
 
 @pytest.fixture

@@ -52,6 +52,20 @@ def test_merging_two_long_branches_is_linear(monkeypatch, sides):
     assert cost(240) < 5.5 * cost(60)
 
 
+def test_merging_two_long_lines_of_edits_does_not_visit_every_earlier_edit_for_each():
+    def cost(length):
+        flow = seeded_replica(0).flow("f")
+        fork = flow.update({"t": Text("a " * length + "| " + "b " * length)})
+        for old in "ab":
+            text = flow.get(fork)["t"]
+            line(flow, fork, ({"t": Text(text.replace(old, old.upper(), n + 1))} for n in range(length)))
+        work = calls(flow.get)
+        assert flow.get()["t"] == text.upper()
+        return work
+
+    assert cost(400) < 6 * cost(100)
+
+
 WRITERS = {
     "one key": lambda n: [{"k": n}],
     "their own keys of a new dict": lambda n: [{("new", n): 1}],
