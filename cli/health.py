@@ -85,7 +85,7 @@ def _aggregator_status(aggregator: Aggregator, as_json: bool) -> None:
                 "nats": nats,
                 "managed": aggregator.managed,
                 "flows": flows,
-                "devices": [{"name": d.name, "key": d.key.hex(), "allow": list(d.write)} for d in devices],
+                "devices": [{"name": d.name, "key": d.key, "allow": list(d.allow)} for d in devices],
             }
         )
         return
@@ -97,7 +97,7 @@ def _aggregator_status(aggregator: Aggregator, as_json: bool) -> None:
             ["devices", f"{len(devices):,}"],
         ]
     )
-    say_table(([d.name, f"key {d.key.hex():.8}", f"allowed {' '.join(d.write)}"] for d in devices), indent="  ")
+    say_table(([d.name, f"key {d.key:.8}", f"allowed {' '.join(d.allow)}"] for d in devices), indent="  ")
 
 
 def _verify(args: Args) -> None:

@@ -6,7 +6,7 @@ import json
 import logging
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,40 +14,46 @@ from ..proto import messages
 from ..proto.errors import (
     Corrupted,
     FlowStateError,
-    ForgedMessage,
     InvalidValue,
     LimitExceeded,
     MalformedMessage,
-    ReplayedMessage,
     StorageError,
     UnknownFlow,
     UpgradeRequired,
     UsageError,
 )
-from ..proto.identity import Certificate, Signer, read_certificate
+from ..proto.identity import Certificate, Signer
 from ..proto.invitations import Grant, Invitation
 from ..proto.limits import FORMAT_VERSION, MAX_PATTERNS
-from ..proto.messages import LINK_BYTES, REQUEST_ID_BYTES, Message, MessageKind
-from ..proto.names import MAIN, check_name
-from ..proto.packing import fields
-from ..sync import files
+from ..proto.messages import LINK_BYTES, Message, MessageKind, OtherRevocations
+from ..proto.names import FLEET_FLOW, MAIN, check_flow_name, check_name
+from ..sync import files, keys
+from ..sync.admission import Arrival
+from ..sync.authoring import Author
 from ..sync.broker_address import check_url
-from ..sync.database import Database
+from ..sync.database import Database, check_durability
 from ..sync.environment import Environment
-from ..sync.inventory import Inventory
-from ..sync.reader import FlowReader
-from ..sync.responder import answer_compare, answer_exchange
+from ..sync.keys import Keys, Secret
+from ..sync.responder import Outgoing, Responder
 from ..sync.schema import SCHEMA
 from ..sync.store import Store
-from ..sync.verification import verify_store
-from .followers import SCOPES_TABLE, Followers, Listener, Scope
-from .membership import ENROLMENTS_TABLE, enrol
+from ..sync.vault import Vault
+from ..sync.verification import Progress, verify_store
+from ..sync.writer import FlowWriter
+from .contacts import CONTACTS_TABLE, Contacts
+from .membership import MEMBERSHIP_TABLES, Device, Logins, Membership
 
 log = logging.getLogger("flowstate.cloud")
 
-Outgoing = tuple[str, bytes]
+OpenDatabase = Callable[[Path, Sequence[str], str, Environment, Vault], Database]
+CLOUD_SCHEMA = (
+    *SCHEMA,
+    *MEMBERSHIP_TABLES,
+    CONTACTS_TABLE,
+    "CREATE TABLE moves (number INTEGER PRIMARY KEY, name TEXT NOT NULL)",
+)
 _KEY_FILE, _SETTINGS_FILE = "fleet.key", "fleet.json"
-_REMEMBERED_REQUESTS = 65_536
+_KEPT_MOVES = 1024
 
 
 class Aggregator:
@@ -61,22 +67,32 @@ class Aggregator:
         path: str | os.PathLike[str],
         *,
         durability: Literal["full", "normal"] = "full",
+        secret: Secret | None = None,
         environment: Environment | None = None,
+        database: OpenDatabase = Database,
     ) -> None:
-        folder = Path(path).expanduser().absolute()
+        folder = files.folder_path(path)
         if not os.path.isfile(folder / _KEY_FILE):
             raise UsageError(f"there is no fleet in {folder}: create one with `flowstate cloud init`")
         self.nats, self.managed = _read_settings(folder / _SETTINGS_FILE)
         self._environment = environment or Environment()
-        self._signer = Signer(files.read_key(folder / _KEY_FILE))
-        self._store = Store(Database(folder, (*SCHEMA, SCOPES_TABLE, ENROLMENTS_TABLE), durability, self._environment))
-        self._followers = Followers(self._store.database)
-        self._answered: dict[bytes, None] = {}
+        self.folder = folder
+        self._keys = keys.read_keys(folder / _KEY_FILE, keys.load_secret(secret))
+        self.login = self._signer = Signer(self._keys.seed)
+        opened = database(folder, CLOUD_SCHEMA, durability, self._environment, self._keys.vault())
+        self._store = Store(opened, self._signer, self._signer.key)
+        self._author = Author(self._store, self._environment)
+        self._author.on_write = self._note_move
+        self._membership = Membership(self._store, self._author)
+        self._contacts = Contacts(opened)
+        self._responder = Responder(self._store, self._signer.key, None, self._environment.clock)
+        self._responder.on_report, self._responder.on_arrivals = self._reported, self._arrived
+        self._moves_seen = 0
         self.storage_error: StorageError | None = None
         """The latest failure of the disk, until nodes are committed again."""
         self.fleet = self._signer.key.hex()
         self.subject = messages.request_subject(self._signer.key)
-        self.database_path = self._store.database.path
+        self.database_path = opened.path
 
     @classmethod
     def create(
@@ -86,11 +102,14 @@ class Aggregator:
         *,
         managed: bool = False,
         durability: Literal["full", "normal"] = "full",
+        secret: Secret | None = None,
         environment: Environment | None = None,
     ) -> Aggregator:
         """Make a new fleet. `nats` goes into its tokens; if it is `managed`, serving starts that broker."""
-        folder = Path(path).expanduser().absolute()
+        folder = files.folder_path(path)
         check_url(nats)
+        check_durability(durability)
+        secret = keys.load_secret(secret)
         if os.path.exists(folder / "device.key"):
             raise UsageError(f"{folder} is a device's folder: choose another for the aggregator")
         try:
@@ -103,9 +122,9 @@ class Aggregator:
         (folder / _SETTINGS_FILE).unlink(missing_ok=True)  # left by an attempt that never got as far as the key
         settings = json.dumps({"format": FORMAT_VERSION, "nats": nats, "managed": managed}, indent=2) + "\n"
         files.create_once(folder / _SETTINGS_FILE, settings.encode())
-        if not files.create_key(folder / _KEY_FILE, (environment or Environment()).random(32)):
+        if not keys.create_keys(folder / _KEY_FILE, Keys.new((environment or Environment()).random, secret)):
             raise taken
-        return cls(folder, durability=durability, environment=environment)
+        return cls(folder, durability=durability, secret=secret, environment=environment)
 
     def invite(
         self,
@@ -125,33 +144,77 @@ class Aggregator:
         check_url(nats := nats or self.nats)
         seed, expires = self._environment.random(32), math.ceil(self._environment.clock() + expires_s)
         grant = Grant(Signer(seed).key, patterns, bool(may_erase), uses, expires)
+        self._membership.invited(grant, self._environment.clock())
         return Invitation(self._signer.key, nats, seed, grant.seal(self._signer)).to_token()
 
     def flows(self) -> list[str]:
         return self._store.names()
 
-    def flow(self, name: str, branch: str = MAIN) -> FlowReader:
-        """A flow for reading, as a device would see it. Raises UnknownFlow."""
-        flow = self._store.find(check_name(name, "flow name"))
-        if flow is None or (branch != MAIN and branch not in flow.branches()):
-            raise UnknownFlow(
-                f"there is no flow {name!r} here" if flow is None else f"{name!r} has no branch {branch!r}"
-            )
-        return FlowReader(self._store, flow, branch)
+    def flow(self, name: str, branch: str = MAIN) -> FlowWriter:
+        """A handle on a flow, as a device would see it. It signs with the fleet key. Raises UnknownFlow."""
+        with self._store.database.lock:
+            flow = self._store.find(check_flow_name(name))
+            if flow is None or (branch != MAIN and branch not in flow.branches()):
+                raise UnknownFlow(
+                    f"there is no flow {name!r} here" if flow is None else f"{name!r} has no branch {branch!r}"
+                )
+            return FlowWriter(self._store, self._author, flow, branch)
 
-    def devices(self) -> list[Certificate]:
-        keys = self._store.database.rows("SELECT DISTINCT key FROM certificates")
-        newest = (self._store.certificates(self._signer.key, key)[0] for (key,) in keys)
-        return sorted(newest, key=lambda certificate: (certificate.name, certificate.key))
+    def devices(self) -> list[Device]:
+        with self._store.database.lock:
+            return self._membership.devices(self._contacts.all(self._environment.clock()))
 
-    def verify(self) -> int:
+    def revoke(self, device: str) -> None:
+        """Refuse a device from now on, by its name or key. What it wrote and the aggregator holds stays admitted."""
+        with self._store.database.lock:
+            for key in self._membership.keys_of(device):
+                self._membership.revoke(key)
+
+    def set_aside(self, device: str) -> dict[str, int]:
+        """For each flow, how many of a revoked device's nodes have come in since and are not admitted."""
+        with self._store.database.lock:
+            return self._membership.set_aside(self._membership.keys_of(device))
+
+    def readmit(self, device: str, flows: Iterable[str] | None = None) -> dict[str, int]:
+        """Admit the work that `set_aside` lists, its erasures included, and return that list. The key stays revoked."""
+        only = None if flows is None else {flows} if isinstance(flows, str) else set(flows)
+        with self._store.database.lock:
+            counts = self._membership.readmit(self._membership.keys_of(device), only)
+        self._store.finish_erasure()
+        return counts
+
+    def logins(self) -> Logins:
+        with self._store.database.lock:
+            return self._membership.logins(self._environment.clock())
+
+    def change_secret(self, secret: Secret) -> None:
+        """From now on only this secret opens the folder."""
+        self._keys = keys.change_secret(self.folder / _KEY_FILE, self._keys, secret)
+
+    def verify(self, *, progress: Progress | None = None) -> int:
         """Check all that is stored. Returns the number of nodes; raises Corrupted, naming the node."""
-        return verify_store(self._store, self._signer.key, None)
+        return verify_store(self._store, progress)
 
     def announce(self) -> list[Outgoing]:
         """What to publish on reaching the broker, so that live devices register again."""
         fleet = self._signer.key
-        return [(messages.broadcast_subject(fleet), self._seal(MessageKind.ANNOUNCE, fleet, bytes(LINK_BYTES), []))]
+        return [
+            (
+                messages.broadcast_subject(fleet),
+                self._responder.seal(MessageKind.ANNOUNCE, fleet, bytes(LINK_BYTES), []),
+            )
+        ]
+
+    def poll(self) -> list[Outgoing]:
+        """The notices for what was written with the fleet key since the last call, in any process."""
+        database = self._store.database
+        with database.lock:
+            rows = database.rows("SELECT number, name FROM moves WHERE number > ? ORDER BY number", self._moves_seen)
+            self._moves_seen = rows[-1][0] if rows else self._moves_seen
+            self._store.refresh()
+            notices = self._responder.notices(sorted({name for _, name in rows}))
+        self._store.finish_erasure(look=True)
+        return notices
 
     def handle(self, data: bytes) -> list[Outgoing]:
         """Take one request, commit what it brings, and return the subjects and messages to publish.
@@ -159,27 +222,30 @@ class Aggregator:
         Raises PeerError for a message that deserves no answer: malformed, forged or replayed.
         """
         request = messages.open_message(data, self._signer.key, self._signer.key)
-        if request.kind not in (MessageKind.ENROL, MessageKind.FOLLOW, MessageKind.COMPARE, MessageKind.EXCHANGE):
+        if request.kind not in (MessageKind.ENROL, *messages.REQUESTS):
             raise MalformedMessage(f"a message of kind {request.kind} is not a request")
-        notices: list[Outgoing] = []
-        who = request.sender.hex()[:12]
+        responder, who, moved = self._responder, request.sender.hex()[:12], list[str]()
+        outcome: list[Any] | FlowStateError
         with self._store.database.lock:
-            self._refuse_replay(request)
+            responder.refuse_replay(request)
             try:
                 if request.kind == MessageKind.ENROL:
-                    body = self._enrol(request)
+                    outcome = self._enrol(request)
                 else:
-                    device = self._member(request)
+                    device = responder.member(request)
                     who = repr(device.name)
-                    body = self._serve(request, device, notices)
-                reply = self._seal(MessageKind.REPLY, request.sender, request.link, body, request.request)
+                    outcome, moved = responder.serve(request, device)
             except FlowStateError as error:
-                self._note(error)
-                log.warning("refused a request from %s: %s", who, error)
-                reply = self._seal(
-                    MessageKind.REFUSAL, request.sender, request.link, messages.refusal(error), request.request
-                )
-        return [*notices, (messages.inbox_subject(self._signer.key, request.sender, request.link), reply)]
+                self._note(outcome := error)
+                level = logging.DEBUG if isinstance(error, OtherRevocations) else logging.WARNING
+                log.log(level, "refused a request from %s: %s", who, error)
+            outgoing = [*responder.notices(moved, request), responder.answer(request, outcome)]
+        self._store.finish_erasure()
+        return outgoing
+
+    def turn_away(self, request: Message, error: FlowStateError) -> Outgoing:
+        """The refusal of a request that was not handled."""
+        return self._responder.answer(request, error)
 
     def close(self) -> None:
         self._store.database.close()
@@ -194,47 +260,20 @@ class Aggregator:
         if isinstance(error, StorageError):
             self.storage_error = error
 
-    def _refuse_replay(self, request: Message) -> None:
-        """Requests are idempotent, so one too old to be remembered does no harm."""
-        key = request.sender[:8] + request.request
-        if key in self._answered:
-            raise ReplayedMessage(f"a request from {request.sender.hex()[:12]} came twice, or was replayed")
-        self._answered[key] = None
-        if len(self._answered) > _REMEMBERED_REQUESTS:
-            self._answered = dict.fromkeys(list(self._answered)[_REMEMBERED_REQUESTS // 2 :])
-
     def _enrol(self, request: Message) -> list[Any]:
-        certificate = enrol(self._store, self._signer, request.sender, request.body(), self._environment.clock())
+        certificate = self._membership.enrol(request.sender, request.body(), self._environment.clock())
         log.info(
             "enrolled %r with key %s, for %s", certificate.name, certificate.key.hex()[:12], list(certificate.write)
         )
         return [certificate.sealed]
 
-    def _member(self, request: Message) -> Certificate:
-        certificate = read_certificate(self._signer.key, request.certificate)
-        if certificate.key != request.sender:
-            raise ForgedMessage("the certificate belongs to another key")
-        self._store.add_certificate(certificate)
-        return certificate
+    def _reported(self, device: Certificate, report: Any) -> bool:
+        cloned, shown = self._contacts.report(device.key, report, self._environment.clock())
+        if shown:
+            log.warning("the key of %r writes from two places: the device was cloned, or its key stolen", device.name)
+        return cloned
 
-    def _serve(self, request: Message, device: Certificate, notices: list[Outgoing]) -> list[Any]:
-        if request.kind == MessageKind.FOLLOW:
-            scope_id, live, added = fields(request.body(), "a request to follow", bytes, bool, list)
-            scope = self._followers.extend(device.key, scope_id, added)
-            self._listen(request, device, scope, live)
-            return [scope is not None]
-        if request.kind == MessageKind.COMPARE:
-            scope_id, live, room_bytes, ranges = fields(request.body(), "a comparison", bytes, bool, int, list)
-            scope = self._followers.scope(device.key, scope_id)
-            self._listen(request, device, scope, live)
-            if scope is None:
-                return [False, []]
-            digests = self._store.digests(None if scope.patterns else scope.names)
-            followed = {
-                name: digest for name, digest in digests.items() if scope.covers(name) and device.may_read(name)
-            }
-            return [True, answer_compare(Inventory(followed), room_bytes, ranges)]
-        replies, arrivals = answer_exchange(self._store, self._signer, device, request.body())
+    def _arrived(self, device: Certificate, arrivals: list[Arrival]) -> None:
         for arrival in arrivals:
             if arrival.error is not None:
                 log.warning("refused flow %r from %r: %s", arrival.flow, device.name, arrival.error)
@@ -242,23 +281,14 @@ class Aggregator:
             if arrival.new_nodes:
                 self.storage_error = None
                 log.debug("committed %d nodes of %r from %r", arrival.new_nodes, arrival.flow, device.name)
-        if moved := [arrival.flow for arrival in arrivals if arrival.new_nodes]:
-            for listener, flows in self._followers.to_tell(moved, self._environment.clock()):
-                key, link = listener.certificate.key, listener.link
-                if (key, link) != (request.sender, request.link):
-                    subject = messages.inbox_subject(self._signer.key, key, link)
-                    notices.append((subject, self._seal(MessageKind.NOTICE, key, link, flows)))
-        return replies
+        held = (run for one in arrivals if one.flow != FLEET_FLOW for run in one.parcel.runs[: len(one.ends)])
+        self._contacts.delivered(device.key, sum(len(run.steps) for run in held))
 
-    def _listen(self, request: Message, device: Certificate, scope: Scope | None, live: bool) -> None:
-        if live and scope is not None:
-            self._followers.listen(Listener(device, request.link, scope, self._environment.clock()))
-
-    def _seal(
-        self, kind: MessageKind, receiver: bytes, link: bytes, body: Any, request: bytes = bytes(REQUEST_ID_BYTES)
-    ) -> bytes:
-        fleet = self._signer.key
-        return Message(kind, fleet, receiver, link, request, b"", messages.payload(body)).seal(self._signer, fleet)
+    def _note_move(self, flow: str) -> None:
+        database = self._store.database
+        number = database.next_number("moves")
+        database.run("INSERT INTO moves VALUES (?, ?)", number, flow)
+        database.run("DELETE FROM moves WHERE number <= ?", number - _KEPT_MOVES)
 
 
 def _read_settings(path: Path) -> tuple[str, bool]:

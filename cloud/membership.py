@@ -1,45 +1,203 @@
-"""The aggregator's side of enrolment."""
+"""The aggregator's side of membership: enrolment, revocation and readmission."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from itertools import islice
+from typing import Any, NamedTuple
 
-from ..proto.errors import InvalidToken, InvalidValue, PeerError
-from ..proto.identity import Certificate, Signer, check_signature
-from ..proto.invitations import ENROLMENT, Grant
-from ..proto.names import check_name
+from ..proto.errors import InvalidToken, InvalidValue, PeerError, Revoked, UsageError
+from ..proto.identity import Certificate, check_signature
+from ..proto.invitations import ENROLMENT, SUCCESSION, Grant
+from ..proto.names import FLEET_FLOW, MAIN, check_name
 from ..proto.packing import fields, pack
-from ..sync.store import Store
+from ..proto.values import Path
+from ..sync.authoring import Author
+from ..sync.deltas import Add
+from ..sync.erasure import apply_revocations
+from ..sync.flow_store import FlowStore
+from ..sync.store import AGGREGATOR_NAME, Store
+from ..sync.trust import heads_path, newest_by, revoked_path
+from ..sync.writer import FlowWriter
+from .contacts import Contact
 
-ENROLMENTS_TABLE = """CREATE TABLE enrolments (
-    invitation BLOB, device BLOB, name TEXT, PRIMARY KEY (invitation, device, name)) WITHOUT ROWID"""
+MEMBERSHIP_TABLES = (
+    "CREATE TABLE invitations (key BLOB PRIMARY KEY, expires INTEGER NOT NULL) WITHOUT ROWID",
+    """CREATE TABLE enrolments (
+        invitation BLOB, device BLOB, name TEXT, PRIMARY KEY (invitation, device, name)) WITHOUT ROWID""",
+)
+LOGIN_GRACE_S = 7 * 86400
+"""An expired invitation can still reach the aggregator for so long, to be told that it has expired."""
+_FLOWS_AT_ONCE = 1000
 
 
-def enrol(store: Store, fleet: Signer, device: bytes, body: Any, now: float) -> Certificate:
-    """Asking again gives the same certificate and takes no further use of the invitation."""
-    sealed, name, proof = fields(body, "an enrolment", bytes, str, bytes)
-    try:
-        grant = Grant.unseal(fleet.key, sealed)
-        check_signature(grant.key, proof, ENROLMENT, pack([device, name]), "the enrolment")
-    except PeerError as error:
-        raise InvalidToken("the invitation was not issued by this fleet") from error
-    check_name(name, "device name")
-    database = store.database
-    with database.write():
-        held = store.certificates(fleet.key, device)
-        sql = "SELECT 1 FROM enrolments WHERE invitation = ? AND device = ? AND name = ?"
-        if database.value(sql, grant.key, device, name):
-            for certificate in held:
-                if (certificate.name, certificate.write) == (name, grant.allow):
-                    return certificate
-        if now > grant.expires_s:
-            raise InvalidToken("the invitation has expired: ask for a new one")
-        if database.value("SELECT count(*) FROM enrolments WHERE invitation = ?", grant.key) >= grant.uses:
-            raise InvalidToken(f"the invitation is used up (it allowed {grant.uses}): ask for a new one")
-        if database.value("SELECT 1 FROM certificates WHERE name = ? AND key != ?", name, device):
-            raise InvalidValue(f"another device is already named {name!r}: choose another name")
-        serial = held[0].serial + 1 if held else 1
-        certificate = Certificate.issue(fleet, serial, name, device, grant.allow, grant.may_erase)
-        store.add_certificate(certificate)
-        database.run("INSERT OR IGNORE INTO enrolments VALUES (?, ?, ?)", grant.key, device, name)
-    return certificate
+@dataclass(frozen=True)
+class Device:
+    name: str
+    key: str
+    allow: tuple[str, ...]
+    may_erase: bool
+    revoked: bool
+    cloned: bool
+    """Whether its key was seen writing from two places in the last week."""
+    last_contact: datetime | None
+    backlog: int | None
+    """The nodes that it had yet to send, as last reported."""
+
+
+class Logins(NamedTuple):
+    """The public keys that the broker should let in, and those that it must not."""
+
+    devices: frozenset[bytes]
+    invitations: frozenset[bytes]
+    revoked: frozenset[bytes]
+
+
+class Membership:
+    """Callers hold the database's lock."""
+
+    def __init__(self, store: Store, author: Author) -> None:
+        self._store, self._author, self._database, self._fleet = store, author, store.database, store.signer
+        self._keys: tuple[int, frozenset[bytes]] = -1, frozenset()
+
+    def invited(self, grant: Grant, now: float) -> None:
+        with self._database.write():
+            self._database.run("DELETE FROM invitations WHERE expires < ?", int(now) - LOGIN_GRACE_S)
+            self._database.run(
+                "INSERT INTO invitations VALUES (?, ?) ON CONFLICT DO NOTHING", grant.key, grant.expires_s
+            )
+
+    def enrol(self, device: bytes, body: Any, now: float) -> Certificate:
+        """Asking again gives the same certificate and takes no further use of the invitation."""
+        sealed, name, proof, succession = fields(body, "an enrolment", bytes, str, bytes, bytes)
+        try:
+            grant = Grant.unseal(self._fleet.key, sealed)
+            check_signature(grant.key, proof, ENROLMENT, pack([device, name]), "the enrolment")
+        except PeerError as error:
+            raise InvalidToken("the invitation was not issued by this fleet") from error
+        former = succession[:32]
+        if succession:
+            check_signature(former, succession[32:], SUCCESSION, self._fleet.key + pack([device, name]), "the old key")
+        database = self._database
+        with database.write(flows=[FLEET_FLOW]):
+            self._check_not_revoked(device)
+            sql = "SELECT 1 FROM enrolments WHERE invitation = ? AND device = ? AND name = ?"
+            if database.value(sql, grant.key, device, check_name(name, "device name")):
+                for certificate in self._store.certificates(self._fleet.key, device):
+                    if (certificate.name, certificate.write) == (name, grant.allow):
+                        return certificate
+            if now > grant.expires_s:
+                raise InvalidToken("the invitation has expired: ask for a new one")
+            if database.value("SELECT count(*) FROM enrolments WHERE invitation = ?", grant.key) >= grant.uses:
+                raise InvalidToken(f"the invitation is used up (it allowed {grant.uses}): ask for a new one")
+            if former != device and former in self._members_named(name):
+                self.revoke(former)
+            database.run("INSERT INTO enrolments VALUES (?, ?, ?) ON CONFLICT DO NOTHING", grant.key, device, name)
+            return self.certify(device, name, grant.allow, grant.may_erase)
+
+    def certify(self, device: bytes, name: str, allow: tuple[str, ...], may_erase: bool) -> Certificate:
+        with self._database.write(flows=[FLEET_FLOW]):
+            self._check_not_revoked(device)
+            if check_name(name, "device name") == AGGREGATOR_NAME or self._members_named(name) - {device}:
+                raise InvalidValue(f"another device is already named {name!r}: choose another name")
+            held = self._store.certificates(self._fleet.key, device)
+            certificate = Certificate.issue(
+                self._fleet, held[0].serial + 1 if held else 1, name, device, allow, may_erase
+            )
+            self._store.add_certificate(certificate)
+        return certificate
+
+    def devices(self, contacts: dict[bytes, Contact]) -> list[Device]:
+        self._store.refresh()
+        devices = []
+        for key in self._all_keys():
+            newest, contact = self._store.certificates(self._fleet.key, key)[0], contacts.get(key)
+            revoked = key in self._store.trust.revoked
+            heard = (datetime.fromtimestamp(contact.heard_s, UTC), contact.backlog) if contact else (None, None)
+            cloned = bool(contact and contact.cloned and not revoked)
+            devices.append(Device(newest.name, key.hex(), newest.write, bool(newest.erase), revoked, cloned, *heard))
+        return sorted(devices, key=lambda device: (device.name, device.revoked, device.key))
+
+    def logins(self, now: float) -> Logins:
+        self._store.refresh()
+        rows = self._database.rows("SELECT key FROM invitations WHERE expires >= ?", int(now) - LOGIN_GRACE_S)
+        revoked = self._store.trust.revoked
+        return Logins(self._all_keys() - revoked, frozenset(key for (key,) in rows), revoked)
+
+    def keys_of(self, device: str) -> list[bytes]:
+        """By name, or by the start of a key in hexadecimal. A name can have had several keys."""
+        self._store.refresh()
+        keys = self._named(check_name(device, "device name"))
+        if not keys and len(device) >= 8:
+            keys = {key for key in self._all_keys() if key.hex().startswith(device.lower())}
+            if len(keys) > 1:
+                raise UsageError(f"several keys start with {device}: give more digits")
+        if not keys:
+            raise UsageError(f"the fleet has no device {device!r}: see `flowstate cloud devices`")
+        return sorted(keys)
+
+    def revoke(self, key: bytes) -> None:
+        with self._database.write(flows=[FLEET_FLOW]):
+            self._store.refresh()
+            if key not in self._store.trust.revoked:
+                self._name_heads(key, None)  # first, so that no replica sets aside what it would take back
+                self._write({revoked_path(key): True})
+                apply_revocations(self._store)
+
+    def set_aside(self, keys: Collection[bytes]) -> dict[str, int]:
+        counts = {}
+        for flow in {flow.name: flow for key in keys for flow in self._written_by(key)}.values():
+            spans = self._store.trust.aside(flow).values()
+            if count := sum(header.author in keys for span in spans for _, _, header in flow.headers(*span)):
+                counts[flow.name] = count
+        return dict(sorted(counts.items()))
+
+    def readmit(self, keys: Collection[bytes], flows: Collection[str] | None) -> dict[str, int]:
+        with self._database.write(flows=[FLEET_FLOW]):
+            self._store.refresh()
+            revoked = self._store.trust.revoked.intersection(keys)
+            if not revoked:
+                raise UsageError("that device is not revoked, so none of its work is set aside")
+            counts = {name: count for name, count in self.set_aside(revoked).items() if flows is None or name in flows}
+            for key in sorted(revoked):
+                self._name_heads(key, flows)
+            apply_revocations(self._store)
+        return counts
+
+    def _name_heads(self, key: bytes, only: Collection[str] | None) -> None:
+        def entries() -> Iterator[tuple[Path, Add]]:
+            for flow in self._written_by(key):
+                if only is None or flow.name in only:
+                    named = self._store.trust.named(key, flow.name)
+                    if new := [node for node in newest_by(flow, key) if node not in named]:
+                        yield heads_path(key, flow.name), Add(*new)
+
+        remaining = entries()
+        while delta := dict(islice(remaining, _FLOWS_AT_ONCE)):
+            self._write(delta)
+
+    def _write(self, delta: dict[Path, Any]) -> None:
+        FlowWriter(self._store, self._author, self._store.ensure(FLEET_FLOW), MAIN).update(delta)
+
+    def _written_by(self, key: bytes) -> Iterator[FlowStore]:
+        sql = "SELECT name FROM writers JOIN flows ON flows.id = flow WHERE key = ? ORDER BY name"
+        return (self._store.ensure(name) for (name,) in self._database.rows(sql, key))
+
+    def _check_not_revoked(self, key: bytes) -> None:
+        self._store.refresh()
+        if key in self._store.trust.revoked:
+            raise Revoked("this device's key is revoked: give it a new one with `flowstate rekey`")
+
+    def _named(self, name: str) -> set[bytes]:
+        return {key for (key,) in self._database.rows("SELECT key FROM certificates WHERE name = ?", name)}
+
+    def _members_named(self, name: str) -> set[bytes]:
+        return self._named(name) - self._store.trust.revoked
+
+    def _all_keys(self) -> frozenset[bytes]:
+        count = self._database.value("SELECT count(*) FROM certificates")  # rows are only ever added
+        if count != self._keys[0]:
+            self._keys = count, frozenset(key for (key,) in self._database.rows("SELECT key FROM certificates"))
+        return self._keys[1]

@@ -3,6 +3,7 @@
 from ..proto.errors import (
     Corrupted,
     DiskFull,
+    Evicted,
     FlowStateError,
     ForgedMessage,
     InvalidToken,
@@ -13,17 +14,21 @@ from ..proto.errors import (
     NotAllowed,
     PeerError,
     ReplayedMessage,
+    Revoked,
     StorageError,
     UnknownFlow,
     UnknownState,
     UpgradeRequired,
     UsageError,
+    WrongSecret,
 )
 from ..sync.deltas import DELETE, UNREADABLE, Add, Append, Atomic, Discard, Increment, Text
+from ..sync.erasing import ErasedRecord, Erasure
 from ..sync.reader import Difference, Node
 from ..sync.state import Candidate, State
 from .asynchronous import AsyncFlow, AsyncReplica
 from .flow import Flow
+from .redaction import Redaction
 from .replica import Replica, Status
 from .syncing import SyncReport
 from .watching import Change, Watch
@@ -42,6 +47,9 @@ __all__ = [
     "Difference",
     "Discard",
     "DiskFull",
+    "ErasedRecord",
+    "Erasure",
+    "Evicted",
     "Flow",
     "FlowStateError",
     "ForgedMessage",
@@ -54,8 +62,10 @@ __all__ = [
     "Node",
     "NotAllowed",
     "PeerError",
+    "Redaction",
     "ReplayedMessage",
     "Replica",
+    "Revoked",
     "State",
     "Status",
     "StorageError",
@@ -66,4 +76,5 @@ __all__ = [
     "UpgradeRequired",
     "UsageError",
     "Watch",
+    "WrongSecret",
 ]

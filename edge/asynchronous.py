@@ -15,9 +15,12 @@ from concurrent.futures import Future
 from typing import Any, Concatenate, Generic, Literal, ParamSpec, TypeVar
 
 from ..proto.errors import UsageError
+from ..sync.keys import Secret
+from ..sync.writer import Delta
 from .checkpoints import DEFAULT_THRESHOLD
 from .features import Embedder
-from .flow import Delta, Flow
+from .flow import Flow
+from .redaction import Redaction
 from .replica import Replica
 from .watching import Change, Watch
 
@@ -90,6 +93,10 @@ class AsyncFlow(_Wrapper[Flow]):
     def base(self) -> str:
         return self._flow.base
 
+    @property
+    def revision(self) -> int:
+        return self._flow.revision
+
     get = _awaitable(Flow.get)
     peek = _awaitable(Flow.peek)
     rewind = _awaitable(Flow.rewind)
@@ -100,6 +107,7 @@ class AsyncFlow(_Wrapper[Flow]):
     diff = _awaitable(Flow.diff)
     branches = _awaitable(Flow.branches)
     merge = _awaitable(Flow.merge)
+    erase = _awaitable(Flow.erase)
     verify = _awaitable(Flow.verify)
 
     async def update(self, first: str | Delta, second: Delta | None = None, /, **options: Any) -> str:
@@ -143,6 +151,8 @@ class AsyncReplica(_Wrapper[Replica]):
         nats: str | None = None,
         durability: Literal["full", "normal"] = "full",
         create: bool = True,
+        secret: Secret | None = None,
+        redact: Redaction | None = None,
         checkpoint_threshold: float = DEFAULT_THRESHOLD,
         checkpoint_embedder: Embedder | None = None,
     ) -> None:
@@ -152,6 +162,8 @@ class AsyncReplica(_Wrapper[Replica]):
             nats=nats,
             durability=durability,
             create=create,
+            secret=secret,
+            redact=redact,
             checkpoint_threshold=checkpoint_threshold,
             checkpoint_embedder=checkpoint_embedder,
         )
@@ -180,6 +192,15 @@ class AsyncReplica(_Wrapper[Replica]):
     def name(self) -> str | None:
         return self._wrapped().name
 
+    @property
+    def redaction(self) -> Redaction | None:
+        return self._wrapped().redaction
+
+    @staticmethod
+    async def replace_key(path: str | os.PathLike[str], token: str, name: str | None = None, **options: Any) -> str:
+        """With the options of `Replica.replace_key`."""
+        return await _in_own_thread(lambda: Replica.replace_key(path, token, name, **options))
+
     flows = _awaitable(Replica.flows)
     follow = _awaitable(Replica.follow)
     join = _awaitable(Replica.join, networked=True)
@@ -188,6 +209,7 @@ class AsyncReplica(_Wrapper[Replica]):
     stop_sync = _awaitable(Replica.stop_sync)
     status = _awaitable(Replica.status)
     verify = _awaitable(Replica.verify)
+    change_secret = _awaitable(Replica.change_secret)
     clear_indexes = _awaitable(Replica.clear_indexes)
 
     async def flow(self, name: str, *, create: bool = True) -> AsyncFlow:

@@ -4,35 +4,36 @@ from __future__ import annotations
 
 import os
 import sqlite3
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Literal
+from weakref import WeakSet
 
 from ..proto.errors import Corrupted, LimitExceeded, NotAllowed, UnknownFlow, UsageError
 from ..proto.identity import Signer
 from ..proto.limits import MAX_FOLLOWED_PATTERNS, MAX_FOLLOWS
-from ..proto.names import MAIN, check_name
+from ..proto.names import FLEET_FLOW, MAIN, check_flow_name, check_name, matches
 from ..sync import files
 from ..sync.authoring import Author
 from ..sync.broker_address import check_url
-from ..sync.database import FILE_NAME, Database
+from ..sync.database import Database, check_durability
 from ..sync.environment import Environment
-from ..sync.exchange import shared_tips
-from ..sync.flow_store import FlowStore
-from ..sync.graph import size
+from ..sync.keys import Keys, Secret, change_secret, load_secret
+from ..sync.reader import FlowReader
+from ..sync.report import backlog
 from ..sync.schema import DEVICE_SCHEMA
 from ..sync.store import Store
-from ..sync.verification import verify_flow, verify_store
+from ..sync.verification import Progress, count_nodes, verify_store
 from .checkpoints import DEFAULT_THRESHOLD, Checkpoints, Policy
 from .features import Embedder
 from .flow import Flow
+from .folder import KEY_FILE, adopt_keys, device_keys, next_keys, promote_successor
 from .indexes import Indexes
+from .redaction import Redaction
 from .syncing import Syncer, SyncReport
 from .watching import Watchers
-
-_KEY_FILE = "device.key"
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,9 @@ class Status:
     """When the two sides were last found to be level."""
     last_error: str | None
     """Why sync has failed since then."""
+    revoked: bool
+    """As the aggregator last said, and so is `cloned`: that the key is in use in two places."""
+    cloned: bool
 
 
 class Replica:
@@ -61,7 +65,11 @@ class Replica:
     With `create=False`, a folder that holds no replica is a UsageError. `environment` is for the simulator.
     An update is a checkpoint when the variables' similarity to the last checkpoint falls below `checkpoint_threshold`.
     `checkpoint_embedder`, from a list of texts to their vectors, then compares text in place of hashed words.
+    `secret` encrypts a new folder and opens it later. The default is in FLOWSTATE_SECRET or FLOWSTATE_SECRET_FILE.
+    `redact` is applied to every update before anything is stored.
     """
+
+    _alone = False
 
     def __init__(
         self,
@@ -70,33 +78,76 @@ class Replica:
         nats: str | None = None,
         durability: Literal["full", "normal"] = "full",
         create: bool = True,
+        secret: Secret | None = None,
+        redact: Redaction | None = None,
         checkpoint_threshold: float = DEFAULT_THRESHOLD,
         checkpoint_embedder: Embedder | None = None,
         environment: Environment | None = None,
     ) -> None:
         self._checkpoints = Checkpoints(Policy(checkpoint_threshold, checkpoint_embedder))
         environment = environment or Environment()
-        if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
-            raise UsageError(f"a replica's path is a folder or ':memory:', not {path!r}")
+        check_durability(durability)
         if nats is not None:
             check_url(nats)
-        folder = None if os.fspath(path) == ":memory:" else Path(path).expanduser().absolute()
-        signer = Signer(environment.random(32) if folder is None else _device_key(folder, create, environment))
-        self._key = signer.key
-        self._indexes = Indexes(folder and folder / "indexes")
-        self._store = Store(Database(folder, DEVICE_SCHEMA, durability, environment))
-        self._author = Author(signer, environment)
-        self._watchers = Watchers(self._store.database, environment)
+        if redact is not None and not isinstance(redact, Redaction):
+            raise UsageError(f"redact takes a Redaction, not a {type(redact).__name__}")
+        self._redaction = redact
+        self._folder = folder = None if path == ":memory:" else files.folder_path(path)
+        secret = load_secret(secret)
+        self._keys = (
+            device_keys(folder, create, secret, environment) if folder else Keys.new(environment.random, secret)
+        )
+        self._indexes = Indexes(folder / "indexes" if folder and secret is None else None)
+        self._handles: WeakSet[FlowReader] = WeakSet()
+        database = Database(folder, DEVICE_SCHEMA, durability, environment, self._keys.vault(), exclusive=self._alone)
         try:
-            self._syncer = Syncer(self._store, signer, nats, environment, self._watchers.wake)
+            self._store = store = Store(database, Signer(self._keys.seed))
+            store.on_new_flow, store.on_revised = self._note_flow, self._checkpoints.forget
+            store.clear_indexes = self.clear_indexes
+            self._author = Author(store, environment)
+            self._watchers = Watchers(database, environment)
+            promote_successor(store)
+            store.setting("flows")  # it fails at once if the key file is another folder's
+            self._syncer = Syncer(store, nats, environment, self._watchers.wake)
+            store.fetch = self._syncer.fetch
+            store.finish_erasure()
         except BaseException:
-            self._store.database.close()
+            database.close()
             raise
+
+    @staticmethod
+    def replace_key(
+        path: str | os.PathLike[str],
+        token: str,
+        name: str | None = None,
+        *,
+        nats: str | None = None,
+        secret: Secret | None = None,
+        timeout: float = 30,
+        environment: Environment | None = None,
+    ) -> str:
+        """Give a closed replica a new key, enrolled with `token`, and return it. The flows stay.
+
+        Under the same name, the old key sends what it has and is then revoked. Under a new `name`, as for a clone,
+        the old key stays a member.
+        """
+        environment = environment or Environment()
+        with _SoleReplica(path, nats=nats, create=False, secret=secret, environment=environment) as replica:
+            if replica._folder is None or replica.name is None:
+                raise UsageError("only a folder that has joined a fleet can replace its key")
+            keys = next_keys(replica._folder, replica._keys, environment)
+            replica._syncer.enrol_successor(token, Signer(keys.seed), name, timeout)
+            adopt_keys(replica._folder, keys)
+        return Signer(keys.seed).key.hex()
+
+    @property
+    def redaction(self) -> Redaction | None:
+        return self._redaction
 
     @property
     def key(self) -> str:
         """The device's public key, in hexadecimal."""
-        return self._key.hex()
+        return self._store.signer.key.hex()
 
     @property
     def name(self) -> str | None:
@@ -109,14 +160,21 @@ class Replica:
 
         With `create=False` nothing is stored, and a flow that is not held here raises UnknownFlow.
         """
-        check_name(name, "flow name")
+        check_flow_name(name)
         with self._store.database.lock:
             if create:
                 self._follow(name, is_pattern=False)
             flow = self._store.find(name)
             if flow is None:
                 raise UnknownFlow(f"there is no flow {name!r} here")
-            return Flow(self, flow, MAIN)
+
+        def open_handle() -> Flow:
+            with self._store.database.lock:
+                self._store.refresh(flow)
+                flow.check_here()
+                return Flow(self, flow, MAIN)
+
+        return self._store.fetching(flow, open_handle)
 
     def flows(self) -> list[str]:
         """The names of the flows that were opened here or have arrived."""
@@ -132,13 +190,13 @@ class Replica:
         """Enrol in the token's fleet. What was written before will sync too. Raises InvalidToken or NetworkError."""
         self._syncer.join(token, name, timeout)
 
-    def sync(self, timeout: float = 30) -> SyncReport:
+    def sync(self, timeout: float = 30, *, progress: Callable[[SyncReport], object] | None = None) -> SyncReport:
         """Return once this replica and the aggregator are level both ways.
 
         Raises NetworkError after `timeout` seconds; what had moved by then stays. If one flow is refused, the others
-        are synced and then its error is raised.
+        are synced and then its error is raised. `progress` is told a few times a second what has moved so far.
         """
-        return self._syncer.sync(timeout)
+        return self._syncer.sync(timeout, progress)
 
     def start_sync(self) -> None:
         """Sync in the background until `stop_sync` or `close`, through outages of any length. Returns at once."""
@@ -149,26 +207,37 @@ class Replica:
 
     def status(self) -> Status:
         store, membership = self._store, self._syncer.membership()
-        with store.database.lock:
-            flows = map(store.ensure, store.unsent())
-            backlog = {flow.name: size(flow.graph.unseen(flow.tips(), shared_tips(flow))) for flow in flows}
         last_sync = store.setting("last_sync")
         return Status(
             name=membership.certificate.name if membership else None,
             key=self.key,
             fleet=membership.fleet.hex() if membership else None,
             nats=membership.nats if membership else None,
-            flows=store.database.value("SELECT count(*) FROM flows"),
-            nodes=store.database.value("SELECT count(*) FROM nodes"),
-            unacknowledged={name: count for name, count in sorted(backlog.items()) if count},
+            flows=store.database.value("SELECT count(*) FROM flows WHERE name != ?", FLEET_FLOW),
+            nodes=count_nodes(store),
+            unacknowledged=backlog(store),
             live=self._syncer.live,
             last_sync=None if last_sync is None else datetime.fromtimestamp(last_sync, UTC),
             last_error=self._syncer.error_text(),
+            revoked=bool(store.setting("revoked")),
+            cloned=bool(store.setting("cloned")),
         )
 
-    def verify(self) -> int:
-        """Check all that is stored. Returns the number of nodes; raises Corrupted, naming the node."""
-        return self._verify(None)
+    def verify(self, *, progress: Progress | None = None) -> int:
+        """Check all that is stored. Returns the number of nodes; raises Corrupted, naming the node.
+
+        `progress` is called with the nodes checked so far, and their total.
+        """
+        self._syncer.membership()
+        with self._store.database.moment(FLEET_FLOW):
+            if (self._store.setting("flows") or 0) != self._store.database.value("SELECT count(*) FROM flows"):
+                raise Corrupted(f"a flow was removed from {self._store.database.path}")
+        return verify_store(self._store, progress)
+
+    def change_secret(self, secret: Secret) -> None:
+        """From now on only this secret opens the folder."""
+        self._store.database.check_open()
+        self._keys = change_secret(self._folder and self._folder / KEY_FILE, self._keys, secret)
 
     def index(self, name: str) -> AbstractContextManager[sqlite3.Connection]:
         """A transaction on a local SQLite database, for what can be worked out again from the flows.
@@ -176,6 +245,7 @@ class Replica:
         It is never synced, and the replica may empty it between any two transactions.
         """
         self._store.database.check_open()
+        self._store.finish_erasure(look=True)
         return self._indexes.open(name)
 
     def clear_indexes(self) -> None:
@@ -214,6 +284,16 @@ class Replica:
                 self._store.ensure(text)
         self._syncer.wake()
 
+    def _note_flow(self, name: str) -> None:
+        """Count it, so that its removal shows. Follow it, or one from a peer or a bundle would always differ."""
+        store = self._store
+        store.set_setting("flows", (store.setting("flows") or 0) + 1)
+        patterns = [text for (text,) in store.database.rows("SELECT text FROM follows WHERE is_pattern = 1")]
+        if name != FLEET_FLOW and not matches(name, map(str, patterns)):
+            sql = """INSERT OR IGNORE INTO follows (is_pattern, text)
+                     SELECT 0, ? WHERE (SELECT coalesce(max(number), 0) FROM follows) < ?"""
+            store.database.run(sql, name, MAX_FOLLOWS)
+
     def _check_writable(self, flow: str) -> None:
         membership = self._syncer.known_membership
         if membership is not None and not membership.certificate.may_write(flow):
@@ -224,27 +304,6 @@ class Replica:
         self._syncer.wake()
         self._watchers.wake()
 
-    def _verify(self, flow: FlowStore | None) -> int:
-        membership = self._syncer.membership()
-        fleet = membership.fleet if membership else None
-        return verify_flow(self._store, flow, fleet, self._key) if flow else verify_store(self._store, fleet, self._key)
 
-
-def _device_key(folder: Path, create: bool, environment: Environment) -> bytes:
-    key_file = folder / _KEY_FILE
-    try:
-        has_database = (folder / FILE_NAME).exists()  # asked first: the key is always made before the database
-        if not key_file.exists():
-            if (folder / "fleet.key").exists():
-                raise UsageError(f"{folder} is an aggregator's folder, not a device's")
-            if has_database:
-                raise Corrupted(f"{key_file} is missing: restore it from a backup")
-            if not create:
-                raise UsageError(f"there is no replica in {folder}")
-            if folder.is_file():
-                raise UsageError(f"{folder} is a file, and a replica is a folder")
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            files.create_key(key_file, environment.random(32))
-    except OSError as error:
-        raise files.disk_error(error, f"create {folder}") from error
-    return files.read_key(key_file)
+class _SoleReplica(Replica):
+    _alone = True

@@ -5,23 +5,40 @@ from __future__ import annotations
 import logging
 import math
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..proto.errors import Corrupted, FlowStateError, InvalidToken, NetworkError, PeerError, StorageError, UsageError
+from ..proto.errors import (
+    Corrupted,
+    Evicted,
+    FlowStateError,
+    InvalidToken,
+    NetworkError,
+    NotAllowed,
+    PeerError,
+    Revoked,
+    StorageError,
+    UsageError,
+)
 from ..proto.identity import Certificate, Signer, read_certificate
 from ..proto.invitations import Invitation
 from ..proto.names import check_name
+from ..sync.bulk import BulkErrand
+from ..sync.chunks import Held
 from ..sync.enrolment import Enrolment
 from ..sync.environment import Attachment, Environment
+from ..sync.flow_store import FlowStore
 from ..sync.link import Link
 from ..sync.requester import Pace, Requester, is_passing
 from ..sync.store import Store
+from .folder import keep_membership
 
 log = logging.getLogger("flowstate.sync")
 
+FETCH_TIMEOUT_S = 10
+_PROGRESS_S = 0.2
 _NOTE_EVERY_S = 10  # how stale the stored time of the last sync may get while live
 
 
@@ -42,10 +59,8 @@ class Membership(NamedTuple):
 
 
 class Syncer:
-    def __init__(
-        self, store: Store, signer: Signer, nats: str | None, environment: Environment, on_nodes: Callable[[], None]
-    ) -> None:
-        self._store, self._signer, self._nats, self._environment = store, signer, nats, environment
+    def __init__(self, store: Store, nats: str | None, environment: Environment, on_nodes: Callable[[], None]) -> None:
+        self._store, self._signer, self._nats, self._environment = store, store.signer, nats, environment
         self._on_nodes = on_nodes
         self._lock = threading.Lock()
         self._membership: Membership | None = None
@@ -75,16 +90,48 @@ class Syncer:
                 raise Corrupted("the device's stored certificate was altered") from error
             if membership.certificate.key != self._signer.key:
                 raise Corrupted("the folder's device.key is not the key that it joined with")
-            self._membership = membership
+            self._membership, self._store.fleet = membership, fleet
         return self._membership
 
     def join(self, token: str, name: str, timeout_s: float) -> None:
-        invitation, before = Invitation.from_token(token), self.membership()
+        invitation = Invitation.from_token(token)
+        self.adopt(invitation.fleet, invitation.nats, self._enrol(invitation, self._signer, name, None, timeout_s))
+
+    def adopt(self, fleet: bytes, nats: str, certificate: Certificate) -> None:
+        with self._store.database.write():
+            self._store.add_certificate(certificate)
+            keep_membership(self._store, [fleet, nats, certificate.sealed])
+        self.membership()
+        if self.live:  # it must show the new certificate
+            self.stop()
+            self.start()
+
+    def enrol_successor(self, token: str, signer: Signer, name: str | None, timeout_s: float) -> None:
+        invitation, membership = Invitation.from_token(token), self.membership()
+        assert membership is not None
+        former = self._signer if name in (None, membership.certificate.name) else None
+        if former:
+            # What the old key does not send now is set aside. A revoked key cannot even reach a broker with logins.
+            try:
+                self.sync(timeout_s)
+            except NotAllowed:
+                pass
+            except NetworkError:
+                former = None
+        certificate = self._enrol(invitation, signer, name or membership.certificate.name, former, timeout_s)
+        with self._store.database.write():
+            self._store.add_certificate(certificate)
+            self._store.set_setting("successor", [invitation.fleet, invitation.nats, certificate.sealed])
+
+    def _enrol(
+        self, invitation: Invitation, signer: Signer, name: str, former: Signer | None, timeout_s: float
+    ) -> Certificate:
         check_name(name, "device name")
         _check_timeout(timeout_s)
+        before = self.membership()
         if before is not None and before.fleet != invitation.fleet:
             raise InvalidToken("the token is for another fleet than the one that this replica has joined")
-        enrolment = Enrolment(self._signer, invitation, name, self._environment.random)
+        enrolment = Enrolment(signer, invitation, name, self._environment.random, former)
         with self._lock:
             self._enrolments.add(attachment := self._attach(enrolment, self._nats or invitation.nats))
         try:
@@ -94,38 +141,80 @@ class Syncer:
             attachment.close()
         if enrolment.certificate is None:
             raise enrolment.error if finished and enrolment.error else self._gave_up("join", enrolment, timeout_s)
-        with self._store.database.write():
-            self._store.add_certificate(enrolment.certificate)
-            self._store.set_setting("membership", [invitation.fleet, invitation.nats, enrolment.certificate.sealed])
-        self.membership()
-        if self.live:  # it must show the new certificate
-            self.stop()
-            self.start()
+        return enrolment.certificate
 
-    def sync(self, timeout_s: float) -> SyncReport:
+    def sync(self, timeout_s: float, progress: Callable[[SyncReport], object] | None = None) -> SyncReport:
         _check_timeout(timeout_s)
-        with self._lock:
-            link, attachment = self._ensure_running()
-            self._waiting += 1
-        before = link.nodes_sent, link.nodes_received, link.bytes_sent, link.bytes_received
         earlier = self._failure
-        try:
+        with self._in_use() as (link, attachment):
+            before = _moved(link)
+
+            def report() -> SyncReport:
+                return SyncReport(*(late - early for early, late in zip(before, _moved(link), strict=True)))
+
+            def ended() -> bool:
+                return link.is_level(number) or self._failure is not earlier
+
             self._noted_at = -math.inf
             number = link.demand_round()
             attachment.wake()
-            attachment.wait(lambda: link.is_level(number) or self._failure is not earlier, timeout_s)
-        finally:
-            with self._lock:
-                self._waiting -= 1
-            self._stop_if_unused()
+            left_s = timeout_s
+            while progress and left_s > _PROGRESS_S and not self._closed and not attachment.wait(ended, _PROGRESS_S):
+                left_s -= _PROGRESS_S
+                progress(report())
+            attachment.wait(ended, left_s)
         if self._failure is not None and self._failure is not earlier:
             raise self._failure
         if not link.is_level(number):
             error = self._gave_up("sync", link, timeout_s)
             self._note(error)
             raise error
-        after = link.nodes_sent, link.nodes_received, link.bytes_sent, link.bytes_received
-        return SyncReport(*(late - early for early, late in zip(before, after, strict=True)))
+        return report()
+
+    def fetch(self, flow: FlowStore, chunks: list[bytes]) -> None:
+        """Bring bulk chunks, or with none named, an evicted flow. It waits for as long as something arrives."""
+        what = f"a large value of flow {flow.name!r}" if chunks else f"the evicted flow {flow.name!r}"
+        errand = BulkErrand(flow.name, 0, chunks)
+        try:
+            with self._in_use() as (link, attachment):
+                stale, seen = link.error, -1
+                if chunks:
+                    link.fetches.append(errand)
+                else:
+                    link.restoring.append(flow.name)
+                number = link.demand_round()
+                attachment.wake()
+
+                def ended() -> bool:
+                    done = errand.done if chunks else not flow.evicted or link.is_level(number, but_for_bulk=True)
+                    failed = link.error not in (None, stale) and not link.unanswered
+                    return done or failed
+
+                while seen < (seen := errand.moved + link.nodes_received) and not attachment.wait(
+                    ended, FETCH_TIMEOUT_S
+                ):
+                    pass
+                errand.done = True
+                cause = errand.error or link.blocked.get(flow.name) or link.error
+        except UsageError as error:
+            raise Evicted(f"{what} is not on this device, and cannot be fetched: {error}") from error
+        with self._store.database.late_read():
+            self._store.refresh(flow)
+            if flow.evicted or any(flow.chunks.state(chunk) in (Held.WANTED, Held.ELSEWHERE) for chunk in chunks):
+                why = cause or ("the aggregator does not have it yet" if link.bytes_received else "there is no answer")
+                raise Evicted(f"{what} is not on this device, and cannot be fetched: {why}")
+
+    @contextmanager
+    def _in_use(self) -> Iterator[tuple[Link, Attachment]]:
+        with self._lock:
+            running = self._ensure_running()
+            self._waiting += 1
+        try:
+            yield running
+        finally:
+            with self._lock:
+                self._waiting -= 1
+            self._stop_if_unused()
 
     def start(self) -> None:
         with self._lock:
@@ -167,8 +256,13 @@ class Syncer:
             membership = self.membership()
             if membership is None:
                 raise UsageError("this replica has not joined a fleet: join it with a token first")
-            link = Link(self._store, self._signer, membership.fleet, membership.certificate, self._environment.random)
-            link.live, link.pace, link.on_nodes, link.on_outcome = live, self._pace, self._on_nodes, self._outcome
+            link = Link(self._store, membership.fleet, membership.certificate, self._environment.random)
+            link.live, link.pace, link.on_nodes, link.on_outcome = (
+                live,
+                self._pace,
+                lambda _: self._on_nodes(),
+                self._outcome,
+            )
             self._running = link, self._attach(link, membership.nats)
         return self._running
 
@@ -199,6 +293,8 @@ class Syncer:
             self._store.set_setting("last_error", text)
             if error is None:
                 self._store.set_setting("last_sync", now)
+            if error is None or isinstance(error, Revoked):
+                self._store.set_setting("revoked", error is not None)
             self._noted_error, self._noted_at = text, now
 
     def error_text(self) -> str | None:
@@ -214,6 +310,10 @@ class Syncer:
         )
         ignored = f" (a message was ignored: {machine.rejected})" if machine.rejected else ""
         return NetworkError(f"could not {doing} within {timeout_s:g} s: {cause}{ignored}")
+
+
+def _moved(link: Link) -> tuple[int, int, int, int]:
+    return link.nodes_sent, link.nodes_received, link.bytes_sent, link.bytes_received
 
 
 def _check_timeout(timeout_s: float) -> None:

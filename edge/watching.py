@@ -38,7 +38,7 @@ class Watch:
         self._reader, self._callback, self._on_cancel = reader, callback, on_cancel
         self._cancelled = False
         state = reader.get()
-        self._reported, self._sides = state.id, _sides(state.conflicts)
+        self._reported, self._sides, self._revision = state.id, _sides(state.conflicts), reader.revision
 
     def cancel(self) -> None:
         self._cancelled = True
@@ -51,13 +51,13 @@ class Watch:
         self.cancel()
 
     def _report(self) -> None:
-        state = self._reader.get()
-        if state.id != self._reported and not self._cancelled:
+        revision, state = self._reader.revision, self._reader.get()
+        if (state.id, revision) != (self._reported, self._revision) and not self._cancelled:
             conflicts = state.conflicts
             sides = _sides(conflicts)
             new = {path: found for path, found in conflicts.items() if not sides[path] <= self._sides.get(path, set())}
             change = Change(self._reader.name, self._reported, state, new)
-            self._reported, self._sides = state.id, sides
+            self._reported, self._sides, self._revision = state.id, sides, revision
             self._callback(change)
 
 

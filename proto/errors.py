@@ -33,6 +33,14 @@ class NotAllowed(UsageError):
     """The device's certificate does not cover the flow."""
 
 
+class Revoked(NotAllowed):
+    """The fleet has revoked the device's key."""
+
+
+class WrongSecret(UsageError):
+    """The secret of an encrypted folder is missing or wrong, or one was given for a folder that has none."""
+
+
 class PeerError(FlowStateError):
     """Another party broke the protocol or refused a request."""
 
@@ -67,3 +75,7 @@ class UpgradeRequired(StorageError):
 
 class NetworkError(FlowStateError):
     """The broker or the aggregator could not be reached in time. Local work is safe."""
+
+
+class Evicted(NetworkError):
+    """A tensor or flow is not on this device, and could not be fetched."""

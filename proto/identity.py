@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 
 from .errors import ForgedMessage, MalformedMessage
 from .limits import FORMAT_VERSION, MAX_PATTERNS
-from .names import is_name, matches
+from .names import FLEET_FLOW, is_name, matches
 from .packing import array_of, fields, pack, unpack
 
 CERTIFICATE = b"flowstate certificate\x00"
@@ -91,10 +91,13 @@ class Certificate:
         return cls(serial, name, key, allow, allow, erase, sealed)
 
     def may_read(self, flow: str) -> bool:
-        return matches(flow, self.read)
+        return flow == FLEET_FLOW or matches(flow, self.read)
 
     def may_write(self, flow: str) -> bool:
-        return matches(flow, self.write)
+        return flow != FLEET_FLOW and matches(flow, self.write)
+
+    def may_erase(self, flow: str) -> bool:
+        return flow != FLEET_FLOW and matches(flow, self.erase)
 
 
 @lru_cache(maxsize=4096)

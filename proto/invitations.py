@@ -13,6 +13,7 @@ from .packing import fields, pack, unpack
 
 GRANT = b"flowstate grant\x00"
 ENROLMENT = b"flowstate enrolment\x00"
+SUCCESSION = b"flowstate succession\x00"
 _PREFIX = f"fs{FORMAT_VERSION}_"
 
 

@@ -8,10 +8,12 @@ MAX_KEY_BYTES = 4096
 MAX_DEPTH = 64
 """Levels of nesting, in a value and in a path."""
 MAX_VALUE_BYTES = 256 << 20
+MAX_TENSOR_BYTES = 2 << 30
+"""An array that is assigned or appended by itself is streamed, and may be this large."""
 INLINE_VALUE_BYTES = 16 << 10
 """A larger value is stored as chunks."""
 CHUNK_BYTES = 128 << 10
-MAX_VALUE_CHUNKS = MAX_VALUE_BYTES // CHUNK_BYTES + 32
+MAX_VALUE_CHUNKS = MAX_TENSOR_BYTES // CHUNK_BYTES + 32
 
 # Nodes
 MAX_PARENTS = 16
@@ -22,6 +24,9 @@ MAX_EDITED_VERSIONS = 256
 MAX_BODY_BYTES = 16 << 20
 INLINE_BODY_BYTES = 32 << 10
 """A larger body travels, and is stored, as chunks."""
+MAX_ERASED_BODY_BYTES = 48 << 20
+"""Erasing part of a body spells out the salts of the rest."""
+INLINE_ERASED_BODY_BYTES = 1 << 10
 
 # Membership
 MAX_PATTERNS = 16
@@ -42,3 +47,8 @@ MAX_SYNC_TIPS = 4096
 MAX_FLOWS_PER_MESSAGE = 64
 MAX_WANTS = 256
 """Missing chunks named in one message."""
+MAX_REQUESTS_PER_S = 500
+"""From one device, as are the bytes."""
+MAX_BYTES_PER_S = 64 << 20
+MAX_GUESTS = 256
+"""Devices that one device serves while the aggregator is away."""

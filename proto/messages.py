@@ -26,6 +26,13 @@ class MessageKind(IntEnum):
     REFUSAL = 6
     NOTICE = 7
     ANNOUNCE = 8
+    CHUNKS = 9
+    HELLO = 10
+
+
+REQUESTS = (MessageKind.FOLLOW, MessageKind.COMPARE, MessageKind.EXCHANGE, MessageKind.CHUNKS)
+"""What a member may ask, of the aggregator or of a peer."""
+BROADCASTS = (MessageKind.ANNOUNCE, MessageKind.HELLO)
 
 
 class Message(NamedTuple):
@@ -38,8 +45,10 @@ class Message(NamedTuple):
     request: bytes
     """Random in a request, and repeated in its answer."""
     certificate: bytes
-    """The sender's; empty from the aggregator and when enrolling."""
+    """The sender's. Empty from the aggregator; when enrolling, the invitation's key, whose inbox gets the answer."""
     payload: bytes
+    trust: bytes = b""
+    """In a request: the digest of the revocations that the sender knows."""
 
     def body(self) -> Any:
         """Decompress only once the sender is known to be entitled to the effort."""
@@ -62,26 +71,33 @@ def open_message(data: bytes, fleet: bytes, receiver: bytes) -> Message:
     if len(data) > MAX_MESSAGE_BYTES:
         raise MalformedMessage(f"a message of {len(data)} bytes is over the limit of {MAX_MESSAGE_BYTES}")
     signed = data[:-SIGNATURE_BYTES]
-    version, *rest = fields(unpack(signed, "a message"), "a message", int, int, *[bytes] * 6)
+    version, *rest = fields(unpack(signed, "a message"), "a message", int, int, *[bytes] * 7)
     if version != FORMAT_VERSION:
         raise MalformedMessage(f"a message has format {version} and this release speaks {FORMAT_VERSION}: upgrade")
     message = Message(*rest)
     if len(message.link) != LINK_BYTES or len(message.request) != REQUEST_ID_BYTES:
         raise MalformedMessage("a message has a link or request id of the wrong length")
     check_signature(message.sender, data[-SIGNATURE_BYTES:], MESSAGE, fleet + sha256(signed).digest(), "a message")
-    if message.receiver != (fleet if message.kind == MessageKind.ANNOUNCE else receiver):
+    if message.receiver != (fleet if message.kind in BROADCASTS else receiver):
         raise ReplayedMessage("a message was meant for another receiver")
     return message
+
+
+class OtherRevocations(PeerError):
+    """The two sides know different revocations, and must exchange those before anything else."""
 
 
 # A refusal names its cause by one of these words, never by anything that would be imported.
 _CAUSES: dict[str, type[FlowStateError]] = {
     "token": errors.InvalidToken,
+    "trust": OtherRevocations,
+    "revoked": errors.Revoked,
     "not-allowed": errors.NotAllowed,
     "limit": LimitExceeded,
     "invalid": errors.InvalidValue,
     "malformed": MalformedMessage,
     "forged": ForgedMessage,
+    "damaged": errors.Corrupted,
     "storage": errors.StorageError,
 }
 
@@ -90,17 +106,27 @@ class Unavailable(PeerError):
     """The other side's disk failed. Trying again later may work."""
 
 
-def refusal(error: FlowStateError) -> list[str]:
-    return [
-        next((word for word, kind in _CAUSES.items() if isinstance(error, kind)), "other"),
-        str(error).encode(errors="replace")[:600].decode(errors="ignore"),
-    ]
+class Busy(Unavailable):
+    """The other side has too much to do, or the sender is over its rate."""
+
+    def __init__(self, text: str, wait_s: float = 1.0) -> None:
+        super().__init__(text)
+        self.wait_s = wait_s
 
 
-def read_refusal(item: Any) -> FlowStateError:
-    word, text = fields(item, "a refusal", str, str)
-    kind = Unavailable if word == "storage" else _CAUSES.get(word, PeerError)
-    return kind(f"the aggregator refused: {text[:600]}")
+def refusal(error: FlowStateError) -> list[Any]:
+    text = str(error).encode(errors="replace")[:600].decode(errors="ignore")
+    if isinstance(error, Busy):
+        return ["busy", text, round(error.wait_s * 1000)]
+    return [next((word for word, kind in _CAUSES.items() if isinstance(error, kind)), "other"), text, 0]
+
+
+def read_refusal(item: Any, by: str = "the aggregator") -> FlowStateError:
+    word, text, wait_ms = fields(item, "a refusal", str, str, int)
+    if word == "busy":
+        return Busy(f"{by} refused: {text[:600]}", wait_ms / 1000)
+    kind = Unavailable if word == "storage" else PeerError if word == "damaged" else _CAUSES.get(word, PeerError)
+    return kind(f"{by} refused: {text[:600]}")
 
 
 def _token(key: bytes) -> str:

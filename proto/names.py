@@ -14,6 +14,8 @@ from .limits import MAX_NAME_BYTES
 from .values import encode
 
 MAIN = "main"
+FLEET_FLOW = "flowstate:fleet"
+"""Holds the revocations. Only the fleet key writes to it, every member reads it, and no listing shows it."""
 
 _NAME = re.compile(r"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]+")
 # No two keys of these types are equal in Python unless they are the same value; 1, 1.0 and True would collide.
@@ -29,6 +31,12 @@ def check_name(name: str, what: str) -> str:
         raise InvalidValue(
             f"{name!r:.80} cannot be a {what}: use text of 1 to {MAX_NAME_BYTES} bytes without control characters"
         )
+    return name
+
+
+def check_flow_name(name: str) -> str:
+    if check_name(name, "flow name") == FLEET_FLOW:
+        raise InvalidValue(f"the flow name {name!r} is reserved")
     return name
 
 

@@ -23,6 +23,7 @@ class NodeKind(IntEnum):
     """Folds heads, where there are more than one node can name."""
     BRANCH = 3
     MERGE = 4
+    ERASE = 5
 
 
 class Flag(IntFlag):

@@ -52,14 +52,14 @@ def array_of(item: Any, what: str, kind: type[Any], most: int, size: int | None 
     return item
 
 
-def compress(data: bytes) -> bytes:
+def compress(data: bytes, level: int = 3) -> bytes:
     """One byte that names the method, then the data: zstd where that pays."""
     if len(data) >= 256:
         try:
             compressor = _local.compressor
         except AttributeError:
             compressor = _local.compressor = zstandard.ZstdCompressor(level=3)
-        small: bytes = compressor.compress(data)
+        small: bytes = (compressor if level == 3 else zstandard.ZstdCompressor(level=level)).compress(data)
         if len(small) < len(data):
             return b"\x01" + small
     return b"\x00" + data

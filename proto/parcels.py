@@ -10,7 +10,15 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .errors import MalformedMessage
-from .limits import CHUNK_BYTES, INLINE_BODY_BYTES, MAX_BODY_BYTES, MAX_MESSAGE_BYTES, MAX_RUN_NODES, MAX_WANTS
+from .limits import (
+    CHUNK_BYTES,
+    INLINE_BODY_BYTES,
+    INLINE_ERASED_BODY_BYTES,
+    MAX_ERASED_BODY_BYTES,
+    MAX_MESSAGE_BYTES,
+    MAX_RUN_NODES,
+    MAX_WANTS,
+)
 from .nodes import NodeKind, SealedNode
 from .packing import array_of, fields
 from .records import SALT_BYTES
@@ -94,7 +102,7 @@ class Parcel(NamedTuple):
     def read(cls, item: Any) -> Parcel:
         certificates, pieces, runs = fields(item, "a parcel", list, list, list)
         array_of(certificates, "a parcel's certificates", bytes, _MANY)
-        return cls(certificates, [_read_piece(piece) for piece in pieces], [_read_run(run) for run in runs])
+        return cls(certificates, read_pieces(pieces), [_read_run(run) for run in runs])
 
 
 def read_wants(item: Any) -> list[Want]:
@@ -102,6 +110,10 @@ def read_wants(item: Any) -> list[Want]:
     if any(len(chunk) != 32 or offset < 0 for chunk, offset in wants):
         raise MalformedMessage("a wanted chunk has an impossible id or offset")
     return wants
+
+
+def read_pieces(item: Any) -> list[Piece]:
+    return [_read_piece(piece) for piece in array_of(item, "the pieces", list, _MANY)]
 
 
 def _read_piece(item: Any) -> Piece:
@@ -118,8 +130,9 @@ def _read_run(item: Any) -> Run:
     steps = [Step(*fields(step, "a node", int, int, int, int, int, int, (bytes, list))) for step in items]
     for step in steps:
         if isinstance(step.body, list):
-            array_of(step.body, "a body's chunks", bytes, MAX_BODY_BYTES // CHUNK_BYTES, 32)
-    if not steps or sum(body_bytes(step.body) for step in steps) > INLINE_BODY_BYTES:
+            array_of(step.body, "a body's chunks", bytes, MAX_ERASED_BODY_BYTES // CHUNK_BYTES, 32)
+    sizes = (body_bytes(step.body) for step in steps)
+    if not steps or sum(size for size in sizes if size > INLINE_ERASED_BODY_BYTES) > INLINE_BODY_BYTES:
         raise MalformedMessage(f"a run is empty, or its bodies take more than {INLINE_BODY_BYTES} bytes")
     if any(step.kind == NodeKind.REWIND for step in steps[1:]):
         raise MalformedMessage("a rewind must start its run")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from enum import IntEnum
 from functools import lru_cache
 from hashlib import sha256, shake_128
@@ -19,6 +19,7 @@ from .limits import (
     MAX_EDITED_VERSIONS,
     MAX_KEY_BYTES,
     MAX_RECORDS,
+    MAX_TENSOR_BYTES,
     MAX_VALUE_BYTES,
     MAX_VALUE_CHUNKS,
 )
@@ -44,6 +45,18 @@ class Kind(IntEnum):
     DISCARD = 8
     TEXT = 9
     EDIT = 10
+    ERASE = 11
+    """Refers to a warrant. Like META, it has no path and is no part of the state."""
+
+
+class Form(IntEnum):
+    """What must be known about a large value without its chunks."""
+
+    OTHER = 0
+    LIST = 1
+    """Appended items merge into a list, and conflict with anything else."""
+    BULK = 2
+    """Its chunks may travel after its node, stay behind, and be evicted."""
 
 
 class Operation(NamedTuple):
@@ -57,12 +70,15 @@ class Reference(NamedTuple):
     """Stands in a record for a value that is too large to be inline."""
 
     size: int
-    is_list: bool
-    """Known without the chunks, since appended items merge into a list and conflict with anything else."""
+    form: int
     chunks: list[bytes]
 
+    @property
+    def is_list(self) -> bool:
+        return self.form == Form.LIST
+
     def encode(self) -> bytes:
-        return _REFERENCE + pack(list(self))
+        return _REFERENCE + pack([self.size, int(self.form), self.chunks])
 
 
 def is_reference(value: bytes) -> bool:
@@ -70,11 +86,13 @@ def is_reference(value: bytes) -> bool:
 
 
 def read_reference(value: bytes) -> Reference:
-    size, is_list, chunks = fields(unpack(value[1:], "a reference"), "a reference", int, bool, list)
+    size, form, chunks = fields(unpack(value[1:], "a reference"), "a reference", int, int, list)
     array_of(chunks, "a reference's chunks", bytes, MAX_VALUE_CHUNKS, 32)
-    if not 0 < size <= min(len(chunks) * CHUNK_BYTES, MAX_VALUE_BYTES):
+    if not 0 < size <= min(len(chunks) * CHUNK_BYTES, MAX_TENSOR_BYTES if form == Form.BULK else MAX_VALUE_BYTES):
         raise MalformedMessage("a reference's size does not fit its chunks")
-    return Reference(size, is_list, chunks)
+    if not 0 <= form < len(Form):
+        raise MalformedMessage("a reference has an unknown form")
+    return Reference(size, form, chunks)
 
 
 def holds_list(value: bytes) -> bool:
@@ -121,6 +139,8 @@ class Body(NamedTuple):
     seed: bytes | None
     parts: Sequence[Any]
     """Key, value, key, value… Without the seed each is [salt, bytes], or [digest] where it was erased."""
+    warrants: Sequence[bytes] = ()
+    """Without the seed: the chunks that allow what is left out."""
 
     @classmethod
     def build(cls, seed: bytes, operations: Sequence[Operation]) -> Body:
@@ -136,7 +156,9 @@ class Body(NamedTuple):
 
     @classmethod
     def decode(cls, data: bytes) -> Body:
-        seed, parts = fields(unpack(data, "a node's body"), "a node's body", (bytes, type(None)), list)
+        seed, parts = fields(unpack(data, "a node's body"), "a node's body", (bytes, list), list)
+        warrants = array_of(seed, "a body's warrants", bytes, 2 * MAX_RECORDS, 32) if type(seed) is list else ()
+        seed = None if type(seed) is list else seed
         array_of(parts, "a node's records", list if seed is None else bytes, 2 * MAX_RECORDS)
         if len(parts) % 2 or (seed is not None and len(seed) != SEED_BYTES):
             raise MalformedMessage("a node's body has half a record or a seed of the wrong length")
@@ -145,11 +167,11 @@ class Body(NamedTuple):
                 array_of(part, "a record", bytes, 2)
                 if not part or len(part[0]) != (32 if len(part) == 1 else SALT_BYTES):
                     raise MalformedMessage("a record has a salt or digest of the wrong length")
-        return cls(seed, parts)
+        return cls(seed, parts, warrants)
 
     def encode(self) -> bytes:
-        data = pack([self.seed, self.parts])
-        if len(data) > MAX_BODY_BYTES:
+        data = pack([self.warrants if self.seed is None else self.seed, self.parts])
+        if len(data) > MAX_BODY_BYTES and self.seed is not None:
             raise LimitExceeded(f"one update writes {len(data)} bytes of records; the limit is {MAX_BODY_BYTES}")
         return data
 
@@ -162,13 +184,18 @@ class Body(NamedTuple):
             hashes = [sha256(salts[16 * n : 16 * n + 16] + part).digest() for n, part in enumerate(self.parts)]
         return sha256(b"".join(hashes)).digest()
 
-    def without(self, erased: set[int]) -> Body:
+    def without(self, erased: Container[int], *warrants: bytes) -> Body:
         """This body less the parts at these indexes, and less the seed, from which their salts would follow."""
         parts = self.parts
         if self.seed is not None:
             salts = self._salts(self.seed)
             parts = [[salts[16 * n : 16 * n + 16], part] for n, part in enumerate(parts)]
-        return Body(None, [[sha256(p[0] + p[1]).digest()] if n in erased and p[1:] else p for n, p in enumerate(parts)])
+        parts = [[sha256(p[0] + p[1]).digest()] if n in erased and p[1:] else p for n, p in enumerate(parts)]
+        return Body(None, parts, sorted({*self.warrants, *warrants}))
+
+    def erased(self) -> set[int]:
+        """The indexes of the parts that are left out."""
+        return set() if self.seed is not None else {n for n, part in enumerate(self.parts) if len(part) == 1}
 
     def references(self) -> list[Reference]:
         found = []
@@ -178,6 +205,14 @@ class Body(NamedTuple):
                     found.append(read_reference(value))
                 except MalformedMessage:
                     continue  # `operations` skips the record, so nobody needs its chunks
+        return found
+
+    def chunks(self) -> dict[bytes, bool]:
+        """The chunks that the records and warrants name, and whether each is bulk alone."""
+        found = dict.fromkeys(self.warrants, False)
+        for reference in self.references():
+            for chunk in reference.chunks:
+                found[chunk] = reference.form == Form.BULK and found.get(chunk, True)
         return found
 
     def operations(self) -> tuple[list[Operation], list[str]]:
@@ -220,7 +255,7 @@ def _decode_key(key: bytes) -> tuple[Kind, Path]:
     if type(item) is not list or not item or type(item[0]) is not int or not 0 <= item[0] < len(Kind):
         raise MalformedMessage("unknown kind of operation")
     kind, path = Kind(item[0]), tuple(item[1:])
-    if len(path) > MAX_DEPTH or not all(map(is_key, path)) or bool(path) == (kind is Kind.META):
+    if len(path) > MAX_DEPTH or not all(map(is_key, path)) or bool(path) == (kind in _PATHLESS):
         raise MalformedMessage("impossible path")
     return kind, path
 
@@ -229,8 +264,9 @@ def _check_value(kind: Kind, value: bytes) -> None:
     if kind in (Kind.DELETE, Kind.DICT, Kind.KEEP):
         if value:
             raise MalformedMessage(f"{kind.name} takes no value")
-    elif is_reference(value) and kind in (Kind.META, Kind.SET, Kind.APPEND, Kind.TEXT):
-        read_reference(value)
+    elif is_reference(value) and kind in (Kind.META, Kind.SET, Kind.APPEND, Kind.TEXT, Kind.ERASE):
+        if read_reference(value).form == Form.BULK and kind not in (Kind.SET, Kind.APPEND):
+            raise MalformedMessage(f"{kind.name} cannot take a bulk value")
     elif len(value) > INLINE_VALUE_BYTES and kind is not Kind.EDIT:
         raise MalformedMessage("an inline value is too large")
     elif not _FITS.get(kind, lambda _: True)(values.decode_checked(value)):
@@ -255,11 +291,13 @@ def _is_edit(value: Any) -> bool:
     return len(first) == 32 and bool(edited)
 
 
-_FITS = {
+_FITS: dict[Kind, Callable[[Any], bool]] = {
     Kind.META: lambda value: type(value) is dict,
     Kind.INCREMENT: is_amount,
     Kind.ADD: values.is_element,
     Kind.DISCARD: values.is_element,
     Kind.TEXT: lambda value: type(value) is str,
     Kind.EDIT: _is_edit,
+    Kind.ERASE: lambda value: False,  # a warrant is always a chunk
 }
+_PATHLESS = (Kind.META, Kind.ERASE)

@@ -14,7 +14,7 @@ from ..edge import Replica
 from ..proto.errors import DiskFull, PeerError
 from ..proto.identity import Signer
 from ..sync.environment import Attachment, Environment
-from ..sync.files import read_key
+from ..sync.keys import read_keys
 from .disks import Disk
 from .ledger import CLOUD, Ledger
 from .network import Broker
@@ -175,7 +175,7 @@ class DeviceHost(Host):
             self._rogue.close()
         membership = self.replica._syncer.known_membership if self.up and self.replica else None
         if rogue and membership:
-            signer, random = Signer(read_key(self.folder / "device.key")), Random(self._random.random())
+            signer, random = Signer(read_keys(self.folder / "device.key", None).seed), Random(self._random.random())
             machine = Rogue(
                 signer, membership.fleet, membership.certificate.sealed, self._ledger, self._broker.faults, random
             )

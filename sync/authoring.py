@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from ..proto.errors import LimitExceeded, StorageError
-from ..proto.identity import Signer
+from ..proto.errors import Evicted, LimitExceeded, Revoked, StorageError
 from ..proto.limits import FORMAT_VERSION, INLINE_BODY_BYTES, INLINE_VALUE_BYTES, MAX_GENERATION, MAX_PARENTS
 from ..proto.nodes import NODE, ORIGINS, Header, NodeKind, SealedNode, node_id
 from ..proto.parcels import wrap
 from ..proto.records import (
     SEED_BYTES,
     Body,
+    Form,
     Kind,
     Operation,
     Reference,
@@ -25,8 +25,10 @@ from ..proto.records import (
     split_growing,
 )
 from .environment import Environment
-from .flow_store import FlowStore
+from .erasure import Eraser
+from .flow_store import FlowStore, chunks_of
 from .graph import Heads, top_generation
+from .store import Store
 
 
 class Draft(NamedTuple):
@@ -37,29 +39,59 @@ class Draft(NamedTuple):
 
 
 def _is_large(operation: Operation) -> bool:
-    return len(operation.value or b"") > INLINE_VALUE_BYTES and operation.kind is not Kind.EDIT
+    value = operation.value or b""
+    if operation.kind is Kind.ERASE:
+        return True
+    return len(value) > INLINE_VALUE_BYTES and operation.kind is not Kind.EDIT and not is_reference(value)
+
+
+class Outdated(Exception):
+    """Another process has revised the flow since the node was planned."""
 
 
 class Author:
-    def __init__(self, signer: Signer, environment: Environment) -> None:
-        self._signer = signer
+    def __init__(self, store: Store, environment: Environment) -> None:
+        self._store, self._signer = store, store.signer
         self._environment = environment
+        self.on_write: Callable[[str], None] = lambda flow: None
+        """Called inside each write's transaction."""
 
     def write(self, flow: FlowStore, branch: str, base: Heads, draft: Draft, target: Heads = ()) -> int:
         """Commit a node on `base`, with join nodes before it where needed. `target` is for a rewind."""
         large = {n: self._parts(flow, base, one) for n, one in enumerate(draft.operations) if _is_large(one)}
         operations = list(draft.operations)
-        with flow.database.write():
+        revision = flow.revision
+        with flow.database.write(flows=[flow.name]):
+            self._store.refresh(flow)
+            if flow.revision != revision:
+                raise Outdated
+            if self._signer.key in self._store.trust.revoked:
+                raise Revoked("this device's key is revoked: give it a new one with `flowstate rekey`")
             room = MAX_PARENTS // 2 if target else MAX_PARENTS
             parents, target = (self._fold(flow, branch, heads, room) for heads in (base, target))
             for n, parts in large.items():
                 chunks = flow.chunks.add(parts, self._environment.random)
-                reference = Reference(sum(map(len, parts)), holds_list(parts[0]), chunks)
+                reference = Reference(sum(map(len, parts)), Form.LIST if holds_list(parts[0]) else Form.OTHER, chunks)
                 operations[n] = operations[n]._replace(value=reference.encode())
+            self.on_write(flow.name)
+            if not flow.written_here:
+                flow.database.run(
+                    "INSERT INTO writers VALUES (?, ?) ON CONFLICT DO NOTHING", self._signer.key, flow.number
+                )
+                flow.written_here = True
             position, size_bytes = self._add(flow, branch, {*parents, *target}, draft, operations, target)
-        if draft.kind is not NodeKind.REWIND:
+        if draft.kind not in (NodeKind.REWIND, NodeKind.ERASE):
             with suppress(StorageError):  # the node is committed, and the next read reports whatever is wrong
                 flow.engine.wrote(base, position, operations, size_bytes)
+        return position
+
+    def erase(self, flow: FlowStore, branch: str, base: Heads, warrants: Sequence[bytes]) -> int:
+        """Commit an erase node and carry it out, in one transaction."""
+        with flow.database.write(flows=[flow.name]):
+            draft = Draft(NodeKind.ERASE, [Operation(Kind.ERASE, (), warrant) for warrant in warrants])
+            position, eraser = self.write(flow, branch, base, draft), Eraser(self._store, flow)
+            eraser.honour(position)
+            eraser.finish()
         return position
 
     def _fold(self, flow: FlowStore, branch: str, heads: Heads, room: int) -> Heads:
@@ -74,7 +106,7 @@ class Author:
         writes = flow.engine.root(base).at(operation.path).writes if operation.kind is Kind.SET else ()
         stored = writes[-1].value if writes else None
         if stored and is_reference(stored) and can_grow(value):
-            with suppress(StorageError):  # a damaged value can still be replaced
+            with suppress(StorageError, Evicted):  # a damaged value can still be replaced
                 if extends(value, flow.value(stored) or stored):
                     return split_growing(value)
         return split(value)
@@ -113,4 +145,5 @@ class Author:
         if known := flow.position_of(node):  # a node without records has no salt, so it can repeat under a still clock
             return known, len(data)
         stored = data if len(data) <= INLINE_BODY_BYTES else flow.chunks.add(split(data), random)
+        flow.chunks.use(chunks_of(stored, body))
         return flow.add([SealedNode(node, header, stored, self._signer.sign(NODE, node))], ordered), len(data)

@@ -1,11 +1,15 @@
-"""A flow's chunks: the parts of large values and bodies, stored once for equal content."""
+"""A flow's chunks: the parts of large values and bodies, stored once for equal content.
+
+Each counts the nodes that use it, so that erasure can tell which are unshared. A bulk chunk can be listed without its
+data: it has not arrived yet, or is left with the aggregator.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from hashlib import sha256
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from enum import IntEnum
 
-from ..proto.errors import Corrupted, ForgedMessage, PeerError
+from ..proto.errors import Corrupted, Evicted, ForgedMessage, PeerError
 from ..proto.limits import CHUNK_BYTES
 from ..proto.packing import compress, decompress
 from ..proto.parcels import Piece
@@ -13,72 +17,180 @@ from ..proto.records import SALT_BYTES, chunk_id
 from .database import Database
 
 MAX_PARTIAL_CHUNKS = 256
-"""For each sender. Past it, that sender's unfinished chunks start again."""
+"""For each sender. Past it, that sender's oldest unfinished chunk starts again."""
+_MARKS = 1 << 61
+
+
+class Held(IntEnum):
+    PINNED = 0
+    """Here, and never evicted."""
+    UNSENT = 1
+    SENT = 2
+    """Here, and the aggregator has confirmed its own copy."""
+    WANTED = 3
+    ELSEWHERE = 4
+    """Not here, and fetched only when it is read."""
+
+
+class Absent(Evicted):
+    """What must be fetched before a read can go on: these chunks, or with none named, the flow."""
+
+    def __init__(self, message: str, chunks: Iterable[bytes] = ()) -> None:
+        super().__init__(message)
+        self.chunks = list(chunks)
 
 
 class Chunks:
+    """Methods that change something run in the caller's transaction."""
+
     def __init__(self, database: Database, flow: int) -> None:
         self._database = database
+        self._vault = database.vault
         self._flow = flow
 
     def add(self, parts: Iterable[bytes], random: Callable[[int], bytes]) -> list[bytes]:
-        """Store the parts in the caller's transaction, and return their chunks' ids."""
+        """Store the parts, unused so far, and return their chunks' ids."""
         ids = []
-        for content in parts:
-            sql = "SELECT id FROM chunks WHERE flow = ? AND content = ?"
-            known = self._database.value(sql, self._flow, sha256(content).digest())
-            ids.append(known or self._insert(random(SALT_BYTES) + content))
+        for part in parts:
+            content = self._vault.tag(b"content", part)
+            known = self._database.value("SELECT id FROM chunks WHERE flow = ? AND content = ?", self._flow, content)
+            ids.append(known or self._insert(random(SALT_BYTES) + part, content, Held.UNSENT))
         return ids
 
     def get(self, chunk: bytes) -> bytes:
         """The chunk with its salt."""
-        stored = self._database.value("SELECT data FROM chunks WHERE flow = ? AND id = ?", self._flow, chunk)
+        sql = """SELECT state, data FROM chunks LEFT JOIN chunk_data USING (flow, number)
+                 WHERE chunks.flow = ? AND id = ?"""
+        ((state, stored),) = self._database.rows(sql, self._flow, chunk) or [(None, None)]
+        if stored is None and state in (Held.WANTED, Held.ELSEWHERE):
+            raise Absent(f"chunk {chunk.hex()[:12]} of a large value is not here", [chunk])
         try:
-            data = decompress(stored, CHUNK_BYTES + SALT_BYTES, "a chunk") if type(stored) is bytes else b""
+            data = decompress(self._vault.reveal(chunk, stored) or b"", CHUNK_BYTES + SALT_BYTES, "a chunk")
         except PeerError:
             data = b""
         if chunk_id(data) != chunk:
             raise Corrupted(f"chunk {chunk.hex()[:12]} is {'missing' if stored is None else 'altered'}")
         return data
 
-    def join(self, chunks: Iterable[bytes]) -> bytes:
-        parts = []
-        for chunk in chunks:
+    def content(self, chunk: bytes) -> memoryview:
+        with self._database.late_read():
+            return memoryview(self.get(chunk))[SALT_BYTES:]
+
+    def contents(self, chunks: Sequence[bytes]) -> Iterator[memoryview]:
+        try:
+            yield from map(self.content, chunks)
+        except Absent as absent:
             with self._database.late_read():
-                parts.append(memoryview(self.get(chunk))[SALT_BYTES:])
-        return b"".join(parts)
+                absent.chunks = [chunk for chunk in dict.fromkeys(chunks) if not self.has(chunk)]
+            raise
+
+    def join(self, chunks: Sequence[bytes]) -> bytes:
+        return b"".join(self.contents(chunks))
+
+    def state(self, chunk: bytes) -> int | None:
+        state: int | None = self._database.value(
+            "SELECT state FROM chunks WHERE flow = ? AND id = ?", self._flow, chunk
+        )
+        return state
 
     def has(self, chunk: bytes) -> bool:
-        return bool(self._database.value("SELECT 1 FROM chunks WHERE flow = ? AND id = ?", self._flow, chunk))
+        return self.state(chunk) in (Held.PINNED, Held.UNSENT, Held.SENT)
+
+    def is_kept(self, chunk: bytes) -> bool:
+        """Whether it is here and a node uses it."""
+        sql = "SELECT 1 FROM chunks WHERE flow = ? AND id = ? AND uses > 0 AND state <= ?"
+        return bool(self._database.value(sql, self._flow, chunk, int(Held.SENT)))
+
+    def listed(self, state: Held, after: int, most: int) -> list[tuple[int, bytes]]:
+        """The numbers and ids of the used chunks in one state, oldest first."""
+        sql = """SELECT number, id FROM chunks WHERE state = ? AND flow = ? AND number > ? AND uses > 0
+                 ORDER BY number LIMIT ?"""
+        return self._database.rows(sql, int(state), self._flow, after, most)
+
+    def lacking(self) -> int:
+        """A fingerprint of the wanted chunks; 0 if there are none."""
+        mark: int = self._database.value("SELECT lacking FROM flows WHERE id = ?", self._flow)
+        return mark
+
+    def use(self, chunks: Mapping[bytes, bool]) -> None:
+        """Count a node's chunks, each with whether it is bulk. The others must be here."""
+        database = self._database
+        for chunk, bulk in chunks.items():
+            sql = f"UPDATE chunks SET uses = uses + 1{'' if bulk else ', state = 0'} WHERE flow = ? AND id = ?"
+            if not database.run(sql, self._flow, chunk):
+                row = database.next_number("chunks"), self._flow, chunk, int(Held.ELSEWHERE)
+                database.run("INSERT INTO chunks VALUES (?, ?, ?, NULL, 1, ?)", *row)
+                if not database.value("SELECT on_demand FROM flows WHERE id = ?", self._flow):
+                    self.move(chunk, Held.ELSEWHERE, Held.WANTED)
+
+    def release(self, chunks: Iterable[bytes]) -> None:
+        sql = "UPDATE chunks SET uses = uses - 1 WHERE flow = ? AND id = ?"
+        self._database.run_many(sql, [(self._flow, chunk) for chunk in chunks])
+
+    def move(self, chunk: bytes, before: Held, after: Held) -> None:
+        sql = "UPDATE chunks SET state = ? WHERE flow = ? AND id = ? AND state = ?"
+        if self._database.run(sql, int(after), self._flow, chunk, int(before)) and Held.WANTED in (before, after):
+            mark = int.from_bytes(chunk[:7]) + 1
+            sql = f"UPDATE flows SET lacking = (lacking + ?) % {_MARKS} WHERE id = ?"
+            self._database.run(sql, mark if after is Held.WANTED else _MARKS - mark, self._flow)
+
+    def evict(self, number: int) -> None:
+        sql = "UPDATE chunks SET state = ?, content = NULL WHERE flow = ? AND number = ? AND state = ?"
+        if self._database.run(sql, int(Held.ELSEWHERE), self._flow, number, int(Held.SENT)):
+            self._database.run("DELETE FROM chunk_data WHERE flow = ? AND number = ?", self._flow, number)
+
+    def drop_unused(self, among: Iterable[bytes] | None = None) -> bool:
+        """Of all chunks, unfinished ones too, or of those `among`. Returns whether there were any."""
+        database, sql = self._database, "SELECT number, id FROM chunks WHERE flow = ? AND uses < 1"
+        if among is None:
+            rows = database.rows(sql, self._flow)
+            database.run("DELETE FROM partial_chunks WHERE flow = ?", self._flow)
+        else:
+            rows = [row for chunk in among for row in database.rows(f"{sql} AND id = ?", self._flow, chunk)]
+        for number, chunk in rows:
+            self.move(chunk, Held.WANTED, Held.ELSEWHERE)
+            for table in "chunks", "chunk_data":
+                database.run(f"DELETE FROM {table} WHERE flow = ? AND number = ?", self._flow, number)
+        return bool(rows)
 
     def partial(self, sender: bytes, chunk: bytes) -> bytes:
         sql = "SELECT data FROM partial_chunks WHERE sender = ? AND flow = ? AND id = ?"
-        return self._database.value(sql, sender, self._flow, chunk) or b""
+        return self._vault.open(b"partial" + chunk, self._database.value(sql, sender, self._flow, chunk)) or b""
 
-    def receive(self, sender: bytes, piece: Piece) -> int | None:
-        """Take a piece in the caller's transaction. Returns how much of its chunk is here, or None once all is."""
+    def receive(self, sender: bytes, piece: Piece, state: Held = Held.UNSENT) -> int | None:
+        """Take a piece. Returns how much of its chunk is here, or None once all is."""
         if self.has(piece.chunk):
             return None
-        data = self.partial(sender, piece.chunk)
+        database, data = self._database, self.partial(sender, piece.chunk)
         if not piece.offset <= len(data) < piece.offset + len(piece.data):
             return len(data)
-        data = data[: piece.offset] + piece.data
         key = sender, self._flow, piece.chunk
-        self._database.run("DELETE FROM partial_chunks WHERE sender = ? AND flow = ? AND id = ?", *key)
+        database.run("DELETE FROM partial_chunks WHERE sender = ? AND flow = ? AND id = ?", *key)
+        data = data[: piece.offset] + piece.data
         if len(data) < piece.size:
-            if (
-                self._database.value("SELECT count(*) FROM partial_chunks WHERE sender = ?", sender)
-                >= MAX_PARTIAL_CHUNKS
-            ):
-                self._database.run("DELETE FROM partial_chunks WHERE sender = ?", sender)
-            self._database.run("INSERT INTO partial_chunks VALUES (?, ?, ?, ?)", *key, data)
+            sql = "SELECT count(*), min(number) FROM partial_chunks WHERE sender = ?"
+            ((count, oldest),) = database.rows(sql, sender)
+            if count >= MAX_PARTIAL_CHUNKS:
+                database.run("DELETE FROM partial_chunks WHERE sender = ? AND number = ?", sender, oldest)
+            row = *key, database.next_number("partial_chunks"), self._vault.seal(b"partial" + piece.chunk, data)
+            database.run("INSERT INTO partial_chunks VALUES (?, ?, ?, ?, ?)", *row)
             return len(data)
         if chunk_id(data) != piece.chunk:
             raise ForgedMessage(f"chunk {piece.chunk.hex()[:12]} does not match its id")
-        self._insert(data)
+        self._insert(data, self._vault.tag(b"content", memoryview(data)[SALT_BYTES:]), state, piece.chunk)
         return None
 
-    def _insert(self, data: bytes) -> bytes:
-        chunk, content = chunk_id(data), sha256(memoryview(data)[SALT_BYTES:]).digest()
-        self._database.run("INSERT INTO chunks VALUES (?, ?, ?, ?)", self._flow, chunk, content, compress(data))
+    def _insert(self, data: bytes, content: bytes, state: Held, chunk: bytes = b"") -> bytes:
+        database, chunk = self._database, chunk or chunk_id(data)
+        number = database.value("SELECT number FROM chunks WHERE flow = ? AND id = ?", self._flow, chunk)
+        if number is None:
+            number = database.next_number("chunks")
+            database.run("INSERT INTO chunks VALUES (?, ?, ?, ?, 0, ?)", number, self._flow, chunk, content, int(state))
+        else:
+            self.move(chunk, Held.WANTED, Held.ELSEWHERE)
+            sql = "UPDATE chunks SET content = ?, state = ? WHERE flow = ? AND number = ?"
+            database.run(sql, content, int(state), self._flow, number)
+            database.run("DELETE FROM chunk_data WHERE flow = ? AND number = ?", self._flow, number)
+        stored = self._vault.conceal(chunk, compress(data))
+        database.run("INSERT INTO chunk_data VALUES (?, ?, ?)", number, self._flow, stored)
         return chunk

@@ -17,7 +17,7 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -26,17 +26,32 @@ from ..proto.errors import Corrupted, DiskFull, StorageError, UpgradeRequired, U
 from ..proto.limits import FORMAT_VERSION
 from .environment import Environment
 from .files import disk_error
+from .vault import Vault
 
 FILE_NAME = "flowstate.db"
 LOCK_TIMEOUT_S = 60
+_MAINTENANCE_TIMEOUT_MS = 2000
+_PAGES_AT_ONCE = 1024
 _APPLICATION_ID = 0x466C5374
 _SYNCHRONOUS = {"full": "FULL", "normal": "NORMAL"}
 
 
 class Database:
-    def __init__(self, folder: Path | None, schema: Sequence[str], durability: str, environment: Environment) -> None:
-        if durability not in _SYNCHRONOUS:
-            raise UsageError(f"durability must be 'full' or 'normal', not {durability!r}")
+    """With `exclusive`, nobody else may have the folder open meanwhile."""
+
+    def __init__(
+        self,
+        folder: Path | None,
+        schema: Sequence[str],
+        durability: str,
+        environment: Environment,
+        vault: Vault,
+        *,
+        exclusive: bool = False,
+    ) -> None:
+        check_durability(durability)
+        self.vault = vault
+        self.random = environment.random
         self.path = ":memory:" if folder is None else str(folder / FILE_NAME)
         self.lock = threading.RLock()
         self.closed = False
@@ -47,20 +62,21 @@ class Database:
         self._writing = self._reopened = False
         self._lock_file: int | None = None
         self._epoch = 0
-        try:
-            if folder is not None:
-                self._lock_file = os.open(folder / "flowstate.lock", os.O_RDWR | os.O_CREAT, 0o600)
-        except OSError as error:
-            raise self._explain(error) from error
-        self._handles = _Handles(self._lock_file)
+        self._handles = _Handles()
         self._release = weakref.finalize(self, self._handles.release)
         with _forking:
             _databases.add(self)
         try:
+            if folder is not None:
+                self._handles.descriptors.append(claim_folder(folder, exclusive))
+                self._lock_file = os.open(folder / "flowstate.lock", os.O_RDWR | os.O_CREAT, 0o600)
+                self._handles.descriptors.append(self._lock_file)
             with self.lock:
                 self._prepare(schema)
-        except BaseException:
+        except BaseException as error:
             self._release()
+            if isinstance(error, OSError):
+                raise self._explain(error) from error
             raise
 
     @property
@@ -71,6 +87,7 @@ class Database:
             self._epoch += 1
             self._current_synchronous = ""
             connection.execute(f"PRAGMA busy_timeout = {LOCK_TIMEOUT_S * 1000}")
+            connection.execute("PRAGMA secure_delete = ON")  # what is erased later may have been copied by now
             connection.execute("PRAGMA fullfsync = ON")  # on macOS a plain fsync leaves the data in the drive's cache
         return connection
 
@@ -138,9 +155,63 @@ class Database:
         except sqlite3.Error as error:
             raise self._explain(error) from error
 
+    def next_number(self, table: str) -> int:
+        """A row's number that was never used before, taken in the caller's transaction."""
+        self.run("INSERT INTO counters VALUES (?, 1) ON CONFLICT (name) DO UPDATE SET value = value + 1", table)
+        number: int = self.value("SELECT value FROM counters WHERE name = ?", table)
+        return number
+
+    def check_integrity(self) -> None:
+        problem = self.value("PRAGMA integrity_check(1)")
+        if problem != "ok":
+            raise Corrupted(f"{self.path} is damaged: {problem}")
+
+    def scrub(self) -> bool:
+        """Leave no trace of deleted rows in the files. False if a reader in another process is in the way."""
+        with self._maintenance():
+            return not self.value("PRAGMA wal_checkpoint(TRUNCATE)") > 0
+
+    def shrink(self) -> None:
+        """Give free pages back to the file system, a few at a time so that writers get their turns."""
+        free = self.value("PRAGMA freelist_count")
+        while free:
+            with self._maintenance():
+                self._script(f"PRAGMA incremental_vacuum({_PAGES_AT_ONCE})")
+            before, free = free, self.value("PRAGMA freelist_count")
+            if free >= before:
+                break
+        self.scrub()
+
+    def used_bytes(self) -> int:
+        """What the file would take after `shrink`."""
+        with self.lock:
+            pages: int = self.value("PRAGMA page_count") - self.value("PRAGMA freelist_count")
+            return pages * int(self.value("PRAGMA page_size"))
+
+    def _script(self, sql: str) -> None:
+        try:
+            self._connection.executescript(sql)
+        except sqlite3.Error as error:
+            raise self._explain(error) from error
+
     @contextmanager
-    def write(self, durable: bool = True) -> Iterator[None]:
-        """A transaction; inside another, part of that one. What can be worked out again need not be `durable`."""
+    def _maintenance(self) -> Iterator[None]:
+        with self.lock:
+            self.check_open()
+            self._take_turn()
+            try:
+                self.run(f"PRAGMA busy_timeout = {_MAINTENANCE_TIMEOUT_MS}")
+                yield
+            finally:
+                self._end_turn()
+                self.run(f"PRAGMA busy_timeout = {LOCK_TIMEOUT_S * 1000}")
+
+    @contextmanager
+    def write(self, durable: bool = True, flows: Collection[str] = ()) -> Iterator[None]:
+        """A transaction; inside another, part of that one. What can be worked out again need not be `durable`.
+
+        `flows` names those that it changes, for a database with several writers. The fleet's flow stands for all.
+        """
         self._check_process()
         with self.lock:
             if self._writing:
@@ -168,6 +239,21 @@ class Database:
                 self._end_turn()
 
     @contextmanager
+    def moment(self, flow: str) -> Iterator[None]:
+        """Reads that all see one state of `flow`, whatever other processes commit meanwhile."""
+        with self.lock:
+            self.check_open()
+            if self._writing:
+                yield
+                return
+            self.run("BEGIN")
+            try:
+                yield
+            finally:
+                with suppress(sqlite3.Error):
+                    self._connection.rollback()
+
+    @contextmanager
     def late_read(self) -> Iterator[None]:
         """Reading that may come after `close`: a state loads its large values only when they are asked for."""
         self._check_process()
@@ -189,6 +275,14 @@ class Database:
                 self._reopened = False
                 if on_disk:
                     self._handles.disconnect()
+
+    def is_writing(self) -> bool:
+        """Whether this thread is inside a transaction."""
+        return self.is_locked() and self._writing
+
+    def is_locked(self) -> bool:
+        """Whether this thread holds the lock."""
+        return bool(self.lock._is_owned())  # type: ignore[attr-defined]
 
     def check_open(self) -> None:
         if self.closed and not self._reopened:
@@ -230,6 +324,24 @@ class Database:
         return StorageError(f"cannot use {self.path}: {error}")
 
 
+def check_durability(durability: str) -> None:
+    if not isinstance(durability, str) or durability not in _SYNCHRONOUS:
+        raise UsageError(f"durability must be 'full' or 'normal', not {durability!r:.80}")
+
+
+def claim_folder(folder: Path, exclusive: bool) -> int:
+    """A descriptor that holds the folder until it is closed. Whoever swaps its files holds it alone."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        if exclusive:
+            raise UsageError(f"{folder} is open elsewhere: close every replica that uses it first") from None
+        raise StorageError(f"{folder} is being repaired or given a new key: try again afterwards") from None
+    return descriptor
+
+
 def _out_of_room(path: str) -> bool:
     """SQLite reports a quota or a file size limit as a plain I/O error. Asking for room again tells them apart."""
     try:
@@ -257,9 +369,9 @@ def _lock(descriptor: int, timeout_s: float) -> bool:
 class _Handles:
     """What must be closed even if the database is only forgotten."""
 
-    def __init__(self, lock_file: int | None) -> None:
+    def __init__(self) -> None:
         self.connection: sqlite3.Connection | None = None
-        self._lock_file = lock_file
+        self.descriptors: list[int] = []
 
     def disconnect(self) -> None:
         connection, self.connection = self.connection, None
@@ -269,8 +381,8 @@ class _Handles:
 
     def release(self) -> None:
         self.disconnect()
-        if self._lock_file is not None:
-            os.close(self._lock_file)
+        while self.descriptors:
+            os.close(self.descriptors.pop())
 
 
 _databases: weakref.WeakSet[Database] = weakref.WeakSet()

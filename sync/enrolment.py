@@ -7,17 +7,31 @@ from typing import Any
 
 from ..proto.errors import ForgedMessage
 from ..proto.identity import Certificate, Signer, read_certificate
-from ..proto.invitations import ENROLMENT, Invitation
-from ..proto.messages import MessageKind
+from ..proto.invitations import ENROLMENT, SUCCESSION, Invitation
+from ..proto.messages import MessageKind, inbox_subject
 from ..proto.packing import fields, pack
 from .requester import Request, Requester, is_passing
 
 
 class Enrolment(Requester):
-    def __init__(self, signer: Signer, invitation: Invitation, name: str, random: Callable[[int], bytes]) -> None:
-        super().__init__(signer, invitation.fleet, b"", random)
+    """`former` is the key that this one replaces under the same name."""
+
+    def __init__(
+        self,
+        signer: Signer,
+        invitation: Invitation,
+        name: str,
+        random: Callable[[int], bytes],
+        former: Signer | None = None,
+    ) -> None:
+        login = Signer(invitation.seed)
+        super().__init__(signer, invitation.fleet, login.key, random)
+        self.login, self.broadcast_subject = login, ""
+        self.inbox_subject = inbox_subject(invitation.fleet, login.key, self.link)
         self.certificate: Certificate | None = None
-        self._body = [invitation.grant, name, Signer(invitation.seed).sign(ENROLMENT, pack([signer.key, name]))]
+        claim = pack([signer.key, name])
+        succession = former.key + former.sign(SUCCESSION, invitation.fleet + claim) if former else b""
+        self._body = [invitation.grant, name, login.sign(ENROLMENT, claim), succession]
 
     def finished(self) -> bool:
         return self.certificate is not None or (self.error is not None and not is_passing(self.error))
@@ -26,7 +40,7 @@ class Enrolment(Requester):
         return None if self.finished() else Request(MessageKind.ENROL, self._body, self._enrolled)
 
     def _enrolled(self, body: Any, now: float) -> None:
-        certificate = read_certificate(self._fleet, fields(body, "an enrolment", bytes)[0])
+        certificate = read_certificate(self.fleet, fields(body, "an enrolment", bytes)[0])
         if certificate.key != self._signer.key:
             raise ForgedMessage("the aggregator certified another key")
         self.certificate = certificate

@@ -12,6 +12,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from ..proto.identity import Signer
+
 
 class Machine(Protocol):
     """One side of a conversation, without I/O. It owns its time-outs and retries.
@@ -24,15 +26,21 @@ class Machine(Protocol):
     inbox_subject: str
     """Where replies and notices arrive. It is also the reply subject of every request."""
     broadcast_subject: str
-    """Where messages for the whole fleet arrive."""
+    """Where messages for the whole fleet arrive. Empty if the machine must not listen to them."""
+    fleet: bytes
+    login: Signer
+    """The key with which to log in to the broker: the device's, or while enrolling the invitation's."""
     unanswered: int
     """Requests in a row that timed out. When it rises, the connection may be a black hole."""
 
     def poll(self, now: float) -> bytes | None:
         """The next request, if one is due. Call it after every other call, on waking, and at `deadline`."""
 
+    def poll_peers(self, now: float) -> list[tuple[str, bytes]]:
+        """Subjects and messages for other devices, to publish without a reply subject. Call it after every `poll`."""
+
     def deadline(self) -> float:
-        """When `poll` must next be called at the latest. Infinite when there is nothing to wait for."""
+        """When `poll` must next be called; it may be late while bytes are moving. Infinite if nothing is awaited."""
 
     def receive(self, data: bytes, now: float) -> None:
         """Take a message from the inbox or the broadcast subject."""

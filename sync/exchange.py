@@ -1,7 +1,7 @@
 """A device's side of exchanging nodes, flow by flow. No I/O but the store.
 
-For each flow the device remembers the tips of what it shares with the aggregator. It sends what lies beyond them, and
-names them in every request. They are only a guess: the reply says which of them the aggregator really has, so a
+For each flow the device remembers the tips of what it shares with the other side. It sends what lies beyond them, and
+names them in every request. They are only a guess: the reply says which of them are really there, so a
 restored or emptied aggregator is noticed and refilled.
 """
 
@@ -13,27 +13,22 @@ from typing import Any
 from ..proto.errors import FlowStateError, LimitExceeded, MalformedMessage, PeerError
 from ..proto.limits import MAX_SYNC_TIPS
 from ..proto.messages import read_refusal
-from ..proto.packing import array_of, fields, pack, unpack
+from ..proto.packing import fields
 from ..proto.parcels import Parcel, Want, read_wants
+from .admission import Arrival
+from .books import Book
 from .flow_store import FlowStore
 from .graph import GENERATION, Heads, top_generation
 from .store import Store
-from .transfer import Arrival, Offer, offer_nodes, offer_pieces, still_wanted
+from .transfer import Offer, offer_nodes, offer_pieces, still_wanted
 
 _MAX_HINTS = 256
-
-
-def shared_tips(flow: FlowStore) -> Heads:
-    stored = flow.database.value("SELECT shared FROM flows WHERE id = ?", flow.number)
-    try:
-        return () if stored is None else tuple(array_of(unpack(stored, "it"), "it", int, len(stored)))
-    except (PeerError, TypeError):
-        return ()  # only a guess, and the next exchange makes a new one
+_MAX_MISSES = 4
 
 
 @dataclass
 class Errand:
-    """One flow that may differ from the aggregator's copy, until an exchange shows that it does not."""
+    """One flow that may differ from the other side's copy, until an exchange shows that it does not."""
 
     name: str
     round: int
@@ -41,14 +36,21 @@ class Errand:
     """The guess was wrong, so look for a common past before sending anything."""
     owed: list[Want] = field(default_factory=list)
     wanted: list[Want] = field(default_factory=list)
+    misses: int = 0
+    """Times that a chunk was asked for in vain. An erasure or a restore explains a few."""
+
+    @property
+    def mid_chunk(self) -> bool:
+        return any(wants and wants[0].offset for wants in (self.owed, self.wanted))
 
 
 class Exchange:
     """One errand's part of one request and its reply."""
 
-    def __init__(self, store: Store, fleet: bytes, errand: Errand, room_bytes: int) -> None:
+    def __init__(self, store: Store, book: Book, fleet: bytes, errand: Errand, room_bytes: int) -> None:
         self.errand = errand
-        self._store = store
+        self._store, self._book = store, book
+        self._revision: int | None = None
         self.offer = Offer()
         self._shared: Heads = ()
         self._named: list[int] = []
@@ -57,7 +59,8 @@ class Exchange:
         hint_ids: list[bytes] = []
         with store.database.lock:
             if flow := store.find(errand.name):
-                tips, self._shared = flow.tips(), shared_tips(flow)
+                tips, self._shared = flow.tips(), book.shared(flow)
+                self._revision = flow.revision
                 self._pulls = len(self._shared) <= MAX_SYNC_TIPS
                 shared = sorted(self._shared) if self._pulls else []
                 hints = _samples(flow, tuple(tips)) if errand.probing else []
@@ -68,7 +71,9 @@ class Exchange:
                     self.offer.more = True
                 elif errand.owed:
                     self.offer = offer_pieces(flow, errand.owed, max(room_bytes, 1024))
-                else:
+                    if not self.offer.size_bytes:
+                        errand.owed = self._missed(errand.owed)
+                if not errand.probing and not errand.owed:
                     self.offer = offer_nodes(store, flow, fleet, flow.graph.unseen(tips, self._shared), room_bytes)
                 if not self._pulls and not self.offer.size_bytes and not errand.probing:
                     raise LimitExceeded(
@@ -78,14 +83,15 @@ class Exchange:
         self.request = [errand.name, shared_ids, hint_ids, self._pulls, errand.wanted, self.offer.parcel]
         self.size_bytes = self.offer.size_bytes + 34 * len(self._named) + 40 * len(errand.wanted) + 4 * len(errand.name)
 
-    def read_reply(self, item: Any) -> Arrival:
-        kinds = list, int, list, list, bool, bytes, (list, type(None))
-        self._known, self._held, wants, parcel, self._more, self._receipt, refusal = fields(item, "a reply", *kinds)
+    def read_reply(self, item: Any, by: str) -> Arrival:
+        item = fields(item, "a reply", list, int, list, list, bool, bytes, int, (list, type(None)))
+        self._known, self._held, wants, parcel, self._more, self._receipt, self.lacking, refusal = item
         if refusal is None and (len(self._known) != len(self._named) or not 0 <= self._held <= len(self.offer.ends)):
             raise MalformedMessage("a reply does not fit its request")
         self._asked = read_wants(wants)
-        self._refusal = None if refusal is None else read_refusal(refusal)
+        self._refusal = None if refusal is None else read_refusal(refusal, by)
         self.arrival = Arrival(self.errand.name, Parcel.read(parcel))
+        self._served = bool(self.arrival.parcel.runs) or not self._more
         return self.arrival
 
     @property
@@ -110,23 +116,35 @@ class Exchange:
             raise error
         errand.probing = not all(self._known[: len(self._shared) if self._pulls else 0])
         errand.owed = still_wanted(errand.owed, self.offer.parcel.pieces, self._asked)
+        if errand.wanted and not errand.probing and self._served and not arrival.parcel.pieces:
+            errand.wanted = self._missed(errand.wanted)
+        if arrival.ends or self._held:
+            errand.misses = 0
         errand.wanted = still_wanted(errand.wanted, arrival.parcel.pieces, arrival.wants)
         all_sent = self._held == len(self.offer.ends)
         all_taken = len(arrival.ends) == len(arrival.parcel.runs)
         if not all_taken and not errand.wanted:
-            raise self._stuck("the aggregator sent nodes without their parents")
+            raise self._stuck("nodes came without their parents")
         if not all_sent and not errand.owed and not errand.probing:
             if self._pulls:
-                raise self._stuck("the aggregator neither took the nodes nor asked for anything")
-            self._save(self._store.ensure(errand.name), (), b"")
+                raise self._stuck("the other side neither took the nodes nor asked for anything")
+            self._book.note(self._store.ensure(errand.name), (), b"")
         return self._pulls and all_sent and all_taken and not (self._more or self.offer.more or errand.probing)
+
+    def _missed(self, wants: list[Want]) -> list[Want]:
+        """The nodes are sent again, and say afresh what they need."""
+        self.errand.misses += 1
+        if self.errand.misses > _MAX_MISSES:
+            raise self._stuck(f"chunk {wants[0].chunk.hex()[:12]} is needed, and its sender does not have it")
+        return []
 
     def _stuck(self, reason: str) -> FlowStateError:
         return PeerError(f"flow {self.errand.name!r}: {reason}")
 
     def _note_shared(self) -> None:
         with self._store.database.lock:
-            if flow := self._store.find(self.errand.name):
+            flow = self._store.find(self.errand.name)
+            if flow and not (self._revision not in (None, flow.revision) and flow.evicted):  # or its positions are gone
                 confirmed = [position for position, known in zip(self._named, self._known, strict=True) if known]
                 confirmed += [
                     *self.offer.ends[: self._held],
@@ -134,19 +152,7 @@ class Exchange:
                     *(() if self._pulls else self._shared),
                 ]
                 complete = len(self.arrival.ends) == len(self.arrival.parcel.runs)
-                self._save(flow, flow.graph.reduce(confirmed, flow.tips()), self._receipt if complete else b"")
-
-    def _save(self, flow: FlowStore, shared: Heads, receipt: bytes) -> None:
-        database = flow.database
-        with database.write(durable=False):
-            database.run("UPDATE flows SET shared = ?1 WHERE id = ?2 AND shared IS NOT ?1", pack(shared), flow.number)
-            if receipt:
-                stored = pack([sorted(map(flow.id_of, shared)), receipt])
-                database.run("UPDATE flows SET receipt = ?1 WHERE id = ?2 AND receipt IS NOT ?1", stored, flow.number)
-            sent = set(shared)
-            rows = database.rows("SELECT position, unsent FROM heads WHERE flow = ? AND tip", flow.number)
-            changes = [(not unsent, flow.number, tip) for tip, unsent in rows if bool(unsent) == (tip in sent)]
-            database.run_many("UPDATE heads SET unsent = ? WHERE flow = ? AND position = ?", changes)
+                self._book.note(flow, flow.graph.reduce(confirmed, flow.tips()), self._receipt if complete else b"")
 
 
 def _samples(flow: FlowStore, tips: Heads) -> list[int]:

@@ -15,6 +15,11 @@ _LISTED_FLOWS = 64
 """A range with more flows than this is split 256 ways."""
 
 
+def marked(digest: bytes, lacking: int) -> bytes:
+    """A flow's digest, changed by the fingerprint of any bulk chunks that the answering side lacks."""
+    return sha256(digest + lacking.to_bytes(8, signed=True)).digest() if lacking else digest
+
+
 class Inventory:
     """A range is the flows whose name's hash starts with a prefix."""
 
@@ -40,15 +45,17 @@ class Inventory:
             return [[entry[1:] for entry in entries], []]
         return [[], [self.digest(prefix + bytes([byte])) for byte in range(256)]]
 
-    def compare(self, prefix: bytes, answer: Any) -> tuple[list[str], list[bytes]]:
-        """The flows that differ, and the ranges to ask about next."""
+    def compare(self, prefix: bytes, answer: Any) -> tuple[dict[str, bytes], list[bytes]]:
+        """The flows that differ, each with its digest there or else nothing, and the ranges to ask about next."""
         if answer is None:
-            return [], []
+            return {}, []
         listing, parts = fields(answer, "a range", list, list)
         if array_of(parts, "a range's parts", bytes, 256):
             prefixes = (prefix + bytes([byte]) for byte in range(256))
-            return [], [part for part, digest in zip(prefixes, parts, strict=False) if digest != self.digest(part)]
+            return {}, [part for part, digest in zip(prefixes, parts, strict=False) if digest != self.digest(part)]
         theirs = {tuple(fields(entry, "a listed flow", str, bytes)) for entry in listing}
         if not all(is_name(name) for name, _ in theirs):
             raise MalformedMessage("a listed flow has an impossible name")
-        return sorted({name for name, _ in theirs ^ {entry[1:] for entry in self._range(prefix)}}), []
+        names = {name for name, _ in theirs ^ {entry[1:] for entry in self._range(prefix)}}
+        there = dict(sorted(theirs))
+        return {name: there.get(name, b"") for name in sorted(names)}, []

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
-from functools import cached_property
-from typing import Any, NamedTuple
+from functools import cached_property, wraps
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
-from ..proto.errors import InvalidValue, UnknownState
+from ..proto.errors import Corrupted, InvalidValue, UnknownState
 from ..proto.nodes import ORIGINS, Flag, NodeKind, SealedNode
 from ..proto.records import Kind, Operation
 from ..proto.values import Path
+from .authoring import Outdated
 from .document import reading
 from .document.source import DamagedCache
 from .flow_store import FlowStore
@@ -24,6 +25,10 @@ from .store import Store
 
 _ID = re.compile(r"[0-9a-f]{6,64}")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Reader = TypeVar("Reader", bound="FlowReader")
 
 
 class Difference(NamedTuple):
@@ -45,7 +50,7 @@ class Node:
     time: datetime
     """By the author's clock, for display alone."""
     kind: str
-    """update, rewind, join, branch or merge."""
+    """update, rewind, join, branch, merge or erase."""
     branch: str
     target: str | None
     """The state that a rewind restores."""
@@ -56,26 +61,71 @@ class Node:
     """Whether a rewind has abandoned it, in the state whose history lists it."""
     skipped: tuple[str, ...]
     """Why any of its records make no sense. Every replica skips those alike."""
-    _records: list[Operation] = field(repr=False, compare=False)
+    erased: int
+    """How many of its records are erased, wholly or in their value."""
+    revoked: bool
+    """Whether a revoked key wrote it, unknown to the aggregator at the time. It counts if a member built on it."""
+    _read_records: list[Operation] = field(repr=False, compare=False)
+    _revision: int = field(repr=False, compare=False)
+    _store: Store = field(repr=False, compare=False)
     _flow: FlowStore = field(repr=False, compare=False)
+
+    @property
+    def _records(self) -> list[Operation]:
+        flow = self._flow
+        if self._revision == flow.revision:
+            return self._read_records
+        with flow.database.late_read():
+            return flow.readable(flow.node(flow.positions([bytes.fromhex(self.id)])[0]))[0].operations()[0]
 
     @cached_property
     def meta(self) -> dict[Any, Any]:
         """What was passed as `meta=`."""
+        return self._store.fetching(self._flow, self._meta)
+
+    def _meta(self) -> dict[Any, Any]:
         stored = next((value for kind, _, value in self._records if kind is Kind.META), None)
         meta = reading.stored_value(stored, self._flow) if stored else None
         return meta if type(meta) is dict else {}
 
     @cached_property
     def operations(self) -> list[tuple[str, Path, Any]]:
-        """(kind, path, value) for each record. An edit's value is its splices: [position, removed, inserted]."""
+        """(kind, path, value) for each record. An edit's value is its splices: [position, removed, inserted].
+
+        Erased records are left out.
+        """
+        return self._store.fetching(self._flow, self._operations)
+
+    def _operations(self) -> list[tuple[str, Path, Any]]:
         listed = []
         for kind, path, stored in self._records:
-            if path:
+            if path and stored is not None:
                 value = reading.stored_value(stored, self._flow) if stored else None
                 name = "dict" if kind is Kind.KEEP else kind.name.lower()
                 listed.append((name, path, value[2] if kind is Kind.EDIT and value else value))
         return listed
+
+
+def fetching(method: Callable[Concatenate[Reader, P], T]) -> Callable[Concatenate[Reader, P], T]:
+    """Run a method under the lock, on the flow as it is now. What it finds evicted is fetched, without the lock."""
+
+    @wraps(method)
+    def call(self: Reader, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        def attempt() -> T:
+            with self._lock:
+                while True:
+                    self._catch_up()
+                    revision = self._flow.revision
+                    try:
+                        return method(self, *args, **kwargs)
+                    except (Corrupted, Outdated):
+                        self._store.refresh(self._flow)  # another process may have erased or evicted meanwhile
+                        if self._flow.revision == revision:
+                            raise
+
+        return self._store.fetching(self._flow, attempt)
+
+    return call
 
 
 class FlowReader:
@@ -93,15 +143,24 @@ class FlowReader:
     def branch_name(self) -> str:
         return self._branch
 
+    @property
+    def revision(self) -> int:
+        """It changes when past states may read differently, as after an erasure. Key caches by it."""
+        with self._lock:
+            self._store.refresh(self._flow)
+            return self._flow.revision
+
+    @fetching
     def get(self, state_id: str | None = None) -> State:
         """The state with this id, or the merged present. Raises UnknownState for an id that is not held here."""
-        with self._lock:
-            return State(self._store, self._flow, self._state(state_id))
+        return State(self._store, self._flow, self._state(state_id))
 
+    @fetching
     def branches(self) -> list[str]:
         """The names of the flow's branches that have nodes."""
         return self._flow.branches()
 
+    @fetching
     def history(self, state_id: str | None = None, *, since: str | None = None, limit: int | None = None) -> list[Node]:
         """The nodes of a state, by default the present, oldest first and in the same order on every replica.
 
@@ -109,42 +168,43 @@ class FlowReader:
         """
         if limit is not None and (type(limit) is not int or limit < 0):
             raise InvalidValue(f"limit must be a whole number from 0 up, not {limit!r}")
-        with self._lock:
-            heads, graph = self._state(state_id), self._flow.graph
-            known = () if since is None else self._state(since)
-            # Every generation up to the top has a node, so the newest `limit` lie within that many.
-            spans = graph.unseen(heads, known, floor=0 if limit is None else max(top_generation(heads) - limit, 0))
-            if limit is not None and size(spans) < limit:
-                spans = graph.unseen(heads, known)
-            listed = self._listed(heads, spans, limit)
-            return [self._describe(node, undone) for node, undone in listed]
+        heads, graph = self._state(state_id), self._flow.graph
+        known = () if since is None else self._state(since)
+        # Every generation up to the top has a node, so the newest `limit` lie within that many.
+        spans = graph.unseen(heads, known, floor=0 if limit is None else max(top_generation(heads) - limit, 0))
+        if limit is not None and size(spans) < limit:
+            spans = graph.unseen(heads, known)
+        listed = self._listed(heads, spans, limit)
+        return [self._describe(node, undone) for node, undone in listed]
 
+    @fetching
     def checkpoints(self, state_id: str | None = None) -> list[Node]:
         """The checkpoints among a state's nodes that no rewind has abandoned, oldest first."""
-        with self._lock:
-            heads = self._state(state_id)
-            listed = self._listed(heads, self._flow.graph.unseen(heads), None, Flag.CHECKPOINT)
-            return [self._describe(node, False) for node, undone in listed if not undone]
+        heads = self._state(state_id)
+        listed = self._listed(heads, self._flow.graph.unseen(heads), None, Flag.CHECKPOINT)
+        return [self._describe(node, False) for node, undone in listed if not undone]
 
+    @fetching
     def node(self, node_id: str) -> Node:
         """One node. `undone` refers to the present."""
-        with self._lock:
-            position = self._position(node_id)
-            flow, heads = self._flow, self._state(None)
-            floor = (position & GENERATION) - 1
-            spans = flow.graph.unseen(heads, floor=floor) if flow.rewound_since(floor) else {}
-            return self._describe(
-                next(flow.sealed(position, position))[1], position in Undone(flow.graph, heads, spans)
-            )
+        position = self._position(node_id)
+        flow, heads = self._flow, self._state(None)
+        floor = (position & GENERATION) - 1
+        spans = flow.graph.unseen(heads, floor=floor) if flow.rewound_since(floor) else {}
+        return self._describe(next(flow.sealed(position, position))[1], position in Undone(flow.graph, heads, spans))
 
+    @fetching
     def diff(self, before: str, after: str | None = None) -> dict[Path, Difference]:
         """The paths whose values differ between two states. `after` is the present by default."""
-        with self._lock:
-            flow, states = self._flow, (self._state(before), self._state(after))
-            with suppress(DamagedCache):
-                return self._differences(*states)
-            flow.engine.rebuild(())
+        flow, states = self._flow, (self._state(before), self._state(after))
+        with suppress(DamagedCache):
             return self._differences(*states)
+        flow.engine.rebuild(())
+        return self._differences(*states)
+
+    def _catch_up(self) -> None:
+        self._store.refresh(self._flow)
+        self._flow.check_here()
 
     def _differences(self, before: Heads, after: Heads) -> dict[Path, Difference]:
         roots = self._flow.engine.root(before), self._flow.engine.root(after)
@@ -164,7 +224,9 @@ class FlowReader:
 
     def _describe(self, node: SealedNode, undone: bool) -> Node:
         header = node.header
-        records, skipped = self._flow.readable(node)[0].operations()
+        flow, trust = self._flow, self._store.trust
+        body = flow.readable(node)[0]
+        records, skipped = body.operations()
         is_rewind = header.kind == NodeKind.REWIND
         return Node(
             id=node.id.hex(),
@@ -182,7 +244,12 @@ class FlowReader:
             origin=ORIGINS[header.origin],
             undone=undone,
             skipped=tuple(skipped),
-            _records=records,
+            erased=len({part // 2 for part in body.erased()}),
+            revoked=header.author in trust.revoked
+            and not trust.covers(flow, flow.position_of(node.id) or 0, header.author),
+            _read_records=records,
+            _revision=flow.revision,
+            _store=self._store,
             _flow=self._flow,
         )
 

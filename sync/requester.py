@@ -1,4 +1,4 @@
-"""Asking the aggregator one thing at a time, over a pipe that loses, repeats and reorders. No I/O.
+"""Asking the aggregator, or a peer, one thing at a time, over a pipe that loses, repeats and reorders. No I/O.
 
 Every request is idempotent. One that goes unanswered is not repeated: the next is built afresh from what is known.
 The first answer to any of them counts, since on a slow link it may only have been late.
@@ -41,6 +41,14 @@ class Pace:
 
     room_bytes: int = 16 << 10
     round_trip_s: float = 0.0
+    cap_bytes_per_s: float = inf
+    free_at: float = -inf
+    """When the cap allows the next request."""
+
+    @property
+    def send_bytes(self) -> int:
+        """Under a cap, no message takes more than half a second's worth."""
+        return int(max(min(self.room_bytes, self.cap_bytes_per_s / 2), MIN_BATCH_BYTES))
 
     @property
     def timeout_s(self) -> float:
@@ -61,11 +69,15 @@ class Pace:
 class Requester(ABC):
     """Implements `Machine`."""
 
-    def __init__(self, signer: Signer, fleet: bytes, certificate: bytes, random: Callable[[int], bytes]) -> None:
-        self._signer, self._fleet, self._certificate, self._random = signer, fleet, certificate, random
-        self._link = random(LINK_BYTES)
+    def __init__(
+        self, signer: Signer, fleet: bytes, certificate: bytes, random: Callable[[int], bytes], link: bytes = b""
+    ) -> None:
+        self._signer, self.fleet, self._certificate, self._random = signer, fleet, certificate, random
+        self.login = signer
+        self.link = link or random(LINK_BYTES)
+        self._partner, self._partner_name = fleet, "the aggregator"
         self.request_subject = messages.request_subject(fleet)
-        self.inbox_subject = messages.inbox_subject(fleet, signer.key, self._link)
+        self.inbox_subject = messages.inbox_subject(fleet, signer.key, self.link)
         self.broadcast_subject = messages.broadcast_subject(fleet)
         self.unanswered = 0
         self.bytes_sent = self.bytes_received = 0
@@ -89,6 +101,16 @@ class Requester(ABC):
     def _notice(self, message: Message, now: float) -> None:  # noqa: B027 (only a live link listens)
         """Take a message that answers no request."""
 
+    def _trust(self) -> bytes:
+        return b""
+
+    def _refused(self, error: FlowStateError) -> None:
+        """Raises, unless the refusal only says what to do first."""
+        raise error
+
+    def poll_peers(self, now: float) -> list[tuple[str, bytes]]:
+        return []
+
     def _failed(self, error: FlowStateError) -> None:
         self.error = error
 
@@ -99,7 +121,9 @@ class Requester(ABC):
             self._expires_at = None
             self.unanswered += 1
             self.pace.scale(0.5)
-            self._failed(NetworkError("the aggregator does not answer"))
+            self._failed(NetworkError(f"{self._partner_name} does not answer"))
+        if self.pace.free_at > now:
+            self._resume_at = max(self._resume_at, self.pace.free_at)
         if now < self._resume_at:
             return None
         self._resume_at = -inf
@@ -111,10 +135,10 @@ class Requester(ABC):
         except FlowStateError as error:
             self._back_off(error, now)
             return None
-        message = Message(
-            request.kind, self._signer.key, self._fleet, self._link, request_id, self._certificate, payload
-        )
-        data = message.seal(self._signer, self._fleet)
+        route = self._signer.key, self._partner, self.link, request_id
+        data = Message(request.kind, *route, self._certificate, payload, self._trust()).seal(self._signer, self.fleet)
+        if self.pace.cap_bytes_per_s < inf:
+            self.pace.free_at = now + len(data) / self.pace.cap_bytes_per_s
         self._expires_at = now + min(self.pace.timeout_s * 1.5 ** min(self.unanswered, 16), MAX_TIMEOUT_S)
         self._asked[request_id] = request, now
         if len(self._asked) > _REMEMBERED_REQUESTS:
@@ -128,26 +152,40 @@ class Requester(ABC):
         return self._idle_until() if self._resume_at == -inf else self._resume_at
 
     def receive(self, data: bytes, now: float) -> None:
-        self.bytes_received += len(data)
         try:
-            message = messages.open_message(data, self._fleet, self._signer.key)
-            if message.sender != self._fleet:
-                raise ForgedMessage("a message was not signed by the fleet's aggregator")
+            message = messages.open_message(data, self.fleet, self._signer.key)
+        except PeerError as error:
+            self.reject(error)
+        else:
+            self.take(message, len(data), now)
+
+    def reject(self, error: PeerError) -> None:
+        self.rejected = error
+        log.log(logging.DEBUG if isinstance(error, ReplayedMessage) else logging.WARNING, "ignored: %s", error)
+
+    def take(self, message: Message, size_bytes: int, now: float) -> None:
+        """Take a message whose signature and address have been checked."""
+        if message.kind == MessageKind.HELLO:
+            return
+        self.bytes_received += size_bytes
+        try:
+            if message.sender != self._partner:
+                raise ForgedMessage(f"a message was not signed by {self._partner_name}")
             if message.kind in (MessageKind.NOTICE, MessageKind.ANNOUNCE):
                 self._notice(message, now)
                 return
             if message.request not in self._asked:
                 raise ReplayedMessage("a reply came late, twice, or was replayed")
         except PeerError as error:
-            self.rejected = error
-            log.log(logging.DEBUG if isinstance(error, ReplayedMessage) else logging.WARNING, "ignored: %s", error)
+            self.reject(error)
             return
         answered, sent_at = self._asked[message.request]
         self._late = self._expires_at is None or message.request != next(reversed(self._asked))
         self._asked, self._expires_at, self.unanswered = {}, None, 0
         try:
             if message.kind != MessageKind.REPLY:
-                raise messages.read_refusal(message.body())
+                self._refused(messages.read_refusal(message.body(), self._partner_name))
+                return
             self.pace.measured(now - sent_at, bool(answered.on_reply(message.body(), now)))
             self.error, self._failures = None, 0
         except FlowStateError as error:
@@ -169,7 +207,10 @@ class Requester(ABC):
 
     def _back_off(self, error: FlowStateError, now: float) -> None:
         self._failures += 1
-        self._resume_at = now + min(MAX_BACKOFF_S, 0.05 * 2 ** min(self._failures, 10)) * (0.5 + self._jitter() / 2)
+        wait_s = min(MAX_BACKOFF_S, 0.05 * 2 ** min(self._failures, 10))
+        if isinstance(error, messages.Busy):
+            wait_s = min(max(wait_s, error.wait_s), MAX_TIMEOUT_S)
+        self._resume_at = now + wait_s * (0.5 + self._jitter() / 2)
         self._failed(error)
 
     def _jitter(self) -> float:

@@ -1,33 +1,39 @@
-"""The answering side of COMPARE and EXCHANGE. It keeps nothing between requests, and commits before it answers."""
+"""The answering side of sync: the aggregator, or a device that stands in for it. It commits before it answers."""
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..proto.errors import Corrupted, FlowStateError, MalformedMessage, NotAllowed, PeerError
-from ..proto.identity import RECEIPT, Certificate, Signer, flow_digest
+from ..proto import messages
+from ..proto.errors import (
+    Corrupted,
+    FlowStateError,
+    ForgedMessage,
+    MalformedMessage,
+    NotAllowed,
+    PeerError,
+    ReplayedMessage,
+    Revoked,
+)
+from ..proto.identity import RECEIPT, Certificate, flow_digest, read_certificate
 from ..proto.limits import MAX_BATCH_BYTES, MAX_FLOWS_PER_MESSAGE, MAX_SYNC_TIPS, MAX_WANTS, MIN_BATCH_BYTES
-from ..proto.messages import refusal
-from ..proto.names import is_name
+from ..proto.messages import REQUEST_ID_BYTES, Message, MessageKind, OtherRevocations, refusal
+from ..proto.names import FLEET_FLOW, is_name
 from ..proto.packing import array_of, fields, pack
 from ..proto.parcels import Parcel, Want, read_wants
-from .inventory import Inventory
+from .admission import Arrival, accept
+from .bulk import answer_chunks
+from .followers import Followers, Listener, Scope
+from .inventory import Inventory, marked
 from .store import Store
-from .transfer import Arrival, Offer, accept, offer_nodes, offer_pieces
+from .transfer import Offer, offer_nodes, offer_pieces
 
+Outgoing = tuple[str, bytes]
+"""A subject, and the message to publish there."""
 
-def _room(asked_bytes: int) -> int:
-    return min(max(asked_bytes, MIN_BATCH_BYTES), MAX_BATCH_BYTES)
-
-
-def answer_compare(inventory: Inventory, room_bytes: int, ranges: Any) -> list[Any]:
-    answers, room_bytes = [], _room(room_bytes)
-    for item in array_of(ranges, "the ranges", list, MAX_FLOWS_PER_MESSAGE):
-        if room_bytes <= 0:
-            break
-        answers.append(inventory.answer(*fields(item, "a range", bytes, bytes)))
-        room_bytes -= len(pack(answers[-1]))
-    return answers
+_REMEMBERED_REQUESTS = 65_536
 
 
 class _Entry(NamedTuple):
@@ -38,6 +44,174 @@ class _Entry(NamedTuple):
     arrival: Arrival
 
 
+class Responder:
+    """`own` is the certificate of a device that answers; the aggregator has none. Callers hold the database's lock."""
+
+    def __init__(self, store: Store, fleet: bytes, own: Certificate | None, clock: Callable[[], float]) -> None:
+        self._store, self._fleet, self._own, self._clock = store, fleet, own, clock
+        self.followers = Followers(store.database)
+        self._answered: dict[bytes, None] = {}
+        self.on_report: Callable[[Certificate, Any], bool] = lambda device, report: False
+        """Takes a device's report on itself, and says whether its key is in use in two places."""
+        self.on_arrivals: Callable[[Certificate, list[Arrival]], None] = lambda device, arrivals: None
+
+    def refuse_replay(self, request: Message) -> None:
+        """Requests are idempotent, so one too old to be remembered does no harm."""
+        key = request.sender[:8] + request.request
+        if key in self._answered:
+            raise ReplayedMessage(f"a request from {request.sender.hex()[:12]} came twice, or was replayed")
+        self._answered[key] = None
+        if len(self._answered) > _REMEMBERED_REQUESTS:
+            self._answered = dict.fromkeys(list(self._answered)[_REMEMBERED_REQUESTS // 2 :])
+
+    def member(self, request: Message) -> Certificate:
+        certificate = read_certificate(self._fleet, request.certificate)
+        if certificate.key != request.sender:
+            raise ForgedMessage("the certificate belongs to another key")
+        self._store.refresh()
+        if certificate.key in self._store.trust.revoked:
+            raise Revoked(f"the key of {certificate.name!r} is revoked; its work stays on the device")
+        self._store.add_certificate(certificate)
+        return certificate
+
+    def serve(self, request: Message, device: Certificate) -> tuple[list[Any], list[str]]:
+        """The reply's body, and the flows that have moved."""
+        if request.kind == MessageKind.EXCHANGE:
+            return self._exchange(request, device)
+        self._check_trust(request)
+        if request.kind == MessageKind.FOLLOW:
+            scope_id, live, added = fields(request.body(), "a request to follow", bytes, bool, list)
+            scope = self.followers.extend(device.key, scope_id, added)
+            self._listen(request, device, scope, live)
+            return [scope is not None], []
+        if request.kind == MessageKind.COMPARE:
+            return self._compare(request, device), []
+        body = fields(request.body(), "a request for chunks", str, int, list, list, list, int)
+        reply, complete = answer_chunks(self._store, device, _room(body[1]), body)
+        return reply, body[:1] if complete else []
+
+    def answer(self, request: Message, outcome: list[Any] | FlowStateError) -> Outgoing:
+        refused = isinstance(outcome, FlowStateError)
+        body = refusal(outcome) if isinstance(outcome, FlowStateError) else outcome
+        inbox = request.certificate if request.kind == MessageKind.ENROL else request.sender
+        kind = MessageKind.REFUSAL if refused else MessageKind.REPLY
+        data = self.seal(kind, request.sender, request.link, body, request.request)
+        return messages.inbox_subject(self._fleet, inbox, request.link), data
+
+    def notices(self, flows: Sequence[str], cause: Message | None = None) -> list[Outgoing]:
+        """For those who listen to these flows, but for the sender of `cause`."""
+        notices = []
+        for start in range(0, len(flows), MAX_FLOWS_PER_MESSAGE):
+            for listener, moved in self.followers.to_tell(flows[start : start + MAX_FLOWS_PER_MESSAGE], self._clock()):
+                key, link = listener.certificate.key, listener.link
+                if key not in self._store.trust.revoked and not (cause and (key, link) == (cause.sender, cause.link)):
+                    subject = messages.inbox_subject(self._fleet, key, link)
+                    notices.append((subject, self.seal(MessageKind.NOTICE, key, link, moved)))
+        return notices
+
+    def seal(
+        self, kind: MessageKind, receiver: bytes, link: bytes, body: Any, request: bytes = bytes(REQUEST_ID_BYTES)
+    ) -> bytes:
+        signer, certificate = self._store.signer, self._own.sealed if self._own else b""
+        message = Message(kind, signer.key, receiver, link, request, certificate, messages.payload(body))
+        return message.seal(signer, self._fleet)
+
+    def _check_trust(self, request: Message) -> None:
+        if request.trust != self._store.trust.digest:
+            raise OtherRevocations("the two sides know different revocations")
+
+    def _listen(self, request: Message, device: Certificate, scope: Scope | None, live: bool) -> None:
+        if live and scope is not None:
+            self.followers.listen(Listener(device, request.link, scope, self._clock()))
+
+    def _may_use(self, device: Certificate, flow: str) -> bool:
+        return device.may_read(flow) and (self._own is None or self._own.may_read(flow))
+
+    def _compare(self, request: Message, device: Certificate) -> list[Any]:
+        kinds = bytes, bool, int, list, (list, type(None))
+        scope_id, live, room_bytes, ranges, report = fields(request.body(), "a comparison", *kinds)
+        scope = self.followers.scope(device.key, scope_id)
+        self._listen(request, device, scope, live)
+        if scope is None:
+            return [False, [], False]
+        prefixes = set(map(_prefix, scope.patterns))
+        summaries = self._store.summaries(scope.names, set(map(_prefix, device.read)) if "" in prefixes else prefixes)
+        inventory = Inventory(
+            {
+                name: marked(summary.digest, summary.lacking)
+                for name, summary in summaries.items()
+                if scope.covers(name) and self._may_use(device, name)
+            }
+        )
+        answers, room_bytes = [], _room(room_bytes)
+        for item in array_of(ranges, "the ranges", list, MAX_FLOWS_PER_MESSAGE):
+            if room_bytes <= 0:
+                break
+            answers.append(inventory.answer(*fields(item, "a range", bytes, bytes)))
+            room_bytes -= len(pack(answers[-1]))
+        return [True, answers, report is not None and self.on_report(device, report)]
+
+    def _exchange(self, request: Message, device: Certificate) -> tuple[list[Any], list[str]]:
+        asked_bytes, items = fields(request.body(), "an exchange", int, list)
+        entries = [_read_entry(item) for item in array_of(items, "the exchanges", list, MAX_FLOWS_PER_MESSAGE)]
+        arrivals = [entry.arrival for entry in entries]
+        if [arrival.flow for arrival in arrivals] != [FLEET_FLOW]:
+            self._check_trust(request)
+        for arrival in arrivals:
+            if not self._may_use(device, arrival.flow):
+                arrival.error = NotAllowed(f"{device.name!r} may not use the flow {arrival.flow!r}")
+        accept(self._store, self._fleet, device.key, [arrival for arrival in arrivals if arrival.error is None])
+        replies, room_bytes, spare_wants = [], _room(asked_bytes), MAX_WANTS
+        for entry in entries:
+            arrival = entry.arrival
+            known: list[bool] = []
+            offer, receipt, lacking = Offer(more=True), b"", 0
+            if self._may_use(device, arrival.flow):
+                try:
+                    # A refused parcel does not stop the asker from receiving.
+                    known, offer, receipt, lacking = self._offer(entry, room_bytes)
+                except (Corrupted, PeerError) as failure:
+                    arrival.error = failure
+            if offer.size_bytes > room_bytes and room_bytes < _room(asked_bytes):
+                offer, receipt = Offer(more=True), b""  # it goes first in a later reply
+            room_bytes -= offer.size_bytes
+            wants = arrival.wants[: max(spare_wants, 1)]
+            spare_wants -= len(wants)
+            error = arrival.error and refusal(arrival.error)
+            replies.append([known, len(arrival.ends), wants, offer.parcel, offer.more, receipt, lacking, error])
+        self.on_arrivals(device, arrivals)
+        return replies, [arrival.flow for arrival in arrivals if arrival.new_nodes]
+
+    def _offer(self, entry: _Entry, room_bytes: int) -> tuple[list[bool], Offer, bytes, int]:
+        named, flow = entry.shared + entry.hints, self._store.find(entry.arrival.flow)
+        if flow is None:
+            return [False] * len(named), Offer(), b"", 0
+        positions = [flow.position_of(node) for node in named]
+        known, lacking = [position is not None for position in positions], flow.chunks.lacking()
+        if not entry.pulls or not all(known[: len(entry.shared)]) or room_bytes <= 0:
+            return known, Offer(more=True), b"", lacking
+        if (pieces := offer_pieces(flow, entry.wants, room_bytes)).size_bytes:
+            return known, pieces, b"", lacking
+        tips = flow.tips()
+        spans = flow.graph.unseen(tips, [*filter(None, positions), *entry.arrival.ends])
+        offer = offer_nodes(self._store, flow, self._fleet, spans, room_bytes)
+        level = tips and not offer.more and self._own is None
+        return (
+            known,
+            offer,
+            self._store.signer.sign(RECEIPT, flow_digest(flow.name, tips.values())) if level else b"",
+            lacking,
+        )
+
+
+def _room(asked_bytes: int) -> int:
+    return min(max(asked_bytes, MIN_BATCH_BYTES), MAX_BATCH_BYTES)
+
+
+def _prefix(pattern: str) -> str:
+    return re.split(r"[*?[]", pattern)[0]
+
+
 def _read_entry(item: Any) -> _Entry:
     name, shared, hints, pulls, wants, parcel = fields(item, "an exchange", str, list, list, bool, list, list)
     if not is_name(name):
@@ -45,51 +219,3 @@ def _read_entry(item: Any) -> _Entry:
     for ids in shared, hints:
         array_of(ids, "the nodes named in an exchange", bytes, MAX_SYNC_TIPS, 32)
     return _Entry(shared, hints, pulls, read_wants(wants), Arrival(name, Parcel.read(parcel)))
-
-
-def answer_exchange(store: Store, signer: Signer, asker: Certificate, body: Any) -> tuple[list[Any], list[Arrival]]:
-    """The reply, and what came of each parcel."""
-    room_bytes, items = fields(body, "an exchange", int, list)
-    entries = [_read_entry(item) for item in array_of(items, "the exchanges", list, MAX_FLOWS_PER_MESSAGE)]
-    arrivals = [entry.arrival for entry in entries]
-    for arrival in arrivals:
-        if not asker.may_read(arrival.flow):
-            arrival.error = NotAllowed(f"{asker.name!r} may not use the flow {arrival.flow!r}")
-    accept(store, signer.key, asker.key, [arrival for arrival in arrivals if arrival.error is None])
-    replies, room_bytes, spare_wants = [], _room(room_bytes), MAX_WANTS
-    for entry in entries:
-        arrival = entry.arrival
-        known: list[bool] = []
-        offer, receipt = Offer(more=True), b""
-        error: FlowStateError | None = arrival.error
-        if asker.may_read(arrival.flow):
-            try:
-                # A refused parcel does not stop the asker from receiving.
-                known, offer, receipt = _answer(store, signer, entry, room_bytes)
-            except (Corrupted, PeerError) as failure:
-                arrival.error = error = failure
-        if offer.size_bytes > room_bytes and room_bytes < _room(body[0]):
-            offer, receipt = Offer(more=True), b""  # it goes first in a later reply
-        room_bytes -= offer.size_bytes
-        wants = arrival.wants[: max(spare_wants, 1)]
-        spare_wants -= len(wants)
-        replies.append([known, len(arrival.ends), wants, offer.parcel, offer.more, receipt, error and refusal(error)])
-    return replies, arrivals
-
-
-def _answer(store: Store, signer: Signer, entry: _Entry, room_bytes: int) -> tuple[list[bool], Offer, bytes]:
-    named = entry.shared + entry.hints
-    with store.database.lock:
-        flow = store.find(entry.arrival.flow)
-        if flow is None:
-            return [False] * len(named), Offer(), b""
-        positions = [flow.position_of(node) for node in named]
-        known = [position is not None for position in positions]
-        if not entry.pulls or not all(known[: len(entry.shared)]):
-            return known, Offer(more=True), b""
-        if entry.wants:
-            return known, offer_pieces(flow, entry.wants, room_bytes), b""
-        tips = flow.tips()
-        lacking = flow.graph.unseen(tips, [*filter(None, positions), *entry.arrival.ends])
-        offer = offer_nodes(store, flow, signer.key, lacking, room_bytes)
-    return known, offer, b"" if offer.more or not tips else signer.sign(RECEIPT, flow_digest(flow.name, tips.values()))

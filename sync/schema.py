@@ -2,23 +2,39 @@
 
 SCHEMA = (
     "CREATE TABLE settings (name TEXT PRIMARY KEY, value BLOB NOT NULL) WITHOUT ROWID",
-    "CREATE TABLE flows (id INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE, shared BLOB, receipt BLOB)",
+    "CREATE TABLE counters (name TEXT PRIMARY KEY, value INTEGER NOT NULL) WITHOUT ROWID",
+    """CREATE TABLE flows (
+        id INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE, manifest BLOB NOT NULL, revision INTEGER NOT NULL DEFAULT 0,
+        lacking INTEGER NOT NULL DEFAULT 0, shared BLOB, receipt BLOB, audited INTEGER NOT NULL DEFAULT 0,
+        on_demand INTEGER NOT NULL DEFAULT 0, evicted BLOB)""",
     """CREATE TABLE segments (
         id INTEGER PRIMARY KEY, flow INTEGER NOT NULL, rewind INTEGER NOT NULL, shape BLOB NOT NULL)""",
     "CREATE INDEX segments_by_flow ON segments (flow, rewind)",
     """CREATE TABLE nodes (
-        position INTEGER PRIMARY KEY, id BLOB NOT NULL, header BLOB NOT NULL, body BLOB NOT NULL, signature BLOB)""",
-    "CREATE INDEX nodes_by_id ON nodes (substr(id, 1, 6))",
+        position INTEGER PRIMARY KEY, flow INTEGER NOT NULL, id BLOB NOT NULL, header BLOB NOT NULL,
+        body BLOB NOT NULL, signature BLOB)""",
+    "CREATE INDEX nodes_by_id ON nodes (flow, substr(id, 1, 6))",
+    """CREATE TABLE packed (
+        position INTEGER PRIMARY KEY, flow INTEGER NOT NULL, id BLOB NOT NULL, pack INTEGER NOT NULL)""",
+    "CREATE INDEX packed_by_id ON packed (flow, substr(id, 1, 6))",
+    "CREATE TABLE packs (id INTEGER PRIMARY KEY, flow INTEGER NOT NULL, data BLOB NOT NULL)",
+    "CREATE INDEX packs_by_flow ON packs (flow)",
     """CREATE TABLE heads (
         flow INTEGER, position INTEGER, id BLOB NOT NULL, branch TEXT NOT NULL, tip INTEGER NOT NULL,
-        unsent INTEGER NOT NULL, PRIMARY KEY (flow, position)) WITHOUT ROWID""",
-    "CREATE INDEX heads_unsent ON heads (flow) WHERE unsent",
+        unsent INTEGER NOT NULL, tag BLOB NOT NULL, PRIMARY KEY (flow, position)) WITHOUT ROWID""",
+    "CREATE INDEX heads_unsent ON heads (flow) WHERE unsent = 1",
+    "CREATE TABLE writers (key BLOB, flow INTEGER, PRIMARY KEY (key, flow)) WITHOUT ROWID",
     """CREATE TABLE chunks (
-        flow INTEGER NOT NULL, id BLOB NOT NULL, content BLOB NOT NULL, data BLOB NOT NULL, UNIQUE (flow, id))""",
+        number INTEGER PRIMARY KEY, flow INTEGER NOT NULL, id BLOB NOT NULL, content BLOB, uses INTEGER NOT NULL,
+        state INTEGER NOT NULL, UNIQUE (flow, id))""",
     "CREATE INDEX chunks_by_content ON chunks (flow, content)",
+    "CREATE INDEX chunks_by_state ON chunks (state, flow, number)",
+    "CREATE TABLE chunk_data (number INTEGER PRIMARY KEY, flow INTEGER NOT NULL, data BLOB NOT NULL)",
     """CREATE TABLE partial_chunks (
-        sender BLOB NOT NULL, flow INTEGER NOT NULL, id BLOB NOT NULL, data BLOB NOT NULL,
+        sender BLOB NOT NULL, flow INTEGER NOT NULL, id BLOB NOT NULL, number INTEGER NOT NULL, data BLOB NOT NULL,
         UNIQUE (sender, flow, id))""",
+    "CREATE TABLE erasures (flow INTEGER, node BLOB, warrant BLOB, PRIMARY KEY (flow, node, warrant)) WITHOUT ROWID",
+    "CREATE TABLE deferred_erasures (flow INTEGER, position INTEGER, PRIMARY KEY (flow, position)) WITHOUT ROWID",
     """CREATE TABLE snapshots (
         flow INTEGER NOT NULL, heads BLOB NOT NULL, generation INTEGER NOT NULL, position INTEGER,
         data BLOB NOT NULL, UNIQUE (flow, heads))""",
@@ -27,6 +43,8 @@ SCHEMA = (
     """CREATE TABLE certificates (
         key BLOB, sealed BLOB, serial INTEGER NOT NULL, name TEXT NOT NULL, PRIMARY KEY (key, sealed)) WITHOUT ROWID""",
     "CREATE INDEX certificates_by_name ON certificates (name)",
+    """CREATE TABLE scopes (
+        device BLOB, id BLOB, previous BLOB NOT NULL, added BLOB NOT NULL, PRIMARY KEY (device, id)) WITHOUT ROWID""",
 )
 
 DEVICE_SCHEMA = (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from hashlib import sha256
 
 from ..proto.errors import PeerError, StorageError, UsageError
@@ -9,15 +10,17 @@ from ..proto.packing import compress, decompress, pack, unpack
 from .database import Database
 from .document.source import DamagedCache
 from .graph import GENERATION, Heads, top_generation
+from .vault import TAG_BYTES
 
 _MAX_BYTES = 900 << 20  # below SQLite's limit for one value
 _CANDIDATES = 32
 
 
 class SnapshotStore:
-    def __init__(self, database: Database, flow: int) -> None:
+    def __init__(self, database: Database, flow: int, name: str, revision: int) -> None:
         self._database = database
-        self._flow = flow
+        self._vault = database.vault
+        self._flow, self._name, self._revision = flow, name, revision
         self._trusted = True  # False while damaged rows could not be removed
 
     def between(self, lowest: int, highest: int) -> list[Heads]:
@@ -25,7 +28,7 @@ class SnapshotStore:
             "SELECT heads FROM snapshots WHERE flow = ? AND generation BETWEEN ? AND ? ORDER BY generation DESC LIMIT ?"
         )
         rows = self._database.rows(sql, self._flow, lowest, highest, _CANDIDATES) if self._trusted else []
-        return [_read_heads(heads) for (heads,) in rows]
+        return [self._read_heads(heads) for (heads,) in rows]
 
     def last_on(self, first: int, last: int) -> int | None:
         sql = """SELECT position FROM snapshots WHERE flow = ? AND generation BETWEEN ? AND ?
@@ -35,61 +38,74 @@ class SnapshotStore:
         return position
 
     def get(self, heads: Heads) -> bytes | None:
-        key = _key(heads)
+        key = self._key(heads)
         stored = self._database.value("SELECT data FROM snapshots WHERE flow = ? AND heads = ?", self._flow, key)
         if stored is None or not self._trusted:
             return None
-        if type(stored) is not bytes or stored[:32] != sha256(key + stored[32:]).digest():
-            raise DamagedCache("a cached snapshot was altered")
-        return _expand(stored[32:])
+        return _expand(self._vault.open(b"snapshot" + key, stored))
 
     def page(self, page: bytes) -> bytes:
         with self._database.late_read():
-            data = _expand(self._database.value("SELECT data FROM pages WHERE flow = ? AND id = ?", self._flow, page))
-        if sha256(data).digest() != page:
+            return self._page(self._vault.tag(b"page", page))
+
+    def _page(self, key: bytes) -> bytes:
+        stored = self._database.value("SELECT data FROM pages WHERE flow = ? AND id = ?", self._flow, key)
+        data = _expand(self._vault.reveal(key, stored) if type(key) is bytes else None)
+        if self._vault.tag(b"page", sha256(data).digest()) != key:
             raise DamagedCache("a cached page was altered")
         return data
 
     def save(self, heads: Heads, data: bytes, pages: dict[bytes, bytes]) -> bool:
         if not self._trusted or len(data) > _MAX_BYTES:
             return False
-        key, data = _key(heads), compress(data)
-        row = key, top_generation(heads), heads[0] if len(heads) == 1 else None, sha256(key + data).digest() + data
+        database, vault, key = self._database, self._vault, self._key(heads)
+        stored = vault.seal(b"snapshot" + key, compress(data))
+        row = key, top_generation(heads), heads[0] if len(heads) == 1 else None, stored
         try:
-            with self._database.write(durable=False):
-                rows = ((self._flow, page, compress(content)) for page, content in pages.items())
-                self._database.run_many("INSERT OR IGNORE INTO pages VALUES (?, ?, ?)", rows)
-                self._database.run("INSERT OR REPLACE INTO snapshots VALUES (?, ?, ?, ?, ?)", self._flow, *row)
+            with database.write(durable=False, flows=[self._name]):
+                if database.value("SELECT revision FROM flows WHERE id = ?", self._flow) != self._revision:
+                    return False  # another process has erased something that it may hold
+                for page, content in pages.items():
+                    name = vault.tag(b"page", page)
+                    sql = "INSERT INTO pages VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
+                    database.run(sql, self._flow, name, vault.conceal(name, compress(content)))
+                database.run("DELETE FROM snapshots WHERE flow = ? AND heads = ?", self._flow, key)
+                database.run("INSERT INTO snapshots VALUES (?, ?, ?, ?, ?)", self._flow, *row)
         except (StorageError, UsageError):
             return False
         return True
 
     def drop(self) -> None:
         try:
-            with self._database.write(durable=False):
-                self._database.run("DELETE FROM snapshots WHERE flow = ?", self._flow)
-                self._database.run("DELETE FROM pages WHERE flow = ?", self._flow)
+            with self._database.write(durable=False, flows=[self._name]):
+                self.delete_all()
             self._trusted = True
         except (StorageError, UsageError):
             self._trusted = False
 
+    def delete_all(self) -> None:
+        """In the caller's transaction."""
+        self._database.run("DELETE FROM snapshots WHERE flow = ?", self._flow)
+        self._database.run("DELETE FROM pages WHERE flow = ?", self._flow)
+
     def check(self) -> None:
         """Raises DamagedCache if any row was altered."""
         for (heads,) in self._database.rows("SELECT heads FROM snapshots WHERE flow = ?", self._flow):
-            self.get(_read_heads(heads))
-        for (page,) in self._database.rows("SELECT id FROM pages WHERE flow = ?", self._flow):
-            self.page(page)
+            self.get(self._read_heads(heads))
+        for (key,) in self._database.rows("SELECT id FROM pages WHERE flow = ?", self._flow):
+            self._page(key)
 
+    def _key(self, heads: Heads) -> bytes:
+        """It names the revision, so that a snapshot from before an erasure cannot be put back."""
+        data = pack(heads)
+        return data + self._vault.tag(pack(["heads", self._name, self._revision]), data)
 
-def _key(heads: Heads) -> bytes:
-    data = pack(heads)
-    return data + sha256(data).digest()[:8]
-
-
-def _read_heads(key: bytes) -> Heads:
-    if type(key) is not bytes or key[-8:] != sha256(key[:-8]).digest()[:8]:
+    def _read_heads(self, key: bytes) -> Heads:
+        with suppress(PeerError, TypeError):
+            heads = tuple(unpack(key[:-TAG_BYTES], "a snapshot's heads"))
+            if self._key(heads) == key:
+                return heads
         raise DamagedCache("a cached snapshot was altered")
-    return tuple(unpack(key[:-8], "a snapshot's heads"))
 
 
 def _expand(stored: object) -> bytes:
@@ -98,4 +114,4 @@ def _expand(stored: object) -> bytes:
             return decompress(stored, _MAX_BYTES, "it")
     except PeerError:
         pass
-    raise DamagedCache("a cached page is missing or altered")
+    raise DamagedCache("a cached snapshot or page is missing or altered")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar, overload
 
+from ..proto.errors import Corrupted
 from ..proto.names import is_key
 from ..proto.values import Path
 from .document import reading
@@ -38,19 +39,33 @@ class Candidate:
 class _Document:
     """One state's cells, shared by its views. Large values and old list items are loaded on each read."""
 
-    def __init__(self, flow: FlowStore, heads: Heads) -> None:
-        self.flow = flow
-        self.heads = heads
-        self.root = flow.engine.root(heads)
+    def __init__(self, store: Store, flow: FlowStore, heads: Heads) -> None:
+        self.store, self.flow = store, flow
+        self.ids = sorted(map(flow.id_of, heads))
+        self._heads, self._revision, self._root = heads, flow.revision, flow.engine.root(heads)
+
+    @property
+    def root(self) -> Cell:
+        if self._revision != self.flow.revision:  # what has been erased since must not be read from memory
+            self.store.fetching(self.flow, self._load)
+        return self._root
+
+    def _load(self) -> None:
+        with self.flow.database.late_read():
+            self._heads = self.flow.positions(self.ids)
+            self._revision, self._root = self.flow.revision, self.flow.engine.root(self._heads)
 
     def read(self, path: Path, reader: Callable[[Cell], T]) -> T:
-        cell = self.root.at(path)
         try:
-            return reader(cell)
-        except DamagedCache:
+            return self.store.fetching(self.flow, lambda: reader(self.root.at(path)))
+        except Corrupted as error:
             with self.flow.database.late_read():
-                self.root = self.flow.engine.rebuild(self.heads)
-            return reader(self.root.at(path))
+                self.store.refresh(self.flow)
+                if self._revision == self.flow.revision:
+                    if not isinstance(error, DamagedCache):
+                        raise
+                    self._root = self.flow.engine.rebuild(self._heads)
+            return self.store.fetching(self.flow, lambda: reader(self.root.at(path)))
 
 
 class DictView(Mapping[Any, Any]):
@@ -61,9 +76,14 @@ class DictView(Mapping[Any, Any]):
         self._path = path
 
     def __getitem__(self, key: Any) -> Any:
-        if key not in self:
+        def read(cell: Cell) -> Any:
+            if not cell.visible:
+                raise KeyError(key)
+            return reading.read(cell, self._document.flow)
+
+        if not is_key(key):
             raise KeyError(key)
-        return self._document.read((*self._path, key), lambda cell: reading.read(cell, self._document.flow))
+        return self._document.read((*self._path, key), read)
 
     def __contains__(self, key: object) -> bool:
         return is_key(key) and self._document.root.at((*self._path, key)).visible
@@ -112,7 +132,10 @@ class ListView(Sequence[Any]):
         self._path = path
 
     def _assigned(self) -> list[Any]:
-        return reading.assigned_list(self._document.root.at(self._path).options()[0], self._document.flow)
+        flow = self._document.flow
+        return self._document.read(
+            self._path, lambda cell: reading.assigned_list(cell.options()[0], flow) if cell.visible else []
+        )
 
     @cached_property
     def _assigned_count(self) -> int:
@@ -156,12 +179,12 @@ class ListView(Sequence[Any]):
 
 
 class State(DictView):
-    """A flow's variables at one state. It never changes, and every value read from it is a fresh copy."""
+    """A flow's variables at one state. Only an erasure changes it, and every value read from it is a fresh copy."""
 
     def __init__(self, store: Store, flow: FlowStore, heads: Heads) -> None:
-        super().__init__(_Document(flow, heads), ())
+        super().__init__(_Document(store, flow, heads), ())
         self._store = store
-        self._id = state_id_of(flow, heads)
+        self._id = "+".join(node.hex() for node in self._document.ids) or ROOT
 
     @property
     def heads(self) -> tuple[str, ...]:
@@ -183,9 +206,11 @@ class State(DictView):
         def candidate(value: Any, position: int) -> Candidate:
             return Candidate(value, self._store.author_name(flow.header(position).author), flow.id_of(position).hex())
 
-        with flow.database.late_read():
-            found = self._document.read((), lambda root: list(reading.conflicts(root, flow)))
-            return {path: [candidate(*one) for one in candidates] for path, candidates in found}
+        def read(root: Cell) -> dict[Path, list[Candidate]]:
+            with flow.database.late_read():
+                return {path: [candidate(*one) for one in found] for path, found in reading.conflicts(root, flow)}
+
+        return self._document.read((), read)
 
     def __repr__(self) -> str:
         keys = ", ".join(repr(key) for key in list(self)[:8]) + (", …" if len(self) > 8 else "")

@@ -1,60 +1,102 @@
-"""Checks everything stored for a flow against hashes, signatures, certificates and the aggregator's receipt."""
+"""Checks everything stored for a flow against hashes, signatures, certificates, its manifest and its receipt."""
 
 from __future__ import annotations
 
 import logging
+from collections import Counter
 from collections.abc import Callable
+from functools import partial
 
 from ..proto.errors import Corrupted, PeerError
 from ..proto.identity import RECEIPT, check_signature, flow_digest
 from ..proto.limits import FORMAT_VERSION
+from ..proto.names import FLEET_FLOW
 from ..proto.nodes import NODE, NodeKind, SealedNode
 from ..proto.packing import array_of, fields, unpack
 from ..proto.parcels import continues
+from .chunks import Absent, Held
 from .document.source import DamagedCache
-from .flow_store import FlowStore
-from .graph import GENERATION
+from .flow_store import FlowStore, chunks_of
+from .graph import size
+from .heads import ASIDE
 from .store import Store
 
 log = logging.getLogger("flowstate.verify")
 _NODES_AT_ONCE = 256
 
 
-def verify_store(store: Store, fleet: bytes | None, own_key: bytes | None) -> int:
-    problem = store.database.value("PRAGMA integrity_check(1)")
-    if problem != "ok":
-        raise Corrupted(f"{store.database.path} is damaged: {problem}")
-    return sum(verify_flow(store, store.ensure(name), fleet, own_key) for name in store.names())
+Progress = Callable[[int, int], object]
+"""Told how much is done, and how much there is."""
 
 
-def verify_flow(store: Store, flow: FlowStore, fleet: bytes | None, own_key: bytes | None) -> int:
+def count_nodes(store: Store) -> int:
+    """In the flows that are listed."""
+    sql = "SELECT count(*) FROM {} WHERE flow NOT IN (SELECT id FROM flows WHERE name = ?)"
+    return sum(store.database.value(sql.format(table), FLEET_FLOW) for table in ("nodes", "packed"))
+
+
+def verify_store(store: Store, progress: Progress | None = None) -> int:
+    store.database.check_integrity()
+    for (name,) in store.database.rows("SELECT name FROM settings"):
+        store.setting(str(name))
+    for (key,) in store.database.rows("SELECT DISTINCT key FROM certificates") if store.fleet else ():
+        store.certificates(store.fleet or b"", key if type(key) is bytes else b"")
+    if revocations := store.find(FLEET_FLOW):
+        verify_flow(store, revocations)
+    done, total = 0, count_nodes(store) if progress else 0
+    for name in store.names():
+        report = progress and partial(_offset, progress, done, total)
+        done += verify_flow(store, store.ensure(name), report)
+    return done
+
+
+def _offset(progress: Progress, before: int, total: int, done: int, _: int) -> None:
+    progress(before + done, max(total, before + done))
+
+
+def verify_flow(store: Store, flow: FlowStore, progress: Progress | None = None) -> int:
     """Returns the number of nodes checked. Writers go on meanwhile; what they add is left for the next time."""
+    while True:
+        with store.database.lock:
+            flow.forget()
+            revision = flow.revision
+        try:
+            return _verify_flow(store, flow, progress)
+        except Corrupted:
+            with store.database.lock:
+                store.refresh(flow)
+            if flow.revision == revision:  # otherwise it was erased from or evicted meanwhile
+                raise
+
+
+def _verify_flow(store: Store, flow: FlowStore, progress: Progress | None) -> int:
+    fleet, database = store.fleet, store.database
 
     def is_member(key: bytes) -> bool:
         certificates = store.certificates(fleet, key) if fleet else []
-        return key == own_key or any(one.key == key and one.may_write(flow.name) for one in certificates)
+        return key in (store.signer.key, fleet) or any(one.may_write(flow.name) for one in certificates)
 
-    database = store.database
-    with database.lock:
-        flow.forget()
-        # One statement, so that it is one moment even while another process writes.
-        rows = database.rows(
-            """SELECT id, (SELECT max(position) FROM nodes WHERE position BETWEEN segments.id << 32
-                           AND (segments.id << 32) + ?2), rewind, NULL FROM segments WHERE flow = ?1
-               UNION ALL SELECT position, id, tip, branch FROM heads WHERE flow = ?1""",
-            flow.number,
-            GENERATION,
-        )
-    check = _Check(flow, is_member)
-    heads = [row for row in rows if row[3] is not None]
-    for position, node, _, branch in heads:
-        with database.lock:
-            if flow.position_of(node) != position or flow.header(position).branch != branch:
+    with database.moment(flow.name):
+        store.refresh(flow)
+        segments = database.rows("SELECT id, rewind FROM segments WHERE flow = ? ORDER BY id", flow.number)
+        if len(segments) != flow.head_table.segments():
+            raise Corrupted(f"flow {flow.name!r} has lost a line of nodes that its manifest counts")
+        tips = flow.tips()
+        heads = {**dict.fromkeys(flow.heads(ASIDE), ASIDE), **flow.head_table.admitted()}
+        for position, node in database.rows("SELECT position, id FROM heads WHERE flow = ?", flow.number):
+            if flow.position_of(node) != position:
                 raise flow.altered(node, "is a head, and is missing")
-    for number, last, rewind, _ in sorted(row for row in rows if row[3] is None):
-        check.segment(number, last, rewind)
+        ends = {number: flow.nodes.last(number) for number, _ in segments}
+        for position, _ in heads.items() ^ store.trust.heads(flow, tips, {}).items():
+            raise flow.altered(flow.id_of(position), "is wrongly listed among the heads, or left out of them")
+        total = size(flow.graph.unseen(tips))
+    check = _Check(flow, is_member, lambda done: progress and progress(done, total))
+    for number, rewind in segments:
+        check.segment(number, ends[number], rewind)
     with database.lock:
-        check.heads(heads)
+        for position in (set(ends.values()) - check.parents) ^ tips.keys():
+            raise flow.altered(flow.id_of(position), "is wrongly listed among the heads, or left out of them")
+        check.uses()
         _check_receipt(flow, fleet)
         try:
             flow.snapshots.check()
@@ -67,20 +109,20 @@ def verify_flow(store: Store, flow: FlowStore, fleet: bytes | None, own_key: byt
 
 
 class _Check:
-    def __init__(self, flow: FlowStore, is_member: Callable[[bytes], bool]) -> None:
+    def __init__(self, flow: FlowStore, is_member: Callable[[bytes], bool], on_nodes: Callable[[int], object]) -> None:
+        self._on_nodes = on_nodes
         self.count = 0
         self._flow = flow
         self._is_member = is_member
         self._members: set[bytes] = set()
-        self._chunks: set[bytes] = set()
-        self._ends: dict[int, str] = {}  # the last node of each segment, with its branch
-        self._parents: set[int] = set()
+        self._chunks: Counter[bytes] = Counter()
+        self.parents: set[int] = set()
 
-    def segment(self, number: int, last: int | None, rewind: int) -> None:
+    def segment(self, number: int, last: int, rewind: int) -> None:
         flow, previous = self._flow, None
         with flow.database.lock:
             start = flow.graph.segment(number).start
-        last = last or start
+        last = max(last, start)
         for first in range(start, last + 1, _NODES_AT_ONCE):
             with flow.database.lock:
                 for position, node in flow.sealed(first, min(first + _NODES_AT_ONCE - 1, last)):
@@ -92,10 +134,10 @@ class _Check:
                         raise flow.altered(previous.id, "is out of place, or has lost its signature")
                     self._node(node)
                     previous = node
+            self._on_nodes(self.count)
         assert previous is not None
         if previous.signature is None:
             raise flow.altered(previous.id, "has lost its signature")
-        self._ends[last] = previous.header.branch
 
     def _first(self, position: int, node: SealedNode, rewind: int) -> None:
         flow, parents = self._flow, []
@@ -104,7 +146,7 @@ class _Check:
             if found is None:
                 raise flow.altered(parent, "is missing")
             parents.append(found)
-        self._parents.update(parents)
+        self.parents.update(parents)
         wanted_rewind = node.header.generation if node.header.kind == NodeKind.REWIND else 0
         if flow.shape(position, node.header, parents) != flow.graph.segment(position >> 32) or rewind != wanted_rewind:
             raise flow.altered(node.id, "is filed in the wrong place")
@@ -119,10 +161,13 @@ class _Check:
         try:
             if node.signature is not None:
                 check_signature(author, node.signature, NODE, node.id, "it")
-            for chunk in {chunk for reference in body.references() for chunk in reference.chunks} - self._chunks:
-                flow.chunks.get(chunk)
-                self._chunks.add(chunk)
-        except (PeerError, Corrupted, TypeError) as error:
+            for chunk, bulk in chunks_of(node.body, body).items():
+                if chunk not in self._chunks and not (
+                    bulk and flow.chunks.state(chunk) in (Held.WANTED, Held.ELSEWHERE)
+                ):
+                    flow.chunks.get(chunk)
+                self._chunks[chunk] += 1
+        except (PeerError, Corrupted, Absent, TypeError) as error:
             raise flow.altered(node.id, f"was altered: {error}") from None
         if node.header.version <= FORMAT_VERSION and (skipped := body.operations()[1]):
             log.warning(
@@ -130,16 +175,12 @@ class _Check:
             )
         self.count += 1
 
-    def heads(self, rows: list[tuple[int, bytes, int, str]]) -> None:
-        """A segment has one branch, so a branch's heads are among the ends of its segments."""
+    def uses(self) -> None:
+        """A count that is too low would let an erasure drop a chunk that another node needs."""
         flow = self._flow
-        tips = self._ends.keys() - self._parents
-        by_branch: dict[str, list[int]] = {}
-        for end, branch in self._ends.items():
-            by_branch.setdefault(branch, []).append(end)
-        wanted = {(head, head in tips) for ends in by_branch.values() for head in flow.graph.reduce(ends, tips)}
-        for position, _ in wanted ^ {(position, bool(tip)) for position, _, tip, _ in rows}:
-            raise flow.altered(flow.id_of(position), "is wrongly listed among the heads, or left out of them")
+        for chunk, uses in flow.database.rows("SELECT id, uses FROM chunks WHERE flow = ?", flow.number):
+            if type(uses) is not int or uses < self._chunks.get(chunk, 0):
+                raise Corrupted(f"the list of the chunks of flow {flow.name!r} was altered")
 
 
 def _check_receipt(flow: FlowStore, fleet: bytes | None) -> None:

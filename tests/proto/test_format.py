@@ -100,7 +100,7 @@ def test_the_published_conversation_follows_the_page():
     assert ids == talk["nodes"]
 
     flow_digest = digest(msgpack.packb([flow, parents]))
-    assert (compare[7][3], compared[7]) == ([[b"", digest(flow_digest[:16])[:16]]], [True, [[[], []]]])
+    assert (compare[7][3], compared[7]) == ([[b"", digest(flow_digest[:16])[:16]]], [True, [[[], []]], False])
     verify(fleet, exchanged[7][0][5], "receipt", flow_digest)
 
 

@@ -4,8 +4,10 @@ import random
 
 from flowstate.edge import Replica
 from flowstate.proto.nodes import NodeKind
+from flowstate.proto.parcels import Piece
 from flowstate.sync.authoring import Draft
 from flowstate.sync.environment import Environment
+from flowstate.sync.flow_store import chunks_of
 
 
 def seeded_replica(seed, path=":memory:", **environment):
@@ -29,10 +31,12 @@ def copy_nodes(source, target, rng=None, most=None):
     waiting = [node for span in spans.values() for _, node in theirs.sealed(*span) if not ours.position_of(node.id)]
     waiting.sort(key=lambda node: node.header.generation)
     with ours.database.write():
-        for chunk, content, data in theirs.database.rows("SELECT id, content, data FROM chunks"):
-            ours.database.run("INSERT OR IGNORE INTO chunks VALUES (?, ?, ?, ?)", ours.number, chunk, content, data)
+        for (chunk,) in theirs.database.rows("SELECT id FROM chunks WHERE flow = ?", theirs.number):
+            data = theirs.chunks.get(chunk)
+            ours.chunks.receive(b"", Piece(chunk, len(data), 0, data))
         for _ in range(len(waiting) if most is None else min(most, len(waiting))):
             ready = [node for node in waiting[:8] if all(map(ours.position_of, node.header.parents))]
             node = rng.choice(ready) if rng else ready[0]
             waiting.remove(node)
+            ours.chunks.use(chunks_of(node.body, ours.body(node)[0]))
             ours.add([node], [ours.position_of(parent) for parent in node.header.parents])

@@ -31,8 +31,9 @@ from flowstate.proto.identity import Signer
 from flowstate.proto.limits import MAX_MESSAGE_BYTES
 from flowstate.proto.messages import MessageKind
 from flowstate.proto.records import Kind, Operation
-from flowstate.sync import authoring, exchange, files
+from flowstate.sync import authoring, exchange
 from flowstate.sync.environment import Environment
+from flowstate.sync.keys import read_keys
 
 
 @pytest.fixture
@@ -43,7 +44,7 @@ def fleet(tmp_path):
 
 def resigned(fleet, name, change):
     """A hook by which a member alters the bodies of its own exchanges, and signs the result."""
-    signer, key = Signer(files.read_key(fleet.folder / name / "device.key")), bytes.fromhex(fleet.cloud.fleet)
+    signer, key = Signer(read_keys(fleet.folder / name / "device.key", None).seed), bytes.fromhex(fleet.cloud.fleet)
 
     def hook(data):
         message = messages.open_message(data, key, key)
@@ -248,7 +249,7 @@ def test_a_members_random_nonsense_raises_only_typed_errors(fleet):
     a.flow("f").update({"j": 1})
     a.sync()
     request, junk = fleet.requests[-1], [None, -1, 2**63, True, "", "f", b"", bytes(32), [], [[]], [bytes(32)], 1.5]
-    signer, key = Signer(files.read_key(fleet.folder / "a" / "device.key")), bytes.fromhex(fleet.cloud.fleet)
+    signer, key = Signer(read_keys(fleet.folder / "a" / "device.key", None).seed), bytes.fromhex(fleet.cloud.fleet)
     for _ in range(500):
         message = messages.open_message(rng.choice([request, request, *fleet.requests]), key, key)
         holder = body = message.body()

@@ -57,7 +57,7 @@ def tamper(folder, *statements):
         ["DELETE FROM segments"],
         ["UPDATE heads SET branch = 'other'"],
         ["UPDATE segments SET shape = flip(shape)"],
-        ["UPDATE chunks SET data = flip(data)"],
+        ["UPDATE chunk_data SET data = flip(data)"],
         ["DELETE FROM chunks"],
         ["UPDATE flows SET receipt = flip(receipt)"],
         ["UPDATE certificates SET sealed = flip(sealed)"],

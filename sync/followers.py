@@ -10,15 +10,13 @@ from rpds import HashTrieSet
 from ..proto.errors import LimitExceeded, MalformedMessage
 from ..proto.identity import Certificate
 from ..proto.limits import MAX_FOLLOWED_PATTERNS, MAX_FOLLOWS
-from ..proto.names import is_name, matches
+from ..proto.names import FLEET_FLOW, is_name, matches
 from ..proto.packing import array_of, fields, pack, unpack
-from ..sync.database import Database
-from ..sync.link import MAX_HEARTBEAT_S
-from ..sync.scopes import extend_scope
+from .database import Database
+from .scopes import extend_scope
 
-SCOPES_TABLE = """CREATE TABLE scopes (
-    device BLOB, id BLOB, previous BLOB NOT NULL, added BLOB NOT NULL, PRIMARY KEY (device, id)) WITHOUT ROWID"""
-LEASE_S = 3 * MAX_HEARTBEAT_S
+LEASE_S = 180
+"""Three of the slowest heartbeats."""
 MAX_LISTENERS = 100_000
 _CACHED_SCOPES = 4096
 
@@ -28,7 +26,7 @@ class Scope(NamedTuple):
     patterns: tuple[str, ...]
 
     def covers(self, flow: str) -> bool:
-        return flow in self.names or matches(flow, self.patterns)
+        return flow in self.names or flow == FLEET_FLOW or matches(flow, self.patterns)
 
     def extended(self, added: Sequence[Sequence[Any]]) -> Scope:
         names = self.names.update([text for is_pattern, text in added if not is_pattern])
@@ -56,8 +54,15 @@ class Followers:
             rows = self._database.rows("SELECT previous, added FROM scopes WHERE device = ? AND id = ?", device, at)
             if not rows:
                 return None
+            try:
+                additions.append(unpack(rows[0][1], "a scope"))
+                if extend_scope(rows[0][0], additions[-1]) != at:
+                    raise MalformedMessage("a scope was altered")
+            except (MalformedMessage, TypeError):
+                with self._database.write(durable=False):  # the device then sends it again
+                    self._database.run("DELETE FROM scopes WHERE device = ?", device)
+                return None
             at = rows[0][0]
-            additions.append(unpack(rows[0][1], "a scope"))
         scope = self._scopes.pop((device, at), None) or Scope(HashTrieSet(), ())
         for added in reversed(additions):
             scope = scope.extended(added)
@@ -82,7 +87,7 @@ class Followers:
             if self._database.value("SELECT count(*) FROM scopes WHERE device = ?", device) > 2 * MAX_FOLLOWS:
                 self._database.run("DELETE FROM scopes WHERE device = ?", device)
             row = device, extend_scope(scope_id, added), scope_id, pack(added)
-            self._database.run("INSERT OR IGNORE INTO scopes VALUES (?, ?, ?, ?)", *row)
+            self._database.run("INSERT INTO scopes VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", *row)
         return scope
 
     def listen(self, listener: Listener) -> None:

@@ -1,0 +1,53 @@
+"""From a wish to erase, to the warrants that do it and a report of what they cover."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..proto.values import Path
+from ..proto.warrants import write_warrants
+from .flow_store import FlowStore
+from .store import Store
+
+
+@dataclass(frozen=True)
+class ErasedRecord:
+    node: str
+    path: Path
+    """Empty for a node's metadata."""
+    author: str
+
+
+@dataclass(frozen=True)
+class Erasure:
+    """What `erase` removed, or with `dry_run` would remove."""
+
+    records: tuple[ErasedRecord, ...]
+    refused: tuple[ErasedRecord, ...]
+    """Records that match, but that others wrote and this device may not erase."""
+
+
+def plan_erasure(store: Store, flow: FlowStore, text: str | None, path: Path | None) -> tuple[Erasure, list[bytes]]:
+    from .finding import locate
+
+    certificate, own = store.own_certificate(), store.signer.key
+    any_author = own == store.fleet or bool(certificate and certificate.may_erase(flow.name))
+
+    def may_erase(author: bytes) -> bool:
+        return any_author or author == own
+
+    allowed: list[ErasedRecord] = []
+    refused: list[ErasedRecord] = []
+    targets, names = [], {}
+    for position, parts, paths in locate(flow, text=text, path=path, may_erase=may_erase):
+        node = flow.node(position)
+        author = node.header.author
+        if author not in names:
+            names[author] = store.author_name(author)
+        (allowed if may_erase(author) else refused).extend(
+            ErasedRecord(node.id.hex(), at, names[author]) for at in paths
+        )
+        if may_erase(author):
+            targets.append((node.id, parts))
+    shown = certificate.sealed if certificate and any_author else b""
+    return Erasure(tuple(allowed), tuple(refused)), list(write_warrants(store.signer, shown, flow.name, targets))
