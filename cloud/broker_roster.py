@@ -22,7 +22,7 @@ from ..sync import files
 from .broker_files import replace_file
 
 if TYPE_CHECKING:
-    from .aggregator import Logins
+    from .membership import Logins
 
 ROSTER_FILE = "broker.json"
 INVITATION_GRACE_S = 7 * 86400

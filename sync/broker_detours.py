@@ -33,7 +33,7 @@ _log = logging.getLogger("flowstate.sync")
 class Detours:
     """Use it from the connection's loop only."""
 
-    def __init__(self, machine: Machine, addresses: Sequence[Address], login: Login | None) -> None:
+    def __init__(self, machine: Machine, addresses: Sequence[Address], login: Login) -> None:
         self.request: bytes | None = None
         self._machine, self._addresses, self._login = machine, addresses, login
         self._task: asyncio.Task[None] | None = None
@@ -56,7 +56,6 @@ class Detours:
 
     def refused(self, address: Address) -> None:
         async def show_certificate(request: bytes) -> None:
-            assert self._login is not None
             await self._send(address, Login.for_recovery(self._login.fleet), request, "")
 
         self._when_due(show_certificate)
@@ -73,7 +72,7 @@ class Detours:
             self._delay_s = min(self._delay_s * 2, MAX_DETOUR_S)
         self._due_at = now + self._delay_s * random.SystemRandom().uniform(0.5, 1)
 
-    async def _send(self, address: Address, login: Login | None, request: bytes, inbox: str) -> bool:
+    async def _send(self, address: Address, login: Login, request: bytes, inbox: str) -> bool:
         """Whether the request went out and nobody was said to be missing."""
         listener = _Outcome()
         connection = Connection(address, listener, 2 * broker_client.PATIENCE_S, login)

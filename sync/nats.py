@@ -63,7 +63,7 @@ class _Driver:
     def __init__(self, machine: Machine, addresses: list[Address]) -> None:
         self._machine = machine
         self._addresses = addresses
-        self._login = Login(machine.login, machine.fleet) if hasattr(machine, "fleet") else None
+        self._login = Login(machine.login, machine.fleet)
         self._detours = Detours(machine, addresses, self._login)
         self._connection: Connection | None = None
         self._away: str | None = None  # why there is no connection; None during the first attempt
@@ -194,7 +194,7 @@ class _Driver:
                 self._call(lambda now: machine.unreachable(self._away or "", now))
             else:
                 connection.send(machine.request_subject, request, machine.inbox_subject)
-        for subject, data in self._call(getattr(machine, "poll_peers", lambda now: [])) or ():
+        for subject, data in self._call(machine.poll_peers) or ():
             if connection is not None:
                 connection.send(subject, data)
         return min(max(self._deadline() - time.monotonic(), 0.001), POLL_S)
