@@ -15,7 +15,7 @@ from ..proto.errors import InvalidValue, MalformedMessage, PeerError, ReplayedMe
 from ..proto.identity import check_signature, read_certificate
 from ..proto.invitations import ENROLMENT, Grant
 from ..proto.limits import MAX_MESSAGE_BYTES
-from ..proto.messages import Message, MessageKind, open_message
+from ..proto.messages import REQUESTS, Message, MessageKind, open_message
 from ..proto.packing import fields, pack
 
 STRANGERS = b""
@@ -25,7 +25,7 @@ REFUSALS_PER_S = 50.0
 """A device backs off when it is refused. One that goes past this does not, and is no longer answered."""
 STRANGERS_PER_S = 20.0
 REMEMBERED_REQUESTS = 131_072
-_REQUESTS = frozenset({MessageKind.ENROL, MessageKind.FOLLOW, MessageKind.COMPARE, MessageKind.EXCHANGE})
+_REQUESTS = frozenset({MessageKind.ENROL, *REQUESTS})
 
 
 class Request(NamedTuple):
@@ -33,9 +33,8 @@ class Request(NamedTuple):
     account: bytes
     """A member's key, the invitation's key for an enrolment, or STRANGERS."""
     name: str
-    """For the log."""
+    """A member's name, or the start of the sender's key."""
     size_bytes: int
-    data: bytes = b""
 
 
 class Door:
@@ -52,19 +51,19 @@ class Door:
         account, name = self._account(message)
         if account != STRANGERS:  # or a flood of theirs would push the members' requests out of memory
             self._refuse_replay(message)
-        return Request(message, account, name, len(data), data)
+        return Request(message, account, name, len(data))
 
     def _account(self, message: Message) -> tuple[bytes, str]:
         key = message.sender.hex()[:12]
         try:
             if message.kind == MessageKind.ENROL:
-                sealed, name, proof = fields(message.body(), "an enrolment", bytes, str, bytes)
+                sealed, name, proof, _ = fields(message.body(), "an enrolment", bytes, str, bytes, bytes)
                 grant = Grant.unseal(self._fleet, sealed)
                 check_signature(grant.key, proof, ENROLMENT, pack([message.sender, name]), "the enrolment")
                 return grant.key, key
             certificate = read_certificate(self._fleet, message.certificate)
             if certificate.key == message.sender:
-                return certificate.key, repr(certificate.name)
+                return certificate.key, certificate.name
         except PeerError:
             pass  # the aggregator tells it what is wrong
         return STRANGERS, key

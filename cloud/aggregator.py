@@ -2,29 +2,27 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import math
 import os
-from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
-from typing import Any, Literal
+from collections import Counter
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Literal
 
 from ..proto import messages
 from ..proto.errors import (
     Corrupted,
+    DiskFull,
     FlowStateError,
     InvalidValue,
     LimitExceeded,
-    MalformedMessage,
     StorageError,
     UnknownFlow,
-    UpgradeRequired,
     UsageError,
 )
 from ..proto.identity import Certificate, Signer
 from ..proto.invitations import Grant, Invitation
-from ..proto.limits import FORMAT_VERSION, MAX_PATTERNS
+from ..proto.limits import MAX_PATTERNS
 from ..proto.messages import LINK_BYTES, Message, MessageKind, OtherRevocations
 from ..proto.names import FLEET_FLOW, MAIN, check_flow_name, check_name
 from ..sync import files, keys
@@ -37,29 +35,33 @@ from ..sync.keys import Keys, Secret
 from ..sync.responder import Outgoing, Responder
 from ..sync.schema import SCHEMA
 from ..sync.store import Store
-from ..sync.vault import Vault
 from ..sync.verification import Progress, verify_store
 from ..sync.writer import FlowWriter
+from .admission import Door, Request
+from .broker_roster import start_roster
 from .contacts import CONTACTS_TABLE, Contacts
+from .feed import CHANGES_TABLE, Committed, Feed
+from .listeners import Listeners
 from .membership import MEMBERSHIP_TABLES, Device, Logins, Membership
+from .news import NEWS_TABLES, News
+from .notices import Notices
+from .postgres_address import parse_database_url
+from .settings import DATABASE_VARIABLE, KEY_FILE, SETTINGS_FILE, Settings, read_settings
+
+if TYPE_CHECKING:
+    from .postgres import PostgresDatabase
 
 log = logging.getLogger("flowstate.cloud")
 
-OpenDatabase = Callable[[Path, Sequence[str], str, Environment, Vault], Database]
-CLOUD_SCHEMA = (
-    *SCHEMA,
-    *MEMBERSHIP_TABLES,
-    CONTACTS_TABLE,
-    "CREATE TABLE moves (number INTEGER PRIMARY KEY, name TEXT NOT NULL)",
-)
-_KEY_FILE, _SETTINGS_FILE = "fleet.key", "fleet.json"
-_KEPT_MOVES = 1024
+CLOUD_SCHEMA = (*SCHEMA, *MEMBERSHIP_TABLES, CONTACTS_TABLE, *NEWS_TABLES, CHANGES_TABLE)
+_CHORES_S = 1.0
 
 
 class Aggregator:
     """A fleet's folder: its key, its settings and its node store. Threads may share it, and processes the folder.
 
     The key is the fleet. A database that is lost or restored is filled again by the devices.
+    For a fleet on PostgreSQL, `database`, or else FLOWSTATE_DATABASE, replaces the URL in its settings.
     """
 
     def __init__(
@@ -69,30 +71,42 @@ class Aggregator:
         durability: Literal["full", "normal"] = "full",
         secret: Secret | None = None,
         environment: Environment | None = None,
-        database: OpenDatabase = Database,
+        database: str | None = None,
     ) -> None:
-        folder = files.folder_path(path)
-        if not os.path.isfile(folder / _KEY_FILE):
-            raise UsageError(f"there is no fleet in {folder}: create one with `flowstate cloud init`")
-        self.nats, self.managed = _read_settings(folder / _SETTINGS_FILE)
-        self._environment = environment or Environment()
-        self.folder = folder
-        self._keys = keys.read_keys(folder / _KEY_FILE, keys.load_secret(secret))
+        self.folder = folder = files.folder_path(path)
+        settings = read_settings(folder)
+        self.nats, self.managed = settings.nats, settings.managed
+        self._environment = environment = environment or Environment()
+        self._keys = keys.read_keys(folder / KEY_FILE, keys.load_secret(secret))
         self.login = self._signer = Signer(self._keys.seed)
-        opened = database(folder, CLOUD_SCHEMA, durability, self._environment, self._keys.vault())
+        self._server: PostgresDatabase | None = None
+        if settings.database is not None:
+            url = (os.environ.get(DATABASE_VARIABLE) or settings.database) if database is None else database
+            self._server = _open_server(url, self._keys, durability, environment)
+            self._server.on_reconnect = self._reconnected
+        elif database is not None:
+            raise UsageError(f"{folder} keeps its data in SQLite: move it with `flowstate cloud migrate` first")
+        opened = self._server or Database(folder, CLOUD_SCHEMA, durability, environment, self._keys.vault())
         self._store = Store(opened, self._signer, self._signer.key)
-        self._author = Author(self._store, self._environment)
-        self._author.on_write = self._note_move
+        self._author = Author(self._store, environment)
         self._membership = Membership(self._store, self._author)
         self._contacts = Contacts(opened)
-        self._responder = Responder(self._store, self._signer.key, None, self._environment.clock)
+        self._door = Door(self._signer.key)
+        self._responder = Responder(self._store, self._signer.key, None, environment.clock)
         self._responder.on_report, self._responder.on_arrivals = self._reported, self._arrived
-        self._moves_seen = 0
+        self._responder.followers = self._listeners = Listeners(opened)
+        self._notices = Notices(self._store, self._responder, self._listeners)
+        self._news = News(opened, self._listeners, environment.random)
+        self._author.on_write = self._news.wrote
+        self._feed = Feed(self._store)
+        self._chores_at = -math.inf
+        self._counts: Counter[str] = Counter()
         self.storage_error: StorageError | None = None
         """The latest failure of the disk, until nodes are committed again."""
         self.fleet = self._signer.key.hex()
         self.subject = messages.request_subject(self._signer.key)
         self.database_path = opened.path
+        """The file, or the PostgreSQL URL without its login."""
 
     @classmethod
     def create(
@@ -104,27 +118,34 @@ class Aggregator:
         durability: Literal["full", "normal"] = "full",
         secret: Secret | None = None,
         environment: Environment | None = None,
+        database: str | None = None,
     ) -> Aggregator:
-        """Make a new fleet. `nats` goes into its tokens; if it is `managed`, serving starts that broker."""
+        """Make a new fleet. `nats` goes into its tokens; if it is `managed`, serving starts that broker.
+
+        With `database`, a postgresql:// URL, its data is kept there and not in the folder.
+        """
         folder = files.folder_path(path)
         check_url(nats)
         check_durability(durability)
         secret = keys.load_secret(secret)
         if os.path.exists(folder / "device.key"):
             raise UsageError(f"{folder} is a device's folder: choose another for the aggregator")
+        taken = UsageError(f"{folder} holds a fleet already")
+        if any(os.path.exists(folder / name) for name in (KEY_FILE, "flowstate.db")):
+            raise taken
+        new = Keys.new((environment or Environment()).random, secret)
+        if database is not None:  # first, so that a wrong URL leaves no folder behind
+            _open_server(database, new, durability, environment or Environment()).close()
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
             raise files.disk_error(error, f"create {folder}") from error
-        taken = UsageError(f"{folder} holds a fleet already")
-        if any(os.path.exists(folder / name) for name in (_KEY_FILE, "flowstate.db")):
+        (folder / SETTINGS_FILE).unlink(missing_ok=True)  # left by an attempt that never got as far as the key
+        files.create_once(folder / SETTINGS_FILE, Settings(nats, managed, database).encode())
+        start_roster(folder)
+        if not keys.create_keys(folder / KEY_FILE, new):
             raise taken
-        (folder / _SETTINGS_FILE).unlink(missing_ok=True)  # left by an attempt that never got as far as the key
-        settings = json.dumps({"format": FORMAT_VERSION, "nats": nats, "managed": managed}, indent=2) + "\n"
-        files.create_once(folder / _SETTINGS_FILE, settings.encode())
-        if not keys.create_keys(folder / _KEY_FILE, Keys.new((environment or Environment()).random, secret)):
-            raise taken
-        return cls(folder, durability=durability, secret=secret, environment=environment)
+        return cls(folder, durability=durability, secret=secret, environment=environment, database=database)
 
     def invite(
         self,
@@ -189,11 +210,15 @@ class Aggregator:
 
     def change_secret(self, secret: Secret) -> None:
         """From now on only this secret opens the folder."""
-        self._keys = keys.change_secret(self.folder / _KEY_FILE, self._keys, secret)
+        self._keys = keys.change_secret(self.folder / KEY_FILE, self._keys, secret)
 
     def verify(self, *, progress: Progress | None = None) -> int:
         """Check all that is stored. Returns the number of nodes; raises Corrupted, naming the node."""
         return verify_store(self._store, progress)
+
+    def changes(self, after: str | None = None, *, limit: int = 100) -> list[Committed]:
+        """The next nodes of the change feed, from its start or `after` the cursor of one. Empty at its end."""
+        return self._feed.page(after, limit)
 
     def announce(self) -> list[Outgoing]:
         """What to publish on reaching the broker, so that live devices register again."""
@@ -206,40 +231,54 @@ class Aggregator:
         ]
 
     def poll(self) -> list[Outgoing]:
-        """The notices for what was written with the fleet key since the last call, in any process."""
-        database = self._store.database
-        with database.lock:
-            rows = database.rows("SELECT number, name FROM moves WHERE number > ? ORDER BY number", self._moves_seen)
-            self._moves_seen = rows[-1][0] if rows else self._moves_seen
-            self._store.refresh()
-            notices = self._responder.notices(sorted({name for _, name in rows}))
-        self._store.finish_erasure(look=True)
-        return notices
+        """The notices for what other aggregators, and any process with the fleet key, have written. Call it often."""
+        now, outgoing = self._environment.clock(), []
+        chores = not 0 <= now - self._chores_at < _CHORES_S
+        try:
+            with self._store.database.lock:
+                heard = self._news.exchange(now)
+                outgoing += self.announce() if heard.missed else []
+                if chores or FLEET_FLOW in heard.flows:
+                    self._store.refresh()
+                    self._listeners.expire(now)
+                outgoing += self._notices.at_once(heard.flows) + self._notices.next_part(now)
+            if chores:
+                self._chores_at = now
+                self._store.finish_erasure(look=True)
+        except StorageError as error:
+            log.warning("%s", error)
+        self._counts["notices"] += len(outgoing)
+        return outgoing
 
     def handle(self, data: bytes) -> list[Outgoing]:
         """Take one request, commit what it brings, and return the subjects and messages to publish.
 
         Raises PeerError for a message that deserves no answer: malformed, forged or replayed.
         """
-        request = messages.open_message(data, self._signer.key, self._signer.key)
-        if request.kind not in (MessageKind.ENROL, *messages.REQUESTS):
-            raise MalformedMessage(f"a message of kind {request.kind} is not a request")
-        responder, who, moved = self._responder, request.sender.hex()[:12], list[str]()
+        return self.answer(self._door.open(data))
+
+    def answer(self, admitted: Request) -> list[Outgoing]:
+        """`handle`, for a request that has been through a Door."""
+        responder, request, moved = self._responder, admitted.message, list[str]()
         outcome: list[Any] | FlowStateError
-        with self._store.database.lock:
-            responder.refuse_replay(request)
+        with self._store.database.lock if self._server is None else self._server.one_request():
             try:
                 if request.kind == MessageKind.ENROL:
                     outcome = self._enrol(request)
                 else:
-                    device = responder.member(request)
-                    who = repr(device.name)
-                    outcome, moved = responder.serve(request, device)
+                    outcome, moved = responder.serve(request, responder.member(request))
             except FlowStateError as error:
                 self._note(outcome := error)
                 level = logging.DEBUG if isinstance(error, OtherRevocations) else logging.WARNING
-                log.log(level, "refused a request from %s: %s", who, error)
-            outgoing = [*responder.notices(moved, request), responder.answer(request, outcome)]
+                log.log(level, "refused a request from %r: %s", admitted.name, error, extra={"device": admitted.name})
+                if self._server is not None and isinstance(error, StorageError) and not isinstance(error, Corrupted):
+                    outcome = StorageError(
+                        "its database cannot be used right now"
+                    )  # where that is, is no device's affair
+            self._news.moved(moved)
+            notices = self._notices.at_once(moved, request) if self._news.polled else responder.notices(moved, request)
+            self._counts["notices"] += len(notices)
+            outgoing = [*notices, responder.answer(request, outcome)]
         self._store.finish_erasure()
         return outgoing
 
@@ -257,14 +296,20 @@ class Aggregator:
         self.close()
 
     def _note(self, error: FlowStateError | None) -> None:
-        if isinstance(error, StorageError):
+        self._counts["refusals"] += error is not None
+        # A server that was away is asked again by the health check, which need not wait for a device to write.
+        if isinstance(error, StorageError if self._server is None else DiskFull):
             self.storage_error = error
+
+    def _reconnected(self) -> None:
+        log.info("connected to %s again", self.database_path)
+        self._news.lose_track()
+        self._store.database.on_rollback()
 
     def _enrol(self, request: Message) -> list[Any]:
         certificate = self._membership.enrol(request.sender, request.body(), self._environment.clock())
-        log.info(
-            "enrolled %r with key %s, for %s", certificate.name, certificate.key.hex()[:12], list(certificate.write)
-        )
+        name, key = certificate.name, certificate.key.hex()[:12]
+        log.info("enrolled %r with key %s, for %s", name, key, list(certificate.write), extra={"device": name})
         return [certificate.sealed]
 
     def _reported(self, device: Certificate, report: Any) -> bool:
@@ -275,30 +320,20 @@ class Aggregator:
 
     def _arrived(self, device: Certificate, arrivals: list[Arrival]) -> None:
         for arrival in arrivals:
+            about = {"device": device.name, "flow": arrival.flow, "nodes": arrival.new_nodes}
             if arrival.error is not None:
-                log.warning("refused flow %r from %r: %s", arrival.flow, device.name, arrival.error)
+                log.warning("refused flow %r from %r: %s", arrival.flow, device.name, arrival.error, extra=about)
             self._note(arrival.error)
             if arrival.new_nodes:
                 self.storage_error = None
-                log.debug("committed %d nodes of %r from %r", arrival.new_nodes, arrival.flow, device.name)
+                self._counts["nodes"] += arrival.new_nodes
+                log.debug("committed %d nodes of %r from %r", arrival.new_nodes, arrival.flow, device.name, extra=about)
         held = (run for one in arrivals if one.flow != FLEET_FLOW for run in one.parcel.runs[: len(one.ends)])
         self._contacts.delivered(device.key, sum(len(run.steps) for run in held))
 
-    def _note_move(self, flow: str) -> None:
-        database = self._store.database
-        number = database.next_number("moves")
-        database.run("INSERT INTO moves VALUES (?, ?)", number, flow)
-        database.run("DELETE FROM moves WHERE number <= ?", number - _KEPT_MOVES)
 
+def _open_server(url: str, held: Keys, durability: str, environment: Environment) -> PostgresDatabase:
+    address = parse_database_url(url)
+    from .postgres import PostgresDatabase
 
-def _read_settings(path: Path) -> tuple[str, bool]:
-    try:
-        settings = json.loads(path.read_bytes())
-        if settings["format"] > FORMAT_VERSION:
-            raise UpgradeRequired(f"{path} has format {settings['format']}: upgrade FlowState")
-        check_url(settings["nats"])
-        return settings["nats"], settings["managed"] is True
-    except OSError as error:
-        raise files.disk_error(error, f"read {path}") from error
-    except (ValueError, KeyError, TypeError, UsageError) as error:
-        raise Corrupted(f'{path} must be JSON with "format", "nats" and "managed": {error}') from error
+    return PostgresDatabase(address, Signer(held.seed).key, CLOUD_SCHEMA, durability, environment, held.vault())

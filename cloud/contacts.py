@@ -41,7 +41,7 @@ class Contacts:
         backlog, marks = fields(report, "a report", int, list)
         array_of(marks, "a trail", bytes, TRAIL_MARKS, MARK_BYTES)
         database, cloned_s, shown = self._database, 0, False
-        with suppress(StorageError), database.write(durable=False):
+        with suppress(StorageError), database.write(durable=False, flows=[f"\0{key.hex()}"]):
             trail, ends = [], []
             for cloned_s, stored in database.rows("SELECT cloned, trails FROM contacts WHERE key = ?", key):  # noqa: B007
                 with suppress(PeerError, TypeError):

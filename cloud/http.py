@@ -22,7 +22,8 @@ from starlette.routing import Mount, Route
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from ..proto.errors import NetworkError, UsageError
+from ..proto.errors import FlowStateError, NetworkError, UsageError
+from .feed import Committed
 from .health import OK
 from .log_limit import LogLimit
 
@@ -38,6 +39,8 @@ class Observed(Protocol):
     async def readiness(self) -> dict[str, str]: ...
 
     def metrics(self) -> bytes: ...
+
+    def changes(self, after: str | None, limit: int) -> list[Committed]: ...
 
 
 def create_app(service: Observed, token: str | None, metrics_token: str | None, app: ASGIApp | None) -> ASGIApp:
@@ -55,11 +58,24 @@ def create_app(service: Observed, token: str | None, metrics_token: str | None, 
         refusal = _refusal(request, [token, metrics_token])
         return refusal or Response(service.metrics(), headers=_FRESH, media_type=CONTENT_TYPE_LATEST)
 
+    def changes(request: Request) -> Response:
+        if refusal := _refusal(request, [token]):
+            return refusal
+        after, limit = request.query_params.get("after") or None, request.query_params.get("limit", "100")
+        try:
+            page = service.changes(after, int(limit) if re.fullmatch(r"[0-9]{1,9}", limit) else 0)
+        except FlowStateError as error:
+            status = 400 if isinstance(error, UsageError) else 503
+            return JSONResponse({"error": type(error).__name__, "message": str(error)}, status, _FRESH)
+        body = {"items": [change.to_json() for change in page], "next": page[-1].cursor if page else after}
+        return JSONResponse(body, headers=_FRESH)
+
     routes = [
         Route("/livez", health(service.liveness)),
         Route("/readyz", health(service.readiness)),
         Route("/healthz", health(service.readiness)),
         Route("/metrics", metrics),
+        Route("/changes", changes),
     ]
     return Starlette(routes=[*routes, *([] if app is None else [Mount("", app)])])
 

@@ -6,11 +6,21 @@ from collections import Counter as Tally
 from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
 
 from ..proto.messages import MessageKind
 
 OUTCOMES = ("answered", "replaced", "limited", "busy", "rejected", "failed")
 _BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+
+
+class _Total(Collector):
+    def __init__(self, name: str, description: str, read: Callable[[], float]) -> None:
+        self._name, self._description, self._read = name, description, read
+
+    def collect(self) -> list[CounterMetricFamily]:
+        return [CounterMetricFamily(self._name, self._description, value=self._read())]
 
 
 class Metrics:
@@ -27,12 +37,12 @@ class Metrics:
         self.received_bytes = Counter("flowstate_received_bytes", "Bytes from the broker", registry=registry)
         self.sent_bytes = Counter("flowstate_sent_bytes", "Bytes to the broker", registry=registry)
         self.unsent = Counter("flowstate_unsent_messages", "Messages that the broker could not take", registry=registry)
-        self.nodes = Counter("flowstate_committed_nodes", "New nodes from devices", registry=registry)
-        self.refusals = Counter("flowstate_refusals", "Requests and flows that were refused", registry=registry)
-        self.notices = Counter("flowstate_notices", "Notices to live devices", registry=registry)
 
     def gauge(self, name: str, description: str, read: Callable[[], float]) -> None:
         Gauge(f"flowstate_{name}", description, registry=self._registry).set_function(read)
+
+    def total(self, name: str, description: str, read: Callable[[], float]) -> None:
+        self._registry.register(_Total(f"flowstate_{name}", description, read))
 
     def count(self, outcome: str) -> None:
         self.outcomes[outcome] += 1

@@ -19,15 +19,18 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Self
 
-from ..proto import messages
-from ..proto.errors import FlowStateError, PeerError, StorageError, UsageError
+from ..proto.errors import FlowStateError, PeerError, UsageError
+from ..proto.limits import MAX_BYTES_PER_S, MAX_REQUESTS_PER_S
+from ..proto.messages import Busy, MessageKind
 from ..sync.broker_address import MAX_ADDRESSES, parse_url, redact
-from ..sync.broker_client import Connection, call_soon, new_loop, run_loop, stay_connected
+from ..sync.broker_client import Connection, Login, call_soon, new_loop, run_loop, stay_connected
+from ..sync.responder import Outgoing
 from .admission import Door, RateLimit, Request
-from .aggregator import Aggregator, Outgoing
-from .broker import LocalBroker
+from .aggregator import Aggregator
+from .broker import own_broker
 from .fair_queue import FairQueue, Waiting
-from .health import OK, DatabaseCheck
+from .feed import Committed
+from .health import OK, database_check
 from .log_limit import LogLimit
 from .metrics import OUTCOMES, Metrics
 
@@ -36,15 +39,15 @@ if TYPE_CHECKING:
 
 __all__ = ["Service", "serve"]
 
-MAX_REQUESTS_PER_S, MAX_BYTES_PER_S = 500, 32 << 20
 QUEUE_GROUP = "aggregators"
 PROBE_EVERY_S = 2.0
 STUCK_S = 30.0
 """One request that takes this long makes the service unhealthy."""
 FLUSH_S = 1.0
 """How long a stop waits for the last answer to reach the broker."""
-MAX_REFUSALS = 4096
-"""Waiting to be published."""
+POLL_S = 0.1
+"""How often it asks the database what other processes have written."""
+LOGINS_S = 1.0
 
 _log = logging.getLogger("flowstate.cloud")
 
@@ -53,7 +56,9 @@ class Service:
     """Serves an aggregator from background threads, once. It does not close the aggregator.
 
     Without `nats` it uses the fleet's own address, and runs a local nats-server there if the fleet was made so.
-    At the address `http`, health is open, /metrics needs `token` or `metrics_token`, and `app` gets the other paths.
+    `listen` asks for one in any case, with TLS and logins, and says where it listens.
+    At the address `http`, health is open, /changes needs `token`, /metrics that or `metrics_token`, and `app` gets the
+    other paths.
     `requests_per_s` and `bytes_per_s` are each device's allowance.
     """
 
@@ -62,6 +67,7 @@ class Service:
         aggregator: Aggregator,
         *,
         nats: str | None = None,
+        listen: str | None = None,
         http: str | None = None,
         token: str | None = None,
         metrics_token: str | None = None,
@@ -69,30 +75,33 @@ class Service:
         requests_per_s: float = MAX_REQUESTS_PER_S,
         bytes_per_s: float = MAX_BYTES_PER_S,
     ) -> None:
-        url = aggregator.nats if nats is None else nats
+        self._broker = own_broker(aggregator, nats=nats, listen=listen)
+        url = self._broker.url if self._broker else aggregator.nats if nats is None else nats
         self._addresses = parse_url(url)
         self.url = redact(url)
         self.http_address: tuple[str, int] | None = None
         self._aggregator = aggregator
-        self._broker = LocalBroker(url) if nats is None and aggregator.managed else None
         self._http, self._tokens, self._app = http, (token, metrics_token), app
-        self._database = DatabaseCheck(aggregator.database_path)
+        self._database = database_check(aggregator)
         self._door = Door(bytes.fromhex(aggregator.fleet))
         self._rates = RateLimit(requests_per_s, bytes_per_s)
         self._queue = FairQueue()
-        self._refusals: asyncio.Queue[Outgoing] = asyncio.Queue(MAX_REFUSALS)
         self._connection: Connection | None = None
         self._connected = threading.Event()
         self._away = "not connected yet"
         self._logged_reasons: deque[str] = deque(maxlen=MAX_ADDRESSES)
         self._due = asyncio.Event()
-        self._announcement_due = self._stopping = False
+        self._announcement_due = self._poll_due = self._stopping = False
         self._working_since: float | None = None
         self._running: contextlib.ExitStack | None = None
         self._metrics = Metrics()
         self._metrics.gauge("queued_requests", "Requests that wait", lambda: len(self._queue))
         self._metrics.gauge("queued_bytes", "Their size", lambda: self._queue.size_bytes)
         self._metrics.gauge("broker_connected", "1 while subscribed at a broker", lambda: self.connected)
+        self._metrics.gauge("listeners", "Live devices that were last heard here", lambda: len(aggregator._listeners))
+        self._metrics.total("committed_nodes", "New nodes from devices", lambda: aggregator._counts["nodes"])
+        self._metrics.total("refusals", "Requests and flows refused", lambda: aggregator._counts["refusals"])
+        self._metrics.total("notices", "Notices to live devices", lambda: aggregator._counts["notices"])
 
     @property
     def connected(self) -> bool:
@@ -156,6 +165,9 @@ class Service:
     def metrics(self) -> bytes:
         return self._metrics.render()
 
+    def changes(self, after: str | None, limit: int) -> list[Committed]:
+        return self._aggregator.changes(after, limit=limit)
+
     # The Listener, on the loop.
 
     def on_connected(self, connection: Connection) -> None:
@@ -183,7 +195,7 @@ class Service:
             return
         now, waiting = time.monotonic(), len(self._queue)
         if wait_s := self._rates.spend(request.account, request.size_bytes, now):
-            _log.warning("%s is over its rate limit", request.name, extra={"device": request.name})
+            _log.warning("%r is over its rate limit", request.name, extra={"device": request.name})
             self._turn_away(request, "limited", "this device is over its rate limit", wait_s)
         elif not self._queue.put(request, now):
             _log.warning("overloaded: asked a device to come back later")
@@ -198,20 +210,19 @@ class Service:
 
     def _turn_away(self, request: Request, outcome: str, reason: str, wait_s: float) -> None:
         self._metrics.count(outcome)
-        if not self._refusals.full() and self._rates.may_tell(request.account, time.monotonic()):
-            message, kind = request.message, messages.MessageKind.REFUSAL
-            body = messages.refusal(StorageError(reason))
-            data = self._aggregator._seal(kind, message.sender, message.link, body, message.request)
-            self._refusals.put_nowait((messages.inbox_subject(message.receiver, message.sender, message.link), data))
+        if self._rates.may_tell(request.account, time.monotonic()):
+            self._publish([self._aggregator.turn_away(request.message, Busy(reason, wait_s))])
 
     def _begin_stop(self) -> None:
         self._stopping = True
         self._due.set()
 
     async def _run(self) -> None:
-        subjects = [self._aggregator.subject]
-        connecting = stay_connected(self._addresses, subjects, self, queue=QUEUE_GROUP, probe_every_s=PROBE_EVERY_S)
-        tasks = [asyncio.create_task(connecting), asyncio.create_task(self._refuse())]
+        subjects, login = [self._aggregator.subject], Login(self._aggregator.login, self._aggregator.login.key)
+        connecting = stay_connected(
+            self._addresses, subjects, self, queue=QUEUE_GROUP, probe_every_s=PROBE_EVERY_S, login=login
+        )
+        tasks = [asyncio.create_task(work) for work in (connecting, self._tick(), self._follow_logins())]
         try:
             with ThreadPoolExecutor(1, "flowstate-aggregator") as worker:
                 await self._work(worker)
@@ -226,42 +237,58 @@ class Service:
             first, *others = (f"{self._metrics.outcomes[outcome]} {outcome}" for outcome in OUTCOMES)
             _log.info("stopped: %s, %s", first.replace(" ", " requests "), ", ".join(others))
 
-    async def _refuse(self) -> None:
+    async def _tick(self) -> None:
         while True:
-            await self._publish([await self._refusals.get()])
+            self._poll_due = True
+            self._due.set()
+            await asyncio.sleep(POLL_S)
+
+    async def _follow_logins(self) -> None:
+        while self._broker is not None:
+            await asyncio.sleep(LOGINS_S)
+            await asyncio.to_thread(self._broker.refresh)
 
     async def _work(self, worker: ThreadPoolExecutor) -> None:
         while not self._stopping:
             self._due.clear()
             if self._announcement_due:
                 self._announcement_due = False
-                await self._publish(self._aggregator.announce())
-            elif waiting := self._queue.take():
-                await self._publish(await self._answer(worker, waiting))
+                self._publish(self._aggregator.announce())
+            if self._poll_due:
+                outgoing = await self._call(worker, self._aggregator.poll)
+                self._poll_due = False
+                if self._connection is not None:  # otherwise the announcement that follows stands for them
+                    self._publish(outgoing or [])
+            if not self._stopping and (waiting := self._queue.take()):
+                await self._answer(worker, waiting)
             else:
                 await self._due.wait()
 
-    async def _answer(self, worker: ThreadPoolExecutor, waiting: Waiting) -> list[Outgoing]:
-        self._working_since = started_at = time.monotonic()
+    async def _answer(self, worker: ThreadPoolExecutor, waiting: Waiting) -> None:
+        request, started_at = waiting.request, time.monotonic()
+        outgoing = await self._call(worker, lambda: self._aggregator.answer(request))
+        self._queue.done(work_s := time.monotonic() - started_at)
+        self._metrics.timed(request.message.kind, started_at - waiting.since, work_s)
+        self._metrics.count("failed" if outgoing is None else "answered")
+        if self._broker is not None and request.message.kind == MessageKind.ENROL and not self._queue:
+            await asyncio.to_thread(self._broker.refresh)  # so that the new device's first login works
+        self._publish(outgoing or [])
+
+    async def _call(self, worker: ThreadPoolExecutor, work: Callable[[], list[Outgoing]]) -> list[Outgoing] | None:
+        self._working_since = time.monotonic()
         try:
-            run = asyncio.get_running_loop().run_in_executor
-            outgoing = await run(worker, self._aggregator.handle, waiting.request.data)
-            self._metrics.count("answered")
-            return outgoing
+            return await asyncio.get_running_loop().run_in_executor(worker, work)
         except FlowStateError as error:
             _log.error("a request failed: %s", error)
         except Exception:  # one device's request must not end the service for the others
             _log.exception("a request failed unexpectedly")
         finally:
-            self._working_since, work_s = None, time.monotonic() - started_at
-            self._queue.done(work_s)
-            self._metrics.timed(waiting.request.message.kind, started_at - waiting.since, work_s)
-        self._metrics.count("failed")
-        return []
+            self._working_since = None
+        return None
 
-    async def _publish(self, outgoing: list[Outgoing]) -> None:
+    def _publish(self, outgoing: list[Outgoing]) -> None:
         for subject, data in outgoing:
-            if self._connection is not None and await self._connection.publish(subject, data):
+            if self._connection is not None and self._connection.send(subject, data):
                 self._metrics.sent_bytes.inc(len(data))
             else:
                 self._metrics.unsent.inc()

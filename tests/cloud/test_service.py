@@ -67,12 +67,12 @@ class Gate:
     def __init__(self, aggregator):
         self.requests, self.opened = [], threading.Event()
         self._fleet = bytes.fromhex(aggregator.fleet)
-        aggregator.handle = self
+        aggregator.answer = self
 
-    def __call__(self, data):
-        self.requests.append(self.id_of(data))
+    def __call__(self, request):
+        self.requests.append(request.message.request)
         self.opened.wait(30)
-        return [("answers", self.id_of(data))]
+        return [("answers", request.message.request)]
 
     def id_of(self, data):
         return open_message(data, self._fleet, self._fleet).request
@@ -113,10 +113,10 @@ def test_bad_messages_cannot_flood_the_log_and_the_others_are_served(aggregator,
 
 
 def test_a_request_that_raises_is_logged_and_the_next_is_served(aggregator, service, device, client, caplog):
-    aggregator.handle = lambda data: 1 / 0
+    aggregator.answer = lambda request: 1 / 0
     client.publish(aggregator.subject, Member(aggregator).compare())
     wait_until(lambda: "ZeroDivisionError" in caplog.text)
-    del aggregator.handle
+    del aggregator.answer
     check_it_serves(device, aggregator)
 
 
@@ -237,7 +237,7 @@ def test_metrics_need_a_token_and_count_what_happened(aggregator, service, devic
     check_it_serves(device, aggregator)
     found = metrics(service.http_address, "only-for-the-metrics")
     assert found['flowstate_request_seconds_count{kind="enrol"}'] >= 1
-    assert found["flowstate_broker_connected"] == 1
+    assert found["flowstate_broker_connected"] == found["flowstate_committed_nodes_total"] == 1
     assert found["flowstate_sent_bytes_total"] > 0 and found["flowstate_received_bytes_total"] > 0
     with Service(aggregator, http="0") as without_a_token:
         assert [fetch(without_a_token.http_address, "/metrics", token)[0] for token in (None, " ", "None")] == [401] * 3

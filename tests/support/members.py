@@ -30,7 +30,8 @@ class Member:
     def enrolment(self, name, token):
         invitation = Invitation.from_token(token)
         proof = Signer(invitation.seed).sign(ENROLMENT, pack([self.key, name]))
-        return self.request(MessageKind.ENROL, [invitation.grant, name, proof])
+        self.certificate = Signer(invitation.seed).key
+        return self.request(MessageKind.ENROL, [invitation.grant, name, proof, b""])
 
     def enrol(self, name, **invitation):
         reply = self._cloud.handle(self.enrolment(name, self._cloud.invite(**invitation)))[-1][1]
@@ -38,7 +39,7 @@ class Member:
         return self
 
     def compare(self):
-        return self.request(MessageKind.COMPARE, [self.scope, False, 4096, []])
+        return self.request(MessageKind.COMPARE, [self.scope, False, 4096, [], None])
 
     def follow(self, *texts):
         """A live request to follow more. A text with a `*` is a pattern."""

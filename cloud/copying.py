@@ -1,0 +1,141 @@
+"""Copies of a whole fleet: a backup, and the move from SQLite to PostgreSQL. Rows are copied as they are stored."""
+
+from __future__ import annotations
+
+import errno
+import os
+import shutil
+import sqlite3
+import tempfile
+from contextlib import closing, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from ..proto.errors import UsageError
+from ..proto.identity import Signer
+from ..proto.names import FLEET_FLOW
+from ..sync import files, keys
+from ..sync.database import FILE_NAME, Database
+from ..sync.environment import Environment
+from ..sync.keys import Secret
+from .aggregator import CLOUD_SCHEMA, Aggregator
+from .broker_roster import ROSTER_FILE
+from .postgres_address import parse_database_url
+from .settings import KEY_FILE, SETTINGS_FILE, Settings, read_settings
+
+__all__ = ["Copied", "backup", "migrate"]
+
+MOVED_FILE = f"{FILE_NAME}.moved"
+
+
+class Copied(NamedTuple):
+    flows: int
+    nodes: int
+    devices: int
+
+
+def backup(aggregator: Aggregator, path: str | os.PathLike[str], *, key: bool = True) -> Copied:
+    """Write the fleet, as it was at one moment, to a new folder that `Aggregator` opens. Writers go on meanwhile."""
+    folder = files.folder_path(path)
+    if os.path.lexists(folder):
+        raise UsageError(f"{folder} exists already: a backup goes into a new folder")
+    source, draft = aggregator._store.database, None
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
+        os.close(os.open(draft / FILE_NAME, os.O_CREAT, 0o600))
+        if aggregator._server is None:
+            _copy_file(source, draft / FILE_NAME)
+        with closing(Database(draft, CLOUD_SCHEMA, "full", Environment(), source.vault)) as target:
+            if aggregator._server is not None:
+                from .postgres_copy import copy_out
+
+                copy_out(aggregator._server, target)
+            target.check_integrity()
+            copied = _count(target)
+        _flush(draft / FILE_NAME)
+        for name in [KEY_FILE] * key + [ROSTER_FILE]:
+            if name == KEY_FILE or os.path.exists(aggregator.folder / name):
+                files.create_once(draft / name, (aggregator.folder / name).read_bytes())
+        files.create_once(draft / SETTINGS_FILE, Settings(aggregator.nats, aggregator.managed).encode())
+        draft.rename(folder)
+        with suppress(PermissionError):
+            _flush(folder.parent)
+    except OSError as error:
+        raise files.disk_error(error, f"write the backup {folder}") from error
+    finally:
+        if draft is not None:
+            shutil.rmtree(draft, ignore_errors=True)
+    return copied
+
+
+def migrate(path: str | os.PathLike[str], database: str, *, secret: Secret | None = None) -> Copied:
+    """Move a stopped fleet from its folder to PostgreSQL, wholly or not at all. The old file stays, renamed."""
+    folder, address = files.folder_path(path), parse_database_url(database)
+    from .postgres import PostgresDatabase
+    from .postgres_copy import copy_in
+
+    settings = read_settings(folder)
+    if settings.database is not None:
+        raise UsageError(f"{folder} is on PostgreSQL already: to move it again, take a backup and migrate that")
+    if not os.path.isfile(folder / FILE_NAME):
+        raise UsageError(f"{folder} has no {FILE_NAME} to move: restore it from a backup first")
+    held = keys.read_keys(folder / KEY_FILE, keys.load_secret(secret))
+    fleet, vault = Signer(held.seed).key, held.vault()
+    with (
+        closing(Database(folder, CLOUD_SCHEMA, "full", Environment(), vault, exclusive=True)) as source,
+        closing(PostgresDatabase(address, fleet, CLOUD_SCHEMA, "full", Environment(), vault)) as target,
+    ):
+        source.check_integrity()
+        source.scrub()
+        with closing(_reader(source)) as reader:
+            try:
+                copy_in(reader, target)
+            except sqlite3.Error as error:
+                raise source._explain(error) from error
+        files.replace(folder / SETTINGS_FILE, replace(settings, database=database).encode())
+        copied = _count(target)
+    try:
+        os.replace(folder / FILE_NAME, folder / MOVED_FILE)
+    except OSError as error:
+        raise files.disk_error(error, f"rename {folder / FILE_NAME}, though the fleet has moved") from error
+    return copied
+
+
+def _reader(source: Database) -> sqlite3.Connection:
+    try:
+        return sqlite3.connect(f"{Path(source.path).as_uri()}?mode=ro", uri=True, timeout=60, isolation_level=None)
+    except sqlite3.Error as error:
+        raise source._explain(error) from error
+
+
+def _copy_file(source: Database, target: Path) -> None:
+    """It leaves out free pages, and holds no lock that a writer waits for."""
+    with closing(_reader(source)) as reader:
+        try:
+            reader.execute("VACUUM INTO ?", [os.fsencode(target)])
+        except sqlite3.Error as error:
+            if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
+            raise source._explain(error) from error
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _count(database: Database) -> Copied:
+    ours = "(SELECT id FROM flows WHERE name = ?1)"
+    return Copied(
+        *database.rows(
+            f"""SELECT (SELECT count(*) FROM flows WHERE name != ?1),
+                (SELECT count(*) FROM nodes WHERE flow NOT IN {ours}) + (SELECT count(*) FROM packed),
+                (SELECT count(DISTINCT key) FROM certificates)""",
+            FLEET_FLOW,
+        )[0]
+    )

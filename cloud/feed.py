@@ -1,0 +1,120 @@
+"""The change feed: every node of the fleet once, in one order, parents first.
+
+Its readers number the nodes, so a fleet without readers pays nothing. A flow's `shared` tips say how far its nodes are
+numbered, and its `unsent` heads that there are more. The feed holds no values, so an erasure leaves nothing in it.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from itertools import islice
+from typing import Any
+
+from ..proto.errors import InvalidValue
+from ..proto.limits import FORMAT_VERSION
+from ..proto.nodes import NodeKind
+from ..proto.packing import pack, unpack
+from ..sync.store import Store
+
+CHANGES_TABLE = """CREATE TABLE changes (
+    number INTEGER PRIMARY KEY, name TEXT NOT NULL, first INTEGER NOT NULL, last INTEGER NOT NULL)"""
+"""A span of nodes. `number` is that of its last node in the feed."""
+MAX_PAGE = 1000
+_FLOWS_AT_ONCE = 32
+_LOCK = "\0changes"
+_EPOCH, _YEAR_9999_MS = datetime.fromtimestamp(0, UTC), 253_370_764_800_000
+
+
+@dataclass(frozen=True)
+class Committed:
+    cursor: str
+    """Give it as `after` to go on from here."""
+    flow: str
+    branch: str
+    node: str
+    parents: tuple[str, ...]
+    author: str
+    kind: str
+    time: datetime
+    """By its author's clock."""
+    revoked: bool
+    """Its author had been revoked, and it has not been readmitted, as of this reading."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "parents": list(self.parents), "time": self.time.isoformat()}
+
+
+class Feed:
+    def __init__(self, store: Store) -> None:
+        self._store, self._database = store, store.database
+        self._waiting: list[str] = []  # the rest of a pass over the flows, so that busy ones starve no other
+
+    def page(self, after: str | None, limit: int) -> list[Committed]:
+        if type(limit) is not int or not 1 <= limit <= MAX_PAGE:
+            raise InvalidValue(f"a page of changes holds 1 to {MAX_PAGE}")
+        with self._database.lock:
+            self._store.refresh()
+            number = 0 if after is None else self._number_of(after)
+        looked = False
+        while True:
+            with self._database.lock:  # and no longer, since requests wait for it
+                if self._length() >= number + limit or (looked and not self._waiting):
+                    return list(islice(self._read(number, limit), limit))
+                if not self._waiting:
+                    self._waiting, looked = self._store.unsent(), True
+                some, self._waiting = self._waiting[:_FLOWS_AT_ONCE], self._waiting[_FLOWS_AT_ONCE:]
+                if some:
+                    self._extend(some)
+
+    def _number_of(self, cursor: str) -> int:
+        found = re.fullmatch(r"([1-9][0-9]{0,17})-[0-9a-f]{12}", cursor) if isinstance(cursor, str) else None
+        if found is None:
+            raise InvalidValue(f"{cursor!r:.80} is not a cursor of the change feed")
+        if [change.cursor for change in self._read(int(found[1]) - 1, 1)] != [cursor]:
+            raise InvalidValue(
+                f"the feed has no change {cursor}: it is another fleet's, or the database was restored. "
+                "Read it again from the start, and skip the nodes that you have"
+            )
+        return int(found[1])
+
+    def _length(self) -> int:
+        return self._database.value("SELECT max(number) FROM changes") or 0
+
+    def _extend(self, names: list[str]) -> None:
+        database, rows = self._database, []
+        with database.write(flows=[_LOCK, *names]):
+            number = self._length()
+            for flow in filter(None, map(self._store.find, names)):
+                tips, stored = flow.tips(), database.value("SELECT shared FROM flows WHERE id = ?", flow.number)
+                for first, last in flow.graph.in_order(flow.graph.unseen(tips, unpack(stored or b"\x90", "the feed"))):
+                    number += last - first + 1
+                    rows.append((number, flow.name, first, last))
+                database.run("UPDATE flows SET shared = ? WHERE id = ?", pack(list(tips)), flow.number)
+                database.run("UPDATE heads SET unsent = 0 WHERE flow = ? AND unsent = 1", flow.number)
+            database.run_many("INSERT INTO changes VALUES (?, ?, ?, ?)", rows)
+
+    def _read(self, after: int, limit: int) -> Iterator[Committed]:
+        store, authors, end = self._store, dict[bytes, str](), after + limit
+        sql = "SELECT number, name, first, last FROM changes WHERE number > ? ORDER BY number LIMIT ?"
+        for number, name, first, last in self._database.rows(sql, after, limit):
+            if number - (last - first) > end:
+                return
+            flow = store.ensure(name)
+            offset = number - last
+            for position, node, header in flow.headers(max(first, after + 1 - offset), min(last, end - offset)):
+                if header.author not in authors:
+                    authors[header.author] = store.author_name(header.author)
+                yield Committed(
+                    f"{position + offset}-{node.hex()[:12]}",
+                    name,
+                    header.branch,
+                    node.hex(),
+                    tuple(parent.hex() for parent in header.parents),
+                    authors[header.author],
+                    NodeKind(header.kind).name.lower() if header.version <= FORMAT_VERSION else "unknown",
+                    _EPOCH + timedelta(milliseconds=min(max(header.time_ms, 0), _YEAR_9999_MS)),
+                    not store.trust.covers(flow, position, header.author),
+                )

@@ -1,0 +1,102 @@
+"""The devices that are listening right now, filed by the flows that they follow.
+
+One that is forgotten misses notices until its next heartbeat, and nothing more.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, OrderedDict
+from collections.abc import Iterator, Sequence
+
+from ..proto.names import FLEET_FLOW
+from ..sync.database import Database
+from ..sync.followers import LEASE_S, MAX_LISTENERS, Followers, Listener
+
+_MAX_FILED_NAMES = 64
+"""A device that follows more is asked about every flow, which costs less than filing all its names at each change."""
+
+Key = tuple[bytes, bytes]
+"""A device's key, and its link."""
+
+
+class Listeners(Followers):
+    """A commit costs what its audience does, however large the fleet."""
+
+    def __init__(self, database: Database) -> None:
+        super().__init__(database)
+        self.heard: dict[Key, int] = {}
+        """Since the other aggregators were last told, each with the size of its scope."""
+        self._all: OrderedDict[Key, Listener] = OrderedDict()
+        self._by_prefix: dict[str, dict[Key, None]] = {}
+        self._lengths: Counter[int] = Counter()
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def listen(self, listener: Listener) -> None:
+        self._remove(key := (listener.certificate.key, listener.link))
+        self._all[key], self.heard[key] = listener, _size(listener)
+        for prefix in _prefixes(listener):
+            if prefix not in self._by_prefix:
+                self._by_prefix[prefix] = {}
+                self._lengths[len(prefix)] += 1
+            self._by_prefix[prefix][key] = None
+        self.expire(listener.heard_at)
+
+    def hand_over(self, key: Key, size: int) -> None:
+        """Another aggregator has heard from it. Scopes only grow, so the size says who knows the newer."""
+        listener = self._all.get(key)
+        if listener is not None and key not in self.heard and _size(listener) <= size:
+            self._remove(key)
+
+    def expire(self, now: float) -> None:
+        while self._all:
+            key, oldest = next(iter(self._all.items()))
+            if len(self._all) <= MAX_LISTENERS and now - oldest.heard_at <= LEASE_S:
+                return
+            self._remove(key)
+
+    def at_most(self, flow: str) -> int:
+        """A quick bound on the size of a flow's audience."""
+        return len(self._all) if flow == FLEET_FLOW else sum(map(len, self._filed(flow)))
+
+    def to_tell(self, flows: Sequence[str], now: float) -> Iterator[tuple[Listener, list[str]]]:
+        self.expire(now)
+        moved: dict[Key, list[str]] = {}
+        for flow in flows:
+            for key in self._all if flow == FLEET_FLOW else {key: None for keys in self._filed(flow) for key in keys}:
+                listener = self._all[key]
+                if listener.scope.covers(flow) and listener.certificate.may_read(flow):
+                    moved.setdefault(key, []).append(flow)
+        return iter([(self._all[key], names) for key, names in moved.items()])
+
+    def _filed(self, flow: str) -> list[dict[Key, None]]:
+        ended = flow + "\0"
+        found = (self._by_prefix.get(ended[:length]) for length in self._lengths if length <= len(ended))
+        return [keys for keys in found if keys]
+
+    def _remove(self, key: Key) -> None:
+        self.heard.pop(key, None)
+        listener = self._all.pop(key, None)
+        for prefix in _prefixes(listener) if listener else ():
+            del self._by_prefix[prefix][key]
+            if not self._by_prefix[prefix]:
+                del self._by_prefix[prefix]
+                self._lengths -= Counter([len(prefix)])
+
+
+def _size(listener: Listener) -> int:
+    return len(listener.scope.names) + len(listener.scope.patterns)
+
+
+def _prefixes(listener: Listener) -> set[str]:
+    """Every flow that it may be told of starts with one of these. A whole name ends in NUL."""
+    scope = listener.scope
+    names = [name + "\0" for name in scope.names] if len(scope.names) <= _MAX_FILED_NAMES else [""]
+    prefixes = {*names, *map(_start, scope.patterns)}
+    return set(map(_start, listener.certificate.read)) if "" in prefixes else prefixes
+
+
+def _start(pattern: str) -> str:
+    return re.split(r"[*?[]", pattern, maxsplit=1)[0]
