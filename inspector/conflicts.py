@@ -1,0 +1,66 @@
+"""A branch's open conflicts, and the inspector's one write."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..edge import DELETE
+from ..proto.errors import UsageError
+from ..sync.graph import GENERATION
+from ..sync.reader import FlowReader
+from ..sync.state import State
+from .models import Candidate, Conflict, Conflicts, Node, Resolution
+from .nodes import Standing, describe
+from .previews import Previewer, UnknownPath
+from .source import Source
+from .text import path_text, read_path, read_value
+
+
+class ConflictChanged(UsageError):
+    """The conflict is no longer the one that was read."""
+
+
+def listed(source: Source, reader: FlowReader, start: int, limit: int) -> Conflicts:
+    with source.lock:
+        state = reader.get()
+        found = list(state.conflicts.items())
+        page = found[start : start + limit]
+        positions = {side.node: reader._position(side.node) for _, sides in page for side in sides}
+        standing = Standing(reader._flow, min((at & GENERATION for at in positions.values()), default=GENERATION))
+        nodes = {node: describe(reader, at, standing) for node, at in positions.items()}
+    items = []
+    for path, sides in page:
+        previewer = Previewer()
+        candidates = [Candidate(node=nodes[side.node], value=previewer.glimpse(side.value)) for side in sides]
+        items.append(Conflict(path=path_text(path), candidates=candidates))
+    following = start + limit if start + limit < len(found) else None
+    return Conflicts(state=state.id, total=len(found), next=following, items=items)
+
+
+def candidate_value(state: State, conflict: str, number: int) -> Any:
+    sides = state.conflicts.get(read_path(conflict), [])
+    if number >= len(sides):
+        raise UnknownPath(f"that state has no candidate {number} at {conflict!r:.80}")
+    return sides[number].value
+
+
+def resolve(source: Source, asked: Resolution) -> Node:
+    """Writes on the state that was read, so whatever has arrived since stands."""
+    path = read_path(asked.path)
+    with source.lock:
+        reader = source.reader(asked.flow, asked.branch)
+        state = reader.get(asked.state)
+        seen, now = (one.conflicts.get(path, []) for one in (state, reader.get()))
+        if not seen:
+            raise UnknownPath(f"that state has no conflict at {asked.path!r:.80}")
+        if not now:
+            raise ConflictChanged(f"{path_text(path)} has been resolved meanwhile, so nothing was written")
+        if [side.node for side in seen] != [side.node for side in now]:
+            raise ConflictChanged(f"the conflict at {path_text(path)} has changed since you read it: look again")
+        if asked.take is not None:
+            value = candidate_value(state, asked.path, asked.take)
+        else:
+            value = DELETE if asked.delete else read_value(asked.value)
+        meta = {"resolves": [side.node for side in seen]}
+        position = reader._position(source.writer(reader).update(state.id, {path: value}, meta=meta, origin="user"))
+        return describe(reader, position, Standing(reader._flow, position & GENERATION))

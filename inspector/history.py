@@ -1,0 +1,118 @@
+"""Pages of a flow's graph, and a number's course through it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy
+
+from ..sync.graph import GENERATION, within
+from ..sync.reader import FlowReader
+from ..sync.state import State
+from .models import Edge, Graph, Lane, Point, Row, Series
+from .nodes import Standing, describe
+from .outline import MAX_COLUMNS
+from .previews import UnknownPath, as_number, descend
+from .source import Source, version
+from .text import path_text, read_path
+
+MAX_LANES = 200
+"""Only the list of lanes is cut at this. Every node has its row."""
+
+
+def graph(
+    source: Source, reader: FlowReader, start: int, limit: int, find: str | None, unfolded: Sequence[str] | None
+) -> Graph:
+    flow = reader._flow
+    with source.lock:
+        # Looked up first: another process may add a node at any moment, and the outline must have these.
+        sought = None if find is None else reader._position(find)
+        opened = None if unfolded is None else [reader._position(node) for node in unfolded]
+        mark, outline = version(flow), source.outline(flow)
+        rows, found = outline.rows(opened), None
+        if sought is not None:
+            found = int(rows.row_of[outline.index(sought)])
+            start = found - found % limit
+        indexes = rows.indexes[start : start + limit]
+        lines = rows.lines(start, start + len(indexes)) if len(indexes) else []
+        standing = Standing(flow, int(outline.generations[indexes[-1]]) if len(indexes) else GENERATION)
+
+        def undone(row: int) -> bool:
+            index = rows.indexes[row]
+            position, branch = int(outline.nodes["position"][index]), outline.lane_keys[outline.lanes[index]][1]
+            return standing.undone(position, branch) or within(standing.set_aside, position)
+
+        counts = numpy.bincount(outline.lanes).tolist()
+        return Graph(
+            total=len(rows.indexes),
+            start=start,
+            found=found,
+            version=mark,
+            columns=min(len(counts), MAX_COLUMNS),
+            lanes=[
+                Lane(
+                    author=source.store.author_name(key),
+                    author_key=key.hex(),
+                    branch=branch,
+                    column=number % MAX_COLUMNS,
+                    nodes=counts[number],
+                )
+                for number, (key, branch) in enumerate(outline.lane_keys[:MAX_LANES])
+            ],
+            rows=[
+                Row(
+                    node=describe(reader, int(outline.nodes["position"][index]), standing),
+                    lane=int(outline.lanes[index]),
+                    column=int(outline.lanes[index]) % MAX_COLUMNS,
+                    folded=int(outline.folded[index]),
+                    unfolded=bool(outline.folded[index] and rows.shown[index + 1]),
+                )
+                for index in indexes
+            ],
+            edges=[
+                Edge.model_validate(
+                    {
+                        **line._asdict(),
+                        "child_column": int(rows.columns[line.child]),
+                        "parent_column": int(rows.columns[line.parent]),
+                        "undone": undone(line.child) or (line.kind != "restore" and undone(line.parent)),
+                    }
+                )
+                for line in lines
+            ],
+        )
+
+
+def series(source: Source, reader: FlowReader, path: str, first: int, last: int, limit: int) -> Series:
+    """The value after each node of a generation from `first` to `last`, as that node's author saw it."""
+    flow, keys = reader._flow, read_path(path)
+    with source.lock:
+        outline = source.outline(flow)
+        order = outline.oldest_first
+        inside = order[(outline.generations[order] >= first) & (outline.generations[order] <= last)]
+        picked = inside
+        if len(inside) > limit:
+            by_lane = inside[numpy.argsort(outline.lanes[inside], kind="stable")]
+            picked = inside[numpy.isin(inside, by_lane[numpy.linspace(0, len(inside) - 1, limit).astype(int)])]
+        standing, points = Standing(flow, first), []
+        for position, lane in zip(
+            outline.nodes["position"][picked].tolist(), outline.lanes[picked].tolist(), strict=True
+        ):
+            key, branch = outline.lane_keys[lane]
+            point = Point(
+                node=flow.id_of(position).hex(),
+                generation=position & GENERATION,
+                lane=lane,
+                author=source.store.author_name(key),
+                undone=standing.undone(position, branch) or within(standing.set_aside, position),
+                value=None,
+            )
+            points.append((position, point))
+    for position, point in points:
+        with source.lock:  # taken for each state, so that other requests and sync get their turns
+            state = State(source.store, flow, (position,))
+        try:
+            point.value = as_number(descend(state, keys))
+        except UnknownPath:
+            continue
+    return Series(path=path_text(keys), nodes=len(inside), points=[point for _, point in points])

@@ -1,0 +1,236 @@
+"""Nodes as the API shows them: a row's summary, the records, and a signature that is checked on each request."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from itertools import islice
+from typing import Any
+
+from ..edge import Replica
+from ..proto.errors import Corrupted, FlowStateError, NetworkError, PeerError
+from ..proto.identity import check_signature
+from ..proto.nodes import NODE, Header
+from ..proto.parcels import continues
+from ..proto.records import Kind, Operation, is_reference, read_reference
+from ..sync import reader as reading
+from ..sync.document.reading import stored_value
+from ..sync.flow_store import FlowStore
+from ..sync.graph import GENERATION, Spans, within
+from ..sync.reader import FlowReader
+from ..sync.rewinds import Undone
+from . import memories
+from .models import Node, NodeDetail, Record, Records, Signature, Step
+from .outline import headers
+from .previews import Previewer, UnknownPath, brief, unavailable
+from .source import Source
+from .text import clip, path_text, visible
+
+PAGE_RECORDS = 50
+_SUMMARY_CHARS = 140
+_SUMMARY_RECORDS = 6
+_LOADED_FOR_SUMMARY_BYTES, _LOADED_FOR_NODE_BYTES = 128 << 10, 16 << 20
+_SIGNS = {"set": "=", "text": "=", "increment": "+=", "append": "+", "add": "+", "discard": "-"}
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+def time_of(header: Header) -> datetime | None:
+    with suppress(OverflowError):
+        return _EPOCH + timedelta(milliseconds=header.time_ms)
+    return None
+
+
+def set_aside(flow: FlowStore) -> Spans:
+    return flow.graph.unseen(flow.tips(), flow.head_table.admitted())
+
+
+class Standing:
+    """Whether nodes of generation `lowest` and up are abandoned or set aside. Hold the lock while using it."""
+
+    def __init__(self, flow: FlowStore, lowest: int) -> None:
+        self._flow, self._floor = flow, max(lowest - 1, 0)
+        self._rewound = flow.rewound_since(self._floor)
+        self._undone: dict[str, Undone] = {}
+        self.set_aside = set_aside(flow)
+
+    def undone(self, position: int, branch: str) -> bool:
+        if self._rewound and branch not in self._undone:
+            graph, heads = self._flow.graph, self._flow.heads(branch)
+            self._undone[branch] = Undone(graph, heads, graph.unseen(heads, floor=self._floor))
+        return self._rewound and position in self._undone[branch]
+
+
+def describe(reader: FlowReader, position: int, standing: Standing) -> Node:
+    """A node whose records cannot be read still has its row."""
+    ((_, node_id, header),) = headers(reader._flow, position, position)
+    shown = Node(
+        id=node_id.hex(),
+        parents=[parent.hex() for parent in header.parents],
+        generation=header.generation,
+        author=reader._store.author_name(header.author),
+        author_key=header.author.hex(),
+        time=time_of(header),
+        kind="unknown",
+        branch=header.branch,
+        undone=standing.undone(position, header.branch),
+        set_aside=within(standing.set_aside, position),
+        summary="cannot be read",
+    )
+    try:
+        node = reader._describe(reader._flow.node(position), shown.undone)
+        copied = ("kind", "target", "checkpoint", "non_deterministic", "origin", "revoked", "erased")
+        shown = shown.model_copy(update={name: getattr(node, name) for name in copied})
+        shown.skipped = [clip(reason, 200) for reason in node.skipped[:_SUMMARY_RECORDS]]
+        shown.summary = _summary(node)
+    except FlowStateError as error:
+        shown.problem = visible(str(error))
+    return shown
+
+
+def _records(node: reading.Node) -> list[Operation]:
+    return [record for record in node._records if record.path]
+
+
+def _load(node: reading.Node, record: Operation) -> tuple[str, Any]:
+    """One record's kind and value. `Node.operations` would load them all, however large."""
+    if record.value is None:
+        return "erased", None
+    value = stored_value(record.value, node._flow) if record.value else None
+    kind = "dict" if record.kind is Kind.KEEP else record.kind.name.lower()
+    return kind, value[2] if record.kind is Kind.EDIT and value else value
+
+
+def _size_bytes(record: Operation) -> int:
+    return read_reference(record.value).size if record.value and is_reference(record.value) else 0
+
+
+def _steps(node: reading.Node, max_bytes: int) -> list[Step]:
+    """What the node adds to a memory. A step's stand-in comes before it, and counts only once the step is erased."""
+    entries = (r for r in node._records if r.kind is Kind.APPEND and r.path[1:] == ("log",) and r.value)
+    steps: dict[str, Step] = {}
+    for record in islice(entries, 2 * PAGE_RECORDS):
+        if _size_bytes(record) > max_bytes:
+            if steps and (last := next(reversed(steps.values()))).erased:
+                last.erased, last.text = False, _size_text(record)
+        elif step := memories.stored_step(_load(node, record)[1]):
+            steps[step.id] = step
+    return list(steps.values())
+
+
+def _size_text(record: Operation) -> str:
+    return f"({_size_bytes(record) / 1000:,.0f} kB)"
+
+
+def _summary(node: reading.Node) -> str:
+    if node.target is not None:
+        return f"rewind to {'+'.join(head[:8] for head in node.target.split('+'))}"
+    if node.kind != "update":
+        return f"start of {node.branch}" if node.kind == "branch" else node.kind
+    with suppress(NetworkError):
+        if steps := _steps(node, _LOADED_FOR_SUMMARY_BYTES):
+            return clip(memories.headline(steps[0]), _SUMMARY_CHARS)
+    records = _records(node)
+    # A dict's mark says nothing that its leaves do not, and keys with an underscore are bookkeeping.
+    telling = [r for r in records if r.kind not in (Kind.DICT, Kind.KEEP)] or records
+    telling = [r for r in telling if not any(type(key) is str and key[:1] == "_" for key in r.path)] or telling
+    parts = [_phrase(node, record) for record in telling[:_SUMMARY_RECORDS]]
+    if len(telling) > _SUMMARY_RECORDS:
+        parts.append(f"and {len(telling) - _SUMMARY_RECORDS:,} more")
+    return clip(", ".join(parts), _SUMMARY_CHARS) or ("erased" if node.erased else "no change")
+
+
+def _phrase(node: reading.Node, record: Operation) -> str:
+    path, kind = path_text(record.path), record.kind.name.lower()
+    if record.value is None:
+        return f"{path} (erased)"
+    if kind in ("delete", "edit"):
+        return f"{kind} {path}"
+    if kind not in _SIGNS:
+        return f"{path} = {{…}}"
+    if _size_bytes(record):
+        return f"{path} {_SIGNS[kind]} {_size_text(record)}"
+    return f"{path} {_SIGNS[kind]} {brief(_load(node, record)[1], 48)}"
+
+
+def detail(source: Source, reader: FlowReader, node_id: str) -> NodeDetail:
+    with source.lock:
+        position = reader._position(node_id)
+        shown = describe(reader, position, Standing(reader._flow, position & GENERATION))
+        empty = Records(total=0, next=None, items=[])
+        found = NodeDetail(
+            node=shown, signature=signature(source, reader, position), meta=None, tool=None, steps=[], records=empty
+        )
+        if shown.problem is None:
+            node = reader._describe(reader._flow.node(position), False)
+            found.records = _page(node, 0, PAGE_RECORDS)
+            with suppress(NetworkError):
+                found.steps = _steps(node, _LOADED_FOR_NODE_BYTES)
+            if node.meta:
+                found.meta = Previewer().page(node.meta)
+            if type(tool := node.meta.get("tool")) is dict:
+                found.tool = _as_texts(tool, ("name", "status", "duration_s"))
+        return found
+
+
+def _as_texts(about: dict[Any, Any], keys: Iterable[str]) -> dict[str, str]:
+    present = {key: about[key] for key in keys if about.get(key) is not None}
+    return {key: clip(value if type(value) is str else brief(value), 200) for key, value in present.items()}
+
+
+def _node(reader: FlowReader, node_id: str) -> reading.Node:
+    with reader._lock:
+        return reader._describe(reader._flow.node(reader._position(node_id)), False)
+
+
+def records(reader: FlowReader, node_id: str, start: int, limit: int) -> Records:
+    return _page(_node(reader, node_id), start, limit)
+
+
+def _page(node: reading.Node, start: int, limit: int) -> Records:
+    listed, previewer, items = _records(node), Previewer(), []
+    for number, record in enumerate(listed[start : start + limit], start):
+        try:
+            kind, value = _load(node, record)
+            shown = None if kind in ("delete", "dict", "erased") else previewer.glimpse(value)
+        except NetworkError as error:
+            kind, shown = record.kind.name.lower(), unavailable((), error)
+        items.append(Record(number=number, kind=kind, path=path_text(record.path), value=shown))
+    return Records(total=len(listed), next=start + limit if start + limit < len(listed) else None, items=items)
+
+
+def record_value(reader: FlowReader, node_id: str, number: int | None) -> Any:
+    """Without a number, the node's metadata."""
+    node = _node(reader, node_id)
+    if number is None:
+        return node.meta
+    if number >= len(listed := _records(node)):
+        raise UnknownPath(f"node {node.id[:8]} has no record {number}")
+    return _load(node, listed[number])[1]
+
+
+def signature(source: Source, reader: FlowReader, position: int) -> Signature:
+    """Hashes the records and the headers up to the next signature, and checks that against the author's key."""
+    flow, fleet = reader._flow, source.fleet
+    try:
+        node = flow.node(position)
+        author = node.header.author
+        flow.body(node)
+        while node.signature is None:
+            position += 1
+            if not continues(node, node := flow.node(position)):
+                raise Corrupted("no signature covers this node")
+        check_signature(author, node.signature, NODE, node.id, f"node {node.id.hex()[:8]}")
+        certificates = source.store.certificates(fleet, author) if fleet else []
+    except (Corrupted, PeerError, TypeError) as error:
+        return Signature(status="invalid", signed_node=None, certified=False, detail=visible(str(error)))
+    certified = any(one.key == author and one.may_write(flow.name) for one in certificates)
+    if author == fleet:
+        certified, whose = True, "the fleet's own key"
+    elif certified:
+        whose = "a key that the fleet has certified for this flow"
+    elif isinstance(source.holder, Replica) and source.holder.key == author.hex() and not fleet:
+        whose = "this device's key; the device has not joined a fleet"
+    else:
+        whose = "a key that has no certificate for this flow"
+    return Signature(status="valid", signed_node=node.id.hex(), certified=certified, detail=f"Signed with {whose}")
