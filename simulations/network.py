@@ -218,7 +218,7 @@ class Connection:
             self._unreachable(self._epoch, "cannot connect to the broker")
             return
         self.up = True
-        self._subjects = self.machine.inbox_subject, self.machine.broadcast_subject
+        self._subjects = tuple(filter(None, [self.machine.inbox_subject, self.machine.broadcast_subject]))
         for subject in self._subjects:
             self._broker._subscribers.setdefault(subject, []).append(self)
         self.machine.connected(self._scheduler.now)
@@ -276,9 +276,15 @@ class Connection:
             self._poll_at(moving_until_s)
             self._notify()
             return
-        while self.up and (request := machine.poll(now)) is not None:
-            self._times_out_s = machine.deadline()
-            self.carry(UP, request)
+        while self.up:
+            if (request := machine.poll(now)) is not None:
+                self.carry(UP, request)
+            for subject, data in (to_peers := machine.poll_peers(now)):
+                self.carry(UP, data, subject)
+            if request is not None or to_peers:
+                self._times_out_s = machine.deadline()
+            if request is None:
+                break
         timed_out, self._unanswered = machine.unanswered > self._unanswered, machine.unanswered
         if timed_out and wire.dead:
             self.drop("the broker does not answer")

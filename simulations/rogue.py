@@ -60,6 +60,9 @@ class Rogue:
         message = Message(kind, sender, self._fleet, self._link, request, self._certificate, payload)
         return message.seal(self._signer, self._fleet)
 
+    def poll_peers(self, now: float) -> list[tuple[str, bytes]]:
+        return []
+
     def receive(self, data: bytes, now: float) -> None:
         """It does not care what the answer is."""
 
