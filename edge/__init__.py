@@ -28,7 +28,7 @@ from ..sync.reader import Difference, Node
 from ..sync.state import Candidate, State
 from .asynchronous import AsyncFlow, AsyncReplica
 from .flow import Flow
-from .redaction import Redaction
+from .redaction import Redacted, Redaction
 from .replica import Replica, Status
 from .syncing import SyncReport
 from .watching import Change, Watch
@@ -62,6 +62,7 @@ __all__ = [
     "Node",
     "NotAllowed",
     "PeerError",
+    "Redacted",
     "Redaction",
     "ReplayedMessage",
     "Replica",

@@ -18,7 +18,7 @@ import msgpack
 
 from ..proto.errors import InvalidValue, LimitExceeded
 from ..proto.limits import MAX_DEPTH
-from ..proto.values import Path
+from ..proto.values import Path, show
 from ..sync.deltas import DELETE, Add, Append, Atomic, Discard, Text
 from . import redaction_paths
 from .redaction_detectors import DETECTORS, Detector, Find
@@ -270,13 +270,13 @@ def _is_json(text: str) -> bool:
 
 def _built_in(name: str) -> Detector:
     if type(name) is not str or name not in DETECTORS:
-        raise InvalidValue(f"there is no detector {name!r:.80}: choose from {', '.join(DETECTORS)}, or pass custom=")
+        raise InvalidValue(f"there is no detector {show(name)}: choose from {', '.join(DETECTORS)}, or pass custom=")
     return DETECTORS[name]
 
 
 def _custom(name: str, find: str | re.Pattern[str] | Find) -> Detector:
     if type(name) is not str or not _NAME.fullmatch(name) or name in DETECTORS:
-        raise InvalidValue(f"{name!r:.80} cannot name a new detector: use up to 32 small letters and underscores")
+        raise InvalidValue(f"{show(name)} cannot name a new detector: use up to 32 small letters and underscores")
     if callable(find):
         return Detector(find)
     try:

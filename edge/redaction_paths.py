@@ -8,7 +8,7 @@ from typing import Any
 
 from ..proto.errors import InvalidValue
 from ..proto.names import is_key
-from ..proto.values import Path
+from ..proto.values import Path, show
 
 Rests = frozenset[Path]
 """What is left of each pattern that can still match. The empty one has matched."""
@@ -19,7 +19,7 @@ def parse(patterns: Iterable[str | Path]) -> Rests:
     for pattern in patterns:
         steps = tuple(pattern.split(".")) if type(pattern) is str else pattern
         if type(steps) is not tuple or not steps or not all(map(is_key, steps)) or "" in steps:
-            raise InvalidValue(f"{pattern!r:.80} is not a path: write 'user.*.ssn', or a tuple of keys")
+            raise InvalidValue(f"{show(pattern)} is not a path: write 'user.*.ssn', or a tuple of keys")
         parsed.append(steps)
     return _opened(parsed)
 

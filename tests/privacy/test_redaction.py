@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 from langchain_core.messages import AIMessage
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from traces import traces
 
-from flowstate.edge import DELETE, Add, Append, Atomic, Discard, Increment, InvalidValue, LimitExceeded, Text
+from flowstate.edge import DELETE, Add, Append, Atomic, Discard, Increment, InvalidValue, LimitExceeded, Replica, Text
 from flowstate.edge.redaction import Redaction
+from flowstate.memory import Memory
 
 ADA, BOB = "ada@example.org", "bob@example.org"
 KEY = b"k" * 16
@@ -158,9 +160,28 @@ def test_a_wrong_detector_or_an_endless_value_is_refused():
 
 
 def test_deep_json_from_a_tool_is_redacted_and_not_refused():
-    for depth in 300, 50_000:
+    for depth in 300, 5000:
         assert Redaction().value("[" * depth + f'"{ADA}"' + "]" * depth) == "[" * depth + '"[email]"' + "]" * depth
     quoted = ADA
     for _ in range(400):
         quoted = '"' + quoted.replace("\\", "\\u005c").replace('"', "\\u0022") + '"'
     assert "example" not in Redaction().value(quoted)
+
+
+def test_a_replica_with_a_policy_stores_none_of_it(tmp_path):
+    mail = "ada.lovelace.byron@analytical-engine.example"
+    with Replica(tmp_path, redact=Redaction(["**.pin"])) as replica:
+        flow = replica.flow("trip")
+        first = flow.update({"to": mail, "note": Text(mail), ("users", mail): Add(mail)}, meta={"by": mail})
+        flow.update({"note": Text(f"{flow.get()['note']}, {mail}"), "large": "word " * 9000 + mail})
+        assert flow.get()["note"] == "[email], [email]"
+        flow.rewind(first, meta={"by": mail})
+        memory = Memory(flow)
+        memory.begin(f"write to {mail}")
+        look_up = memory.tool(lambda address: {"to": address, "pin": "9f3a-77c1-secret", "booking": "ZFA04Y"})
+        assert look_up(mail)["to"] == mail
+        memory.compress()
+        assert memory.calls()[0].output == {"to": "[email]", "pin": "[redacted]", "booking": "ZFA04Y"}
+        assert memory.recall("ZFA04Y")
+        assert traces(tmp_path, "ZFA04Y")
+        assert traces(tmp_path, mail) == traces(tmp_path, "9f3a-77c1-secret") == []

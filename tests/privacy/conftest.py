@@ -1,0 +1,16 @@
+import random
+from contextlib import closing
+
+import pytest
+from direct_network import DirectFleet
+
+
+@pytest.fixture
+def fleet(tmp_path):
+    with closing(DirectFleet(tmp_path)) as fleet:
+        yield fleet
+
+
+@pytest.fixture
+def rng():
+    return random.Random(6)
