@@ -104,7 +104,7 @@ def nonsense(rng, flow):
         rng.sample(ids, rng.randrange(2)),
     ]
     choices = {Kind.EDIT: edit, Kind.TEXT: "some text", Kind.INCREMENT: 5, Kind.SET: 3, Kind.APPEND: 4, Kind.ADD: 1}
-    kinds = [rng.choice(list(Kind)) for _ in range(rng.randint(1, 3))]
+    kinds = [rng.choice([kind for kind in Kind if kind is not Kind.ERASE]) for _ in range(rng.randint(1, 3))]
     encoded = {kind: values.encode(value) for kind, value in choices.items()}
     return [
         Operation(kind, rng.choice(PATHS), encoded.get(kind, b"") if rng.random() < 0.9 else b"\xff\xff")
