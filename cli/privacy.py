@@ -6,7 +6,7 @@ import argparse
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from .arguments import Args, Commands
 from .folders import open_either, read_flow
@@ -17,6 +17,7 @@ from .values import format_path, parse_path, path_to_json
 
 if TYPE_CHECKING:
     from ..edge.redaction_scan import Scanner
+    from ..sync.writer import FlowWriter
 
 Path = tuple[Any, ...]
 
@@ -82,8 +83,10 @@ def _pattern(text: str) -> tuple[str, str]:
 
 def _scan(args: Args) -> int:
     from ..edge.redaction_scan import Finding, Scanner
+    from ..sync.reader import fetching
 
     scanner = Scanner(detectors=args.detector or _DETECTORS, custom=dict(args.pattern))
+    scan = fetching(lambda reader: scanner.scan(reader._flow))
     found: list[tuple[str, Path | None, Finding]] = []
     with open_either(args.folder) as holder:
         names = holder.flows() if args.flow is None else [args.flow]
@@ -91,8 +94,7 @@ def _scan(args: Args) -> int:
             for done, name in enumerate(names, 1):
                 flow = read_flow(holder, name)
                 found += [(name, None, Finding(kind, (), {data: None})) for kind, data in scanner.inside(name)]
-                with flow._lock:
-                    found += [(name, finding.path, finding) for finding in scanner.scan(flow._flow)]
+                found += [(name, finding.path, finding) for finding in scan(flow)]
                 progress.update(done)
 
     def shown(key: Any) -> Any:
@@ -162,17 +164,17 @@ def _erase(args: Args) -> int:
 
     path = None if args.path is None else parse_path(args.path)
     with open_either(args.folder) as holder:
-        flow: Any = read_flow(holder, args.flow)
+        flow = cast("FlowWriter", read_flow(holder, args.flow))
         text = _read_text() if args.text == "-" else args.text
         with Progress("erasing"):
             erasure = flow.erase(text, path=path, everything=args.everything, dry_run=args.dry_run)
 
-    # Keys that are erased are data too.
-    holds = Sought(text).in_value if text else lambda _: False
+    sought = Sought(text) if text else None
 
     def shown(keys: Path) -> Path:
-        if text:
-            return tuple("…" if holds(key) else key for key in keys)
+        """Keys that are erased are data too."""
+        if sought:
+            return tuple("…" if sought.in_value(key) else key for key in keys)
         return keys if args.dry_run else keys[: len(path or ())]
 
     if args.json:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ..proto import values
 from ..proto.errors import PeerError
 from ..proto.nodes import NodeKind
-from ..proto.records import Body, Kind, Operation, holds_list, is_reference, read_reference
+from ..proto.records import Body, Form, Kind, Operation, holds_list, is_reference, read_reference
 from ..proto.values import Path
 from .document.cells import TEXTS
 from .finding_strings import Sought
@@ -51,7 +51,7 @@ def records(flow: FlowStore) -> Iterator[Record]:
     for span in flow.graph.in_order(flow.graph.unseen(flow.tips())):
         for position, node in flow.sealed(*span):
             body = flow.readable(node)[0]
-            if NodeKind(node.header.kind).name == "ERASE":
+            if node.header.kind == NodeKind.ERASE:
                 continue
             parts = body.parts if body.seed is not None else [part[1] if part[1:] else None for part in body.parts]
             for number in range(len(parts) // 2):
@@ -68,7 +68,10 @@ def content(flow: FlowStore, record: Record) -> Any:
         return None
     try:
         if is_reference(data):
-            data = flow.chunks.join(read_reference(data).chunks)
+            reference = read_reference(data)
+            if reference.form == Form.BULK:  # an array of numbers, which holds no text and may not be here
+                return None
+            data = flow.chunks.join(reference.chunks)
         value = values.decode_checked(data)
     except PeerError:
         return data
