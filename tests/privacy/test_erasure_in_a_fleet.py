@@ -5,6 +5,9 @@ import random
 import shutil
 
 import pytest
+from commands import run
+from process_fleet import ProcessFleet
+from servers import wait_until
 from traces import amid_noise, marker, traces
 
 from flowstate.cloud import Aggregator
@@ -181,3 +184,19 @@ def test_concurrent_erasures_and_writes_end_alike_everywhere(fleet, seed):
 
     assert [everything(device) for device in devices] == [everything(fleet.cloud)] * 3
     assert [traces(fleet.folder, secret) for secret in secrets] == [[], [], []]
+
+
+def test_the_command_on_a_running_aggregator_reaches_a_live_device(tmp_path, rng):
+    secret = marker(rng)
+    with ProcessFleet(tmp_path) as fleet:
+        device = fleet.open().join("one")
+        device.flow("trip").update(holding(rng, secret))
+        device.sync()
+        device.start_sync()
+        assert traces(fleet.cloud, secret)
+
+        run("erase", fleet.cloud, "trip", "--text", secret)
+
+        wait_until(lambda: trip(device) == LEFT, 60)
+        device.sync()
+        assert traces(tmp_path, secret) == []  # the service's log too
