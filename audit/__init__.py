@@ -1,0 +1,33 @@
+"""Signed bundles that a stranger can check offline, the graph as JSON, and the repair of a damaged replica."""
+
+from ..sync.json_values import from_json
+from .checking import Bundle, check
+from .exporting import Exported, export_history, export_nodes, export_state, writers_of
+from .frames import InvalidBundle
+from .graph_json import export_json, graph_schema
+from .loading import Loaded, certify, load
+from .proofs import Proof
+from .repairing import Repair, repair
+from .signed_nodes import Missing, SignedNode
+
+__all__ = [
+    "Bundle",
+    "Exported",
+    "InvalidBundle",
+    "Loaded",
+    "Missing",
+    "Proof",
+    "Repair",
+    "SignedNode",
+    "certify",
+    "check",
+    "export_history",
+    "export_json",
+    "export_nodes",
+    "export_state",
+    "from_json",
+    "graph_schema",
+    "load",
+    "repair",
+    "writers_of",
+]

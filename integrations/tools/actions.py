@@ -1,6 +1,7 @@
 """What each tool does to one flow. A method here has the name and the arguments of its tool."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, cast
 
 from ...edge import DELETE, Add, Append, Discard, Flow, Increment, InvalidValue, Node, State, UsageError
@@ -8,18 +9,19 @@ from ...memory import Step, ToolCall
 from .._chat import MemoryFactory, Message
 from .answers import MAX_LISTED, brief, page, plain
 from .idempotency import KeyedFlow
+from .snapshots import SEARCHED_NODES, Snapshots
 
 Answer = dict[str, Any]
 
-SEARCHED_NODES = 10_000
 _OPERATIONS = {"increment": Increment, "append": Append, "add": Add, "discard": Discard}
 
 
 class Actions:
-    def __init__(self, flow: Flow, memory_factory: MemoryFactory) -> None:
+    def __init__(self, flow: Flow, memory_factory: MemoryFactory, snapshots: Path | None = None) -> None:
         self.keyed = KeyedFlow(flow)
         self._flow = cast(Flow, self.keyed)
         self._memory = memory_factory(self._flow)
+        self._snapshots = Snapshots(flow, self._memory, snapshots)
         # Not the handle's base, which the application and the memory move without the model having read anything.
         self._seen = flow.peek().id
 
@@ -94,6 +96,21 @@ class Actions:
     def context(self, budget: int = 2000) -> Answer:
         context = self._memory.context(budget=budget)
         return {"context": plain(context.text), "tokens": context.tokens}
+
+    def snapshot(self, path: Sequence[str] = (), state_id: str | None = None, step_id: str | None = None) -> Answer:
+        if step_id is not None:
+            if path or state_id is not None:
+                raise InvalidValue("give either step_id, for a step, or path and state_id, for variables")
+            step = self._memory.step(step_id)
+            return {"step_id": step.id, **page(step.text, 0), **self._snapshots.of_step(step)}
+        state = self._flow.peek() if state_id is None else self._flow.get(state_id)
+        self._check_path(path)
+        variables = _Variables(state, self._memory.key)
+        answer = {"state_id": state.id, **page(_descend(variables, path), 0), **self._conflicts(state)}
+        if not variables:
+            raise UsageError("that state has no variables; give a step_id to prove a step")
+        paths = [_stored_path(variables, path, {})] if path else [(key,) for key in variables]
+        return answer | self._snapshots.of_values(state.id, paths)
 
     def _check_path(self, path: Sequence[str]) -> None:
         # The memory holds the origin labels, which a model must not be able to rewrite.

@@ -143,5 +143,15 @@ TOOLS = {
         "Read where the task stands: summaries, hints and recent steps. Call it when you take a task over.",
         {"budget": _number("The most tokens to return. Default: 2000.", 16, 100_000)},
     ),
+    "snapshot": Tool(
+        "Get signed proof of stored values, or of one step with its tool call and result, which anyone can check "
+        "offline. Use it when the user asks for the exact payload behind an action. Give the user the file or the "
+        "bundle, unchanged.",
+        {
+            "path": _path('Prove only the value under these keys, such as ["order"]. Default: every variable.'),
+            "state_id": _text(f"An earlier state, from {PREFIX}history. Default: the present."),
+            "step_id": _text(f"Prove this step, from {PREFIX}recall, in place of variables."),
+        },
+    ),
 }
 FLOWS = Tool("List the flows on this device.", {"offset": _OFFSET})

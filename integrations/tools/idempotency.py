@@ -1,7 +1,7 @@
 """Makes a repeated write a no-op.
 
-The key is signed into the node that the call writes, so write and key are committed together. Being history and not
-state, the key survives restarts and rewinds, and it syncs.
+The key's hash is signed into the node that the call writes, so write and key are committed together. Being history
+and not state, it survives restarts and rewinds, and it syncs. The key itself might hold personal data, or be redacted.
 """
 
 import hashlib
@@ -21,6 +21,10 @@ _KEY, _REQUEST = "idempotency_key", "request"
 class _Applied:
     request: str
     answer: dict[str, Any]
+
+
+def _digest(data: object) -> str:
+    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:32]
 
 
 class KeyedFlow:
@@ -43,18 +47,18 @@ class KeyedFlow:
 
     def once(self, key: str, call: object, write: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """The answer of `write`, which runs only if the key is new. The caller lets one thread in at a time."""
-        request = hashlib.sha256(json.dumps(call, sort_keys=True).encode()).hexdigest()[:32]
+        name, request = _digest(key), _digest(call)
         self._catch_up()
-        if applied := self._applied.get(key):
+        if applied := self._applied.get(name):
             if applied.request != request:
                 raise UsageError(f"the idempotency_key {key!r} was used for another call; choose a new one")
             return applied.answer | {"repeated": True}
-        self._stamp = {_KEY: key, _REQUEST: request}
+        self._stamp = {_KEY: name, _REQUEST: request}
         try:
             answer = write()
         finally:
             self._stamp = {}
-        self._remember(key, _Applied(request, answer))
+        self._remember(name, _Applied(request, answer))
         return answer
 
     def _catch_up(self) -> None:

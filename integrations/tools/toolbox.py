@@ -1,10 +1,12 @@
 """The dispatcher: from a model's tool call to an answer, with mistakes as answers too."""
 
 import copy
+import os
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ...edge import Flow, InvalidValue, Replica, UnknownFlow, UnknownState, UsageError
@@ -34,7 +36,8 @@ class Toolbox:
     """The tools for one flow, or for every flow of a replica, in which case each call names its flow.
 
     `only` picks tools by their short names, such as ("get", "recall"). With `require_keys` each write must bring an
-    idempotency key. Calls from several threads run one at a time.
+    idempotency key. With `snapshots`, signed snapshots are files in that folder and not text in the answer.
+    Calls from several threads run one at a time.
     """
 
     def __init__(
@@ -44,6 +47,7 @@ class Toolbox:
         only: Iterable[str] | None = None,
         read_only: bool = False,
         require_keys: bool = False,
+        snapshots: str | os.PathLike[str] | None = None,
         memory_factory: MemoryFactory = Memory,
     ) -> None:
         if not isinstance(target, Flow | Replica):
@@ -54,7 +58,8 @@ class Toolbox:
             raise InvalidValue(f"there is no tool {unknown[0]!r}; choose from {', '.join(tools)}")
         self._tools = {PREFIX + name: tools[name] for name in chosen if not (read_only and tools[name].writes)}
         self._memory_factory, self._require_keys = memory_factory, require_keys
-        self._actions = target if isinstance(target, Replica) else Actions(target, memory_factory)
+        self._snapshots = None if snapshots is None else Path(snapshots).expanduser().absolute()
+        self._actions = target if isinstance(target, Replica) else Actions(target, memory_factory, self._snapshots)
         self._open: OrderedDict[str, Actions] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -122,7 +127,9 @@ class Toolbox:
         return dict(action(**arguments))
 
     def _open_flow(self, replica: Replica, name: str, *, create: bool) -> Actions:
-        actions = self._open.pop(name, None) or Actions(replica.flow(name, create=create), self._memory_factory)
+        actions = self._open.pop(name, None) or Actions(
+            replica.flow(name, create=create), self._memory_factory, self._snapshots
+        )
         self._open[name] = actions
         if len(self._open) > MAX_OPEN_FLOWS:
             self._open.popitem(last=False)

@@ -1,0 +1,72 @@
+"""Whole runs of nodes out of one store and into another, under the rules of sync but with no network between."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+from ..proto.errors import MalformedMessage
+from ..proto.limits import MAX_BATCH_BYTES, MAX_WANTS
+from ..proto.parcels import Parcel, Piece, Run
+from ..sync.admission import Arrival, accept
+from ..sync.chunks import Held
+from ..sync.flow_store import FlowStore
+from ..sync.graph import Spans
+from ..sync.store import Store
+from ..sync.transfer import offer_nodes
+
+_CHUNKS_AT_ONCE = 16
+
+Supply = Callable[[bytes], bytes | None]
+"""From a chunk's id to the chunk, if it can be had."""
+
+
+def runs_of(store: Store, flow: FlowStore, fleet: bytes, spans: Spans) -> Iterator[Parcel]:
+    """Parents first. Each span must end at a signature. The lock is held for one parcel at a time."""
+    with store.database.lock:
+        ordered = flow.graph.in_order(spans)
+    for first, last in ordered:
+        while first <= last:
+            with store.database.lock:
+                offer = offer_nodes(store, flow, fleet, {first >> 32: (first, last)}, MAX_BATCH_BYTES)
+            yield offer.parcel
+            first = offer.ends[-1] + 1
+
+
+def signed_end(flow: FlowStore, position: int) -> int:
+    """The first node from `position` on that has a signature, which covers those before it."""
+    while flow.node(position).signature is None:
+        position += 1
+    return position
+
+
+def deliver(
+    store: Store, fleet: bytes, name: str, runs: Sequence[Run], certificates: Sequence[bytes], supply: Supply
+) -> int:
+    """Admit the runs, with the chunks that the store asks for and no others. Returns how many nodes were new."""
+    new_nodes = 0
+    pieces: list[Piece] = []
+    while runs:
+        arrival = Arrival(name, Parcel(list(certificates), pieces, list(runs)))
+        accept(store, fleet, store.signer.key, [arrival])
+        if arrival.error:
+            raise arrival.error
+        new_nodes, runs = new_nodes + arrival.new_nodes, runs[len(arrival.ends) :]
+        sent = {piece.chunk for piece in pieces} if not arrival.ends else set()
+        wanted = [
+            (want.chunk, supply(want.chunk)) for want in arrival.wants[:_CHUNKS_AT_ONCE] if want.chunk not in sent
+        ]
+        pieces = [Piece(chunk, len(data), 0, data) for chunk, data in wanted if data]
+        if runs and not pieces:
+            raise MalformedMessage(f"a node of {name!r} lacks {'a chunk' if arrival.wants else 'a parent'}")
+    return new_nodes
+
+
+def deliver_bulk(store: Store, flow: FlowStore, supply: Supply, state: Held = Held.WANTED) -> None:
+    """A node is admitted without the chunks of its tensors, so those follow."""
+    after = 0
+    while wanted := flow.chunks.listed(state, after, MAX_WANTS):
+        with store.database.write(flows=[flow.name]):
+            for _, chunk in wanted:
+                if data := supply(chunk):
+                    flow.chunks.receive(store.signer.key, Piece(chunk, len(data), 0, data))
+        after = wanted[-1][0]

@@ -1,0 +1,188 @@
+"""Checking a bundle with nothing but the fleet's public key.
+
+All of it is read into a temporary database and verified before anything is shown or imported.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from ..proto import values
+from ..proto.errors import Evicted, MalformedMessage, NotAllowed, PeerError, UnknownFlow, UsageError
+from ..proto.identity import Certificate, Signer, read_certificate
+from ..proto.limits import CHUNK_BYTES, MAX_DEPTH
+from ..proto.names import FLEET_FLOW, MAIN, is_key, is_name
+from ..proto.packing import array_of, fields
+from ..proto.parcels import Parcel, Piece
+from ..proto.records import SALT_BYTES, chunk_id
+from ..proto.values import Path
+from ..sync.database import Database
+from ..sync.environment import Environment
+from ..sync.flow_store import FlowStore
+from ..sync.graph import Heads
+from ..sync.reader import FlowReader
+from ..sync.schema import SCHEMA
+from ..sync.store import Store
+from ..sync.vault import Vault
+from .carrying import deliver
+from .disclosure import outermost
+from .files import File, describe, reading
+from .frames import MAX_CHOSEN_PATHS, MAX_FRAME_BYTES, FrameReader, InvalidBundle, Tag
+from .proofs import Proof
+from .sections import SHOWN_TABLE, Disclosed, find_heads
+from .signed_nodes import time_of
+
+
+class Section(NamedTuple):
+    scope: str
+    head_ids: list[bytes] | None
+    paths: list[Path]
+
+
+class Bundle:
+    """A bundle that has passed `check`. Close it, or use it in a `with`, to free its temporary file."""
+
+    def __init__(self, frames: FrameReader) -> None:
+        self._manifest = manifest = frames.manifest
+        self._certificate = frames.certificate
+        # SQLite keeps a database without a name in memory while it is small, and deletes its file even in a crash.
+        self._connection = sqlite3.connect("", isolation_level=None, check_same_thread=False)
+        environment = Environment(connect=lambda _: self._connection)
+        database = Database(None, (*SCHEMA, SHOWN_TABLE), "normal", environment, Vault(os.urandom(32), False))
+        self._store = Store(database, Signer(os.urandom(32)), manifest.fleet)
+        self._store.fetch = _not_in_bundle
+        self._sections: dict[str, Section] = {}
+        self._disclosed: dict[str, tuple[Disclosed, Heads | None]] = {}
+        self._welcome: tuple[Certificate, str] | None = None
+        self.fleet = manifest.fleet.hex()
+        self.exporter = self._certificate.name if self._certificate else self._name_of(manifest.fleet)
+        self.time = time_of(manifest.time_ms)
+        """When it was exported, by the exporter's clock."""
+        self.nodes = 0
+        try:
+            with database.write():
+                self._read(frames.items())
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def flows(self) -> list[str]:
+        return [name for name in self._sections if name != FLEET_FLOW]
+
+    def proof(self, flow: str | None = None, state_id: str | None = None) -> Proof:
+        """Of the named flow, or the only one. A history can show any of its states; by default the present."""
+        self._store.database.check_open()
+        if flow is None and len(self.flows) != 1:
+            raise UsageError(f"the bundle holds {len(self.flows)} flows: name one")
+        name = self.flows[0] if flow is None else flow
+        if name not in self.flows:
+            raise UnknownFlow(f"the bundle has no flow {name!r:.80}")
+        _, head_ids, paths = self._sections[name]
+        if name in self._disclosed:
+            if state_id is not None:
+                raise UsageError("a snapshot proves only what it was made for; a history proves each of its states")
+            return Proof(self._store, *self._disclosed[name], paths, self._name_of)
+        stored = self._store.ensure(name)
+        if state_id is None and head_ids is not None:
+            return Proof(self._store, stored, find_heads(stored, head_ids), (), self._name_of)
+        return Proof(self._store, stored, FlowReader(self._store, stored, MAIN)._state(state_id), (), self._name_of)
+
+    def close(self) -> None:
+        self._store.database.close()
+        self._connection.close()
+
+    def __enter__(self) -> Bundle:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _name_of(self, key: bytes) -> str:
+        return key.hex()[:12] if self._manifest.alone else self._store.author_name(key)
+
+    def _read(self, items: Iterator[tuple[Tag, list[Any]]]) -> None:
+        store, fleet = self._store, self._manifest.fleet
+        flow: FlowStore | None = None
+        for tag, item in items:
+            if tag is Tag.CERTIFICATE:
+                store.add_certificate(read_certificate(fleet, *fields(item, "a certificate", bytes)))
+            elif tag is Tag.WELCOME and self._certificate is None and not self._manifest.alone:
+                sealed, nats = fields(item, "a welcome", bytes, str)
+                self._welcome = read_certificate(fleet, sealed), nats
+            elif tag is Tag.FLOW:
+                self._end(flow)
+                flow = self._begin(item)
+            elif tag is Tag.CHUNK and flow:
+                (data,) = fields(item, "a chunk", bytes)
+                if not 0 < len(data) <= SALT_BYTES + CHUNK_BYTES:
+                    raise MalformedMessage("a chunk has an impossible size")
+                flow.chunks.receive(fleet, Piece(chunk_id(data), len(data), 0, data))
+            elif tag is Tag.NODE and isinstance(flow, Disclosed):
+                flow.take(item)
+            elif tag is Tag.RUN and flow and not isinstance(flow, Disclosed):
+                new_nodes = deliver(store, fleet, flow.name, Parcel.read([[], [], item]).runs, (), lambda _: None)
+                self.nodes += 0 if flow.name == FLEET_FLOW else new_nodes
+            else:
+                raise MalformedMessage(f"a {tag.name.lower()} is out of place")
+        self._end(flow)
+
+    def _begin(self, item: list[Any]) -> FlowStore:
+        name, scope, head_ids, encoded = fields(item, "a flow", str, str, (list, type(None)), list)
+        array_of(head_ids or [], "a state's heads", bytes, MAX_FRAME_BYTES, 32)
+        paths = [_read_path(one) for one in array_of(encoded, "the paths", bytes, MAX_CHOSEN_PATHS)]
+        fits = {"history": not paths, "state": head_ids is not None, "nodes": head_ids is None}.get(scope)
+        if not is_name(name) or name in self._sections or not fits or paths != outermost(paths):
+            raise MalformedMessage("a flow comes twice, or has an impossible name, scope or path")
+        if name == FLEET_FLOW and (self._sections or scope != "history"):
+            raise MalformedMessage("the revocations must come first, and whole")
+        if self._certificate and not self._certificate.may_read(name):
+            raise NotAllowed(f"its exporter {self.exporter!r} may not use the flow {name!r}")
+        self._sections[name] = Section(scope, head_ids, paths)
+        return self._store.ensure(name) if scope == "history" else Disclosed(self._store, name, head_ids, paths)
+
+    def _end(self, flow: FlowStore | None) -> None:
+        if isinstance(flow, Disclosed):
+            self._disclosed[flow.name] = flow, flow.conclude()
+            self.nodes += flow.count
+        elif flow:
+            find_heads(flow, self._sections[flow.name].head_ids or [])
+
+
+def check(file: File, fleet: str | bytes) -> Bundle:
+    """Verify a whole bundle against the fleet's public key, offline. Raises InvalidBundle, with the reason."""
+    key = read_key(fleet, "the fleet's key")
+    with reading(file) as read, blaming(file):
+        return Bundle(FrameReader(read, key))
+
+
+@contextmanager
+def blaming(file: File) -> Iterator[None]:
+    try:
+        yield
+    except (PeerError, NotAllowed, InvalidBundle) as error:
+        raise InvalidBundle(f"{describe(file)} is refused: {error}") from None
+
+
+def read_key(key: str | bytes, what: str) -> bytes:
+    if isinstance(key, str) and re.fullmatch("[0-9a-fA-F]{64}", key.strip()):
+        return bytes.fromhex(key)
+    if not isinstance(key, bytes) or len(key) != 32:
+        raise UsageError(f"{what} has 64 hexadecimal digits, as in `flowstate status DIR --json`")
+    return key
+
+
+def _read_path(encoded: bytes) -> Path:
+    path = values.decode_checked(encoded)
+    if type(path) is not list or not 0 < len(path) <= MAX_DEPTH or not all(map(is_key, path)):
+        raise MalformedMessage("it names an impossible path")
+    return tuple(path)
+
+
+def _not_in_bundle(flow: FlowStore, chunks: list[bytes]) -> None:
+    raise Evicted(f"a tensor of flow {flow.name!r} is not in the bundle: its exporter did not hold it")

@@ -1,0 +1,148 @@
+"""Importing a bundle, and enrolling a device that no network reaches."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ..edge import Replica
+from ..proto.errors import InvalidValue, LimitExceeded, PeerError, Revoked, UsageError
+from ..proto.identity import Certificate, _public
+from ..proto.limits import MAX_PATTERNS
+from ..proto.names import FLEET_FLOW, check_name
+from ..sync.books import AggregatorBook
+from ..sync.broker_address import check_url
+from ..sync.flow_store import FlowStore
+from ..sync.graph import Spans
+from ..sync.store import Store
+from .carrying import deliver, deliver_bulk, runs_of
+from .checking import Bundle, blaming, check, read_key
+from .exporting import Exported, Writer, store_of, write_bundle
+from .files import File, describe
+from .frames import Tag
+
+if TYPE_CHECKING:
+    from ..cloud.aggregator import Aggregator
+
+
+@dataclass(frozen=True)
+class Loaded:
+    nodes: dict[str, int]
+    """For each flow of the bundle that was taken, how many of its nodes were new."""
+    skipped: tuple[str, ...]
+    """The flows that this device may not read."""
+    joined: str | None
+    """The device's name, if the bundle enrolled it."""
+
+
+def load(holder: Replica | Aggregator, file: File, *, fleet: str | bytes | None = None) -> Loaded:
+    """Import a bundle of histories as a sync with its exporter would: all of it, or nothing.
+
+    A device that has not joined takes only the bundle from `certify`, and must be told the `fleet`'s key.
+    """
+    store = store_of(holder)
+    own = store.own_certificate()
+    key = store.fleet if fleet is None else read_key(fleet, "the fleet's key")
+    if key is None:
+        raise UsageError("this replica has not joined a fleet: join it, or give the fleet's key with its welcome")
+    if store.fleet not in (None, key):
+        raise UsageError(f"this folder belongs to another fleet than {key.hex()[:12]}")
+    with check(file, key) as bundle:
+        if bundle._welcome:
+            return _join(holder, key, *bundle._welcome)
+        if store.fleet is None:
+            raise UsageError(
+                "this replica has not joined a fleet: load its welcome from `flowstate cloud certify` first"
+            )
+        if bundle._disclosed:
+            raise UsageError(f"{describe(file)} is a snapshot, which leaves history out: export it with its history")
+        taken = [name for name in bundle.flows if own is None or own.may_read(name)]
+        with blaming(file), store.database.write(flows=[FLEET_FLOW, *taken]):
+            if FLEET_FLOW in bundle._sections:
+                _pour(bundle, store, FLEET_FLOW)
+            store.refresh()
+            if bundle._manifest.exporter in store.trust.revoked:
+                raise Revoked(f"its exporter {bundle.exporter!r} is revoked")
+            nodes = {name: _pour(bundle, store, name) for name in taken}
+            for name in taken if own and bundle._certificate is None else ():
+                _acknowledge(store, bundle._store.ensure(name))
+        skipped = tuple(name for name in bundle.flows if name not in nodes)
+    store.finish_erasure()
+    if isinstance(holder, Replica):
+        holder._wrote()
+    return Loaded(nodes, skipped, None)
+
+
+def _pour(bundle: Bundle, store: Store, name: str) -> int:
+    source, fleet = bundle._store.ensure(name), bundle._manifest.fleet
+    if not source.tips():
+        return 0
+
+    def supply(chunk: bytes) -> bytes | None:
+        return source.chunks.get(chunk) if source.chunks.has(chunk) else None
+
+    target = store.ensure(name)
+    parcels = runs_of(bundle._store, source, fleet, _lacking(source, target))
+    new_nodes = sum(deliver(store, fleet, name, one.runs, one.certificates, supply) for one in parcels)
+    deliver_bulk(store, target, supply)
+    return new_nodes
+
+
+def _lacking(source: FlowStore, target: FlowStore) -> Spans:
+    def lacks(position: int) -> bool:
+        return target.position_of(source.id_of(position)) is None
+
+    return {
+        number: (first + bisect_left(range(first, last), True, key=lacks), last)
+        for number, (first, last) in source.graph.unseen(source.tips()).items()
+        if lacks(last)
+    }
+
+
+def _acknowledge(store: Store, exported: FlowStore) -> None:
+    """What the aggregator itself has exported, it holds."""
+    if flow := store.find(exported.name):
+        book, theirs = AggregatorBook(store), filter(None, map(flow.position_of, exported.tips().values()))
+        book.note(flow, flow.graph.reduce([*book.shared(flow), *theirs], flow.tips()), b"")
+
+
+def _join(holder: Replica | Aggregator, fleet: bytes, certificate: Certificate, nats: str) -> Loaded:
+    if not isinstance(holder, Replica) or certificate.key != holder._store.signer.key:
+        raise UsageError(f"that is the welcome of {certificate.name!r}, whose key is not this folder's")
+    check_url(nats)
+    own = holder._store.own_certificate()
+    if own is None or own.serial < certificate.serial:
+        holder._syncer.adopt(fleet, nats, certificate)
+    return Loaded({}, (), holder.name)
+
+
+def certify(
+    aggregator: Aggregator,
+    key: str | bytes,
+    name: str,
+    file: File,
+    *,
+    allow: Iterable[str] = ("*",),
+    may_erase: bool = False,
+) -> Exported:
+    """Enrol the device with this public key, and write the welcome that `load` gives to it."""
+    store, device = store_of(aggregator), read_key(key, "a device's key")
+    if isinstance(aggregator, Replica):
+        raise UsageError("only the aggregator can certify a device")
+    patterns = tuple(check_name(one, "pattern") for one in ([allow] if isinstance(allow, str) else allow))
+    if not 0 < len(patterns) <= MAX_PATTERNS:
+        raise LimitExceeded(f"a certificate takes 1 to {MAX_PATTERNS} patterns")
+    try:
+        _public(device)
+    except PeerError as error:
+        raise InvalidValue(str(error)) from None
+    if device == store.fleet:
+        raise InvalidValue("that is the fleet's key, not a device's")
+
+    def fill(writer: Writer) -> None:
+        certificate = aggregator._membership.certify(device, name, patterns, bool(may_erase))
+        writer.frames.add(Tag.WELCOME, certificate.sealed, aggregator.nats)
+
+    return write_bundle(store, file, None, fill)

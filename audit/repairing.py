@@ -1,0 +1,164 @@
+"""Repairing a device's folder: a new database is built beside the old one, and takes its place in one rename."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sqlite3
+from collections.abc import Iterable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from ..edge import Replica
+from ..edge.folder import KEY_FILE, MEMBERSHIP_FILE
+from ..proto.errors import Corrupted, StorageError, UsageError
+from ..proto.identity import Signer, read_certificate
+from ..proto.names import FLEET_FLOW, matches
+from ..proto.packing import unpack
+from ..sync import files
+from ..sync.database import FILE_NAME, claim_folder
+from ..sync.environment import Environment
+from ..sync.keys import Keys, Secret, load_secret, read_keys
+from .files import flush_folder
+from .pages import Pages
+from .remains import Remains
+from .salvage import Loss, Salvage
+
+_DRAFT = ".repair"
+
+
+@dataclass(frozen=True)
+class Repair:
+    fetched: int
+    """Nodes that came from the aggregator."""
+    salvaged: int
+    """Nodes that only the old database had. They go out with the next sync."""
+    lost: int
+    losses: tuple[Loss, ...]
+    """The first 1,000 of the lost."""
+    certain: bool
+    """False if the old file was missing or broken, so that unacknowledged work may be gone without a trace."""
+    patterns: tuple[str, ...]
+    """Those that the device follows now."""
+    kept: Path | None
+    """The old database, if it may hold something that was not saved. Erasure does not reach it."""
+
+
+def repair(
+    path: str | os.PathLike[str],
+    *,
+    secret: Secret | None = None,
+    follow: Iterable[str] = (),
+    nats: str | None = None,
+    timeout: float = 600,
+    environment: Environment | None = None,
+) -> Repair:
+    """Rebuild a device's database from the aggregator, and from all that still verifies in the old one.
+
+    Nobody else may have the folder open. If this raises, the folder holds what it held.
+    `follow` adds patterns; where no trace is left of what the device followed, the default is all that it may read.
+    """
+    folder = Path(path).expanduser().absolute()
+    if (folder / "fleet.key").exists():
+        raise UsageError(f"{folder} is an aggregator's: move its database away, and the devices will refill it")
+    if not (folder / KEY_FILE).exists():
+        if (folder / FILE_NAME).exists():
+            raise Corrupted(f"{folder / KEY_FILE} is missing, and nothing can be repaired without it: restore it")
+        raise UsageError(f"there is no replica in {folder}")
+    keys, draft = read_keys(folder / KEY_FILE, load_secret(secret)), folder / _DRAFT
+    try:
+        with ExitStack() as stack:
+            stack.callback(os.close, claim_folder(folder, exclusive=True))
+            shutil.rmtree(draft, ignore_errors=True)  # left by a crash
+            stack.callback(shutil.rmtree, draft, ignore_errors=True)
+            draft.mkdir(mode=0o700)
+            (draft / KEY_FILE).symlink_to(folder / KEY_FILE)
+            pages = stack.enter_context(closing(Pages(folder / FILE_NAME)))
+            remains = stack.enter_context(closing(Remains(pages, keys.vault())))
+            membership = _membership(folder, keys, remains)
+            # A database without the membership has lost it, or was made afresh in place of a missing one.
+            certain = _is_whole(folder / FILE_NAME) and (membership is None or bool(remains.memberships))
+            with Replica(draft, secret=keys.secret, nats=nats, environment=environment) as replica:
+                patterns = _restore_follows(
+                    replica, remains, [follow] if isinstance(follow, str) else list(follow), certain
+                )
+                fetched = _refill(replica, membership, timeout)
+                salvage = Salvage(remains, replica._store)
+                salvage.run()
+                lost, losses = salvage.losses()
+                replica.verify()
+            if membership:
+                files.replace(folder / MEMBERSHIP_FILE, (draft / MEMBERSHIP_FILE).read_bytes())
+            kept = _swap(folder, pages, keep=bool(lost) or not certain)
+    except OSError as error:
+        raise files.disk_error(error, f"repair {folder}") from error
+    return Repair(fetched, salvage.saved, lost, tuple(losses), certain, patterns, kept)
+
+
+def _membership(folder: Path, keys: Keys, remains: Remains) -> list[Any] | None:
+    """The fleet's key, the broker's address and the certificate. None for a device that never joined."""
+    copy, found = folder / MEMBERSHIP_FILE, list(remains.memberships)
+    if copy.exists() and (data := keys.vault().open(MEMBERSHIP_FILE.encode(), copy.read_bytes())):
+        found.append(unpack(data, "the membership"))
+    own = [one for one in found if read_certificate(one[0], one[2]).key == Signer(keys.seed).key]
+    if not own and (copy.exists() or remains.certificates):
+        raise Corrupted(
+            f"{folder} has lost both records of its fleet: move {FILE_NAME} and its -wal away, "
+            "run `flowstate join`, move them back, and repair again"
+        )
+    return max(own, key=lambda one: read_certificate(one[0], one[2]).serial, default=None)
+
+
+def _is_whole(path: Path) -> bool:
+    """As a file. `immutable` keeps SQLite from touching it or its log."""
+    try:
+        with closing(sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True)) as old:
+            return path.stat().st_size > 0 and old.execute("PRAGMA quick_check(1)").fetchall() == [("ok",)]
+    except (sqlite3.Error, OSError, ValueError, MemoryError):
+        return False
+
+
+def _restore_follows(replica: Replica, remains: Remains, asked: list[str], certain: bool) -> tuple[str, ...]:
+    held = {*remains.names.values(), *remains.flows()} - {FLEET_FLOW}
+    patterns = [text for is_pattern, text in remains.follows if is_pattern] + asked
+    # A name that no flow bears out was altered, unless the list of flows may itself be gone.
+    names = {text for is_pattern, text in remains.follows if not is_pattern and (text in held or not certain)}
+    if not (certain or remains.follows or asked):
+        patterns = ["*"]
+    with replica._store.database.write():
+        replica.follow(*patterns)
+        for name in sorted(names - {FLEET_FLOW} | {name for name in held if not matches(name, patterns)}):
+            replica._follow(name, is_pattern=False)
+        for name in sorted(remains.on_demand):
+            replica._store.database.run(
+                "UPDATE flows SET on_demand = 1 WHERE id = ?", replica._store.ensure(name).number
+            )
+    return tuple(dict.fromkeys(patterns))
+
+
+def _refill(replica: Replica, membership: list[Any] | None, timeout_s: float) -> int:
+    if membership is None:
+        return 0
+    fleet, nats, sealed = membership
+    replica._syncer.adopt(fleet, nats, read_certificate(fleet, sealed))
+    return replica.sync(timeout_s).received
+
+
+def _swap(folder: Path, pages: Pages, keep: bool) -> Path | None:
+    old, new, kept = folder / FILE_NAME, folder / _DRAFT / FILE_NAME, None
+    if new.with_name(f"{FILE_NAME}-wal").exists():
+        raise StorageError(f"the new database of {folder} was not closed cleanly")
+    with new.open("rb") as file:
+        os.fsync(file.fileno())
+    shutil.rmtree(folder / "indexes", ignore_errors=True)
+    pages.absorb_log()  # or the old log would be replayed into the new file
+    if keep and old.exists() and old.stat().st_size:
+        kept = next(one for n in count(1) if not (one := folder / f"damaged-{n}.db").exists())
+        os.link(old, kept)
+    flush_folder(folder)
+    os.replace(new, old)
+    flush_folder(folder)
+    return kept

@@ -1,0 +1,144 @@
+"""Checking the nodes of a snapshot, whose bodies have parts withheld and so cannot enter an ordinary store."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import Any
+
+from ..proto.errors import ForgedMessage, MalformedMessage
+from ..proto.identity import check_signature
+from ..proto.limits import CHUNK_BYTES, MAX_ERASED_BODY_BYTES
+from ..proto.nodes import NODE, Header, NodeKind, SealedNode, node_id
+from ..proto.packing import array_of, fields, pack, unpack
+from ..proto.parcels import continues
+from ..proto.records import Body, Operation
+from ..proto.values import Path
+from ..proto.warrants import Warrant, read_warrant
+from ..sync.flow_store import FlowStore
+from ..sync.graph import Heads, size, top_generation
+from ..sync.store import Store
+from .disclosure import Decoys
+from .frames import MAX_CHOSEN_NODES
+from .signed_nodes import check_readable
+
+SHOWN_TABLE = """CREATE TABLE shown (
+    flow INTEGER, position INTEGER, header BLOB, body BLOB, withheld BLOB, revoked INTEGER, UNIQUE (flow, position))"""
+_HEADER_TYPES = int, str, str, list, int, bytes, int, int, int, int, int, bytes
+
+
+class Disclosed(FlowStore):
+    """It files headers as any flow does, and gives the engine decoys for what is withheld."""
+
+    def __init__(self, store: Store, name: str, heads: list[bytes] | None, paths: Sequence[Path]) -> None:
+        super().__init__(store.database, store.ensure(name).number, name)
+        self.count = self.erased = 0
+        self._store, self._fleet, self._head_ids = store, store.fleet or b"", heads
+        self._decoys = Decoys(os.urandom(16), paths)
+        self._uncovered: SealedNode | None = None
+        self._members = {self._fleet}
+        self._warrant = lru_cache(maxsize=64)(self._read_warrant)
+
+    def take(self, item: list[Any]) -> None:
+        data, stored, signature, revoked = fields(
+            item, "a node", bytes, (bytes, list, type(None)), (bytes, type(None)), bool
+        )
+        header = Header(*fields(unpack(data, "a header"), "a header", *_HEADER_TYPES))
+        header.check()
+        node = SealedNode(node_id(data), header, b"", signature)
+        if header.encode() != data or header.flow != self.name:
+            raise MalformedMessage(f"{_called(node)} is another flow's, or is not in its one valid encoding")
+        self._check_author(node)
+        if stored is not None:
+            check_readable(header)
+            self._show(node, self._decode(node, stored), revoked)
+
+    def _check_author(self, node: SealedNode) -> None:
+        author = node.header.author
+        if author not in self._members:
+            if not any(one.may_write(self.name) for one in self._store.certificates(self._fleet, author)):
+                raise ForgedMessage(f"the author of {_called(node)} has no certificate to write to {self.name!r}")
+            self._members.add(author)
+        if self._uncovered and not continues(self._uncovered, node):
+            raise ForgedMessage(f"no signature covers {_called(self._uncovered)}")
+        if node.signature is not None:
+            check_signature(author, node.signature, NODE, node.id, _called(node))
+        self._uncovered = node if node.signature is None else None
+
+    def _decode(self, node: SealedNode, stored: bytes | list[Any]) -> Body:
+        if isinstance(stored, list):
+            self._require(node, array_of(stored, "a body's chunks", bytes, MAX_ERASED_BODY_BYTES // CHUNK_BYTES, 32))
+        body = Body.decode(stored if isinstance(stored, bytes) else self.chunks.join(stored))
+        if body.digest() != node.header.records:
+            raise ForgedMessage(f"the records of {_called(node)} are not those that were signed")
+        self._require(node, list(body.chunks()))
+        return body
+
+    def _require(self, node: SealedNode, chunks: list[bytes]) -> None:
+        if not all(map(self.chunks.has, chunks)):
+            raise MalformedMessage(f"{_called(node)} lacks a chunk")
+
+    def _read_warrant(self, chunk: bytes) -> Warrant:
+        return read_warrant(bytes(self.chunks.content(chunk)), self._fleet, self.name)
+
+    def _show(self, node: SealedNode, body: Body, revoked: bool) -> None:
+        header, absent = node.header, body.erased()
+        warrants = () if header.kind == NodeKind.ERASE else map(self._warrant, body.warrants)
+        withheld = absent.difference(*(one.parts(node.id, header.author, len(body.parts)) for one in warrants))
+        self.erased += len({part // 2 for part in absent - withheld})
+        self.count += 1
+        if self._head_ids is None:
+            if self.count > MAX_CHOSEN_NODES:
+                raise MalformedMessage(f"it has more than {MAX_CHOSEN_NODES} nodes without their history")
+            position = self.count
+        else:
+            self._decoys.admit(body, withheld)
+            parents = [self.position_of(parent) or 0 for parent in header.parents]
+            if not all(parents) or self.position_of(node.id) or header.generation != top_generation(parents) + 1:
+                raise MalformedMessage(f"{_called(node)} lacks a parent, comes twice, or has the wrong generation")
+            position = self.add([node], parents)
+        row = self.number, position, header.encode(), body.encode(), pack(sorted(withheld)), revoked
+        self.database.run("INSERT INTO shown VALUES (?, ?, ?, ?, ?, ?)", *row)
+
+    def conclude(self) -> Heads | None:
+        """The state's heads, once it is known that nothing withheld counts in it."""
+        if self._uncovered:
+            raise ForgedMessage(f"no signature covers {_called(self._uncovered)}")
+        if self._head_ids is None:
+            return None
+        heads = find_heads(self, self._head_ids)
+        if size(self.graph.unseen(heads)) != self.count:
+            raise MalformedMessage("it has nodes that are no part of its state")
+        self._decoys.check(self.engine.root(heads), self)
+        return heads
+
+    def operations(self, first: int, last: int) -> Iterator[tuple[int, Sequence[Operation], int]]:
+        sql = "SELECT body, withheld FROM shown WHERE flow = ? AND position = ?"
+        for position in range(first, last + 1):
+            ((data, withheld),) = self.database.rows(sql, self.number, position)
+            yield position, self._decoys.operations(Body.decode(data), set(unpack(withheld, "it"))), len(data)
+
+    def shown(self) -> Iterator[tuple[bytes, Header, Body, set[int], bool]]:
+        sql = (
+            "SELECT rowid, header, body, withheld, revoked FROM shown WHERE rowid > ? AND +flow = ? ORDER BY 1 LIMIT 1"
+        )
+        after = 0
+        for _ in range(self.count):
+            ((after, header, body, withheld, revoked),) = self.database.rows(sql, after, self.number)
+            yield node_id(header), Header.decode(header), Body.decode(body), set(unpack(withheld, "it")), bool(revoked)
+
+    def is_revoked(self, position: int) -> bool:
+        sql = "SELECT revoked FROM shown WHERE flow = ? AND position = ?"
+        return bool(self.database.value(sql, self.number, position))
+
+
+def find_heads(flow: FlowStore, ids: list[bytes]) -> Heads:
+    positions = [flow.position_of(node) or 0 for node in ids]
+    if not all(positions):
+        raise MalformedMessage(f"it lacks a head of the state of {flow.name!r} that it names")
+    return flow.graph.reduce(positions)
+
+
+def _called(node: SealedNode) -> str:
+    return f"node {node.id.hex()[:12]}"

@@ -1,0 +1,96 @@
+"""A changed byte in anything stored is caught or harmless: no read gives a wrong state, or an error not ours.
+
+By default each column is changed in one row. FLOWSTATE_TEST_SEEDS changes it in more.
+"""
+
+import os
+import random
+import sqlite3
+from contextlib import closing, suppress
+
+import pytest
+from damage import flipped, handle
+
+from flowstate.edge import FlowStateError
+
+ROUNDS = int(os.environ.get("FLOWSTATE_TEST_SEEDS", 1))
+
+
+def wrong_reads(site, name, folder):
+    """The reads that differ from the truth. If `verify` passes, none may even fail."""
+    wrong, failed = [], []
+    with suppress(FlowStateError), site.open(folder) as holder:
+        for (flow, branch, read), truth in site.truth[name].items():
+            try:
+                wrong += [] if read(handle(holder, flow, branch)) == truth else [(flow, branch, read.__name__)]
+            except FlowStateError as error:
+                failed.append(str(error))
+        with suppress(FlowStateError):
+            holder.status() if name == "bob" else holder.devices()
+        with suppress(FlowStateError):
+            holder.verify()
+            wrong += [f"verify passed, yet {error}" for error in failed]
+    return wrong
+
+
+def changed(value, rng):
+    if type(value) is int:
+        return value ^ 1 << rng.choice([0, 0, 1, 2, 8, 32, 33])
+    if not value:
+        return rng.choice([1, b"\x01"])
+    data = value if type(value) is bytes else value.encode()
+    return flipped(data, rng.randrange(len(data)), rng.randrange(8))
+
+
+def change_cell(folder, table, column, rng):
+    """False if the table has no row, or a constraint refuses the change."""
+    with closing(sqlite3.connect(folder / "flowstate.db")) as database, database:
+        described = database.execute(f"PRAGMA table_info({table})").fetchall()
+        keys = ", ".join([one[1] for one in described if one[5]] or ["rowid"])
+        rows = database.execute(f"SELECT {column}, {keys} FROM {table} ORDER BY {keys}").fetchall()
+        for value, *key in rng.sample(rows, len(rows)):
+            new, where = "CAST(? AS TEXT)" if type(value) is str else "?", ", ".join("?" * len(key))
+            with suppress(sqlite3.IntegrityError):
+                sql = f"UPDATE {table} SET {column} = {new} WHERE ({keys}) = ({where})"
+                return database.execute(sql, [changed(value, rng), *key]).rowcount == 1
+    return False
+
+
+def columns(folder):
+    with closing(sqlite3.connect(folder / "flowstate.db")) as database:
+        sql = "SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c WHERE t.type = 'table'"
+        return database.execute(sql).fetchall()
+
+
+@pytest.mark.parametrize("name", ["bob", "cloud"])
+def test_a_changed_byte_in_any_column_is_caught_or_harmless(site, name, tmp_path):
+    rng, faults, untouched = random.Random(f"{name} {site.secret}"), [], set()
+    for table, column in columns(site.copy(name, tmp_path / "copy")) * ROUNDS:
+        if not change_cell(folder := site.copy(name, tmp_path / "copy"), table, column, rng):
+            untouched.add(table)
+            continue
+        try:
+            faults += [(table, column, wrong) for wrong in wrong_reads(site, name, folder)[:1]]
+        except Exception as error:
+            faults.append((table, column, repr(error)))
+    assert faults == []
+    assert untouched <= set()
+
+
+def test_a_changed_byte_in_any_file_is_caught_or_harmless(site, tmp_path):
+    rng = random.Random(1)
+    for name, file in [(one, path) for one in ("bob", "cloud") for path in sorted((site.folder / one).iterdir())]:
+        data = file.read_bytes() if file.is_file() else b""
+        used = [at for at, byte in enumerate(data) if byte]  # most of a database's page is empty
+        for at in rng.sample(used, min(len(used), 12 * ROUNDS)):
+            folder = site.copy(name, tmp_path / "copy")
+            (folder / file.name).write_bytes(flipped(data, at, rng.randrange(8)))
+            assert wrong_reads(site, name, folder) == [], (file, at)
+
+
+def test_the_check_of_reads_can_fail(site, tmp_path):
+    folder = site.copy("bob", tmp_path / "copy")
+    assert wrong_reads(site, "bob", folder) == []
+    with site.open(folder) as bob:
+        bob.flow("trip/2").update({"x": 2})
+    assert wrong_reads(site, "bob", folder) == [("trip/2", "main", "present"), ("trip/2", "main", "past")]

@@ -1,0 +1,141 @@
+"""Messages behind their signature: requests to the aggregator, replies to a device, and the bodies of signed nodes.
+
+A real sync is recorded. Each of its messages is a mode, in which the harness signs the input in that message's place.
+"""
+
+from contextlib import suppress
+from functools import partial
+from hashlib import sha256
+
+from fuzz_history import environment, frozen, populated, read_all
+from fuzz_mutations import pack
+
+from flowstate.cloud import Aggregator
+from flowstate.edge import Corrupted, FlowStateError, Replica
+from flowstate.proto.messages import MESSAGE, Message, MessageKind, open_message
+from flowstate.proto.nodes import NODE, SealedNode, node_id
+from flowstate.proto.parcels import Run
+from flowstate.proto.records import Body
+
+
+class Target:
+    def __init__(self, folder):
+        fleet, _, bob = populated(folder)
+        self._folder, self._fleet, self._bob = folder, fleet.cloud.login, bob._store.signer
+        self._device = frozen(bob)
+        self._modes, self.seeds, self._script, self._clouds = [], [], [], {}
+        enrolment = self._opened(next(data for data in fleet.requests if self._opened(data).sender == self._bob.key))
+        self._add(partial(self._request, frozen(fleet.cloud), enrolment), pack(enrolment.body()))
+        fleet.on_request, fleet.on_reply = partial(self._note_request, fleet), self._note_reply
+        bob.sync()
+        level, last = frozen(fleet.cloud), self._last_request
+        self._add(partial(self._envelope, level), last.seal(self._bob, self._fleet.key)[:-64])
+        self._add(lambda data: self._handle(level, last._replace(payload=data)), last.payload)
+        for kind, body in [(MessageKind.REFUSAL, ["busy", "wait", 5]), (MessageKind.NOTICE, ["trip"])]:
+            self._add(partial(self._reply, 0, kind), pack(body))
+        flow = bob._store.find("trip")
+        nodes = [node for span in flow.graph.unseen(flow.tips()).values() for _, node in flow.sealed(*span)]
+        self._parent = next(node for node in nodes if node.header.author == self._bob.key)
+        self._modes.append(partial(self._node, level))
+        self.seeds += [(len(self._modes) - 1, node.body) for node in nodes]
+        fleet.close()
+
+    def run(self, mode, data):
+        self._modes[mode](data)
+
+    def close(self):
+        for cloud in self._clouds.values():
+            cloud.close()
+
+    def _add(self, mode, seed):
+        self.seeds.append((len(self._modes), seed))
+        self._modes.append(mode)
+
+    def _opened(self, data, receiver=None):
+        return open_message(data, self._fleet.key, receiver or self._fleet.key)
+
+    def _note_request(self, fleet, data):
+        self._last_request = request = self._opened(data)
+        self._add(partial(self._request, frozen(fleet.cloud), request), pack(request.body()))
+        return data
+
+    def _note_reply(self, data):
+        reply = self._opened(data, self._bob.key)
+        self._add(partial(self._reply, len(self._script), reply.kind), pack(reply.body()))
+        self._script.append((reply.kind, reply.payload))
+        return data
+
+    def _request(self, database, request, body):
+        self._handle(database, request._replace(payload=b"\x00" + body))
+
+    def _envelope(self, database, data):
+        self._handle(database, data + self._bob.sign(MESSAGE, self._fleet.key + sha256(data).digest()))
+
+    def _node(self, database, body):
+        """Bob signs a node with this body, concurrent with Ann's."""
+        parent = self._parent
+        header = parent.header._replace(
+            parents=[parent.id], generation=parent.header.generation + 1, records=Body.decode(body).digest()
+        )
+        node = node_id(header.encode())
+        run = Run.of([SealedNode(node, header, body, self._bob.sign(NODE, node))])
+        request = self._last_request._replace(kind=MessageKind.EXCHANGE)
+        self._request(database, request, pack([4096, [["trip", [], [], False, [], [[], [], [run]]]]]))
+
+    def _handle(self, database, request):
+        """Whatever the aggregator takes must leave it readable and sound."""
+        cloud = self._clouds.pop(database, None)
+        cloud = cloud or Aggregator(self._folder / "cloud", environment=environment(connect=database))
+        store = cloud._store
+        changes, tips = store.database._connection.total_changes, store.summaries()
+        cloud._responder._answered.clear()
+        try:
+            cloud.handle(request if type(request) is bytes else request.seal(self._bob, self._fleet.key))
+        finally:
+            if store.database._connection.total_changes == changes:
+                self._clouds[database] = cloud
+            else:
+                with cloud:
+                    cloud.devices()
+                    if moved := [name for name, now in store.summaries().items() if now != tips.get(name)]:
+                        self._check(cloud, moved)
+
+    def _check(self, cloud, moved):
+        for name in moved:
+            read_all(cloud.flow(name))
+        try:
+            cloud.verify()
+        except Corrupted as error:
+            raise AssertionError("a message corrupted the aggregator") from error
+
+    def _reply(self, step, kind, body):
+        network = Scripted(self._fleet, [*self._script[:step], (kind, b"\x00" + body)])
+        with Replica(self._folder / "bob", environment=environment(connect=self._device, network=network)) as bob:
+            before = bob._store.summaries()
+            with suppress(FlowStateError):
+                bob.sync()
+            bob.status()
+            for name, now in bob._store.summaries().items():
+                if now != before.get(name):
+                    read_all(bob.flow(name))
+
+
+class Scripted:
+    """A network that signs the given replies to whatever is asked, and then falls silent."""
+
+    def __init__(self, fleet, replies):
+        self._fleet, self._replies = fleet, replies
+
+    def attach(self, machine, url):
+        self._machine = machine
+        return self
+
+    def wait(self, done, timeout_s):
+        key, now = self._fleet.key, 0.0
+        while (data := self._machine.poll(now := now + 0.1)) and self._replies:
+            request, (kind, payload) = open_message(data, key, key), self._replies.pop(0)
+            reply = Message(kind, key, request.sender, request.link, request.request, b"", payload)
+            self._machine.receive(reply.seal(self._fleet, key), now)
+        return done()
+
+    wake = close = lambda self: None
