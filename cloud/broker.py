@@ -85,7 +85,8 @@ def own_broker(aggregator: Aggregator, *, nats: str | None = None, listen: str |
     bind = asked.to_bind()
     local = Endpoint({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bind.host, bind.host), bind.port)
     names = ",".join(str(endpoint) for endpoint in (asked, local) if not endpoint.is_wildcard)
-    folder = BrokerFolder(aggregator, aggregator.folder / "broker", f"{names},{url}", listen=str(bind), aliases=True)
+    path = aggregator.folder / "broker"
+    folder = BrokerFolder(aggregator, path, f"{names},{url}", listen=str(bind), aliases=True, leaves=None)
     return LocalBroker(f"tls://{local}", folder)
 
 

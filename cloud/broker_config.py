@@ -112,7 +112,7 @@ authorization {{ users: $FLOWSTATE_USERS, timeout: {LOGIN_S} }}
 """
 
 
-def hub_config(bind: Endpoint, others: list[Endpoint], roster: Roster) -> str:
+def hub_config(bind: Endpoint, others: list[Endpoint], roster: Roster, *, leaves: bool) -> str:
     """Of a server that the aggregator connects to. `others` are the rest of its cluster."""
     text = _for_clients(bind)
     if others:
@@ -124,7 +124,7 @@ def hub_config(bind: Endpoint, others: list[Endpoint], roster: Roster) -> str:
   {_tls(ROUTE_PEM, CLUSTER_CA)}
 }}
 """
-    if roster.sites:
+    if leaves:
         text += f"""leafnodes {{
   listen: "{bind.shifted(LEAF_OFFSET)}"
   no_advertise: true

@@ -6,6 +6,7 @@ import logging
 import os
 import time
 from enum import IntEnum
+from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -39,6 +40,8 @@ class Needs(IntEnum):
 class BrokerFolder:
     """`url` is where devices reach the broker. Several addresses are the servers of a cluster, unless `aliases`.
 
+    `leaves` opens the port for sites; None does so while there are any. That is only for an owner who restarts the
+    server: after such a change it refuses every reload, revocations included.
     With `site` it is that site's leaf node, and `hub` is where the fleet's broker is reached from there.
     `certificate` is the files of a chain and its key, to show to clients in place of one signed by the fleet key.
     """
@@ -51,12 +54,14 @@ class BrokerFolder:
         *,
         listen: str | None = None,
         aliases: bool = False,
+        leaves: bool | None = False,
         site: str | None = None,
         hub: str | None = None,
         certificate: tuple[Path, Path] | None = None,
     ) -> None:
         self.path = Path(path).expanduser().absolute()
         self._aggregator, self._site, self._certificate = aggregator, site, certificate
+        self._leaves = leaves
         self._endpoints = endpoints = Endpoint.all_of(url)
         self._hubs = [] if site is None else Endpoint.all_of(hub or aggregator.nats)
         if any(endpoint.is_wildcard for endpoint in endpoints + self._hubs):
@@ -75,7 +80,8 @@ class BrokerFolder:
         self._looked_at: object = None
         self._roster: Roster | None = None
         self._written: object = None
-        self._needs = Needs.NOTHING
+        self._digests: dict[str, bytes] = {}
+        self._needs = Needs.NOTHING  # kept across a refresh that fails halfway
         self._read_certificate()
 
     def check(self, roster: Roster) -> None:
@@ -103,8 +109,11 @@ class BrokerFolder:
             except OSError as error:
                 raise disk_error(error, f"create {self.path}") from error
             for name, data in self._files(roster).items():
-                if replace_file(self.path / name, data):  # remembered, should a later file fail
+                # Another process may have written the same change first, and told no server.
+                digest = sha256(data).digest()
+                if replace_file(self.path / name, data) or self._digests.get(name, digest) != digest:
                     self._needs = max(self._needs, Needs.RESTART if name in self.binds else Needs.RELOAD)
+                self._digests[name] = digest
             self._written = roster, self._own_pem
         needs, self._needs = self._needs, Needs.NOTHING
         return needs
@@ -127,12 +136,15 @@ class BrokerFolder:
             if files != self._own_files:
                 self._own_pem, self._own_files = own_pem(*files), files
 
+    def _takes_leaves(self, roster: Roster) -> bool:
+        return bool(roster.sites) if self._leaves is None else self._leaves
+
     def _configs(self, roster: Roster) -> dict[str, str]:
         configs = {}
         for (name, bind), own in zip(self.binds.items(), self._endpoints, strict=False):
             if self._site is None:
                 others = [other for other in self._endpoints if self._is_cluster and other != own]
-                configs[name] = config.hub_config(bind, others, roster)
+                configs[name] = config.hub_config(bind, others, roster, leaves=self._takes_leaves(roster))
             else:
                 configs[name] = config.site_config(bind, self._hubs, self._aggregator.login, self._site)
         return configs
@@ -142,11 +154,11 @@ class BrokerFolder:
         fleet, hosts = self._aggregator.login, [endpoint.host for endpoint in self._endpoints]
         signed = server_pem(fleet, hosts, self._site or "")
         files = {
-            config.LOGINS_FILE: config.logins_config(fleet, roster, with_sites=self._site is None).encode(),
+            config.LOGINS_FILE: config.logins_config(fleet, roster, with_sites=self._takes_leaves(roster)).encode(),
             config.SERVER_PEM: self._own_pem or signed,
             config.FLEET_CA: authority_pem(fleet),
         }
-        if self._site is None and roster.sites:
+        if self._takes_leaves(roster):
             files[config.LEAF_PEM] = signed
         if self._is_cluster:
             cluster = cluster_authority(fleet)

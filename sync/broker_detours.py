@@ -58,7 +58,8 @@ class Detours:
         async def show_certificate(request: bytes) -> None:
             await self._send(address, Login.for_recovery(self._login.fleet), request, "")
 
-        self._when_due(show_certificate)
+        if self._machine.broadcast_subject:  # an enrolment would use up its invitation, and never hear the answer
+            self._when_due(show_certificate)
 
     def _when_due(self, detour: Callable[[bytes], Coroutine[Any, Any, None]]) -> None:
         now = time.monotonic()

@@ -7,8 +7,9 @@ import pytest
 from servers import accepts, free_port, wait_until
 from wire import BareClient
 
+from flowstate.cloud import Aggregator
 from flowstate.cloud import broker as broker_module
-from flowstate.cloud.broker import LocalBroker
+from flowstate.cloud.broker import LocalBroker, own_broker
 from flowstate.proto.errors import NetworkError, UsageError
 
 
@@ -80,3 +81,36 @@ def test_a_binary_that_fails_is_quoted(port, monkeypatch, tmp_path):
 def test_only_one_plain_loopback_address_is_accepted(url):
     with pytest.raises(UsageError, match="loopback"):
         LocalBroker(url)
+
+
+@pytest.mark.parametrize(
+    ("fleets", "managed", "nats", "listen", "binds", "reached"),
+    [
+        ("nats://127.0.0.1:9", True, None, None, "127.0.0.1:9", "nats://127.0.0.1:9"),
+        ("tls://127.0.0.2:9", True, None, None, "127.0.0.2:9", "tls://127.0.0.2:9"),
+        ("tls://a.invalid:9", True, None, None, "0.0.0.0:9", "tls://127.0.0.1:9"),
+        ("tls://a.invalid:9", True, None, "[::]:8", "[::]:8", "tls://[::1]:8"),
+        ("nats://127.0.0.1:9", True, "tls://a.invalid:9", "0.0.0.0:8", "0.0.0.0:8", "tls://127.0.0.1:8"),
+        ("nats://127.0.0.1:9", False, None, "127.0.0.2:8", "127.0.0.2:8", "tls://127.0.0.2:8"),
+        ("nats://127.0.0.1:9", True, "nats://127.0.0.1:8", None, None, None),
+        ("tls://a.invalid:9", False, None, None, None, None),
+    ],
+)
+def test_a_fleets_own_broker_is_open_only_at_a_plain_loopback_address(
+    tmp_path, fleets, managed, nats, listen, binds, reached
+):
+    with Aggregator.create(tmp_path, nats=fleets, managed=managed) as aggregator:
+        broker = own_broker(aggregator, nats=nats, listen=listen)  # never started
+    if binds is None:
+        assert broker is None
+    else:
+        assert (str(broker._bind), broker.url, broker._folder is None) == (binds, reached, reached.startswith("nats"))
+
+
+@pytest.mark.parametrize(
+    ("fleets", "listen", "cause"),
+    [("nats://a.invalid", None, "a tls:// address"), ("nats://127.0.0.1", "0.0.0.0:4222", "add --nats tls://")],
+)
+def test_an_address_that_would_be_open_or_useless_to_other_machines_is_refused(tmp_path, fleets, listen, cause):
+    with Aggregator.create(tmp_path, nats=fleets, managed=True) as aggregator, pytest.raises(UsageError, match=cause):
+        own_broker(aggregator, listen=listen)
