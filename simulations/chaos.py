@@ -14,7 +14,7 @@ from random import Random
 from typing import Any
 
 from ..edge import DELETE, Add, Append, Atomic, Discard, Flow, Increment, Replica, Text
-from ..proto.errors import DiskFull, InvalidValue, NetworkError, PeerError
+from ..proto.errors import DiskFull, Evicted, InvalidValue, NetworkError, PeerError, Revoked
 from .ledger import CLOUD
 from .scenario import Scenario
 from .simulation import Simulation
@@ -26,9 +26,12 @@ YEAR_S = 365 * 86400.0
 
 
 def chaos(seed: int) -> Scenario:
-    devices = list("abcd"[: Random(f"{seed} fleet").choice((2, 3, 3, 4))])
+    random = Random(f"{seed} fleet")
+    devices = list("abcd"[: random.choice((2, 3, 3, 4))])
+    encrypted = [name for name in (CLOUD, *devices) if random.random() < 0.25]
+    may_erase = [name for name in devices if random.random() < 0.5]
     story = "Devices, writes, faults and rates are all drawn from the seed."
-    return Scenario("chaos", story, devices, DURATION_S, [lambda sim: _Storm(sim).schedule()])
+    return Scenario("chaos", story, devices, DURATION_S, [lambda sim: _Storm(sim).schedule()], encrypted, may_erase)
 
 
 class _Storm:
@@ -37,6 +40,7 @@ class _Storm:
         self._serial = 0
         self._retyped = False
         """A number may now stand where a dict, list or text was, so that some writes are rightly refused."""
+        self._secrets: list[tuple[str, str]] = []
         self._handles: dict[tuple[str, str], Flow] = {}
         self._flows = FLOWS[: self.random.choice((1, 2))]
         self._operations = [self.assign, self.count, *self._some(_OPERATIONS, 0.6)]
@@ -56,6 +60,12 @@ class _Storm:
                 sim.at(time_s, partial(self.write, name))
         for fault in self._some(_FAULTS, random.choice((0.15, 0.3, 0.5))):
             sim.at(random.uniform(0, DURATION_S * 0.8), fault)
+        if random.random() < 0.4:
+            self._operations += [self.confide] * (1 + len(self._operations) // 3)
+            for _ in range(random.randint(1, 3)):
+                sim.at(random.uniform(DURATION_S / 4, DURATION_S), self.erase)
+        if random.random() < 0.2:
+            sim.at(random.uniform(0, DURATION_S), self.write_in_the_cloud)
         if random.random() < 0.7:
             self.weather()
         if random.random() < 0.2:
@@ -65,7 +75,7 @@ class _Storm:
     def sync_now_and_then(self, replica: Replica) -> Iterator[float]:
         while True:
             yield self.random.uniform(1, 12)
-            with suppress(NetworkError, DiskFull, PeerError):
+            with suppress(NetworkError, DiskFull, PeerError, Revoked):
                 replica.sync(timeout=self.random.choice((0.05, 3, 15)))
 
     # Writes
@@ -77,13 +87,18 @@ class _Storm:
             return
         key = name, random.choice(self._flows)
         self._serial += 1
-        with suppress(DiskFull, *[InvalidValue] * self._retyped):
+        with suppress(DiskFull, Evicted, Revoked, *[InvalidValue] * self._retyped):
             flow = self._handles.get(key)
             if flow is None or flow.replica is not sim[name]:
                 flow = self._handles[key] = sim[name].flow(key[1])
             elif random.random() < 0.7:
                 flow.get()
             random.choice(self._operations)(flow)
+
+    def write_in_the_cloud(self) -> None:
+        if self.sim.is_up(CLOUD) and (names := self.sim.cloud.flows()):
+            with suppress(DiskFull, Evicted):
+                self.assign(self.sim[CLOUD].flow(self.random.choice(names)))
 
     def _value(self) -> Any:
         return self.random.choice((self._serial, f"v{self._serial}", self._serial + 0.5, 1, True, None))
@@ -138,6 +153,40 @@ class _Storm:
             flow.merge("plan")
         else:
             self.random.choice((self.assign, self.count, self.append, self.rewind))(flow.branch("plan"))
+
+    def confide(self, flow: Flow) -> None:
+        """Write a text that will be erased, in one of the places where one can hide."""
+        random = self.random
+        secret = f"{random.getrandbits(48):012x}@example.com"
+        self._secrets.append((flow.name, secret))
+        padding = random.randbytes(9000).hex() * (random.random() < 0.3)
+        notes = flow.get(flow.base).get("notes") or ""
+        deltas: list[dict[Any, Any]] = [
+            {"x": f"{secret}{padding}", "y": self._value()},
+            {("people", secret): self._serial},
+            {"log": Append(f"{self._serial}.0", secret)},
+            {"tags": Add(secret)},
+            {"notes": Text(f"{notes} {secret}")},
+            {"tree": {"p": secret, "q": self._value()}},
+        ]
+        flow.update(random.choice(deltas), meta={"asked by": secret} if random.random() < 0.2 else None)
+
+    def erase(self) -> None:
+        sim, random, name = self.sim, self.random, self._host()
+        if self._secrets and sim.is_up(name):
+            flow, secret = random.choice(self._secrets)
+            if random.random() < 0.25:
+                sim.crash(name, down_s=random.uniform(0, 3), boundary=random.randrange(3))
+            with suppress(DiskFull, Evicted, Revoked):
+                if flow in sim[name].flows():
+                    path = random.choice(("x", "tree", ("tree", "p"), "log", "n", "notes", "people", "blob"))
+                    ways: list[dict[str, Any]] = [
+                        *[{"text": secret}] * 7,
+                        {"path": path},
+                        {"path": path},
+                        {"everything": True},
+                    ]
+                    sim[name].flow(flow).erase(**random.choice(ways))
 
     # Faults
 
@@ -210,6 +259,12 @@ class _Storm:
     def go_rogue(self) -> None:
         self.sim.go_rogue(self._device())
 
+    def revoke(self) -> None:
+        name = self._device()
+        self.sim.revoke(name)
+        if self.random.random() < 0.6:
+            self._later(partial(self.sim.readmit, name))
+
 
 _OPERATIONS = (
     *("append", "tag", "edit", "reset", "delete", "reshape", "attach"),
@@ -218,4 +273,5 @@ _OPERATIONS = (
 _FAULTS = (
     *("weather", "partition", "cut_one_way", "flap", "cascade", "trace", "stop_broker"),
     *("crash", "crash_at_a_commit", "fill_disk", "upset_clock", "restore", "clone", "empty_aggregator", "go_rogue"),
+    "revoke",
 )

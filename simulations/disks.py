@@ -17,6 +17,8 @@ class Disk:
         """Commit boundaries until the power fails. Each commit that changes something has one before and one after."""
         self.on_commit: Callable[[list[tuple[bytes, bytes]]], None] = lambda nodes: None
         """Told the id and header of each node that a commit has added."""
+        self.on_write: Callable[[], None] = lambda: None
+        """Told of each attempt to commit a change."""
         self.on_crash: Callable[[], None] = lambda: None
         self._faults, self._role = faults, role
         self._connections: list[_Connection] = []
@@ -38,6 +40,7 @@ class Disk:
             self._connections.pop().close()
 
     def _before_commit(self) -> None:
+        self.on_write()
         if self.full:
             self._faults[f"write refused by a full disk, {self._role}"] += 1
             error = sqlite3.OperationalError("database or disk is full")

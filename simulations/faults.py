@@ -38,6 +38,8 @@ KINDS = {
     "restore": Kind(("backup_at",), "machines"),
     "clone": Kind(("as",)),
     "rogue": Kind(("for",)),
+    "revoke": Kind(()),
+    "readmit": Kind(()),
     "empty-aggregator": Kind((), "the fleet"),
     "broker-down": Kind(("for",), "the fleet"),
 }
@@ -110,6 +112,10 @@ def read_fault(table: Table, kind: str, names: list[str], at_s: float) -> Callab
                 each(sim.clone, table.text("as"))
             case "rogue":
                 hold("key", sim.go_rogue, partial(sim.go_rogue, rogue=False))
+            case "revoke":
+                each(sim.revoke)
+            case "readmit":
+                each(sim.readmit)
             case "empty-aggregator":
                 sim.empty_aggregator()
             case "broker-down":

@@ -51,11 +51,22 @@ def check_seconds(name: str, value: float, least: float = 0, endless: bool = Fal
 
 
 class Fleet:
-    def __init__(self, devices: Iterable[str] = ("a", "b"), seed: int = 1, *, live: bool = True) -> None:
-        if isinstance(devices, str) or type(seed) is not int:
-            raise UsageError("devices must be a list of names, and seed a whole number")
-        names = list(devices)
+    def __init__(
+        self,
+        devices: Iterable[str] = ("a", "b"),
+        seed: int = 1,
+        *,
+        live: bool = True,
+        encrypted: Iterable[str] = (),
+        may_erase: Iterable[str] = (),
+    ) -> None:
+        if any(isinstance(one, str) for one in (devices, encrypted, may_erase)) or type(seed) is not int:
+            raise UsageError("devices, encrypted and may_erase must be lists of names, and seed a whole number")
+        names, encrypted, may_erase = list(devices), list(encrypted), list(may_erase)
         check_device_names(names)
+        for name in (*encrypted, *may_erase):
+            if name not in (CLOUD, *names):
+                raise UsageError(f"the simulation has no machine {name!r}; {suggest(str(name), [CLOUD, *names])}")
         self.seed = seed
         self.random = Random(f"{seed} scenario")
         """For your own random choices, so that the seed repeats them too."""
@@ -72,6 +83,7 @@ class Fleet:
         """Raising it cancels all that is planned."""
         self._mended_s: float | None = None
         self._closed = False
+        self._ledger.note = lambda name, event: self._hosts[name].note(event)
         self._broker.on_change = lambda name: self._hosts[name].note_state()
         self._broker.on_delivery = lambda name: invariants.check_acknowledgements(self._device(name), self._ledger)
         # Faults cause warnings by the thousand. They still reach any handler that the user has set up.
@@ -81,8 +93,8 @@ class Fleet:
         self._delete_folders = weakref.finalize(self, shutil.rmtree, self._root, ignore_errors=True)
         try:
             self._cloud = self._hosts[CLOUD] = CloudHost(CLOUD, self._root / CLOUD, seed, self._broker, self._ledger)
-            self._cloud.boot()
-            self._enrol(names)
+            self._first_boot(self._cloud, CLOUD in encrypted)
+            self._enrol(names, encrypted, may_erase)
         except BaseException:
             self.close()
             raise
@@ -141,12 +153,20 @@ class Fleet:
     def bytes_received(self, name: str) -> int:
         return self._bytes(name, DOWN, UP)
 
-    def add_device(self, name: str, *, allow: Sequence[str] = ("*",), join: bool = True) -> Replica:
+    def add_device(
+        self,
+        name: str,
+        *,
+        allow: Sequence[str] = ("*",),
+        join: bool = True,
+        encrypted: bool = False,
+        may_erase: bool = False,
+    ) -> Replica:
         """A new device. Joining takes virtual time, and raises if the aggregator cannot be reached."""
         host = self._new_device(name)
-        host.boot()
+        self._first_boot(host, encrypted)
         if join:
-            self[name].join(self.cloud.invite(allow=tuple(allow)), name=name)
+            self[name].join(self.cloud.invite(allow=tuple(allow), may_erase=may_erase), name=name)
             self.set_live(name, host.live)
         return self[name]
 
@@ -233,13 +253,20 @@ class Fleet:
         host.port.wire.conditions = self._conditions
         return host
 
-    def _enrol(self, names: list[str]) -> None:
+    def _first_boot(self, host: Host, encrypted: bool) -> None:
+        if encrypted:
+            host.secret = Random(f"{self.seed} secret {host.name}").randbytes(32)
+            self.faults[f"encrypted folder, {host.role}"] += 1
+        host.boot()
+
+    def _enrol(self, names: list[str], encrypted: list[str], may_erase: list[str]) -> None:
         """Enrolment takes a round trip each, and ends just before time 0."""
         self._scheduler.now = -1.0 - len(names)
-        token = self.cloud.invite(uses=len(names)) if names else ""
+        rights = sorted({name in may_erase for name in names})
+        tokens = {right: self.cloud.invite(uses=len(names), may_erase=right) for right in rights}
         for name in names:
-            self._new_device(name).boot()
-            self[name].join(token, name=name)
+            self._first_boot(self._new_device(name), name in encrypted)
+            self[name].join(tokens[name in may_erase], name=name)
         self._scheduler.run(-self.now)
         assert self.now == 0
         for name in names:

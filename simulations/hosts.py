@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
+import math
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Any, cast
 
-from ..cloud.aggregator import Aggregator
 from ..edge import Replica
 from ..proto.errors import DiskFull, PeerError
-from ..proto.identity import Signer
 from ..sync.environment import Attachment, Environment
-from ..sync.keys import read_keys
+from ..sync.store import Store
 from .disks import Disk
 from .ledger import CLOUD, Ledger
 from .network import Broker
 from .rogue import Rogue
 from .scheduler import Event, Task
-from .witness import WitnessedReplica
+from .witness import WitnessedAggregator, WitnessedReplica
 
 EPOCH_S = 1_767_225_600.0
 """What a true clock shows when a simulation starts: the first of January 2026."""
@@ -42,10 +42,11 @@ class Host:
         self.name, self.folder = name, folder
         self.role = "aggregator" if name == CLOUD else "device"
         self.up = False
+        self.secret: bytes | None = None
         self.down_s = 0.0
         """How long the next crash keeps it off."""
         self.disk = Disk(broker.faults, self.role)
-        self.disk.on_commit = lambda nodes: ledger.committed(name, nodes)
+        self.disk.on_commit = self._committed
         self.disk.on_crash = self.crash
         self.timeline: list[tuple[float, str]] = []
         self.events: list[tuple[float, str]] = []
@@ -54,6 +55,10 @@ class Host:
         self._clock = EPOCH_S, 1.0
         self._next_step: Event | None = None
         self._boots = 0
+
+    @property
+    def store(self) -> Store:
+        raise NotImplementedError
 
     def set_clock(self, offset_s: float, rate: float) -> None:
         self._clock = EPOCH_S + offset_s + self._scheduler.now * (1 - rate), rate
@@ -114,14 +119,23 @@ class Host:
         self._broker.faults[f"{fault}, {self.role}"] += 1
         self.events.append((self._scheduler.now, f"{fault} {detail}".strip()))
 
-    def _environment(self) -> Environment:
+    def _committed(self, nodes: list[tuple[bytes, bytes]]) -> None:
+        self._ledger.committed(self.name, nodes)
+        self._defer(partial(self._look_at, [node for node, _ in nodes]))
+
+    def _look_at(self, nodes: list[bytes]) -> None:
+        ledger = self._ledger
+        for flow in sorted({ledger.headers[node].flow for node in nodes}) if ledger.erasures.orders else ():
+            ledger.erasures.check_arrivals(self.name, self.store, flow, nodes)
+
+    def _defer(self, callback: Callable[[], object], delay_s: float = 0) -> None:
+        """Unless the machine loses power first."""
         boots = self._boots
+        self._scheduler.after(delay_s, lambda: self.up and self._boots == boots and callback())
 
-        def defer(callback: Callable[[], object]) -> None:
-            self._scheduler.after(0, lambda: self.up and self._boots == boots and callback())
-
+    def _environment(self) -> Environment:
         network = None if self.name == CLOUD else self._broker.network(self.name)
-        return Environment(self.clock, self._random.randbytes, self.disk.connect, network, defer)
+        return Environment(self.clock, self._random.randbytes, self.disk.connect, network, self._defer)
 
     def _plan(self, event: Event | None) -> None:
         if self._next_step:
@@ -164,6 +178,11 @@ class DeviceHost(Host):
         self._agents: list[Callable[[Replica], object]] = []
         self._tasks: list[Task] = []
 
+    @property
+    def store(self) -> Store:
+        assert self.replica is not None
+        return self.replica._store
+
     def spawn(self, agent: Callable[[Replica], object]) -> None:
         self._agents.append(agent)
         if self.up:
@@ -175,10 +194,9 @@ class DeviceHost(Host):
             self._rogue.close()
         membership = self.replica._syncer.known_membership if self.up and self.replica else None
         if rogue and membership:
-            signer, random = Signer(read_keys(self.folder / "device.key", None).seed), Random(self._random.random())
-            machine = Rogue(
-                signer, membership.fleet, membership.certificate.sealed, self._ledger, self._broker.faults, random
-            )
+            random, store = Random(self._random.random()), self.store
+            machine = Rogue(store.signer, membership.fleet, membership.certificate.sealed, self._ledger, random)
+            machine.faults, machine.trust = self._broker.faults, lambda: store.trust.digest
             self._rogue = self.port.attach(machine, BROKER_URL)
 
     def end_agents(self) -> None:
@@ -200,7 +218,7 @@ class DeviceHost(Host):
             self._tasks.pop().kill()
 
     def _start(self) -> None:
-        self.replica = WitnessedReplica(self.folder, self._environment(), self.name, self._ledger)
+        self.replica = WitnessedReplica(self.folder, self.secret, self._environment(), self.name, self._ledger)
         self.replica._on_live = lambda live: setattr(self, "live", live)
         if self.live and self.replica.name is not None:
             self.replica.start_sync()
@@ -227,17 +245,37 @@ class DeviceHost(Host):
 
 
 class CloudHost(Host):
-    aggregator: Aggregator | None = None
+    aggregator: WitnessedAggregator | None = None
+    _polling = False
+
+    @property
+    def store(self) -> Store:
+        assert self.aggregator is not None
+        return self.aggregator._store
 
     def _start(self) -> None:
-        if self.folder.exists():
-            self.aggregator = Aggregator(self.folder, durability="normal", environment=self._environment())
+        options: dict[str, Any] = {"durability": "normal", "secret": self.secret, "environment": self._environment()}
+        if not self.folder.exists():
+            self.aggregator = cast(WitnessedAggregator, WitnessedAggregator.create(self.folder, BROKER_URL, **options))
         else:
-            self.aggregator = Aggregator.create(
-                self.folder, BROKER_URL, durability="normal", environment=self._environment()
-            )
+            self.aggregator = WitnessedAggregator(self.folder, **options)
+        self.aggregator._ledger, self._ledger.keys[CLOUD] = self._ledger, self.aggregator.login.key
         self._broker.serve(self.aggregator.subject, self._handle)
         self.announce()
+        self._polling, self.disk.on_write = False, self._poll_soon
+        self._poll_soon()
+
+    def _poll_soon(self) -> None:
+        """The service polls each second. A poll that follows no write finds nothing, and is left out."""
+        if not self._polling:
+            self._polling = True
+            self._defer(self._poll, math.floor(self._scheduler.now + 1.001) - self._scheduler.now)
+
+    def _poll(self) -> None:
+        assert self.aggregator is not None
+        self._polling = False
+        for subject, data in self.aggregator.poll():
+            self._broker.publish(subject, data)
 
     def announce(self) -> None:
         for subject, data in self.aggregator.announce() if self.up and self.aggregator else ():

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from ..edge import State
 from ..proto.errors import StorageError
-from ..proto.names import MAIN, matches
+from ..proto.names import FLEET_FLOW, MAIN, matches
 from ..sync.link import Link
 from ..sync.reader import FlowReader
 from .hosts import DeviceHost, Host
@@ -60,7 +60,7 @@ def _unsettled(fleet: Fleet) -> Iterator[str]:
     if _stays_away(fleet._cloud) or not fleet._broker.running:
         return
     held = fleet._ledger.held
-    for host in map(fleet._device, fleet.devices):
+    for host in map(fleet._device, _members(fleet)):
         if not host.live or _stays_away(host) or (host.port.wire.hopeless and host.name not in fleet._flapping):
             continue
         if host.port.site:
@@ -72,11 +72,16 @@ def _unsettled(fleet: Fleet) -> Iterator[str]:
             why = f" ({str(trouble).replace(str(fleet._root), '')})" if trouble else ""
             if not link.idle:
                 yield f"{host.name} is still busy{why}"
-            for flow in _synced_flows(host, fleet._ledger):
+            for flow in FLEET_FLOW, *_synced_flows(host, fleet._ledger):
                 here, there = held[host.name][flow], held[CLOUD][flow]
                 if here != there:
                     lacks = f"lacks {len(there - here)} nodes of {flow!r}"
                     yield f"{host.name} {lacks}, and the aggregator lacks {len(here - there)} of its{why}"
+
+
+def _members(fleet: Fleet) -> list[str]:
+    revoked = fleet._ledger.revocations.revoked(CLOUD)
+    return [name for name in fleet.devices if fleet._ledger.keys.get(name) not in revoked]
 
 
 def _synced_flows(host: DeviceHost, ledger: Ledger) -> list[str]:
@@ -90,7 +95,7 @@ def _synced_flows(host: DeviceHost, ledger: Ledger) -> list[str]:
         *replica.flows(),
         *(name for name, nodes in ledger.held[CLOUD].items() if nodes and matches(name, patterns)),
     }
-    return sorted(filter(membership.certificate.may_read, names))
+    return sorted(filter(membership.certificate.may_read, names - {FLEET_FLOW}))
 
 
 def check(fleet: Fleet) -> None:
@@ -98,7 +103,9 @@ def check(fleet: Fleet) -> None:
     if settle(fleet, SETTLE_S):
         _check_silence(fleet)
     ledger = fleet._ledger
-    synced = {name: _synced_flows(fleet._device(name), ledger) for name in fleet.devices}
+    synced = {name: [] for name in fleet.devices} | {
+        name: _synced_flows(fleet._device(name), ledger) for name in _members(fleet)
+    }
     found: dict[str, set[str]] = {}
     for name in fleet.cloud.flows():
         for branch in fleet.cloud.flow(name).branches():
@@ -114,16 +121,30 @@ def check(fleet: Fleet) -> None:
             for branch in () if name in synced[device] else fleet[device].flow(name, create=False).branches():
                 if private := _reader(fleet, device, name, branch):
                     _check_branch(private, device, found, ledger)
-    for node, write in ledger.writes.items():
-        keeper = CLOUD if write.flow in synced[write.device] or node in ledger.held[CLOUD][write.flow] else write.device
-        if node.hex() not in found.get(keeper, ()) and node not in ledger.destroyed:
-            detail = f"{keeper} lacks {node.hex()[:12]}, written to {write.flow!r} by {write.device}"
-            ledger.violate(DURABILITY, f"{detail} at {write.time_s:.1f} s")
-    for name in (CLOUD, *fleet.devices):
+    _check_writes(ledger, synced, found)
+    for name, host in fleet._hosts.items():
+        ledger.revocations.check(name, host.store, fleet[name].flows())
+        ledger.erasures.check(name, host.store, host.folder, fleet[name].flows())
         try:
             fleet[name].verify()
         except StorageError as error:
             ledger.violate(AUTHENTICITY, f"{name} does not verify: {error}")
+
+
+def _check_writes(ledger: Ledger, synced: dict[str, list[str]], found: dict[str, set[str]]) -> None:
+    revoked = ledger.revocations.revoked(CLOUD)
+    for node, (device, flow, time_s) in ledger.writes.items():
+        shared = device == CLOUD or flow in synced[device] or node in ledger.held[CLOUD][flow]
+        keeper = CLOUD if shared else device
+        if node.hex() in found.get(keeper, ()) or node in ledger.destroyed:
+            continue
+        if node in ledger.held[keeper][flow] and node not in ledger.revocations.judge(keeper, flow).admitted:
+            continue  # rightly set aside
+        holders = {ledger.keys[name] for name in ledger.keys if node in ledger.held[name][flow]}
+        if node in ledger.wiped[device] and holders and holders <= revoked:
+            continue  # its last copies are where nobody will take them from
+        detail = f"{keeper} lacks {node.hex()[:12]}, written to {flow!r} by {device} at {time_s:.1f} s"
+        ledger.violate(DURABILITY, detail)
 
 
 def _reader(fleet: Fleet, device: str, flow: str, branch: str) -> FlowReader | None:
@@ -148,7 +169,7 @@ def _fingerprint(state: State) -> object:
 
 
 def _check_silence(fleet: Fleet) -> None:
-    ledger, wires = fleet._ledger, {name: fleet._device(name).port.wire for name in fleet.devices}
+    ledger, wires = fleet._ledger, {name: fleet._device(name).port.wire for name in _members(fleet)}
     fleet.run(2 * MAX_HELD_BACK_S)  # stragglers may still prompt a question, or bring a node that was thought lost
     if not settle(fleet, SETTLE_S):
         return

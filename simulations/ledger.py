@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import sqlite3
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
 from ..proto.nodes import Header
+from .erasures import Erasures
+from .revocations import Revocations
 from .scheduler import Scheduler
 from .violations import AUTHENTICITY, CAUSALITY, Violation
 
@@ -33,7 +36,13 @@ class Ledger:
         """By machine and by flow."""
         self.never_uploaded: defaultdict[str, defaultdict[str, set[bytes]]] = defaultdict(lambda: defaultdict(set))
         """What a device holds that no aggregator has ever committed, by device and by flow."""
+        self.authored: defaultdict[str, list[bytes]] = defaultdict(list)
+        """The nodes that first appeared on each machine, in order."""
         self.destroyed: set[bytes] = set()
+        self.wiped: defaultdict[str, set[bytes]] = defaultdict(set)
+        """What a restore took from each machine, whether or not another had a copy."""
+        self.erasures, self.revocations = Erasures(self), Revocations(self)
+        self.note: Callable[[str, str], None] = lambda machine, event: None
         self.backlog: dict[str, list[tuple[float, int]]] = {}
         """How many nodes each device holds that the aggregator lacks, and under "cloud" how many it lacks in all."""
         self.upload_delays_s: list[float] = []
@@ -64,6 +73,7 @@ class Ledger:
                 self.last_arrival_s, self.converged_after_s = now, now - self._disturbed_s
             else:
                 self.headers[node] = Header.decode(data)
+                self.authored[machine].append(node)
                 self._disturbed_s = now
                 if self.headers[node].author != self.keys.get(machine):
                     self.violate(AUTHENTICITY, f"{machine} took node {node.hex()[:12]}, which its author never wrote")
@@ -83,8 +93,9 @@ class Ledger:
         held = self.held[machine] = defaultdict(set)
         if database.exists():
             with closing(sqlite3.connect(database)) as connection:
-                for (node,) in connection.execute("SELECT id FROM nodes"):
+                for (node,) in connection.execute("SELECT id FROM nodes UNION ALL SELECT id FROM packed"):
                     held[self.headers[node].flow].add(node)
+        self.wiped[machine] |= before - self._nodes_of(machine)
         self.destroyed |= before.difference(*map(self._nodes_of, list(self.held)))
         self.repaired()
         for device in [name for name in self.held if name != CLOUD] if machine == CLOUD else [machine]:

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 from ..edge import DELETE, Node, State
 from ..proto import values
 from .ancestry import Ancestry
-from .violations import COUNTERS, NO_SILENT_LOSS
+from .observing import ERASED, records
+from .violations import COUNTERS, ERASURE, NO_SILENT_LOSS
 
 Path = tuple[Any, ...]
 _ASSIGNMENTS = frozenset({"set", "delete", "text", "edit"})
@@ -33,7 +34,9 @@ def broken_rules(nodes: Sequence[Node], state: State) -> Iterator[tuple[str, str
     writes: dict[Path, list[_Write]] = {}
     below: dict[Path, list[_Write]] = {}
     for n, node in enumerate(nodes):
-        for position, (kind, path, value) in enumerate(node.operations if in_effect >> n & 1 else ()):
+        for position, (kind, path, value, _) in enumerate(records(node) if in_effect >> n & 1 else ()):
+            if not path or (value is ERASED and kind not in _ASSIGNMENTS and kind != "dict"):
+                continue
             write = _Write(n, position, kind, value)
             writes.setdefault(tuple(path), []).append(write)
             for length in range(1, len(path)):
@@ -76,28 +79,26 @@ def _shown(document: dict[Any, Any], conflicts: Mapping[Path, Sequence[Any]], pa
 
 def _judge(ancestry: Ancestry, live: list[_Write], shown: list[Any], exact: bool) -> Iterator[tuple[str, str]]:
     def of(*kinds: str) -> list[_Write]:
-        return [write for write in live if write.kind in kinds]
+        return [write for write in live if write.kind in kinds and write.value is not ERASED]
 
     def by(write: _Write) -> str:
         node = ancestry.nodes[write.node]
         return f"{write.value!r:.60} by {node.author} in {node.id[:12]}"
 
     changes = {write.kind for write in live} - _ASSIGNMENTS
+    edited = any(write.kind == "edit" for write in live)
     assigned, seen = of("set", "text"), set(map(spell, shown))
     if not changes:
         for write in assigned:
             if spell(write.value) not in seen:
                 yield NO_SILENT_LOSS, f"{by(write)} is neither the value nor in a conflict"
+        if exact and live and all(write.value is ERASED for write in live) and shown:
+            yield ERASURE, f"{shown!r:.80} shows where only erased values are left"
         if assigned and of("delete") and spell(DELETE) not in seen:
             yield NO_SILENT_LOSS, "a deletion lost to a concurrent write, and no conflict shows it"
-        if (
-            exact
-            and assigned
-            and not of("edit")
-            and seen - {spell(write.value) for write in assigned} - {spell(DELETE)}
-        ):
+        if exact and assigned and not edited and seen - {spell(write.value) for write in assigned} - {spell(DELETE)}:
             yield NO_SILENT_LOSS, f"{shown!r:.80} holds a value that was replaced, undone or never written"
-    elif of("edit"):
+    elif edited:
         return
     elif changes == {"increment"} and exact and all(type(write.value) in (int, float) for write in assigned):
         amounts = [write.value for write in of("increment")]

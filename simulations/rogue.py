@@ -6,6 +6,7 @@ It only ever talks to the simulated aggregator. The device's own replica goes on
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from random import Random
 from typing import Any
 
@@ -17,7 +18,8 @@ from ..proto.names import MAIN
 from ..proto.nodes import NODE, Header, NodeKind, SealedNode, node_id
 from ..proto.packing import pack, unpack
 from ..proto.parcels import Parcel, Piece, Run
-from ..proto.records import SEED_BYTES, Body, Kind
+from ..proto.records import SALT_BYTES, SEED_BYTES, Body, Form, Kind, Reference, chunk_id
+from ..proto.warrants import write_warrants
 from .ledger import CLOUD, Ledger
 
 _MEAN_GAP_S = 3.0
@@ -31,11 +33,12 @@ class Rogue:
 
     unanswered = 0
 
-    def __init__(
-        self, signer: Signer, fleet: bytes, certificate: bytes, ledger: Ledger, faults: Counter[str], random: Random
-    ) -> None:
-        self._signer, self._fleet, self._certificate = signer, fleet, certificate
-        self._ledger, self._faults, self._random = ledger, faults, random
+    def __init__(self, signer: Signer, fleet: bytes, certificate: bytes, ledger: Ledger, random: Random) -> None:
+        self.login = self._signer = signer
+        self.fleet, self._certificate, self._ledger, self._random = fleet, certificate, ledger, random
+        self.faults: Counter[str] = Counter()
+        self.trust: Callable[[], bytes] = bytes
+        """The digest of the revocations, without which nobody listens."""
         self._link = random.randbytes(LINK_BYTES)
         self.request_subject = messages.request_subject(fleet)
         self.inbox_subject = messages.inbox_subject(fleet, signer.key, self._link)
@@ -50,15 +53,16 @@ class Rogue:
         if now >= self._next_s:
             self._next_s = now + 2 * _MEAN_GAP_S * self._random.random()
             flows = sorted(name for name, nodes in self._ledger.held[CLOUD].items() if nodes) or [_PATH]
-            tricks = self._nonsense, self._two_stories, self._forgery, self._impossible_node, self._garbled_message
-            self._faults[f"rogue: {self._random.choice(tricks)(self._random.choice(flows))}"] += 1
+            lies = self._two_stories, self._forgery, self._forbidden_erasure
+            tricks = *lies, self._nonsense, self._impossible_node, self._garbled_message
+            self.faults[f"rogue: {self._random.choice(tricks)(self._random.choice(flows))}"] += 1
         if not self._queue:
             return None
         kind, body = self._queue.pop(0)
         request = self._random.randbytes(REQUEST_ID_BYTES)
         sender, payload = self._signer.key, messages.payload(body)
-        message = Message(kind, sender, self._fleet, self._link, request, self._certificate, payload)
-        return message.seal(self._signer, self._fleet)
+        message = Message(kind, sender, self.fleet, self._link, request, self._certificate, payload, self.trust())
+        return message.seal(self._signer, self.fleet)
 
     def poll_peers(self, now: float) -> list[tuple[str, bytes]]:
         return []
@@ -98,6 +102,17 @@ class Rogue:
         self._push(self._node(flow, self._parents(flow, 1), parts, author=self._random.choice(others)))
         return "forged another's node"
 
+    def _forbidden_erasure(self, flow: str) -> str:
+        """A warrant for the records of everybody but itself, without the right to erase them."""
+        held = sorted(self._ledger.held[CLOUD][flow])
+        targets = [(node, {0, 1}) for node in held if self._ledger.headers[node].author != self._signer.key][:20]
+        warrant = next(write_warrants(self._signer, b"", flow, targets or [(bytes(32), {0})]))
+        chunk = self._random.randbytes(SALT_BYTES) + warrant
+        parts = [values.encode([int(Kind.ERASE)]), Reference(len(warrant), Form.OTHER, [chunk_id(chunk)]).encode()]
+        node = self._node(flow, self._parents(flow, 1), parts, kind=int(NodeKind.ERASE))
+        self._push(node, Piece(chunk_id(chunk), len(chunk), 0, chunk))
+        return "ordered others' records erased"
+
     def _impossible_node(self, flow: str) -> str:
         parents = self._parents(flow, 1)
         lie = self._random.choice(({"generation": 1000}, {"parents": [self._random.randbytes(32)]}, {"kind": 99}))
@@ -110,7 +125,8 @@ class Rogue:
         kind, body = random.choice(
             [
                 (MessageKind.EXCHANGE, [1000, [[flow, node.header.parents, [], True, [[bytes(32), 0]], parcel]]]),
-                (MessageKind.COMPARE, [b"", True, 1000, [[b"", bytes(16)]]]),
+                (MessageKind.COMPARE, [b"", True, 1000, [[b"", bytes(16)]], None]),
+                (MessageKind.CHUNKS, [flow, 1000, [[bytes(32), 0]], parcel.pieces, [], 0]),
                 (MessageKind.FOLLOW, [b"", True, [[False, flow], [True, "*"]]]),
                 (random.choice(list(MessageKind)), [b"", b""]),
             ]
@@ -149,6 +165,6 @@ class Rogue:
             self._ledger.headers[node] = header  # however odd, it is its author's
         return SealedNode(node, header, body.encode(), self._signer.sign(NODE, node))
 
-    def _push(self, node: SealedNode) -> None:
-        parcel = Parcel([], [], [Run.of([node])])
+    def _push(self, node: SealedNode, *pieces: Piece) -> None:
+        parcel = Parcel([], list(pieces), [Run.of([node])])
         self._queue.append((MessageKind.EXCHANGE, [MAX_BATCH_BYTES, [[node.header.flow, [], [], False, [], parcel]]]))

@@ -52,14 +52,14 @@ def find_scenario(name: str | os.PathLike[str], seed: int) -> Scenario:
 def simulate(scenario: str | os.PathLike[str], seed: int = 1) -> Report:
     """Run a built-in scenario or a TOML file. A broken invariant is in the report, and does not raise."""
     found = find_scenario(scenario, seed)
-    with Simulation(found.devices, seed) as sim:
+    with found.start(seed) as sim:
         _play(sim, found)
         return sim.report(found.name, found.story)
 
 
 def _outcome(scenario: str, seed: int) -> Outcome:
     found = find_scenario(scenario, seed)
-    with Simulation(found.devices, seed) as sim:
+    with found.start(seed) as sim:
         _play(sim, found)
         return Outcome(seed, sim._ledger.violations, len(sim._ledger.writes), dict(sim.faults))
 

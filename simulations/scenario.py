@@ -31,12 +31,17 @@ class Scenario:
     duration_s: float
     steps: list[Step]
     """Each is called at time 0, and schedules what it needs."""
+    encrypted: list[str]
+    may_erase: list[str]
+
+    def start(self, seed: int) -> Simulation:
+        return Simulation(self.devices, seed, encrypted=self.encrypted, may_erase=self.may_erase)
 
 
 def read_scenario(path: Path) -> Scenario:
     """Raises InvalidScenario, with the place and the cause, before anything runs."""
     top = Table.read(path)
-    top.allow("name", "story", "devices", "duration", "network", "work", "agent", "fault")
+    top.allow("name", "story", "devices", "encrypted", "may_erase", "duration", "network", "work", "agent", "fault")
     duration_s = top.seconds("duration", least=0.001)
     devices = [name for pattern in top.texts("devices") for name in _expand(top, pattern)]
     try:
@@ -62,12 +67,16 @@ def read_scenario(path: Path) -> Scenario:
                 table.fail("as", str(error))
             born_s[table.text("as")] = table.seconds("at", 0)
     for table in top.tables("work"):
-        steps.append(read_work(table, _select(table, list(born_s)), duration_s))
+        steps.append(read_work(table, _select(table, list(born_s), cloud=True), duration_s))
     for table in top.tables("agent"):
         steps.append(read_agent(table, _select(table, devices)))
     for table in faults:
         steps.append(_read_fault(table, born_s, duration_s))
-    return Scenario(top.text("name", path.stem), " ".join(top.text("story", "").split()), devices, duration_s, steps)
+    encrypted, may_erase = (
+        _select(top, devices, True, key) if top.texts(key, []) else [] for key in ("encrypted", "may_erase")
+    )
+    story = " ".join(top.text("story", "").split())
+    return Scenario(top.text("name", path.stem), story, devices, duration_s, steps, encrypted, may_erase)
 
 
 def _expand(top: Table, pattern: str) -> list[str]:
@@ -81,18 +90,18 @@ def _expand(top: Table, pattern: str) -> list[str]:
     return [f"{pattern[: match.start()]}{n:0{len(match[1])}}{pattern[match.end() :]}" for n in numbers]
 
 
-def _select(table: Table, devices: list[str], cloud: bool = False) -> list[str]:
+def _select(table: Table, devices: list[str], cloud: bool = False, key: str = "devices") -> list[str]:
     chosen: list[str] = []
-    for pattern in table.texts("devices", ["*"]):
+    for pattern in table.texts(key, ["*"]):
         if pattern == CLOUD and not cloud:
-            table.fail("devices", "this applies to devices, and not to the aggregator")
+            table.fail(key, "this applies to devices, and not to the aggregator")
         for word in _expand(table, pattern):
             found = [word] if word in (CLOUD, *devices) else [name for name in devices if fnmatchcase(name, word)]
             if not found:
-                table.fail("devices", f"{word!r} matches no device that exists then; {suggest(word, devices)}")
+                table.fail(key, f"{word!r} matches no device that exists then; {suggest(word, devices)}")
             chosen += found
     if not chosen:
-        table.fail("devices", "must name at least one device")
+        table.fail(key, "must name at least one device")
     return list(dict.fromkeys(chosen))
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from random import Random
 
-from ..proto.errors import UsageError
+from ..proto.errors import DiskFull, UsageError
 from . import invariants
 from .files import suggest
 from .fleet import Fleet, check_seconds
@@ -23,6 +24,7 @@ from .violations import BrokenInvariant
 from .wires import Conditions
 
 MAX_CLOCK_OFFSET_S = 1000 * 365 * 86400.0
+_RETRY_S = 2.0
 
 
 class Simulation(Fleet):
@@ -177,7 +179,7 @@ class Simulation(Fleet):
         """Boot another machine from a copy of the device's folder. To the fleet both are the same device."""
         original = self._device(name)
         host = self._new_device(new_name)
-        host.live = original.live
+        host.live, host.secret = original.live, original.secret
         host.note("cloned", f"from {name}")
         self._reinstall(host, original.backup())
 
@@ -187,6 +189,29 @@ class Simulation(Fleet):
         if rogue:
             host.events.append((self.now, "went rogue"))
         host.set_rogue(rogue)
+
+    # The operator
+
+    def revoke(self, name: str) -> None:
+        """Revoke the device's key, and so its clones': now, or as soon as the aggregator is able to."""
+        self._operate(name, lambda key: self.cloud.revoke(key))
+
+    def readmit(self, name: str) -> None:
+        """Admit the revoked device's work that has reached the aggregator since. It too waits for the aggregator."""
+
+        def readmit(key: str) -> None:
+            if bytes.fromhex(key) in self._ledger.revocations.revoked(CLOUD):
+                self.cloud.readmit(key)
+
+        self._operate(name, readmit)
+
+    def _operate(self, name: str, action: Callable[[str], object]) -> None:
+        key = self._ledger.keys[self._device(name).name].hex()
+        with suppress(DiskFull):
+            if self._cloud.up and any(device.key == key for device in self.cloud.devices()):
+                action(key)
+                return
+        self._plan(self.now + _RETRY_S, partial(self._operate, name, action))
 
     # The verdict
 

@@ -15,6 +15,9 @@ CAUSALITY = "no node is visible before its parents"
 AUTHENTICITY = "every node is its author's"
 COUNTERS = "counters add up"
 NO_SILENT_LOSS = "no concurrent write disappears without a conflict"
+ERASURE = "what was erased is gone, and stays gone"
+NOTHING_ELSE = "an erasure takes nothing else"
+REVOCATION = "a revocation sets aside the same nodes everywhere, and no member's"
 NO_ERROR = "nothing raises an unexpected error"
 INVARIANTS = (
     CONVERGENCE,
@@ -25,6 +28,9 @@ INVARIANTS = (
     AUTHENTICITY,
     COUNTERS,
     NO_SILENT_LOSS,
+    ERASURE,
+    NOTHING_ELSE,
+    REVOCATION,
     NO_ERROR,
 )
 

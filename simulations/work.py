@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from ..edge import DELETE, Add, Append, Discard, Increment, Replica, Text
-from ..proto.errors import DiskFull, UsageError
+from ..edge import DELETE, Add, Append, Discard, Flow, Increment, Replica, Text
+from ..proto.errors import DiskFull, Evicted, Revoked, UnknownFlow, UsageError
 from .files import suggest
+from .ledger import CLOUD
 from .simulation import Simulation
 from .tables import Table
 
@@ -30,7 +31,7 @@ _PLACEHOLDER = re.compile(r"\{(device|step|time)\}")
 
 
 def read_work(table: Table, names: list[str], duration_s: float) -> Callable[[Simulation], None]:
-    table.allow("devices", "flow", "at", "every", "until", "delete", "rewind", *_OPERATIONS)
+    table.allow("devices", "flow", "at", "every", "until", "delete", "rewind", "erase", "erase_path", *_OPERATIONS)
     flow, at_s = table.text("flow"), table.seconds("at", 0, most=duration_s)
     every_s = table.seconds("every", 0, least=0.001)
     until_s = min(table.seconds("until", duration_s, least=at_s), duration_s)
@@ -49,23 +50,27 @@ def read_work(table: Table, names: list[str], duration_s: float) -> Callable[[Si
             table.fail(kind, f"{'.'.join(path)} is written twice in one update")
         if kind == "blob" and (type(value) is not int or not 0 <= value <= MAX_BLOB_BYTES):
             table.fail(kind, f"must give a size in bytes, up to {MAX_BLOB_BYTES}")
-    _rehearse(table, flow, names[0], writes)
+    erasures: list[tuple[str, dict[str, Any]]] = [("erase", {"text": text}) for text in table.texts("erase", [])]
+    erasures += [("erase_path", {"path": path.split(".")}) for path in table.texts("erase_path", [])]
+    _rehearse(table, flow, names[0], writes, erasures)
 
     def write(sim: Simulation, name: str, steps: list[int]) -> None:
-        if name not in sim.devices or not sim.is_up(name):  # a clone may not exist yet
+        if name not in (CLOUD, *sim.devices) or not sim.is_up(name):  # a clone may not exist yet
             return
         steps[0] += 1
         words = {"device": name, "step": steps[0], "time": round(sim.now, 3)}
         try:
             handle = sim[name].flow(_fill(flow, words, text=True))
             if rewind:
-                own = [node for node in handle.history() if node.author_key == sim[name].key][-rewind:]
+                own = [node for node in handle.history() if node.author_key == sim._ledger.keys[name].hex()][-rewind:]
                 if own:
                     handle.rewind("+".join(own[0].parents) or "root")
             if writes:
                 handle.update(_delta(writes, words, sim.random.randbytes))
-        except DiskFull:
-            return  # refused, and counted as a fault
+            for _, erasure in erasures:
+                _erase(handle, erasure, words)
+        except (DiskFull, Evicted, Revoked, UnknownFlow):
+            return  # refused: a fault did that, or the aggregator does not hold the flow yet
 
     def schedule(sim: Simulation) -> None:
         for name in names:
@@ -111,7 +116,20 @@ def _delta(
     return delta
 
 
-def _rehearse(table: Table, flow: str, device: str, writes: list[tuple[str, tuple[str, ...], Any]]) -> None:
+def _erase(handle: Flow, erasure: dict[str, Any], words: dict[str, Any]) -> None:
+    if "text" in erasure:
+        handle.erase(_fill(erasure["text"], words, text=True))
+    else:
+        handle.erase(path=tuple(_fill(key, words, text=True) for key in erasure["path"]))
+
+
+def _rehearse(
+    table: Table,
+    flow: str,
+    device: str,
+    writes: list[tuple[str, tuple[str, ...], Any]],
+    erasures: list[tuple[str, dict[str, Any]]],
+) -> None:
     """Let the library judge the names and values now, when its error can be given a line."""
     words = {"device": device, "step": 1, "time": 0.0}
     key: str | None = "flow"
@@ -121,6 +139,9 @@ def _rehearse(table: Table, flow: str, device: str, writes: list[tuple[str, tupl
             for number, write in enumerate(writes):
                 key = write[0]
                 replica.flow(f"rehearsal {number}").update(_delta([write], words, lambda size: b""))
+            for number in range(len(erasures)):
+                key, erasure = erasures[number]
+                _erase(replica.flow("rehearsal"), erasure, words)
             key = None
             if writes:
                 replica.flow("rehearsal").update(_delta(writes, words, lambda size: b""))
