@@ -91,6 +91,12 @@ class _DirectClient(Client):
 
         return client_context(*self._trusted)
 
+    def _connect_command(self) -> bytes:
+        # The stream is not told that it now runs over TLS, and asyncio would print a warning at each hang-up.
+        transport: Any = self._transport
+        transport._io_writer._protocol._over_ssl = self._transport_encrypted
+        return super()._connect_command()
+
     async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
         self._deliver(sid, data, headers)
 

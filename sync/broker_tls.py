@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import ssl
+import threading
 from datetime import UTC, datetime
 from functools import lru_cache
 from hashlib import sha256
@@ -16,6 +17,7 @@ from ..proto.identity import SIGNATURE_BYTES, Signer
 
 # A robot without a battery for its clock wakes in 1970, and one that was away for years must still get in.
 _FROM, _UNTIL = datetime(1960, 1, 1, tzinfo=UTC), datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC)
+_loading = threading.Lock()
 
 
 def certify(key: bytes, issuer: bytes, signer: Signer | None, names: list[x509.GeneralName] | None = None) -> bytes:
@@ -45,7 +47,8 @@ def _name(key: bytes) -> x509.Name:
 
 def client_context(fleet: bytes | None, ca: bytes | None) -> ssl.SSLContext:
     """Trusts `ca` alone if there is one, and otherwise the fleet key and the system's authorities."""
-    return _context(fleet, ca, os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
+    with _loading:
+        return _context(fleet, ca, os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
 
 
 @lru_cache(maxsize=8)  # reading the system's store costs far more than a handshake

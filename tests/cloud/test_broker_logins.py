@@ -89,7 +89,7 @@ def test_a_device_speaks_to_the_aggregator_and_its_peers_and_an_invitation_only_
         fleet.device("b", token)
 
 
-def test_a_revoked_device_is_dropped_at_once_and_for_good_while_the_others_stay_connected(fleet):
+def test_a_revoked_device_is_dropped_at_once_and_for_good_while_the_others_stay_connected(fleet, caplog):
     token = fleet.aggregator.invite(uses=2)
     stolen, honest = fleet.device("stolen", token), fleet.device("honest", token)
     stolen.sync(), honest.sync()
@@ -100,6 +100,7 @@ def test_a_revoked_device_is_dropped_at_once_and_for_good_while_the_others_stay_
     assert not bystander.ended.is_set()
     with pytest.raises(NetworkError, match=r"refused by the broker.*revoked"):
         stolen.sync(timeout=0.5)
+    assert [record.getMessage() for record in caplog.records if not record.name.startswith("flowstate")] == []
     fleet.lose("flowstate.db*")
     assert not fleet.admits(fleet.signer("stolen"))
 
