@@ -66,8 +66,11 @@ def load(holder: Replica | Aggregator, file: File, *, fleet: str | bytes | None 
             if bundle._manifest.exporter in store.trust.revoked:
                 raise Revoked(f"its exporter {bundle.exporter!r} is revoked")
             nodes = {name: _pour(bundle, store, name) for name in taken}
-            for name in taken if own and bundle._certificate is None else ():
-                _acknowledge(store, bundle._store.ensure(name))
+            for name, new_nodes in nodes.items():
+                if own and bundle._certificate is None:
+                    _acknowledge(store, bundle._store.ensure(name))
+                elif new_nodes and not isinstance(holder, Replica):
+                    holder._author.on_write(name)  # so that a running service tells the live devices
         skipped = tuple(name for name in bundle.flows if name not in nodes)
     store.finish_erasure()
     if isinstance(holder, Replica):

@@ -21,7 +21,7 @@ from .sections import Disclosed
 from .signed_nodes import SignedNode, describe, read_records, time_of
 
 
-class Writer(NamedTuple):
+class Authorship(NamedTuple):
     """A node that one of the state's values comes from."""
 
     path: Path
@@ -79,13 +79,13 @@ class Proof:
         bodies = (self._flow.body(node)[0] for _, node in self._stored())
         return sum(len({part // 2 for part in body.erased()}) for body in bodies)
 
-    def writers(self) -> Iterator[Writer]:
+    def writers(self) -> Iterator[Authorship]:
         """For each path that holds a value, the nodes that wrote it; of a counter or a text, the newest."""
         for path, cell in cells(self._root, self.paths):
             for position in writers(cell, self._flow):
                 node = self._flow.node(position)
                 author, revoked = self._name_of(node.header.author), self._revoked(position, node.header.author)
-                yield Writer(path, node.id.hex(), author, time_of(node.header.time_ms), revoked)
+                yield Authorship(path, node.id.hex(), author, time_of(node.header.time_ms), revoked)
 
     def nodes(self) -> Iterator[SignedNode]:
         """All that the bundle holds of the flow, parents first."""

@@ -14,7 +14,7 @@ from typing import Any
 
 from ..edge import Replica
 from ..edge.folder import KEY_FILE, MEMBERSHIP_FILE
-from ..proto.errors import Corrupted, StorageError, UsageError
+from ..proto.errors import Corrupted, NetworkError, StorageError, UsageError
 from ..proto.identity import Signer, read_certificate
 from ..proto.names import FLEET_FLOW, matches
 from ..proto.packing import unpack
@@ -53,12 +53,13 @@ def repair(
     secret: Secret | None = None,
     follow: Iterable[str] = (),
     nats: str | None = None,
-    timeout: float = 600,
+    timeout: float = 30,
     environment: Environment | None = None,
 ) -> Repair:
     """Rebuild a device's database from the aggregator, and from all that still verifies in the old one.
 
-    Nobody else may have the folder open. If this raises, the folder holds what it held.
+    Nobody else may have the folder open. If this raises, the folder holds what it held. It gives up after `timeout`
+    seconds in which nothing arrived.
     `follow` adds patterns; where no trace is left of what the device followed, the default is all that it may read.
     """
     folder = Path(path).expanduser().absolute()
@@ -144,7 +145,18 @@ def _refill(replica: Replica, membership: list[Any] | None, timeout_s: float) ->
         return 0
     fleet, nats, sealed = membership
     replica._syncer.adopt(fleet, nats, read_certificate(fleet, sealed))
-    return replica.sync(timeout_s).received
+
+    def held() -> tuple[int, int]:
+        return replica.status().nodes, replica._store.database.used_bytes()
+
+    while True:
+        before = held()
+        try:
+            replica.sync(timeout_s)
+            return replica.status().nodes
+        except NetworkError:
+            if held() <= before:
+                raise
 
 
 def _swap(folder: Path, pages: Pages, keep: bool) -> Path | None:

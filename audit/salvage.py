@@ -55,8 +55,8 @@ class Salvage:
         for name, node in remains.named():
             self._fail(name, node, "its row is damaged or gone")
         for name, chunk in remains.unsent_chunks():
-            flow = store.find(name)
-            if flow and flow.chunks.state(chunk) == Held.WANTED:
+            held = store.find(name)
+            if held and held.chunks.state(chunk) == Held.WANTED:
                 self._fail(name, chunk, "this chunk of a tensor is damaged, and the aggregator lacks it")
 
     def losses(self) -> tuple[int, list[Loss]]:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable
+from datetime import datetime
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-from .arguments import Args, Commands, seconds
+from .arguments import Args, Commands
 from .folders import is_aggregator, open_aggregator, open_device, open_either, read_flow
 from .mistakes import Mistake
-from .output import Styled, plural, say, say_json, say_table, warn
+from .output import Piece, Styled, plural, say, say_json, say_table, warn
 from .progress import Progress
 
 if TYPE_CHECKING:
@@ -96,9 +97,7 @@ def register(commands: Commands) -> None:
     parser.add_folder("the device's folder")
     parser.add_argument("--follow", metavar="PATTERN", action="append", help="also fetch these flows; can be repeated")
     parser.add_nats("the broker, in place of the one in the invitation")
-    parser.add_argument(
-        "--timeout", metavar="SECONDS", type=seconds, default=600.0, help="how long the sync may take (default: 600)"
-    )
+    parser.add_timeout()
 
 
 def _export(args: Args) -> None:
@@ -216,7 +215,7 @@ def _say_proof(proof: Proof, with_nodes: bool) -> None:
         for path, candidates in proof.conflicts.items():
             say_conflict(f"conflict at {format_path(path)}", candidates)
         say()
-        rows = [
+        rows: list[list[Piece]] = [
             [
                 format_path(one.path),
                 Styled(short(one.node), "yellow"),
@@ -252,7 +251,7 @@ def _author(name: str, revoked: bool) -> Styled:
     return Styled(f"{name} (revoked)", "red") if revoked else Styled(name, "cyan")
 
 
-def _time(time: Any) -> str:
+def _time(time: datetime) -> str:
     return f"{time:%Y-%m-%dT%H:%M:%SZ}"
 
 

@@ -13,6 +13,7 @@ from flowstate import audit
 from flowstate.audit import InvalidBundle, loading
 from flowstate.audit.frames import Tag
 from flowstate.edge import Append, DiskFull, Increment, InvalidValue, NotAllowed, Replica, UsageError
+from flowstate.proto.messages import open_message
 
 
 def dump(holder):
@@ -174,3 +175,12 @@ def test_memory_does_not_grow_with_the_bundle(fleet, tmp_path):
     finally:
         tracemalloc.stop()
     assert size > 24_000_000 > 4 * peak
+
+
+def test_live_devices_hear_of_what_the_aggregator_loads(fleet):
+    ann, bob = fleet.device("ann"), fleet.device("bob")
+    bob.flow("f"), bob.start_sync(), bob.sync(), fleet.cloud.poll()
+    ann.flow("f").update({"x": 1})
+    audit.load(fleet.cloud, history(ann))
+    [(_, data)] = fleet.cloud.poll()
+    assert open_message(data, fleet.cloud.login.key, bytes.fromhex(bob.key)).body() == ["f"]

@@ -197,3 +197,20 @@ def test_the_page_reader_finds_the_rows_that_sqlite_does(tmp_path):
             found = list(pages.rows())
     assert sorted(row for rowid, row in found if rowid) == sorted(rows)
     assert sorted(row for rowid, row in found if not rowid) == sorted(row[1:] for row in rows)
+
+
+def test_a_slow_refill_goes_on_while_it_makes_progress(bench):
+    DAMAGE["removed nodes"](bench)
+    assert bench.repair(timeout=0.085).salvaged == 3  # nine requests, in this network's time
+    assert len(bench.environment.network.requests) > 9
+    bench.assert_whole()
+    assert not any(device.cloned for device in bench.cloud.devices())
+
+
+def test_an_erasure_that_the_aggregator_has_not_heard_of_is_not_undone(fleet):
+    bob, secret = fleet.device("bob"), os.urandom(12).hex()
+    bob.flow("f").update({"mail": secret, "kept": 1}), bob.sync()
+    bob.flow("f").erase(secret), bob.close()
+    assert audit.repair(fleet.folder / "bob", environment=Environment(network=fleet)).salvaged == 1
+    assert not any(secret.encode() in data for data in contents(fleet.folder / "bob").values())
+    assert fleet.device("bob", join=False).flow("f").get().to_dict() == {"kept": 1}
