@@ -43,7 +43,9 @@ class Policy:
 
     def __post_init__(self) -> None:
         if type(self.threshold) not in (int, float) or not 0 <= self.threshold <= 1:
-            raise InvalidValue(f"checkpoint_threshold must be a number from 0 to 1, not {self.threshold!r:.80}")
+            raise InvalidValue(
+                f"checkpoint_threshold must be a number from 0 to 1, not {values.show(self.threshold):.80}"
+            )
         if self.embedder is not None and not callable(self.embedder):
             raise InvalidValue("an embedder must be a function from a list of texts to their vectors")
 
@@ -52,7 +54,7 @@ class _Drift:
     """How far one branch has moved since its last checkpoint."""
 
     def __init__(self, flow: FlowStore, policy: Policy, anchor: Heads) -> None:
-        self.flow, self.policy, self.revision = flow, policy, getattr(flow, "revision", 0)
+        self.flow, self.policy = flow, policy
         self.head: Heads | None = None  # the state that this describes; None while a write is under way
         self.now: dict[Path, Feature] = {}
         self.restart(anchor)
@@ -209,7 +211,7 @@ class Checkpoints:
         """`given` is the answer if the caller has one. The update then only counts towards later decisions."""
         key, policy = (flow.name, reader.branch_name), self._policy
         drift = self._drifts.pop(key, None)
-        if drift and (drift.flow is not flow or drift.head is None or drift.revision != getattr(flow, "revision", 0)):
+        if drift and (drift.flow is not flow or drift.head is None):
             drift = None
         if drift and drift.head != base:
             drift.now.clear()  # others have written too; the comparison stays with this replica's last checkpoint

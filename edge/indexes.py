@@ -46,7 +46,7 @@ class Indexes:
                     db = self._begin(stem)
                 try:
                     yield db
-                    db.commit()
+                    self._commit(stem, db)
                 except BaseException:
                     with suppress(sqlite3.Error):
                         db.rollback()
@@ -102,6 +102,15 @@ class Indexes:
         db.execute("BEGIN IMMEDIATE")
         return db
 
+    def _commit(self, stem: str, db: sqlite3.Connection) -> None:
+        inode = self._open[stem][1] if stem in self._open else 0
+        try:
+            db.commit()
+        except sqlite3.OperationalError:
+            if not self._folder or inode == _inode(self._folder / f"{stem}.db"):
+                raise
+            self._drop(stem)  # it was cleared meanwhile, so nothing was to be kept
+
     def _drop(self, stem: str) -> None:
         if stem in self._open:
             self._open.pop(stem)[0].close()
@@ -115,12 +124,14 @@ class Indexes:
             raise StorageError(f"cannot remove {error.filename}: {error.strerror}") from error
 
     def clear(self) -> None:
-        """Removes every index, those that other processes made included; if one is in use here, when that use ends.
+        """Removes every index, those that other processes made included.
 
-        It never waits: its caller may hold the database's lock, which an index's user needs in order to finish.
+        It never waits, since an index's user may be waiting for the caller. What that user still writes goes after it.
         """
         self._stale = True
         self._sweep()
+        if self._stale:
+            self._unlink("*.db*")
 
     def close(self) -> None:
         with self._lock:

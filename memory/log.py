@@ -16,9 +16,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..edge import DELETE, Append, Flow, State, UsageError
+from ..edge import DELETE, Append, Flow, Redacted, State, UsageError
 from .entries import ENTRIES, decode, encode, steps_in
-from .redacting import as_stored, policy_of, verbatim
+from .redacting import as_stored
 from .steps import Message, Origin, Step, least_trusted
 from .summaries import SummaryRequest, extract
 
@@ -181,7 +181,7 @@ class Draft:
 
     def __init__(self, flow: Flow, log: Log) -> None:
         self._flow, self.log = flow, log.at(flow.peek())
-        self._state, self._policy = log.state, policy_of(flow.replica)
+        self._state, self._policy = log.state, flow.replica.redaction
         self.path = log.path()
         self.new: list[Step] = []
         self.delta: dict[Any, Any] = {}
@@ -239,7 +239,7 @@ class Draft:
         own = [step for step in self.new if "covers" not in step.details or "goal" in step.details]
         node = self._flow.update(
             self._state.id,
-            verbatim(self._policy, delta),
+            Redacted(delta),
             checkpoint=checkpoint,
             meta=meta,
             origin=least_trusted(step.origin for step in own),

@@ -8,14 +8,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal, ParamSpec, TypeVar, overload
 
-from ..edge import Flow, InvalidValue, LimitExceeded, UsageError
+from ..edge import Flow, InvalidValue, LimitExceeded, Redacted, UsageError
 from . import tools, tree
 from .compression import Compressor
 from .context import MIN_BUDGET, Builder, Context, is_system, list_conflicts
 from .errors import SummaryRejected
 from .log import Draft, Log
 from .recall import Embedder, Hit, Recall
-from .redacting import policy_of, verbatim
 from .revision import Revision, leave_hint, lost_between, outlives
 from .steps import ROLE_ORIGINS, Message, Origin, Step, check_message, check_origin, check_text, least_trusted
 from .summaries import Summariser, Validator, validate
@@ -62,7 +61,7 @@ class Memory:
         self._restore = restore
         self._lock = threading.RLock()
         self._log = Log(check_text("the key", key))
-        self._builder, self._revision = Builder(self.count_tokens), getattr(flow, "revision", 0)
+        self._builder, self._revision = Builder(self.count_tokens), flow.revision
         self._compressor = Compressor(summariser, validator or validate, self.count_tokens)
         self._recall = Recall(flow, key, embedder)
         self._recorder = tools.Recorder(self._edit, self._compressor.tidy)
@@ -75,7 +74,7 @@ class Memory:
     @contextmanager
     def _read(self) -> Iterator[Log]:
         with self._lock:
-            if (revision := getattr(self.flow, "revision", 0)) != self._revision:  # so no erased text stays in a cache
+            if (revision := self.flow.revision) != self._revision:  # so no erased text stays in a cache
                 self._log, self._builder, self._revision = Log(self.key), Builder(self.count_tokens), revision
             yield self._log.at(self.flow.peek())
 
@@ -174,7 +173,7 @@ class Memory:
             if len(log):
                 empty: dict[Any, Any] = {(log.key, name): {} for name in ("_path", "_removed", "_calls", "_keys")}
                 empty[log.key, "log"] = []
-                self.flow.update(log.state.id, verbatim(policy_of(self.flow.replica), empty))
+                self.flow.update(log.state.id, Redacted(empty))
 
     def begin(self, goal: str) -> Step:
         """Opens a subgoal, inside the one that is open."""

@@ -127,7 +127,7 @@ class Recall:
     def _catch_up(self, db: sqlite3.Connection, log: Log) -> None:
         for statement in _SCHEMA:
             db.execute(statement)
-        progress, revision = dict(db.execute("SELECT name, value FROM progress")), getattr(self._flow, "revision", 0)
+        progress, revision = dict(db.execute("SELECT name, value FROM progress")), self._flow.revision
         nodes = None
         if progress.get("revision") == revision:  # another process's erasure cannot clear an index kept in memory
             if progress.get("state") == log.state.id:

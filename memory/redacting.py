@@ -6,24 +6,12 @@ It happens before a step is made, so that no summariser or embedder sees the ori
 from collections.abc import Mapping
 from typing import Any
 
-from ..edge import Replica
-from ..edge import redaction as _redaction
-from ..edge.redaction import Redaction
+from ..edge import Redaction, Replica
 
 Path = tuple[Any, ...]
 
 _STRUCTURE = ("role", "type", "id", "tool_call_id")
 _CALLS = ("tool_calls", "invalid_tool_calls")
-
-
-def policy_of(replica: Replica) -> Redaction | None:
-    policy = getattr(replica, "redaction", None)
-    return policy if isinstance(policy, Redaction) else None
-
-
-def verbatim(policy: Redaction | None, delta: dict[Any, Any]) -> dict[Any, Any]:
-    """A delta whose content has been through the policy already."""
-    return getattr(_redaction, "Redacted", dict)(delta) if policy else delta
 
 
 def redact_call(policy: Redaction, call: Any, path: Path) -> Any:
@@ -51,5 +39,5 @@ def redact_message(policy: Redaction, message: Mapping[str, Any], path: Path) ->
 
 def as_stored(replica: Replica, key: str, message: dict[str, Any]) -> dict[str, Any]:
     """The message as the memory under `key` would keep it."""
-    policy = policy_of(replica)
+    policy = replica.redaction
     return redact_message(policy, message, (key, "log", "says")) if policy else message

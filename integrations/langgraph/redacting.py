@@ -7,17 +7,9 @@ from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.types import Interrupt
 
-from ...edge import InvalidValue, Replica
-from ...edge.redaction import Redaction
-from ...memory.redacting import Path, policy_of, redact_call, redact_message
+from ...edge import Redaction
+from ...memory.redacting import Path, redact_call, redact_message
 from .stand_ins import is_chat_message, is_tool_call
-
-
-def checked_policy(replica: Replica) -> Redaction | None:
-    policy = policy_of(replica)
-    if policy is None and getattr(replica, "redaction", None) is not None:
-        raise InvalidValue("LangGraph's values can be redacted only by a Redaction; pass your detectors as its custom=")
-    return policy
 
 
 def hides(policy: Redaction, path: Path) -> bool:

@@ -21,7 +21,7 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.types import _Transcript, _TranscriptRef
 
-from ...edge import AsyncReplica, Replica
+from ...edge import AsyncReplica, Erasure, Replica
 from ...proto.errors import InvalidValue, UnknownFlow
 from . import approvals, heads, transcripts
 from .approvals import ApprovalConflict
@@ -31,7 +31,6 @@ from .heads import Head
 from .merging import Graph, next_version
 from .reading import Reader, address
 from .recording import Recorder, Target
-from .redacting import checked_policy
 from .serializer import AllowListSerializer
 from .thread import MAX_PREFIX_BYTES, Thread, blocking, flow_name, log, thread_id_of
 
@@ -56,7 +55,6 @@ class FlowStateSaver(BaseCheckpointSaver[int]):
         replica = blocking(replica)
         if not (isinstance(prefix, str) and prefix.isprintable() and 0 < len(prefix.encode()) <= MAX_PREFIX_BYTES):
             raise InvalidValue(f"the prefix must be printable text of 1 to {MAX_PREFIX_BYTES} bytes")
-        checked_policy(replica)
         super().__init__(serde=AllowListSerializer(allow))
         self._replica, self._prefix, self._follow = replica, prefix, follow
         # LangGraph makes shallow copies of a saver, which share these.
@@ -222,10 +220,15 @@ class FlowStateSaver(BaseCheckpointSaver[int]):
         return version
 
     def delete_thread(self, thread_id: str) -> None:
-        """Delete the thread on every device, whatever is still added to it. Its content stays in the history."""
+        """Delete the thread on every device, whatever is still added to it. Its content stays, until `erase`."""
         with self._existing(thread_id) as thread:
             if thread:
                 thread.delete()
+
+    def erase(self, thread_id: str, text: str | None = None, *, dry_run: bool = False) -> Erasure:
+        """Remove for good, on every device, the messages and values that hold `text`; without it, the whole thread."""
+        with self._existing(thread_id) as thread:
+            return thread.erase(text, dry_run) if thread else Erasure((), ())
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
         runs = set(_many(run_ids, "run_ids"))
@@ -336,6 +339,9 @@ class FlowStateSaver(BaseCheckpointSaver[int]):
 
     async def adelete_thread(self, thread_id: str) -> None:
         await asyncio.to_thread(self.delete_thread, thread_id)
+
+    async def aerase(self, thread_id: str, text: str | None = None, *, dry_run: bool = False) -> Erasure:
+        return await asyncio.to_thread(self.erase, thread_id, text, dry_run=dry_run)
 
     async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
         await asyncio.to_thread(self.delete_for_runs, run_ids)

@@ -24,10 +24,9 @@ from langgraph.store.base import (
 )
 from langgraph.store.base.embed import ensure_embeddings, get_text_at_path
 
-from ...edge import DELETE, AsyncReplica, Atomic, Candidate, Replica, State
-from ...memory.redacting import verbatim
+from ...edge import DELETE, AsyncReplica, Atomic, Candidate, Redacted, Replica, State
 from ...proto.errors import InvalidValue
-from .redacting import checked_policy, redact_key
+from .redacting import redact_key
 from .reducers import same
 from .thread import blocking, view
 
@@ -41,7 +40,7 @@ class FlowStateStore(BaseStore):
         self, replica: Replica | AsyncReplica, *, flow: str = "langgraph/store", index: IndexConfig | None = None
     ) -> None:
         self._flow = blocking(replica).flow(flow)
-        self._policy = checked_policy(self._flow.replica)
+        self._policy = self._flow.replica.redaction
         self._lock = threading.Lock()
         self._index = index or {}
         self._embeddings = ensure_embeddings(index.get("embed")) if index else None
@@ -134,7 +133,7 @@ class FlowStateStore(BaseStore):
                         delta.pop(("items", name, key), None)
                 results.append(result)
             if delta:
-                self._flow.update(state.id, verbatim(self._policy, delta))
+                self._flow.update(state.id, Redacted(delta))
             return results
 
     def _item(self, op: PutOp, stored: Any, documents: Mapping[str, Any]) -> Atomic:

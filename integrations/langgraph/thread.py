@@ -17,13 +17,11 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import unquote
 
-from ...edge import DELETE, Append, AsyncReplica, Flow, Replica, State
-from ...memory.redacting import verbatim
+from ...edge import DELETE, Append, AsyncReplica, Erasure, Flow, Redacted, Replica, State
 from ...proto.errors import InvalidValue, MalformedMessage
 from . import events
 from .events import Batch, Event, Hidden, Position, Saved
 from .lineage import Namespaces
-from .redacting import checked_policy
 from .values import Values
 
 MAX_PREFIX_BYTES = 128
@@ -78,7 +76,7 @@ class Thread:
         self.flow = flow
         self.shown: dict[str, Position] = {}  # the last head of each namespace that the application was given
         self.reported_heads = 1
-        self._state_id, self._revision, self._policy = "", getattr(flow, "revision", 0), checked_policy(flow.replica)
+        self._state_id, self._revision, self._policy = "", flow.revision, flow.replica.redaction
         self._staged: dict[str, list[Event]] | None = None
         self._reset()
 
@@ -92,7 +90,7 @@ class Thread:
         self._dead_checkpoints: set[str] = set()
 
     def refresh(self) -> None:
-        if (revision := getattr(self.flow, "revision", 0)) != self._revision:  # any record may be gone
+        if (revision := self.flow.revision) != self._revision:  # any record may be gone
             self._state_id, self._revision = "", revision
             self._reset()
         for values in self.values.values():
@@ -213,7 +211,7 @@ class Thread:
         self._state_id = node
 
     def _update(self, base: str, delta: dict[Any, Any], *, checkpoint: bool = False) -> str:
-        return self.flow.update(base, verbatim(self._policy, delta), checkpoint=checkpoint)
+        return self.flow.update(base, Redacted(delta), checkpoint=checkpoint)
 
     def delete(self) -> None:
         if self._read:
@@ -221,6 +219,18 @@ class Thread:
             mark = Append((sorted(self._read), checkpoints))
             self._update(self._state_id, {"events": DELETE, "values": DELETE, "deleted": mark})
             self.refresh()
+
+    def erase(self, text: str | None, dry_run: bool) -> Erasure:
+        """The marks of deletion stay, so that a late write is still ignored."""
+        if text is None and not dry_run:
+            self.delete()
+        self.flow.get()
+        if text is None:
+            done = [self.flow.erase(path=key, dry_run=dry_run) for key in ("values", "events", "thread")]
+        else:
+            done = [self.flow.erase(text, dry_run=dry_run)]
+        self.refresh()
+        return Erasure(sum((one.records for one in done), ()), sum((one.refused for one in done), ()))
 
     def refuse_late(self, checkpoint: str) -> None:
         """Remember a checkpoint that came after the deletion, so that the rest of its run is dropped too."""

@@ -18,7 +18,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.types import _DeltaSnapshot
 from langgraph.types import Overwrite, Send
 
-from ...edge.redaction import Redaction
+from ...edge import Redaction
 from ...memory.redacting import Path
 from ...proto.errors import LimitExceeded, MalformedMessage
 from .likeness import MESSAGES, likenesses, revive
@@ -38,6 +38,7 @@ _PAGE_REFS = 64
 _RUN_NUMBERS = 256
 _LONG_CHARS = 1024
 _OVERLAP_CHARS = 256  # what a text gains repeats this much of its end, for erasure to see across the join
+_ONE_ITEM = b"\x91"  # makes any msgpack a list, which is what `erase` and `scan` look into
 _NUMBERS = frozenset({int, float, bool, type(None)})
 
 
@@ -165,7 +166,10 @@ class Values:
             before, refs = "", []
         if text != before:
             start = max(len(before) - _OVERLAP_CHARS, 0)
-            refs = [*refs, self._keep("passage", (len(before) - start, serde.dumps_typed(text[start:])), inline=False)]
+            refs = [
+                *refs,
+                self._keep("passage", (len(before) - start, serde.dumps_typed([text[start:]])), inline=False),
+            ]
             self._remember_text(text, refs)
         return self._keep("text", self._paginate(refs))
 
@@ -199,6 +203,8 @@ class Values:
             return self._keep("send", (value.node, self._write(value.arg, serde, budget, 1, ())), outline(value))
         form, data = dump(value, serde, self._policy, path)
         budget.spend(len(data), parts=0)
+        if form == "msgpack" and not _says_nothing(value):
+            return self._keep("item", _ONE_ITEM + data, outline(value), inline=False)
         return self._keep("value", (form, data), outline(value), inline=_says_nothing(value))
 
     def _paginate(self, refs: list[Ref]) -> list[Ref]:
@@ -268,6 +274,8 @@ class Values:
         budget.spend(size, depth, parts=0)
         if kind == "value":
             return serde.loads_typed(content)
+        if kind == "item":
+            return serde.loads_typed(("msgpack", content[1:]))
         if kind == "key":
             return content
         if kind == "entry":
@@ -299,7 +307,7 @@ class Values:
         passages, erased = [], self.erased
         for kind, content, size in map(self._part, refs):
             budget.spend(size)
-            passages.append(ERASED if kind == "erased" else serde.loads_typed(content[1])[content[0] :])
+            passages.append(ERASED if kind == "erased" else serde.loads_typed(content[1])[0][content[0] :])
         text = "".join(passages)
         if self.erased == erased and self._cached_bytes <= CACHE_BYTES:
             self._remember_text(text, refs)

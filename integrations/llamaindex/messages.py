@@ -13,8 +13,7 @@ from typing import Any
 from llama_index.core.base.llms.types import ChatMessage, TextBlock, ToolCallBlock
 from pydantic_core import PydanticSerializationError
 
-from ...edge import InvalidValue, LimitExceeded
-from ...edge.redaction import Redaction
+from ...edge import InvalidValue, LimitExceeded, Redaction
 from ...memory.redacting import redact_message
 from ...memory.steps import ERASED
 from .._chat import Message, tool_call

@@ -15,8 +15,7 @@ from llama_index.core.base.llms.types import ChatMessage
 from llama_index.core.storage.chat_store.base_db import AsyncDBChatStore, MessageStatus
 from pydantic import PrivateAttr
 
-from ...edge import DELETE, Append, InvalidValue, Replica, State, UnknownFlow
-from ...memory.redacting import policy_of, verbatim
+from ...edge import DELETE, Append, InvalidValue, Redacted, Replica, State, UnknownFlow
 from .messages import from_data, outline, redact, to_data, with_id
 
 T = TypeVar("T")
@@ -190,7 +189,7 @@ class FlowStateChatStore(AsyncDBChatStore):
         return await asyncio.to_thread(lambda: [key for key in self._replica.flows() if has_messages(key)])
 
     def _stored(self, messages: list[ChatMessage]) -> list[Entry]:
-        policy, stored = policy_of(self._replica), []
+        policy, stored = self._replica.redaction, []
         for message in messages:
             data = to_data(message)
             data = redact(policy, data, (_KEY, "log", "message")) if policy else data
@@ -213,7 +212,7 @@ class FlowStateChatStore(AsyncDBChatStore):
                 delta, result = change(_Chat(state))
                 if delta:
                     flow = self._replica.flow(key)
-                    flow.update(flow.base if state is None else state.id, verbatim(policy_of(self._replica), delta))
+                    flow.update(flow.base if state is None else state.id, Redacted(delta))
                 return result
 
         return await asyncio.to_thread(run)

@@ -5,11 +5,10 @@ from langchain.agents import AgentState, create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware, PIIMiddleware
 from langchain_classic.agents import AgentExecutor, create_tool_calling_agent
 from langchain_classic.chains import ConversationChain
-from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
-from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_core.prompts import ChatPromptTemplate
 from langchain_core.tools import tool
+from langchain_script import PowerCut, Scripted, asks, calls, said
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command, interrupt
 
@@ -19,42 +18,6 @@ from flowstate.memory import Memory
 
 pytestmark = pytest.mark.filterwarnings("ignore::langchain_core._api.LangChainDeprecationWarning")
 THREAD = {"configurable": {"thread_id": "1"}}
-
-
-class PowerCut(BaseException):
-    pass
-
-
-class Scripted(BaseChatModel):
-    script: list
-    seen: list = []  # noqa: RUF012 - pydantic copies it
-    _llm_type = property(lambda self: "scripted")
-
-    def bind_tools(self, tools, **options):
-        return self
-
-    def _generate(self, messages, stop=None, run_manager=None, **options):
-        self.seen.append(messages)
-        step = self.script.pop(0)
-        if isinstance(step, BaseException):
-            raise step
-        return ChatResult(generations=[ChatGeneration(message=AIMessage(step) if isinstance(step, str) else step)])
-
-    @property
-    def last(self):
-        return [message.text for message in self.seen[-1]]
-
-
-def calls(name, *arguments):
-    return AIMessage("", tool_calls=[{"name": name, "args": a, "id": f"c{n}"} for n, a in enumerate(arguments)])
-
-
-def asks(text):
-    return {"messages": [{"role": "user", "content": text}]}
-
-
-def said(flow):
-    return [message["content"] for message in Memory(flow).messages()]
 
 
 @pytest.fixture

@@ -14,9 +14,8 @@ from typing import Annotated, TypedDict
 import msgpack
 import numpy as np
 import pytest
+from graphs import CHANNELS, FLOW, THREAD, builder_of, echo, one_node, say, texts
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
-from langgraph.channels.delta import DeltaChannel
-from langgraph.channels.transcript import TranscriptChannel
 from langgraph.checkpoint.base import TranscriptConflictError
 from langgraph.checkpoint.conformance import checkpointer_test, validate
 from langgraph.checkpoint.conformance.test_utils import generate_checkpoint
@@ -24,53 +23,17 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.checkpoint.serde.types import _TranscriptEntry, _TranscriptRef, _TranscriptWrite
 from langgraph.func import entrypoint, task
-from langgraph.graph import START, StateGraph, add_messages
+from langgraph.graph import START, add_messages
 from langgraph.types import Command, Send, interrupt
 from servers import wait_until
 
 from flowstate.edge import Append, AsyncReplica, FlowStateError, InvalidValue, LimitExceeded, Replica
 from flowstate.integrations.langgraph import FlowStateSaver, TypeNotAllowed, values
 
-THREAD = {"configurable": {"thread_id": "t"}}
-FLOW = "langgraph/threads/t"
-
-
-def extend(old, batches):
-    return old + [item for batch in batches for item in batch]
-
-
-CHANNELS = {
-    "add": lambda: operator.add,
-    "add_messages": lambda: add_messages,
-    "delta": lambda: DeltaChannel(extend, snapshot_frequency=7),
-    "transcript": lambda: TranscriptChannel(list),
-}
-
 
 @pytest.fixture
 def saver(replica):
     return FlowStateSaver(replica)
-
-
-def builder_of(fields):
-    return StateGraph(TypedDict("State", fields))
-
-
-def one_node(schema, node, saver):
-    return builder_of(schema).add_node("node", node).add_edge(START, "node").compile(checkpointer=saver)
-
-
-def echo(saver, channel="add_messages"):
-    schema = {"messages": Annotated[list, CHANNELS[channel]()]}
-    return one_node(schema, lambda state: {"messages": [AIMessage(f"re {len(state['messages'])}")]}, saver)
-
-
-def say(graph, text, config=THREAD, **options):
-    return graph.invoke({"messages": [HumanMessage(text)]}, config, **options)
-
-
-def texts(state):
-    return [message.content for message in state.get("messages", [])]
 
 
 def store_values(saver, channel_values, config=THREAD):

@@ -2,54 +2,16 @@ import asyncio
 import random
 
 import pytest
-from llama_index.core.agent.workflow import FunctionAgent
-from llama_index.core.base.llms.types import ChatMessage, DocumentBlock, ImageBlock, ThinkingBlock, ToolCallBlock
-from llama_index.core.llms.mock import MockFunctionCallingLLM
-from llama_index.core.memory import Memory
+from llama_index.core.base.llms.types import ChatMessage, DocumentBlock, ImageBlock, ThinkingBlock
 from llama_index.core.storage.chat_store.base_db import MessageStatus
 from llama_index.core.storage.chat_store.sql import SQLAlchemyChatStore
+from llamaindex_script import booking, memory_on, run, texts
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from flowstate.edge import Append, InvalidValue
 from flowstate.integrations.llamaindex import FlowStateChatStore, FlowStateMemoryBlock
 
 pytestmark = pytest.mark.filterwarnings("ignore::pydantic.PydanticDeprecationWarning")  # from LlamaIndex itself
-
-
-def book(city: str) -> str:
-    """Book a hotel."""
-    return f"booked H-17 in {city}"
-
-
-def booking():
-    call = ToolCallBlock(tool_call_id="c1", tool_name="book", tool_kwargs={"city": "Rome"})
-    return ChatMessage(role="assistant", blocks=[call])
-
-
-def run(memory, asked, *script):
-    """Runs one turn, and returns what the model was last shown."""
-    script, seen = list(script), []
-
-    def answer(messages, **options):
-        seen[:] = messages
-        step = script.pop(0)
-        return ChatMessage(role="assistant", content=step) if isinstance(step, str) else step
-
-    async def turn():
-        llm = MockFunctionCallingLLM(response_generator=answer, is_chat_model=True)
-        await FunctionAgent(llm=llm, tools=[book], streaming=False).run(asked, memory=memory)
-
-    asyncio.run(turn())
-    assert not script
-    return seen
-
-
-def memory_on(replica, **options):
-    return Memory.from_defaults("trip", chat_store=FlowStateChatStore(replica), tokenizer_fn=str.split, **options)
-
-
-def texts(messages):
-    return [message.content for message in messages]
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -195,3 +157,26 @@ def test_bad_input_is_refused_and_nothing_is_written(replica):
     with pytest.raises(InvalidValue, match="other than a chat"):
         asyncio.run(store.add_message("other", ChatMessage("x")))
     assert asyncio.run(store.get_keys()) == []
+
+
+def test_a_message_that_is_let_go_twice_is_in_the_block_once(fleet):
+    def memory(name):
+        block = FlowStateMemoryBlock(flow=fleet[name].flow("trip"))
+        return memory_on(fleet[name], memory_blocks=[block], token_limit=40, token_flush_size=10), block
+
+    def said(block):
+        return [message["content"] for message in block.memory.messages() if "shared" in message["content"]]
+
+    (a, block), (b, _) = memory("a"), memory("b")
+    shared = [ChatMessage(f"shared {n}", role=("user", "assistant")[n % 2]) for n in range(4)]
+    a.put_messages(shared)
+    fleet.settle()
+    for one in a, b:
+        for _ in range(3):
+            one.put_messages([ChatMessage("a long question " * 3), ChatMessage("its answer " * 3, role="assistant")])
+    assert said(block) == texts(shared)
+    fleet.settle()
+    assert said(block) == texts(shared) and block.memory.context(5000).text.count("shared 0") == 1
+    a.set(a.get_all())  # as `chat_history=` does: the old messages are recent again
+    a.put_messages([ChatMessage("one more"), ChatMessage("yes", role="assistant")])
+    assert said(block) == texts(shared)
