@@ -27,6 +27,7 @@ from ..sync.erasing import ErasedRecord, Erasure
 from ..sync.reader import Difference, Node
 from ..sync.state import Candidate, State
 from .asynchronous import AsyncFlow, AsyncReplica
+from .compacting import Compaction
 from .flow import Flow
 from .redaction import Redacted, Redaction
 from .replica import Replica, Status
@@ -43,6 +44,7 @@ __all__ = [
     "Atomic",
     "Candidate",
     "Change",
+    "Compaction",
     "Corrupted",
     "Difference",
     "Discard",

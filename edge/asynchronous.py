@@ -20,6 +20,7 @@ from ..sync.writer import Delta
 from .checkpoints import DEFAULT_THRESHOLD
 from .features import Embedder
 from .flow import Flow
+from .following import Tensors
 from .redaction import Redaction
 from .replica import Replica
 from .watching import Change, Watch
@@ -153,6 +154,8 @@ class AsyncReplica(_Wrapper[Replica]):
         create: bool = True,
         secret: Secret | None = None,
         redact: Redaction | None = None,
+        quota_bytes: int | None = None,
+        uplink_bytes_per_s: float | None = None,
         checkpoint_threshold: float = DEFAULT_THRESHOLD,
         checkpoint_embedder: Embedder | None = None,
     ) -> None:
@@ -164,6 +167,8 @@ class AsyncReplica(_Wrapper[Replica]):
             create=create,
             secret=secret,
             redact=redact,
+            quota_bytes=quota_bytes,
+            uplink_bytes_per_s=uplink_bytes_per_s,
             checkpoint_threshold=checkpoint_threshold,
             checkpoint_embedder=checkpoint_embedder,
         )
@@ -209,11 +214,14 @@ class AsyncReplica(_Wrapper[Replica]):
     stop_sync = _awaitable(Replica.stop_sync)
     status = _awaitable(Replica.status)
     verify = _awaitable(Replica.verify)
+    compact = _awaitable(Replica.compact)
     change_secret = _awaitable(Replica.change_secret)
     clear_indexes = _awaitable(Replica.clear_indexes)
 
-    async def flow(self, name: str, *, create: bool = True) -> AsyncFlow:
-        return AsyncFlow(await asyncio.to_thread(lambda: self._wrapped().flow(name, create=create)), self)
+    async def flow(self, name: str, *, create: bool = True, tensors: Tensors | None = None) -> AsyncFlow:
+        return AsyncFlow(
+            await asyncio.to_thread(lambda: self._wrapped().flow(name, create=create, tensors=tensors)), self
+        )
 
     async def close(self) -> None:
         await asyncio.to_thread(self._close)

@@ -11,15 +11,18 @@ from datetime import UTC, datetime
 from typing import Literal
 from weakref import WeakSet
 
-from ..proto.errors import Corrupted, LimitExceeded, NotAllowed, UnknownFlow, UsageError
+from ..proto.errors import Corrupted, InvalidValue, NotAllowed, UnknownFlow, UsageError
 from ..proto.identity import Signer
-from ..proto.limits import MAX_FOLLOWED_PATTERNS, MAX_FOLLOWS
-from ..proto.names import FLEET_FLOW, MAIN, check_flow_name, check_name, matches
+from ..proto.limits import MIN_UPLINK_BYTES_PER_S
+from ..proto.names import FLEET_FLOW, MAIN, check_flow_name, check_name
 from ..sync import files
 from ..sync.authoring import Author
 from ..sync.broker_address import check_url
+from ..sync.chunks import Held
+from ..sync.compaction import Compactor
 from ..sync.database import Database, check_durability
 from ..sync.environment import Environment
+from ..sync.flow_store import FlowStore
 from ..sync.keys import Keys, Secret, change_secret, load_secret
 from ..sync.reader import FlowReader
 from ..sync.report import backlog
@@ -27,9 +30,11 @@ from ..sync.schema import DEVICE_SCHEMA
 from ..sync.store import Store
 from ..sync.verification import Progress, count_nodes, verify_store
 from .checkpoints import DEFAULT_THRESHOLD, Checkpoints, Policy
+from .compacting import IDLE_S, Compaction, Quota, check_bytes, compact
 from .features import Embedder
 from .flow import Flow
 from .folder import KEY_FILE, adopt_keys, device_keys, next_keys, promote_successor
+from .following import Following, Tensors, check_tensors
 from .indexes import Indexes
 from .redaction import Redaction
 from .syncing import Syncer, SyncReport
@@ -55,6 +60,11 @@ class Status:
     revoked: bool
     """As the aggregator last said, and so is `cloned`: that the key is in use in two places."""
     cloned: bool
+    peers: tuple[str, ...]
+    """The devices that this process syncs with while the aggregator is away."""
+    unsent_chunks: int
+    """Parts of tensors that the aggregator has not confirmed, and those that are still to come from it."""
+    awaited_chunks: int
 
 
 class Replica:
@@ -67,6 +77,7 @@ class Replica:
     `checkpoint_embedder`, from a list of texts to their vectors, then compares text in place of hashed words.
     `secret` encrypts a new folder and opens it later. The default is in FLOWSTATE_SECRET or FLOWSTATE_SECRET_FILE.
     `redact` is applied to every update before anything is stored.
+    Over `quota_bytes` it compacts by itself. `uplink_bytes_per_s` caps what it sends to the aggregator.
     """
 
     _alone = False
@@ -80,6 +91,8 @@ class Replica:
         create: bool = True,
         secret: Secret | None = None,
         redact: Redaction | None = None,
+        quota_bytes: int | None = None,
+        uplink_bytes_per_s: float | None = None,
         checkpoint_threshold: float = DEFAULT_THRESHOLD,
         checkpoint_embedder: Embedder | None = None,
         environment: Environment | None = None,
@@ -91,7 +104,12 @@ class Replica:
             check_url(nats)
         if redact is not None and not isinstance(redact, Redaction):
             raise UsageError(f"redact takes a Redaction, not a {type(redact).__name__}")
-        self._redaction = redact
+        check_bytes(quota_bytes, "quota_bytes")
+        rate: object = uplink_bytes_per_s
+        if rate is not None and not (isinstance(rate, int | float) and rate >= MIN_UPLINK_BYTES_PER_S):
+            raise InvalidValue(f"uplink_bytes_per_s must be {MIN_UPLINK_BYTES_PER_S} or more, not {rate!r:.80}")
+        self._redaction, self._clock = redact, environment.clock
+        self._quota: Quota | None = None
         self._folder = folder = None if path == ":memory:" else files.folder_path(path)
         secret = load_secret(secret)
         self._keys = (
@@ -104,13 +122,18 @@ class Replica:
             self._store = store = Store(database, Signer(self._keys.seed))
             store.on_new_flow, store.on_revised = self._note_flow, self._checkpoints.forget
             store.clear_indexes = self.clear_indexes
+            self._following = Following(store)
             self._author = Author(store, environment)
             self._watchers = Watchers(database, environment)
             promote_successor(store)
             store.setting("flows")  # it fails at once if the key file is another folder's
-            self._syncer = Syncer(store, nats, environment, self._watchers.wake)
+            self._syncer = Syncer(store, nats, environment, self._changed, uplink_bytes_per_s)
             store.fetch = self._syncer.fetch
             store.finish_erasure()
+            if quota_bytes is not None:
+                self._quota = Quota(
+                    database, quota_bytes, lambda size: self._compact(size, IDLE_S, None, False), environment
+                )
         except BaseException:
             database.close()
             raise
@@ -155,15 +178,18 @@ class Replica:
         membership = self._syncer.known_membership or self._syncer.membership()
         return membership.certificate.name if membership else None
 
-    def flow(self, name: str, *, create: bool = True) -> Flow:
+    def flow(self, name: str, *, create: bool = True, tensors: Tensors | None = None) -> Flow:
         """A new handle on a flow, which is followed from now on. Its base is the present.
 
         With `create=False` nothing is stored, and a flow that is not held here raises UnknownFlow.
+        With `tensors="on-demand"`, from now on its large arrays are fetched only when they are read; "all" ends that.
+        A flow that was evicted is fetched, or raises Evicted.
         """
         check_flow_name(name)
+        check_tensors(tensors)
         with self._store.database.lock:
-            if create:
-                self._follow(name, is_pattern=False)
+            if create and self._following.add(name, False, tensors):
+                self._syncer.wake()
             flow = self._store.find(name)
             if flow is None:
                 raise UnknownFlow(f"there is no flow {name!r} here")
@@ -180,11 +206,16 @@ class Replica:
         """The names of the flows that were opened here or have arrived."""
         return self._store.names()
 
-    def follow(self, *patterns: str) -> None:
-        """From now on, also receive every flow whose name matches one of these case-sensitive globs."""
+    def follow(self, *patterns: str, tensors: Tensors | None = None) -> None:
+        """From now on, also receive every flow whose name matches one of these case-sensitive globs.
+
+        `tensors` is as for `flow`.
+        """
+        check_tensors(tensors)
         with self._store.database.write():
             for pattern in patterns:
-                self._follow(check_name(pattern, "pattern"), is_pattern=True)
+                self._following.add(check_name(pattern, "pattern"), True, tensors)
+        self._syncer.wake()
 
     def join(self, token: str, name: str, *, timeout: float = 30) -> None:
         """Enrol in the token's fleet. What was written before will sync too. Raises InvalidToken or NetworkError."""
@@ -198,16 +229,19 @@ class Replica:
         """
         return self._syncer.sync(timeout, progress)
 
-    def start_sync(self) -> None:
-        """Sync in the background until `stop_sync` or `close`, through outages of any length. Returns at once."""
-        self._syncer.start()
+    def start_sync(self, *, peers: bool = True) -> None:
+        """Sync in the background until `stop_sync` or `close`, through outages of any length. Returns at once.
+
+        With `peers`, it goes on with the other devices on its broker while the aggregator is away.
+        """
+        self._syncer.start(bool(peers))
 
     def stop_sync(self) -> None:
         self._syncer.stop()
 
     def status(self) -> Status:
         store, membership = self._store, self._syncer.membership()
-        last_sync = store.setting("last_sync")
+        last_sync, sql = store.setting("last_sync"), "SELECT count(*) FROM chunks WHERE state = ? AND uses > 0"
         return Status(
             name=membership.certificate.name if membership else None,
             key=self.key,
@@ -221,6 +255,9 @@ class Replica:
             last_error=self._syncer.error_text(),
             revoked=bool(store.setting("revoked")),
             cloned=bool(store.setting("cloned")),
+            peers=self._syncer.peers(),
+            unsent_chunks=store.database.value(sql, int(Held.UNSENT)),
+            awaited_chunks=store.database.value(sql, int(Held.WANTED)),
         )
 
     def verify(self, *, progress: Progress | None = None) -> int:
@@ -233,6 +270,20 @@ class Replica:
             if (self._store.setting("flows") or 0) != self._store.database.value("SELECT count(*) FROM flows"):
                 raise Corrupted(f"a flow was removed from {self._store.database.path}")
         return verify_store(self._store, progress)
+
+    def compact(
+        self, max_bytes: int | None = None, *, idle_s: float = IDLE_S, progress: Progress | None = None
+    ) -> Compaction:
+        """Give disk back. Every state still reads the same, and what only this device has is never dropped.
+
+        History is packed. While the folder is over `max_bytes`, what the aggregator has confirmed is evicted: tensors,
+        and whole flows that have no handle here and no node newer than `idle_s`. Those are fetched again when they
+        are read. `progress` is called with the flows done, and their total.
+        """
+        check_bytes(max_bytes, "max_bytes")
+        if not isinstance(idle_s, int | float) or not idle_s >= 0:
+            raise InvalidValue(f"idle_s must be a number of seconds, not {idle_s!r:.80}")
+        return self._compact(max_bytes, idle_s, progress, True)
 
     def change_secret(self, secret: Secret) -> None:
         """From now on only this secret opens the folder."""
@@ -256,6 +307,8 @@ class Replica:
 
     def close(self) -> None:
         """Stop syncing and watching. It does not wait for the network: what is unsent stays for next time."""
+        if self._quota:
+            self._quota.close()
         self._syncer.close()
         self._watchers.close()
         self._indexes.close()
@@ -267,32 +320,30 @@ class Replica:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _follow(self, text: str, is_pattern: bool) -> None:
-        database = self._store.database
-        if database.value("SELECT 1 FROM follows WHERE is_pattern = ? AND text = ?", is_pattern, text):
-            return
-        with database.write():
-            if (database.value("SELECT max(number) FROM follows") or 0) >= MAX_FOLLOWS or (
-                is_pattern
-                and database.value("SELECT count(*) FROM follows WHERE is_pattern = 1") >= MAX_FOLLOWED_PATTERNS
-            ):
-                raise LimitExceeded(
-                    f"a replica follows at most {MAX_FOLLOWS} flows and {MAX_FOLLOWED_PATTERNS} patterns"
-                )
-            database.run("INSERT OR IGNORE INTO follows (is_pattern, text) VALUES (?, ?)", is_pattern, text)
-            if not is_pattern:
-                self._store.ensure(text)
-        self._syncer.wake()
-
     def _note_flow(self, name: str) -> None:
-        """Count it, so that its removal shows. Follow it, or one from a peer or a bundle would always differ."""
-        store = self._store
-        store.set_setting("flows", (store.setting("flows") or 0) + 1)
-        patterns = [text for (text,) in store.database.rows("SELECT text FROM follows WHERE is_pattern = 1")]
-        if name != FLEET_FLOW and not matches(name, map(str, patterns)):
-            sql = """INSERT OR IGNORE INTO follows (is_pattern, text)
-                     SELECT 0, ? WHERE (SELECT coalesce(max(number), 0) FROM follows) < ?"""
-            store.database.run(sql, name, MAX_FOLLOWS)
+        self._store.set_setting("flows", (self._store.setting("flows") or 0) + 1)  # so that its removal shows
+        self._following.note_new(name)
+
+    def _compact(self, max_bytes: int | None, idle_s: float, progress: Progress | None, thorough: bool) -> Compaction:
+        def may_write(flow: str) -> bool:
+            membership = self._syncer.known_membership
+            return membership is None or membership.certificate.may_write(flow)
+
+        def is_open(flow: FlowStore) -> bool:
+            return any(handle._flow is flow for handle in self._handles)
+
+        self._syncer.membership()
+        compactor = Compactor(self._store, self._author, may_write, is_open, self._clock())
+        try:
+            return compact(compactor, self._folder, max_bytes, idle_s, progress, thorough)
+        finally:
+            if compactor.joined:
+                self._wrote()
+
+    def _changed(self) -> None:
+        self._watchers.wake()
+        if self._quota:
+            self._quota.wake()
 
     def _check_writable(self, flow: str) -> None:
         membership = self._syncer.known_membership
@@ -302,7 +353,7 @@ class Replica:
 
     def _wrote(self) -> None:
         self._syncer.wake()
-        self._watchers.wake()
+        self._changed()
 
 
 class _SoleReplica(Replica):

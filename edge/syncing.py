@@ -25,6 +25,7 @@ from ..proto.errors import (
 from ..proto.identity import Certificate, Signer, read_certificate
 from ..proto.invitations import Invitation
 from ..proto.names import check_name
+from ..proto.values import show
 from ..sync.bulk import BulkErrand
 from ..sync.chunks import Held
 from ..sync.enrolment import Enrolment
@@ -32,6 +33,7 @@ from ..sync.environment import Attachment, Environment
 from ..sync.flow_store import FlowStore
 from ..sync.link import Link
 from ..sync.requester import Pace, Requester, is_passing
+from ..sync.site import SiteLink
 from ..sync.store import Store
 from .folder import keep_membership
 
@@ -59,14 +61,22 @@ class Membership(NamedTuple):
 
 
 class Syncer:
-    def __init__(self, store: Store, nats: str | None, environment: Environment, on_nodes: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        store: Store,
+        nats: str | None,
+        environment: Environment,
+        on_nodes: Callable[[], None],
+        cap_bytes_per_s: float | None,
+    ) -> None:
         self._store, self._signer, self._nats, self._environment = store, store.signer, nats, environment
         self._on_nodes = on_nodes
         self._lock = threading.Lock()
         self._membership: Membership | None = None
-        self._running: tuple[Link, Attachment] | None = None
+        self._running: tuple[SiteLink, Attachment] | None = None
         self._enrolments: set[Attachment] = set()
-        self._pace = Pace()
+        self._pace = Pace(cap_bytes_per_s=cap_bytes_per_s or math.inf)
+        self._with_peers = False
         self._waiting = 0
         self._closed = False
         self._failure: FlowStateError | None = None  # the latest that waiting cannot cure
@@ -104,7 +114,7 @@ class Syncer:
         self.membership()
         if self.live:  # it must show the new certificate
             self.stop()
-            self.start()
+            self.start(self._with_peers)
 
     def enrol_successor(self, token: str, signer: Signer, name: str | None, timeout_s: float) -> None:
         invitation, membership = Invitation.from_token(token), self.membership()
@@ -216,9 +226,14 @@ class Syncer:
                 self._waiting -= 1
             self._stop_if_unused()
 
-    def start(self) -> None:
+    def peers(self) -> tuple[str, ...]:
+        running = self._running
+        return running[0].peers if running else ()
+
+    def start(self, peers: bool) -> None:
         with self._lock:
             link, attachment = self._ensure_running(live=True)
+            self._with_peers = link.with_peers = peers
             if not self.live:
                 self.live = link.live = True
                 link.demand_round()
@@ -251,12 +266,12 @@ class Syncer:
         if running:
             running[1].close()
 
-    def _ensure_running(self, live: bool = False) -> tuple[Link, Attachment]:
+    def _ensure_running(self, live: bool = False) -> tuple[SiteLink, Attachment]:
         if self._running is None:
             membership = self.membership()
             if membership is None:
                 raise UsageError("this replica has not joined a fleet: join it with a token first")
-            link = Link(self._store, membership.fleet, membership.certificate, self._environment.random)
+            link = SiteLink(self._store, membership.fleet, membership.certificate, self._environment.random)
             link.live, link.pace, link.on_nodes, link.on_outcome = (
                 live,
                 self._pace,
@@ -318,4 +333,4 @@ def _moved(link: Link) -> tuple[int, int, int, int]:
 
 def _check_timeout(timeout_s: float) -> None:
     if not isinstance(timeout_s, int | float) or not timeout_s > 0:
-        raise UsageError(f"timeout must be a number of seconds above 0, not {timeout_s!r}")
+        raise UsageError(f"timeout must be a number of seconds above 0, not {show(timeout_s)}")

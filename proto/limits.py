@@ -50,5 +50,6 @@ MAX_WANTS = 256
 MAX_REQUESTS_PER_S = 500
 """From one device, as are the bytes."""
 MAX_BYTES_PER_S = 64 << 20
+MIN_UPLINK_BYTES_PER_S = 500
 MAX_GUESTS = 256
 """Devices that one device serves while the aggregator is away."""

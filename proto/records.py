@@ -57,6 +57,8 @@ class Form(IntEnum):
     """Appended items merge into a list, and conflict with anything else."""
     BULK = 2
     """Its chunks may travel after its node, stay behind, and be evicted."""
+    NUMBERS = 3
+    """Bulk, and an array of numbers, which no search for a text need fetch."""
 
 
 class Operation(NamedTuple):
@@ -77,6 +79,10 @@ class Reference(NamedTuple):
     def is_list(self) -> bool:
         return self.form == Form.LIST
 
+    @property
+    def is_bulk(self) -> bool:
+        return self.form >= Form.BULK
+
     def encode(self) -> bytes:
         return _REFERENCE + pack([self.size, int(self.form), self.chunks])
 
@@ -88,7 +94,7 @@ def is_reference(value: bytes) -> bool:
 def read_reference(value: bytes) -> Reference:
     size, form, chunks = fields(unpack(value[1:], "a reference"), "a reference", int, int, list)
     array_of(chunks, "a reference's chunks", bytes, MAX_VALUE_CHUNKS, 32)
-    if not 0 < size <= min(len(chunks) * CHUNK_BYTES, MAX_TENSOR_BYTES if form == Form.BULK else MAX_VALUE_BYTES):
+    if not 0 < size <= min(len(chunks) * CHUNK_BYTES, MAX_TENSOR_BYTES if form >= Form.BULK else MAX_VALUE_BYTES):
         raise MalformedMessage("a reference's size does not fit its chunks")
     if not 0 <= form < len(Form):
         raise MalformedMessage("a reference has an unknown form")
@@ -212,7 +218,7 @@ class Body(NamedTuple):
         found = dict.fromkeys(self.warrants, False)
         for reference in self.references():
             for chunk in reference.chunks:
-                found[chunk] = reference.form == Form.BULK and found.get(chunk, True)
+                found[chunk] = reference.is_bulk and found.get(chunk, True)
         return found
 
     def operations(self) -> tuple[list[Operation], list[str]]:
@@ -265,7 +271,7 @@ def _check_value(kind: Kind, value: bytes) -> None:
         if value:
             raise MalformedMessage(f"{kind.name} takes no value")
     elif is_reference(value) and kind in (Kind.META, Kind.SET, Kind.APPEND, Kind.TEXT, Kind.ERASE):
-        if read_reference(value).form == Form.BULK and kind not in (Kind.SET, Kind.APPEND):
+        if read_reference(value).is_bulk and kind not in (Kind.SET, Kind.APPEND):
             raise MalformedMessage(f"{kind.name} cannot take a bulk value")
     elif len(value) > INLINE_VALUE_BYTES and kind is not Kind.EDIT:
         raise MalformedMessage("an inline value is too large")

@@ -15,12 +15,13 @@ from ..proto.identity import Certificate, check_signature, read_certificate
 from ..proto.limits import MAX_BODY_BYTES, MAX_WANTS
 from ..proto.names import FLEET_FLOW
 from ..proto.nodes import NODE, Header, NodeKind, SealedNode, node_id
-from ..proto.packing import unpack
 from ..proto.parcels import Parcel, Run, Want, wrap
 from ..proto.records import Body
+from .database import Database
 from .erasure import Eraser, apply_revocations
 from .flow_store import FlowStore, chunks_of
 from .graph import top_generation
+from .heads import Eviction
 from .store import Store
 
 
@@ -55,6 +56,16 @@ def accept(store: Store, fleet: bytes, sender: bytes, arrivals: Sequence[Arrival
                 _take_pieces(store.ensure(arrival.flow), sender, arrival)
     admissions = [_Admission(store, fleet, sender, one) for one in arrivals if one.parcel.runs and not one.error]
     ready = [admission for admission in admissions if admission.runs]
+    _commit(database, ready)
+    asking = [(store.find(arrival.flow), arrival.wants) for arrival in arrivals if arrival.wants]
+    for flow, wants in asking:
+        if flow and flow.revision:
+            with database.write(durable=False, flows=[flow.name]):
+                for want in wants:
+                    flow.chunks.expect(sender, want.chunk)
+
+
+def _commit(database: Database, ready: list[_Admission]) -> None:
     nested = database.is_writing()
     while ready:
         current = ready[0]
@@ -75,6 +86,9 @@ def accept(store: Store, fleet: bytes, sender: bytes, arrivals: Sequence[Arrival
 def _take_pieces(flow: FlowStore, sender: bytes, arrival: Arrival) -> None:
     try:
         for piece in arrival.parcel.pieces:
+            # After an erasure, a late or repeated message must not put a chunk back.
+            if flow.revision and not flow.chunks.is_expected(sender, piece.chunk):
+                continue
             held = flow.chunks.receive(sender, piece)
             if held is not None and len(arrival.wants) < MAX_WANTS:
                 arrival.wants.append(Want(piece.chunk, held))
@@ -161,7 +175,7 @@ class _Admission:
         for position in self._erase_nodes:
             self._eraser.honour(position)
         if flow.chunks.drop_unused(self._spare):
-            store.erased(flow, changed=False)
+            store.erased(flow, revise=False)
         self._eraser.finish()
         if arrival.new_nodes:
             sql = "INSERT INTO writers VALUES (?, ?) ON CONFLICT DO NOTHING"
@@ -222,6 +236,6 @@ class _Admission:
 
 def _end_eviction(store: Store, flow: FlowStore) -> None:
     stored = store.database.value("SELECT evicted FROM flows WHERE id = ?", flow.number)
-    if all(map(flow.position_of, unpack(stored, "an evicted flow's tips")[1])):
+    if all(map(flow.position_of, Eviction.open(store.database.vault, flow.name, stored).tips)):
         store.database.run("UPDATE flows SET evicted = NULL WHERE id = ?", flow.number)
         flow.evicted = False

@@ -19,11 +19,12 @@ from ..proto.records import (
     Reference,
     can_grow,
     extends,
-    holds_list,
     is_reference,
+    read_reference,
     split,
     split_growing,
 )
+from ..proto.tensors import form_of
 from .environment import Environment
 from .erasure import Eraser
 from .flow_store import FlowStore, chunks_of
@@ -49,6 +50,10 @@ class Outdated(Exception):
     """Another process has revised the flow since the node was planned."""
 
 
+class Unstaged(Exception):
+    """An erasure or a compaction has swept away chunks that were stored ahead of their node."""
+
+
 class Author:
     def __init__(self, store: Store, environment: Environment) -> None:
         self._store, self._signer = store, store.signer
@@ -60,6 +65,12 @@ class Author:
         """Commit a node on `base`, with join nodes before it where needed. `target` is for a rewind."""
         large = {n: self._parts(flow, base, one) for n, one in enumerate(draft.operations) if _is_large(one)}
         operations = list(draft.operations)
+        staged = [
+            chunk
+            for _, _, value in operations
+            if value and is_reference(value)
+            for chunk in read_reference(value).chunks
+        ]
         revision = flow.revision
         with flow.database.write(flows=[flow.name]):
             self._store.refresh(flow)
@@ -67,11 +78,16 @@ class Author:
                 raise Outdated
             if self._signer.key in self._store.trust.revoked:
                 raise Revoked("this device's key is revoked: give it a new one with `flowstate rekey`")
+            for chunk in staged:
+                if flow.chunks.state(chunk) is None:
+                    raise Unstaged
             room = MAX_PARENTS // 2 if target else MAX_PARENTS
             parents, target = (self._fold(flow, branch, heads, room) for heads in (base, target))
             for n, parts in large.items():
-                chunks = flow.chunks.add(parts, self._environment.random)
-                reference = Reference(sum(map(len, parts)), Form.LIST if holds_list(parts[0]) else Form.OTHER, chunks)
+                chunks = flow.chunks.add(parts)
+                kind, _, value = operations[n]
+                form = form_of(value or b"") if kind in (Kind.SET, Kind.APPEND) else Form.OTHER
+                reference = Reference(sum(map(len, parts)), form, chunks)
                 operations[n] = operations[n]._replace(value=reference.encode())
             self.on_write(flow.name)
             if not flow.written_here:
@@ -144,6 +160,6 @@ class Author:
         node = node_id(header.encode())
         if known := flow.position_of(node):  # a node without records has no salt, so it can repeat under a still clock
             return known, len(data)
-        stored = data if len(data) <= INLINE_BODY_BYTES else flow.chunks.add(split(data), random)
+        stored = data if len(data) <= INLINE_BODY_BYTES else flow.chunks.add(split(data))
         flow.chunks.use(chunks_of(stored, body))
         return flow.add([SealedNode(node, header, stored, self._signer.sign(NODE, node))], ordered), len(data)

@@ -6,7 +6,7 @@ data: it has not arrived yet, or is left with the aggregator.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import IntEnum
 
 from ..proto.errors import Corrupted, Evicted, ForgedMessage, PeerError
@@ -16,7 +16,7 @@ from ..proto.parcels import Piece
 from ..proto.records import SALT_BYTES, chunk_id
 from .database import Database
 
-MAX_PARTIAL_CHUNKS = 256
+MAX_PARTIAL_CHUNKS = 512
 """For each sender. Past it, that sender's oldest unfinished chunk starts again."""
 _MARKS = 1 << 61
 
@@ -48,13 +48,21 @@ class Chunks:
         self._vault = database.vault
         self._flow = flow
 
-    def add(self, parts: Iterable[bytes], random: Callable[[int], bytes]) -> list[bytes]:
-        """Store the parts, unused so far, and return their chunks' ids."""
-        ids = []
+    def add(self, parts: Iterable[bytes]) -> list[bytes]:
+        """Store the parts, unused so far, and return their chunks' ids.
+
+        Outside a transaction it takes one for each, and hashes and compresses between them, so other writers go on.
+        """
+        ids, sql = [], "SELECT id FROM chunks WHERE flow = ? AND content = ?"
         for part in parts:
             content = self._vault.tag(b"content", part)
-            known = self._database.value("SELECT id FROM chunks WHERE flow = ? AND content = ?", self._flow, content)
-            ids.append(known or self._insert(random(SALT_BYTES) + part, content, Held.UNSENT))
+            chunk = self._database.value(sql, self._flow, content)
+            if chunk is None:
+                chunk = chunk_id(data := self._database.random(SALT_BYTES) + part)
+                stored = self._vault.conceal(chunk, compress(data))
+                with self._database.write(durable=False):  # the node's own commit flushes it
+                    self._insert(chunk, content, stored, Held.UNSENT)
+            ids.append(chunk)
         return ids
 
     def get(self, chunk: bytes) -> bytes:
@@ -120,7 +128,7 @@ class Chunks:
             if not database.run(sql, self._flow, chunk):
                 row = database.next_number("chunks"), self._flow, chunk, int(Held.ELSEWHERE)
                 database.run("INSERT INTO chunks VALUES (?, ?, ?, NULL, 1, ?)", *row)
-                if not database.value("SELECT on_demand FROM flows WHERE id = ?", self._flow):
+                if database.value("SELECT 1 FROM flows WHERE id = ? AND on_demand = 0 AND evicted IS NULL", self._flow):
                     self.move(chunk, Held.ELSEWHERE, Held.WANTED)
 
     def release(self, chunks: Iterable[bytes]) -> None:
@@ -134,10 +142,19 @@ class Chunks:
             sql = f"UPDATE flows SET lacking = (lacking + ?) % {_MARKS} WHERE id = ?"
             self._database.run(sql, mark if after is Held.WANTED else _MARKS - mark, self._flow)
 
-    def evict(self, number: int) -> None:
+    def evict(self, number: int) -> bool:
         sql = "UPDATE chunks SET state = ?, content = NULL WHERE flow = ? AND number = ? AND state = ?"
-        if self._database.run(sql, int(Held.ELSEWHERE), self._flow, number, int(Held.SENT)):
+        if evicted := bool(self._database.run(sql, int(Held.ELSEWHERE), self._flow, number, int(Held.SENT))):
             self._database.run("DELETE FROM chunk_data WHERE flow = ? AND number = ?", self._flow, number)
+        return evicted
+
+    def set_on_demand(self, on_demand: bool) -> None:
+        """Whether bulk chunks that are not here stay away until they are read."""
+        before, after = (Held.WANTED, Held.ELSEWHERE) if on_demand else (Held.ELSEWHERE, Held.WANTED)
+        self._database.run("UPDATE flows SET on_demand = ? WHERE id = ?", int(on_demand), self._flow)
+        while listed := self.listed(before, 0, 1024):
+            for _, chunk in listed:
+                self.move(chunk, before, after)
 
     def drop_unused(self, among: Iterable[bytes] | None = None) -> bool:
         """Of all chunks, unfinished ones too, or of those `among`. Returns whether there were any."""
@@ -157,6 +174,28 @@ class Chunks:
         sql = "SELECT data FROM partial_chunks WHERE sender = ? AND flow = ? AND id = ?"
         return self._vault.open(b"partial" + chunk, self._database.value(sql, sender, self._flow, chunk)) or b""
 
+    def is_expected(self, sender: bytes, chunk: bytes) -> bool:
+        sql = "SELECT 1 FROM partial_chunks WHERE sender = ? AND flow = ? AND id = ?"
+        return bool(self._database.value(sql, sender, self._flow, chunk)) or self.state(chunk) is not None
+
+    def expect(self, sender: bytes, chunk: bytes) -> None:
+        if not self.is_expected(sender, chunk):
+            self._keep_partial(sender, chunk, b"")
+
+    def _keep_partial(self, sender: bytes, chunk: bytes, data: bytes) -> None:
+        database = self._database
+        ((count, oldest),) = database.rows("SELECT count(*), min(number) FROM partial_chunks WHERE sender = ?", sender)
+        if count >= MAX_PARTIAL_CHUNKS:
+            database.run("DELETE FROM partial_chunks WHERE sender = ? AND number = ?", sender, oldest)
+        row = (
+            sender,
+            self._flow,
+            chunk,
+            database.next_number("partial_chunks"),
+            self._vault.seal(b"partial" + chunk, data),
+        )
+        database.run("INSERT INTO partial_chunks VALUES (?, ?, ?, ?, ?)", *row)
+
     def receive(self, sender: bytes, piece: Piece, state: Held = Held.UNSENT) -> int | None:
         """Take a piece. Returns how much of its chunk is here, or None once all is."""
         if self.has(piece.chunk):
@@ -168,20 +207,16 @@ class Chunks:
         database.run("DELETE FROM partial_chunks WHERE sender = ? AND flow = ? AND id = ?", *key)
         data = data[: piece.offset] + piece.data
         if len(data) < piece.size:
-            sql = "SELECT count(*), min(number) FROM partial_chunks WHERE sender = ?"
-            ((count, oldest),) = database.rows(sql, sender)
-            if count >= MAX_PARTIAL_CHUNKS:
-                database.run("DELETE FROM partial_chunks WHERE sender = ? AND number = ?", sender, oldest)
-            row = *key, database.next_number("partial_chunks"), self._vault.seal(b"partial" + piece.chunk, data)
-            database.run("INSERT INTO partial_chunks VALUES (?, ?, ?, ?, ?)", *row)
+            self._keep_partial(sender, piece.chunk, data)
             return len(data)
         if chunk_id(data) != piece.chunk:
             raise ForgedMessage(f"chunk {piece.chunk.hex()[:12]} does not match its id")
-        self._insert(data, self._vault.tag(b"content", memoryview(data)[SALT_BYTES:]), state, piece.chunk)
+        content = self._vault.tag(b"content", memoryview(data)[SALT_BYTES:])
+        self._insert(piece.chunk, content, self._vault.conceal(piece.chunk, compress(data)), state)
         return None
 
-    def _insert(self, data: bytes, content: bytes, state: Held, chunk: bytes = b"") -> bytes:
-        database, chunk = self._database, chunk or chunk_id(data)
+    def _insert(self, chunk: bytes, content: bytes, stored: bytes, state: Held) -> None:
+        database = self._database
         number = database.value("SELECT number FROM chunks WHERE flow = ? AND id = ?", self._flow, chunk)
         if number is None:
             number = database.next_number("chunks")
@@ -191,6 +226,4 @@ class Chunks:
             sql = "UPDATE chunks SET content = ?, state = ? WHERE flow = ? AND number = ?"
             database.run(sql, content, int(state), self._flow, number)
             database.run("DELETE FROM chunk_data WHERE flow = ? AND number = ?", self._flow, number)
-        stored = self._vault.conceal(chunk, compress(data))
         database.run("INSERT INTO chunk_data VALUES (?, ?, ?)", number, self._flow, stored)
-        return chunk

@@ -24,6 +24,7 @@ from typing import Any
 
 from ..proto.errors import Corrupted, DiskFull, StorageError, UpgradeRequired, UsageError
 from ..proto.limits import FORMAT_VERSION
+from ..proto.values import show
 from .environment import Environment
 from .files import disk_error
 from .vault import Vault
@@ -31,6 +32,7 @@ from .vault import Vault
 FILE_NAME = "flowstate.db"
 LOCK_TIMEOUT_S = 60
 _MAINTENANCE_TIMEOUT_MS = 2000
+_KEPT_LOG_BYTES = 8 << 20
 _PAGES_AT_ONCE = 1024
 _APPLICATION_ID = 0x466C5374
 _SYNCHRONOUS = {"full": "FULL", "normal": "NORMAL"}
@@ -88,6 +90,7 @@ class Database:
             self._current_synchronous = ""
             connection.execute(f"PRAGMA busy_timeout = {LOCK_TIMEOUT_S * 1000}")
             connection.execute("PRAGMA secure_delete = ON")  # what is erased later may have been copied by now
+            connection.execute(f"PRAGMA journal_size_limit = {_KEPT_LOG_BYTES}")
             connection.execute("PRAGMA fullfsync = ON")  # on macOS a plain fsync leaves the data in the drive's cache
         return connection
 
@@ -135,7 +138,7 @@ class Database:
                 raise self._closed_error()
             try:
                 return self._connection.execute(sql, parameters).fetchall()
-            except sqlite3.Error as error:
+            except (sqlite3.Error, OverflowError) as error:
                 raise self._explain(error) from error
 
     def value(self, sql: str, *parameters: Any) -> Any:
@@ -146,7 +149,7 @@ class Database:
         """Run a statement while holding the lock; returns the number of rows changed."""
         try:
             return self._connection.execute(sql, parameters).rowcount
-        except sqlite3.Error as error:
+        except (sqlite3.Error, OverflowError) as error:
             raise self._explain(error) from error
 
     def run_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
@@ -170,6 +173,11 @@ class Database:
         """Leave no trace of deleted rows in the files. False if a reader in another process is in the way."""
         with self._maintenance():
             return not self.value("PRAGMA wal_checkpoint(TRUNCATE)") > 0
+
+    def rewrite(self) -> None:
+        """SQLite leaves copies of the rows that it has moved in the gaps of live pages. Only this removes them."""
+        with self._maintenance():
+            self.run("VACUUM")
 
     def shrink(self) -> None:
         """Give free pages back to the file system, a few at a time so that writers get their turns."""
@@ -319,14 +327,14 @@ class Database:
             return DiskFull(f"the disk that holds {self.path} is full; nothing was written")
         if code in (sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE) and _out_of_room(self.path):
             return DiskFull(f"{self.path} cannot grow: the disk is full or a size limit is reached")
-        if code & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+        if code & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB) or isinstance(error, OverflowError):
             return Corrupted(f"{self.path} is damaged: {error}")
         return StorageError(f"cannot use {self.path}: {error}")
 
 
 def check_durability(durability: str) -> None:
     if not isinstance(durability, str) or durability not in _SYNCHRONOUS:
-        raise UsageError(f"durability must be 'full' or 'normal', not {durability!r:.80}")
+        raise UsageError(f"durability must be 'full' or 'normal', not {show(durability)}")
 
 
 def claim_folder(folder: Path, exclusive: bool) -> int:

@@ -32,6 +32,13 @@ class Atomic:
     value: Any
 
 
+@dataclass(frozen=True)
+class Stored:
+    """Not for users: a large array whose chunks are in the store already."""
+
+    reference: bytes
+
+
 @dataclass(frozen=True, init=False)
 class _Several:
     items: tuple[Any, ...]

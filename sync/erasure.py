@@ -26,7 +26,7 @@ class Eraser:
     def __init__(self, store: Store, flow: FlowStore) -> None:
         self._store, self._flow, self._database = store, flow, store.database
         self._warrants: dict[bytes, Warrant] = {}
-        self._honoured = self._changed = False
+        self._honoured = False
 
     def check(self, node: SealedNode, body: Body) -> None:
         """Raise PeerError unless the body's warrants allow all that it leaves out."""
@@ -52,7 +52,7 @@ class Eraser:
         data = body.encode()
         if len(data) <= max(INLINE_ERASED_BODY_BYTES, len(before) if isinstance(before, bytes) else 0):
             return data
-        return self._flow.chunks.add(split(data), self._database.random)
+        return self._flow.chunks.add(split(data))
 
     def honour(self, position: int) -> None:
         """Carry out the erase node at `position`. A revoked key's waits until the operator readmits it."""
@@ -81,7 +81,7 @@ class Eraser:
     def finish(self) -> None:
         if self._honoured:
             self._flow.chunks.drop_unused()
-            self._store.erased(self._flow, self._changed)
+            self._store.erased(self._flow, revise=True)
 
     def _carry_out(self, chunk: bytes, targets: list[bytes]) -> None:
         flow, positions = self._flow, []
@@ -101,7 +101,6 @@ class Eraser:
                     bodies[position] = self.stored(node.body, left)
                     flow.chunks.use(chunks_of(bodies[position], left))
                     flow.chunks.release(chunks_of(node.body, body))
-                    self._changed = True
             flow.nodes.rewrite(bodies)
 
     def _struck(self, chunk: bytes, node: SealedNode, body: Body) -> Body:

@@ -69,7 +69,7 @@ def content(flow: FlowStore, record: Record) -> Any:
     try:
         if is_reference(data):
             reference = read_reference(data)
-            if reference.form == Form.BULK:  # an array of numbers, which holds no text and may not be here
+            if reference.form == Form.NUMBERS:  # it holds no text and may not be here
                 return None
             data = flow.chunks.join(reference.chunks)
         value = values.decode_checked(data)

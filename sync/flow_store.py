@@ -8,13 +8,16 @@ by the flow's eviction.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import Any, cast
 
 from ..proto import values
 from ..proto.errors import Corrupted, PeerError, UpgradeRequired
 from ..proto.limits import FORMAT_VERSION
 from ..proto.nodes import Header, NodeKind, SealedNode
 from ..proto.packing import pack, unpack
-from ..proto.records import Body, Operation, holds_list, is_reference, read_reference
+from ..proto.records import Body, Operation, Reference, holds_list, is_reference, read_reference
+from ..proto.tensors import layout
+from .at_hand import AtHand
 from .chunks import Absent, Chunks
 from .database import Database
 from .document.engine import Engine
@@ -44,7 +47,7 @@ class FlowStore:
         self.name = name
         self.graph = Graph(self._segment, self.id_of)
         self.chunks = Chunks(database, number)
-        self.head_table = HeadTable(database, number, name)
+        self.at_hand = cast("FlowStore", AtHand(self))
         self.stamp: object = None
         """What the database said of others' commits when the revision was last read."""
         self.forget()
@@ -58,6 +61,7 @@ class FlowStore:
         self.written_here = False
         """Whether this store's own key is known to be listed among the flow's writers."""
         self.graph.forget()
+        self.head_table = HeadTable(self.database, self.number, self.name)
         self.nodes = NodeTable(self.database, self.number, self.name)
         self.snapshots = SnapshotStore(self.database, self.number, self.name, revision)
         self.engine = Engine(self)
@@ -89,7 +93,7 @@ class FlowStore:
     def id_of(self, position: int) -> bytes:
         node = self._ids.get(position)
         if node is None:
-            node = self.nodes.id_of(position)
+            node = self.node(position).id
             self._note_id(position, node)
         return node
 
@@ -196,13 +200,38 @@ class FlowStore:
     def value(self, stored: bytes) -> bytes | None:
         if not is_reference(stored):
             return stored
-        reference = read_reference(stored)
-        data = self.chunks.join(reference.chunks)
+        data = self._joined(read_reference(stored))
         try:
             values.decode_checked(data)
         except PeerError:
             return None
-        return data if len(data) == reference.size and holds_list(data) == reference.is_list else None
+        return data
+
+    def large(self, stored: bytes, unreadable: Any) -> Any:
+        """The value that a reference stands for. A large array takes no more memory than its own."""
+        reference = read_reference(stored)
+        parts = self.chunks.contents(reference.chunks)
+        found = layout(bytes(next(parts)), reference.size) if reference.is_bulk else None
+        if found is None:
+            try:
+                return values.decode_checked(self._joined(reference))
+            except PeerError:
+                return unreadable
+        import numpy
+
+        array = numpy.empty(*found)
+        space, filled = memoryview(array.reshape(-1).view("u1")), 0
+        for part in parts:
+            if filled + len(part) > len(space):
+                return unreadable
+            space[filled : filled + len(part)] = part
+            filled += len(part)
+        return array if filled == len(space) else unreadable
+
+    def _joined(self, reference: Reference) -> bytes:
+        """Empty if the chunks are not what the reference says."""
+        data = self.chunks.join(reference.chunks)
+        return data if len(data) == reference.size and holds_list(data) == reference.is_list else b""
 
     def altered(self, node: bytes, how: str = "was altered") -> Corrupted:
         return self.nodes.altered(node, how)

@@ -34,13 +34,6 @@ class NodeTable:
         self._database, self._vault, self._flow, self._name = database, database.vault, flow, name
         self._packs: dict[int, _Pack] = {}
 
-    def id_of(self, position: int) -> bytes:
-        for table in "nodes", "packed":
-            node = self._database.value(f"SELECT id FROM {table} WHERE flow = ? AND position = ?", self._flow, position)
-            if type(node) is bytes:
-                return node
-        raise self._missing(position)
-
     def last(self, segment: int) -> int:
         """The position of a segment's last node, or 0."""
         sql = "SELECT max(position) FROM {} WHERE flow = ? AND position BETWEEN ? AND ?"
@@ -83,7 +76,7 @@ class NodeTable:
             if packed := self._packed(position, position):
                 by_pack.setdefault(packed[position][1], []).append(position)
             else:
-                stored = self._store(position, self.id_of(position), body)
+                stored = self._store(position, next(self.read(position, position))[1].id, body)
                 database.run("UPDATE nodes SET body = ? WHERE flow = ? AND position = ?", stored, self._flow, position)
         for number, positions in by_pack.items():
             entries = self._pack(number)

@@ -11,7 +11,7 @@ from ..proto.limits import INLINE_VALUE_BYTES, MAX_DEPTH, MAX_EDITED_VERSIONS
 from ..proto.names import is_key, key_order
 from ..proto.records import Kind, Operation, is_amount, is_reference, read_reference
 from ..proto.values import Path, show, show_path
-from .deltas import DELETE, Add, Append, Atomic, Discard, Increment, Text
+from .deltas import DELETE, Add, Append, Atomic, Discard, Increment, Stored, Text
 from .document import reading
 from .document.cells import EMPTY, EMPTY_SET, TEXTS, Cell, Shape
 from .document.replay import Replay
@@ -96,7 +96,7 @@ class _Planner:
         if kind is Text:
             return self._text(cell, path, value.text, named)
         plain = value.value if kind is Atomic else value
-        data = values.encode(plain, path)
+        data = value.reference if kind is Stored else values.encode(plain, path)
         if not named and self._unchanged(cell, data):
             return True
         elements = sorted(values.encode(element, path) for element in value) if kind is set else None
@@ -133,6 +133,8 @@ class _Planner:
         if len(options) != 1 or options[0].shape is Shape.DICT:
             return False
         write = options[0].write
+        if is_reference(data):  # equal content has the same chunks
+            return write is not None and write.value == data
         if write and write.value and cell.total is None and cell.items is None and cell.members is None:
             if is_reference(write.value) and read_reference(write.value).size != len(data):
                 return False
@@ -177,7 +179,8 @@ class _Planner:
             elif cell.visible:
                 self._emit(Kind.DELETE, path)
         for item in items:
-            data = values.encode(item.value if type(item) is Atomic else item, path)
+            plain = item.value if type(item) is Atomic else item
+            data = item.reference if type(item) is Stored else values.encode(plain, path)
             if kind is not Kind.APPEND and len(data) > INLINE_VALUE_BYTES:
                 raise LimitExceeded(f"an element or amount for {show_path(path)} is over {INLINE_VALUE_BYTES} bytes")
             if shape is Shape.SET and not values.is_element(values.decode(data)):

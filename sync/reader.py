@@ -13,7 +13,7 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 from ..proto.errors import Corrupted, InvalidValue, UnknownState
 from ..proto.nodes import ORIGINS, Flag, NodeKind, SealedNode
 from ..proto.records import Kind, Operation
-from ..proto.values import Path
+from ..proto.values import Path, show
 from .authoring import Outdated
 from .document import reading
 from .document.source import DamagedCache
@@ -167,7 +167,7 @@ class FlowReader:
         `since` leaves out that state's own nodes; `limit` keeps only the newest.
         """
         if limit is not None and (type(limit) is not int or limit < 0):
-            raise InvalidValue(f"limit must be a whole number from 0 up, not {limit!r}")
+            raise InvalidValue(f"limit must be a whole number from 0 up, not {show(limit)}")
         heads, graph = self._state(state_id), self._flow.graph
         known = () if since is None else self._state(since)
         # Every generation up to the top has a node, so the newest `limit` lie within that many.
@@ -264,7 +264,7 @@ class FlowReader:
 
     def _position(self, node_id: str) -> int:
         if not isinstance(node_id, str) or not _ID.fullmatch(node_id):
-            raise UnknownState(f"{node_id!r:.80} is not a state id: those have 6 to 64 hexadecimal digits")
+            raise UnknownState(f"{show(node_id)} is not a state id: those have 6 to 64 hexadecimal digits")
         if len(node_id) == 64:
             found = list(filter(None, [self._flow.position_of(bytes.fromhex(node_id))]))
         else:

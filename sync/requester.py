@@ -86,7 +86,8 @@ class Requester(ABC):
         self.rejected: PeerError | None = None
         """Why the latest message that was thrown away was."""
         self.pace = Pace()
-        self._failures = 0
+        self.failures = 0
+        """Requests in a row that were refused or lost."""
         self._resume_at = -inf
         self._expires_at: float | None = None  # of the request in flight
         self._asked: dict[bytes, tuple[Request, float]] = {}  # since the last answer, with the time of each
@@ -187,7 +188,7 @@ class Requester(ABC):
                 self._refused(messages.read_refusal(message.body(), self._partner_name))
                 return
             self.pace.measured(now - sent_at, bool(answered.on_reply(message.body(), now)))
-            self.error, self._failures = None, 0
+            self.error, self.failures = None, 0
         except FlowStateError as error:
             self._back_off(error, now)
 
@@ -206,8 +207,8 @@ class Requester(ABC):
             self._expires_at = min(self._expires_at, now + self.pace.timeout_s)
 
     def _back_off(self, error: FlowStateError, now: float) -> None:
-        self._failures += 1
-        wait_s = min(MAX_BACKOFF_S, 0.05 * 2 ** min(self._failures, 10))
+        self.failures += 1
+        wait_s = min(MAX_BACKOFF_S, 0.05 * 2 ** min(self.failures, 10))
         if isinstance(error, messages.Busy):
             wait_s = min(max(wait_s, error.wait_s), MAX_TIMEOUT_S)
         self._resume_at = now + wait_s * (0.5 + self._jitter() / 2)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, overload
 
 from ..proto.errors import Corrupted
 from ..proto.names import is_key
-from ..proto.values import Path
+from ..proto.values import Path, show
 from .document import reading
 from .document.cells import Cell, Shape
 from .document.source import DamagedCache
@@ -213,5 +213,5 @@ class State(DictView):
         return self._document.read((), read)
 
     def __repr__(self) -> str:
-        keys = ", ".join(repr(key) for key in list(self)[:8]) + (", …" if len(self) > 8 else "")
+        keys = ", ".join(show(key) for key in list(self)[:8]) + (", …" if len(self) > 8 else "")
         return f"<State {'+'.join(head[:12] for head in self.heads) or ROOT} of {self._document.flow.name!r}: {keys}>"

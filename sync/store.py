@@ -21,6 +21,8 @@ from .trust import Trust
 log = logging.getLogger("flowstate.store")
 
 CACHED_FLOWS = 64
+MAX_REWRITTEN_BYTES = 256 << 20
+"""Writers wait while the file is rewritten, and any member can erase."""
 AGGREGATOR_NAME = "cloud"
 
 T = TypeVar("T")
@@ -75,7 +77,7 @@ class Store:
         if flow is not None and flow.stamp != stamp:
             sql = "SELECT revision, evicted FROM flows WHERE id = ?"
             ((revision, evicted),) = self.database.rows(sql, flow.number) or [(0, None)]
-            flow.evicted = evicted is not None
+            flow.evicted, flow.head_table.checked = evicted is not None, False
             if revision != flow.revision:
                 flow.forget()
                 self.on_revised()
@@ -108,8 +110,12 @@ class Store:
         flow = self.find(name)
         if flow is None:
             with self.database.write(flows=[name]):
-                sql = "INSERT INTO flows (name, manifest) VALUES (?, ?) ON CONFLICT DO NOTHING"
-                if self.database.run(sql, name, manifest(self.database.vault, name, 0)):
+                if self.database.run(
+                    "INSERT INTO flows (name, manifest) VALUES (?, ?) ON CONFLICT DO NOTHING", name, b""
+                ):
+                    number = self._number(name) or 0
+                    empty = manifest(self.database.vault, number, name, 0, 0)
+                    self.database.run("UPDATE flows SET manifest = ? WHERE id = ?", empty, number)
                     self.on_new_flow(name)
                 self._first_new = min(self._first_new, self._number(name) or 0)
                 flow = self.find(name)
@@ -155,9 +161,9 @@ class Store:
                     raise
                 self.fetch(flow, absent.chunks)
 
-    def erased(self, flow: FlowStore, changed: bool) -> None:
+    def erased(self, flow: FlowStore, revise: bool) -> None:
         """In the transaction that removed something. `finish_erasure` must follow it, even after a crash."""
-        if changed:
+        if revise:
             flow.revise()
             self.on_revised()
         self.set_setting("erasure", self.database.next_number("erasures"))
@@ -174,6 +180,15 @@ class Store:
         try:
             if (number := self.setting("erasure")) is not None:
                 self.clear_indexes()
+                small = self.database.used_bytes() <= MAX_REWRITTEN_BYTES
+                if small:
+                    self.database.rewrite()
+                else:
+                    log.warning(
+                        "%s is large, so fragments of erased data may stay in it until it is compacted",
+                        self.database.path,
+                    )
+                    self.set_setting("fragments", number)
                 if not self.database.scrub():
                     raise StorageError("a reader in another process holds on to the old pages")
                 with self.database.write(durable=False):
@@ -184,6 +199,15 @@ class Store:
             self._erasure_unfinished = True
             return False
         return True
+
+    def clear_fragments(self) -> None:
+        """Rewrite a database that was too large for that to be done unasked after an erasure."""
+        if (number := self.setting("fragments")) is not None:
+            self.database.rewrite()
+            if self.database.scrub():
+                with self.database.write():
+                    if self.setting("fragments") == number:
+                        self.database.run("DELETE FROM settings WHERE name = 'fragments'")
 
     def setting(self, name: str) -> Any:
         stored = self.database.value("SELECT value FROM settings WHERE name = ?", name)
@@ -233,6 +257,8 @@ class Store:
         if key == self.fleet:
             return AGGREGATOR_NAME
         certificates = self.certificates(self.fleet, key) if self.fleet else []
+        if self.fleet and not certificates and key != self.signer.key:
+            raise Corrupted(f"the certificate of the key {key.hex()[:12]} is missing")
         return certificates[0].name if certificates else key.hex()[:12]
 
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ..proto.errors import Corrupted, MalformedMessage, PeerError
+from ..proto.errors import Corrupted, MalformedMessage
 from ..proto.limits import MAX_FLOWS_PER_MESSAGE
 from ..proto.names import is_name
-from ..proto.packing import fields, pack, unpack
+from ..proto.packing import fields
 from .books import Book
+from .heads import Eviction
 from .inventory import Inventory, marked
 from .scopes import extend_scope
 from .store import Store
@@ -78,14 +79,14 @@ class Survey:
             with self._store.database.write(durable=False):
                 for name, tips in evicted.items():
                     sql = "UPDATE flows SET evicted = ? WHERE name = ? AND evicted IS NOT NULL"
-                    self._store.database.run(sql, pack([differing[name], tips]), name)
+                    self._store.database.run(
+                        sql, Eviction(differing[name], tips).seal(self._store.database.vault, name), name
+                    )
 
-    def _evicted(self) -> dict[str, list[Any]]:
-        rows = self._store.database.rows("SELECT name, evicted FROM flows WHERE evicted IS NOT NULL")
-        try:
-            return {name: fields(unpack(stored, "it"), "it", bytes, list) for name, stored in rows}
-        except (PeerError, TypeError) as error:
-            raise Corrupted("the list of evicted flows was altered") from error
+    def _evicted(self) -> dict[str, Eviction]:
+        database = self._store.database
+        rows = database.rows("SELECT name, evicted FROM flows WHERE evicted IS NOT NULL")
+        return {name: Eviction.open(database.vault, name, stored) for name, stored in rows}
 
     def _lose_scope(self) -> None:
         if not self._book.scope[0]:

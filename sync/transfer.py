@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from ..proto.limits import INLINE_BODY_BYTES, MAX_RUN_NODES, MAX_WANTS
 from ..proto.nodes import SealedNode
 from ..proto.parcels import Parcel, Piece, Run, Want, body_bytes, continues
-from ..proto.records import Form
 from .flow_store import FlowStore
 from .graph import Spans
 from .store import Store
@@ -92,7 +91,7 @@ def _eager_pieces(flow: FlowStore, node: SealedNode) -> Iterator[Piece]:
         room_bytes = 2 * _EAGER_BYTES
         for reference in flow.body(node)[0].references():
             small = len(reference.chunks) == 1 and reference.size <= min(_EAGER_BYTES, room_bytes)
-            if small and reference.form != Form.BULK:
+            if small and not reference.is_bulk:
                 data = flow.chunks.get(reference.chunks[0])
                 room_bytes -= len(data)
                 yield Piece(reference.chunks[0], len(data), 0, data)

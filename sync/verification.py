@@ -18,7 +18,7 @@ from .chunks import Absent, Held
 from .document.source import DamagedCache
 from .flow_store import FlowStore, chunks_of
 from .graph import size
-from .heads import ASIDE
+from .heads import ASIDE, Eviction
 from .store import Store
 
 log = logging.getLogger("flowstate.verify")
@@ -81,6 +81,10 @@ def _verify_flow(store: Store, flow: FlowStore, progress: Progress | None) -> in
         segments = database.rows("SELECT id, rewind FROM segments WHERE flow = ? ORDER BY id", flow.number)
         if len(segments) != flow.head_table.segments():
             raise Corrupted(f"flow {flow.name!r} has lost a line of nodes that its manifest counts")
+        if flow.evicted:
+            Eviction.open(
+                database.vault, flow.name, database.value("SELECT evicted FROM flows WHERE id = ?", flow.number)
+            )
         tips = flow.tips()
         heads = {**dict.fromkeys(flow.heads(ASIDE), ASIDE), **flow.head_table.admitted()}
         for position, node in database.rows("SELECT position, id FROM heads WHERE flow = ?", flow.number):
@@ -97,7 +101,9 @@ def _verify_flow(store: Store, flow: FlowStore, progress: Progress | None) -> in
         for position in (set(ends.values()) - check.parents) ^ tips.keys():
             raise flow.altered(flow.id_of(position), "is wrongly listed among the heads, or left out of them")
         check.uses()
-        _check_receipt(flow, fleet)
+        for tip in acknowledged_tips(flow, fleet):
+            if flow.position_of(tip) is None:
+                raise flow.altered(tip, "is named in the aggregator's receipt, and is missing")
         try:
             flow.snapshots.check()
         except DamagedCache as error:
@@ -183,16 +189,15 @@ class _Check:
                 raise Corrupted(f"the list of the chunks of flow {flow.name!r} was altered")
 
 
-def _check_receipt(flow: FlowStore, fleet: bytes | None) -> None:
+def acknowledged_tips(flow: FlowStore, fleet: bytes | None) -> list[bytes]:
+    """Those of the aggregator's latest receipt, in order."""
     stored = flow.database.value("SELECT receipt FROM flows WHERE id = ?", flow.number)
     if stored is None:
-        return
+        return []
     try:
         tips, signature = fields(unpack(stored, "it"), "it", list, bytes)
         array_of(tips, "it", bytes, len(stored), 32)
         check_signature(fleet or b"", signature, RECEIPT, flow_digest(flow.name, tips), "it")
     except (PeerError, TypeError):
         raise Corrupted(f"the aggregator's receipt for flow {flow.name!r} was altered") from None
-    for tip in tips:
-        if flow.position_of(tip) is None:
-            raise flow.altered(tip, "is named in the aggregator's receipt, and is missing")
+    return sorted(tips)

@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, overload
 
 from ..proto import values
-from ..proto.errors import InvalidValue, UnknownFlow, UnknownState, UsageError
+from ..proto.errors import InvalidValue, StorageError, UnknownFlow, UnknownState, UsageError
 from ..proto.names import MAIN, check_name
 from ..proto.nodes import ORIGINS, Flag, NodeKind
 from ..proto.records import Kind, Operation
 from ..proto.values import Path
-from .authoring import Author, Draft
-from .chunks import Absent
+from .authoring import Author, Draft, Unstaged
 from .document.source import DamagedCache
 from .erasing import Erasure, plan_erasure
 from .flow_store import FlowStore
 from .graph import Heads
 from .planning import as_path, plan
 from .reader import FlowReader, fetching
+from .staging import Staging, has_large_array
 from .state import State, state_id_of
 from .store import Store
 
 Delta = Mapping[Any, Any]
+_STAGING_ATTEMPTS = 3
 
 
 class FlowWriter(FlowReader):
@@ -113,9 +115,21 @@ class FlowWriter(FlowReader):
         """
         state_id, delta = (None, first) if second is None else (first, second)
         if origin not in ORIGINS:
-            raise InvalidValue(f"origin must be one of {', '.join(ORIGINS)}, not {origin!r:.80}")
+            raise InvalidValue(f"origin must be one of {', '.join(ORIGINS)}, not {values.show(origin)}")
         delta, records = self._redacted(delta), self._meta(meta)
-        return self._update(state_id, delta, records, checkpoint, ORIGINS.index(origin), non_deterministic)
+        rest = records, checkpoint, ORIGINS.index(origin), non_deterministic
+        if "numpy" not in sys.modules or not has_large_array(delta):
+            return self._update(state_id, delta, *rest)
+        self._check_writable()
+        staging = Staging(self._flow)
+        try:
+            for _ in range(_STAGING_ATTEMPTS):
+                with suppress(Unstaged):
+                    return self._update(state_id, staging.staged(delta), *rest)
+            raise StorageError("erasures or compactions keep interrupting the storing of a large array")
+        except BaseException:
+            staging.abandon()
+            raise
 
     @fetching
     def _update(
@@ -226,7 +240,7 @@ class FlowWriter(FlowReader):
         return heads
 
     def _plan(self, base: Heads, delta: Delta) -> list[Operation]:
-        source: Any = _AtHand(self._flow)
+        source = self._flow.at_hand
         with suppress(DamagedCache):
             return plan(self._flow.engine.root(base), delta, source)
         return plan(self._flow.engine.rebuild(base), delta, source)
@@ -239,19 +253,3 @@ class FlowWriter(FlowReader):
 
     def __repr__(self) -> str:
         return f"<Flow {self.name!r} on branch {self._branch!r}>"
-
-
-class _AtHand:
-    """The flow as a write sees it. A bulk value that is not here counts as changed, so no write waits for one."""
-
-    def __init__(self, flow: FlowStore) -> None:
-        self._flow = flow
-
-    def value(self, stored: bytes) -> bytes | None:
-        try:
-            return self._flow.value(stored)
-        except Absent:
-            return None
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._flow, name)

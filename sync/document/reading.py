@@ -29,10 +29,7 @@ class Marker(Enum):
 
 
 def stored_value(stored: bytes, source: Source) -> Any:
-    if not is_reference(stored):
-        return values.decode(stored)
-    data = source.value(stored)
-    return Marker.UNREADABLE if data is None else values.decode(data)
+    return source.large(stored, Marker.UNREADABLE) if is_reference(stored) else values.decode(stored)
 
 
 def keys(cell: Cell) -> list[Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from ...proto.errors import Corrupted
 from ...proto.records import Operation
@@ -46,6 +46,9 @@ class Source(Protocol):
 
     def value(self, stored: bytes) -> bytes | None:
         """A record's encoded value, put together from its chunks if need be. None if those are no value."""
+
+    def large(self, stored: bytes, unreadable: Any) -> Any:
+        """The value that a reference stands for."""
 
     def rewound_since(self, generation: int) -> bool:
         """Whether the flow has a rewind of a higher generation."""

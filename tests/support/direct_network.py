@@ -18,8 +18,8 @@ class DirectFleet:
         self.on_request = self.on_reply = lambda data: data
         self._replicas = []
 
-    def device(self, name, join=True, **invitation):
-        replica = Replica(self.folder / name, durability="normal", environment=self._environment)
+    def device(self, name, join=True, options=None, **invitation):
+        replica = Replica(self.folder / name, durability="normal", environment=self._environment, **options or {})
         self._replicas.append(replica)
         if join:
             replica.join(self.cloud.invite(**invitation), name=name)

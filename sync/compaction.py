@@ -1,0 +1,189 @@
+"""Giving disk back: packing history, and evicting what the aggregator has confirmed.
+
+Each step is a small transaction of its own, so writers get their turns and a crash loses nothing. No step changes what
+any state reads as.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from ..proto.errors import Evicted, NotAllowed, UpgradeRequired
+from ..proto.identity import flow_digest
+from ..proto.nodes import NodeKind, SealedNode
+from ..proto.parcels import body_bytes
+from ..proto.records import is_reference, read_reference
+from .authoring import Author, Draft, Outdated
+from .books import shared_tips
+from .chunks import Held
+from .document.cells import Cell
+from .flow_store import FlowStore
+from .graph import size
+from .heads import Eviction, manifest
+from .inventory import DIGEST_BYTES
+from .state import State
+from .store import Store
+from .verification import Progress, acknowledged_tips
+
+_PACK_NODES, _PACK_BYTES = 256, 256 << 10
+_LEAST_PACK_NODES = 4
+_QUICK_REPLAY_NODES = 512
+"""A flow of no more needs no snapshots."""
+_CHUNKS_AT_ONCE = 32
+_FLOW_TABLES = (
+    *("nodes", "packed", "packs", "segments", "heads", "chunks", "partial_chunks", "writers"),
+    *("erasures", "deferred_erasures"),
+)
+
+
+@dataclass
+class Compactor:
+    store: Store
+    author: Author
+    may_write: Callable[[str], bool]
+    is_open: Callable[[FlowStore], bool]
+    now_s: float
+    joined: int = 0
+    packed_nodes: int = 0
+    evicted_chunks: int = 0
+    evicted_flows: list[str] = field(default_factory=list)
+
+    def tidy(self, thorough: bool, progress: Progress | None) -> None:
+        """What costs nothing later. Only if `thorough` does it write nodes, or disturb transfers."""
+        names, database = self.store.names(), self.store.database
+        for done, flow in enumerate(map(self.store.ensure, names), 1):
+            if thorough:
+                self._join(flow)
+            self._pack(flow, _LEAST_PACK_NODES if thorough else _PACK_NODES)
+            if thorough:
+                with database.write(durable=False):
+                    flow.chunks.drop_unused()
+                    if size(flow.graph.unseen(flow.tips())) <= _QUICK_REPLAY_NODES:
+                        flow.snapshots.delete_all()
+                        flow.forget()
+            if progress:
+                progress(done, len(names))
+
+    def evict(self, max_bytes: int, idle_s: float) -> None:
+        """Until the database fits: old snapshots, tensors of the past, idle flows, and then tensors of the present."""
+
+        def fits() -> bool:
+            return self.store.database.used_bytes() <= max_bytes
+
+        if not fits():
+            self._thin_snapshots()
+        for step in (self._past_chunks(), self._idle_flows(idle_s), self._chunks(set())):
+            while not fits() and next(step, False):
+                pass
+
+    def _join(self, flow: FlowStore) -> None:
+        with suppress(Evicted, NotAllowed, Outdated, UpgradeRequired), self.store.database.lock:
+            self.store.refresh(flow)
+            for branch in flow.branches() if self.may_write(flow.name) and not flow.evicted else ():
+                heads = flow.heads(branch)
+                # If everyone joined everyone's joins, a fleet would never fall silent.
+                if len(heads) > 1 and any(flow.header(head).kind != NodeKind.JOIN for head in heads):
+                    settled = flow.graph.includes(shared_tips(flow), heads) or self.store.fleet is None
+                    if settled and not State(self.store, flow, heads).conflicts:
+                        self.author.write(flow, branch, heads, Draft(NodeKind.JOIN))
+                        self.joined += 1
+
+    def _pack(self, flow: FlowStore, least_nodes: int) -> None:
+        database = self.store.database
+        with database.lock:
+            self.store.refresh(flow)
+            revision, spans = flow.revision, sorted(flow.graph.unseen(flow.tips()).values())[::-1]
+        while spans:
+            with database.write(durable=False):
+                self.store.refresh(flow)
+                if flow.revision != revision:
+                    return
+                nodes, full = self._next_pack(flow, spans)
+                if full or len(nodes) >= least_nodes:
+                    flow.nodes.pack(nodes)
+                    self.packed_nodes += len(nodes)
+
+    @staticmethod
+    def _next_pack(flow: FlowStore, spans: list[tuple[int, int]]) -> tuple[dict[int, SealedNode], bool]:
+        nodes, size_bytes = {}, 0
+        while spans:
+            first, last = spans[-1]
+            for position, node in flow.sealed(flow.nodes.warm(first, last) or last + 1, last):
+                nodes[position] = node
+                size_bytes += body_bytes(node.body)
+                if len(nodes) >= _PACK_NODES or size_bytes >= _PACK_BYTES:
+                    return nodes, True
+            spans.pop()
+        return nodes, False
+
+    def _thin_snapshots(self) -> None:
+        with self.store.database.write(durable=False):
+            self.store.database.run(
+                """DELETE FROM snapshots WHERE generation <
+                   (SELECT max(generation) FROM snapshots AS others WHERE others.flow = snapshots.flow)"""
+            )
+
+    def _past_chunks(self) -> Iterator[bool]:
+        present: set[bytes] = set()
+        sql = "SELECT name FROM flows WHERE id IN (SELECT DISTINCT flow FROM chunks WHERE state = ?)"
+        for (name,) in self.store.database.rows(sql, int(Held.SENT)):
+            with suppress(UpgradeRequired), self.store.database.lock:
+                flow = self.store.ensure(name)
+                for branch in flow.branches():
+                    present.update(_assigned_chunks(flow.engine.root(flow.heads(branch))))
+        yield from self._chunks(present)
+
+    def _chunks(self, spared: set[bytes]) -> Iterator[bool]:
+        """The oldest first."""
+        database = self.store.database
+        sql = """SELECT number, name, chunks.id FROM chunks JOIN flows ON flows.id = flow
+                 WHERE +state = ? AND number > ? ORDER BY number LIMIT ?"""
+        after = 0
+        while rows := database.rows(sql, int(Held.SENT), after, _CHUNKS_AT_ONCE):
+            after = rows[-1][0]
+            with database.write(durable=False):
+                for number, name, chunk in rows:
+                    self.evicted_chunks += chunk not in spared and self.store.ensure(name).chunks.evict(number)
+            yield True
+
+    def _idle_flows(self, idle_s: float) -> Iterator[bool]:
+        """The longest idle first."""
+        database, idle = self.store.database, []
+        for name in self.store.names():
+            with database.lock:
+                flow = self.store.ensure(name)
+                times_ms = [flow.header(tip).time_ms for tip in flow.tips()]
+            if times_ms and (not idle_s or max(times_ms) / 1000 <= self.now_s - idle_s):
+                idle.append((max(times_ms), name))
+        for _, name in sorted(idle):
+            with database.write():
+                self._evict_flow(self.store.ensure(name))
+            yield True
+
+    def _evict_flow(self, flow: FlowStore) -> None:
+        database, tips = self.store.database, sorted(flow.tips().values())
+        if self.is_open(flow) or flow.evicted or flow.chunks.listed(Held.UNSENT, 0, 1):
+            return
+        # The receipt is the aggregator's signed word. Since then, it may have been found to have lost something.
+        if tips != acknowledged_tips(flow, self.store.fleet) or flow.graph.unseen(flow.tips(), shared_tips(flow)):
+            return
+        database.run("DELETE FROM chunk_data WHERE number IN (SELECT number FROM chunks WHERE flow = ?)", flow.number)
+        for table in _FLOW_TABLES:
+            database.run(f"DELETE FROM {table} WHERE flow = ?", flow.number)
+        sql = """UPDATE flows SET evicted = ?, manifest = ?, shared = NULL, receipt = NULL, lacking = 0, audited = 0
+                 WHERE id = ?"""
+        evicted = Eviction(flow_digest(flow.name, tips)[:DIGEST_BYTES], tips).seal(database.vault, flow.name)
+        database.run(sql, evicted, manifest(database.vault, flow.number, flow.name, 0, 0), flow.number)
+        flow.revise()
+        self.store.on_revised()
+        self.evicted_flows.append(flow.name)
+
+
+def _assigned_chunks(cell: Cell) -> Iterator[bytes]:
+    for write in cell.writes:
+        if write.value and is_reference(write.value):
+            yield from read_reference(write.value).chunks
+    for child in cell.children.values():
+        yield from _assigned_chunks(child)
