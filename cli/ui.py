@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from ..proto.errors import NetworkError
 from .arguments import Args, Commands
-from .folders import open_either
+from .folders import is_aggregator, is_device, open_either
 from .mistakes import Mistake
 from .output import is_terminal, say, say_json, warn
 from .signals import until_stopped
@@ -43,11 +43,13 @@ def _ui(args: Args) -> None:
     from ..edge import Replica
     from ..inspector import create_app, load_token
 
+    # The token needs neither the database nor its secret. For a wrong folder, opening it says what is wrong.
+    if args.token and (is_device(args.folder) or is_aggregator(args.folder)):
+        token = load_token(args.folder)
+        say_json({"token": token}) if args.json else say(token)
+        return
     with open_either(args.folder) as holder:
         token = load_token(args.folder)
-        if args.token:
-            say_json({"token": token}) if args.json else say(token)
-            return
         if args.sync:
             if not isinstance(holder, Replica):
                 raise Mistake("--sync is for a device's folder", "an aggregator syncs with `flowstate cloud serve`")

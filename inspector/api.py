@@ -8,6 +8,7 @@ from typing import Annotated, Any, BinaryIO, cast
 from fastapi import APIRouter, Depends, Query
 from fastapi.responses import Response, StreamingResponse
 
+from ..audit import export_state
 from ..memory.context import MIN_BUDGET
 from ..proto.errors import Evicted
 from ..sync.graph import GENERATION
@@ -187,8 +188,6 @@ def _part(value: Any, path: str, start: int) -> models.Value:
 
 def _snapshot(reader: FlowReader, state: str | None) -> Response:
     """It is written whole before the reply starts, so that a failure is an error and never half a file."""
-    from ..audit.exporting import export_state
-
     with ExitStack() as stack:
         file = stack.enter_context(SpooledTemporaryFile(_SNAPSHOT_IN_MEMORY_BYTES))
         exported = export_state(reader, cast(BinaryIO, file), state, max_bytes=MAX_SNAPSHOT_BYTES)

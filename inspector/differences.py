@@ -13,7 +13,7 @@ from ..sync.document.reading import equal
 from ..sync.reader import FlowReader
 from .models import Change, Diff, Line
 from .previews import Previewer
-from .text import path_text, visible
+from .text import is_bookkeeping, path_text, visible
 
 _COMPARED_LINES, _SHOWN_LINES, _LINE_CHARS, _CONTEXT_LINES = 1000, 200, 500, 2
 _LEAD_CHARS = 60
@@ -21,7 +21,8 @@ _LEAD_CHARS = 60
 
 def diff(reader: FlowReader, before: str, after: str | None, start: int, limit: int) -> Diff:
     before, after = reader.get(before).id, reader.get(after).id
-    found, previewer = list(reader.diff(before, after).items()), Previewer()
+    found = sorted(reader.diff(before, after).items(), key=lambda item: is_bookkeeping(item[0]))
+    previewer = Previewer()
     return Diff(
         before=before,
         after=after,

@@ -11,7 +11,6 @@ from ..sync.reader import FlowReader
 from ..sync.state import State
 from .models import Edge, Graph, Lane, Point, Row, Series
 from .nodes import Standing, describe
-from .outline import MAX_COLUMNS
 from .previews import UnknownPath, as_number, descend
 from .source import Source, version
 from .text import path_text, read_path
@@ -48,13 +47,12 @@ def graph(
             start=start,
             found=found,
             version=mark,
-            columns=min(len(counts), MAX_COLUMNS),
+            columns=int(outline.columns.max(initial=-1)) + 1,
             lanes=[
                 Lane(
                     author=source.store.author_name(key),
                     author_key=key.hex(),
                     branch=branch,
-                    column=number % MAX_COLUMNS,
                     nodes=counts[number],
                 )
                 for number, (key, branch) in enumerate(outline.lane_keys[:MAX_LANES])
@@ -63,7 +61,7 @@ def graph(
                 Row(
                     node=describe(reader, int(outline.nodes["position"][index]), standing),
                     lane=int(outline.lanes[index]),
-                    column=int(outline.lanes[index]) % MAX_COLUMNS,
+                    column=int(outline.columns[index]),
                     folded=int(outline.folded[index]),
                     unfolded=bool(outline.folded[index] and rows.shown[index + 1]),
                 )
@@ -73,6 +71,7 @@ def graph(
                 Edge.model_validate(
                     {
                         **line._asdict(),
+                        "lane": int(outline.lanes[rows.indexes[line.parent if line.via == "parent" else line.child]]),
                         "child_column": int(rows.columns[line.child]),
                         "parent_column": int(rows.columns[line.parent]),
                         "undone": undone(line.child) or (line.kind != "restore" and undone(line.parent)),

@@ -161,7 +161,6 @@ class Lane(Model):
     author: str
     author_key: str
     branch: str
-    column: int
     nodes: int
 
 
@@ -179,6 +178,7 @@ class Edge(Model):
     child: int
     """A row's number, as `parent` is."""
     parent: int
+    lane: int
     child_column: int
     parent_column: int
     via: Literal["child", "parent", "beside"]

@@ -14,6 +14,7 @@ from ..proto.identity import check_signature
 from ..proto.nodes import NODE, Header
 from ..proto.parcels import continues
 from ..proto.records import Kind, Operation, is_reference, read_reference
+from ..proto.warrants import read_warrant
 from ..sync import reader as reading
 from ..sync.document.reading import stored_value
 from ..sync.flow_store import FlowStore
@@ -25,7 +26,7 @@ from .models import Node, NodeDetail, Record, Records, Signature, Step
 from .outline import headers
 from .previews import Previewer, UnknownPath, brief, unavailable
 from .source import Source
-from .text import clip, path_text, visible
+from .text import clip, is_bookkeeping, path_text, visible
 
 PAGE_RECORDS = 50
 _SUMMARY_CHARS = 140
@@ -125,19 +126,33 @@ def _size_text(record: Operation) -> str:
 def _summary(node: reading.Node) -> str:
     if node.target is not None:
         return f"rewind to {'+'.join(head[:8] for head in node.target.split('+'))}"
+    if node.kind == "erase" and (erased := _erased_nodes(node)):
+        return f"erase records of {', '.join(one[:8] for one in erased[:3])}" + (
+            f" and {len(erased) - 3:,} more" if erased[3:] else ""
+        )
     if node.kind != "update":
         return f"start of {node.branch}" if node.kind == "branch" else node.kind
     with suppress(NetworkError):
         if steps := _steps(node, _LOADED_FOR_SUMMARY_BYTES):
             return clip(memories.headline(steps[0]), _SUMMARY_CHARS)
     records = _records(node)
-    # A dict's mark says nothing that its leaves do not, and keys with an underscore are bookkeeping.
+    # A dict's mark says nothing that its leaves do not.
     telling = [r for r in records if r.kind not in (Kind.DICT, Kind.KEEP)] or records
-    telling = [r for r in telling if not any(type(key) is str and key[:1] == "_" for key in r.path)] or telling
+    telling = [r for r in telling if not is_bookkeeping(r.path)] or telling
     parts = [_phrase(node, record) for record in telling[:_SUMMARY_RECORDS]]
     if len(telling) > _SUMMARY_RECORDS:
         parts.append(f"and {len(telling) - _SUMMARY_RECORDS:,} more")
     return clip(", ".join(parts), _SUMMARY_CHARS) or ("erased" if node.erased else "no change")
+
+
+def _erased_nodes(node: reading.Node) -> list[str]:
+    named: dict[bytes, list[int]] = {}
+    for kind, _, value in node._records:
+        if kind is Kind.ERASE and value:
+            with suppress(PeerError):  # a warrant that every replica skips
+                sealed = bytes(node._flow.chunks.content(read_reference(value).chunks[0]))
+                named |= read_warrant(sealed, node._store.fleet, node._flow.name).bounds
+    return [one.hex() for one in named]
 
 
 def _phrase(node: reading.Node, record: Operation) -> str:
@@ -227,6 +242,8 @@ def signature(source: Source, reader: FlowReader, position: int) -> Signature:
     certified = any(one.key == author and one.may_write(flow.name) for one in certificates)
     if author == fleet:
         certified, whose = True, "the fleet's own key"
+    elif certified and author in source.store.trust.revoked:
+        whose = "a key that the fleet certified for this flow, and has since revoked"
     elif certified:
         whose = "a key that the fleet has certified for this flow"
     elif isinstance(source.holder, Replica) and source.holder.key == author.hex() and not fleet:

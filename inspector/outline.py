@@ -20,6 +20,8 @@ from ..sync.graph import GENERATION
 MAX_COLUMNS = 10
 """Further lanes share these."""
 MAX_EDGES = 2000
+_TRACKS = 3
+"""The columns of one lane, where its device wrote concurrently: with several handles, or as a clone."""
 _HEADERS_AT_ONCE = 8192
 _NODE = numpy.dtype([("position", "i8"), ("order", "u8"), ("lane", "i4"), ("landmark", "?")])
 
@@ -107,14 +109,30 @@ class Outline:
         self.parents = numpy.concatenate([continuing - 1, self.index(links[:, 1])])
         self.restores = numpy.concatenate([numpy.zeros(len(continuing), bool), links[:, 2] == 1])
 
-        # A step folds if it is a plain link of a chain: one parent and one child, both in its own lane.
         inline = continuing[lanes[continuing] == lanes[continuing - 1]]
         follows, followed = numpy.zeros(count, bool), numpy.zeros(count, bool)
         follows[inline], followed[inline - 1] = True, True
+        self.columns = self._columns(numpy.flatnonzero(~follows), numpy.flatnonzero(~followed)) % MAX_COLUMNS
+
+        # A step folds if it is a plain link of a chain: one parent and one child, both in its own lane.
         self.folds = follows & followed & ~self.nodes["landmark"] & (numpy.bincount(self.parents, minlength=count) == 1)
         self.holders = numpy.maximum.accumulate(numpy.where(self.folds, 0, numpy.arange(count)))
         """For each node, the one that it folds into, or itself."""
         self.folded = numpy.bincount(self.holders[self.folds], minlength=count)
+
+    def _columns(self, firsts: Numbers, lasts: Numbers) -> Numbers:
+        """Each chain, from one of `firsts` to one of `lasts`, takes the first track of its lane that is free."""
+        lanes, starts, ends = self.lanes[firsts], self.generations[firsts], self.generations[lasts]
+        order = numpy.lexsort((self.nodes["order"][firsts], starts, lanes))
+        overlaps = (lanes[order[1:]] == lanes[order[:-1]]) & (starts[order[1:]] <= ends[order[:-1]])
+        tracks, taken_until = numpy.zeros(len(firsts), int), dict[int, list[int]]()
+        for chain in order[numpy.isin(lanes[order], lanes[order[1:][overlaps]])].tolist():
+            until = taken_until.setdefault(lanes[chain], [0] * _TRACKS)
+            track = next((n for n in range(_TRACKS) if until[n] < starts[chain]), _TRACKS - 1)
+            tracks[chain], until[track] = track, max(until[track], ends[chain])
+        widths = numpy.zeros(len(self.lane_keys), int)
+        numpy.maximum.at(widths, lanes, tracks + 1)
+        return numpy.repeat((widths.cumsum() - widths)[lanes] + tracks, lasts - firsts + 1)
 
     def index(self, positions: Any) -> Numbers:
         return numpy.asarray(numpy.searchsorted(self.nodes["position"], positions))
@@ -139,7 +157,7 @@ class Rows:
         row_of[self.indexes] = numpy.arange(count)
         self.row_of = numpy.where(shown, row_of, row_of[outline.holders])
         """For each index, its row or that of the node which it is folded into."""
-        self.columns = outline.lanes[self.indexes] % MAX_COLUMNS
+        self.columns = outline.columns[self.indexes]
 
         kept = shown[outline.children]
         self._children, self._parents = self.row_of[outline.children[kept]], self.row_of[outline.parents[kept]]

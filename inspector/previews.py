@@ -25,6 +25,7 @@ PAGE_ENTRIES = 100
 _INNER_ENTRIES, _INNER_DEPTH, _ENTRIES_AT_ONCE, _TENSORS_AT_ONCE = 12, 2, 300, 12
 _PAGE_CHARS, _INNER_CHARS = 20_000, 400
 _LISTS = (list, tuple, set, ListView)
+_BRACKETS: dict[type, tuple[str, str]] = {list: ("[", "]"), tuple: ("(", ")"), set: ("{", "}")}
 
 
 class UnknownPath(UsageError):
@@ -82,7 +83,7 @@ def brief(value: Any, chars: int = 80) -> str:
     if kind is dict:
         return _joined("{", (f"{key_text(key)}: {brief(item, chars // 2)}" for key, item in value.items()), "}", chars)
     if kind in _LISTS:
-        opening, closing = {list: "[]", tuple: "()", set: "{}"}[kind]
+        opening, closing = _BRACKETS[kind]
         return _joined(opening, (brief(item, chars // 2) for item in _ordered(value)), closing, chars)
     if kind is numpy.ndarray:
         return tensors.title(value) if value.shape else str(value)[:chars]

@@ -29,6 +29,10 @@ def path_text(path: Path) -> str:
     return visible(format_path(path)) if path else ""
 
 
+def is_bookkeeping(path: Path) -> bool:
+    return any(type(key) is str and key.startswith("_") for key in path)
+
+
 def read_path(text: str) -> Path:
     if not text.startswith("["):
         return tuple(text.split(".")) if text else ()

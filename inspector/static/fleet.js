@@ -14,7 +14,7 @@ function table(columns, rows) {
 }
 
 /** A card that keeps one page of a list up to date. */
-function pagedCard(signal, { title, path, limit, search, render, onPage }) {
+function pagedCard(signal, { title, path, limit, search, render, onPage, counted = true }) {
   const body = h("div", { "aria-busy": "true" }), total = h("span.total"), footer = h("footer");
   let cursors = [undefined];
   const turnTo = (next) => {
@@ -39,14 +39,14 @@ function pagedCard(signal, { title, path, limit, search, render, onPage }) {
     onPage?.(page);
   }, (error) => put(body, failure(error)));
   search?.addEventListener("input", () => turnTo([undefined]));
-  return h("section.card", { "aria-label": title }, h("header", null, h("h2", null, title, total), search), body, footer);
+  return h("section.card", { "aria-label": title }, h("header", null, h("h2", null, title, counted && total), search), body, footer);
 }
 
 function deviceStatus(device) {
   if (device.revoked) return badge("Revoked", "bad", "The aggregator refuses this key");
   return [
     device.cloned && badge("Cloned", "warn", "Its key has written from two places in the last week"),
-    device.backlog > 0 && badge("Behind", "warn", "It holds nodes that the aggregator has not acknowledged"),
+    device.backlog > 0 && device.name !== null && badge("Behind", "warn", "It holds nodes that the aggregator has not acknowledged"),
     !device.last_contact ? badge(device.name === null ? "Not joined" : "Never synced")
       : ageSeconds(device.last_contact) > QUIET_S ? badge("Away", null, "No contact in the last few minutes")
       : !device.backlog && badge("In step", "good"),
@@ -121,7 +121,7 @@ export function fleetView(main, { overview, parameters, signal }) {
     troubled,
     pagedCard(signal, {
       title: own ? "Sync" : "Devices", path: "devices", limit: 10, search: own ? null : field("Search devices"),
-      render: (page) => devices(page, own),
+      counted: !own, render: (page) => devices(page, own),
     }),
     pagedCard(signal, { title: "Flows", path: "flows", limit: 25, search, render: flows })));
 }

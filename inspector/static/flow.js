@@ -7,11 +7,11 @@ import { Panel, TABS } from "./panel.js";
 import { forgetPlot } from "./plot.js";
 import { current, here, link, move, onKeys } from "./route.js";
 
-const NAMED_LANES = 12;
+const NAMED_LANES = 10;
 
 function laneList(lanes, branches) {
   return [
-    lanes.slice(0, NAMED_LANES).map((lane) => h("span.lane", { style: laneColour(lane.column), title: plural(lane.nodes, "node") },
+    lanes.slice(0, NAMED_LANES).map((lane, number) => h("span.lane", { style: laneColour(number), title: plural(lane.nodes, "node") },
       h("bdi", null, lane.author), branches > 1 && h("bdi.dim", null, lane.branch))),
     lanes.length > NAMED_LANES && h("span.dim", null, "and more, in the same colours"),
   ];

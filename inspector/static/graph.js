@@ -29,8 +29,8 @@ function curve(edge, x, y) {
   return `M${x1} ${y1}${bend(x1, y1, along, top)}V${bottom}${bend(along, bottom, x2, y2)}`;
 }
 
-function mark({ node, column }, x, y) {
-  const shared = { class: ["mark", (node.undone || node.set_aside) && "undone"], style: laneColour(column) };
+function mark({ node, lane }, x, y) {
+  const shared = { class: ["mark", (node.undone || node.set_aside) && "undone"], style: laneColour(lane) };
   const hollow = { ...shared, class: [...shared.class, "hollow"] };
   if (node.kind === "rewind") return svg("path", { ...shared, d: `M${x - 6.5} ${y}l11 -6.5v13z` });
   if (node.checkpoint) return svg("path", { ...(node.parents.length > 1 ? hollow : shared), d: `M${x} ${y - 7}l7 7l-7 7l-7 -7z` });
@@ -40,7 +40,7 @@ function mark({ node, column }, x, y) {
 
 export function legend() {
   const sample = (text, node) => h("span", null,
-    svg("svg", { width: 16, height: 16, "aria-hidden": "true" }, mark({ node: { parents: [], ...node }, column: 0 }, 8, 8)), text);
+    svg("svg", { width: 16, height: 16, "aria-hidden": "true" }, mark({ node: { parents: [], ...node }, lane: 0 }, 8, 8)), text);
   return h("footer.legend", null,
     sample("step"), sample("checkpoint", { checkpoint: true }), sample("merge", { parents: [1, 2] }),
     sample("rewind", { kind: "rewind" }), sample("abandoned", { undone: true }));
@@ -225,7 +225,7 @@ export class Graph {
     const paths = [...lines.values()].map((edge) => svg("path", {
       d: curve(edge, x, y),
       class: ["edge", edge.kind !== "step" && edge.kind, edge.undone && "undone"],
-      style: laneColour(edge.via === "parent" ? edge.parent_column : edge.child_column),
+      style: laneColour(edge.lane),
     }));
     this.#window.style.transform = `translateY(${first * ROW_PX - top + this.element.scrollTop}px)`;
     this.#window.style.setProperty("--gutter", `${width}px`);
@@ -239,7 +239,7 @@ export class Graph {
     const onmousedown = (event) => event.button === 0 && (event.target.closest("button") ? this.#toggle(item) : this.#options.onSelect(node, true));
     return h("div.row", {
       id: `row-${row}`, role: "option", "aria-selected": String(row === this.#row), "aria-posinset": row + 1,
-      "aria-setsize": this.#shape.total, class: (node.undone || node.set_aside) && "undone", style: laneColour(item.column), onmousedown,
+      "aria-setsize": this.#shape.total, class: (node.undone || node.set_aside) && "undone", style: laneColour(item.lane), onmousedown,
     },
       h("code.id", null, short(node.id)),
       h("bdi.summary", { title: node.summary }, node.summary),

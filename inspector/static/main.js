@@ -103,7 +103,7 @@ async function start() {
   };
   put(document.body,
     h("header.top", null,
-      h("a.brand", { href: link("") }, h("img", { src: "static/icon.svg", alt: "", width: 22, height: 22 }), "FlowState"),
+      h("a.brand", { href: link("") }, h("img", { src: "static/icon.svg", alt: "", width: 22, height: 22 }), h("span", null, "FlowState")),
       crumbs, live,
       button("API", describeApi, { class: ["quiet", "wide"], title: "Download the OpenAPI description" }),
       button("Keys", showKeys, { class: ["quiet", "wide"] }),

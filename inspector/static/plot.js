@@ -4,7 +4,7 @@ import { get } from "./api.js";
 import { button, count, h, laneColour, load, plural, short, svg } from "./dom.js";
 import { here, move } from "./route.js";
 
-const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [540, 190, 52, 14, 12, 22];
+const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [540, 190, 56, 24, 12, 22];
 const format = (value) => (value && (Math.abs(value) >= 1e7 || Math.abs(value) < 1e-3)
   ? value.toExponential(1) : value.toLocaleString("en-US", { maximumSignificantDigits: 7 }));
 
@@ -12,9 +12,9 @@ let last; // stepping through nodes only moves the cursor, so the series is kept
 export const forgetPlot = () => (last = last && { ...last, series: null });
 
 function ticks(low, high, least = 0) {
-  const rough = (high / 4 - low / 4), power = 10 ** Math.floor(Math.log10(rough));
+  const rough = high / 6 - low / 6, power = 10 ** Math.floor(Math.log10(rough));
   const step = Math.max([1, 2, 5, 10].map((factor) => factor * power).find((one) => one >= rough) ?? rough, least);
-  return [0, 1, 2, 3, 4].map((n) => (Math.ceil(low / step) + n) * step + 0).filter((tick) => tick <= high);
+  return [0, 1, 2, 3, 4, 5, 6].map((n) => (Math.ceil(low / step) + n) * step + 0).filter((tick) => tick <= high);
 }
 
 function chart(series, selected, zoom) {

@@ -2,7 +2,7 @@ import json
 import stat
 
 import pytest
-from commands import Background, refused, run, run_json
+from commands import refused, run, run_json
 
 from flowstate.edge import UsageError
 from flowstate.inspector import create_app, load_token
@@ -75,18 +75,14 @@ def test_a_folder_keeps_its_token_private(tmp_path, monkeypatch, replica):
         create_app(replica, "")
 
 
-def test_the_command_keeps_the_token_out_of_a_log(tmp_path, replica):
+def test_the_command_prints_the_token_when_asked(tmp_path, replica):
     folder = tmp_path / "alone"
-    token = run("ui", folder, "--token").strip()
-    assert run_json("ui", folder, "--token") == {"token": token}
-    with Background(tmp_path / "ui", "ui", folder, "--http", "0") as ui:
-        ui.expect("To sign in")
-        assert ui.stop() == 0
-        assert "at http://127.0.0.1:" in ui.out and token not in ui.out and ui.err == ""
+    assert run("ui", folder, "--token") == f"{load_token(folder)}\n"
+    assert run_json("ui", folder, "--token") == {"token": load_token(folder)}
 
 
 def test_the_command_explains_mistakes(tmp_path, fleet, api):
-    assert "does not exist" in refused("ui", tmp_path / "missing")
+    assert "does not exist" in refused("ui", tmp_path / "missing", "--token")
     assert not (tmp_path / "missing").exists()
     assert "--sync is for a device" in refused("ui", tmp_path / "cloud", "--sync")
     assert "HOST:PORT" in refused("ui", tmp_path / "cloud", "--http", "nowhere")

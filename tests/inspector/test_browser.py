@@ -1,4 +1,3 @@
-import json
 import re
 
 import numpy
@@ -65,16 +64,17 @@ def test_the_demos_conflict_is_resolved_and_reaches_a_device(page, tmp_path):
 
 def test_signing_in_keeps_the_link_and_an_outage_is_shown(page, replica, tmp_path):
     node = replica.flow("a/b c").update({"k": "v"})
-    with Background(tmp_path / "ui", "ui", tmp_path / "alone", "--http", "0", "--json") as ui:
-        ui.expect("\n")
-        page.goto(f"{json.loads(ui.out)['url']}#/flow?flow=a%2Fb+c&node={node[:8]}")
+    with Background(tmp_path / "ui", "ui", tmp_path / "alone", "--http", "0") as ui:
+        ui.expect("To sign in")
+        token, url = run("ui", tmp_path / "alone", "--token").strip(), re.search(r"http://\S+", ui.out)[0]
+        page.goto(f"{url}#/flow?flow=a%2Fb+c&node={node[:8]}")
         page.get_by_label("Token").fill("a-token-of-another-folder")
         page.keyboard.press("Enter")
         expect(page.get_by_role("alert")).to_contain_text("not this folder's token")
-        page.get_by_label("Token").fill(run("ui", tmp_path / "alone", "--token").strip())
+        page.get_by_label("Token").fill(token)
         page.keyboard.press("Enter")
         expect(selected(page)).to_contain_text('k = "v"')
-        assert ui.stop() == 0
+        assert ui.stop() == 0 and token not in ui.out and ui.err == ""
         expect(page.get_by_text("Reconnecting")).to_be_visible()
         expect(selected(page)).to_be_visible()
 

@@ -151,4 +151,5 @@ def test_what_is_erased_is_gone_from_every_answer(fleet, inspect):
     erased = api.get(f"nodes/{node}", flow="f")
     assert (erased["node"]["erased"], erased["signature"]["status"]) == (1, "valid")
     assert [step["erased"] for step in erased["steps"] + api.get("memory", flow="f")["steps"]] == [True, True]
-    assert api.get("graph", flow="f")["rows"][0]["node"]["kind"] == "erase"
+    assert api.get("graph", flow="f")["rows"][0]["node"]["summary"].startswith("erase records of ")
+    assert node[:8] in api.get("graph", flow="f")["rows"][0]["node"]["summary"]

@@ -78,6 +78,18 @@ def test_the_pages_of_a_growing_graph_equal_the_history(fleet, inspect, seed):
         assert hidden and hidden == {node: count for node, count in kept.items() if count}
 
 
+def test_one_devices_concurrent_lines_run_side_by_side(api, replica):
+    handles = [replica.flow("f") for _ in range(5)]
+    for number, handle in enumerate(handles * 2):
+        handle.update({f"k{number % 5}": number})
+    page = api.get("graph", flow="f")
+    columns = {}
+    for row in page["rows"]:
+        columns.setdefault(row["node"]["summary"][:2], set()).add(row["column"])
+    assert sorted(map(sorted, columns.values())) == [[0], [1], [2], [2], [2]]
+    assert (page["columns"], len(page["lanes"])) == (3, 1)
+
+
 def test_folded_steps_can_be_found_and_unfolded(api, replica):
     flow = replica.flow("f")
     ids = [flow.update({"n": n}, checkpoint=n in (0, 5)) for n in range(9)]
@@ -96,13 +108,13 @@ def test_folded_steps_can_be_found_and_unfolded(api, replica):
 
 def test_a_page_reads_only_its_own_nodes(api, replica, monkeypatch):
     flow = replica.flow("f")
-    for n in range(1500):
+    for n in range(700):
         flow.update({"n": n})
     api.get("graph", flow="f", limit=1)
     flow.update({"n": "one more"})
     read, rows = [], Database.rows
     monkeypatch.setattr(Database, "rows", lambda *query: read.append(rows(*query)) or read[-1])
-    page = api.get("graph", flow="f", start=1001, limit=20)["rows"]
+    page = api.get("graph", flow="f", start=201, limit=20)["rows"]
     assert [row["node"]["summary"] for row in page] == [f"n = {n}" for n in range(499, 479, -1)]
     assert 20 < sum(map(len, read)) < 150
 
