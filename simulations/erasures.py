@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -20,6 +20,7 @@ from .violations import ERASURE, NOTHING_ELSE
 if TYPE_CHECKING:
     from pathlib import Path
 
+    from ..sync.reader import Node
     from ..sync.store import Store
     from .ledger import Ledger
 
@@ -125,8 +126,15 @@ class Erasures:
                     self._ledger.violate(ERASURE, f"on {machine}, what an erased value of {place} replaced is back")
                 if any(marks.intersection(order.required.get(node, ())) for order in orders):
                     self._ledger.violate(ERASURE, f"{machine} has a record in {place} that was erased")
-                if self._written[node] - marks - self._allowed[node] or (described.erased and not self._allowed[node]):
+                if self._written[node] - marks - self._allowed[node]:
                     self._ledger.violate(NOTHING_ELSE, f"{machine} lacks a record of {place} that nobody erased")
+                self.check_untouched(machine, flow, [described])
+
+    def check_untouched(self, machine: str, flow: str, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            if node.erased and not self._allowed.get(bytes.fromhex(node.id)):
+                detail = f"{machine} lacks a record of {node.id[:12]} of {flow!r} that nobody erased"
+                self._ledger.violate(NOTHING_ELSE, detail)
 
     def check_arrivals(self, machine: str, store: Store, flow: str, nodes: list[bytes]) -> None:
         """Soon after each commit, so that data which comes back for a while is noticed too."""

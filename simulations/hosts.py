@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,6 +26,7 @@ EPOCH_S = 1_767_225_600.0
 BROKER_URL = "nats://simulated.invalid:4222"
 DATABASE = "flowstate.db"
 _BOOT_RETRY_S = 5.0
+_POLL_S = 0.1
 
 
 @dataclass(frozen=True)
@@ -266,16 +266,17 @@ class CloudHost(Host):
         self._poll_soon()
 
     def _poll_soon(self) -> None:
-        """The service polls each second. A poll that follows no write finds nothing, and is left out."""
+        """The service polls all the time. A poll that follows no write and no notice finds nothing, and is left out."""
         if not self._polling:
             self._polling = True
-            self._defer(self._poll, math.floor(self._scheduler.now + 1.001) - self._scheduler.now)
+            self._defer(self._poll, _POLL_S)
 
     def _poll(self) -> None:
         assert self.aggregator is not None
         self._polling = False
         for subject, data in self.aggregator.poll():
             self._broker.publish(subject, data)
+            self._poll_soon()
 
     def announce(self) -> None:
         for subject, data in self.aggregator.announce() if self.up and self.aggregator else ():

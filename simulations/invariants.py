@@ -158,6 +158,7 @@ def _check_branch(reader: FlowReader, machine: str, found: dict[str, set[str]], 
     state = reader.get()
     nodes = reader.history(state.id)
     found.setdefault(machine, set()).update(node.id for node in nodes)
+    ledger.erasures.check_untouched(machine, reader.name, nodes)
     for invariant, reason in broken_rules(nodes, state):
         ledger.violate(invariant, f"in {reader.name!r} ({reader.branch_name}) {reason}")
     return state

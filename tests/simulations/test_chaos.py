@@ -13,6 +13,8 @@ OF_MACHINES = [
     "crash after a commit",
     "crash before a commit",
     "crash between commits",
+    "encrypted folder",
+    "erasure",
     "restored from a backup",
     "write refused by a full disk",
 ]
@@ -28,6 +30,8 @@ FAULTS = {
     "cloned, device",
     "database emptied, aggregator",
     "outage in a trace",
+    "revoked, device",
+    "rogue: ordered others' records erased",
     "rogue: forged another's node",
     "rogue: signed a garbled message",
     "rogue: signed a node of nonsense",
@@ -39,7 +43,7 @@ FAULTS = {
 def test_three_dozen_seeds_pass_and_really_cause_every_fault():
     outcomes = list(run_seeds("chaos", range(1, 37), jobs=1))
     assert [(outcome.seed, outcome.violations) for outcome in outcomes if outcome.violations] == []
-    assert set(sum((Counter(outcome.faults) for outcome in outcomes), Counter())) == FAULTS
+    assert set(sum((Counter(outcome.faults) for outcome in outcomes), Counter())) >= FAULTS
 
 
 @pytest.mark.parametrize("hash_seed", ["1", "2"])

@@ -6,10 +6,11 @@ from flowstate.cloud import aggregator
 from flowstate.edge import Flow
 from flowstate.simulations import BrokenInvariant, Simulation, violations
 from flowstate.simulations.runner import run_seeds
-from flowstate.sync import link, transfer
+from flowstate.sync import admission, link
 from flowstate.sync.database import Database
 from flowstate.sync.document import cells
 from flowstate.sync.flow_store import FlowStore
+from flowstate.sync.inventory import Inventory
 
 
 def acknowledge_before_commit(patch):
@@ -37,12 +38,12 @@ def last_write_wins(patch):
 
 
 def skip_the_signature_check(patch):
-    patch.setattr(transfer, "check_signature", lambda *arguments: None)
+    patch.setattr(admission, "check_signature", lambda *arguments: None)
 
 
 def trust_the_cursor(patch):
     """Devices push what they have not sent and pull what they are told of, and heads are never compared."""
-    patch.setattr(aggregator, "answer_compare", lambda inventory, room_bytes, ranges: [None] * len(ranges))
+    patch.setattr(Inventory, "answer", lambda self, prefix, digest: None)
 
 
 def round_every_sum(patch):
@@ -98,8 +99,8 @@ def test_a_write_that_replaces_what_it_never_read_is_caught(monkeypatch):
 def test_a_node_committed_before_its_parent_is_caught(monkeypatch):
     add = FlowStore.add
 
-    def add_only_the_last(self, run, parents):
-        return add(self, run[-1:], parents)
+    def add_only_the_last(self, run, parents, **options):
+        return add(self, run[-1:], parents, **options)
 
     with Simulation(["a"]) as sim:
         flow = sim["a"].flow("f")
