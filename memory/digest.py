@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from .excerpts import Tables
-from .lines import MENTIONS, TROUBLE, UNKNOWN, WORTH, Line, Part, indent, stems
+from .lines import MENTIONS, TROUBLE, UNKNOWN, WORTH, Line, Part, stems
 from .words import CountTokens, identifiers, words
 
 FADE_TURNS = 12  # after which a mention counts half
@@ -38,6 +38,10 @@ def _is_echo(line: Line, part: Part, index: int) -> bool:
 def _is_verdict(output: Part) -> bool:
     pieces = output.excerpt.pieces
     return bool(pieces) and (pieces[0] == UNKNOWN or TROUBLE.search(pieces[0]) is not None)
+
+
+def _heading_cost(heading: tuple[str, ...]) -> int:
+    return sum(map(len, heading)) // 4
 
 
 Pick = tuple[Line, Part, int]
@@ -91,7 +95,8 @@ class Digest:
     def request_tokens(self) -> int:
         """What it takes to say all that is pinned and all that the user said."""
         lines = {line for line, _, _ in self._first}
-        return sum(part.costs[index] for _, part, index in self._first) + sum(line.cost for line in lines)
+        labels = sum(line.cost for line in lines) + sum(map(_heading_cost, {line.heading for line in lines}))
+        return sum(part.costs[index] for _, part, index in self._first) + labels
 
     @property
     def tokens(self) -> int:
@@ -188,7 +193,7 @@ class Digest:
 
     def _choose(self, budget: int, request_budget: int, known: set[str], topics: frozenset[str]) -> list[Pick]:
         picks: dict[Pick, None] = {}
-        opened: set[Line | str] = set()
+        opened: set[Line | tuple[str, ...]] = set()
         spent = 0
 
         def price(pick: Pick) -> tuple[list[Pick], int]:
@@ -204,7 +209,7 @@ class Digest:
                 wanted.append((line, line.parts[1], 0))  # a call that failed must not read as one that was made
             wanted = [one for one in dict.fromkeys(wanted) if one not in picks]
             cost = sum(part.costs[index] for _, part, index in wanted) + (line.cost if line not in opened else 0)
-            return wanted, cost + (len(line.heading) // 4 if line.heading not in opened else 0)
+            return wanted, cost + (_heading_cost(line.heading) if line.heading not in opened else 0)
 
         def take(wanted: list[Pick], cost: int) -> None:
             nonlocal spent
@@ -264,11 +269,13 @@ class Digest:
         for _, part, index in picks:
             chosen.setdefault(part, set()).add(index)
         used = {line for line, _, _ in picks}
-        out, heading = [], ""
+        out: list[str] = []
+        heading: tuple[str, ...] = ()
         for line in self._ages:
             if line in used:
-                if line.heading and line.heading != heading:
-                    out.append(line.heading)
+                for depth, title in enumerate(line.heading):
+                    if line.heading[: depth + 1] != heading[: depth + 1]:
+                        out.append(" " * depth + title)
                 heading = line.heading
-                out.append(" " + indent(line.write(chosen)) if heading else line.write(chosen))
+                out += (" " * len(heading) + text for text in line.write(chosen).split("\n"))
         return "\n".join(out)

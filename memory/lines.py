@@ -3,7 +3,9 @@
 Only a line's label starts at the margin, so no stored text can pose as another speaker.
 """
 
+import itertools
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from . import excerpts
@@ -29,6 +31,8 @@ TROUBLE = re.compile(
     r"(?i)(?:^|\| )\W*(?:\w*error|\w*exception|fail(?:ed|ure)?|fatal|denied)\b|\b\d+ (?:passed|failed)\b"
 )
 _SUMMARY_LINE = re.compile(r"\n(?=\S)")
+_INNER_HEADING = re.compile(r'(Finished subgoal ".*"|Summary of earlier steps).*:\n ')
+MAX_HEADINGS = 8
 
 
 def marks(step: Step) -> str:
@@ -96,7 +100,7 @@ class Part:
 @dataclass(eq=False)
 class Line:
     parts: list[Part]
-    heading: str = ""  # of the summary that this line belongs to
+    heading: tuple[str, ...] = ()  # of the summaries that this line belongs to, outermost first
     cost: int = 0
     trusted: bool = False
 
@@ -109,11 +113,25 @@ def _label(step: Step, name: str) -> str:
     return " ".join(filter(None, [name, marks(step)])) + ": "
 
 
+def _summary_lines(text: str, heading: tuple[str, ...]) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """A summary that it quotes is taken apart too, or the user's words in there would count as any others."""
+    stack = [(block, heading) for block in reversed(_SUMMARY_LINE.split(text.strip()))]
+    while stack:
+        block, heading = stack.pop()
+        if not (inner := _INNER_HEADING.match(block)):
+            yield block, heading
+            continue
+        if block.startswith("Finished") and len(heading) < MAX_HEADINGS:  # the outer one has the least trusted mark
+            heading = (*heading, inner.group().rstrip())
+        quoted = block[inner.end() :].replace("\n ", "\n")
+        stack += [(block, heading) for block in reversed(_SUMMARY_LINE.split(quoted))]
+
+
 def lines_of(turn: Turn, count: CountTokens) -> list[Line]:
     step, lines = turn.step, []
     if step.kind == "summary":
-        heading = _label(step, title(step)).rstrip()
-        for text in _SUMMARY_LINE.split(step.note.strip())[: excerpts.MAX_PIECES]:
+        quoted = _summary_lines(step.note, (_label(step, title(step)).rstrip(),))
+        for text, heading in itertools.islice(quoted, excerpts.MAX_PIECES):
             if text.startswith(MENTIONS):
                 lines.append(Line([Part("names", excerpts.listing(text.removeprefix(MENTIONS)), MENTIONS)], heading))
                 continue

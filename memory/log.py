@@ -72,10 +72,11 @@ class Log:
         return len(self._items)
 
     def newest_first(self) -> Iterator[Step]:
-        end, size = len(self), 8
+        end, size, seen = len(self), 8, set[str]()
         while end > 0:
             for _, step in reversed(self._page(end - size, end)):
-                if not self._is_repeat(step):
+                if step.id not in seen and not self._is_repeat(step):
+                    seen.add(step.id)  # two devices that revise apart both carry the user's messages over
                     yield step
             end, size = end - size, min(2 * size, PAGE)
 

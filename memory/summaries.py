@@ -42,7 +42,7 @@ def extract(request: SummaryRequest, count: CountTokens = estimate_tokens) -> st
     for turn, own in zip(pair(request.steps), lines, strict=True):
         for line in own:
             if turn.step.origin != "untrusted" and not turn.step.details.get("goal"):
-                line.heading = ""  # or summaries of summaries would nest without end
+                line.heading = line.heading[1:]  # or summaries of summaries would nest without end
     digest = Digest(lines, [(len(lines) - number) / 8 for number in range(len(lines))], count)
     requests = min(digest.request_tokens, MAX_REQUEST_TOKENS)
     facts = min(max((digest.tokens - digest.request_tokens) // 2, 150), MAX_FACT_TOKENS)

@@ -71,11 +71,12 @@ def test_erasure_finds_text_in_every_kind_of_value_and_takes_nothing_else(replic
         "dict": {"quillzebrowski": 1, "who": "quillzebrowski", "tel": 5550100123, "seat": 3},
         "page": "x" * 2062 + MAIL + "x" * 9000,
     }
-    graph.invoke(given | {"log": "y" * 2000 + "qui", "n": 7, "kept": ["old"]}, config)
-    graph.invoke({"log": "llzebrowski", "kept": Overwrite(["new", MAIL])}, config)
+    graph.invoke(given | {"log": "y" * 2000 + "wom", "n": 7, "kept": ["old"]}, config)
+    graph.invoke({"log": "bat", "kept": Overwrite(["new", MAIL])}, config)
 
     assert saver.erase("t", "quillzebrowski", dry_run=True).records and traces(tmp_path, "quillzebrowski")
-    saver.erase("t", "quillzebrowski"), saver.erase("t", "5550100123")
+    for text in "quillzebrowski", "5550100123", "wombat":
+        saver.erase("t", text)
 
     state = graph.get_state(THREAD)
     assert state.values == {
@@ -83,7 +84,7 @@ def test_erasure_finds_text_in_every_kind_of_value_and_takes_nothing_else(replic
         "list": ["a", "[erased]", {"role": "user", "content": "[erased]"}],
         "dict": {"who": "[erased]", "seat": 3},
         "page": "[erased]",
-        "log": "y" * 2000 + "qui[erased]",
+        "log": "y" * 2000 + "wom[erased]",
         "kept": ["new", "[erased]"],
         "n": 7,
     }
