@@ -8,11 +8,11 @@ from flowstate.sync.environment import Environment
 
 
 class DirectFleet:
-    def __init__(self, folder, environment=None):
+    def __init__(self, folder, environment=None, secret=None):
         self.folder = folder
         self._environment = replace(environment or Environment(), network=self)
         self.cloud = Aggregator.create(
-            folder / "cloud", "nats://127.0.0.1:1", durability="normal", environment=environment
+            folder / "cloud", "nats://127.0.0.1:1", durability="normal", secret=secret, environment=environment
         )
         self.requests, self.replies, self.dropped = [], [], []
         self.on_request = self.on_reply = lambda data: data

@@ -5,6 +5,8 @@ import random
 from flowstate.edge import Replica
 from flowstate.proto.nodes import NodeKind
 from flowstate.proto.parcels import Piece
+from flowstate.sync.admission import Arrival, accept
+from flowstate.sync.transfer import offer_nodes, offer_pieces
 from flowstate.sync.authoring import Draft
 from flowstate.sync.environment import Environment
 from flowstate.sync.flow_store import chunks_of
@@ -40,3 +42,26 @@ def copy_nodes(source, target, rng=None, most=None):
             waiting.remove(node)
             ours.chunks.use(chunks_of(node.body, ours.body(node)[0]))
             ours.add([node], [ours.position_of(parent) for parent in node.header.parents])
+
+
+def hand_over(source, target, name, room_bytes=1 << 20):
+    """One parcel of what `target` lacks, through the rules of admission: as from a peer that has heard nothing."""
+    theirs, store = source._store.find(name), target._store
+    if theirs is None:
+        return 0
+    ours = store.find(name)
+    everything = theirs.graph.unseen(theirs.tips()).values()
+    known = [at for span in everything for at, node in theirs.sealed(*span) if ours and ours.position_of(node.id)]
+    offer = offer_nodes(source._store, theirs, store.fleet, theirs.graph.unseen(theirs.tips(), known), room_bytes)
+    arrival = Arrival(name, offer.parcel)
+    for _ in range(4):  # a body, then its values and warrants
+        wanted = offer_pieces(theirs, arrival.wants, 1 << 30).parcel.pieces
+        new_nodes, arrival = arrival.new_nodes, Arrival(name, offer.parcel._replace(pieces=wanted))
+        accept(store, store.fleet, bytes(32), [arrival])
+        arrival.new_nodes += new_nodes
+        if arrival.error:
+            raise arrival.error
+        if not arrival.wants:
+            break
+    store.finish_erasure()
+    return arrival.new_nodes
