@@ -6,10 +6,10 @@ from flowstate.edge import Replica
 from flowstate.proto.nodes import NodeKind
 from flowstate.proto.parcels import Piece
 from flowstate.sync.admission import Arrival, accept
-from flowstate.sync.transfer import offer_nodes, offer_pieces
 from flowstate.sync.authoring import Draft
 from flowstate.sync.environment import Environment
 from flowstate.sync.flow_store import chunks_of
+from flowstate.sync.transfer import offer_nodes, offer_pieces
 
 
 def seeded_replica(seed, path=":memory:", **environment):

@@ -47,7 +47,7 @@ def test_a_site_goes_on_and_one_device_carries_its_work_up():
         sim.partition(["a"], ["b"], ["c", "cloud"])
         sim.run(70)
         assert (log_of(sim, "cloud"), sim["c"].status().peers) == (["a", "b"], ())
-        assert np.array_equal(sim["cloud"].flow("f").get()["scan"], scan)
+        assert np.array_equal(sim.cloud.flow("f").get()["scan"], scan)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -79,8 +79,8 @@ def test_a_device_can_keep_to_itself():
 @pytest.mark.parametrize("seed", range(4))
 def test_peers_keep_to_invitations_and_revocations(seed):
     with Simulation(devices=["wide", "thief"], seed=seed) as sim:
-        narrow = [sim.add(name, allow=["site/*"]) for name in ("n1", "n2")]
-        sim["cloud"].revoke("thief")
+        narrow = [sim.add_device(name, allow=["site/*"]) for name in ("n1", "n2")]
+        sim.cloud.revoke("thief")
         sim.settle()
         with pytest.raises(Revoked):
             sim["thief"].sync()
