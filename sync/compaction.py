@@ -32,10 +32,7 @@ _LEAST_PACK_NODES = 4
 _QUICK_REPLAY_NODES = 512
 """A flow of no more needs no snapshots."""
 _CHUNKS_AT_ONCE = 32
-_FLOW_TABLES = (
-    *("nodes", "packed", "packs", "segments", "heads", "chunks", "partial_chunks", "writers"),
-    *("erasures", "deferred_erasures"),
-)
+_FLOW_TABLES = "packs", "segments", "heads", "chunks", "partial_chunks", "writers", "erasures", "deferred_erasures"
 
 
 @dataclass
@@ -170,6 +167,9 @@ class Compactor:
         if tips != acknowledged_tips(flow, self.store.fleet) or flow.graph.unseen(flow.tips(), shared_tips(flow)):
             return
         database.run("DELETE FROM chunk_data WHERE number IN (SELECT number FROM chunks WHERE flow = ?)", flow.number)
+        lines = flow.graph.unseen(flow.tips()).values()
+        for table in "nodes", "packed":  # which have no index by flow
+            database.run_many(f"DELETE FROM {table} WHERE position BETWEEN ? AND ?", lines)
         for table in _FLOW_TABLES:
             database.run(f"DELETE FROM {table} WHERE flow = ?", flow.number)
         sql = """UPDATE flows SET evicted = ?, manifest = ?, shared = NULL, receipt = NULL, lacking = 0, audited = 0

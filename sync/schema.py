@@ -13,10 +13,10 @@ SCHEMA = (
     """CREATE TABLE nodes (
         position INTEGER PRIMARY KEY, flow INTEGER NOT NULL, id BLOB NOT NULL, header BLOB NOT NULL,
         body BLOB NOT NULL, signature BLOB)""",
-    "CREATE INDEX nodes_by_id ON nodes (flow, substr(id, 1, 6))",
+    "CREATE INDEX nodes_by_id ON nodes (substr(id, 1, 6), flow)",
     """CREATE TABLE packed (
         position INTEGER PRIMARY KEY, flow INTEGER NOT NULL, id BLOB NOT NULL, pack INTEGER NOT NULL)""",
-    "CREATE INDEX packed_by_id ON packed (flow, substr(id, 1, 6))",
+    "CREATE INDEX packed_by_id ON packed (substr(id, 1, 6), flow)",
     "CREATE TABLE packs (id INTEGER PRIMARY KEY, flow INTEGER NOT NULL, data BLOB NOT NULL)",
     "CREATE INDEX packs_by_flow ON packs (flow)",
     """CREATE TABLE heads (
