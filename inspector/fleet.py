@@ -64,7 +64,11 @@ class Fleet:
             with self._source.lock:
                 shown.version, shown.revision = version(flow), flow.revision
                 known = self._flows.get(name)
-                if known and known.version == shown.version and (known.conflicts is not None or not check):
+                if (
+                    known
+                    and known.version == shown.version
+                    and (not check or (known.conflicts is not None and not known.problem))
+                ):
                     return known
                 if flow.evicted:
                     return shown.model_copy(update={"evicted": True})
@@ -101,13 +105,16 @@ class Fleet:
             deadline = time.monotonic() + _CHECKING_S
             while stale:
                 self._checked.pop(name := stale.pop(), None)
-                self._checked[name] = marks[name], self._check(name)
+                troubles = self._check(name)
+                # A problem may pass with no new node, as when a tensor arrives.
+                self._checked[name] = None if any(one.problem for one in troubles) else marks[name], troubles
                 if time.monotonic() >= deadline:
                     break
+            unchecked = sum(self._checked.get(name, ("new",))[0] is not None for name in stale)
             found = [one for _, troubles in self._checked.values() for one in troubles]
         items, following = _page(found, lambda one: f"{one.flow}\n{one.branch}", after, limit)
         conflicts = sum(one.conflicts for one in found)
-        return TroubledPage(items=items, total=len(found), next=following, conflicts=conflicts, unchecked=len(stale))
+        return TroubledPage(items=items, total=len(found), next=following, conflicts=conflicts, unchecked=unchecked)
 
     def _forked(self) -> dict[str, object]:
         """The flows that are more than one unbranched line, each with a mark that changes when its states do."""

@@ -50,6 +50,8 @@ class Device(Model):
     """Unacknowledged nodes, as the device last reported."""
     problem: str | None = None
     """Why a device's own sync fails."""
+    peers: list[str] = []
+    """Whom it syncs with while the aggregator is away."""
 
 
 class Branch(Model):

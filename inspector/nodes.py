@@ -24,7 +24,7 @@ from ..sync.rewinds import Undone
 from . import memories
 from .models import Node, NodeDetail, Record, Records, Signature, Step
 from .outline import headers
-from .previews import Previewer, UnknownPath, brief, unavailable
+from .previews import Previewer, UnknownPath, brief, unavailable, unopened
 from .source import Source
 from .text import clip, is_bookkeeping, path_text, visible
 
@@ -205,11 +205,13 @@ def records(reader: FlowReader, node_id: str, start: int, limit: int) -> Records
 def _page(node: reading.Node, start: int, limit: int) -> Records:
     listed, previewer, items = _records(node), Previewer(), []
     for number, record in enumerate(listed[start : start + limit], start):
+        kind = record.kind.name.lower()
         try:
-            kind, value = _load(node, record)
-            shown = None if kind in ("delete", "dict", "erased") else previewer.glimpse(value)
+            if (shown := unopened(node._flow, record.value, ())) is None:
+                kind, value = _load(node, record)
+                shown = None if kind in ("delete", "dict", "erased") else previewer.glimpse(value)
         except NetworkError as error:
-            kind, shown = record.kind.name.lower(), unavailable((), error)
+            shown = unavailable((), error)
         items.append(Record(number=number, kind=kind, path=path_text(record.path), value=shown))
     return Records(total=len(listed), next=start + limit if start + limit < len(listed) else None, items=items)
 

@@ -13,8 +13,11 @@ from typing import Any
 import numpy
 
 from ..proto.errors import NetworkError, UsageError
+from ..proto.records import is_reference, read_reference
+from ..proto.tensors import layout
 from ..proto.values import Path
 from ..sync.document.reading import Marker
+from ..sync.flow_store import FlowStore
 from ..sync.json_values import is_bare
 from ..sync.state import DictView, ListView
 from . import tensors
@@ -24,6 +27,7 @@ from .text import clip, path_text, visible
 PAGE_ENTRIES = 100
 _INNER_ENTRIES, _INNER_DEPTH, _ENTRIES_AT_ONCE, _TENSORS_AT_ONCE = 12, 2, 300, 12
 _PAGE_CHARS, _INNER_CHARS = 20_000, 400
+_LOADED_UNASKED_BYTES = 16 << 20
 _LISTS = (list, tuple, set, ListView)
 _BRACKETS: dict[type, tuple[str, str]] = {list: ("[", "]"), tuple: ("(", ")"), set: ("{", "}")}
 
@@ -86,7 +90,7 @@ def brief(value: Any, chars: int = 80) -> str:
         opening, closing = _BRACKETS[kind]
         return _joined(opening, (brief(item, chars // 2) for item in _ordered(value)), closing, chars)
     if kind is numpy.ndarray:
-        return tensors.title(value) if value.shape else str(value)[:chars]
+        return tensors.title(value.shape, value.dtype) if value.shape else str(value)[:chars]
     if kind is Marker:
         return "deleted" if value is Marker.DELETE else "unreadable"
     return value.isoformat() if isinstance(value, date) else str(value)[: max(chars, 40)]
@@ -145,6 +149,11 @@ class Previewer:
     def _entry(self, parent: Any, path: Path, key: Any, depth: int) -> Entry:
         name = visible(key_text(key)) if isinstance(parent, Mapping) else str(key)
         try:
+            if isinstance(parent, DictView):
+                document = parent._document
+                write = document.root.at((*parent._path, key)).options()[0].write
+                if write and (huge := unopened(document.flow, write.value, (*path, key))):
+                    return Entry(key=name, value=huge.model_copy(update={"conflict": (*path, key) in self._conflicts}))
             value = _child(parent, key)
             # A list in a state is loaded only when it is asked for, unless it is short.
             depth = 0 if isinstance(value, ListView) and len(value) > _INNER_ENTRIES else depth
@@ -155,8 +164,16 @@ class Previewer:
             return Entry(key=name, value=unavailable((*path, key), error))
 
 
+def unopened(flow: FlowStore, stored: bytes | None, path: Path) -> Value | None:
+    """The shape and type of a tensor that is too large to load until somebody asks for it."""
+    if stored and is_reference(stored) and (reference := read_reference(stored)).size > _LOADED_UNASKED_BYTES:
+        found = layout(bytes(flow.chunks.content(reference.chunks[0])), reference.size)
+        return Value(path=path_text(path), type="tensor", text=tensors.title(*found)) if found else None
+    return None
+
+
 def unavailable(path: Path, error: NetworkError) -> Value:
-    """For a large value that was evicted from a device which is offline."""
+    """For a large value that was evicted, or has not arrived yet."""
     return Value(path=path_text(path), type="unavailable", text=clip(str(error), 200))
 
 

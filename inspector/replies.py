@@ -11,7 +11,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from ..proto.errors import NetworkError, NotAllowed, UnknownFlow, UnknownState, UsageError
+from ..proto.errors import Evicted, NetworkError, NotAllowed, UnknownFlow, UnknownState, UsageError
 from .conflicts import ConflictChanged
 from .previews import UnknownPath
 from .text import clip
@@ -33,7 +33,7 @@ class ExactJSON(JSONResponse):
 
 
 async def explain(request: Request, error: Exception) -> JSONResponse:
-    kind, message, headers = type(error).__name__, str(error), None
+    kind, message, headers = "Evicted" if isinstance(error, Evicted) else type(error).__name__, str(error), None
     status = next((status for kinds, status in _STATUSES if isinstance(error, kinds)), 500)
     if isinstance(error, RequestValidationError):
         first = error.errors()[0]

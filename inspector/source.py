@@ -73,6 +73,7 @@ class Source:
             last_contact=status.last_sync,
             backlog=sum(status.unacknowledged.values()),
             problem=status.last_error,
+            peers=list(status.peers),
         )
         return [own]
 

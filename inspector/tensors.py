@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy
@@ -18,8 +19,8 @@ def show_element(element: Any) -> str:
     return f"{element:.5g}" if element.dtype.kind == "f" else clip(str(element), 24)
 
 
-def title(array: Any) -> str:
-    return f"{clip(str(array.dtype), 60)}[{', '.join(map(str, array.shape))}]"
+def title(shape: Sequence[int], dtype: Any) -> str:
+    return f"{clip(str(dtype), 60)}[{', '.join(map(str, shape))}]"
 
 
 def describe(array: Any) -> Tensor:

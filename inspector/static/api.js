@@ -1,6 +1,6 @@
 // Requests, the token, and polling.
 
-const POLL_MS = 1500;
+const POLL_MS = 1500, SLOWEST_POLL_MS = 10_000;
 const TOKEN = `flowstate.token:${location.pathname}`;
 const TITLES = {
   UnknownFlow: "No such flow or branch",
@@ -67,7 +67,7 @@ export function poll(signal, read, show, fail) {
   let last, timer, turn = 0;
   async function now() {
     clearTimeout(timer);
-    const mine = ++turn;
+    const mine = ++turn, began = performance.now();
     const current = () => mine === turn && !signal.aborted;
     try {
       const data = document.hidden && last ? undefined : await read();
@@ -82,7 +82,8 @@ export function poll(signal, read, show, fail) {
         fail(error);
       }
     }
-    if (current()) timer = setTimeout(now, POLL_MS);
+    // What is slow to answer is asked for less often, so that an open page cannot keep a server busy.
+    if (current()) timer = setTimeout(now, Math.min(Math.max(POLL_MS, 3 * (performance.now() - began)), SLOWEST_POLL_MS));
   }
   signal.addEventListener("abort", () => clearTimeout(timer));
   now();

@@ -67,6 +67,7 @@ function devices(page, own) {
         h("code.dim", null, device.allow.join("  ")),
         h("code.dim", { title: device.key }, device.key.slice(0, 12)),
       ])),
+    page.items.map((device) => device.peers.length > 0 && notice(null, "The aggregator is away. Syncing with ", device.peers.join(", "))),
     page.items.map((device) => device.problem && notice("bad", "Sync fails: ", device.problem)),
   ];
 }

@@ -117,7 +117,7 @@ export class Panel {
       // A node changes only by an erasure or a rewind, so what the reader has opened and typed usually stays.
       const about = (this.#body.about = JSON.stringify(place.detail ? [place.detail, revision] : version));
       if (about === before) return;
-      this.#drawHead(place, branch);
+      this.#drawHead(place);
       return { node: nodeTab, state: stateTab, diff: diffTab, memory: memoryTab, context: contextTab }[tab](place, this.#opened);
     };
     if (!moved && this.#body.contains(document.activeElement) && document.activeElement.matches("input")) return (this.#version = undefined);
@@ -127,7 +127,7 @@ export class Panel {
     this.#body.scrollTop = !moved || (sameTab && tab === "state") ? scrolled : tab === "memory" ? this.#body.scrollHeight : 0;
   }
 
-  #drawHead({ flow, branch: name, state, detail }, branch) {
+  #drawHead({ flow, branch: name, state, detail }) {
     const node = detail?.node;
     const save = () => download("snapshot", { flow, branch: name, state }, `${flow.replace(/[^\w-]+/g, "-")}-${(state ?? "root").slice(0, 8)}.fsb`)
       .catch((error) => toast(error.message, "bad"));
@@ -135,7 +135,7 @@ export class Panel {
       h("h2", null, !node ? "Present" : node.kind === "update" ? (node.parents.length > 1 ? "Merging step" : "Step") : node.kind[0].toUpperCase() + node.kind.slice(1),
         state && button(short(state).slice(0, 26), () => copy(state, "the id"), { class: ["id", "quiet"], title: "Copy the full id" })),
       node?.checkpoint && badge("checkpoint", "accent"),
-      node ? flags(node) : branch?.heads.length > 1 && badge(plural(branch.heads.length, "head")),
+      node && flags(node),
       h("div.tools", null,
         button("Copy link", () => copy(location.href, "the link")),
         button("Snapshot", save, { title: "Download this state with the signed nodes that prove it" })));

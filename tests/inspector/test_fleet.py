@@ -153,3 +153,26 @@ def test_what_is_erased_is_gone_from_every_answer(fleet, inspect):
     assert [step["erased"] for step in erased["steps"] + api.get("memory", flow="f")["steps"]] == [True, True]
     assert api.get("graph", flow="f")["rows"][0]["node"]["summary"].startswith("erase records of ")
     assert node[:8] in api.get("graph", flow="f")["rows"][0]["node"]["summary"]
+
+
+def test_looking_at_a_compacted_device_fetches_nothing(fleet, inspect):
+    device = fleet.device("a")
+    api, held = inspect(device), device.flow("held")
+    device.flow("idle").update({"n": 1})
+    ids = [held.update({"n": n}) for n in range(300)]
+    node = held.update({"scan": numpy.random.default_rng(1).random((20_000, 4))})
+    device.sync()
+    before = api.get("graph", flow="held", start=250)["rows"], api.get("graph", flow="idle")["total"]
+    assert device.compact(max_bytes=0, idle_s=0).evicted_flows == ("idle",)
+
+    asked = len(fleet.requests)
+    assert [flow["evicted"] for flow in api.get("flows")["items"]] == [False, True]
+    assert api.ask("graph", flow="idle").json["error"] == "Evicted"
+    assert inspect(device).get("graph", flow="held", start=250)["rows"] == before[0]
+    assert api.get(f"nodes/{ids[0]}", flow="held")["signature"]["status"] == "valid"
+    assert [entry["value"]["type"] for entry in api.get("state", flow="held")["entries"]] == ["int", "unavailable"]
+    assert api.get(f"nodes/{node}", flow="held")["records"]["items"][0]["value"]["type"] == "unavailable"
+    assert len(fleet.requests) == asked
+
+    device.flow("idle")
+    assert api.get("graph", flow="idle")["total"] == before[1]

@@ -193,3 +193,11 @@ def test_a_mistake_is_named(api, replica):
     ]:
         reply = api.ask(route, **parameters)
         assert (reply.status, reply.json["error"]) == (status, error) and reply.json["message"]
+
+
+def test_a_huge_tensor_is_loaded_only_when_it_is_opened(api, replica, monkeypatch):
+    monkeypatch.setattr("flowstate.inspector.previews._LOADED_UNASKED_BYTES", 1 << 20)
+    node = replica.flow("f").update({"map": numpy.full((1200, 1000), 7, "u1")})
+    listed = api.get("state", flow="f")["entries"] + api.get(f"nodes/{node}/records", flow="f")["items"]
+    assert [(one["value"]["text"], one["value"]["tensor"]) for one in listed] == [("uint8[1200, 1000]", None)] * 2
+    assert api.get("state", flow="f", path="map")["tensor"]["statistics"]["max"] == "7"
