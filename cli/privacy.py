@@ -126,7 +126,7 @@ def _scan(args: Args) -> int:
             [name, _place(path), finding.detector, f"{len(finding.nodes):,}", _several(data, args.reveal)]
             for name, path, finding, data in rows
         )
-        say_table(table, header=["flow", "path", "detector", "nodes", "found"])
+        say_table(table, header=["FLOW", "PATH", "DETECTOR", "NODES", "FOUND"])
         different = len({data for _, _, finding in found for data in finding.data})
         flows = len({name for name, _, _ in found})
         say(f"Found {plural(different, 'item')} in {flows:,} of {plural(len(names), 'flow')}; see `flowstate erase`.")
@@ -204,7 +204,7 @@ def _erase(args: Args) -> int:
 def _list(records: Sequence[Any], shown: Callable[[Path], Path]) -> None:
     counts = Counter((_place(shown(one.path)), one.author) for one in records)
     rows = [[place, author, f"{count:,}"] for (place, author), count in counts.most_common(_MAX_ROWS)]
-    say_table(rows, header=["path", "author", "records"])
+    say_table(rows, header=["PATH", "AUTHOR", "RECORDS"])
     if len(counts) > _MAX_ROWS:
         say(f"and {len(counts) - _MAX_ROWS:,} more; --json lists them all")
 

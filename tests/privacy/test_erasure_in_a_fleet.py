@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 
+import numpy as np
 import pytest
 from commands import run
 from process_fleet import ProcessFleet
@@ -11,7 +12,7 @@ from servers import wait_until
 from traces import amid_noise, marker, traces
 
 from flowstate.cloud import Aggregator
-from flowstate.edge import DELETE, Add, Append, NetworkError, Text
+from flowstate.edge import DELETE, Add, Append, Evicted, NetworkError, Text
 
 
 def level(*devices):
@@ -118,6 +119,37 @@ def test_a_value_that_had_half_arrived_goes_too(fleet, rng):
     level(author, reader)
 
     assert trip(reader) == {"n": 1}
+    assert traces(fleet.folder, secret) == []
+
+
+def test_it_reaches_history_that_was_packed(fleet, rng):
+    secret, device = marker(rng), fleet.device("one")
+    flow = device.flow("trip")
+    for number in range(300):
+        flow.update({"log": Append(secret if number % 50 == 7 else number)})
+    device.sync()
+    device.compact()
+    assert device._store.database.value("SELECT count(*) FROM packs")
+    flow.erase(secret)
+    assert trip(device) == {"log": [number for number in range(300) if number % 50 != 7]}
+    assert (traces(fleet.folder / "one", secret), device.verify()) == ([], 301)
+
+
+def test_absent_values_are_fetched_to_be_searched_unless_they_are_numbers(fleet, rng):
+    secret, author, reader = marker(rng), fleet.device("author"), fleet.device("reader", may_erase=True)
+    cloud = np.frombuffer(rng.randbytes(1_000_000), "u1")
+    author.flow("trip").update({"scan": amid_noise(rng, secret, 100_000), "cloud": cloud, "to": secret})
+    author.sync()
+    flow = reader.flow("trip", tensors="on-demand")
+    reader.sync()
+    fleet.on_reply = lambda data: b""
+    with pytest.raises(Evicted):
+        flow.erase(secret)
+    assert flow.get()["to"] == secret
+    fleet.on_reply, start = lambda data: data, len(fleet.replies)
+    assert {record.path for record in flow.erase(secret).records} == {("scan",), ("to",)}
+    assert sum(map(len, fleet.replies[start:])) < 500_000
+    level(reader, author)
     assert traces(fleet.folder, secret) == []
 
 
