@@ -6,7 +6,7 @@ import argparse
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from .arguments import Args, Commands
 from .folders import open_either, read_flow
@@ -17,7 +17,6 @@ from .values import format_path, parse_path, path_to_json
 
 if TYPE_CHECKING:
     from ..edge.redaction_scan import Scanner
-    from ..sync.writer import FlowWriter
 
 Path = tuple[Any, ...]
 
@@ -164,7 +163,7 @@ def _erase(args: Args) -> int:
 
     path = None if args.path is None else parse_path(args.path)
     with open_either(args.folder) as holder:
-        flow = cast("FlowWriter", read_flow(holder, args.flow))
+        flow = read_flow(holder, args.flow)
         text = _read_text() if args.text == "-" else args.text
         with Progress("erasing"):
             erasure = flow.erase(text, path=path, everything=args.everything, dry_run=args.dry_run)
