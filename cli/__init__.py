@@ -1,6 +1,6 @@
 """The `flowstate` command.
 
-Each module in `_GROUPS` has a `register(commands)`. It imports the library inside its commands, never at its top, so
+Each module in `_SECTIONS` has a `register(commands)`. It imports the library inside its commands, never at its top, so
 that `--help` answers at once.
 """
 
@@ -13,51 +13,60 @@ from importlib import import_module
 
 from ..proto.errors import FlowStateError
 from .arguments import Commands, Parser
+from .completion import complete
 from .mistakes import explain
 from .output import prepare_streams, warn
+from .secret import using_secret
 
 __all__ = ["main"]
 
-_GROUPS: tuple[str, ...] = (
+_SECTIONS: dict[str, tuple[str, ...]] = {
     # in the order of --help
-    "demo",
-    "cloud",
-    "broker",
-    "syncing",
-    "health",
-    "reading",
-    "writing",
-    "importing",
-    "auditing",
-    "privacy",
-    "ui",
-    "simulate",
-    "mcp",
-)
+    "getting started": ("demo", "simulate", "completion"),
+    "joining and running a fleet": ("syncing", "cloud", "devices", "broker"),
+    "looking into flows": ("reading", "ui"),
+    "changing flows": ("writing", "importing", "mcp"),
+    "looking after a folder": ("health", "compacting", "secret"),
+    "bundles and repair": ("auditing",),
+    "personal data": ("privacy",),
+}
 
 
 def _build_parser() -> Parser:
     parser = Parser(
         prog="flowstate",
-        description="Execution memory for agents and robots that keeps working when the network does not.",
-        epilog="Start with `flowstate demo`. `flowstate COMMAND --help` shows a command's flags and an example.",
+        epilog="`flowstate COMMAND --help` shows a command's flags and an example.",
     )
     parser.add_version()
-    commands = Commands(parser)
-    for group in _GROUPS:
-        import_module(f".{group}", __name__).register(commands)
+    commands = Commands(parser, listed=False)
+    lines = ["Execution memory for agents and robots that keeps working when the network", "does not."]
+    for title, modules in _SECTIONS.items():
+        earlier = len(parser.subcommands)
+        for module in modules:
+            import_module(f".{module}", __name__).register(commands)
+        added = list(parser.subcommands.items())[earlier:]
+        lines += "", f"{title}:", *(f"  {name:<10}  {child.summary}" for name, child in added)
+    parser.usage, parser.description = "%(prog)s [-h] [--version] COMMAND ...", "\n".join(lines)
     return parser
+
+
+def _run(words: Sequence[str]) -> int:
+    parser = _build_parser()
+    if words and words[0] == "__complete":
+        return complete(parser, words[1:])
+    try:
+        args = parser.parse_args(words)
+    except SystemExit as stop:  # --help and --version
+        return int(stop.code or 0)
+    with using_secret(getattr(args, "secret_file", None)):
+        return args.run(args) or 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     prepare_streams()
     try:
-        try:
-            args = _build_parser().parse_args(argv)
-            status: int = args.run(args) or 0
-        except SystemExit as stop:  # --help and --version
-            status = int(stop.code or 0)
+        status = _run(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()
     except KeyboardInterrupt:
         return 130

@@ -20,7 +20,7 @@ Run = Callable[[Args], int | None]
 class _Formatter(argparse.RawDescriptionHelpFormatter):
     def __init__(self, prog: str) -> None:
         super().__init__(prog)
-        self._action_max_length = 16  # argparse measures commands without their indent, and wraps the longest
+        self._action_max_length = 17  # argparse measures commands without their indent, and wraps the longest
 
 
 class Parser(argparse.ArgumentParser):
@@ -28,6 +28,7 @@ class Parser(argparse.ArgumentParser):
         # With abbreviations, every new flag would break somebody's script.
         super().__init__(allow_abbrev=False, formatter_class=_Formatter, **options)
         self.subcommands: dict[str, Parser] = {}
+        self.summary = ""
         self._single_pass = False
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
@@ -63,7 +64,14 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")
 
     def add_folder(self, help: str = "a device's or an aggregator's folder") -> None:
+        """Also adds --secret-file, which `main` applies."""
         self.add_argument("folder", metavar="DIR", type=folder_name, help=help)
+        self.add_argument_group("encryption").add_argument(
+            "--secret-file",
+            metavar="FILE",
+            type=file_name,
+            help="the folder's secret (default: FLOWSTATE_SECRET_FILE or FLOWSTATE_SECRET, if one is set)",
+        )
 
     def add_flow(self) -> None:
         self.add_argument("flow", metavar="FLOW", help="the flow's name")
@@ -83,7 +91,9 @@ class Parser(argparse.ArgumentParser):
 class Commands:
     """The commands under `flowstate`, or under a group such as `flowstate cloud`."""
 
-    def __init__(self, parser: Parser) -> None:
+    def __init__(self, parser: Parser, *, listed: bool = True) -> None:
+        """Unless they are `listed`, --help leaves the commands to the parser's description."""
+
         def no_command(args: Args) -> int:
             parser.print_help(sys.stderr)
             return 2
@@ -91,7 +101,8 @@ class Commands:
         parser.set_defaults(run=no_command)
         self._parent = parser
         self._groups: dict[str, Commands] = {}
-        self._choices = parser.add_subparsers(title="commands", metavar="COMMAND", parser_class=Parser)
+        shown: dict[str, Any] = {"title": "commands"} if listed else {"help": argparse.SUPPRESS}
+        self._choices = parser.add_subparsers(metavar="COMMAND", parser_class=Parser, **shown)
 
     def add(self, name: str, run: Run, summary: str, *, example: str, details: str = "", json: bool = True) -> Parser:
         """Declare a command. `example` is one command line, or several. With `json` it gets the flag --json."""
@@ -114,7 +125,7 @@ class Commands:
     def _add(self, name: str, summary: str, details: str, epilog: str) -> Parser:
         description = f"{summary[0].upper()}{summary[1:]}.\n\n{details}".strip()
         parser = self._choices.add_parser(name, help=summary, description=description, epilog=epilog)
-        self._parent.subcommands[name] = parser
+        self._parent.subcommands[name], parser.summary = parser, summary
         return parser
 
 
@@ -144,6 +155,21 @@ def count(text: str) -> int:
     if not 0 < value < 1 << 31:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {(1 << 31) - 1}")
     return value
+
+
+def size(text: str) -> int:
+    """In bytes. A small b could mean bits, so it is refused."""
+    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]{1,9})?) ?(?:([kKMGT])(i?))?B?", text)
+    if match is None or (not match[2] and "." in text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500kB, 1.5GB or 2GiB")
+    power = " KMGT".index((match[2] or " ").upper())
+    return round(float(match[1]) * math.pow(1024 if match[3] else 1000, power))
+
+
+def file_name(text: str) -> str:
+    if not text or "\0" in text:
+        raise argparse.ArgumentTypeError(f"{text!r} is not the name of a file")
+    return os.path.expanduser(text)
 
 
 def folder_name(text: str) -> str:

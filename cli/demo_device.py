@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
+import threading
+import traceback
+from contextlib import suppress
+from queue import SimpleQueue
 from typing import Any
 
 from ..edge import Append, FlowStateError, Increment, Replica
 
 FLOW = "trip"
+_CLOSING_S = 2
 
 
 class Traveller:
@@ -44,10 +50,10 @@ class Traveller:
         return self._replica.verify()
 
 
-def _obey(folder: str) -> None:
-    with Replica(folder) as replica:
+def _obey(folder: str, lines: SimpleQueue[str]) -> None:
+    with suppress(BrokenPipeError), Replica(folder) as replica:
         traveller = Traveller(replica)
-        for line in sys.stdin:
+        while line := lines.get():
             action, *arguments = json.loads(line)
             try:
                 answer = {"result": getattr(traveller, action)(*arguments)}
@@ -56,5 +62,24 @@ def _obey(folder: str) -> None:
             print(json.dumps(answer), flush=True)
 
 
+def _main(folder: str) -> None:
+    # The work has a thread of its own: the demo may die while a sync waits for an answer that will never come.
+    lines = SimpleQueue[str]()
+
+    def work() -> None:
+        try:
+            _obey(folder, lines)
+        except Exception:
+            traceback.print_exc()
+            os._exit(1)
+
+    (worker := threading.Thread(target=work)).start()
+    for line in sys.stdin:
+        lines.put(line)
+    lines.put("")
+    worker.join(_CLOSING_S)
+    os._exit(0)  # without flushing to a reader that may be gone
+
+
 if __name__ == "__main__":
-    _obey(sys.argv[1])
+    _main(sys.argv[1])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import sys
 from collections.abc import Mapping, Sequence
 from datetime import date
@@ -11,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
 from . import graph
-from .output import Piece, Styled, say, say_table
-from .values import Path, format_path, is_absent, is_bare, is_unreadable, path_to_json, to_json
+from .output import Piece, Styled, format_time, say, say_table
+from .values import Path, format_path, is_absent, is_bare, is_unreadable, path_to_json, stand_in, to_json
 
 if TYPE_CHECKING:
     from ..edge import Candidate, Node, State
 
 _SHORT_ID = 8
-_SHOWN_NUMBERS = 8
+SHOWN_NUMBERS = 8
 _SHOWN_BYTES = 32
 _SHOWN_OPERATIONS = 4
 _PREVIEW_CHARS = 40
@@ -40,12 +41,14 @@ def format_value(value: Any) -> str:
         return "{" + ", ".join(f"{_format_key(key)}: {format_value(item)}" for key, item in value.items()) + "}"
     if kind is list:
         return f"[{', '.join(map(format_value, value))}]"
+    if tensor := stand_in(value):
+        return tensor.text
     if kind is tuple:
         return f"({', '.join(map(format_value, value))})"
     if kind is set:
         return f"set({', '.join(sorted(map(format_value, value)))})"
     if kind is bytes:
-        return repr(value) if len(value) <= _SHOWN_BYTES else f"{value[:_SHOWN_BYTES]!r}... ({len(value):,} bytes)"
+        return repr(value) if len(value) <= _SHOWN_BYTES else format_long_bytes(value, len(value))
     if isinstance(value, date):
         return value.isoformat()
     if kind in (Decimal, UUID):
@@ -54,8 +57,17 @@ def format_value(value: Any) -> str:
         return "(absent)"
     if is_unreadable(value):
         return "(unreadable)"
-    numbers = ", ".join(map(str, value.flat[:_SHOWN_NUMBERS])) + (", ..." if value.size > _SHOWN_NUMBERS else "")
-    return f"{value.dtype}{list(value.shape) if value.shape else ''}({numbers})"
+    return format_array(value.flat[:SHOWN_NUMBERS], list(value.shape))
+
+
+def format_long_bytes(start: bytes, length: int) -> str:
+    return f"{start[:_SHOWN_BYTES]!r}... ({length:,} bytes)"
+
+
+def format_array(start: Any, shape: list[int]) -> str:
+    """`start` is a flat array of its first items."""
+    numbers = ", ".join(map(str, start)) + (", ..." if math.prod(shape) > len(start) else "")
+    return f"{start.dtype}{shape or ''}({numbers})"
 
 
 def _format_key(key: Any) -> str:
@@ -121,6 +133,8 @@ def node_to_json(node: Node) -> dict[str, Any]:
         "origin": node.origin,
         "undone": node.undone,
         "skipped": list(node.skipped),
+        "erased": node.erased,
+        "revoked": node.revoked,
         "meta": to_json(node.meta),
         "operations": [
             {"kind": kind, "path": path_to_json(path), "value": to_json(value)} for kind, path, value in node.operations
@@ -146,6 +160,8 @@ def format_operation(kind: str, path: Path, value: Any) -> str:
 def summarise(node: Node) -> str:
     if node.kind == "rewind":
         return f"rewind to {short(node.target or 'root')}"
+    if node.kind == "erase":
+        return "erase records of earlier nodes"
     if node.kind != "update":
         return node.kind
     operations = list(node.operations)
@@ -155,22 +171,27 @@ def summarise(node: Node) -> str:
     parts = [format_operation(*operation) for operation in operations[:_SHOWN_OPERATIONS]]
     if len(operations) > _SHOWN_OPERATIONS:
         parts.append(f"and {len(operations) - _SHOWN_OPERATIONS:,} more")
-    return ", ".join(parts) or "no change"
+    return ", ".join(parts) or ("nothing is left" if node.erased else "no change")
 
 
-def node_line(node: Node, *, author_width: int = 0, brief: bool = False) -> list[Piece]:
-    marks = [
+def marks_of(node: Node, *, brief: bool = False) -> list[str]:
+    return [
+        *(["revoked key"] if node.revoked else []),
         *(["undone"] if node.undone else []),
         *(["checkpoint"] if node.checkpoint and not brief else []),
+        *([f"{node.erased:,} erased"] if node.erased else []),
         *([f"{len(node.skipped)} skipped"] if node.skipped else []),
         *([f"on {node.branch}"] if node.branch != "main" else []),
     ]
-    summary = summarise(node)
+
+
+def node_line(node: Node, *, author_width: int = 0, brief: bool = False) -> list[Piece]:
+    marks, summary = marks_of(node, brief=brief), summarise(node)
     return [
         Styled(short(node.id), "dim" if node.undone else "yellow"),
-        Styled("" if brief else f"  {node.time:%Y-%m-%dT%H:%M:%SZ}", "dim"),
+        Styled("" if brief else f"  {format_time(node.time)}", "dim"),
         Styled(f"  {node.author:<{author_width}}  ", "dim" if node.undone else "cyan"),
-        Styled(f"({', '.join(marks)}) " if marks else "", "bold"),
+        Styled(f"({', '.join(marks)}) " if marks else "", "red" if node.revoked else "bold"),
         Styled(summary, "dim") if node.undone else summary,
     ]
 

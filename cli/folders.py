@@ -1,9 +1,9 @@
-"""Opens the folder that a command names. Only `join` and `cloud init` ever make one."""
+"""Opens the folder that a command names. None is made, or given a new database, unless the command asks."""
 
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..proto.errors import StorageError, UnknownFlow
 from .mistakes import Mistake
@@ -11,7 +11,7 @@ from .mistakes import Mistake
 if TYPE_CHECKING:
     from ..cloud.aggregator import Aggregator
     from ..edge import Replica
-    from ..sync.reader import FlowReader
+    from ..sync.writer import FlowWriter
 
 
 def is_aggregator(folder: str) -> bool:
@@ -22,38 +22,45 @@ def is_device(folder: str) -> bool:
     return not is_aggregator(folder) and any(Path(folder, name).exists() for name in ("device.key", "flowstate.db"))
 
 
-def open_device(folder: str, *, create: bool = False, nats: str | None = None) -> Replica:
+def check_device(folder: str, *, create: bool = False) -> None:
     if is_aggregator(folder):
         raise Mistake(f"{folder} is an aggregator's folder", "this command takes a device's folder")
     if not create and not is_device(folder):
         raise Mistake(_why_not(folder, "a device's"), "check the path, or make one with `flowstate join`")
+    if not create:
+        _check_database(folder, "run `flowstate repair DIR`")
+
+
+def open_device(folder: str, *, create: bool = False, **options: Any) -> Replica:
+    """`options` are those of Replica."""
+    check_device(folder, create=create)
     from ..edge import Replica
 
-    return Replica(folder, nats=nats, create=create)
+    return Replica(folder, create=create, **options)
 
 
-def open_aggregator(folder: str) -> Aggregator:
+def open_aggregator(folder: str, *, with_data: bool = False) -> Aggregator:
+    """Unless it must be `with_data`, one that has lost its database gets an empty one, for the devices to refill."""
     if is_device(folder):
         raise Mistake(f"{folder} is a device's folder", "this command takes the folder from `flowstate cloud init`")
     if not is_aggregator(folder):
         raise Mistake(_why_not(folder, "an aggregator's"), "check the path, or make one with `flowstate cloud init`")
     from ..cloud.aggregator import Aggregator
+    from ..cloud.settings import read_settings
 
+    if with_data and not read_settings(Path(folder)).database:
+        _check_database(folder, "restore a backup, or run `flowstate cloud serve` and let the devices refill it")
     return Aggregator(folder)
 
 
 def open_either(folder: str) -> Replica | Aggregator:
-    """For reading."""
     if not is_device(folder) and not is_aggregator(folder):
         raise Mistake(_why_not(folder, "a device's or an aggregator's"), "check the path")
-    # Opening would make an empty database, and `verify` would then pass.
-    if not Path(folder, "flowstate.db").exists():
-        cure = "join again" if is_device(folder) else "run `flowstate cloud serve` and let the devices refill it"
-        raise StorageError(f"{folder} has lost its database, flowstate.db; restore a backup, or {cure}")
-    return open_device(folder) if is_device(folder) else open_aggregator(folder)
+    return open_device(folder) if is_device(folder) else open_aggregator(folder, with_data=True)
 
 
-def read_flow(holder: Replica | Aggregator, name: str, branch: str = "main") -> FlowReader:
+def read_flow(holder: Replica | Aggregator, name: str, branch: str = "main") -> FlowWriter:
+    """A handle on a flow and a branch that exist. It fetches whatever it reads that the device has evicted."""
     from ..edge import Replica
 
     if not isinstance(holder, Replica):
@@ -64,6 +71,12 @@ def read_flow(holder: Replica | Aggregator, name: str, branch: str = "main") -> 
     if branch not in flow.branches():
         raise UnknownFlow(f"{name!r} has no branch {branch!r}")
     return flow.branch(branch)
+
+
+def _check_database(folder: str, cure: str) -> None:
+    # Opening would make an empty one, and `verify` would then pass.
+    if not Path(folder, "flowstate.db").exists():
+        raise StorageError(f"{folder} has lost its database, flowstate.db; {cure}")
 
 
 def _why_not(folder: str, whose: str) -> str:

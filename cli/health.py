@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from .arguments import Args, Commands
+from .devices import device_to_json
 from .folders import open_either
-from .output import Piece, Styled, plural, say, say_json, say_table
+from .output import Piece, Styled, format_names, format_time, plural, say, say_json, say_table
 from .progress import Progress
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ def register(commands: Commands) -> None:
     parser = commands.add(
         "status",
         _status,
-        "print what a device has yet to sync, or an aggregator's devices",
+        "print what a device has yet to sync, or how a fleet stands",
         example="flowstate status robot-1",
     )
     parser.add_folder()
@@ -56,6 +57,11 @@ def _device_status(replica: Replica, as_json: bool) -> None:
                 "unacknowledged": status.unacknowledged,
                 "last_sync": status.last_sync and status.last_sync.isoformat(),
                 "last_error": status.last_error,
+                "revoked": status.revoked,
+                "cloned": status.cloned,
+                "peers": status.peers,
+                "unsent_chunks": status.unsent_chunks,
+                "awaited_chunks": status.awaited_chunks,
             }
         )
         return
@@ -64,10 +70,20 @@ def _device_status(replica: Replica, as_json: bool) -> None:
         ["device", f"{status.name or '(not joined)'}, key {status.key:.8}"],
         ["fleet", f"{status.fleet:.8} at {nats}" if status.fleet else "none yet; see `flowstate join --help`"],
         ["holds", f"{plural(status.flows, 'flow')}, {plural(status.nodes, 'node')}"],
-        ["last sync", f"{status.last_sync:%Y-%m-%dT%H:%M:%SZ}" if status.last_sync else "never"],
+        ["last sync", format_time(status.last_sync)],
     ]
+    if status.revoked:
+        rows.append(["revoked", Styled("get a new invitation, and run `flowstate rekey DIR TOKEN`", "red")])
+    if status.cloned:
+        advice = "its key is in use in two places; give the copy `flowstate rekey DIR TOKEN --name NAME`"
+        rows.append(["cloned", Styled(advice, "red")])
     if status.last_error:
         rows.append(["last error", Styled(status.last_error, "red")])
+    if status.peers:
+        rows.append(["peers", format_names(status.peers)])
+    if status.unsent_chunks or status.awaited_chunks:
+        pending = f"{plural(status.unsent_chunks, 'chunk')} to send, {status.awaited_chunks:,} to receive"
+        rows.append(["tensors", Styled(pending, "yellow")])
     rows.append(["unacknowledged", Styled(plural(waiting, "node"), "yellow" if waiting else "green")])
     say_table(rows)
     say_table(([flow, f"{number:,}"] for flow, number in sorted(status.unacknowledged.items())), indent="  ")
@@ -84,25 +100,33 @@ def _aggregator_status(aggregator: Aggregator, as_json: bool) -> None:
                 "fleet": aggregator.fleet,
                 "nats": nats,
                 "managed": aggregator.managed,
+                "database": aggregator.database_path,
                 "flows": flows,
-                "devices": [{"name": d.name, "key": d.key, "allow": list(d.allow)} for d in devices],
+                "devices": list(map(device_to_json, devices)),
             }
         )
         return
+    revoked = sum(device.revoked for device in devices)
+    counts = {
+        "behind": sum(bool(device.backlog) and not device.revoked for device in devices),
+        "cloned": sum(device.cloned for device in devices),
+        "revoked": revoked,
+    }
+    members = [plural(len(devices) - revoked, "member"), *(f"{n:,} {what}" for what, n in counts.items() if n)]
     say_table(
         [
             ["aggregator", f"of fleet {aggregator.fleet:.8}"],
             ["broker", f"{nats}{', started by `flowstate cloud serve`' if aggregator.managed else ''}"],
+            ["database", aggregator.database_path],
             ["holds", plural(flows, "flow")],
-            ["devices", f"{len(devices):,}"],
+            ["devices", f"{', '.join(members)}; see `flowstate cloud devices`" if devices else "none yet"],
         ]
     )
-    say_table(([d.name, f"key {d.key:.8}", f"allowed {' '.join(d.allow)}"] for d in devices), indent="  ")
 
 
 def _verify(args: Args) -> None:
-    with open_either(args.folder) as holder, Progress("verifying"):
-        nodes, flows = holder.verify(), len(holder.flows())
+    with open_either(args.folder) as holder, Progress("verifying") as progress:
+        nodes, flows = holder.verify(progress=progress.update), len(holder.flows())
     if args.json:
         say_json({"nodes": nodes, "flows": flows})
     else:

@@ -7,7 +7,7 @@ import os
 from typing import TYPE_CHECKING
 
 from ..proto.errors import NetworkError
-from .arguments import Args, Commands
+from .arguments import Args, Commands, folder_name
 from .mistakes import Mistake
 from .output import warn
 from .signals import on_stop
@@ -34,8 +34,11 @@ def register(commands: Commands) -> None:
         json=False,
     )
     parser.add_folder("the device's folder, made on first use")
-    parser.add_argument("--flow", metavar="NAME", help="offer only this flow (default: all, and each call names one)")
+    parser.add_argument("--flow", metavar="FLOW", help="offer only this flow (default: all, and each call names one)")
     parser.add_argument("--read-only", action="store_true", help="leave out the tools that write")
+    parser.add_argument(
+        "--snapshots", metavar="DIR", type=folder_name, help="write signed snapshots there, not into the answers"
+    )
     parser.add_argument(
         "--http",
         metavar="HOST:PORT",
@@ -64,7 +67,7 @@ def _mcp(args: Args) -> None:
         check_token(token)
     with open_device(args.folder, create=not args.read_only, nats=args.nats) as replica:
         target = replica if args.flow is None else replica.flow(args.flow)
-        toolbox = Toolbox(target, read_only=args.read_only, require_keys=bool(args.http))
+        toolbox = Toolbox(target, read_only=args.read_only, require_keys=bool(args.http), snapshots=args.snapshots)
         if replica.name is not None:
             replica.start_sync()
         if args.http:

@@ -16,12 +16,15 @@ class Mistake(errors.UsageError):
 _OUTCOMES: tuple[tuple[type[Exception], int, str], ...] = (
     (errors.UnknownFlow, 2, "`flowstate flows DIR` lists flows and branches"),
     (errors.UnknownState, 2, "`flowstate log DIR FLOW` lists the ids"),
+    (errors.WrongSecret, 2, "check --secret-file, FLOWSTATE_SECRET_FILE and FLOWSTATE_SECRET"),
+    (errors.Revoked, 2, "get a new invitation, and run `flowstate rekey DIR TOKEN`"),
     (errors.NotAllowed, 2, "the device needs an invitation whose --allow covers it"),
     (errors.UsageError, 2, ""),
+    (errors.Evicted, 3, "try again when the aggregator is in reach"),
     (errors.NetworkError, 3, ""),
     (errors.DiskFull, 4, ""),
     (errors.UpgradeRequired, 4, ""),
-    (errors.Corrupted, 4, "restore the folder from a backup, or join from a new folder and sync"),
+    (errors.Corrupted, 4, "run `flowstate repair DIR` on a device; restore an aggregator from a backup"),
     (errors.StorageError, 4, ""),
     (errors.PeerError, 5, "the aggregator's log may say more"),
     (OSError, 4, ""),
@@ -30,10 +33,11 @@ _OUTCOMES: tuple[tuple[type[Exception], int, str], ...] = (
 
 def explain(error: Exception) -> tuple[str, int]:
     """The line to print, and the exit status."""
-    cause = str(error)
+    cause = str(error).replace("give its secret, or set", "give --secret-file FILE, or set")
     if isinstance(error, OSError) and error.strerror:
         cause = error.strerror if error.filename is None else f"cannot use {error.filename}: {error.strerror}"
     for kind, status, cure in _OUTCOMES:
         if isinstance(error, kind):
-            return f"{cause.rstrip('.')}; {cure}" if cure and "`flowstate " not in cause else cause, status
+            has_cure = any(words in cause for words in ("`flowstate ", ": restore it", "FLOWSTATE_SECRET"))
+            return f"{cause.rstrip('.')}; {cure}" if cure and not has_cure else cause, status
     return cause, 1

@@ -12,11 +12,13 @@ import time
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from typing import Any, TextIO
 
 # C0, DEL and C1; line separators; what reverses the direction of text; lone surrogates.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _CODES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
+_SHOWN_NAMES = 8
 _SILENCE = logging.NullHandler()
 
 
@@ -97,6 +99,20 @@ def send_logs_to_stderr() -> Iterator[None]:
 
 def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def format_bytes(count: int) -> str:
+    power = next((power for power in (1, 2, 3) if count < 999.95 * 1000**power), 4)
+    return plural(count, "byte") if count < 1000 else f"{count / 1000**power:,.1f} {' kMGT'[power]}B"
+
+
+def format_names(names: Sequence[str]) -> str:
+    more = len(names) - _SHOWN_NAMES
+    return ", ".join(names[:_SHOWN_NAMES]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def format_time(when: datetime | None) -> str:
+    return f"{when:%Y-%m-%dT%H:%M:%SZ}" if when else "never"
 
 
 def is_terminal(stream: TextIO) -> bool:

@@ -18,15 +18,21 @@ class Progress:
     """A bar when the total is known, otherwise a count or just the time. It is wiped when the work ends."""
 
     def __init__(self, label: str, total: int | None = None) -> None:
-        self._label, self._total, self._done = safe(label), total, 0
+        self._label = safe(label)
+        self._shown = 0, total, ""
         self._finished = threading.Event()
         self._thread = threading.Thread(target=self._draw, name="flowstate-progress", daemon=True)
 
-    def update(self, done: int) -> None:
-        self._done = done
+    @property
+    def visible(self) -> bool:
+        return is_terminal(sys.stderr)
+
+    def update(self, done: int, total: int | None = None, note: str = "") -> None:
+        """Without `total`, the last one stands."""
+        self._shown = done, self._shown[1] if total is None else total, note
 
     def __enter__(self) -> Progress:
-        if is_terminal(sys.stderr):
+        if self.visible:
             self._thread.start()
         return self
 
@@ -46,7 +52,8 @@ class Progress:
         print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
     def _amount(self) -> str:
-        if not self._total:
-            return f"{self._done:,}  " if self._done else ""
-        cells = "#" * min(_BAR_CELLS, _BAR_CELLS * self._done // self._total)
-        return f"[{cells:<{_BAR_CELLS}}] {self._done:,}/{self._total:,}  "
+        done, total, note = self._shown
+        if not total:
+            return f"{safe(note) or f'{done:,}'}  " if done or note else ""
+        cells = "#" * min(_BAR_CELLS, _BAR_CELLS * done // total)
+        return f"[{cells:<{_BAR_CELLS}}] {safe(note) or f'{done:,}/{total:,}'}  "

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..proto.errors import UnknownFlow
+from ..proto.errors import Evicted, UnknownFlow
+from . import diagrams
 from .arguments import Args, Commands, count
 from .display import (
     conflicts_to_json,
@@ -18,14 +19,15 @@ from .display import (
     say_values,
     short,
 )
-from .folders import open_either, read_flow
+from .folders import open_either
+from .glancing import glance, is_evicted, set_aside
 from .mistakes import Mistake
 from .output import Styled, plural, say, say_json, say_table, warn
 from .signals import until_stopped
-from .values import Path, format_path, is_absent, parse_path, path_to_json, to_json
+from .values import Path, format_path, is_absent, parse_path, path_to_json, stand_in, to_json
 
 if TYPE_CHECKING:
-    from ..edge import State
+    from ..edge import Node, State
     from ..sync.reader import FlowReader
 
 _STATE_HELP = "a state id, or its first 6 or more digits"
@@ -46,17 +48,24 @@ def register(commands: Commands) -> None:
     parser.add_flow()
     parser.add_argument("state", metavar="STATE", nargs="?", help=f"{_STATE_HELP} (default: the present)")
     parser.add_argument("--path", metavar="PATH", help="only this part of the state, such as hotel.name")
+    parser.add_argument("--fetch", action="store_true", help="get the tensors that are not on this device")
     parser.add_branch()
 
     parser = commands.add(
-        "log", _log, "print a flow's history, newest first", example="flowstate log robot-1 trip --graph --limit 20"
+        "log",
+        _log,
+        "print a flow's history, newest first, or draw it",
+        example="flowstate log robot-1 trip --graph --limit 20\n"
+        "flowstate log robot-1 trip --format dot | dot -Tsvg > trip.svg",
     )
     parser.add_folder()
     parser.add_flow()
     parser.add_argument("state", metavar="STATE", nargs="?", help=f"{_STATE_HELP} (default: the present)")
     parser.add_argument("--graph", action="store_true", help="draw how the nodes fork and merge")
+    parser.add_argument("--format", choices=("text", "mermaid", "dot"), default="text", help="text, or a diagram")
     parser.add_argument("-n", "--limit", metavar="N", type=count, help="only the newest N nodes")
     parser.add_argument("--since", metavar="STATE", help="leave out this state's history")
+    parser.add_argument("--set-aside", action="store_true", help="only the nodes that a revocation has set aside")
     parser.add_branch()
 
     parser = commands.add(
@@ -94,17 +103,21 @@ def _flows(args: Args) -> None:
     listed: list[dict[str, Any]] = []
     with open_either(args.folder) as holder:
         for name in holder.flows():
-            flow = read_flow(holder, name)
+            if is_evicted(holder, name):
+                listed.append({"flow": name, "evicted": True, "state": None, "conflicts": None, "branches": None})
+                continue
+            flow = glance(holder, name)
             state = flow.get()
-            listed.append(
-                {"flow": name, "state": state.id, "conflicts": len(state.conflicts), "branches": flow.branches()}
-            )
+            about = {"state": state.id, "conflicts": len(state.conflicts), "branches": flow.branches()}
+            listed.append({"flow": name, "evicted": False, **about})
     if args.json:
         say_json(listed)
     elif listed:
         say_table(
             (
-                [
+                [flow["flow"], Styled("(evicted)", "dim"), "", ""]
+                if flow["evicted"]
+                else [
                     flow["flow"],
                     Styled(short(flow["state"]), "yellow"),
                     Styled(str(flow["conflicts"]), "red") if flow["conflicts"] else "0",
@@ -121,8 +134,17 @@ def _flows(args: Args) -> None:
 def _show(args: Args) -> None:
     path = () if args.path is None else parse_path(args.path)
     with open_either(args.folder) as holder:
-        state = read_flow(holder, args.flow, args.branch).get(args.state)
-        value = _value_at(state, path)
+        state = glance(holder, args.flow, args.branch, whole=args.json, fetch=args.fetch).get(args.state)
+        value, inside = _follow(state, path)
+        if inside and (tensor := stand_in(value)) and tensor.here:  # a dict that is stored whole, with an array in it
+            value, inside = _follow(glance(holder, args.flow, args.branch, whole=True).get(state.id), path)
+        if inside and stand_in(value):
+            raise Evicted(
+                f"{format_path(path[: -len(inside)])} is not on this device; `flowstate show --fetch` gets it"
+            )
+        if inside:
+            missing = format_path(path[: len(path) - len(inside) + 1])
+            raise Mistake(f"the state has no {missing}", "leave out --path to see what it has")
         if args.json and path:
             say_json(to_json(value))
         elif args.json:
@@ -147,30 +169,54 @@ def _show(args: Args) -> None:
             warn(f"{format_path(path)} is in conflict, so this value is provisional; see `flowstate conflicts`")
 
 
-def _value_at(state: State, path: Path) -> Any:
+def _follow(state: State, path: Path) -> tuple[Any, Path]:
+    """The value as far down the path as there is one, and the rest of the path."""
     if not path:
-        return state.to_dict()
+        return state.to_dict(), ()
     value: Any = state
     for depth, key in enumerate(path):
         if not isinstance(value, Mapping) or key not in value:
-            raise Mistake(f"the state has no {format_path(path[: depth + 1])}", "leave out --path to see what it has")
-        value = value[key]
-    return value
+            return value, path[depth:]
+        # A view reads nothing beside the path, so --fetch gets no more than was asked for.
+        value = value.view(key) if hasattr(value, "view") and depth < len(path) - 1 else value[key]
+    return value, ()
 
 
 def _log(args: Args) -> None:
+    if args.format != "text" and (args.json or args.graph):
+        raise Mistake(f"--format {args.format} draws the graph already", "leave out --json and --graph")
+    if args.set_aside and (args.state is not None or args.since is not None or args.branch != "main"):
+        raise Mistake("what is set aside is in no state and on no branch", "leave out STATE, --since and --branch")
     with open_either(args.folder) as holder:
-        nodes = read_flow(holder, args.flow, args.branch).history(args.state, since=args.since, limit=args.limit)
+        flow = glance(holder, args.flow, args.branch, whole=args.json)
+        state, since = set_aside(flow) if args.set_aside else (args.state, args.since)
+        nodes = flow.history(state, since=since, limit=args.limit)
         if args.json:
             say_json([node_to_json(node) for node in reversed(nodes)])
-        else:
+        elif args.format != "text":
+            _say_diagram(nodes, args.format)
+        elif nodes:
             say_history(nodes, lanes=args.graph)
+        else:
+            warn("No nodes.")
+
+
+def _say_diagram(nodes: Sequence[Node], language: str) -> None:
+    lines = list(diagrams.dot(nodes) if language == "dot" else diagrams.mermaid(nodes))
+    for line in lines:
+        say(line)
+    if language == "mermaid" and not diagrams.fits_mermaid(lines):
+        warn("Mermaid does not draw so large a graph by default: give --limit 200, or --format dot.")
 
 
 def _diff(args: Args) -> None:
     with open_either(args.folder) as holder:
-        differences = read_flow(holder, args.flow, args.branch).diff(args.before, args.after)
-    if args.json:
+        flow = glance(holder, args.flow, args.branch, whole=args.json)
+        _say_differences(flow.diff(args.before, args.after), args.json)
+
+
+def _say_differences(differences: Mapping[Path, tuple[Any, Any]], as_json: bool) -> None:
+    if as_json:
         say_json(
             [
                 {"path": path_to_json(path), "before": to_json(before), "after": to_json(after)}
@@ -191,9 +237,9 @@ def _diff(args: Args) -> None:
 
 
 def _starts_with(items: list[Any], start: list[Any]) -> bool:
-    from ..proto.values import encode
+    from ..sync.document.reading import equal
 
-    return encode(items[: len(start)]) == encode(start)  # == would take 1 for True
+    return equal(items[: len(start)], start)  # == would take 1 for True
 
 
 def _conflicts(args: Args) -> None:
@@ -201,17 +247,17 @@ def _conflicts(args: Args) -> None:
     found = False
     with open_either(args.folder) as holder:
         if args.flow is None:
-            names = [
-                name
-                for name in holder.flows()
-                if args.branch == "main" or args.branch in read_flow(holder, name).branches()
-            ]
+            held = holder.flows()
+            names = [name for name in held if not is_evicted(holder, name)]
+            if evicted := len(held) - len(names):
+                warn(f"Left out {plural(evicted, 'evicted flow')}. Naming one fetches it.")
+            names = [name for name in names if args.branch == "main" or args.branch in glance(holder, name).branches()]
             if not names and args.branch != "main":
                 raise UnknownFlow(f"no flow has a branch {args.branch!r}")
         else:
             names = [args.flow]
         for name in names:
-            state = read_flow(holder, name, args.branch).get()
+            state = glance(holder, name, args.branch, whole=args.json).get()
             found = found or bool(state.conflicts)
             if args.json:
                 listed += [{"flow": name, **conflict} for conflict in conflicts_to_json(state)]
@@ -227,7 +273,7 @@ def _conflicts(args: Args) -> None:
 def _watch(args: Args) -> None:
     # Polling, since it works on an aggregator's folder too, and prints from the thread that Ctrl-C interrupts.
     with until_stopped() as stop, open_either(args.folder) as holder:
-        flow = read_flow(holder, args.flow, args.branch)
+        flow = glance(holder, args.flow, args.branch, whole=args.json)
         seen = flow.get()
         warn(f"Watching {args.flow} from {short(seen.id)}. Ctrl-C stops.")
         while not stop.wait(_WATCH_EVERY_S):

@@ -6,11 +6,32 @@ That module is imported on first use, so that `--help` loads none of the library
 from __future__ import annotations
 
 import json
-from typing import Any
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from .mistakes import Mistake
 
 Path = tuple[Any, ...]
+
+_MARK = os.urandom(16)
+
+
+class StandIn(NamedTuple):
+    """For a tensor that was not loaded."""
+
+    text: str
+    size_bytes: int
+    here: bool
+    identity: bytes
+
+    def wrap(self) -> tuple[Any, ...]:
+        """As a plain value, which the library can compare. No stored value can hold this process's mark."""
+        return _MARK, *self
+
+
+def stand_in(value: Any) -> StandIn | None:
+    return StandIn(*value[1:]) if type(value) is tuple and value and value[0] is _MARK else None
 
 
 def is_absent(value: Any) -> bool:
@@ -28,7 +49,16 @@ def is_unreadable(value: Any) -> bool:
 def to_json(value: Any) -> Any:
     from ..sync import json_values
 
-    return json_values.to_json(value)
+    if tensor := stand_in(value):
+        return {"$elsewhere": tensor.size_bytes}
+    if type(value) is list:
+        return list(map(to_json, value))
+    if not isinstance(value, Mapping):
+        return json_values.to_json(value)
+    frame, items = json_values.to_json(dict.fromkeys(value)), map(to_json, value.values())
+    if pairs := frame.get("$dict"):
+        return {"$dict": [[key, item] for (key, _), item in zip(pairs, items, strict=True)]}
+    return dict(zip(frame, items, strict=True))
 
 
 def parse_value(text: str) -> Any:

@@ -1,20 +1,21 @@
-"""The commands that add a node to a flow on a device."""
+"""The commands that add a node to a flow. On an aggregator's folder, its author is `cloud`."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from .arguments import Args, Commands
 from .display import format_value, short
-from .folders import open_device, read_flow
+from .folders import open_either, read_flow
 from .mistakes import Mistake
 from .output import plural, say, say_json
 from .values import format_path, is_absent, parse_path, parse_value, path_to_json, to_json
 
 if TYPE_CHECKING:
-    from ..edge import Candidate, Flow
+    from ..edge import Candidate
+    from ..sync.writer import FlowWriter
 
 _MIN_ID_DIGITS = 6
 
@@ -28,7 +29,7 @@ def register(commands: Commands) -> None:
         example="flowstate resolve robot-1 trip hotel.name --take robot-2\n"
         "flowstate resolve robot-1 trip hotel.name --value '\"Casa Azul\"'",
     )
-    parser.add_folder("a device's folder")
+    parser.add_folder()
     parser.add_flow()
     parser.add_argument("path", metavar="PATH", help="the path, as `flowstate conflicts` prints it")
     choice = parser.add_mutually_exclusive_group(required=True)
@@ -44,16 +45,16 @@ def register(commands: Commands) -> None:
         details="It writes one node. History is kept, so a rewind can itself be rewound.",
         example="flowstate rewind robot-1 trip 3fa9c1d2",
     )
-    parser.add_folder("a device's folder")
+    parser.add_folder()
     parser.add_flow()
     parser.add_argument("state", metavar="STATE", help="a state id, or its first 6 or more digits")
     parser.add_branch()
 
 
 @contextmanager
-def _open_flow(args: Args) -> Iterator[Flow]:
-    with open_device(args.folder) as replica:
-        yield cast("Flow", read_flow(replica, args.flow, args.branch))
+def _open_flow(args: Args) -> Iterator[FlowWriter]:
+    with open_either(args.folder) as holder:
+        yield read_flow(holder, args.flow, args.branch)
 
 
 def _resolve(args: Args) -> None:

@@ -1,10 +1,15 @@
+import json
 import os
 import signal
 import subprocess
+import sys
 
 import pytest
 from commands import Background, refused, run, run_json
 from servers import wait_until
+
+from flowstate.cloud.aggregator import Aggregator
+from flowstate.cloud.service import Service
 
 
 def descendants(pid):
@@ -66,6 +71,21 @@ def test_a_demo_that_is_stopped_midway_leaves_no_process(demo, tmp_path, number)
     assert demo.err == ""
     if number == signal.SIGTERM:
         assert status == 130 and not list((tmp_path / "temp").iterdir())
+
+
+def test_a_device_that_waits_for_an_answer_ends_when_the_demo_does(tmp_path, nats_server):
+    with Aggregator.create(tmp_path / "cloud", nats=nats_server.url) as aggregator:
+        token = aggregator.invite()
+    command = [sys.executable, "-P", "-m", "flowstate.cli.demo_device", tmp_path / "laptop"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, text=True, **pipes) as device:
+        try:
+            with Aggregator(tmp_path / "cloud") as aggregator, Service(aggregator):
+                print(json.dumps(["join", token, "laptop"]), file=device.stdin, flush=True)
+                assert json.loads(device.stdout.readline()) == {"result": None}
+            assert device.communicate(json.dumps(["sync", 3600]) + "\n", timeout=60) == ("", "")
+        finally:
+            device.kill()
 
 
 @pytest.mark.parametrize("network", ["nats", "in-process"])

@@ -107,7 +107,7 @@ def test_live_sync_carries_other_processes_writes_through_an_outage(served, nats
         live.expect('"connected": true', times=2)
         wait_until(lambda: served.flows() == ["trip"] and served.flow("trip").get().id == node)
         assert live.stop() == 0
-    assert strict_json(live.out.splitlines()[-1]) == {"connected": True, "error": None}
+    assert strict_json(live.out.splitlines()[-1]) == {"connected": True, "error": None, "peers": []}
 
 
 def test_a_slip_in_join_or_init_leaves_no_folder():

@@ -44,6 +44,15 @@ def test_rewind_prints_the_id_that_undoes_it(ids):
     assert (after["values"], after["conflicts"]) == (before["values"], before["conflicts"])
 
 
+def test_on_an_aggregators_folder_the_cloud_is_the_author(ids):
+    resolved = run_json("resolve", "cloud", "trip", "hotel.name", "--take", "bob")["node"]
+    assert run_json("conflicts", "cloud") == []
+    rewound = run_json("rewind", "cloud", "trip", ids["first"])["node"]
+    assert run_json("show", "cloud", "trip", "--path", "spent") == 10
+    newest = [(node["id"], node["author"]) for node in run_json("log", "cloud", "trip", "-n", 2)]
+    assert newest == [(rewound, "cloud"), (resolved, "cloud")]
+
+
 def test_rewind_on_a_branch_leaves_main_alone(ids):
     main = run_json("show", "ann", "trip")
     run("rewind", "ann", "trip", "root", "--branch", "plan-b")
@@ -55,7 +64,6 @@ def test_a_refused_write_writes_nothing(ids):
     assert "not in conflict" in refused("resolve", "ann", "trip", "spent", "--value", "1")
     assert "double quotes" in refused("resolve", "ann", "trip", "hotel.name", "--value", "Miramar")
     assert "by bob" in refused("resolve", "ann", "trip", "hotel.name", "--take", "eve")
-    assert "aggregator's folder" in refused("resolve", "cloud", "trip", "hotel.name", "--delete")
     assert "flowstate log" in refused("rewind", "ann", "trip", "00000000")
     assert "flowstate flows" in refused("rewind", "ann", "tirp", "root")
     status = run_json("status", "ann")

@@ -1,0 +1,90 @@
+"""A flow's store that puts one line of text in place of each bulk value. Only `glancing` imports it, on first use."""
+
+from __future__ import annotations
+
+import math
+import re
+from hashlib import sha256
+from typing import Any
+
+import msgpack
+
+from ..proto.records import Reference, read_reference
+from ..proto.tensors import STREAMED_BYTES
+from ..sync.chunks import Absent
+from ..sync.flow_store import FlowStore
+from .display import SHOWN_NUMBERS, format_array, format_long_bytes, format_value
+from .output import format_bytes
+from .values import StandIn
+
+MAX_LOADED_BYTES = 64 << 20
+"""In all, of the values that must be read whole to be described. After that they are given by their size."""
+_REMEMBERED = 100_000
+_HEAD_BYTES = 1024
+_ARRAY = re.compile(rb"(?:\xc8..|\xc9....)\x08\x93", re.DOTALL)
+_NUMBERS = re.compile(r"[<>|][biufcmM][0-9]{1,2}(\[\w+\])?")
+
+
+class GlancedFlow(FlowStore):
+    def __init__(self, flow: FlowStore, *, whole: bool, fetch: bool) -> None:
+        super().__init__(flow.database, flow.number, flow.name)
+        self._whole, self._fetch = whole, fetch
+        self._texts: dict[bytes, str] = {}  # equal values must get equal stand-ins, however much was loaded between
+        self._loaded_bytes = 0
+
+    def large(self, stored: bytes, unreadable: Any) -> Any:
+        reference = read_reference(stored)
+        if not reference.is_bulk:
+            return super().large(stored, unreadable)
+        # Equal content has other chunk ids on each writer, but one tag in this folder. An absent chunk has no tag.
+        sql = "SELECT content FROM chunks WHERE flow = ? AND id = ?"
+        with self.database.late_read():
+            tags = {chunk: self.database.value(sql, self.number, chunk) for chunk in reference.chunks}
+        missing = [chunk for chunk, tag in tags.items() if type(tag) is not bytes and not self.chunks.has(chunk)]
+        if missing and self._fetch:
+            raise Absent(f"a large value of flow {self.name!r} is not here", missing)
+        if self._whole and not missing:
+            return super().large(stored, unreadable)
+        identity = sha256(repr([tags[chunk] or chunk for chunk in reference.chunks]).encode()).digest()
+        if missing:
+            return StandIn(f"(not here, {format_bytes(reference.size)})", reference.size, False, identity).wrap()
+        if identity not in self._texts:
+            if len(self._texts) >= _REMEMBERED:
+                self._texts.clear()
+            self._texts[identity] = self._describe(reference, stored, unreadable)
+        return StandIn(self._texts[identity], reference.size, True, identity).wrap()
+
+    def _describe(self, reference: Reference, stored: bytes, unreadable: Any) -> str:
+        head = b""
+        for part in self.chunks.contents(reference.chunks[:2]):
+            if len(head := head + part[:_HEAD_BYTES]) >= _HEAD_BYTES:
+                break
+        if head[:1] == b"\xc6" and int.from_bytes(head[1:5]) == reference.size - 5:
+            return format_long_bytes(head[5:], reference.size - 5)
+        if text := _describe_numbers(head, reference.size):
+            return text
+        if reference.size > STREAMED_BYTES or self._loaded_bytes > MAX_LOADED_BYTES:
+            return f"(large value, {format_bytes(reference.size)})"
+        self._loaded_bytes += reference.size
+        return format_value(super().large(stored, unreadable))
+
+
+def _describe_numbers(head: bytes, size_bytes: int) -> str | None:
+    """If these are the first bytes of an encoded array of numbers."""
+    import numpy
+
+    if not (start := _ARRAY.match(head)):
+        return None
+    unpacker = msgpack.Unpacker(max_buffer_size=2 * _HEAD_BYTES)
+    unpacker.feed(head[start.end() :])
+    try:
+        description, shape = unpacker.unpack(), unpacker.unpack()
+        if not _NUMBERS.fullmatch(description) or not all(type(n) is int and n > 0 for n in shape):
+            return None
+        dtype, at = numpy.dtype(description), start.end() + unpacker.tell()
+        at += {0xC5: 3, 0xC6: 5}[head[at]]
+        if math.prod(shape) * dtype.itemsize != size_bytes - at:
+            return None
+        return format_array(numpy.frombuffer(head, dtype, SHOWN_NUMBERS, at), list(shape))
+    except (msgpack.UnpackException, ValueError, TypeError, LookupError):
+        return None
