@@ -51,8 +51,12 @@ class _Storm:
     def schedule(self) -> None:
         sim, random = self.sim, self.random
         for name in sim.devices:
+            if random.random() < 0.05:
+                sim.reopen(name, quota_bytes=300_000)
             if random.random() < 0.5:
-                sim[name].follow("*")
+                sim[name].follow("*", tensors=random.choice((None, None, "on-demand")))
+            if random.random() < 0.05:
+                sim[name].start_sync(peers=False)
         for _ in range(random.randint(7, 12)):
             name, time_s = random.choice(sim.devices), random.uniform(0, DURATION_S)
             for _ in range(random.choice((1, 1, 2, 5))):
@@ -64,6 +68,11 @@ class _Storm:
             self._operations += [self.confide] * (1 + len(self._operations) // 3)
             for _ in range(random.randint(1, 3)):
                 sim.at(random.uniform(DURATION_S / 4, DURATION_S), self.erase)
+        if random.random() < 0.35:
+            for _ in range(random.randint(1, 3)):
+                sim.at(random.uniform(DURATION_S / 6, DURATION_S), self.compact)
+        if random.random() < 0.25:
+            sim.at(random.uniform(0, DURATION_S / 2), self.lose_the_cloud)
         if random.random() < 0.2:
             sim.at(random.uniform(0, DURATION_S), self.write_in_the_cloud)
         if random.random() < 0.7:
@@ -134,7 +143,7 @@ class _Storm:
         flow.update({self.random.choice(("tree", "y")): {self.random.choice("pq"): self._value(), "r": {"s": 1}}})
 
     def attach(self, flow: Flow) -> None:
-        size = self.random.choice((17_000, 17_000, 40_000, 300_000))
+        size = self.random.choice((17_000, 40_000, 70_000, 70_000, 300_000))
         flow.update({"blob": Random(self._serial % 3).randbytes(size)})
 
     def write_on_the_past(self, flow: Flow) -> None:
@@ -188,6 +197,16 @@ class _Storm:
                     ]
                     sim[name].flow(flow).erase(**random.choice(ways))
 
+    def compact(self) -> None:
+        sim, random, name = self.sim, self.random, self._device()
+        if sim.is_up(name):
+            for flow in self._flows * (random.random() < 0.7):
+                self._handles.pop((name, flow), None)  # or the flow would count as in use
+            if random.random() < 0.35:
+                sim.crash(name, down_s=random.uniform(0, 3), boundary=random.randrange(8))
+            with suppress(DiskFull):
+                sim[name].compact(random.choice((None, 0, 0)), idle_s=random.choice((0, 0, 3600)))
+
     # Faults
 
     def _device(self) -> str:
@@ -209,6 +228,10 @@ class _Storm:
         away = self.random.sample(self.sim.devices, self.random.randint(1, len(self.sim.devices)))
         self.sim.partition(away)
         self._later(partial(self.sim.heal, *away))
+
+    def lose_the_cloud(self) -> None:
+        """For the rest of the storm, so that `check` has the site converge by itself."""
+        self.sim.partition(self.random.sample(self.sim.devices, self.random.randint(2, len(self.sim.devices))))
 
     def cut_one_way(self) -> None:
         name = self._device()

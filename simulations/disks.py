@@ -7,7 +7,10 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from .observing import held_nodes
 from .scheduler import Crashed
+
+_DELETIONS = ("DELETE FROM nodes", "DELETE FROM packed")
 
 
 class Disk:
@@ -17,6 +20,8 @@ class Disk:
         """Commit boundaries until the power fails. Each commit that changes something has one before and one after."""
         self.on_commit: Callable[[list[tuple[bytes, bytes]]], None] = lambda nodes: None
         """Told the id and header of each node that a commit has added."""
+        self.on_removal: Callable[[set[bytes]], None] = lambda nodes: None
+        """Told which nodes are left after a commit that deleted rows of nodes."""
         self.on_write: Callable[[], None] = lambda: None
         """Told of each attempt to commit a change."""
         self.on_crash: Callable[[], None] = lambda: None
@@ -61,10 +66,13 @@ class _Connection(sqlite3.Connection):
     disk: Disk
     powered = True
     _changes_at_begin = 0
+    _deleted = False
     _added: list[tuple[bytes, bytes]] | None = None
 
     def execute(self, sql: str, parameters: Any = (), /) -> sqlite3.Cursor:
-        if sql == "BEGIN IMMEDIATE":
+        if sql.startswith(_DELETIONS):
+            self._deleted = True
+        elif sql == "BEGIN IMMEDIATE":
             self._watch_nodes()
             self._changes_at_begin = self.total_changes
         elif sql == "COMMIT" and self.total_changes != self._changes_at_begin:
@@ -75,9 +83,16 @@ class _Connection(sqlite3.Connection):
             self._changes_at_begin = self.total_changes
             if self._added:
                 self.disk.on_commit(self._added)
+            if self._deleted:
+                self._deleted = False
+                self.disk.on_removal(held_nodes(super().execute))
             self.disk._boundary("after")
             return cursor
         return super().execute(sql, parameters)
+
+    def executemany(self, sql: str, parameters: Any, /) -> sqlite3.Cursor:
+        self._deleted |= sql.startswith(_DELETIONS)
+        return super().executemany(sql, parameters)
 
     def _watch_nodes(self) -> None:
         """A trigger sees every insert, whichever code makes it. It is temporary, so the file stays as it would be."""

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from random import Random
-from typing import Self, cast
+from typing import Any, Self, cast
 
 from ..cloud.aggregator import Aggregator
 from ..edge import Replica
@@ -27,10 +27,12 @@ from .hosts import CloudHost, DeviceHost, Host
 from .ledger import CLOUD, Ledger
 from .network import Broker
 from .scheduler import Event, Scheduler
+from .settling import settle
 from .violations import BrokenInvariant
 from .wires import DOWN, UP, Conditions
 
 MAX_DEVICES = 1000
+_REPLICA_OPTIONS = ("quota_bytes", "uplink_bytes_per_s", "redact", "checkpoint_threshold", "checkpoint_embedder")
 
 
 def check_device_names(names: Sequence[str]) -> None:
@@ -73,7 +75,7 @@ class Fleet:
         self._live = live
         self._scheduler = Scheduler()
         self._broker = Broker(self._scheduler, seed)
-        self._ledger = Ledger(self._scheduler)
+        self._ledger = Ledger(self._scheduler, self._broker.faults)
         self._hosts: dict[str, Host] = {}
         self._conditions = Conditions()
         self._flapping: dict[str, Event] = {}
@@ -172,9 +174,22 @@ class Fleet:
 
     def set_live(self, name: str, live: bool) -> None:
         """Whether the device syncs in the background, now and after each reboot."""
-        self._device(name).live = live
-        if self.is_up(name):
-            self[name].start_sync() if live else self[name].stop_sync()
+        host = self._device(name)
+        host.live = live
+        if host.up:
+            self[name].start_sync(peers=host.peers) if live else self[name].stop_sync()
+
+    def reopen(self, name: str, **options: Any) -> Replica:
+        """Restart the device with these arguments of `Replica`, such as `quota_bytes`. They last through reboots."""
+        host = self._device(name)
+        for key in options.keys() - _REPLICA_OPTIONS:
+            raise UsageError(f"a simulated replica has no option {key!r}; {suggest(key, _REPLICA_OPTIONS)}")
+        if self._scheduler.task is not None:
+            raise UsageError("an agent cannot restart a machine; schedule that with `at`")
+        Replica(":memory:", **options).close()  # a bad value is refused before anything stops
+        host.options = options
+        host.boot()
+        return self[name]
 
     # Time
 
@@ -193,7 +208,7 @@ class Fleet:
     def settle(self, timeout_s: float = 3600) -> None:
         """Run until all that can sync has. Raises BrokenInvariant if that is not over within `timeout_s`."""
         self._host(CLOUD)
-        if not invariants.settle(self, check_seconds("timeout_s", timeout_s)):
+        if not settle(self, check_seconds("timeout_s", timeout_s)):
             raise BrokenInvariant(self.seed, self._ledger.violations)
 
     def at(self, time_s: float, action: Callable[[], object]) -> None:

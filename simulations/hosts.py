@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import shutil
+import sqlite3
 from collections.abc import Callable
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,12 +13,13 @@ from random import Random
 from typing import Any, cast
 
 from ..edge import Replica
-from ..proto.errors import DiskFull, PeerError
+from ..proto.errors import DiskFull, Evicted, PeerError
 from ..sync.environment import Attachment, Environment
 from ..sync.store import Store
 from .disks import Disk
 from .ledger import CLOUD, Ledger
 from .network import Broker
+from .observing import Chunk, held_chunks, held_nodes
 from .rogue import Rogue
 from .scheduler import Event, Task
 from .witness import WitnessedAggregator, WitnessedReplica
@@ -47,6 +50,7 @@ class Host:
         """How long the next crash keeps it off."""
         self.disk = Disk(broker.faults, self.role)
         self.disk.on_commit = self._committed
+        self.disk.on_removal = partial(ledger.removed, name)
         self.disk.on_crash = self.crash
         self.timeline: list[tuple[float, str]] = []
         self.events: list[tuple[float, str]] = []
@@ -99,12 +103,22 @@ class Host:
 
     def install(self, backup: Backup) -> None:
         self.stop()
+        _, chunks = self._contents()
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir()
         for name, (mode, data) in backup.files.items():
             (self.folder / name).write_bytes(data)
             (self.folder / name).chmod(mode)
-        self._ledger.replaced(self.name, self.folder / DATABASE)
+        nodes, kept = self._contents()
+        self._ledger.replaced(self.name, nodes, chunks - kept)
+
+    def _contents(self) -> tuple[set[bytes], set[Chunk]]:
+        if not (self.folder / DATABASE).exists():
+            return set(), set()
+        with closing(sqlite3.connect(self.folder / DATABASE)) as connection:
+            if not connection.execute("SELECT 1 FROM sqlite_master").fetchall():
+                return set(), set()
+            return held_nodes(connection.execute), held_chunks(connection.execute)
 
     def note_state(self) -> None:
         state = "down" if not self.up else "disk full" if self.disk.full else self._link_state()
@@ -126,7 +140,8 @@ class Host:
     def _look_at(self, nodes: list[bytes]) -> None:
         ledger = self._ledger
         for flow in sorted({ledger.headers[node].flow for node in nodes}) if ledger.erasures.orders else ():
-            ledger.erasures.check_arrivals(self.name, self.store, flow, nodes)
+            with suppress(Evicted):  # the flow is on its way back, and is looked at in the end
+                ledger.erasures.check_arrivals(self.name, self.store, flow, nodes)
 
     def _defer(self, callback: Callable[[], object], delay_s: float = 0) -> None:
         """Unless the machine loses power first."""
@@ -170,7 +185,8 @@ class Host:
 class DeviceHost(Host):
     def __init__(self, *arguments: Any, live: bool) -> None:
         super().__init__(*arguments)
-        self.live = live
+        self.live, self.peers = live, True
+        self.options: dict[str, Any] = {}
         self.replica: WitnessedReplica | None = None
         self._rogue: Attachment | None = None
         self._is_rogue = False
@@ -197,6 +213,7 @@ class DeviceHost(Host):
             random, store = Random(self._random.random()), self.store
             machine = Rogue(store.signer, membership.fleet, membership.certificate.sealed, self._ledger, random)
             machine.faults, machine.trust = self._broker.faults, lambda: store.trust.digest
+            machine.peers = lambda: self._broker.links_beside(self.port)
             self._rogue = self.port.attach(machine, BROKER_URL)
 
     def end_agents(self) -> None:
@@ -218,10 +235,12 @@ class DeviceHost(Host):
             self._tasks.pop().kill()
 
     def _start(self) -> None:
-        self.replica = WitnessedReplica(self.folder, self.secret, self._environment(), self.name, self._ledger)
-        self.replica._on_live = lambda live: setattr(self, "live", live)
+        self.replica = WitnessedReplica(
+            self.folder, self.name, self._ledger, secret=self.secret, environment=self._environment(), **self.options
+        )
+        self.replica._on_live = lambda **how: vars(self).update(how)
         if self.live and self.replica.name is not None:
-            self.replica.start_sync()
+            self.replica.start_sync(peers=self.peers)
         self.set_rogue(self._is_rogue)
         for agent in self._agents:
             self._launch(agent)

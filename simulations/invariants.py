@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
+from collections import defaultdict
 from typing import TYPE_CHECKING
 
-from ..edge import State
-from ..proto.errors import StorageError
-from ..proto.names import FLEET_FLOW, MAIN, matches
-from ..sync.link import Link
+from ..edge import Flow, State
+from ..proto.errors import Evicted, StorageError, UnknownFlow
 from ..sync.reader import FlowReader
 from .hosts import DeviceHost, Host
 from .ledger import CLOUD, Ledger
 from .merge_rules import broken_rules, spell
-from .violations import ACKNOWLEDGEMENT, AUTHENTICITY, CONVERGENCE, DURABILITY, SILENCE
+from .observing import ELSEWHERE, awaited_chunks, held_chunks, is_evicted, observed, shown
+from .settling import members, settle, synced_flows
+from .violations import ACKNOWLEDGEMENT, AUTHENTICITY, CONVERGENCE, DURABILITY, ONLY_COPY, SILENCE
 from .wires import MAX_HELD_BACK_S, UP
 
 if TYPE_CHECKING:
@@ -39,96 +38,67 @@ def check_acknowledgements(host: DeviceHost, ledger: Ledger) -> None:
                 ledger.violate(ACKNOWLEDGEMENT, detail)
 
 
-def settle(fleet: Fleet, timeout_s: float) -> bool:
-    start_s = fleet.now
-    while True:
-        fleet.run(min(max((fleet.now - start_s) / 4, 0.25), 10))
-        reason = next(_unsettled(fleet), None)
-        if reason is None:
-            return True
-        if fleet.now - start_s >= timeout_s:
-            fleet._ledger.violate(CONVERGENCE, f"after {timeout_s:g} s, {reason}")
-            return False
-
-
-def _stays_away(host: Host) -> bool:
-    return host.disk.full or (not host.up and host.down_s == math.inf)
-
-
-def _unsettled(fleet: Fleet) -> Iterator[str]:
-    """What keeps the fleet from being level, among the devices that can sync now or will be able to unaided."""
-    if _stays_away(fleet._cloud) or not fleet._broker.running:
-        return
-    held = fleet._ledger.held
-    for host in map(fleet._device, _members(fleet)):
-        if not host.live or _stays_away(host) or (host.port.wire.hopeless and host.name not in fleet._flapping):
-            continue
-        if host.port.site:
-            continue
-        if not host.up:
-            yield f"{host.name} is down"
-        for link in (one.machine for one in host.port.connections if isinstance(one.machine, Link)):
-            trouble = link.error or next(iter(link.blocked.values()), None)
-            why = f" ({str(trouble).replace(str(fleet._root), '')})" if trouble else ""
-            if not link.idle:
-                yield f"{host.name} is still busy{why}"
-            for flow in FLEET_FLOW, *_synced_flows(host, fleet._ledger):
-                here, there = held[host.name][flow], held[CLOUD][flow]
-                if here != there:
-                    lacks = f"lacks {len(there - here)} nodes of {flow!r}"
-                    yield f"{host.name} {lacks}, and the aggregator lacks {len(here - there)} of its{why}"
-
-
-def _members(fleet: Fleet) -> list[str]:
-    revoked = fleet._ledger.revocations.revoked(CLOUD)
-    return [name for name in fleet.devices if fleet._ledger.keys.get(name) not in revoked]
-
-
-def _synced_flows(host: DeviceHost, ledger: Ledger) -> list[str]:
-    """The flows that the device holds or follows, within its certificate."""
-    replica = host.replica
-    membership = replica._syncer.known_membership if replica else None
-    if replica is None or membership is None:
-        return []
-    patterns = tuple(text for (text,) in replica._store.database.rows("SELECT text FROM follows WHERE is_pattern"))
-    names = {
-        *replica.flows(),
-        *(name for name, nodes in ledger.held[CLOUD].items() if nodes and matches(name, patterns)),
-    }
-    return sorted(filter(membership.certificate.may_read, names - {FLEET_FLOW}))
-
-
 def check(fleet: Fleet) -> None:
     """The fleet has been mended."""
+    ledger = fleet._ledger
     if settle(fleet, SETTLE_S):
         _check_silence(fleet)
-    ledger = fleet._ledger
-    synced = {name: [] for name in fleet.devices} | {
-        name: _synced_flows(fleet._device(name), ledger) for name in _members(fleet)
-    }
-    found: dict[str, set[str]] = {}
+    synced: dict[str, list[str]] = {name: [] for name in fleet.devices}
+    synced.update({name: synced_flows(fleet._device(name), ledger) for name in members(fleet)})
+    handles = _bring_back(fleet, synced)
+    _check_chunks(fleet)
+    found: defaultdict[str, set[str]] = defaultdict(set)
     for name in fleet.cloud.flows():
         for branch in fleet.cloud.flow(name).branches():
-            reader = fleet.cloud.flow(name, branch)
-            state = _check_branch(reader, CLOUD, found, ledger)
-            expected = _fingerprint(state)
-            for device in (device for device, flows in synced.items() if name in flows):
-                other = _reader(fleet, device, name, branch)
-                if other is None or _fingerprint(other.get()) != expected:
+            expected = _fingerprint(_check_branch(fleet._cloud, name, branch, found[CLOUD], ledger))
+            for device, handle in handles[name].items():
+                if _fingerprint(FlowReader(handle._store, handle._flow, branch).get()) != expected:
                     ledger.violate(CONVERGENCE, f"{device} and the aggregator read {name!r} ({branch}) differently")
+    present = {
+        name: [flow for flow in host.store.names() if not is_evicted(host.store, flow)]
+        for name, host in fleet._hosts.items()
+    }
     for device in fleet.devices:
-        for name in fleet[device].flows():
-            for branch in () if name in synced[device] else fleet[device].flow(name, create=False).branches():
-                if private := _reader(fleet, device, name, branch):
-                    _check_branch(private, device, found, ledger)
+        for name in sorted(set(present[device]) - set(synced[device])):
+            with observed(fleet._host(device).store, name) as reader:
+                for branch in reader.branches():
+                    _check_branch(fleet._host(device), name, branch, found[device], ledger)
     _check_writes(ledger, synced, found)
     for name, host in fleet._hosts.items():
-        ledger.revocations.check(name, host.store, fleet[name].flows())
-        ledger.erasures.check(name, host.store, host.folder, fleet[name].flows())
+        ledger.revocations.check(name, host.store, present[name])
+        ledger.erasures.check(name, host.store, host.folder, present[name])
         try:
             fleet[name].verify()
         except StorageError as error:
-            ledger.violate(AUTHENTICITY, f"{name} does not verify: {error}")
+            ledger.violate(AUTHENTICITY, f"{name} does not verify: {error}".replace(str(fleet._root), ""))
+
+
+def _bring_back(fleet: Fleet, synced: dict[str, list[str]]) -> defaultdict[str, dict[str, Flow]]:
+    """Open every flow, which fetches those that were evicted. The handles keep them from being evicted again."""
+    ledger, start_s = fleet._ledger, fleet.now
+    handles: defaultdict[str, dict[str, Flow]] = defaultdict(dict)
+    for device, flows in synced.items():
+        for name in flows:
+            try:
+                handles[name][device] = fleet[device].flow(name, create=False)
+            except (Evicted, UnknownFlow) as error:
+                lost = ledger.wiped[device] - ledger.held[CLOUD][name]
+                if not any(ledger.headers[node].flow == name for node in lost):
+                    ledger.violate(CONVERGENCE, f"{device} cannot open {name!r}: {error}")
+    if fleet.now != start_s:
+        settle(fleet, SETTLE_S)
+    return handles
+
+
+def _check_chunks(fleet: Fleet) -> None:
+    """The aggregator may lack a large value only if a restore destroyed it, or a revoked device has it."""
+    lacking = awaited_chunks(fleet._cloud.store.database.rows)
+    if lacking:
+        fleet.faults["large value lost with its only copy"] += len({flow for flow, _ in lacking})
+    for name in set(fleet.devices) - set(members(fleet)) if lacking else ():
+        lacking -= held_chunks(fleet._host(name).store.database.rows)
+    for flow, _ in sorted(lacking - fleet._ledger.wiped_chunks)[:1]:
+        fleet._ledger.violate(ONLY_COPY, f"nobody has a large value of {flow!r}, and no restore destroyed it")
 
 
 def _check_writes(ledger: Ledger, synced: dict[str, list[str]], found: dict[str, set[str]]) -> None:
@@ -147,30 +117,26 @@ def _check_writes(ledger: Ledger, synced: dict[str, list[str]], found: dict[str,
         ledger.violate(DURABILITY, detail)
 
 
-def _reader(fleet: Fleet, device: str, flow: str, branch: str) -> FlowReader | None:
-    if flow not in fleet[device].flows():
-        return None
-    handle = fleet[device].flow(flow, create=False)
-    return handle if branch == MAIN else handle.branch(branch) if branch in handle.branches() else None
-
-
-def _check_branch(reader: FlowReader, machine: str, found: dict[str, set[str]], ledger: Ledger) -> State:
-    state = reader.get()
-    nodes = reader.history(state.id)
-    found.setdefault(machine, set()).update(node.id for node in nodes)
-    ledger.erasures.check_untouched(machine, reader.name, nodes)
-    for invariant, reason in broken_rules(nodes, state):
-        ledger.violate(invariant, f"in {reader.name!r} ({reader.branch_name}) {reason}")
+def _check_branch(host: Host, flow: str, branch: str, found: set[str], ledger: Ledger) -> State:
+    with observed(host.store, flow, branch) as reader:
+        state = reader.get()
+        nodes = reader.history(state.id)
+        found.update(node.id for node in nodes)
+        ledger.erasures.check_untouched(host.name, flow, nodes)
+        for invariant, reason in broken_rules(nodes, state):
+            ledger.violate(invariant, f"in {flow!r} ({branch}) {reason}")
     return state
 
 
 def _fingerprint(state: State) -> object:
-    conflicts = {path: [(one.node, spell(one.value)) for one in sides] for path, sides in state.conflicts.items()}
-    return state.id, spell(state.to_dict()), conflicts
+    document, conflicts = shown(state)
+    values = {key: value is ELSEWHERE or spell(value) for key, value in document.items()}
+    sides = conflicts and {path: [(one.node, spell(one.value)) for one in sides] for path, sides in conflicts.items()}
+    return state.id, values, sides
 
 
 def _check_silence(fleet: Fleet) -> None:
-    ledger, wires = fleet._ledger, {name: fleet._device(name).port.wire for name in _members(fleet)}
+    ledger, wires = fleet._ledger, {name: fleet._device(name).port.wire for name in members(fleet)}
     fleet.run(2 * MAX_HELD_BACK_S)  # stragglers may still prompt a question, or bring a node that was thought lost
     if not settle(fleet, SETTLE_S):
         return

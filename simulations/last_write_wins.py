@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..proto import values
 from .ancestry import Ancestry
+from .observing import ELSEWHERE, ERASED, records
 
 if TYPE_CHECKING:
     from ..sync.reader import FlowReader
@@ -41,8 +42,8 @@ def lost_to_last_write_wins(flow: FlowReader) -> list[LostWrite]:
     nodes = ancestry.nodes
     paths: dict[tuple[Any, ...], dict[int, list[tuple[str, Any]]]] = {}
     for n, node in enumerate(nodes):
-        for kind, path, value in () if node.undone else node.operations:
-            if kind != "dict":
+        for kind, path, value, _ in () if node.undone else records(node):
+            if kind not in ("dict", "meta") and value is not ERASED and value is not ELSEWHERE:
                 paths.setdefault(tuple(path), {}).setdefault(n, []).append((kind, value))
     lost = []
     for path, writes in paths.items():

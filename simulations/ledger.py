@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import sqlite3
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
-from contextlib import closing
-from pathlib import Path
 from typing import NamedTuple
 
 from ..proto.nodes import Header
 from .erasures import Erasures
+from .observing import Chunk
 from .revocations import Revocations
 from .scheduler import Scheduler
-from .violations import AUTHENTICITY, CAUSALITY, Violation
+from .violations import AUTHENTICITY, CAUSALITY, ONLY_COPY, Violation
 
 CLOUD = "cloud"
 MAX_VIOLATIONS = 3
@@ -27,7 +25,8 @@ class Write(NamedTuple):
 
 
 class Ledger:
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, faults: Counter[str]) -> None:
+        self.faults = faults
         self.violations: list[Violation] = []
         self.writes: dict[bytes, Write] = {}
         self.headers: dict[bytes, Header] = {}
@@ -40,7 +39,8 @@ class Ledger:
         """The nodes that first appeared on each machine, in order."""
         self.destroyed: set[bytes] = set()
         self.wiped: defaultdict[str, set[bytes]] = defaultdict(set)
-        """What a restore took from each machine, whether or not another had a copy."""
+        """What a restore or an eviction took from each machine, whether or not another had a copy."""
+        self.wiped_chunks: set[Chunk] = set()
         self.erasures, self.revocations = Erasures(self), Revocations(self)
         self.note: Callable[[str, str], None] = lambda machine, event: None
         self.backlog: dict[str, list[tuple[float, int]]] = {}
@@ -70,6 +70,8 @@ class Ledger:
         for node, data in nodes:
             if node in self.headers:
                 self.arrivals += 1
+                if machine != CLOUD and node not in self._uploaded:
+                    self.faults["node passed between peers"] += 1
                 self.last_arrival_s, self.converged_after_s = now, now - self._disturbed_s
             else:
                 self.headers[node] = Header.decode(data)
@@ -87,16 +89,27 @@ class Ledger:
         else:
             self._note_waiting(machine, ids)
 
-    def replaced(self, machine: str, database: Path) -> None:
-        """The machine's disk now holds this database, or none."""
-        before = self._nodes_of(machine)
+    def removed(self, machine: str, left: set[bytes]) -> None:
+        """The machine has itself deleted all its nodes but these."""
+        if gone := self._nodes_of(machine) - left:
+            if unsafe := gone if machine == CLOUD else gone - self._uploaded:
+                self.violate(ONLY_COPY, f"{machine} dropped node {min(unsafe).hex()[:12]}, which no aggregator had")
+            self._hold(machine, left)
+            self._waiting[machine] -= gone
+            self._note_backlog(machine)
+
+    def _hold(self, machine: str, nodes: set[bytes]) -> None:
+        gone = self._nodes_of(machine) - nodes
         held = self.held[machine] = defaultdict(set)
-        if database.exists():
-            with closing(sqlite3.connect(database)) as connection:
-                for (node,) in connection.execute("SELECT id FROM nodes UNION ALL SELECT id FROM packed"):
-                    held[self.headers[node].flow].add(node)
-        self.wiped[machine] |= before - self._nodes_of(machine)
-        self.destroyed |= before.difference(*map(self._nodes_of, list(self.held)))
+        for node in nodes:
+            held[self.headers[node].flow].add(node)
+        self.wiped[machine] |= gone
+        self.destroyed |= gone.difference(*map(self._nodes_of, list(self.held)))
+
+    def replaced(self, machine: str, nodes: set[bytes], lost_chunks: set[Chunk]) -> None:
+        """The machine's disk was exchanged for one that holds these nodes."""
+        self._hold(machine, nodes)
+        self.wiped_chunks |= lost_chunks
         self.repaired()
         for device in [name for name in self.held if name != CLOUD] if machine == CLOUD else [machine]:
             self._waiting[device], self.never_uploaded[device] = set(), defaultdict(set)

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 from ..edge import DELETE, Node, State
 from ..proto import values
+from . import observing
 from .ancestry import Ancestry
-from .observing import ERASED, records
+from .observing import ELSEWHERE, ERASED, records
 from .violations import COUNTERS, ERASURE, NO_SILENT_LOSS
 
 Path = tuple[Any, ...]
@@ -41,10 +42,16 @@ def broken_rules(nodes: Sequence[Node], state: State) -> Iterator[tuple[str, str
             writes.setdefault(tuple(path), []).append(write)
             for length in range(1, len(path)):
                 below.setdefault(tuple(path[:length]), []).append(write)
-    document, conflicts = state.to_dict(), state.conflicts
+    document, conflicts = observing.shown(state)
+    unread = {key for key, value in document.items() if value is ELSEWHERE}
+    unread.update(path[0] for path, here in writes.items() if any(write.value is ELSEWHERE for write in here))
+    if conflicts is None:
+        return
     assignments = {path: [w for w in here if w.kind in _ASSIGNMENTS] for path, here in writes.items()}
     dicts = {path: [w for w in here if w.kind == "dict"] for path, here in writes.items()}
     for path, here in writes.items():
+        if path[0] in unread:
+            continue
         above = [path[:length] for length in range(1, len(path) + 1)]
         replacing = [write for prefix in above for write in assignments.get(prefix, ())] + below.get(path, [])
         live = _unread(ancestry, here, replacing)

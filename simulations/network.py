@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from ..proto.errors import UsageError
 from ..sync.environment import Machine
+from ..sync.link import Link
 from .scheduler import Crashed, Event, Scheduler
 from .traces import Trace
 from .wires import DIRECTIONS, DOWN, UP, Wire
@@ -66,6 +67,12 @@ class Broker:
             if connection._port.site == (sender and sender.site):
                 self.aggregator_bytes[DOWN] += 0 if sender else len(data)
                 connection.carry(DOWN, data)
+
+    def links_beside(self, port: Port) -> list[tuple[bytes, bytes]]:
+        """The key and the link of each other device that is syncing on the same site."""
+        others = (other for other in self._ports.values() if other is not port and other.site == port.site)
+        machines = (connection.machine for other in others for connection in other.connections)
+        return [(machine.login.key, machine.link) for machine in machines if isinstance(machine, Link)]
 
     def stop(self) -> None:
         self.running = False

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..proto.errors import Evicted
 from ..proto.names import MAIN
 from ..proto.records import Kind
+from ..sync.chunks import Held
 from ..sync.reader import FlowReader, Node
 
 if TYPE_CHECKING:
+    from ..sync.state import State
     from ..sync.store import Store
 
 ERASED, ELSEWHERE = object(), object()
+Query = Callable[[str], Iterable[Any]]
+Chunk = tuple[str, bytes]
+"""Its flow and its id."""
 
 
 class Record(NamedTuple):
@@ -49,3 +54,32 @@ def observed(store: Store, flow: str, branch: str = MAIN) -> Iterator[FlowReader
         found = store.find(flow)
         assert found is not None
         yield FlowReader(store, found, branch)
+
+
+def is_evicted(store: Store, flow: str) -> bool:
+    return store.database.value("SELECT evicted FROM flows WHERE name = ?", flow) is not None
+
+
+def held_chunks(query: Query) -> set[Chunk]:
+    sql = "SELECT name, chunks.id FROM chunks JOIN chunk_data USING (number) JOIN flows ON flows.id = chunks.flow"
+    return set(query(sql))
+
+
+def awaited_chunks(query: Query) -> set[Chunk]:
+    sql = "SELECT name, chunks.id FROM chunks JOIN flows ON flows.id = flow WHERE uses > 0 AND state = "
+    return set(query(f"{sql}{int(Held.WANTED)}"))
+
+
+def held_nodes(query: Query) -> set[bytes]:
+    return {node for (node,) in query("SELECT id FROM nodes UNION ALL SELECT id FROM packed")}
+
+
+def shown(state: State) -> tuple[dict[Any, Any], Mapping[Any, Any] | None]:
+    """A state's values and its conflicts. What rests on a large value that is out of reach is ELSEWHERE, or None."""
+    document = dict.fromkeys(state, ELSEWHERE)
+    for key in document:
+        with suppress(Evicted):
+            document[key] = state[key]
+    with suppress(Evicted):
+        return document, state.conflicts
+    return document, None

@@ -1,6 +1,6 @@
 """A faulty member: a second program on a device, which holds its key and ignores the rules.
 
-It only ever talks to the simulated aggregator. The device's own replica goes on beside it, and must still converge.
+It talks to the simulated aggregator and peers. The device's own replica goes on beside it, and must still converge.
 """
 
 from __future__ import annotations
@@ -39,6 +39,8 @@ class Rogue:
         self.faults: Counter[str] = Counter()
         self.trust: Callable[[], bytes] = bytes
         """The digest of the revocations, without which nobody listens."""
+        self.peers: Callable[[], list[tuple[bytes, bytes]]] = list
+        self._to_peers: list[tuple[str, bytes]] = []
         self._link = random.randbytes(LINK_BYTES)
         self.request_subject = messages.request_subject(fleet)
         self.inbox_subject = messages.inbox_subject(fleet, signer.key, self._link)
@@ -56,16 +58,21 @@ class Rogue:
             lies = self._two_stories, self._forgery, self._forbidden_erasure
             tricks = *lies, self._nonsense, self._impossible_node, self._garbled_message
             self.faults[f"rogue: {self._random.choice(tricks)(self._random.choice(flows))}"] += 1
-        if not self._queue:
-            return None
-        kind, body = self._queue.pop(0)
-        request = self._random.randbytes(REQUEST_ID_BYTES)
-        sender, payload = self._signer.key, messages.payload(body)
-        message = Message(kind, sender, self.fleet, self._link, request, self._certificate, payload, self.trust())
-        return message.seal(self._signer, self.fleet)
+        while self._queue:
+            kind, body = self._queue.pop(0)
+            receiver, link = self._random.choice([(self.fleet, b"")] * 2 + self.peers())
+            request, payload = self._random.randbytes(REQUEST_ID_BYTES), messages.payload(body)
+            parts = self._signer.key, receiver, self._link, request, self._certificate, payload, self.trust()
+            data = Message(kind, *parts).seal(self._signer, self.fleet)
+            if not link:
+                return data
+            self.faults["rogue: lied to a peer"] += 1
+            self._to_peers.append((messages.inbox_subject(self.fleet, receiver, link), data))
+        return None
 
     def poll_peers(self, now: float) -> list[tuple[str, bytes]]:
-        return []
+        outgoing, self._to_peers = self._to_peers, []
+        return outgoing
 
     def receive(self, data: bytes, now: float) -> None:
         """It does not care what the answer is."""

@@ -18,6 +18,7 @@ from .fleet import Fleet, check_seconds
 from .hosts import DATABASE, Backup, DeviceHost, Host
 from .ledger import CLOUD
 from .report import Report, build_report
+from .settling import settle
 from .traces import Trace, read_trace
 from .units import show_time
 from .violations import BrokenInvariant
@@ -179,7 +180,12 @@ class Simulation(Fleet):
         """Boot another machine from a copy of the device's folder. To the fleet both are the same device."""
         original = self._device(name)
         host = self._new_device(new_name)
-        host.live, host.secret = original.live, original.secret
+        host.live, host.peers, host.secret, host.options = (
+            original.live,
+            original.peers,
+            original.secret,
+            original.options,
+        )
         host.note("cloned", f"from {name}")
         self._reinstall(host, original.backup())
 
@@ -219,6 +225,9 @@ class Simulation(Fleet):
         """End all agents, plans and faults, let the fleet settle, and raise BrokenInvariant unless all is well."""
         if self._scheduler.task is not None:
             raise UsageError("check ends every agent, so an agent cannot call it")
+        if any(self._device(name).port.site for name in self.devices):
+            self._mend(but_for_sites=True)  # each must first converge by itself
+            settle(self, invariants.SETTLE_S)
         self._mend()
         invariants.check(self)
         if self._ledger.violations:
@@ -228,10 +237,12 @@ class Simulation(Fleet):
         """What has happened so far. Call `check` first for a verdict on every invariant."""
         return build_report(self, name, story)
 
-    def _mend(self) -> None:
+    def _mend(self, but_for_sites: bool = False) -> None:
         self._mended_s = self.now
         self._plans += 1
-        self.heal()
+        for name in self.devices:
+            self._stop_flapping(name)
+            self._broker.mend(name) if but_for_sites else self._broker.heal(name)
         self.shape(loss=0, duplication=0, reordering=0, corruption=0)
         self.start_broker()
         for name, host in self._hosts.items():

@@ -15,6 +15,7 @@ CAUSALITY = "no node is visible before its parents"
 AUTHENTICITY = "every node is its author's"
 COUNTERS = "counters add up"
 NO_SILENT_LOSS = "no concurrent write disappears without a conflict"
+ONLY_COPY = "compaction never drops the only copy"
 ERASURE = "what was erased is gone, and stays gone"
 NOTHING_ELSE = "an erasure takes nothing else"
 REVOCATION = "a revocation sets aside the same nodes everywhere, and no member's"
@@ -28,6 +29,7 @@ INVARIANTS = (
     AUTHENTICITY,
     COUNTERS,
     NO_SILENT_LOSS,
+    ONLY_COPY,
     ERASURE,
     NOTHING_ELSE,
     REVOCATION,

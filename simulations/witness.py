@@ -2,46 +2,58 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from ..cloud.aggregator import Aggregator
-from ..edge import Erasure, Flow, Replica, State
+from ..edge import Compaction, Erasure, Flow, Replica, State
 from ..proto.limits import MAX_PARENTS
 from ..proto.names import MAIN
 from ..proto.nodes import NodeKind
-from ..sync.environment import Environment
 from ..sync.planning import as_path
 from ..sync.writer import FlowWriter
 from .erasures import Order
 from .ledger import CLOUD, Ledger
+from .scheduler import Crashed
 from .violations import NO_SILENT_LOSS
 
 Handle = TypeVar("Handle", bound=FlowWriter)
 
 
 class WitnessedReplica(Replica):
-    def __init__(
-        self, folder: Path, secret: bytes | None, environment: Environment, machine: str, ledger: Ledger
-    ) -> None:
+    def __init__(self, folder: Path, machine: str, ledger: Ledger, **options: Any) -> None:
         # A simulated crash never reaches the real disk, so waiting for it would only cost time.
-        super().__init__(folder, durability="normal", secret=secret, environment=environment)
+        super().__init__(folder, durability="normal", **options)
         self._machine, self._ledger = machine, ledger
-        self._on_live: Callable[[bool], None] = lambda live: None
+        self._on_live: Callable[..., None] = lambda **how: None
         ledger.keys[machine] = bytes.fromhex(self.key)
 
     def flow(self, name: str, **options: Any) -> Flow:
         return _witnessed(super().flow(name, **options), self._machine, self._ledger)
 
-    def start_sync(self, **options: Any) -> None:
-        super().start_sync(**options)
-        self._on_live(True)
+    def start_sync(self, *, peers: bool = True) -> None:
+        super().start_sync(peers=peers)
+        self._on_live(live=True, peers=peers)
 
     def stop_sync(self) -> None:
         super().stop_sync()
-        self._on_live(False)
+        self._on_live(live=False)
+
+    def _compact(self, max_bytes: int | None, *arguments: Any) -> Compaction:
+        if max_bytes is not None and self._handles:
+            gc.collect()  # a flow with a handle is never evicted, and chance must not decide when one goes
+        try:
+            done = super()._compact(max_bytes, *arguments)
+        except Crashed:
+            self._ledger.faults["crash during compaction"] += 1
+            raise
+        counts = {"heads joined": done.joined, "node packed": done.packed_nodes, "chunk evicted": done.evicted_chunks}
+        counts = {"run": 1, "flow evicted": len(done.evicted_flows), **counts}
+        self._ledger.faults.update({f"compaction: {what}": count for what, count in counts.items() if count})
+        return done
 
 
 class WitnessedAggregator(Aggregator):
