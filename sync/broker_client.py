@@ -70,10 +70,16 @@ class _CountingParser(Parser):
     """Shows that a large message is still arriving, which the client reports only once it is whole."""
 
     received_bytes = 0
+    delivering = False
+    """Meanwhile its buffer holds whole messages too."""
 
     async def parse(self, data: bytes = b"") -> None:
         self.received_bytes += len(data)
-        await super().parse(data)
+        self.delivering = True
+        try:
+            await super().parse(data)
+        finally:
+            self.delivering = False
 
 
 class _DirectClient(Client):
@@ -147,7 +153,8 @@ class Connection:
 
     def transferring(self, within_s: float) -> bool:
         """Whether part of a message, in either direction, was seen to move in the last `within_s`. Call it often."""
-        self._measure()
+        if not self._client.parser.delivering:
+            self._measure()
         return time.monotonic() - self._transfer_at < within_s
 
     async def flush(self) -> None:

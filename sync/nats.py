@@ -181,8 +181,16 @@ class _Driver:
         machine, connection = self._machine, self._connection
         if connection is None and self._away is None:
             return POLL_S  # a request made now would be lost, and make the machine back off for nothing
-        if connection is not None and self._would_time_out_too_soon(connection):
-            return POLL_S
+        holding = connection is not None and self._would_time_out_too_soon(connection)
+        if not holding:
+            self._ask(connection)
+        for subject, data in self._call(machine.poll_peers) or ():
+            if connection is not None:
+                connection.send(subject, data)
+        return POLL_S if holding else min(max(self._deadline() - time.monotonic(), 0.001), POLL_S)
+
+    def _ask(self, connection: Connection | None) -> None:
+        machine = self._machine
         unanswered = machine.unanswered
         request = self._call(machine.poll)
         if connection is not None and machine.unanswered > unanswered:
@@ -194,10 +202,6 @@ class _Driver:
                 self._call(lambda now: machine.unreachable(self._away or "", now))
             else:
                 connection.send(machine.request_subject, request, machine.inbox_subject)
-        for subject, data in self._call(machine.poll_peers) or ():
-            if connection is not None:
-                connection.send(subject, data)
-        return min(max(self._deadline() - time.monotonic(), 0.001), POLL_S)
 
     def _would_time_out_too_soon(self, connection: Connection) -> bool:
         """Timing out mid-transfer would queue a second copy behind the first, and a slow link would never catch up."""

@@ -182,6 +182,25 @@ def test_one_tls_record_that_takes_longer_than_every_time_out_is_waited_for(atta
         assert (len(machine.sent), proxy.connections, machine.reasons) == (2, 1, [])
 
 
+def test_other_messages_do_not_pass_for_a_slow_answer_and_delay_a_time_out(attach, any_server, monkeypatch):
+    monkeypatch.setattr(transport, "TRANSFER_GRACE_S", 3600)
+    machine = ScriptedMachine(timeout_s=0.1)
+    machine.outbox.append(b"x")
+    with BareClient(any_server.port, "test.cloud", lambda data: [(INBOX, b"a notice")] * 20):
+        assert attach(machine, any_server.url).wait(lambda: machine.unanswered >= 2, 10)
+
+
+def test_peers_are_served_while_a_time_out_is_held_back(attach, nats_server, monkeypatch):
+    monkeypatch.setattr(broker_client.Connection, "transferring", lambda *_: True)
+    machine = ScriptedMachine(timeout_s=0.01)
+    machine.outbox.append(b"x")
+    with BareClient(nats_server.port, "test.cloud") as client:
+        attach(machine, nats_server.url)
+        assert client.next() == b"x"
+        machine.peer_outbox.append(("test.cloud", b"for a peer"))
+        assert client.next() == b"for a peer"
+
+
 def test_what_waits_for_a_stalled_broker_is_bounded(attach, any_server, monkeypatch):
     monkeypatch.setattr(broker_client, "MAX_BACKLOG_BYTES", 1 << 20)
     machine = ScriptedMachine()
