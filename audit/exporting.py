@@ -232,6 +232,8 @@ def export_history(
         raise UnknownFlow(f"there is no flow {unknown[0]!r} here")
     if state_id is not None and len(names) != 1:
         raise UsageError("a state belongs to one flow: name that flow alone")
+    if flows is None:  # the aggregator has all of an evicted flow, and may be out of reach
+        names = [name for name in names if not store.ensure(name).evicted]
     if own := store.own_certificate():
         # What was written before joining, outside the invitation, stays on the device as it does in a sync.
         names = names if flows is not None else [name for name in names if own.may_write(name)]

@@ -29,8 +29,8 @@ def export_json(flow: FlowReader, file: File, state_id: str | None = None) -> in
         spans = stored.graph.in_order(stored.graph.unseen(stored.tips() if state_id is None else heads))
         ids = {branch: sorted(stored.id_of(head).hex() for head in some) for branch, some in named.items()}
 
-    def load(value: bytes) -> bytes | None:
-        return store.fetching(stored, partial(stored.value, value))
+    def large(reference: bytes, unreadable: Any) -> Any:
+        return store.fetching(stored, partial(stored.large, reference, unreadable))
 
     with writing(file) as write:
         start = {"format": "flowstate-graph", "version": 1, "flow": flow.name, "heads": ids}
@@ -40,7 +40,7 @@ def export_json(flow: FlowReader, file: File, state_id: str | None = None) -> in
                 node = stored.node(position)
                 body, key = stored.readable(node)[0], node.header.author
                 author, revoked = store.author_name(key), not store.trust.covers(stored, position, key)
-            shown = describe(node.id, node.header, author, revoked, read_records(body, load))
+            shown = describe(node.id, node.header, author, revoked, read_records(body, large))
             write((b",\n" if count else b"\n") + _dumps(shown.to_json()))
             count += 1
         write(b"\n]}\n")

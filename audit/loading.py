@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 from ..edge import Replica
 from ..proto.errors import InvalidValue, LimitExceeded, PeerError, Revoked, UsageError
 from ..proto.identity import Certificate, _public
-from ..proto.limits import MAX_PATTERNS
+from ..proto.limits import MAX_PATTERNS, MAX_WANTS
 from ..proto.names import FLEET_FLOW, check_name
 from ..sync.books import AggregatorBook
 from ..sync.broker_address import check_url
+from ..sync.chunks import Held
 from ..sync.flow_store import FlowStore
 from ..sync.graph import Spans
 from ..sync.store import Store
@@ -109,6 +110,12 @@ def _acknowledge(store: Store, exported: FlowStore) -> None:
     if flow := store.find(exported.name):
         book, theirs = AggregatorBook(store), filter(None, map(flow.position_of, exported.tips().values()))
         book.note(flow, flow.graph.reduce([*book.shared(flow), *theirs], flow.tips()), b"")
+        after = 0
+        while unsent := flow.chunks.listed(Held.UNSENT, after, MAX_WANTS):
+            for _, chunk in unsent:
+                if exported.chunks.has(chunk):
+                    flow.chunks.move(chunk, Held.UNSENT, Held.SENT)
+            after = unsent[-1][0]
 
 
 def _join(holder: Replica | Aggregator, fleet: bytes, certificate: Certificate, nats: str) -> Loaded:

@@ -93,13 +93,13 @@ class Proof:
         if isinstance(flow, Disclosed):
             for node, header, body, withheld, revoked in flow.shown():
                 yield describe(
-                    node, header, self._name_of(header.author), revoked, read_records(body, flow.value, withheld)
+                    node, header, self._name_of(header.author), revoked, read_records(body, flow.large, withheld)
                 )
         else:
             for position, (node, header, stored, _) in self._stored():
                 body = flow.readable(SealedNode(node, header, stored, None))[0]
                 author, revoked = self._name_of(header.author), self._revoked(position, header.author)
-                yield describe(node, header, author, revoked, read_records(body, flow.value))
+                yield describe(node, header, author, revoked, read_records(body, flow.large))
 
     def _stored(self) -> Iterator[tuple[int, SealedNode]]:
         graph = self._flow.graph

@@ -55,6 +55,7 @@ class Remains:
         self.certificates: set[bytes] = set()
         self.follows: dict[tuple[bool, str], None] = {}
         self.on_demand: set[str] = set()
+        self.on_demand_patterns: list[str] = []
         self.names: dict[int, str] = {}
         shapes = _shapes()
         with self._notes.write():
@@ -104,7 +105,8 @@ class Remains:
 
     def _take_flows(self, row: Row) -> None:
         name, stored = row["name"], row["manifest"]
-        if is_name(name) and stored == manifest(self._vault, name, int.from_bytes(stored[:8])):
+        counts = int.from_bytes(stored[:8]), int.from_bytes(stored[8:16])
+        if is_name(name) and stored == manifest(self._vault, row["id"], name, *counts):
             self.names[row["id"]] = name
             self.on_demand |= {name} if row["on_demand"] == 1 else set()
 
@@ -123,10 +125,11 @@ class Remains:
 
     def _take_settings(self, row: Row) -> None:
         name = row["name"]
-        if name in ("membership", "successor") and (
-            value := self._vault.open(b"setting" + name.encode(), row["value"])
-        ):
+        value = self._vault.open(b"setting" + name.encode(), row["value"]) if type(name) is str else None
+        if value and name in ("membership", "successor"):
             self.memberships.append(unpack(value, "it"))
+        elif value and name == "on demand":
+            self.on_demand_patterns = unpack(value, "it")
 
     def _take_certificates(self, row: Row) -> None:
         if _is_id(row["key"]) and type(row["sealed"]) is bytes and type(row["name"]) is str:

@@ -130,13 +130,11 @@ def _restore_follows(replica: Replica, remains: Remains, asked: list[str], certa
     if not (certain or remains.follows or asked):
         patterns = ["*"]
     with replica._store.database.write():
-        replica.follow(*patterns)
-        for name in sorted(names - {FLEET_FLOW} | {name for name in held if not matches(name, patterns)}):
-            replica._follow(name, is_pattern=False)
-        for name in sorted(remains.on_demand):
-            replica._store.database.run(
-                "UPDATE flows SET on_demand = 1 WHERE id = ?", replica._store.ensure(name).number
-            )
+        for pattern in patterns:
+            replica.follow(pattern, tensors="on-demand" if pattern in remains.on_demand_patterns else None)
+        for name in sorted(held | names - {FLEET_FLOW}):
+            if name in names or name in remains.on_demand or not matches(name, patterns):
+                replica._following.add(name, False, "on-demand" if name in remains.on_demand else "all")
     return tuple(dict.fromkeys(patterns))
 
 

@@ -11,7 +11,7 @@ from ..proto.limits import MAX_RUN_NODES
 from ..proto.names import FLEET_FLOW
 from ..proto.nodes import NODE, SealedNode
 from ..proto.parcels import Run, continues
-from ..proto.records import Body, is_reference
+from ..proto.records import Body
 from ..sync.chunks import Held
 from ..sync.store import Store
 from .carrying import deliver, deliver_bulk
@@ -105,5 +105,5 @@ class Salvage:
 def _records(node: SealedNode | None) -> tuple[Record, ...]:
     with suppress(FlowStateError):
         if node and isinstance(node.body, bytes) and (body := Body.decode(node.body)).digest() == node.header.records:
-            return tuple(read_records(body, lambda value: None if is_reference(value) else value))
+            return tuple(read_records(body, lambda reference, unreadable: unreadable))
     return ()

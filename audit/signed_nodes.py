@@ -12,7 +12,7 @@ from ..proto import values
 from ..proto.errors import UpgradeRequired
 from ..proto.limits import FORMAT_VERSION
 from ..proto.nodes import ORIGINS, Flag, Header, NodeKind
-from ..proto.records import Body, Kind
+from ..proto.records import Body, Kind, is_reference
 from ..proto.values import Path
 from ..sync.json_values import to_json
 from .disclosure import records
@@ -90,8 +90,8 @@ def check_readable(header: Header) -> None:
         raise UpgradeRequired(f"a node of {header.flow!r} has format {header.version}: upgrade FlowState")
 
 
-def read_records(body: Body, load: Callable[[bytes], bytes | None], withheld: Container[int] = ()) -> list[Record]:
-    """`load` gives a stored value's encoding, from its chunks if need be."""
+def read_records(body: Body, large: Callable[[bytes, Any], Any], withheld: Container[int] = ()) -> list[Record]:
+    """`large` is as `FlowStore.large`."""
     listed, absent = [], body.erased()
     for index, operation in records(body):
         if operation is None:
@@ -105,8 +105,7 @@ def read_records(body: Body, load: Callable[[bytes], bytes | None], withheld: Co
         elif not stored or kind is Kind.ERASE:
             value = None
         else:
-            data = load(stored)
-            value = Missing.UNREADABLE if data is None else values.decode(data)
+            value = large(stored, Missing.UNREADABLE) if is_reference(stored) else values.decode(stored)
         listed.append(Record(kind.name.lower(), path, value))
     return listed
 

@@ -84,7 +84,7 @@ def register(commands: Commands) -> None:
     parser.add_argument("--allow", metavar="PATTERN", action="append", help="as for `cloud invite` (default: all)")
     parser.add_argument("--may-erase", action="store_true", help="certify the device to erase what others wrote")
 
-    parser = commands.add("key", _key, "print a device's public key", example="flowstate key rover", json=False)
+    parser = commands.add("key", _key, "print a device's public key", example="flowstate key rover")
     parser.add_folder("the device's folder, made if it is missing")
 
     parser = commands.add(
@@ -284,7 +284,11 @@ def _certify(args: Args) -> None:
 
 def _key(args: Args) -> None:
     with open_device(args.folder, create=True) as replica:
-        say(replica.key)
+        key = replica.key
+    if args.json:
+        say_json({"key": key})
+    else:
+        say(key)
 
 
 def _repair(args: Args) -> int:

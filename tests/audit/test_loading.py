@@ -1,5 +1,6 @@
 """Sync by USB stick."""
 
+import gc
 import io
 import os
 import tracemalloc
@@ -12,7 +13,7 @@ from oracle import canonical
 from flowstate import audit
 from flowstate.audit import InvalidBundle, loading
 from flowstate.audit.frames import Tag
-from flowstate.edge import Append, DiskFull, Increment, InvalidValue, NotAllowed, Replica, UsageError
+from flowstate.edge import Append, DiskFull, Evicted, Increment, InvalidValue, NotAllowed, Replica, UsageError
 from flowstate.proto.messages import open_message
 
 
@@ -38,7 +39,7 @@ def test_a_device_enrols_and_syncs_both_ways_without_any_network(fleet, tmp_path
         assert audit.export_history(cloud, stick, device="rover").flows == ("survey/1",)
         assert rover.status().unacknowledged["survey/1"] == 3
         assert audit.load(rover, stick).nodes == {"survey/1": 1}
-        assert "survey/1" not in rover.status().unacknowledged
+        assert "survey/1" not in rover.status().unacknowledged and not rover.status().unsent_chunks
         assert audit.load(rover, history(cloud)).skipped == ("payroll",)
 
         base.sync()
@@ -184,3 +185,14 @@ def test_live_devices_hear_of_what_the_aggregator_loads(fleet):
     audit.load(fleet.cloud, history(ann))
     [(_, data)] = fleet.cloud.poll()
     assert open_message(data, fleet.cloud.login.key, bytes.fromhex(bob.key)).body() == ["f"]
+
+
+def test_what_was_evicted_is_fetched_for_a_snapshot_and_left_out_of_a_stick(fleet):
+    ann, scan = fleet.device("ann"), numpy.arange(90_000)
+    ann.flow("f").update({"scan": scan}), ann.sync()
+    gc.collect(), ann.compact(0, idle_s=0)
+    assert audit.export_history(ann, io.BytesIO()).flows == ()
+    with audit.check(history(ann, "f"), fleet.cloud.fleet) as bundle, pytest.raises(Evicted, match="not here"):
+        _ = bundle.proof().values
+    with checked(exported(audit.export_state, ann.flow("f")), fleet.cloud.fleet) as bundle:
+        assert (bundle.proof().values["scan"] == scan).all()

@@ -4,12 +4,13 @@ import shutil
 import sqlite3
 from contextlib import closing
 
+import numpy
 import pytest
 from damage import NetworkTo, Offline, contents, everything, execute, flipped, present
 
 from flowstate import audit
 from flowstate.audit.pages import PAGE_BYTES, Pages
-from flowstate.edge import Corrupted, NetworkError, Replica, StorageError, UsageError, WrongSecret
+from flowstate.edge import Corrupted, Evicted, NetworkError, Replica, StorageError, UsageError, WrongSecret
 from flowstate.sync.environment import Environment
 
 
@@ -57,6 +58,7 @@ def overwrite(start, stop):
 OTHERS = "id NOT IN (x'{0}', x'{1}', x'{2}')"
 DAMAGE = {
     "altered bodies": rows(f"UPDATE nodes SET body = flip(body) WHERE {OTHERS}"),
+    "altered packs": rows("UPDATE packs SET data = flip(data)"),
     "removed nodes": rows(f"DELETE FROM nodes WHERE {OTHERS}"),
     "altered ids and signatures": rows("UPDATE nodes SET id = flip(id), signature = zeroblob(64)"),
     "no index": rows("DELETE FROM heads", "DELETE FROM segments", "DELETE FROM certificates", "DELETE FROM settings"),
@@ -214,3 +216,19 @@ def test_an_erasure_that_the_aggregator_has_not_heard_of_is_not_undone(fleet):
     assert audit.repair(fleet.folder / "bob", environment=Environment(network=fleet)).salvaged == 1
     assert not any(secret.encode() in data for data in contents(fleet.folder / "bob").values())
     assert fleet.device("bob", join=False).flow("f").get().to_dict() == {"kept": 1}
+
+
+def test_tensors_stay_on_demand_and_one_that_only_the_device_had_is_saved_or_reported(fleet):
+    ann, bob, scan = fleet.device("ann"), fleet.device("bob"), numpy.arange(9000)
+    ann.flow("scans/1").update({"theirs": scan + 1}), ann.sync()
+    bob.follow("scans/*", tensors="on-demand"), bob.sync()
+    bob.flow("scans/1").update({"ours": scan}), bob.flow("own").update({"ruined": scan + 2}), bob.close()
+    execute(
+        fleet.folder / "bob", "UPDATE chunk_data SET data = flip(data) WHERE number = (SELECT max(number) FROM chunks)"
+    )
+    done = audit.repair(fleet.folder / "bob", environment=Environment(network=fleet))
+    assert (done.salvaged, [(loss.flow, "tensor" in loss.reason) for loss in done.losses]) == (2, [("own", True)])
+    with Replica(fleet.folder / "bob", environment=Environment(network=Offline())) as bob:
+        assert (bob.flow("scans/1").get()["ours"] == scan).all()
+        with pytest.raises(Evicted):
+            bob.flow("scans/1").get()["theirs"]

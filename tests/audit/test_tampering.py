@@ -7,9 +7,10 @@ import os
 import random
 import sqlite3
 from contextlib import closing, suppress
+from itertools import product
 
 import pytest
-from damage import flipped, handle
+from damage import execute, flipped, handle
 
 from flowstate.edge import FlowStateError
 
@@ -74,7 +75,8 @@ def test_a_changed_byte_in_any_column_is_caught_or_harmless(site, name, tmp_path
         except Exception as error:
             faults.append((table, column, repr(error)))
     assert faults == []
-    assert untouched <= set()
+    # The other kind of folder has rows there. The aggregator's last two only tell other processes what has moved.
+    assert untouched <= ({"scopes"} if name == "bob" else {"packed", "packs", "settings", "changes", "news"})
 
 
 def test_a_changed_byte_in_any_file_is_caught_or_harmless(site, tmp_path):
@@ -86,6 +88,26 @@ def test_a_changed_byte_in_any_file_is_caught_or_harmless(site, tmp_path):
             folder = site.copy(name, tmp_path / "copy")
             (folder / file.name).write_bytes(flipped(data, at, rng.randrange(8)))
             assert wrong_reads(site, name, folder) == [], (file, at)
+
+
+FLEET = "(SELECT id FROM flows WHERE name = 'flowstate:fleet')"
+HIDING = [
+    "UPDATE heads SET flow = flow + 64",
+    "UPDATE heads SET branch = 'mbin'",
+    f"UPDATE heads SET tip = 0 WHERE flow = {FLEET}",
+    f"UPDATE flows SET name = 'flowstate:fleeu' WHERE id = {FLEET}",
+    "UPDATE flows SET id = id + 64",
+    "UPDATE flows SET evicted = x'01'",
+    "UPDATE nodes SET id = flip(id)",
+    "UPDATE certificates SET key = flip(key) WHERE name = 'bob'",
+    "UPDATE segments SET id = id + (1 << 32)",
+]
+
+
+def test_a_row_that_no_query_finds_any_more_does_not_go_unnoticed(site, tmp_path):
+    for name, sql in product(["bob", "cloud"], HIDING):
+        execute(folder := site.copy(name, tmp_path / "copy"), sql)
+        assert wrong_reads(site, name, folder) == [], (name, sql)
 
 
 def test_the_check_of_reads_can_fail(site, tmp_path):

@@ -6,9 +6,11 @@ import sqlite3
 from contextlib import closing
 
 import numpy
+from bundles import history
 from direct_network import DirectFleet
 from oracle import canonical
 
+from flowstate import audit
 from flowstate.cloud import Aggregator
 from flowstate.edge import Add, Append, Increment, Replica, Text
 from flowstate.proto.parcels import Piece
@@ -43,7 +45,14 @@ class Site:
         gone = fleet.device("gone")
         gone.flow("trip/2").update({"z": 1}), gone.sync(), fleet.cloud.revoke("gone")
         bob.follow("trip/*"), bob.flow("trip/1").update({"n": Increment(2)})
-        ann.sync(), bob.sync()
+        gone.flow("trip/2").erase(path="z"), audit.load(ann, history(gone))  # an erasure that waits
+        for n in range(40):
+            ann.flow("trip/2").update({"x": n})
+        ann.sync(), bob.sync(), bob.flow("trip/1").update({"merged": True}), bob.sync(), bob.compact()
+        early = ann.flow("trip/3")
+        early.branch("side").update({"mail": "joe@example.com"}), early.erase("joe@example.com")
+        for holder in fleet.cloud, bob:  # an erasure that comes before what it erases
+            audit.load(holder, history(ann, "trip/3", state_id=early.get().id))
         self.unsent = [
             bob.flow("trip/1").update(delta)
             for delta in ({"n": Increment(4)}, {"photo": os.urandom(20_000)}, {"done": "last word"})
