@@ -135,7 +135,7 @@ class Aggregator:
             raise taken
         new = Keys.new((environment or Environment()).random, secret)
         if database is not None:  # first, so that a wrong URL leaves no folder behind
-            _open_server(database, new, durability, environment or Environment()).close()
+            _open_server(database, new, durability, environment or Environment(), create=True).close()
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
@@ -215,6 +215,11 @@ class Aggregator:
     def verify(self, *, progress: Progress | None = None) -> int:
         """Check all that is stored. Returns the number of nodes; raises Corrupted, naming the node."""
         return verify_store(self._store, progress)
+
+    def compact(self) -> None:
+        """Give a SQLite file's free pages back, and rewrite it if erased data may linger. Nothing on PostgreSQL."""
+        self._store.clear_fragments()
+        self._store.database.shrink()
 
     def changes(self, after: str | None = None, *, limit: int = 100) -> list[Committed]:
         """The next nodes of the change feed, from its start or `after` the cursor of one. Empty at its end."""
@@ -332,8 +337,11 @@ class Aggregator:
         self._contacts.delivered(device.key, sum(len(run.steps) for run in held))
 
 
-def _open_server(url: str, held: Keys, durability: str, environment: Environment) -> PostgresDatabase:
+def _open_server(
+    url: str, held: Keys, durability: str, environment: Environment, create: bool = False
+) -> PostgresDatabase:
     address = parse_database_url(url)
     from .postgres import PostgresDatabase
 
-    return PostgresDatabase(address, Signer(held.seed).key, CLOUD_SCHEMA, durability, environment, held.vault())
+    fleet = Signer(held.seed).key
+    return PostgresDatabase(address, fleet, CLOUD_SCHEMA, durability, environment, held.vault(), create=create)

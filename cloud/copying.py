@@ -7,7 +7,7 @@ import os
 import shutil
 import sqlite3
 import tempfile
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -70,34 +70,44 @@ def backup(aggregator: Aggregator, path: str | os.PathLike[str], *, key: bool = 
     return copied
 
 
-def migrate(path: str | os.PathLike[str], database: str, *, secret: Secret | None = None) -> Copied:
-    """Move a stopped fleet from its folder to PostgreSQL, wholly or not at all. The old file stays, renamed."""
+def migrate(
+    path: str | os.PathLike[str], database: str, *, empty: bool = False, secret: Secret | None = None
+) -> Copied:
+    """Move a stopped fleet from its folder to PostgreSQL, wholly or not at all. The old file stays, renamed.
+
+    `empty` is for a fleet whose data is lost: it gets empty tables, which its devices refill.
+    """
     folder, address = files.folder_path(path), parse_database_url(database)
     from .postgres import PostgresDatabase
-    from .postgres_copy import copy_in
+    from .postgres_copy import check_empty, copy_in
 
     settings = read_settings(folder)
-    if settings.database is not None:
-        raise UsageError(f"{folder} is on PostgreSQL already: to move it again, take a backup and migrate that")
-    if not os.path.isfile(folder / FILE_NAME):
-        raise UsageError(f"{folder} has no {FILE_NAME} to move: restore it from a backup first")
+    has_data = settings.database is None and os.path.isfile(folder / FILE_NAME)
+    if empty and has_data:
+        raise UsageError(f"{folder} still has its data, which an empty start would leave behind")
+    if not empty and not has_data:
+        reason = "has lost its database" if settings.database is None else "is on PostgreSQL already"
+        raise UsageError(f"{folder} {reason}: migrate a backup of it, or start with --empty")
     held = keys.read_keys(folder / KEY_FILE, keys.load_secret(secret))
-    fleet, vault = Signer(held.seed).key, held.vault()
-    with (
-        closing(Database(folder, CLOUD_SCHEMA, "full", Environment(), vault, exclusive=True)) as source,
-        closing(PostgresDatabase(address, fleet, CLOUD_SCHEMA, "full", Environment(), vault)) as target,
-    ):
-        source.check_integrity()
-        source.scrub()
-        with closing(_reader(source)) as reader:
-            try:
-                copy_in(reader, target)
-            except sqlite3.Error as error:
-                raise source._explain(error) from error
-        files.replace(folder / SETTINGS_FILE, replace(settings, database=database).encode())
+    opening = CLOUD_SCHEMA, "full", Environment(), held.vault()
+    with ExitStack() as stack:
+        source = stack.enter_context(closing(Database(folder, *opening, exclusive=True))) if has_data else None
+        target = stack.enter_context(closing(PostgresDatabase(address, Signer(held.seed).key, *opening, create=True)))
+        if source is None:
+            check_empty(target)
+        else:
+            source.check_integrity()
+            source.scrub()
+            with closing(_reader(source)) as reader:
+                try:
+                    copy_in(reader, target)
+                except sqlite3.Error as error:
+                    raise source._explain(error) from error
         copied = _count(target)
+        files.replace(folder / SETTINGS_FILE, replace(settings, database=database).encode())
     try:
-        os.replace(folder / FILE_NAME, folder / MOVED_FILE)
+        if has_data:
+            os.replace(folder / FILE_NAME, folder / MOVED_FILE)
     except OSError as error:
         raise files.disk_error(error, f"rename {folder / FILE_NAME}, though the fleet has moved") from error
     return copied
@@ -114,7 +124,7 @@ def _copy_file(source: Database, target: Path) -> None:
     """It leaves out free pages, and holds no lock that a writer waits for."""
     with closing(_reader(source)) as reader:
         try:
-            reader.execute("VACUUM INTO ?", [os.fsencode(target)])
+            reader.execute("VACUUM INTO CAST(? AS TEXT)", [os.fsencode(target)])
         except sqlite3.Error as error:
             if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error

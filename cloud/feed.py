@@ -20,8 +20,10 @@ from ..proto.packing import pack, unpack
 from ..sync.store import Store
 
 CHANGES_TABLE = """CREATE TABLE changes (
-    number INTEGER PRIMARY KEY, name TEXT NOT NULL, first INTEGER NOT NULL, last INTEGER NOT NULL)"""
-"""A span of nodes. `number` is that of its last node in the feed."""
+    number INTEGER PRIMARY KEY, name TEXT NOT NULL, first INTEGER NOT NULL, last INTEGER NOT NULL,
+    mark BLOB NOT NULL)"""
+"""A span of nodes. `number` is that of its last node in the feed. `mark` is random and part of each cursor, so a
+restored database, which may give the same numbers to other nodes, knows that a cursor is not its own."""
 MAX_PAGE = 1000
 _FLOWS_AT_ONCE = 32
 _LOCK = "\0changes"
@@ -91,15 +93,15 @@ class Feed:
                 tips, stored = flow.tips(), database.value("SELECT shared FROM flows WHERE id = ?", flow.number)
                 for first, last in flow.graph.in_order(flow.graph.unseen(tips, unpack(stored or b"\x90", "the feed"))):
                     number += last - first + 1
-                    rows.append((number, flow.name, first, last))
+                    rows.append((number, flow.name, first, last, database.random(6)))
                 database.run("UPDATE flows SET shared = ? WHERE id = ?", pack(list(tips)), flow.number)
                 database.run("UPDATE heads SET unsent = 0 WHERE flow = ? AND unsent = 1", flow.number)
-            database.run_many("INSERT INTO changes VALUES (?, ?, ?, ?)", rows)
+            database.run_many("INSERT INTO changes VALUES (?, ?, ?, ?, ?)", rows)
 
     def _read(self, after: int, limit: int) -> Iterator[Committed]:
         store, authors, end = self._store, dict[bytes, str](), after + limit
-        sql = "SELECT number, name, first, last FROM changes WHERE number > ? ORDER BY number LIMIT ?"
-        for number, name, first, last in self._database.rows(sql, after, limit):
+        sql = "SELECT number, name, first, last, mark FROM changes WHERE number > ? ORDER BY number LIMIT ?"
+        for number, name, first, last, mark in self._database.rows(sql, after, limit):
             if number - (last - first) > end:
                 return
             flow = store.ensure(name)
@@ -108,7 +110,7 @@ class Feed:
                 if header.author not in authors:
                     authors[header.author] = store.author_name(header.author)
                 yield Committed(
-                    f"{position + offset}-{node.hex()[:12]}",
+                    f"{position + offset}-{mark.hex()}",
                     name,
                     header.branch,
                     node.hex(),

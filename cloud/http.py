@@ -25,7 +25,6 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from ..proto.errors import FlowStateError, NetworkError, UsageError
 from .feed import Committed
 from .health import OK
-from .log_limit import LogLimit
 
 MAX_CLIENTS = 256
 MAX_HEAD_BYTES = 16 << 10
@@ -103,6 +102,15 @@ def listen(address: str) -> socket.socket:
         raise NetworkError(f"cannot listen for HTTP at {host}:{port}: {cause}") from error
 
 
+class _Relay(logging.Filter):
+    """uvicorn's warnings go the way of ours, in their format and under their limit."""
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.WARNING:
+            logging.getLogger("flowstate.cloud").handle(record)
+        return False
+
+
 @contextmanager
 def serving(app: ASGIApp, listener: socket.socket) -> Iterator[None]:
     """On a thread of its own, so that health is answered however busy the broker's connection is."""
@@ -138,12 +146,12 @@ def serving(app: ASGIApp, listener: socket.socket) -> Iterator[None]:
     )
     server = uvicorn.Server(config)
     thread = threading.Thread(target=lambda: asyncio.run(server.serve([listener])), name="flowstate-http", daemon=True)
-    log, limit = logging.getLogger("uvicorn.error"), LogLimit()
-    log.addFilter(limit)
+    log, relay = logging.getLogger("uvicorn.error"), _Relay()
+    log.addFilter(relay)
     thread.start()
     try:
         yield
     finally:
         server.should_exit = True
         thread.join(2 * STOP_S)
-        log.removeFilter(limit)
+        log.removeFilter(relay)

@@ -90,6 +90,8 @@ class PostgresDatabase(Database):
         durability: str,
         environment: Environment,
         vault: Vault,
+        *,
+        create: bool = False,
     ) -> None:
         check_durability(durability)
         self.address, self.path, self.vault = address, address.label, vault
@@ -107,14 +109,19 @@ class PostgresDatabase(Database):
         self._held: set[str] = set()
         self._stamp, self._still, self._used_at = 0, False, 0.0
         try:
-            self._create()
+            self._prepare_tables(create)
         except BaseException:
             self.close()
             raise
 
-    def _create(self) -> None:
+    def _prepare_tables(self, create: bool) -> None:
         found = "SELECT 1 FROM pg_tables WHERE schemaname = ? AND tablename = 'format'"
         if not self.value(found, self.namespace):
+            if not create:  # with a wrong URL, one aggregator of many would acknowledge into a database of its own
+                raise StorageError(
+                    f"{self.path} does not hold this fleet: check the URL; if the data is lost, "
+                    "`flowstate cloud migrate` restores a backup, or with --empty starts afresh"
+                )
             with self.write(flows=[FLEET_FLOW]):
                 if not self.value(found, self.namespace):
                     made = self.value("SELECT 1 FROM pg_namespace WHERE nspname = ?", self.namespace)
@@ -314,6 +321,16 @@ class PostgresDatabase(Database):
 
     def check_integrity(self) -> None:
         """Pages and indexes are the server's to check, with pg_amcheck."""
+
+    def used_bytes(self) -> int:
+        """In the folder."""
+        return 0
+
+    def rewrite(self) -> None:
+        """VACUUM FULL would stop every aggregator, so it is left to the operator."""
+
+    def shrink(self) -> None:
+        """Autovacuum makes the room reusable."""
 
     def scrub(self) -> bool:
         """Old row versions and the write-ahead log are the server's: docs/operations.md says how to be rid of them."""

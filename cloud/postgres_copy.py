@@ -21,13 +21,17 @@ def _columns(table: Table) -> str:
     return ", ".join(f'"{column.name}"' for column in table.columns)
 
 
+def check_empty(target: PostgresDatabase) -> None:
+    if target.value("SELECT 1 FROM flows UNION ALL SELECT 1 FROM certificates LIMIT 1"):
+        raise UsageError(
+            f"{target.path} holds this fleet already: to replace it, stop its aggregators "
+            f"and run `DROP SCHEMA {target.namespace} CASCADE` there"
+        )
+
+
 def copy_in(source: sqlite3.Connection, target: PostgresDatabase) -> None:
     with target.write(flows=[FLEET_FLOW]):
-        if target.value("SELECT 1 FROM flows UNION ALL SELECT 1 FROM certificates LIMIT 1"):
-            raise UsageError(
-                f"{target.path} holds this fleet already: to replace it, stop its aggregators "
-                f"and run `DROP SCHEMA {target.namespace} CASCADE` there"
-            )
+        check_empty(target)
         counters = dict(source.execute("SELECT name, value FROM counters"))
         for table in target.tables:
             target.run(f"DELETE FROM {table.name}")

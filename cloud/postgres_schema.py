@@ -57,7 +57,8 @@ def _read_table(model: sqlite3.Connection, name: str) -> Table:
         if sql is not None:
             found = re.fullmatch(r"CREATE INDEX \w+\s+ON \w+\s*(\(.*)", sql, re.DOTALL)
             assert found, f"declare a unique index in its table: {sql}"
-            indexes.append(found[1])
+            # With the flow last, a plan may prefer the primary key, and read the whole flow to find one id.
+            indexes.append(re.sub(r"^\((substr\(.*\)), flow\)", r"(flow, \1)", found[1]))
     return Table(name, columns, key, unique, indexes, key[0] if key and "pk" not in origins.values() else None)
 
 

@@ -18,7 +18,9 @@ has() {
 }
 
 package() {
-    if [ "$1" != postgres ]; then
+    if [ "$1" = dot ]; then
+        echo graphviz
+    elif [ "$1" != postgres ]; then
         echo "$1"
     elif has dnf && ! has apt-get; then
         echo postgresql-server

@@ -22,14 +22,21 @@ def find_program(name):
     return found
 
 
-class PostgresServer:
-    """FlowState's role is no superuser, and owns its database. `settings` go into the server's configuration."""
+def quick_folder():
+    """In memory if there is room: making and deleting a server's thousands of files takes seconds on a disk."""
+    roomy = os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 1 << 30
+    return "/dev/shm" if roomy else tempfile.gettempdir()
 
-    def __init__(self, **settings):
+
+class PostgresServer:
+    """FlowState's role is no superuser, and owns its database."""
+
+    def __init__(self, parent=None):
+        self._parent = parent or quick_folder()
         self.port, self.password = free_port(), f"pw{secrets.token_hex(8)}"
         self.url = self.url_of("fleet")
         self._admin = f"postgresql://admin:{self.password}@127.0.0.1:{self.port}/postgres"
-        self._settings = {"listen_addresses": "127.0.0.1", "unix_socket_directories": "", "port": self.port, **settings}
+        self._settings = {"listen_addresses": "127.0.0.1", "unix_socket_directories": "", "port": self.port}
         self._process = None
         self._user = {}
         if os.geteuid() == 0:
@@ -44,7 +51,8 @@ class PostgresServer:
         return f"postgresql://flowstate:{self.password}@127.0.0.1:{self.port}/{database}"
 
     def __enter__(self):
-        self.folder = Path(tempfile.mkdtemp(prefix="flowstate-postgres-"))  # pytest's folder is closed to others
+        # Not under pytest's folder, which is closed to other users.
+        self.folder = Path(tempfile.mkdtemp(prefix="flowstate-postgres-", dir=self._parent))
         try:
             password = self.folder / "password"
             password.write_text(self.password)

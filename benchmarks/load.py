@@ -1,0 +1,286 @@
+"""A storm of reconnects against two aggregators, PostgreSQL and a three-server NATS cluster, each of which fails.
+
+    python benchmarks/load.py [--devices 1000] [--backlog 100] [--timeout 1200] [--json]
+
+Everything runs on loopback, on Linux, with its files under TMPDIR, and is stopped at the end. The devices are real
+replicas, each with its own folder and connection. Costs are CPU time, which other load on the machine changes far less
+than it does the wall clock. The exit status is 1 if a node is lost or repeated, or an aggregator outgrows 500 MB.
+"""
+
+import argparse
+import json
+import logging
+import multiprocessing
+import os
+import random
+import re
+import resource
+import sys
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+from flowstate.cloud import Aggregator
+from flowstate.edge import Append, Increment, Replica
+from flowstate.sync import nats
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
+from postgres import PostgresServer
+from process_fleet import Served, metrics
+from servers import NatsCluster
+
+MAX_MEMORY_MB = 500
+DEVICES_PER_PROCESS = 125
+DEVICES_PER_SITE = 10
+LIVE_WRITES_PER_S = 20
+TOKEN = "only-for-this-benchmark"
+WORDS = ["".join(random.Random(n).choices("etaoinshrdlu", k=2 + n % 8)) for n in range(2000)]
+
+
+class Devices:
+    """Those of one process. Each has a flow of its own, and shares another with its site."""
+
+    def __init__(self, root, numbers, timeout_s):
+        nats.POLL_S = 5.0  # it looks for other processes' writes, of which there are none, a thousand times over
+        logging.getLogger("flowstate").addHandler(logging.NullHandler())
+        self._timeout_s, self._random = timeout_s, random.Random(numbers[0])
+        self._replicas = {n: Replica(root / f"device-{n}", durability="normal") for n in numbers}
+
+    def _each(self, action):
+        with ThreadPoolExecutor(4) as pool:
+            return list(pool.map(action, self._replicas, self._replicas.values()))
+
+    def _step(self, flow):
+        note = " ".join(self._random.choices(WORDS, k=30))
+        return flow.update({"log": Append(note), "steps": Increment(1), "battery": self._random.random()})
+
+    def enrol(self, token):
+        return self._each(lambda n, replica: replica.join(token, name=f"device-{n}", timeout=self._timeout_s))
+
+    def write_backlog(self, nodes):
+        written = []
+        for n, replica in self._replicas.items():
+            own = replica.flow(f"device/{n}")
+            written += [self._step(own) for _ in range(nodes - 1)]
+            written.append(replica.flow(f"site/{n // DEVICES_PER_SITE}").update({"steps": Increment(1)}))
+        return written
+
+    def reconnect(self):
+        for replica in self._replicas.values():
+            replica.start_sync()
+        return []
+
+    def level(self):
+        return self._each(lambda _, replica: replica.sync(timeout=self._timeout_s))
+
+    def write_live(self, pause_s):
+        written = []
+        for n, replica in self._replicas.items():
+            written.append(self._step(replica.flow(f"device/{n}")))
+            time.sleep(pause_s)
+        return written
+
+    def site_steps(self):
+        return self._each(lambda n, replica: replica.flow(f"site/{n // DEVICES_PER_SITE}").get()["steps"])
+
+
+def host(pipe, *arguments):
+    devices = Devices(*arguments)
+    while True:
+        method, *values = pipe.recv()
+        pipe.send(getattr(devices, method)(*values))
+
+
+def cpu_s(pid, children=False):
+    """With `children`, of the living ones too, and of those that it has waited for."""
+    try:
+        ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11 : 15 if children else 13]
+        living = Path(f"/proc/{pid}/task/{pid}/children").read_text().split() if children else []
+    except (FileNotFoundError, ProcessLookupError):
+        return 0.0
+    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK") + sum(map(cpu_s, living))
+
+
+def peak_mb(pid):
+    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024 / 1e6
+
+
+class Run(ExitStack):
+    def __init__(self, root, options):
+        super().__init__()
+        self.root, self.options = root, options
+        self.deadline = time.monotonic() + options.timeout
+        self.pipes, self.peaks_mb = [], {}
+        self.readings = {}  # the last of each process, which stays when it is killed
+
+    def open(self):
+        os.environ["FLOWSTATE_INSPECTOR_TOKEN"] = TOKEN
+        self.postgres = self.enter_context(PostgresServer(tempfile.gettempdir()))
+        self.cluster = self.enter_context(NatsCluster(3))
+        folder = self.root / "fleet"
+        self.cloud = self.enter_context(Aggregator.create(folder, self.cluster.url, database=self.postgres.url))
+        self.services = [self.enter_context(Served(folder, self.root / f"aggregator-{n}.log")) for n in range(2)]
+        context = multiprocessing.get_context("spawn")
+        for first in range(0, self.options.devices, DEVICES_PER_PROCESS):
+            numbers = range(first, min(first + DEVICES_PER_PROCESS, self.options.devices))
+            ours, theirs = context.Pipe()
+            process = context.Process(target=host, args=[theirs, self.root, numbers, self.options.timeout], daemon=True)
+            process.start()
+            theirs.close()
+            self.callback(process.join)
+            self.callback(process.kill)
+            self.pipes.append(ours)
+
+    def wait(self, done, what):
+        while not done():
+            if time.monotonic() > self.deadline:
+                logs = "".join(f"\n{service.log[-3000:]}" for service in self.services)
+                raise SystemExit(f"gave up waiting for {what}; the aggregators' logs end:{logs}")
+            time.sleep(0.2)
+
+    def tell(self, *call):
+        for pipe in self.pipes:
+            pipe.send(call)
+        self.wait(lambda: all(pipe.poll() for pipe in self.pipes), call[0])
+        return [item for pipe in self.pipes for item in pipe.recv()]
+
+    def stored(self):
+        return self.cloud._store.database.value("SELECT count(*) FROM nodes")
+
+    def read(self):
+        """Totals so far, over all processes."""
+        for service in self.services:
+            if service.process.poll() is None:
+                pid, found = service.process.pid, metrics(service.address, TOKEN)
+                outcomes = {
+                    name.split('"')[1]: n for name, n in found.items() if name.startswith("flowstate_requests_t")
+                }
+                self.readings[pid] = {"aggregator_s": cpu_s(pid), **outcomes}
+                self.peaks_mb[pid] = peak_mb(pid)
+        self.readings[self.postgres.pid] = {"postgres_s": cpu_s(self.postgres.pid, children=True)}
+        self.readings.update((one.pid, {"broker_s": cpu_s(one.pid)}) for one in self.cluster.servers if one.running)
+        totals = Counter(wall_s=time.monotonic())
+        for reading in self.readings.values():
+            totals.update(reading)
+        return totals
+
+    def measure(self, action):
+        before = self.read()
+        action()
+        return {name: round(value - before[name], 2) for name, value in self.read().items()}
+
+    def kill_aggregator(self):
+        self.services[0].kill()
+
+    def kill_broker(self):
+        """The one that the surviving aggregator is connected to."""
+        port = int(re.findall(r"serving fleet \w+ at \S+:(\d+)", self.services[1].log)[-1])
+        next(server for server in self.cluster.servers if server.port == port).kill()
+
+    def crash_postgres(self):
+        self.postgres.restart()
+        self.cloud.close()
+        self.cloud = self.enter_context(Aggregator(self.root / "fleet"))
+
+    def storm(self, nodes, faults):
+        self.tell("reconnect")
+        for number, fault in enumerate([self.kill_aggregator, self.kill_broker, self.crash_postgres], 1):
+            self.wait(lambda number=number: self.stored() >= nodes * number / 5, "the backlog")
+            self.read()
+            faults[fault.__name__] = round(self.stored() / nodes, 2)
+            fault()
+        self.wait(lambda: self.stored() >= nodes, "the backlog")
+
+
+def measure(run, options):
+    say = lambda text: print(text, file=sys.stderr, flush=True)  # noqa: E731
+    say("enrolling")
+    run.tell("enrol", run.cloud.invite(uses=options.devices))
+    say("writing the backlog")
+    written, faults = run.tell("write_backlog", options.backlog), {}
+    say("the storm")
+    storm = run.measure(lambda: run.storm(len(written), faults))
+    storm["nodes"] = len(written)
+    run.tell("level")
+    say("idle")
+    idle = run.measure(lambda: time.sleep(options.idle))
+    say("live writes")
+    pause_s = len(run.pipes) / LIVE_WRITES_PER_S
+    live = run.measure(lambda: written.extend(run.tell("write_live", pause_s)))
+    live["nodes"] = options.devices
+    run.tell("level")
+    run.read()
+
+    say("checking")
+    fed, cursor = Counter(), None
+    while page := run.cloud.changes(cursor, limit=1000):
+        fed.update(change.node for change in page)
+        cursor = page[-1].cursor
+    sites = Counter(n // DEVICES_PER_SITE for n in range(options.devices))
+    size_sql = (
+        "SELECT sum(pg_total_relation_size(oid)) FROM pg_class WHERE relname ~ '^nodes_[0-9]+$' AND relkind = 'r'"
+    )
+    checks = {
+        "every_fault_came_during_the_storm": max(faults.values()) < 1,
+        "every_node_is_stored_once": run.stored() == run.cloud.verify() == len(set(written)) == len(written),
+        "every_node_is_in_the_feed_once": fed == Counter(written),
+        "every_counter_is_exact": all(
+            run.cloud.flow(f"device/{n}").get()["steps"] == options.backlog for n in range(options.devices)
+        ),
+        "every_device_has_its_sites_writes": run.tell("site_steps")
+        == [sites[n // DEVICES_PER_SITE] for n in range(options.devices)],
+        "aggregators_stay_under_500_mb": max(run.peaks_mb.values()) < MAX_MEMORY_MB,
+        "no_traceback_or_password_is_logged": not any(
+            word in service.log for service in run.services for word in ("Traceback", run.postgres.password)
+        ),
+    }
+    return {
+        "devices": options.devices,
+        "faults_at": faults,
+        "peak_mb": [round(peak) for peak in run.peaks_mb.values()],
+        "bytes_per_node": round(int(run.cloud._store.database.value(size_sql)) / len(written)),
+        "load_average": round(os.getloadavg()[1], 1),
+        "phases": {"storm": storm, "idle": idle, "live": live},
+        "checks": checks,
+    }
+
+
+def report(result):
+    print(f"{result['devices']} devices; load average {result['load_average']}; faults at {result['faults_at']}")
+    print(f"aggregators' peak memory: {result['peak_mb']} MB; {result['bytes_per_node']} bytes a node in PostgreSQL")
+    for name, phase in result["phases"].items():
+        counts = ", ".join(
+            f"{phase[key]:,.0f} {key}" for key in ("nodes", "answered", "busy", "replaced") if key in phase
+        )
+        print(f"{name}: {phase['wall_s']:.0f} s, {counts}")
+        for part in ("aggregator", "postgres", "broker"):
+            used_s = phase[f"{part}_s"]
+            line = f"  {part:<10} {used_s:7.2f} CPU s  {used_s / max(phase['answered'], 1) * 1000:6.2f} ms a request"
+            print(line + (f"  {used_s / phase['nodes'] * 1000:6.3f} ms a node" if "nodes" in phase else ""))
+    for name, passed in result["checks"].items():
+        print(f"{'ok    ' if passed else 'FAILED'} {name.replace('_', ' ')}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--devices", type=int, default=1000)
+    parser.add_argument("--backlog", type=int, default=100, help="nodes on each device")
+    parser.add_argument("--idle", type=float, default=20, help="seconds of heartbeats to measure")
+    parser.add_argument("--timeout", type=float, default=1200, help="seconds, for the whole run")
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    if not (1 <= options.devices <= 10_000 and 1 <= options.backlog <= 10_000):
+        parser.error("--devices and --backlog are from 1 to 10,000")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 65_536),) * 2)
+    with tempfile.TemporaryDirectory(prefix="flowstate-load-") as root, Run(Path(root), options) as run:
+        run.open()
+        result = measure(run, options)
+    print(json.dumps(result)) if options.json else report(result)
+    return int(not all(result["checks"].values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
