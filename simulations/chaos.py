@@ -27,7 +27,7 @@ YEAR_S = 365 * 86400.0
 
 def chaos(seed: int) -> Scenario:
     random = Random(f"{seed} fleet")
-    devices = list("abcd"[: random.choice((2, 3, 3, 4))])
+    devices = list("abcd"[: random.choice((2, 2, 3, 3, 3, 4))])
     encrypted = [name for name in (CLOUD, *devices) if random.random() < 0.25]
     may_erase = [name for name in devices if random.random() < 0.5]
     story = "Devices, writes, faults and rates are all drawn from the seed."
@@ -57,22 +57,15 @@ class _Storm:
                 sim[name].follow("*", tensors=random.choice((None, None, "on-demand")))
             if random.random() < 0.05:
                 sim[name].start_sync(peers=False)
-        for _ in range(random.randint(7, 12)):
+        for _ in range(random.randint(6, 10)):
             name, time_s = random.choice(sim.devices), random.uniform(0, DURATION_S)
             for _ in range(random.choice((1, 1, 2, 5))):
                 time_s = min(time_s + random.choice((0, 0.005, 0.3)), DURATION_S)
                 sim.at(time_s, partial(self.write, name))
-        for fault in self._some(_FAULTS, random.choice((0.15, 0.3, 0.5))):
+        for fault in self._some(_FAULTS, random.choice((0.1, 0.2, 0.45))):
             sim.at(random.uniform(0, DURATION_S * 0.8), fault)
-        if random.random() < 0.4:
-            self._operations += [self.confide] * (1 + len(self._operations) // 3)
-            for _ in range(random.randint(1, 3)):
-                sim.at(random.uniform(DURATION_S / 4, DURATION_S), self.erase)
-        if random.random() < 0.35:
-            for _ in range(random.randint(1, 3)):
-                sim.at(random.uniform(DURATION_S / 6, DURATION_S), self.compact)
-        if random.random() < 0.25:
-            sim.at(random.uniform(0, DURATION_S / 2), self.lose_the_cloud)
+        for theme in self._some(_THEMES, 0.25):
+            theme()
         if random.random() < 0.2:
             sim.at(random.uniform(0, DURATION_S), self.write_in_the_cloud)
         if random.random() < 0.7:
@@ -80,6 +73,29 @@ class _Storm:
         if random.random() < 0.2:
             sim.set_live(sim.devices[-1], False)
             sim.spawn(sim.devices[-1], self.sync_now_and_then)
+
+    # Themes: things that mean little unless they come together
+
+    def secrets_and_erasures(self) -> None:
+        self._operations += [self.confide] * (1 + len(self._operations) // 2)
+        for _ in range(self.random.randint(2, 4)):
+            self.sim.at(self.random.uniform(DURATION_S / 3, DURATION_S), self.erase)
+
+    def tensors_and_compaction(self) -> None:
+        self._operations += [self.attach] * self.random.randrange(3)
+        for _ in range(self.random.randint(2, 3)):
+            self.sim.at(self.random.uniform(DURATION_S / 4, DURATION_S), self.compact)
+
+    def a_site_without_the_cloud(self) -> None:
+        """It lasts, so that `check` has the site converge by itself. It may harbour a device that is revoked."""
+        sim, random = self.sim, self.random
+        site, time_s = random.sample(sim.devices, random.randint(2, len(sim.devices))), random.uniform(0, 8)
+        sim.at(time_s, partial(sim.partition, site))
+        if random.random() < 0.5:
+            sim.at(time_s + random.uniform(0, 10), partial(sim.revoke, site[0]))
+            if random.random() < 0.6:
+                sim.at(random.uniform(DURATION_S - 5, DURATION_S - 3), partial(sim.heal, site[1]))
+                sim.at(DURATION_S, partial(sim.readmit, site[0]))
 
     def sync_now_and_then(self, replica: Replica) -> Iterator[float]:
         while True:
@@ -143,7 +159,7 @@ class _Storm:
         flow.update({self.random.choice(("tree", "y")): {self.random.choice("pq"): self._value(), "r": {"s": 1}}})
 
     def attach(self, flow: Flow) -> None:
-        size = self.random.choice((17_000, 40_000, 70_000, 70_000, 300_000))
+        size = self.random.choice((17_000, 40_000, 70_000, 70_000, 70_000, 170_000))
         flow.update({"blob": Random(self._serial % 3).randbytes(size)})
 
     def write_on_the_past(self, flow: Flow) -> None:
@@ -203,7 +219,7 @@ class _Storm:
             for flow in self._flows * (random.random() < 0.7):
                 self._handles.pop((name, flow), None)  # or the flow would count as in use
             if random.random() < 0.35:
-                sim.crash(name, down_s=random.uniform(0, 3), boundary=random.randrange(8))
+                sim.crash(name, down_s=random.uniform(0, 3), boundary=random.randrange(6))
             with suppress(DiskFull):
                 sim[name].compact(random.choice((None, 0, 0)), idle_s=random.choice((0, 0, 3600)))
 
@@ -228,10 +244,6 @@ class _Storm:
         away = self.random.sample(self.sim.devices, self.random.randint(1, len(self.sim.devices)))
         self.sim.partition(away)
         self._later(partial(self.sim.heal, *away))
-
-    def lose_the_cloud(self) -> None:
-        """For the rest of the storm, so that `check` has the site converge by itself."""
-        self.sim.partition(self.random.sample(self.sim.devices, self.random.randint(2, len(self.sim.devices))))
 
     def cut_one_way(self) -> None:
         name = self._device()
@@ -293,6 +305,7 @@ _OPERATIONS = (
     *("append", "tag", "edit", "reset", "delete", "reshape", "attach"),
     *("write_on_the_past", "rewind", "resolve", "branch"),
 )
+_THEMES = ("secrets_and_erasures", "tensors_and_compaction", "a_site_without_the_cloud")
 _FAULTS = (
     *("weather", "partition", "cut_one_way", "flap", "cascade", "trace", "stop_broker"),
     *("crash", "crash_at_a_commit", "fill_disk", "upset_clock", "restore", "clone", "empty_aggregator", "go_rogue"),

@@ -31,7 +31,8 @@ Handler = Callable[[bytes], Iterable[tuple[str, bytes]]]
 
 class Site(NamedTuple):
     number: int
-    since_s: float
+    noticed_s: float
+    """When the leaf node notices that its hub is gone. Until then, requests vanish."""
 
 
 class Broker:
@@ -102,7 +103,8 @@ class Broker:
 
     def new_site(self) -> Site:
         self.faults["site cut off"] += 1
-        return Site(self.faults["site cut off"], self.scheduler.now)
+        number = self.faults["site cut off"]
+        return Site(number, self.scheduler.now + WATCHDOG_S * Random(f"{self._seed} site {number}").random() ** 2)
 
     def move(self, name: str, site: Site) -> None:
         self.network(name).site = site
@@ -249,8 +251,8 @@ class Connection:
             self._broker.aggregator_bytes[UP] += len(data)
             for outgoing in handle(data):
                 self._broker.publish(*outgoing)
-        elif site is not None and self._scheduler.now < site.since_s + WATCHDOG_S:
-            self._broker.faults["message cut off"] += 1  # the leaf node has yet to notice that its hub is gone
+        elif site is not None and self._scheduler.now < site.noticed_s:
+            self._broker.faults["message cut off"] += 1
         elif DOWN not in self._port.wire.blocked:
             refuse = partial(self._unreachable, epoch, "no responders: the aggregator is away")
             self._scheduler.after(self._port.wire.conditions.delay_s, refuse)
