@@ -61,12 +61,16 @@ class Target:
                     proof = bundle.proof(name)
                     _ = [node.to_json() for node in proof.nodes()], proof.erased
                     _ = proof.values, proof.conflicts, list(proof.writers())
+        if not bundle._disclosed:
+            self._load(data)
+
+    def _load(self, data):
         with Aggregator(self._folder / "cloud", environment=environment(connect=self._database)) as cloud:
-            for name, new_nodes in audit.load(cloud, io.BytesIO(data)).nodes.items():
-                if new_nodes:
-                    read_all(cloud.flow(name))
+            moved = [name for name, new_nodes in audit.load(cloud, io.BytesIO(data)).nodes.items() if new_nodes]
+            for name in moved:
+                read_all(cloud.flow(name))
             try:
-                cloud.verify()
+                _ = moved and cloud.verify()
             except Corrupted as error:
                 raise AssertionError("a bundle corrupted the aggregator") from error
 

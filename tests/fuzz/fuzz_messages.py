@@ -1,4 +1,4 @@
-"""Messages behind their signature: requests to the aggregator, replies to a device, and the bodies of signed nodes.
+"""Messages behind their signature: to the aggregator, from it, between devices, and the bodies of signed nodes.
 
 A real sync is recorded. Each of its messages is a mode, in which the harness signs the input in that message's place.
 """
@@ -12,7 +12,7 @@ from fuzz_mutations import pack
 
 from flowstate.cloud import Aggregator
 from flowstate.edge import Corrupted, FlowStateError, Replica
-from flowstate.proto.messages import MESSAGE, Message, MessageKind, open_message
+from flowstate.proto.messages import MESSAGE, REQUESTS, Message, MessageKind, open_message
 from flowstate.proto.nodes import NODE, SealedNode, node_id
 from flowstate.proto.parcels import Run
 from flowstate.proto.records import Body
@@ -20,7 +20,9 @@ from flowstate.proto.records import Body
 
 class Target:
     def __init__(self, folder):
-        fleet, _, bob = populated(folder)
+        fleet, ann, bob = populated(folder)
+        ann.sync()
+        self._hub, self._asked = frozen(ann), []
         self._folder, self._fleet, self._bob = folder, fleet.cloud.login, bob._store.signer
         self._device = frozen(bob)
         self._modes, self.seeds, self._script, self._clouds = [], [], [], {}
@@ -33,6 +35,11 @@ class Target:
         self._add(lambda data: self._handle(level, last._replace(payload=data)), last.payload)
         for kind, body in [(MessageKind.REFUSAL, ["busy", "wait", 5]), (MessageKind.NOTICE, ["trip"])]:
             self._add(partial(self._reply, 0, kind), pack(body))
+        for kind in (*REQUESTS, MessageKind.HELLO):
+            receiver = self._fleet.key if kind == MessageKind.HELLO else ann._store.signer.key
+            self._modes.append(partial(self._from_peer, last._replace(kind=kind, receiver=receiver)))
+            bodies = [request.body() for request in self._asked if request.kind == kind] or [[True]]
+            self.seeds += [(len(self._modes) - 1, pack(body)) for body in bodies[-3:]]
         flow = bob._store.find("trip")
         nodes = [node for span in flow.graph.unseen(flow.tips()).values() for _, node in flow.sealed(*span)]
         self._parent = next(node for node in nodes if node.header.author == self._bob.key)
@@ -56,6 +63,7 @@ class Target:
 
     def _note_request(self, fleet, data):
         self._last_request = request = self._opened(data)
+        self._asked.append(request)
         self._add(partial(self._request, frozen(fleet.cloud), request), pack(request.body()))
         return data
 
@@ -97,16 +105,16 @@ class Target:
             else:
                 with cloud:
                     cloud.devices()
-                    if moved := [name for name, now in store.summaries().items() if now != tips.get(name)]:
-                        self._check(cloud, moved)
+                    self._check(cloud, tips)
 
-    def _check(self, cloud, moved):
+    def _check(self, holder, before):
+        moved = [name for name, now in holder._store.summaries().items() if now != before.get(name)]
         for name in moved:
-            read_all(cloud.flow(name))
+            read_all(holder.flow(name))
         try:
-            cloud.verify()
+            _ = moved and holder.verify()
         except Corrupted as error:
-            raise AssertionError("a message corrupted the aggregator") from error
+            raise AssertionError("a message corrupted its receiver") from error
 
     def _reply(self, step, kind, body):
         network = Scripted(self._fleet, [*self._script[:step], (kind, b"\x00" + body)])
@@ -119,6 +127,17 @@ class Target:
                 if now != before.get(name):
                     read_all(bob.flow(name))
 
+    def _from_peer(self, message, body):
+        """Bob speaks to Ann while the aggregator is away."""
+        network = Scripted(self._fleet, [])
+        with Replica(self._folder / "ann", environment=environment(connect=self._hub, network=network)) as ann:
+            ann.start_sync()
+            machine, before = network.machine, ann._store.summaries()
+            machine.unreachable("no responders", 0), machine.poll_peers(0)
+            machine.receive(message._replace(payload=b"\x00" + body).seal(self._bob, self._fleet.key), 1)
+            machine.poll_peers(1)
+            self._check(ann, before)
+
 
 class Scripted:
     """A network that signs the given replies to whatever is asked, and then falls silent."""
@@ -127,15 +146,15 @@ class Scripted:
         self._fleet, self._replies = fleet, replies
 
     def attach(self, machine, url):
-        self._machine = machine
+        self.machine = machine
         return self
 
     def wait(self, done, timeout_s):
         key, now = self._fleet.key, 0.0
-        while (data := self._machine.poll(now := now + 0.1)) and self._replies:
+        while (data := self.machine.poll(now := now + 0.1)) and self._replies:
             request, (kind, payload) = open_message(data, key, key), self._replies.pop(0)
             reply = Message(kind, key, request.sender, request.link, request.request, b"", payload)
-            self._machine.receive(reply.seal(self._fleet, key), now)
+            self.machine.receive(reply.seal(self._fleet, key), now)
         return done()
 
     wake = close = lambda self: None
