@@ -3,7 +3,7 @@
 import { badge, button, count, h, load, more, plural } from "./dom.js";
 import { tensorView } from "./tensors.js";
 
-const INLINE_CHARS = 120;
+const INLINE_CHARS = 120, LAST_ITEMS = 20;
 const UNITS = { dict: "key", str: "character", bytes: "byte" };
 const PLAIN_TYPES = new Set(["str", "int", "float", "bool", "null", "deleted", "unreadable", "tensor"]);
 
@@ -20,8 +20,13 @@ function inline(value) {
 }
 
 function parts(value, options, depth) {
-  const rest = value.next !== null && more(`Show more (${count(value.size - value.next)} left)`,
-    async () => parts(await options.load(value.path, value.next), options, depth));
+  const goOn = (text, start) => more(text, async () => {
+    const found = await options.load(value.path, start);
+    rest.replaceWith(...[start > value.next && h("div.skipped", null, `${count(start - value.next)} skipped`), parts(found, options, depth)].flat(2).filter(Boolean));
+  });
+  const rest = value.next !== null && h("span.rest", null,
+    goOn(`Show more (${count(value.size - value.next)} left)`, value.next),
+    value.type === "list" && value.size - value.next > 100 && goOn("Skip to the end", value.size - LAST_ITEMS));
   if (isText(value)) return [value.text, rest];
   return [value.entries.map((entry) => row(entry.key, entry.value, options, depth + 1)), rest];
 }

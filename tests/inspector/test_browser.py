@@ -3,7 +3,7 @@ import re
 import numpy
 from commands import Background, run
 from playwright.sync_api import expect
-from servers import free_port, wait_until
+from servers import accepts, free_port, wait_until
 
 from flowstate.edge import Append, Increment, Replica
 from flowstate.memory import Memory
@@ -31,6 +31,7 @@ def test_the_demos_conflict_is_resolved_and_reaches_a_device(page, tmp_path):
         Replica(demo / "phone") as phone,
     ):
         service.expect("--token")
+        wait_until(lambda: accepts(port), timeout_s=60, what="the service to listen")
         token, trip = run("ui", demo / "cloud", "--token").strip(), phone.flow("trip")
         phone.start_sync()
         page.goto(f"http://127.0.0.1:{port}/")
@@ -154,7 +155,7 @@ def test_markup_stays_text_in_every_view(page, fleet, inspect):
     assert repr(fleet.cloud.flow(MARKUP).get()[MARKUP]) == "1.2345678901234567e+19"
 
 
-def test_the_first_page_is_live_and_wrong_links_are_explained(page, api, replica):
+def test_the_first_page_is_live_long_lists_unfold_and_wrong_links_are_explained(page, api, replica):
     enter(page, api)
     expect(page.get_by_text("No flows yet")).to_be_visible()
     for handle, value in [(replica.flow("late"), value) for value in "ab"]:
@@ -163,6 +164,12 @@ def test_the_first_page_is_live_and_wrong_links_are_explained(page, api, replica
     page.get_by_label("Search flows").fill("early")
     expect(page.get_by_text("No flow matches")).to_be_visible()
     expect(page).to_have_url(re.compile("search=early"))
+    replica.flow("late").update({"log": Append(*range(1000, 1500))})
+    page.goto(f"{api.url}#/flow?flow=late")
+    page.locator("summary").filter(has_text="500 items").click()
+    for button, last in (("Show more", "1199"), ("Skip to the end", "1499")):
+        page.get_by_role("button", name=button).click()
+        expect(page.locator(".inside .value").last).to_have_text(last)
     for fragment, text in {
         "#/flow?flow=nope": "No such flow",
         "#/flow?flow=late&node=abcdef": "No such node",
