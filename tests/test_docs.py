@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from flowstate.proto import limits
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FENCE = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
@@ -50,3 +52,13 @@ def test_relative_links_lead_to_files(page):
     prose = re.sub(r"`[^`\n]*`", "", FENCE.sub("", page.read_text("utf-8")))
     targets = re.findall(r"\]\((?!\w+:)([^)#\s]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_limit_is_listed_with_its_value():
+    listed = {}
+    for number, unit, constant in re.findall(
+        r"\| ([\d,]+) ?(\w*) \| `(\w+)` \|", (ROOT / "docs/limits.md").read_text()
+    ):
+        listed[constant] = int(number.replace(",", "")) << {"KiB": 10, "MiB": 20, "GiB": 30}.get(unit, 0)
+    wanted = {name for name in vars(limits) if name.startswith("MAX_")} | listed.keys()
+    assert listed == {name: getattr(limits, name) for name in wanted}
