@@ -13,7 +13,7 @@ demo: $(VENV)/.installed
 	$(BIN)/flowstate demo
 
 test: lint types
-	@sh scripts/require.sh nats-server git openssl
+	@sh scripts/require.sh nats-server git openssl postgres zsh fish dot
 	@if grep -rqi --include='*.py' chromium tests; then sh scripts/require.sh chromium; fi
 	$(BIN)/pytest -n 2
 

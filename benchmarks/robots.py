@@ -2,12 +2,13 @@
 
     python benchmarks/robots.py [tensors] [writers] [million] [--data DIR] [--scale 1.0]
 
-DIR holds robot/lidar_*.npy; without it the scans are generated. It needs Linux and nats-server, and uses loopback alone.
+DIR holds robot/lidar_*.npy; without it the scans are generated. It needs Linux and nats-server.
 Costs are CPU time. The exit status is 1 if anything arrives altered.
 """
 
 import argparse
 import random
+import socket
 import subprocess
 import sys
 import tempfile
@@ -63,6 +64,7 @@ def tensors(root: Path, data: Path | None, scale: float) -> bool:
     }
     exact = True
     with NatsServer() as broker, Proxy(broker.port) as proxy, Aggregator.create(root / "fleet", broker.url) as cloud:
+        proxy._listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)  # its own window stalls TCP
         with Served(root / "fleet", root / "log"):
             for name, values in arrays.items():
                 with Replica(root / f"{name} a", nats=proxy.url) as a, Replica(root / f"{name} b", nats=proxy.url) as b:
@@ -85,9 +87,7 @@ def tensors(root: Path, data: Path | None, scale: float) -> bool:
                 exact &= same
                 print(f"{name}, {plain / 1e6:.1f} MB, {stored / 1e6:.1f} MB compressed: bit for bit {same}")
                 for way, (passed, cuts) in (("up", up), ("down", down)):
-                    print(
-                        f"  {way}: {cuts} cuts, {passed / 1e6:.1f} MB passed, {passed / stored - 1:.1%} over the compressed size"
-                    )
+                    print(f"  {way}: {cuts} cuts, {passed / stored - 1:.1%} more passed than the compressed size")
     code = f"""import sys, numpy as np
 from flowstate.edge import Replica
 array = np.random.default_rng(1).integers(0, 256, {int(1e9 * scale)}, dtype="u1")
@@ -100,9 +100,8 @@ del array
 print(flow.get()["array"].sum() == total)
 {PEAK.format("VmHWM")}"""
     held, written, same, read = in_new_process(code, root / "large")
-    print(
-        f"an array of {scale:g} GB: {int(written) - int(held)} MB more to write it, {int(read) - int(held)} MB to read it"
-    )
+    writing, reading = (int(peak) - int(held) for peak in (written, read))
+    print(f"an array of {scale:g} GB: beside itself, {writing} MB to write it and {reading} MB to read it")
     return exact and same == "True"
 
 

@@ -61,7 +61,7 @@ class Status:
     """As the aggregator last said, and so is `cloned`: that the key is in use in two places."""
     cloned: bool
     peers: tuple[str, ...]
-    """The devices that this process syncs with while the aggregator is away."""
+    """The devices that it syncs with while the aggregator is away."""
     unsent_chunks: int
     """Parts of tensors that the aggregator has not confirmed, and those that are still to come from it."""
     awaited_chunks: int

@@ -77,6 +77,7 @@ class Syncer:
         self._enrolments: set[Attachment] = set()
         self._pace = Pace(cap_bytes_per_s=cap_bytes_per_s or math.inf)
         self._with_peers = False
+        self._noted_peers: tuple[tuple[str, ...], float] = (), 0
         self._waiting = 0
         self._closed = False
         self._failure: FlowStateError | None = None  # the latest that waiting cannot cure
@@ -227,8 +228,18 @@ class Syncer:
             self._stop_if_unused()
 
     def peers(self) -> tuple[str, ...]:
-        running = self._running
-        return running[0].peers if running else ()
+        if running := self._running:
+            return running[0].peers
+        names, noted_at = self._store.setting("peers") or ((), 0)
+        return tuple(names) if abs(self._environment.clock() - noted_at) < 3 * _NOTE_EVERY_S else ()
+
+    def _note_peers(self, names: tuple[str, ...]) -> None:
+        """For `status` in another process."""
+        now = self._environment.clock()
+        if names != self._noted_peers[0] or (names and abs(now - self._noted_peers[1]) > _NOTE_EVERY_S):
+            self._noted_peers = names, now
+            with suppress(StorageError, UsageError):
+                self._store.set_setting("peers", self._noted_peers, durable=False)
 
     def start(self, peers: bool) -> None:
         with self._lock:
@@ -278,6 +289,7 @@ class Syncer:
                 lambda _: self._on_nodes(),
                 self._outcome,
             )
+            link.on_peers = self._note_peers
             self._running = link, self._attach(link, membership.nats)
         return self._running
 

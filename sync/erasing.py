@@ -25,6 +25,8 @@ class Erasure:
     records: tuple[ErasedRecord, ...]
     refused: tuple[ErasedRecord, ...]
     """Records that match, but that others wrote and this device may not erase."""
+    traces: bool = False
+    """Whether this folder's files may still hold old copies: a reader was in the way, or it must be compacted."""
 
 
 def plan_erasure(store: Store, flow: FlowStore, text: str | None, path: Path | None) -> tuple[Erasure, list[bytes]]:

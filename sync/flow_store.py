@@ -220,7 +220,7 @@ class FlowStore:
         import numpy
 
         array = numpy.empty(*found)
-        space, filled = memoryview(array.reshape(-1).view("u1")), 0
+        space, filled = array.reshape(-1).view("u1").data, 0
         for part in parts:
             if filled + len(part) > len(space):
                 return unreadable

@@ -14,7 +14,7 @@ from math import inf
 from typing import Any, NamedTuple
 
 from ..proto import messages
-from ..proto.errors import FlowStateError, ForgedMessage, NetworkError, PeerError, ReplayedMessage
+from ..proto.errors import FlowStateError, ForgedMessage, NetworkError, PeerError, ReplayedMessage, Revoked
 from ..proto.identity import Signer
 from ..proto.limits import MAX_BATCH_BYTES, MIN_BATCH_BYTES
 from ..proto.messages import LINK_BYTES, REQUEST_ID_BYTES, Message, MessageKind
@@ -25,6 +25,7 @@ MIN_TIMEOUT_S = 2.0
 MAX_TIMEOUT_S = 60.0
 MAX_BACKOFF_S = 5.0
 _GOOD_TRIP_S = 2.0
+_MESSAGES_PER_CUT = 32
 _REMEMBERED_REQUESTS = 8
 
 
@@ -45,6 +46,10 @@ class Pace:
     free_at: float = -inf
     """When the cap allows the next request."""
 
+    unbroken_bytes: int = 0
+    """Moved since a request was last lost with its connection."""
+    ceiling_bytes: int = MAX_BATCH_BYTES
+
     @property
     def send_bytes(self) -> int:
         """Under a cap, no message takes more than half a second's worth."""
@@ -55,7 +60,18 @@ class Pace:
         return max(MIN_TIMEOUT_S, 4 * self.round_trip_s)
 
     def scale(self, factor: float) -> None:
-        self.room_bytes = min(max(int(self.room_bytes * factor), MIN_BATCH_BYTES), MAX_BATCH_BYTES)
+        self.room_bytes = min(max(int(self.room_bytes * factor), MIN_BATCH_BYTES), self.ceiling_bytes)
+
+    def moved(self, size_bytes: int) -> None:
+        self.unbroken_bytes += size_bytes
+        self.ceiling_bytes = min(max(self.ceiling_bytes, self.unbroken_bytes // _MESSAGES_PER_CUT), MAX_BATCH_BYTES)
+
+    def cut(self) -> None:
+        """A cut wastes the message in flight, so messages stay a small share of what passes between cuts."""
+        if self.unbroken_bytes > _MESSAGES_PER_CUT * MIN_BATCH_BYTES:
+            self.ceiling_bytes = max(min(self.ceiling_bytes, self.unbroken_bytes // _MESSAGES_PER_CUT), MIN_BATCH_BYTES)
+            self.unbroken_bytes = 0
+            self.scale(1)
 
     def measured(self, round_trip_s: float, full: bool) -> None:
         """A quick round trip says something about bandwidth only if the message was `full`."""
@@ -145,6 +161,7 @@ class Requester(ABC):
         if len(self._asked) > _REMEMBERED_REQUESTS:
             del self._asked[next(iter(self._asked))]
         self.bytes_sent += len(data)
+        self.pace.moved(len(data))
         return data
 
     def deadline(self) -> float:
@@ -169,6 +186,7 @@ class Requester(ABC):
         if message.kind == MessageKind.HELLO:
             return
         self.bytes_received += size_bytes
+        self.pace.moved(size_bytes)
         try:
             if message.sender != self._partner:
                 raise ForgedMessage(f"a message was not signed by {self._partner_name}")
@@ -197,6 +215,8 @@ class Requester(ABC):
         self._resume_at = now
 
     def unreachable(self, reason: str, now: float) -> None:
+        if self._expires_at is not None and not self.failures:
+            self.pace.cut()
         self._expires_at = None
         self._back_off(NetworkError(reason), now)
 
@@ -211,6 +231,8 @@ class Requester(ABC):
         wait_s = min(MAX_BACKOFF_S, 0.05 * 2 ** min(self.failures, 10))
         if isinstance(error, messages.Busy):
             wait_s = min(max(wait_s, error.wait_s), MAX_TIMEOUT_S)
+        elif isinstance(error, Revoked):
+            wait_s = MAX_TIMEOUT_S
         self._resume_at = now + wait_s * (0.5 + self._jitter() / 2)
         self._failed(error)
 

@@ -43,6 +43,8 @@ class SiteLink(Link):
     def __init__(self, store: Store, fleet: bytes, certificate: Certificate, random: Callable[[int], bytes]) -> None:
         super().__init__(store, fleet, certificate, random)
         self.with_peers = False
+        self.on_peers: Callable[[tuple[str, ...]], None] = lambda names: None
+        """Told after every turn."""
         self._self = Peer(certificate, self.link)
         self._now = 0.0
         self._responder = Responder(store, fleet, certificate, lambda: self._now)
@@ -83,7 +85,7 @@ class SiteLink(Link):
         super().connected(now)
         for link in self._hubs.values():
             link.connected(now)
-        if self._away and not self.unanswered:  # it may be another broker, where nobody knows this device
+        if self._away and self.failures:  # it may be another broker, where nobody knows this device
             self._announced, self._choice_stale, self._hello_at = False, True, inf
 
     def deadline(self) -> float:
@@ -125,6 +127,7 @@ class SiteLink(Link):
             self._tell_guests(now)
         except FlowStateError as error:
             log.warning("sync with peers failed: %s", error)
+        self.on_peers(self.peers)
         outbox, self._outbox = self._outbox, []
         return outbox
 
@@ -133,7 +136,7 @@ class SiteLink(Link):
             self.live
             and self.with_peers
             and isinstance(self.error, NetworkError)
-            and (self._away or self.unanswered != 1)
+            and (self._away or self.failures > 0 or self.unanswered > 1)
         )
         if away != self._away:
             self._away, self._choice_stale, self._announced, self._hello_at = away, away, False, inf
@@ -189,7 +192,7 @@ class SiteLink(Link):
         self._hello_gap_s = _HELLO_EVERY_S if self._guests else min(2 * self._hello_gap_s, _LONELY_HELLO_S)
         self._hello_at, self._said_at = now + self._hello_gap_s * (1 - self._jitter() / 4), now
         self._announced = self._choice_stale = True
-        hello = self._responder.seal(MessageKind.HELLO, self.fleet, self.link, [not self.unanswered])
+        hello = self._responder.seal(MessageKind.HELLO, self.fleet, self.link, [self.failures > 0])
         self._outbox.append((self.broadcast_subject, hello))
         self._choose(now)
 

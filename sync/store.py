@@ -42,7 +42,7 @@ class Store:
         self.signer = signer
         self.fleet = fleet
         """None until a device has joined."""
-        self.trust = Trust(lambda: self.find(FLEET_FLOW))
+        self.trust = Trust(lambda: self.find(FLEET_FLOW), lambda: bool(self.setting("revocations")))
         self.on_new_flow: Callable[[str], None] = lambda name: None
         """Called in the transaction that makes one."""
         self.on_revised: Callable[[], None] = lambda: None
@@ -117,6 +117,8 @@ class Store:
                     empty = manifest(self.database.vault, number, name, 0, 0)
                     self.database.run("UPDATE flows SET manifest = ? WHERE id = ?", empty, number)
                     self.on_new_flow(name)
+                    if name == FLEET_FLOW:  # so that its disappearance is not taken for there being none
+                        self.set_setting("revocations", True)
                 self._first_new = min(self._first_new, self._number(name) or 0)
                 flow = self.find(name)
         if flow is None:
@@ -257,7 +259,7 @@ class Store:
         if key == self.fleet:
             return AGGREGATOR_NAME
         certificates = self.certificates(self.fleet, key) if self.fleet else []
-        if self.fleet and not certificates and key != self.signer.key:
+        if self.fleet and not certificates and (key != self.signer.key or self.own_certificate()):
             raise Corrupted(f"the certificate of the key {key.hex()[:12]} is missing")
         return certificates[0].name if certificates else key.hex()[:12]
 

@@ -12,8 +12,9 @@ from collections.abc import Callable, Collection, Mapping
 from hashlib import sha256
 
 from ..proto import values
+from ..proto.errors import Corrupted
 from ..proto.identity import flow_digest
-from ..proto.names import FLEET_FLOW
+from ..proto.names import FLEET_FLOW, MAIN
 from ..proto.values import Path
 from .document.cells import EMPTY
 from .document.members import IS_SET
@@ -32,8 +33,8 @@ def heads_path(key: bytes, flow: str) -> Path:
 
 
 class Trust:
-    def __init__(self, find_flow: Callable[[], FlowStore | None]) -> None:
-        self._find_flow = find_flow
+    def __init__(self, find_flow: Callable[[], FlowStore | None], had_any: Callable[[], bool]) -> None:
+        self._find_flow, self._had_any = find_flow, had_any
         self._root = EMPTY
         self._covered: tuple[object, Spans] = None, {}
         self.digest = b""
@@ -42,7 +43,9 @@ class Trust:
 
     def reload(self) -> None:
         flow = self._find_flow()
-        tips = flow.tips() if flow else {}
+        tips = {head: flow.id_of(head) for head in flow.heads(MAIN)} if flow else {}
+        if not tips and self._had_any() and not self._find_flow():
+            raise Corrupted("the list of revocations was removed")
         digest = flow_digest(FLEET_FLOW, tips.values())[:16] if tips else b""
         if digest != self.digest:
             self._root = flow.engine.root(tuple(sorted(tips))) if flow else EMPTY

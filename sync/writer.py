@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, overload
 
 from ..proto import values
@@ -195,8 +196,8 @@ class FlowWriter(FlowReader):
         if text is not None and (type(text) is not str or len(text.strip()) < 2):
             raise InvalidValue("the text to erase must be a str of at least two characters")
         erasure = self._erase(text, None if path is None else as_path(path), dry_run)
-        self._store.finish_erasure()
-        return erasure
+        clean = self._store.finish_erasure() and self._store.setting("fragments") is None
+        return replace(erasure, traces=not (clean or dry_run))
 
     @fetching
     def _erase(self, text: str | None, path: Path | None, dry_run: bool) -> Erasure:
