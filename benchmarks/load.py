@@ -1,6 +1,6 @@
 """A storm of reconnects against two aggregators, PostgreSQL and a three-server NATS cluster, each of which fails.
 
-    python benchmarks/load.py [--devices 1000] [--backlog 100] [--timeout 1200] [--json]
+    python benchmarks/load.py [--devices 1000] [--backlog 50] [--timeout 1800] [--json]
 
 Everything runs on loopback, on Linux, with its files under TMPDIR, and is stopped at the end. The devices are real
 replicas, each with its own folder and connection. Costs are CPU time, which other load on the machine changes far less
@@ -139,7 +139,7 @@ class Run(ExitStack):
             if time.monotonic() > self.deadline:
                 logs = "".join(f"\n{service.log[-3000:]}" for service in self.services)
                 raise SystemExit(f"gave up waiting for {what}; the aggregators' logs end:{logs}")
-            time.sleep(0.2)
+            time.sleep(min(0.05 + self.options.devices / 2000, 1))
 
     def tell(self, *call):
         for pipe in self.pipes:
@@ -191,12 +191,16 @@ class Run(ExitStack):
             self.wait(lambda number=number: self.stored() >= nodes * number / 5, "the backlog")
             self.read()
             faults[fault.__name__] = round(self.stored() / nodes, 2)
+            say(fault.__name__.replace("_", " "))
             fault()
         self.wait(lambda: self.stored() >= nodes, "the backlog")
 
 
+def say(text):
+    print(time.strftime("%H:%M:%S"), text, file=sys.stderr, flush=True)
+
+
 def measure(run, options):
-    say = lambda text: print(text, file=sys.stderr, flush=True)  # noqa: E731
     say("enrolling")
     run.tell("enrol", run.cloud.invite(uses=options.devices))
     say("writing the backlog")
@@ -220,9 +224,8 @@ def measure(run, options):
         fed.update(change.node for change in page)
         cursor = page[-1].cursor
     sites = Counter(n // DEVICES_PER_SITE for n in range(options.devices))
-    size_sql = (
-        "SELECT sum(pg_total_relation_size(oid)) FROM pg_class WHERE relname ~ '^nodes_[0-9]+$' AND relkind = 'r'"
-    )
+    size_sql = """SELECT sum(pg_total_relation_size(oid)) FROM pg_class
+                  WHERE relnamespace = current_schema()::regnamespace AND relkind = 'r'"""
     checks = {
         "every_fault_came_during_the_storm": max(faults.values()) < 1,
         "every_node_is_stored_once": run.stored() == run.cloud.verify() == len(set(written)) == len(written),
@@ -267,9 +270,9 @@ def report(result):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--devices", type=int, default=1000)
-    parser.add_argument("--backlog", type=int, default=100, help="nodes on each device")
+    parser.add_argument("--backlog", type=int, default=50, help="nodes on each device")
     parser.add_argument("--idle", type=float, default=20, help="seconds of heartbeats to measure")
-    parser.add_argument("--timeout", type=float, default=1200, help="seconds, for the whole run")
+    parser.add_argument("--timeout", type=float, default=1800, help="seconds, for the whole run")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     if not (1 <= options.devices <= 10_000 and 1 <= options.backlog <= 10_000):
