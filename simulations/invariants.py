@@ -136,7 +136,7 @@ def _fingerprint(state: State) -> object:
 
 
 def _check_silence(fleet: Fleet) -> None:
-    ledger, wires = fleet._ledger, {name: fleet._device(name).port.wire for name in members(fleet)}
+    ledger, wires = fleet._ledger, {name: fleet._device(name).port.wire for name in fleet.devices}
     fleet.run(2 * MAX_HELD_BACK_S)  # stragglers may still prompt a question, or bring a node that was thought lost
     if not settle(fleet, SETTLE_S):
         return
