@@ -5,6 +5,7 @@ from typing import Any
 
 import ormsgpack
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
+from pydantic import BaseModel
 
 MESSAGES = frozenset({AIMessage, HumanMessage, SystemMessage, ToolMessage})
 _PLAIN_ONLY = (
@@ -15,7 +16,11 @@ _PLAIN_ONLY = (
     | ormsgpack.OPT_PASSTHROUGH_TUPLE
     | ormsgpack.OPT_PASSTHROUGH_UUID
 )
-_assign = object.__setattr__
+# Pydantic's own slots, set directly: its `__setattr__` and `model_construct` cost several times as much.
+_set_fields, _set_assigned, _set_extra, _set_private = (
+    vars(BaseModel)[slot].__set__
+    for slot in ("__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
+)
 
 
 def likenesses(items: Sequence[Any]) -> list[bytes | None]:
@@ -24,21 +29,40 @@ def likenesses(items: Sequence[Any]) -> list[bytes | None]:
     With the item's class, that is as exact as serializing and hashing it, and far cheaper. Identity would
     not do: nodes change items in place.
     """
-    contents = [item.__dict__ if type(item) in MESSAGES and not item.__pydantic_extra__ else item for item in items]
+    pack = ormsgpack.packb
     try:
-        return [ormsgpack.packb(content, option=_PLAIN_ONLY) for content in contents]
+        return [
+            pack(item.__dict__ if type(item) in MESSAGES and not item.__pydantic_extra__ else item, option=_PLAIN_ONLY)
+            for item in items
+        ]
     except TypeError:
         return [None] if len(items) == 1 else [likenesses([item])[0] for item in items]
 
 
-def revive(cls: Any, packed: bytes, assigned: frozenset[str] | None) -> Any:
-    """A new copy of an item that was validated once. Every turn reads the whole conversation again."""
-    content = ormsgpack.unpackb(packed)
-    if assigned is None:
-        return content
-    message = cls.__new__(cls)
-    _assign(message, "__dict__", content)
-    _assign(message, "__pydantic_fields_set__", set(assigned))
-    _assign(message, "__pydantic_extra__", {})
-    _assign(message, "__pydantic_private__", None)
-    return message
+class Template:
+    """Makes new copies of an item that was validated once. Every turn reads the whole conversation again."""
+
+    __slots__ = ("_assigned", "_cls", "_rest", "_texts", "size")
+
+    def __init__(self, item: Any, likeness: bytes) -> None:
+        self._cls: Any = type(item)
+        self.size = len(likeness)
+        self._assigned = frozenset(item.model_fields_set) if self._cls in MESSAGES else None
+        fields = {"": item} if self._cls is str else item if self._assigned is None else item.__dict__
+        # Nothing can change a text, so the copies share it and only the rest is unpacked again.
+        self._texts = {name: value for name, value in fields.items() if type(value) is str}
+        self._rest = ormsgpack.packb({**fields, **dict.fromkeys(self._texts)})
+
+    def copy(self) -> Any:
+        if self._cls is str:
+            return self._texts[""]
+        fields = ormsgpack.unpackb(self._rest)
+        fields.update(self._texts)
+        if self._assigned is None:
+            return fields
+        message = self._cls.__new__(self._cls)
+        _set_fields(message, fields)
+        _set_assigned(message, set(self._assigned))
+        _set_extra(message, {})
+        _set_private(message, None)
+        return message

@@ -21,7 +21,7 @@ from langgraph.types import Overwrite, Send
 from ...edge import Redaction
 from ...memory.redacting import Path
 from ...proto.errors import LimitExceeded, MalformedMessage
-from .likeness import MESSAGES, likenesses, revive
+from .likeness import MESSAGES, Template, likenesses
 from .redacting import dump, hides, redact_key
 from .stand_ins import ERASED, is_chat_message, is_tool_call, outline, stand_in
 
@@ -82,7 +82,7 @@ class Values:
         self._refs: dict[tuple[type, bytes | None, Path | None], Ref] = {}
         self._lists: dict[Any, tuple[list[type], list[bytes | None], list[Ref]]] = {}  # by first item
         self._texts: dict[str, tuple[str, list[Ref]]] = {}  # by their beginning
-        self._items: dict[Ref, tuple[type, bytes, frozenset[str] | None]] = {}
+        self._items: dict[Ref, Template] = {}
         self._paged: dict[Ref, tuple[list[Ref], list[Ref]]] = {}  # by first reference: finished runs, and their pages
         self._flat: dict[Ref, list[Ref]] = {}  # a page's members
         self._cached_bytes = 0
@@ -314,10 +314,10 @@ class Values:
         return text
 
     def _read_items(self, refs: list[Ref], serde: SerializerProtocol, budget: _Budget, depth: int) -> list[Any]:
-        known = [self._items.get(ref) for ref in refs]
-        budget.spend(sum(len(item[1]) for item in known if item), parts=len(refs))
+        known = list(map(self._items.get, refs))
+        budget.spend(sum([item.size for item in known if item]), parts=len(refs))
         return [
-            revive(*item) if item else self._read_item(ref, serde, budget, depth)
+            item.copy() if item else self._read_item(ref, serde, budget, depth)
             for ref, item in zip(refs, known, strict=True)
         ]
 
@@ -326,7 +326,7 @@ class Values:
         cls = type(value)
         revivable = (cls in MESSAGES or cls is dict or cls is str) and self.erased == erased
         if revivable and self._cached_bytes <= CACHE_BYTES and (likeness := likenesses([value])[0]):
-            self._items[ref] = cls, likeness, frozenset(value.model_fields_set) if cls in MESSAGES else None
+            self._items[ref] = Template(value, likeness)
             self._refs[cls, likeness, None] = ref
-            self._cached_bytes += len(likeness) + 500
+            self._cached_bytes += 2 * len(likeness) + 500
         return value

@@ -143,7 +143,7 @@ def test_an_erasure_reaches_the_other_device_and_its_heads_still_merge(pair, tmp
     sync()
     b.merge(other, THREAD)
     assert not traces(tmp_path, "quillzebrowski") and "quillzebrowski" not in str(
-        vars(*b._threads["t"].values.values())["_items"]
+        vars(*b._threads["t"].values.values())["_refs"]
     )
     state = other.invoke({"messages": [RemoveMessage(first.id)]}, THREAD)
     assert texts(state) == ["re 1", "[erased]", "re 3", "a", "re 3", "re 5"]
