@@ -19,7 +19,7 @@ def register(commands: Commands) -> None:
     parser = commands.add(
         "import", _import, "read a recorded agent run into a flow", example="flowstate import robot-1 trip run.json"
     )
-    parser.add_folder()
+    parser.add_folder("the device's folder, made if it is missing")
     parser.add_flow()
     parser.add_argument("file", metavar="FILE", help="chat messages or an agent's trajectory, as JSON or JSON Lines")
     parser.add_argument(
