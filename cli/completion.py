@@ -131,6 +131,8 @@ def _offers(parser: Parser, words: Sequence[str], current: str) -> tuple[str, di
     """The kind of thing that goes here, and each word that could, with its description."""
     while words and words[0] in parser.subcommands:
         parser, words = parser.subcommands[words[0]], words[1:]
+    if parser.subcommands and words:
+        return "words", {}
     flags = {flag: action for action in parser._actions for flag in action.option_strings}
     places = [action for action in parser._actions if not action.option_strings]
     given: dict[str, str] = {}
@@ -155,7 +157,7 @@ def _offers(parser: Parser, words: Sequence[str], current: str) -> tuple[str, di
             return "words", {flag: action.help or "" for flag, action in flags.items() if flag.startswith("--")}
         before, waiting = f"{flag}=", flags[flag]
     if parser.subcommands:
-        return "words", {} if words else {name: child.summary for name, child in parser.subcommands.items()}
+        return "words", {name: child.summary for name, child in parser.subcommands.items()}
     action = waiting or next(iter(places), None)
     if action is None:
         return "words", {}

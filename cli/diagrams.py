@@ -79,7 +79,8 @@ def _style(node: Node) -> str | None:
 
 def _for_mermaid(text: str) -> str:
     # A label may be read as HTML, Markdown, mathematics and icons, so only what is inert in them all is left.
-    return re.sub(r"[^A-Za-z0-9 ,=]", lambda match: f"#{ord(match[0])};", text)
+    # Even in quotes, `direction LR` makes a statement of its line.
+    return re.sub(r"[^A-Za-z0-9 ,=()]|(?<=direction) ", lambda match: f"#{ord(match[0])};", text)
 
 
 def _for_dot(text: str) -> str:

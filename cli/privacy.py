@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from .arguments import Args, Commands
 from .folders import open_either, read_flow
 from .mistakes import Mistake
-from .output import plural, say, say_json, say_table
+from .output import plural, say, say_json, say_table, warn
 from .progress import Progress
 from .values import format_path, parse_path, path_to_json
 
@@ -176,12 +176,14 @@ def _erase(args: Args) -> int:
             return tuple("…" if sought.in_value(key) else key for key in keys)
         return keys if args.dry_run else keys[: len(path or ())]
 
+    if erasure.traces:
+        warn(f"The files of {args.folder} may still hold old copies: `flowstate compact DIR` removes them.")
     if args.json:
         erased, refused = (
             [{"node": one.node, "path": path_to_json(shown(one.path)), "author": one.author} for one in records]
             for records in (erasure.records, erasure.refused)
         )
-        say_json({"dry_run": args.dry_run, "records": erased, "refused": refused})
+        say_json({"dry_run": args.dry_run, "records": erased, "refused": refused, "traces": erasure.traces})
         return int(bool(refused))
     amount = f"{plural(len(erasure.records), 'record')} in {plural(len({one.node for one in erasure.records}), 'node')}"
     if erasure.records and args.dry_run:

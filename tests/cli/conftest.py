@@ -1,9 +1,25 @@
 import shutil
 
 import pytest
+from commands import run
 
+from flowstate.cloud.aggregator import Aggregator
+from flowstate.cloud.service import Service
 from flowstate.edge import Append, Increment
 from flowstate.simulations import Simulation
+
+
+@pytest.fixture(autouse=True)
+def _in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def served(nats_server):
+    run("cloud", "init", "fleet", "--nats", nats_server.url)
+    with Aggregator("fleet") as aggregator, Service(aggregator) as service:
+        assert service.wait_connected(20)
+        yield aggregator
 
 
 @pytest.fixture(scope="session")
@@ -31,9 +47,8 @@ def _merged_fleet(tmp_path_factory):
 
 
 @pytest.fixture
-def ids(_merged_fleet, tmp_path, monkeypatch):
-    """Enters a folder that holds the devices ann and bob and the aggregator cloud, with one conflict in `trip`."""
+def ids(_merged_fleet, tmp_path):
+    """Fills the folder with the devices ann and bob and the aggregator cloud, with one conflict in `trip`."""
     root, ids = _merged_fleet
     shutil.copytree(root, tmp_path, dirs_exist_ok=True)
-    monkeypatch.chdir(tmp_path)
     return ids

@@ -8,35 +8,8 @@ from pathlib import Path
 from urllib.request import urlopen
 
 import pytest
-from commands import Background, attempt, on_terminal, refused, run, run_json, strict_json
+from commands import Background, attempt, invite, on_terminal, refused, run, run_json, strict_json, write
 from servers import NatsServer, accepts, free_port, wait_until
-
-from flowstate.cloud.aggregator import Aggregator
-from flowstate.cloud.service import Service
-from flowstate.edge import Replica
-
-
-@pytest.fixture(autouse=True)
-def _in_a_new_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def served(nats_server):
-    run("cloud", "init", "fleet", "--nats", nats_server.url)
-    with Aggregator("fleet") as aggregator, Service(aggregator) as service:
-        assert service.wait_connected(20)
-        yield aggregator
-
-
-def invite(*flags):
-    (token,) = run("cloud", "invite", "fleet", *flags).splitlines()
-    return token
-
-
-def write(folder, flow, delta):
-    with Replica(folder) as replica:
-        return replica.flow(flow).update(delta)
 
 
 def test_init_and_serve_are_a_whole_deployment_that_comes_back_on_its_port(tmp_path):

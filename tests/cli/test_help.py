@@ -5,21 +5,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from commands import attempt, refused, run
+from commands import COMMANDS, attempt, refused, run
 
 from flowstate.cli import _build_parser
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
 SECTIONS = dict(re.findall(r"^### `flowstate ([^`]+)`\n(.*?)(?=^#{2,3} |\Z)", MANUAL, re.M | re.S))
-
-
-def leaves(parser, words=()):
-    if not parser.subcommands:
-        return {" ".join(words): parser}
-    return {k: v for name, child in parser.subcommands.items() for k, v in leaves(child, (*words, name)).items()}
-
-
-COMMANDS = leaves(_build_parser())
 
 
 def test_the_manual_has_a_section_for_each_command_and_no_other():

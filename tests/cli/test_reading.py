@@ -216,3 +216,14 @@ def test_watch_prints_another_processes_nodes_and_conflicts(ids, tmp_path):
     assert "x = 3" in text.out and "(absent)" in text.out
     seen = [node["id"] for line in lines.out.splitlines() for node in strict_json(line)["nodes"]]
     assert sorted(seen) == sorted(written)
+
+
+def test_log_shows_an_erasure_and_what_it_left(ids):
+    run("erase", "cloud", "trip", "--text", "Casa Azul")
+    run("erase", "cloud", "trip", "--path", "car")
+    lines = {line[:8]: line for line in run("log", "cloud", "trip").splitlines()}
+    assert re.search(r'1 erased\) log \+= \["museum"\]$', lines[ids["bob"][:8]])
+    assert lines[ids["car"][:8]].endswith("1 erased) nothing is left")
+    nodes = run_json("log", "cloud", "trip")
+    assert [node["kind"] for node in nodes[:2]] == ["erase", "erase"] and "erase records" in lines[nodes[0]["id"][:8]]
+    assert {node["id"] for node in nodes if node["erased"]} == {ids["bob"], ids["car"]}

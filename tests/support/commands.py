@@ -11,7 +11,18 @@ from typing import NamedTuple
 
 from servers import FLOWSTATE, wait_until
 
-from flowstate.cli import main
+from flowstate.cli import _build_parser, main
+from flowstate.edge import Replica
+
+
+def _leaves(parser, words=()):
+    if not parser.subcommands:
+        return {" ".join(words): parser}
+    return {k: v for name, child in parser.subcommands.items() for k, v in _leaves(child, (*words, name)).items()}
+
+
+COMMANDS = _leaves(_build_parser())
+"""Each command's parser, by its words."""
 
 
 class Result(NamedTuple):
@@ -50,6 +61,17 @@ def refused(*arguments, status=2):
     assert (result.status, result.out) == (status, ""), result
     assert result.err.startswith("flowstate: ") and result.err.count("\n") == 1, result.err
     return result.err
+
+
+def invite(*flags):
+    """A token of the fleet in the folder `fleet`."""
+    (token,) = run("cloud", "invite", "fleet", *flags).splitlines()
+    return token
+
+
+def write(folder, flow, delta):
+    with Replica(folder) as replica:
+        return replica.flow(flow).update(delta)
 
 
 class Background:

@@ -1,0 +1,219 @@
+"""Rules that hold for every command. A new one fails here until it has a line in LINES."""
+
+import contextlib
+import os
+import shlex
+import shutil
+import sqlite3
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+from commands import COMMANDS, attempt, invite, refused, run, run_json, strict_json
+from servers import NatsServer
+
+from flowstate import cli
+from flowstate.cloud.aggregator import Aggregator
+from flowstate.cloud.service import Service
+from flowstate.edge import Replica
+
+PARSER = cli._build_parser()
+CONTROLS = "\x1b]0;x\x07\x1b[2J\r\n\x7f\x9b\u202e"
+NAMES = {"device": f"d{CONTROLS}", "fleet": f"f{CONTROLS}", "flow": "trip\u202e", "name": "ann\u202e"}
+LINES = {
+    "completion": "bash",
+    "join": "{device} {token} --name {name}",
+    "sync": "{device}",
+    "rekey": "{device} {token}",
+    "cloud init": "{fleet}-2",
+    "cloud invite": "{fleet}",
+    "cloud backup": "{fleet} {fleet}-2",
+    "cloud changes": "{fleet}",
+    "cloud devices": "{fleet}",
+    "cloud revoke": "{fleet} {name}",
+    "cloud readmit": "{fleet} gone --dry-run",
+    "cloud broker-config": "{fleet} out",
+    "cloud certify": "{fleet} {key} --name {name}-2 -o {flow}.fsb",
+    "flows": "{device}",
+    "show": "{device} {flow}",
+    "log": "{device} {flow}",
+    "diff": "{device} {flow} root",
+    "conflicts": "{device}",
+    "ui": "{device} --token",
+    "resolve": "{device} {flow} k --take {node}",
+    "rewind": "{device} {flow} root",
+    "import": "{device} {flow}-2 run.json",
+    "status": "{device}",
+    "verify": "{device}",
+    "compact": "{device}",
+    "secret new": "{device}.secret",
+    "export": "{device} {flow} -o out.fsb",
+    "check": "bundle.fsb --fleet {fleet_key} --nodes",
+    "load": "{device} bundle.fsb",
+    "key": "{device}",
+    "repair": "{device}",
+    "scan": "{device} --reveal",
+    "erase": "{device} {flow} --everything --dry-run",
+}
+# These run until they are stopped, take seconds, or need more than this fleet. They only meet wrong folders here.
+ELSEWHERE = {
+    "demo": "",
+    "simulate": "",
+    "cloud serve": "{fleet}",
+    "cloud migrate": "{fleet} --database postgresql:///flowstate?host={root}",
+    "watch": "{device} {flow}",
+    "mcp": "{device}",
+    "secret change": "{device} secret",
+}
+WITH_A_FOLDER = [name for name, parser in COMMANDS.items() if any(one.dest == "folder" for one in parser._actions)]
+MAKE_A_FOLDER = {"cloud init", "join", "import", "key", "mcp"}
+REFILL_A_DATABASE = {"cloud serve", "cloud invite", "cloud broker-config", "cloud certify", "load", "repair"}
+ONLY_READ = ["flows", "show", "log", "diff", "conflicts", "status", "verify", "export", "check", "scan", "erase"]
+ONLY_READ += ["cloud devices", "cloud changes", "cloud readmit"]
+
+
+@pytest.fixture(autouse=True)
+def _one_parser(monkeypatch):
+    monkeypatch.setattr(cli, "_build_parser", lambda: PARSER)
+
+
+@pytest.fixture(scope="module")
+def _template(tmp_path_factory):
+    root = tmp_path_factory.mktemp("every")
+    with contextlib.chdir(root), NatsServer() as broker:
+        fleet_key = run_json("cloud", "init", "fleet", "--nats", broker.url)["fleet"]
+        with Replica("device") as replica:
+            flow = replica.flow(NAMES["flow"])
+            base = flow.update({CONTROLS: f"{CONTROLS} ann@example.com"}, meta={CONTROLS: CONTROLS})
+            flow.update({"k": CONTROLS})
+            node = flow.update(base, {"k": [CONTROLS]})
+        with Aggregator("fleet") as aggregator, Service(aggregator):
+            run("join", "device", invite(), "--name", NAMES["name"])
+            run("join", "gone", invite(), "--name", "gone")
+            run("sync", "device")
+            aggregator.revoke("gone")
+        run("export", "device", "-o", "bundle.fsb")
+        run("secret", "new", "secret")
+        run("key", "encrypted device", "--secret-file", "secret")
+        run("cloud", "init", "encrypted fleet", "--nats", broker.url, "--secret-file", "secret")
+        Path("run.json").write_text('[{"role": "user", "content": "hi"}]')
+        names = {"token": invite(), "key": run("key", "spare").strip(), "node": node, "fleet_key": fleet_key}
+        for folder in ("device", "fleet"):
+            os.rename(folder, NAMES[folder])
+        yield root, NAMES | names | {"root": str(root)}
+
+
+@pytest.fixture
+def line(_template, tmp_path):
+    """Fills the folder with a fleet, and gives a command's words, on its own folder or another."""
+    root, names = _template
+    shutil.copytree(root, tmp_path, dirs_exist_ok=True)
+
+    def words(command, folder=None):
+        first, *rest = (word.format_map(names) for word in shlex.split((LINES | ELSEWHERE)[command]))
+        return [*command.split(), first if folder is None else folder, *rest]
+
+    return words
+
+
+def kind(command):
+    return "fleet" if command.startswith("cloud ") else "device"
+
+
+def is_plain(result):
+    return all(line.isprintable() for line in (result.out + result.err).split("\n"))
+
+
+def files():
+    return {path for path in Path().rglob("*") if not path.name.endswith(("-wal", "-shm"))}
+
+
+def rows(folder):
+    with contextlib.closing(sqlite3.connect(Path(folder, "flowstate.db"))) as database:
+        tables = ("flows", "nodes", "heads", "chunks", "certificates")
+        return [database.execute(f"SELECT count(*) FROM {table}").fetchall() for table in tables]
+
+
+def test_every_command_is_covered():
+    assert sorted([*LINES, *ELSEWHERE]) == sorted(COMMANDS)
+
+
+def test_every_command_with_results_has_json_and_every_one_with_a_folder_takes_its_secret():
+    def having(flag):
+        return {name for name, parser in COMMANDS.items() if flag in parser._option_string_actions}
+
+    assert set(COMMANDS) - having("--json") == {"cloud serve", "mcp", "completion"}
+    assert having("--secret-file") == set(WITH_A_FOLDER)
+
+
+def test_a_flag_takes_the_same_kind_of_value_in_every_command():
+    kinds = defaultdict(set)
+    for parser in COMMANDS.values():
+        for flag, action in parser._option_string_actions.items():
+            kinds[flag].add((action.nargs, action.metavar))
+    assert {flag: found for flag, found in kinds.items() if len(found) > 1} == {}
+
+
+@pytest.mark.parametrize("command", LINES)
+def test_piped_output_is_plain_whatever_is_stored_and_json_is_json(line, command):
+    forms = [[], ["--json"]] if "--json" in COMMANDS[command]._option_string_actions else [[]]
+    for number, flags in enumerate(forms):
+        shutil.copytree(".", f"../{Path.cwd().name}-{number}")
+        with contextlib.chdir(f"../{Path.cwd().name}-{number}"), contextlib.ExitStack() as stack:
+            if command in ("join", "sync", "rekey", "repair"):
+                service = Service(stack.enter_context(Aggregator(NAMES["fleet"])))
+                assert stack.enter_context(service).wait_connected(20)
+            result = attempt(*line(command), *flags)
+        assert result.status == (command == "scan") and (result.out or result.err) and is_plain(result), result
+        assert not flags or all(strict_json(document) is not None for document in result.out.splitlines() or [""])
+
+
+@pytest.mark.parametrize("command", ONLY_READ)
+def test_a_reading_command_adds_no_file_flow_or_node(line, command):
+    folder = NAMES[kind(command)]
+    before = files(), rows(folder)
+    attempt(*line(command))
+    assert (files() - {Path("out.fsb")}, rows(folder)) == before
+
+
+@pytest.mark.parametrize("command", WITH_A_FOLDER)
+def test_a_wrong_folder_gets_one_line_and_nothing_is_made(line, command):
+    Path("empty").mkdir()
+    before = files()
+    wrong = ["run.json"] if command == "ui" else ["run.json", f"encrypted {kind(command)}"]  # --token opens nothing
+    if command not in MAKE_A_FOLDER:
+        wrong += "empty", f"missing{CONTROLS}"
+    if kind(command) == "fleet":
+        wrong.append(NAMES["device"])
+    for folder in wrong:
+        result = attempt(*line(command, folder))
+        assert result.status in (2, 4) and result.err.count("\n") == 1 and is_plain(result), result
+    assert files() == before
+
+
+@pytest.mark.parametrize("command", sorted(set(WITH_A_FOLDER) - REFILL_A_DATABASE - {"cloud init", "ui"}))
+def test_a_lost_or_ruined_database_gets_one_line_with_its_cure(line, command):
+    database = Path(NAMES[kind(command)], "flowstate.db")
+    for path in database.parent.glob("flowstate.db*"):
+        path.unlink()
+    if command not in MAKE_A_FOLDER:
+        assert "lost its database" in refused(*line(command), status=2 if command == "cloud migrate" else 4)
+        assert not database.exists()
+    database.write_bytes(b"ruined" * 1000)
+    assert "flowstate repair" in refused(*line(command), status=4)
+
+
+@pytest.mark.parametrize("command", sorted(set(LINES) - {"join", "sync", "rekey", "repair"}))
+def test_no_value_of_any_argument_brings_a_traceback(line, command):
+    words, start = line(command), len(command.split())
+    # Not those that name an address or a program: they have tests of their own.
+    flags = [
+        action.option_strings[-1]
+        for action in COMMANDS[command]._actions
+        if action.option_strings and action.nargs != 0 and action.metavar not in ("URL", "HOST:PORT", "COMMAND")
+    ]
+    for value in ("", f"{CONTROLS}\udcff", "9" * 5000):
+        replaced = [[*words[:at], value, *words[at + 1 :]] for at in range(start, len(words))]
+        for odd in [*replaced, *([*words, flag, value] for flag in flags)]:
+            result = attempt(*odd)
+            assert is_plain(result) and (result.status < 2 or result.err.count("\n") == 1), (odd, result)

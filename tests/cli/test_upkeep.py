@@ -1,0 +1,49 @@
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from commands import attempt, refused, run, run_json
+from servers import wait_until
+
+from flowstate.cli import progress
+from flowstate.sync import store
+
+
+@pytest.mark.parametrize("folder", ["bob", "cloud"])
+def test_erase_says_when_a_large_folder_must_be_compacted_and_compact_ends_that(ids, monkeypatch, folder):
+    monkeypatch.setattr(store, "MAX_REWRITTEN_BYTES", 0)
+    erased = attempt("erase", folder, "trip", "--text", "Casa Azul")
+    assert erased.status == 0 and "flowstate compact" in erased.err
+    assert run_json("erase", folder, "trip", "--text", "museum")["traces"]
+    assert not run_json("compact", folder)["traces"]
+    assert not any(b"Casa Azul" in path.read_bytes() for path in Path(folder).glob("flowstate.db*"))
+    assert run_json("show", folder, "trip")["values"]["hotel"] == {"name": "Miramar", "nights": 2}
+
+
+def test_an_aggregator_takes_no_size(ids):
+    assert "evicts nothing" in refused("compact", "cloud", "--max-bytes", "1GB")
+
+
+@pytest.mark.parametrize(
+    ("line", "bar"),
+    [
+        ("verify ann", "verifying .* 8/8"),
+        ("compact ann", "compacting .* 2/2"),
+        ("import ann f run.json", "importing .* 3/3"),
+    ],
+)
+def test_a_long_command_fills_a_bar_on_a_terminal_and_wipes_it(ids, monkeypatch, line, bar):
+    Path("run.json").write_text('{"role": "user", "content": "hi"}\n' * 3)
+    leave, drawn = progress.Progress.__exit__, []
+
+    def leave_late(self, *_):
+        wait_until(lambda: re.search(bar, sys.stderr.getvalue()), what=bar)
+        leave(self)
+        drawn.append(sys.stderr.getvalue())
+
+    monkeypatch.setattr(progress, "is_terminal", lambda stream: True)
+    monkeypatch.setattr(progress, "_QUIET_S", 0)
+    monkeypatch.setattr(progress.Progress, "__exit__", leave_late)
+    run(*line.split())
+    assert f"[{'#' * 24}]" in drawn[0] and drawn[0].endswith("\r\x1b[K")
