@@ -248,6 +248,7 @@ class Connection:
     async def _while_alive(self, work: Coroutine[Any, Any, object]) -> None:
         """Await `work` for as long as bytes move. It has its own task, because nats-py can swallow a cancellation."""
         task = asyncio.create_task(work)
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())  # it may fail just as we are cancelled
         self._moved_at = time.monotonic()
         try:
             while True:
