@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+from ..edge.compacting import IDLE_S
+from ..proto.errors import DiskFull
 from .files import InvalidScenario
 from .ledger import CLOUD
+from .scheduler import Crashed
 from .simulation import MAX_CLOCK_OFFSET_S, Simulation
 from .tables import Table
 from .traces import read_trace
@@ -38,6 +42,7 @@ KINDS = {
     "restore": Kind(("backup_at",), "machines"),
     "clone": Kind(("as",)),
     "rogue": Kind(("for",)),
+    "compact": Kind(("max_bytes", "idle")),
     "revoke": Kind(()),
     "readmit": Kind(()),
     "empty-aggregator": Kind((), "the fleet"),
@@ -62,6 +67,8 @@ def read_fault(table: Table, kind: str, names: list[str], at_s: float) -> Callab
     boundary = table.whole("boundary", 0, 10**9) if "boundary" in table.items else None
     offset_s = table.seconds("offset", 0, -MAX_CLOCK_OFFSET_S, MAX_CLOCK_OFFSET_S)
     rate, start_s, conditions = table.number("rate", 0, 100, 1), table.seconds("start", 0), read_conditions(table)
+    max_bytes = table.whole("max_bytes", 0, 1 << 62) if "max_bytes" in table.items else None
+    idle_s = table.seconds("idle", IDLE_S)
     if kind == "shape" and not conditions:
         table.fail(None, f"needs one or more of {', '.join(CONDITIONS)}")
     if kind == "clone" and len(names) != 1:
@@ -112,6 +119,8 @@ def read_fault(table: Table, kind: str, names: list[str], at_s: float) -> Callab
                 each(sim.clone, table.text("as"))
             case "rogue":
                 hold("key", sim.go_rogue, partial(sim.go_rogue, rogue=False))
+            case "compact":
+                each(partial(_compact, sim), max_bytes, idle_s)
             case "revoke":
                 each(sim.revoke)
             case "readmit":
@@ -122,6 +131,12 @@ def read_fault(table: Table, kind: str, names: list[str], at_s: float) -> Callab
                 _hold(sim, "broker", lambda _: sim.stop_broker(), lambda _: sim.start_broker(), CLOUD, sim.now + for_s)
 
     return begin
+
+
+def _compact(sim: Simulation, name: str, max_bytes: int | None, idle_s: float) -> None:
+    with suppress(DiskFull, Crashed):  # one device's trouble must not keep the next from its turn
+        if sim.is_up(name):
+            sim[name].compact(max_bytes, idle_s=idle_s)
 
 
 def _hold(sim: Simulation, part: str, apply: _Action, repair: _Action, name: str, until_s: float) -> None:
