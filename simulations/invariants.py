@@ -144,6 +144,8 @@ def _check_silence(fleet: Fleet) -> None:
     fleet.run(SILENCE_S)
     if len(ledger.headers) != nodes:
         ledger.violate(SILENCE, f"{len(ledger.headers) - nodes} nodes appeared though nobody was writing")
+    # While a large value is missing, each heartbeat also asks about its flow and its chunks.
+    most = MAX_IDLE_REQUESTS * (3 if awaited_chunks(fleet._cloud.store.database.rows) else 1)
     for name, wire in wires.items():
-        if (sent := wire.messages[UP] - before[name]) > MAX_IDLE_REQUESTS:
+        if (sent := wire.messages[UP] - before[name]) > most:
             ledger.violate(SILENCE, f"{name} sent {sent} requests in {SILENCE_S:g} s with nothing to say")

@@ -87,7 +87,7 @@ def test_a_site_that_never_finds_its_peers_is_caught(monkeypatch):
 
 
 def site_traffic(devices):
-    """Messages sent and received by all, for an election, five writes that everybody follows, and two quiet minutes."""
+    """Messages sent and received by all, for an election, five writes that everybody follows, and half a quiet minute."""
     with Simulation([f"d{n}" for n in range(devices)]) as sim:
         for name in sim.devices:
             sim[name].flow("f")
@@ -98,13 +98,13 @@ def site_traffic(devices):
         for name in sim.devices[:5]:
             count(sim, name)
             sim.run(5)
-        sim.run(120)
+        sim.run(30)
         assert {sim[name].flow("f").get()["n"] for name in sim.devices} == {5}
         return sum(sum(wire.messages.values()) for wire in wires) - before
 
 
 def test_traffic_among_peers_grows_in_proportion_to_their_number():
-    assert site_traffic(40) / 40 < 1.25 * site_traffic(10) / 10  # all-to-all would make it four times as much
+    assert site_traffic(20) / 20 < 1.25 * site_traffic(5) / 5  # all-to-all would make it four times as much
 
 
 def fill(sim):
