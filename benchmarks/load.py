@@ -8,6 +8,7 @@ than it does the wall clock. The exit status is 1 if a node is lost or repeated,
 """
 
 import argparse
+import asyncio
 import json
 import logging
 import multiprocessing
@@ -15,8 +16,10 @@ import os
 import random
 import re
 import resource
+import signal
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -33,24 +36,33 @@ from process_fleet import Served, metrics
 from servers import NatsCluster
 
 MAX_MEMORY_MB = 500
-DEVICES_PER_PROCESS = 125
+DEVICES_PER_PROCESS = 250
 DEVICES_PER_SITE = 10
 LIVE_WRITES_PER_S = 20
 TOKEN = "only-for-this-benchmark"
 WORDS = ["".join(random.Random(n).choices("etaoinshrdlu", k=2 + n % 8)) for n in range(2000)]
 
 
+def share_one_loop():
+    """Real devices have processors of their own. Here a thousand busy threads would leave the servers none."""
+    loop = nats.new_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    nats.new_loop = lambda: loop
+    nats.run_loop = lambda loop, main: asyncio.run_coroutine_threadsafe(main, loop).result()
+    nats.POLL_S = 5.0  # it looks for other processes' writes, and there are none
+
+
 class Devices:
     """Those of one process. Each has a flow of its own, and shares another with its site."""
 
     def __init__(self, root, numbers, timeout_s):
-        nats.POLL_S = 5.0  # it looks for other processes' writes, of which there are none, a thousand times over
+        share_one_loop()
         logging.getLogger("flowstate").addHandler(logging.NullHandler())
         self._timeout_s, self._random = timeout_s, random.Random(numbers[0])
         self._replicas = {n: Replica(root / f"device-{n}", durability="normal") for n in numbers}
 
     def _each(self, action):
-        with ThreadPoolExecutor(4) as pool:
+        with ThreadPoolExecutor(2) as pool:
             return list(pool.map(action, self._replicas, self._replicas.values()))
 
     def _step(self, flow):
@@ -277,6 +289,7 @@ def main():
     options = parser.parse_args()
     if not (1 <= options.devices <= 10_000 and 1 <= options.backlog <= 10_000):
         parser.error("--devices and --backlog are from 1 to 10,000")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 65_536),) * 2)
     with tempfile.TemporaryDirectory(prefix="flowstate-load-") as root, Run(Path(root), options) as run:
         run.open()
