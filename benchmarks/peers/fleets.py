@@ -1,0 +1,48 @@
+"""A real nats-server and `flowstate cloud serve` with its defaults, on loopback."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from flowstate.cloud import Aggregator
+
+sys.path.append(str(Path(__file__).parents[2] / "tests" / "support"))
+from process_fleet import Served
+from servers import NatsServer, Proxy
+
+
+class Fleet:
+    def __init__(self, folder: Path, broker: NatsServer, proxy: Proxy) -> None:
+        self.broker, self.proxy, self._folder, self._service = broker, proxy, folder, None
+        with Aggregator.create(folder, nats=broker.url) as aggregator:
+            self.token = aggregator.invite(uses=1000)
+            self.counted_token = aggregator.invite(uses=1000, nats=proxy.url)
+
+    @property
+    def pid(self) -> int:
+        return self._service.process.pid
+
+    @property
+    def counted_bytes(self) -> int:
+        """All of TCP's payload, both ways, for the devices that joined with `counted_token`."""
+        return self.proxy.bytes_up + self.proxy.bytes_down
+
+    def restart(self) -> None:
+        self.stop()
+        self._service = Served(self._folder, self._folder.with_suffix(".log")).__enter__()
+
+    def stop(self) -> None:
+        if self._service:
+            self._service.kill()
+
+
+@contextmanager
+def running_fleet(folder: Path) -> Iterator[Fleet]:
+    with NatsServer() as broker, Proxy(broker.port) as proxy:
+        fleet = Fleet(folder, broker, proxy)
+        try:
+            fleet.restart()
+            yield fleet
+        finally:
+            fleet.stop()

@@ -1,0 +1,97 @@
+"""FlowState beside LangGraph's SqliteSaver, Loro, pycrdt and the floor, in one run and at equal durability.
+
+It needs Linux, nats-server and the extra `bench`, and an otherwise idle machine. It writes results.md, results.json
+and results.png. The exit status is 1 if a contender fails or reads back other values; a missed target is only reported.
+"""
+
+import argparse
+import math
+import os
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import report
+import rows_syncing
+import rows_writing
+from bench import DELTA, LORO, PYCRDT, SAVER, Bench
+from workers import BenchmarkError
+
+ROWS = {
+    "update": rows_writing.update,
+    "growth": rows_writing.growth,
+    "catch-up": rows_syncing.catch_up,
+    "disk": rows_writing.disk,
+}
+PEERS = {"loro": LORO, "pycrdt": PYCRDT, "delta": DELTA, "saver": SAVER}
+
+
+def positive(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text} is not a number above 0")
+    return float(text)
+
+
+def folder(text: str) -> Path:
+    if not Path(text).is_dir():
+        raise argparse.ArgumentTypeError(f"{text} is not a folder")
+    return Path(text).absolute()
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("--data", type=Path, help="holds booking.jsonl, coding.jsonl and robot/*.tum.txt; what it lacks is generated")
+    add("--out", type=Path, default=Path("build/bench"), help="for the results (default: %(default)s)")
+    add("--scale", type=positive, nargs="+", default=[1], help="multiplies every size, as in --scale 1 10")
+    add("--rows", nargs="+", choices=ROWS, default=list(ROWS), metavar="ROW", help=f"some of: {' '.join(ROWS)}")
+    add("--peers", nargs="*", choices=PEERS, default=list(PEERS), metavar="PEER", help=f"some of: {' '.join(PEERS)}")
+    add("--repeats", type=int, default=3, help="of what is timed as a whole (default: %(default)s)")
+    add("--patience", type=positive, default=40, help="a peer's seconds for a history, times the scale (default: 40)")
+    add("--folder", type=folder, help="on the disk to measure (default: --out)")
+    options = parser.parse_args()
+    if options.repeats < 1:
+        parser.error("--repeats must be 1 or more")
+    return options
+
+
+def measure(options: argparse.Namespace, scratch: Path) -> None:
+    setting, scales = report.describe_machine(scratch), {}
+    for scale in options.scale:
+        with tempfile.TemporaryDirectory(dir=scratch, prefix="scratch-") as root:
+            peers = [PEERS[name] for name in options.peers]
+            bench = Bench(Path(root), options.data, scale, peers, options.repeats, options.patience)
+            for kind, workload in bench.workloads.items():
+                try:
+                    setting[f"Data, {kind}"] = workload.describe()
+                except (ValueError, LookupError, TypeError) as error:
+                    raise BenchmarkError(f"cannot read the {kind} data in {options.data}: {error!r}") from error
+            rows = scales[scale] = {}
+            for name in options.rows:
+                start = time.monotonic()
+                rows[name] = ROWS[name](bench)
+                bench.tidy()
+                print(*map(report.details, rows[name]), sep="\n\n")
+                print(f"\n({name} took {time.monotonic() - start:.0f} s)\n", flush=True)
+                # After each row, so that a long run that is interrupted keeps what it has.
+                (options.out / "results.md").write_text(report.markdown(setting, scales), encoding="utf-8")
+                (options.out / "results.json").write_text(report.as_json(setting, scales), encoding="utf-8")
+        print(report.targets([table for row in rows.values() for table in row]), end="\n\n")
+    print(f"The results are in {options.out}.")
+
+
+def main() -> None:
+    options = parse()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the servers are stopped
+    os.environ["PATH"] += ":/usr/sbin"  # where Debian puts nats-server
+    try:
+        options.out.mkdir(parents=True, exist_ok=True)
+        measure(options, (options.folder or options.out).absolute())
+    except (BenchmarkError, OSError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,62 @@
+"""FlowState with its defaults, through its public API."""
+
+import time
+
+from stores import DOCUMENT, Store, timed
+
+from flowstate.edge import Append, Replica
+
+SYNC_TIMEOUT_S = 3600
+
+
+class FlowState(Store):
+    def open(self, nats: str | None = None) -> None:
+        self.replica = Replica(self.folder, nats=nats, durability="full" if self.durable else "normal")
+
+    def select(self, document: str) -> None:
+        self.flow = self.replica.flow(document)
+
+    def write(self, item, variables: dict) -> None:
+        self.flow.update({"log": Append(item), **variables})
+
+    def version(self) -> str:
+        return self.flow.base
+
+    def read(self, version=None, whole: bool = True) -> dict:
+        state = self.flow.get(version)
+        if whole:
+            return state.to_dict()
+        return {key: [state.view(key)[-1]] if key == "log" else state[key] for key in state}
+
+    def compact(self) -> None:
+        self.replica.compact()
+
+    def close(self) -> None:
+        self.replica.close()
+
+    def diverge(self, ours: range, theirs: range) -> str:
+        """Store both sides. Returns what `time_merge` needs: the state of one."""
+        self.start()
+        for self.flow, steps in [(self.replica.flow(DOCUMENT), side) for side in (theirs, ours)]:
+            self.write_steps(steps)
+        version = self.version()
+        self.close()
+        return version
+
+    def time_merge(self, ours: str) -> float:
+        self.open()
+        opening, _ = timed(self.select, DOCUMENT)
+        self.read(ours, False)
+        return opening + timed(self.read, None, False)[0]
+
+    def join(self, token: str, name: str) -> None:
+        self.open()
+        self.replica.join(token, name, timeout=120)
+
+    def catch_up(self, sent: int, received: int) -> dict:
+        """One `sync`, from connecting until both sides are level."""
+        self.select(DOCUMENT)
+        cpu = time.process_time()
+        seconds, report = timed(self.replica.sync, SYNC_TIMEOUT_S)
+        self.expect((report.sent, report.received), (sent, received))
+        return {"time": seconds, "CPU": time.process_time() - cpu}
