@@ -54,6 +54,8 @@ def _run(words: Sequence[str]) -> int:
     parser = _build_parser()
     if words and words[0] == "__complete":
         return complete(parser, words[1:])
+    if words and words[0] == "help":  # as in git
+        words = [*words[1:], "--help"]
     try:
         args = parser.parse_args(words)
     except SystemExit as stop:  # --help and --version

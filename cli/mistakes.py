@@ -36,6 +36,8 @@ def explain(error: Exception) -> tuple[str, int]:
     cause = str(error).replace("give its secret, or set", "give --secret-file FILE, or set")
     if isinstance(error, OSError) and error.strerror:
         cause = error.strerror if error.filename is None else f"cannot use {error.filename}: {error.strerror}"
+    if isinstance(error, errors.Evicted) and "is revoked" in cause:  # waiting would not help
+        error = errors.Revoked(cause)
     for kind, status, cure in _OUTCOMES:
         if isinstance(error, kind):
             has_cure = any(words in cause for words in ("`flowstate ", ": restore it", "FLOWSTATE_SECRET"))

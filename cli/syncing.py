@@ -91,7 +91,9 @@ def _waiting_for_aggregator(label: str) -> Iterator[Progress]:
         with Progress(label) as progress:
             yield progress
     except NetworkError as error:
-        raise NetworkError(f"{error}; check that `flowstate cloud serve` is running, or raise --timeout") from error
+        moving = "still under way" in str(error)
+        cure = "run it again to go on from there" if moving else "check that `flowstate cloud serve` is running"
+        raise NetworkError(f"{error}; {cure}, or raise --timeout") from error
 
 
 def _join(args: Args) -> None:

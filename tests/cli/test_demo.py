@@ -55,7 +55,8 @@ def test_the_demo_tells_its_story_and_leaves_nothing_behind(demo, tmp_path):
     places = [demo.out.index(part) for part in story]
     assert places == sorted(places)
     assert max(map(len, demo.out.splitlines())) <= 80
-    assert len(started) >= 3 and not running(started)
+    assert len(started) >= 3
+    wait_until(lambda: not running(started), what="the demo's processes to end")
     assert not list((tmp_path / "temp").iterdir())
 
 

@@ -43,6 +43,15 @@ def test_help_imports_nothing_heavy():
     assert not loaded & heavy
 
 
+def test_help_is_also_a_command():
+    assert (run("help"), run("help", "cloud", "init")) == (run("--help"), run("cloud", "init", "--help"))
+
+
+def test_the_manual_leads_to_the_page_that_explains_each_command():
+    table = MANUAL.partition("## Rules")[0]
+    assert [name for name in COMMANDS if not re.search(f"`(cloud )?{name.removeprefix('cloud ')}`", table)] == []
+
+
 def test_the_version_is_printed():
     assert re.fullmatch(r"flowstate \d+\.\d+\S*\n", run("--version"))
 

@@ -91,6 +91,9 @@ def test_on_demand_tensors_stay_away_until_show_is_told_to_fetch_them(served):
     assert "--fetch" in refused("show", "b", "f", "--path", "pose.t", status=3)
     assert run_json("show", "b", "f", "--path", "pose.t", "--fetch") == 5
     assert run("show", "b", "f").count("not here") == 1
+    served.revoke("b")
+    assert "flowstate rekey" in refused("show", "b", "f", "--fetch")
+    run("rekey", "b", invite())
     run("sync", "b", "--follow", "*", "--tensors", "all")
     assert run_json("show", "b", "f") == run_json("show", "a", "f")
 
