@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from results import OURS
-from stores import disk_bytes
+from stores import Store, disk_bytes
 from workers import Worker, load
 from workloads import PATTERNS, Workload
 
@@ -102,6 +102,10 @@ class Bench:
     def worker(self, name: str, folder: Path | None = None, kind: str = "chat", durable: bool = True) -> Worker:
         return Worker(STORES[name], folder or self.folder(), self.workloads[kind], durable)
 
+    def store(self, name: str, folder: Path, kind: str = "chat") -> Store:
+        """In this process, for work that is not measured."""
+        return load(STORES[name])(folder, self.workloads[kind], False)
+
     def history(self, name: str, steps: int, kind: str = "chat") -> History:
         """A closed folder with so many steps. Raises OutOfReach."""
         key = name, steps, kind
@@ -126,7 +130,7 @@ class Bench:
         return found
 
     def _build(self, folder: Path, name: str, steps: int, kind: str) -> History:
-        store = load(STORES[name])(folder, self.workloads[kind], False)
+        store = self.store(name, folder, kind)
         allowance, versions = Allowance(name, folder, steps, self.patience_s), {}
         marked = set(random.Random(steps).sample(range(steps), min(steps, KEPT_VERSIONS)))
         store.start()

@@ -87,9 +87,7 @@ def _count_bytes(fleet: Fleet, bench: Bench, steps: range, kind: str) -> int:
 def _wire(bench: Bench, histories: dict[str, History], steps: range, kind: str, counted: int) -> Table:
     sizes = {OURS: counted, "JSON": sum(json_bytes(bench.workloads[kind].step(n)) for n in steps)}
     for name in filter(histories.__contains__, CRDTS):
-        with bench.worker(name, histories[name].folder, kind) as peer:
-            update = peer.export()
-            peer.close()
+        update = bench.store(name, histories[name].folder, kind).export()
         sizes |= {name: len(update), f"{name} with zstd": len(zstandard.compress(update))}
     return Table(
         f"Bytes on the wire, {len(steps):,} {kind} nodes",

@@ -13,7 +13,11 @@ import tempfile
 import time
 from pathlib import Path
 
+import plot
 import report
+import rows_live
+import rows_reading
+import rows_starting
 import rows_syncing
 import rows_writing
 from bench import DELTA, LORO, PYCRDT, SAVER, Bench
@@ -22,8 +26,15 @@ from workers import BenchmarkError
 ROWS = {
     "update": rows_writing.update,
     "growth": rows_writing.growth,
+    "past": rows_reading.past,
     "catch-up": rows_syncing.catch_up,
     "disk": rows_writing.disk,
+    "merge": rows_reading.merge,
+    "lagging": rows_reading.lagging,
+    "live": rows_live.live,
+    "busy": rows_live.busy,
+    "reconnect": rows_live.reconnect,
+    "import": rows_starting.start_up,
 }
 PEERS = {"loro": LORO, "pycrdt": PYCRDT, "delta": DELTA, "saver": SAVER}
 
@@ -45,7 +56,13 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("--data", type=Path, help="holds booking.jsonl, coding.jsonl and robot/*.tum.txt; what it lacks is generated")
     add("--out", type=Path, default=Path("build/bench"), help="for the results (default: %(default)s)")
-    add("--scale", type=positive, nargs="+", default=[1], help="multiplies every size, as in --scale 1 10")
+    add(
+        "--scale",
+        type=positive,
+        nargs="+",
+        default=[1],
+        help="multiplies every size, as in --scale 1 10; the first is plotted",
+    )
     add("--rows", nargs="+", choices=ROWS, default=list(ROWS), metavar="ROW", help=f"some of: {' '.join(ROWS)}")
     add("--peers", nargs="*", choices=PEERS, default=list(PEERS), metavar="PEER", help=f"some of: {' '.join(PEERS)}")
     add("--repeats", type=int, default=3, help="of what is timed as a whole (default: %(default)s)")
@@ -78,7 +95,10 @@ def measure(options: argparse.Namespace, scratch: Path) -> None:
                 # After each row, so that a long run that is interrupted keeps what it has.
                 (options.out / "results.md").write_text(report.markdown(setting, scales), encoding="utf-8")
                 (options.out / "results.json").write_text(report.as_json(setting, scales), encoding="utf-8")
-        print(report.targets([table for row in rows.values() for table in row]), end="\n\n")
+        tables = [table for row in rows.values() for table in row]
+        print(report.targets(tables), end="\n\n")
+        if len(scales) == 1:
+            plot.draw(tables, setting["Hardware"], options.out / "results.png")
     print(f"The results are in {options.out}.")
 
 

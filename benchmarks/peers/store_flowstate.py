@@ -1,5 +1,6 @@
 """FlowState with its defaults, through its public API."""
 
+import json
 import time
 
 from stores import DOCUMENT, Store, timed
@@ -48,6 +49,22 @@ class FlowState(Store):
         opening, _ = timed(self.select, DOCUMENT)
         self.read(ours, False)
         return opening + timed(self.read, None, False)[0]
+
+    def write_lagging(self, rounds: int) -> list[float]:
+        self.start()
+        self.write_steps(range(1))
+        lines, costs = [[self.version()] * 6 for _ in range(3)], []
+        for n in range(1, 3 * rounds + 1):
+            own, delta = lines[n % 3], {"log": Append(self.workload.item(n)), **self.workload.variables(n)}
+            state_id = "+".join(line[-1 if line is own else -6] for line in lines)
+            seconds, written = timed(self.flow.update, state_id, delta)
+            own.append(written)
+            costs.append(seconds)
+        return costs
+
+    def check_lagging(self, rounds: int) -> None:
+        logs = self.read()["log"], self.workload.state(range(3 * rounds + 1))["log"]
+        self.expect(*(sorted(json.dumps(item, sort_keys=True) for item in log) for log in logs))
 
     def join(self, token: str, name: str) -> None:
         self.open()

@@ -191,6 +191,7 @@ class UpdateLog(Store):
 
     def export(self) -> bytes:
         self.start()
+        self.close()
         return self.since()
 
     def diverge(self, ours: range, theirs: range) -> bytes:
