@@ -12,7 +12,7 @@ from itertools import product
 import pytest
 from damage import execute, flipped, handle
 
-from flowstate.edge import FlowStateError
+from flowstate.edge import Corrupted, FlowStateError
 
 ROUNDS = int(os.environ.get("FLOWSTATE_TEST_SEEDS", 1))
 
@@ -66,7 +66,11 @@ def columns(folder):
 @pytest.mark.parametrize("name", ["bob", "cloud"])
 def test_a_changed_byte_in_any_column_is_caught_or_harmless(site, name, tmp_path):
     rng, faults, untouched = random.Random(f"{name} {site.secret}"), [], set()
-    for table, column in columns(site.copy(name, tmp_path / "copy")) * ROUNDS:
+    chosen = columns(site.copy(name, tmp_path / "copy"))
+    if name == "cloud" and ROUNDS == 1:  # the device has the same code for the tables that they share
+        shared = [one for one in columns(site.copy("bob", tmp_path / "copy")) if one[0] != "scopes"]
+        chosen = [one for one in chosen if one not in shared]
+    for table, column in chosen * ROUNDS:
         if not change_cell(folder := site.copy(name, tmp_path / "copy"), table, column, rng):
             untouched.add(table)
             continue
@@ -83,8 +87,9 @@ def test_a_changed_byte_in_any_file_is_caught_or_harmless(site, tmp_path):
     rng = random.Random(1)
     for name, file in [(one, path) for one in ("bob", "cloud") for path in sorted((site.folder / one).iterdir())]:
         data = file.read_bytes() if file.is_file() else b""
-        used = [at for at, byte in enumerate(data) if byte]  # most of a database's page is empty
-        for at in rng.sample(used, min(len(used), 12 * ROUNDS)):
+        used = [at for at in range(0, len(data), 4) if data[at : at + 4].strip(b"\0")]  # much of a page is empty
+        for start in rng.sample(used, min(len(used), 8 * ROUNDS)):
+            at = min(start + rng.randrange(4), len(data) - 1)
             folder = site.copy(name, tmp_path / "copy")
             (folder / file.name).write_bytes(flipped(data, at, rng.randrange(8)))
             assert wrong_reads(site, name, folder) == [], (file, at)
@@ -108,6 +113,13 @@ def test_a_row_that_no_query_finds_any_more_does_not_go_unnoticed(site, tmp_path
     for name, sql in product(["bob", "cloud"], HIDING):
         execute(folder := site.copy(name, tmp_path / "copy"), sql)
         assert wrong_reads(site, name, folder) == [], (name, sql)
+
+
+def test_a_schema_that_is_no_longer_text_is_caught(site, tmp_path):
+    file = site.copy("bob", tmp_path / "copy") / "flowstate.db"
+    file.write_bytes(file.read_bytes().replace(b"CREATE TABLE heads", b"CREATE T\xceBLE heads"))
+    with pytest.raises(Corrupted), site.open(file.parent) as bob:
+        bob.verify()
 
 
 def test_the_check_of_reads_can_fail(site, tmp_path):

@@ -1,9 +1,10 @@
 """A device and an aggregator with a row in every table, and ways to damage their files."""
 
-import os
+import random
 import shutil
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
 
 import numpy
 from bundles import history
@@ -24,11 +25,14 @@ class Site:
 
     def __init__(self, folder, secret):
         self.folder, self.secret = folder, secret
-        with closing(DirectFleet(folder)) as fleet:
+        seeded = Environment(clock=lambda: 1.7e9, random=random.Random(1).randbytes)
+        with closing(DirectFleet(folder, seeded)) as fleet:
             fleet.cloud.close()
             shutil.rmtree(folder / "cloud")
-            fleet.cloud = Aggregator.create(folder / "cloud", "nats://127.0.0.1:1", secret=secret, durability="normal")
-            environment = Environment(network=fleet)
+            fleet.cloud = Aggregator.create(
+                folder / "cloud", "nats://127.0.0.1:1", secret=secret, durability="normal", environment=seeded
+            )
+            environment = replace(seeded, network=fleet)
             with Replica(folder / "bob", secret=secret, durability="normal", environment=environment) as bob:
                 bob.join(fleet.cloud.invite(), "bob")
                 self._fill(fleet, fleet.device("ann"), bob)
@@ -55,7 +59,7 @@ class Site:
             audit.load(holder, history(ann, "trip/3", state_id=early.get().id))
         self.unsent = [
             bob.flow("trip/1").update(delta)
-            for delta in ({"n": Increment(4)}, {"photo": os.urandom(20_000)}, {"done": "last word"})
+            for delta in ({"n": Increment(4)}, {"photo": random.Random(2).randbytes(20_000)}, {"done": "last word"})
         ]
         for store in bob._store, fleet.cloud._store:
             with store.database.write():
