@@ -158,7 +158,7 @@ class Author:
             body.digest(),
         )
         node = node_id(header.encode())
-        if known := flow.position_of(node):  # a node without records has no salt, so it can repeat under a still clock
+        if not operations and (known := flow.position_of(node)):  # it has no salt, so it repeats under a still clock
             return known, len(data)
         stored = data if len(data) <= INLINE_BODY_BYTES else flow.chunks.add(split(data))
         flow.chunks.use(chunks_of(stored, body))

@@ -349,7 +349,8 @@ class Link(Requester):
         return level
 
     def _bulk_request(self, errand: BulkErrand) -> Request:
-        request = errand.request(self._store, self._book, self._partner, self.pace.send_bytes, self.pace.room_bytes)
+        rooms = map(self.pace.for_bulk, (self.pace.send_bytes, self.pace.room_bytes))
+        request = errand.request(self._store, self._book, self._partner, *rooms)
         return Request(MessageKind.CHUNKS, request.body, partial(self._on_bulk, errand, request))
 
     def _on_bulk(self, errand: BulkErrand, request: Any, body: Any, now: float) -> bool:

@@ -21,6 +21,10 @@ _CHUNKED = b"\x02"  # follows the methods of `compress`
 _ROWS_AT_ONCE = 256
 _CACHED_PACKS = 4
 _PACK_LEVEL = 9
+_SEARCH = " UNION ALL ".join(
+    f"SELECT position, id FROM {table} WHERE flow = ?1 AND substr(id, 1, 6) BETWEEN ?2 AND ?3"
+    for table in ("nodes", "packed")
+)
 
 StoredBody = bytes | list[bytes]
 _Pack = dict[int, list[Any]]
@@ -43,9 +47,7 @@ class NodeTable:
 
     def search(self, lowest: bytes, highest: bytes) -> list[tuple[int, bytes]]:
         """The nodes whose first six bytes lie in this range."""
-        part = "SELECT position, id FROM {} WHERE flow = ?1 AND substr(id, 1, 6) BETWEEN ?2 AND ?3"
-        sql = f"{part.format('nodes')} UNION ALL {part.format('packed')}"
-        return self._database.rows(sql, self._flow, lowest, highest)
+        return self._database.rows(_SEARCH, self._flow, lowest, highest)
 
     def insert(self, first: int, run: Sequence[SealedNode]) -> None:
         rows = [

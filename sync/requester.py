@@ -25,6 +25,7 @@ MIN_TIMEOUT_S = 2.0
 MAX_TIMEOUT_S = 60.0
 MAX_BACKOFF_S = 5.0
 _GOOD_TRIP_S = 2.0
+_FIRST_ROOM_BYTES = 16 << 10
 _MESSAGES_PER_CUT = 32
 _REMEMBERED_REQUESTS = 8
 
@@ -40,7 +41,7 @@ class Request(NamedTuple):
 class Pace:
     """What has been learnt about the link. It outlives a requester, so that each `sync` need not learn it again."""
 
-    room_bytes: int = 16 << 10
+    room_bytes: int = _FIRST_ROOM_BYTES
     round_trip_s: float = 0.0
     cap_bytes_per_s: float = inf
     free_at: float = -inf
@@ -58,6 +59,10 @@ class Pace:
     @property
     def timeout_s(self) -> float:
         return max(MIN_TIMEOUT_S, 4 * self.round_trip_s)
+
+    def for_bulk(self, size_bytes: int) -> int:
+        """Tensors are in no hurry, so their messages grow only as the link proves itself."""
+        return min(size_bytes, max(self.unbroken_bytes // 8, _FIRST_ROOM_BYTES))
 
     def scale(self, factor: float) -> None:
         self.room_bytes = min(max(int(self.room_bytes * factor), MIN_BATCH_BYTES), self.ceiling_bytes)
