@@ -39,6 +39,8 @@ class Compaction:
     packed_nodes: int
     evicted_chunks: int
     evicted_flows: tuple[str, ...]
+    skipped_flows: tuple[str, ...]
+    """Damaged, or of a newer format."""
 
 
 def check_bytes(count: int | None, what: str) -> None:
@@ -60,19 +62,24 @@ def compact(
     max_bytes: int | None,
     idle_s: float,
     progress: Progress | None,
-    thorough: bool,
+    orphans_until: int | None,
 ) -> Compaction:
+    """For a quota, `orphans_until` is the last chunk that cannot be part of a write in progress. Otherwise None."""
+    thorough = orphans_until is None
     store, database = compactor.store, compactor.store.database
 
     def measure() -> int:
         return _bytes_in(folder) if folder else database.used_bytes()
 
     before = measure()
+    if orphans_until is not None:
+        compactor.drop_orphans(orphans_until)
     compactor.tidy(thorough, progress)
     if max_bytes is not None:
         database.shrink()
         compactor.evict(max_bytes - (measure() - database.used_bytes()), idle_s)
     if thorough:
+        compactor.join()
         store.clear_fragments()
     database.shrink()
     if thorough and max_bytes is not None and measure() > max_bytes:
@@ -80,7 +87,7 @@ def compact(
     after = measure()
     excess = 0 if max_bytes is None else max(after - max_bytes, 0)
     done = compactor.joined, compactor.packed_nodes, compactor.evicted_chunks, tuple(compactor.evicted_flows)
-    return Compaction(before, after, excess, *done)
+    return Compaction(before, after, excess, *done, tuple(sorted(compactor.skipped)))
 
 
 class Quota:
@@ -124,6 +131,8 @@ class Quota:
             used, now = self._database.used_bytes(), self._environment.clock()
             if used <= self._quota_bytes:
                 self._stuck = None
+                if self._database.file_bytes() > self._quota_bytes:
+                    self._database.shrink()
             elif self._is_worth_trying(used, now):
                 after = self._run(int(self._quota_bytes * QUOTA_TARGET)).bytes_after
                 if after > self._quota_bytes and self._stuck is None:

@@ -74,6 +74,8 @@ def promote_successor(store: Store) -> None:
     successor = store.setting("successor")
     if successor and read_certificate(successor[0], successor[2]).key == store.signer.key:
         with store.database.write():
+            if former := store.own_certificate():
+                store.set_setting("former keys", [*(store.setting("former keys") or ()), former.key])
             keep_membership(store, successor)
             store.database.run(
                 "DELETE FROM settings WHERE name IN ('successor', 'scope', 'trail', 'cloned', 'revoked')"

@@ -37,7 +37,7 @@ class Following:
             names = [name for name in store.names() if matches(name, [text])] if is_pattern and tensors else []
             for flow in map(store.ensure, names if is_pattern else [text]):
                 if tensors is not None:
-                    self._set_on_demand(flow.name, tensors == "on-demand")
+                    flow.chunks.set_on_demand(tensors == "on-demand")
             if is_pattern and tensors is not None:
                 others = [pattern for pattern in store.setting("on demand") or () if pattern != text]
                 store.set_setting("on demand", [*others, text] if tensors == "on-demand" else others)
@@ -49,10 +49,6 @@ class Following:
             self._database.run("INSERT OR IGNORE INTO follows (is_pattern, text) VALUES (0, ?)", name)
         if name != FLEET_FLOW and matches(name, self._store.setting("on demand") or ()):
             self._database.run("UPDATE flows SET on_demand = 1 WHERE name = ?", name)
-
-    def _set_on_demand(self, name: str, on_demand: bool) -> None:
-        if bool(self._database.value("SELECT on_demand FROM flows WHERE name = ?", name)) != on_demand:
-            self._store.ensure(name).chunks.set_on_demand(on_demand)
 
     def _patterns(self) -> list[str]:
         return [str(text) for (text,) in self._database.rows("SELECT text FROM follows WHERE is_pattern = 1")]

@@ -5,20 +5,20 @@ from __future__ import annotations
 import os
 import sqlite3
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Literal
 from weakref import WeakSet
 
-from ..proto.errors import Corrupted, InvalidValue, NotAllowed, UnknownFlow, UsageError
+from ..proto.errors import Corrupted, InvalidValue, NetworkError, NotAllowed, UnknownFlow, UsageError
 from ..proto.identity import Signer
 from ..proto.limits import MIN_UPLINK_BYTES_PER_S
 from ..proto.names import FLEET_FLOW, MAIN, check_flow_name, check_name
 from ..sync import files
 from ..sync.authoring import Author
 from ..sync.broker_address import check_url
-from ..sync.chunks import Held
+from ..sync.chunks import Held, last_chunk_number
 from ..sync.compaction import Compactor
 from ..sync.database import Database, check_durability
 from ..sync.environment import Environment
@@ -131,8 +131,9 @@ class Replica:
             store.fetch = self._syncer.fetch
             store.finish_erasure()
             if quota_bytes is not None:
+                earlier = last_chunk_number(database)
                 self._quota = Quota(
-                    database, quota_bytes, lambda size: self._compact(size, IDLE_S, None, False), environment
+                    database, quota_bytes, lambda size: self._compact(size, IDLE_S, None, earlier), environment
                 )
         except BaseException:
             database.close()
@@ -161,6 +162,12 @@ class Replica:
             keys = next_keys(replica._folder, replica._keys, environment)
             replica._syncer.enrol_successor(token, Signer(keys.seed), name, timeout)
             adopt_keys(replica._folder, keys)
+        # Its next write must not build on what a revocation of the old key has set aside.
+        with (
+            Replica(path, nats=nats, secret=secret, environment=environment) as renewed,
+            suppress(NetworkError, NotAllowed),
+        ):
+            renewed.sync(timeout)
         return Signer(keys.seed).key.hex()
 
     @property
@@ -222,7 +229,7 @@ class Replica:
         self._syncer.join(token, name, timeout)
 
     def sync(self, timeout: float = 30, *, progress: Callable[[SyncReport], object] | None = None) -> SyncReport:
-        """Return once this replica and the aggregator are level both ways.
+        """Return once this replica and the aggregator are level both ways, tensors too as far as either has them.
 
         Raises NetworkError after `timeout` seconds; what had moved by then stays. If one flow is refused, the others
         are synced and then its error is raised. `progress` is told a few times a second what has moved so far.
@@ -277,13 +284,14 @@ class Replica:
         """Give disk back. Every state still reads the same, and what only this device has is never dropped.
 
         History is packed. While the folder is over `max_bytes`, what the aggregator has confirmed is evicted: tensors,
-        and whole flows that have no handle here and no node newer than `idle_s`. Those are fetched again when they
+        and, if nobody else has the folder open, whole flows with no handle and no node newer than `idle_s`.
+        Those are fetched again when they
         are read. `progress` is called with the flows done, and their total.
         """
         check_bytes(max_bytes, "max_bytes")
         if not isinstance(idle_s, int | float) or not idle_s >= 0:
             raise InvalidValue(f"idle_s must be a number of seconds, not {idle_s!r:.80}")
-        return self._compact(max_bytes, idle_s, progress, True)
+        return self._compact(max_bytes, idle_s, progress, None)
 
     def change_secret(self, secret: Secret) -> None:
         """From now on only this secret opens the folder."""
@@ -324,7 +332,9 @@ class Replica:
         self._store.set_setting("flows", (self._store.setting("flows") or 0) + 1)  # so that its removal shows
         self._following.note_new(name)
 
-    def _compact(self, max_bytes: int | None, idle_s: float, progress: Progress | None, thorough: bool) -> Compaction:
+    def _compact(
+        self, max_bytes: int | None, idle_s: float, progress: Progress | None, orphans_until: int | None
+    ) -> Compaction:
         def may_write(flow: str) -> bool:
             membership = self._syncer.known_membership
             return membership is None or membership.certificate.may_write(flow)
@@ -335,7 +345,7 @@ class Replica:
         self._syncer.membership()
         compactor = Compactor(self._store, self._author, may_write, is_open, self._clock())
         try:
-            return compact(compactor, self._folder, max_bytes, idle_s, progress, thorough)
+            return compact(compactor, self._folder, max_bytes, idle_s, progress, orphans_until)
         finally:
             if compactor.joined:
                 self._wrote()

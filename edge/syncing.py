@@ -123,11 +123,14 @@ class Syncer:
         former = self._signer if name in (None, membership.certificate.name) else None
         if former:
             # What the old key does not send now is set aside. A revoked key cannot even reach a broker with logins.
+            answers: list[int] = []
             try:
-                self.sync(timeout_s)
+                self.sync(timeout_s, lambda moved: answers.append(moved.bytes_received))
             except NotAllowed:
                 pass
             except NetworkError:
+                if any(answers):
+                    raise
                 former = None
         certificate = self._enrol(invitation, signer, name or membership.certificate.name, former, timeout_s)
         with self._store.database.write():
@@ -188,7 +191,7 @@ class Syncer:
         errand = BulkErrand(flow.name, 0, chunks)
         try:
             with self._in_use() as (link, attachment):
-                stale, seen = link.error, -1
+                stale, heard, seen = link.error, link.bytes_received, -1
                 if chunks:
                     link.fetches.append(errand)
                 else:
@@ -198,8 +201,9 @@ class Syncer:
 
                 def ended() -> bool:
                     done = errand.done if chunks else not flow.evicted or link.is_level(number, but_for_bulk=True)
-                    failed = link.error not in (None, stale) and not link.unanswered
-                    return done or failed
+                    error = None if link.error is stale or link.unanswered else link.error
+                    offline = isinstance(error, NetworkError) and link.bytes_received == heard
+                    return done or offline or (error is not None and not is_passing(error))
 
                 while seen < (seen := errand.moved + link.nodes_received) and not attachment.wait(
                     ended, FETCH_TIMEOUT_S
@@ -212,7 +216,11 @@ class Syncer:
         with self._store.database.late_read():
             self._store.refresh(flow)
             if flow.evicted or any(flow.chunks.state(chunk) in (Held.WANTED, Held.ELSEWHERE) for chunk in chunks):
-                why = cause or ("the aggregator does not have it yet" if link.bytes_received else "there is no answer")
+                if not cause and not chunks and link.is_level(number, but_for_bulk=True):
+                    raise Evicted(
+                        f"the aggregator has lost part of {what}; `flowstate repair` goes on with what is left"
+                    )
+                why = cause or ("the aggregator does not have it" if link.bytes_received else "there is no answer")
                 raise Evicted(f"{what} is not on this device, and cannot be fetched: {why}")
 
     @contextmanager

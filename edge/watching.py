@@ -28,7 +28,7 @@ class Change:
     """The id of the state last reported, for `diff` and `history(since=…)`."""
     state: State
     new_conflicts: dict[Path, list[Candidate]]
-    """The conflicts that the previous state did not have, or that gained a side."""
+    """The conflicts that the previous state did not have, or that gained a side. No tensor is fetched for it."""
 
 
 class Watch:
@@ -38,7 +38,7 @@ class Watch:
         self._reader, self._callback, self._on_cancel = reader, callback, on_cancel
         self._cancelled = False
         state = reader.get()
-        self._reported, self._sides, self._revision = state.id, _sides(state.conflicts), reader.revision
+        self._reported, self._sides, self._revision = state.id, _sides(state._conflicts(fetch=False)), reader.revision
 
     def cancel(self) -> None:
         self._cancelled = True
@@ -53,7 +53,7 @@ class Watch:
     def _report(self) -> None:
         revision, state = self._reader.revision, self._reader.get()
         if (state.id, revision) != (self._reported, self._revision) and not self._cancelled:
-            conflicts = state.conflicts
+            conflicts = state._conflicts(fetch=False)
             sides = _sides(conflicts)
             new = {path: found for path, found in conflicts.items() if not sides[path] <= self._sides.get(path, set())}
             change = Change(self._reader.name, self._reported, state, new)

@@ -33,6 +33,28 @@ def unpack(data: bytes, what: str) -> Any:
         raise MalformedMessage(f"{what} is truncated or is not valid msgpack") from error
 
 
+def check_arrays(data: bytes, what: str, most: tuple[int, ...]) -> None:
+    """Check the lengths of the arrays at each depth without building them: an empty one is a byte, and takes 72."""
+    reader = msgpack.Unpacker(max_buffer_size=len(data))
+    reader.feed(data)
+
+    def check(depth: int) -> None:
+        lead = data[reader.tell()]
+        if 0x90 <= lead <= 0x9F or lead in (0xDC, 0xDD):
+            count = reader.read_array_header()
+            if depth == len(most) or count > most[depth]:
+                raise MalformedMessage(f"{what} has an array that is too long, or nested too deeply")
+            for _ in range(count):
+                check(depth + 1)
+        else:
+            reader.skip()
+
+    try:
+        check(0)
+    except (ValueError, IndexError, msgpack.UnpackException) as error:
+        raise MalformedMessage(f"{what} is truncated or is not valid msgpack") from error
+
+
 def fields(item: Any, what: str, *types: type | tuple[type, ...]) -> list[Any]:
     """Check that `item` is an array of exactly these types."""
     if type(item) is not list or len(item) != len(types):

@@ -13,6 +13,7 @@ from . import values
 from .errors import LimitExceeded, MalformedMessage
 from .limits import (
     CHUNK_BYTES,
+    INLINE_BODY_BYTES,
     INLINE_VALUE_BYTES,
     MAX_BODY_BYTES,
     MAX_DEPTH,
@@ -24,7 +25,7 @@ from .limits import (
     MAX_VALUE_CHUNKS,
 )
 from .names import is_key
-from .packing import array_of, fields, pack, unpack
+from .packing import array_of, check_arrays, fields, pack, unpack
 from .values import Path
 
 SEED_BYTES = SALT_BYTES = 16
@@ -162,6 +163,8 @@ class Body(NamedTuple):
 
     @classmethod
     def decode(cls, data: bytes) -> Body:
+        if len(data) > INLINE_BODY_BYTES:
+            check_arrays(data, "a node's body", (2, 2 * MAX_RECORDS, 2))
         seed, parts = fields(unpack(data, "a node's body"), "a node's body", (bytes, list), list)
         warrants = array_of(seed, "a body's warrants", bytes, 2 * MAX_RECORDS, 32) if type(seed) is list else ()
         seed = None if type(seed) is list else seed

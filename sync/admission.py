@@ -86,7 +86,7 @@ def _commit(database: Database, ready: list[_Admission]) -> None:
 def _take_pieces(flow: FlowStore, sender: bytes, arrival: Arrival) -> None:
     try:
         for piece in arrival.parcel.pieces:
-            # After an erasure, a late or repeated message must not put a chunk back.
+            # After an erasure, a late or repeated message must not put a chunk back. A new node may still take it.
             if flow.revision and not flow.chunks.is_expected(sender, piece.chunk):
                 continue
             held = flow.chunks.receive(sender, piece)
@@ -175,7 +175,7 @@ class _Admission:
         for position in self._erase_nodes:
             self._eraser.honour(position)
         if flow.chunks.drop_unused(self._spare):
-            store.erased(flow, revise=False)
+            store.erased()
         self._eraser.finish()
         if arrival.new_nodes:
             sql = "INSERT INTO writers VALUES (?, ?) ON CONFLICT DO NOTHING"
@@ -187,6 +187,7 @@ class _Admission:
 
     def _add_runs(self, flow: FlowStore) -> None:
         complete = True
+        passed_over = {piece.chunk: piece for piece in self.arrival.parcel.pieces} if flow.revision else {}
         for run in self.runs:
             end = flow.position_of(run[-1].node.id)
             held = len(run) if end else next(n for n, one in enumerate(run) if not flow.position_of(one.node.id))
@@ -194,7 +195,11 @@ class _Admission:
                 (one, self._eraser.on_arrival(one.node, one.body) if self._expects else one.body) for one in run[held:]
             ]
             needed = (one.chunks if body is one.body else body.chunks() for one, body in new)
-            complete &= self._has(chunk for chunks in needed for chunk, bulk in chunks.items() if not bulk)
+            essential = [chunk for chunks in needed for chunk, bulk in chunks.items() if not bulk]
+            for chunk in essential:
+                if chunk in passed_over and complete:
+                    flow.chunks.receive(self._sender, passed_over.pop(chunk))
+            complete &= self._has(essential)
             if complete:
                 end = end or self._add(flow, new)
                 if end is None:
@@ -221,7 +226,7 @@ class _Admission:
                 chunks = chunks_of(node.body, body)
             if self._expects:
                 self._eraser.arrived(node)
-            flow.chunks.use(chunks)
+            flow.chunks.use(chunks, acknowledged=self._sender == self._fleet)
             nodes.append(node)
         trust, author = self._store.trust, first.header.author
         if author in trust.revoked:

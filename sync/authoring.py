@@ -79,7 +79,7 @@ class Author:
             if self._signer.key in self._store.trust.revoked:
                 raise Revoked("this device's key is revoked: give it a new one with `flowstate rekey`")
             for chunk in staged:
-                if flow.chunks.state(chunk) is None:
+                if not flow.chunks.has(chunk):
                     raise Unstaged
             room = MAX_PARENTS // 2 if target else MAX_PARENTS
             parents, target = (self._fold(flow, branch, heads, room) for heads in (base, target))

@@ -16,7 +16,7 @@ from ..proto.names import is_name
 from ..proto.packing import array_of, fields
 from ..proto.parcels import Piece, Want, read_pieces, read_wants
 from .books import Book
-from .chunks import Held
+from .chunks import Held, last_chunk_number
 from .flow_store import FlowStore
 from .store import Store
 from .transfer import offer_pieces
@@ -47,25 +47,27 @@ class BulkErrand:
         self.error: FlowStateError | None = None
         self.moved = 0
         """Pieces so far, in either direction."""
-        self._again = False
+        self._again = 0  # the round that needs another pass
         self._audit_after: int | None = None  # how far the other side's list has been read; None if it need not be
         self._owed: dict[bytes, int | None] = {}  # with the offset to go on from, once the other side has given it
         self._offered_to = self._wanted_to = 0
-        self._begun = False
+        self._last: int | None = None  # a pass ends there, however fast new chunks are written
 
     def renew(self, round_number: int, audit: bool) -> None:
         """Nodes or chunks have moved, so what was passed over may be due now."""
-        self.round, self._again = min(self.round, round_number), self._begun
+        self.round = min(self.round, round_number)
+        if self._last is not None:
+            self._again = min(self._again or round_number, round_number)
         if audit and self._audit_after is None:
             self._audit_after = 0
 
     def request(self, store: Store, book: Book, partner: bytes, send_bytes: int, room_bytes: int) -> Asked:
-        self._begun = True
         with store.database.lock:
             flow, fresh = store.ensure(self.name), []
+            self._last = last = last_chunk_number(store.database) if self._last is None else self._last
             self._owed = {chunk: offset for chunk, offset in self._owed.items() if flow.chunks.has(chunk)}
             if self.only is None and book.confirms and len(self._owed) < _OFFERS:
-                fresh = flow.chunks.listed(Held.UNSENT, self._offered_to, _OFFERS)
+                fresh = [row for row in flow.chunks.listed(Held.UNSENT, self._offered_to, _OFFERS) if row[0] <= last]
             for number, chunk in fresh:
                 self._offered_to = number
                 self._owed.setdefault(chunk, None)
@@ -84,7 +86,9 @@ class BulkErrand:
 
     def _wanted(self, flow: FlowStore, most: int) -> list[tuple[int, bytes]]:
         if self.only is None:
-            return flow.chunks.listed(Held.WANTED, self._wanted_to, most)
+            return [
+                row for row in flow.chunks.listed(Held.WANTED, self._wanted_to, most) if row[0] <= (self._last or 0)
+            ]
         return list(enumerate(self.only[self._wanted_to : self._wanted_to + most], self._wanted_to + 1))
 
     def take(self, store: Store, book: Book, partner: bytes, asked: Asked, reply: Any) -> bool:
@@ -101,7 +105,7 @@ class BulkErrand:
             self.done = self.done or self.error is not None
 
     def _take(self, store: Store, book: Book, partner: bytes, asked: Asked, reply: list[Any]) -> bool:
-        _, _, offers, sent, _, after = asked.body
+        _, room_bytes, offers, sent, _, after = asked.body
         offsets, pieces, settled, page, page_end, mark = reply
         if len(array_of(offsets, "a reply", int, len(offers))) != len(offers) or not 0 <= settled <= len(asked.numbers):
             raise MalformedMessage("a reply does not fit its request")
@@ -130,14 +134,14 @@ class BulkErrand:
         self._owed.update(dict.fromkeys(found))
         self._wanted_to = asked.numbers[settled - 1] if settled else self._wanted_to
         if after >= 0:
-            self._audit_after = page_end if page else None
+            self._audit_after = page_end if len(page) >= _ids_in(room_bytes) else None
         elif not mark:
             self._audit_after = None
         self.moved += len(sent) + len(pieces)
         self.mid_chunk = any(self._owed.values()) or any(one.offset + len(one.data) < one.size for one in pieces)
         if asked.exhaustive and settled == len(asked.numbers) and not self._owed and self._audit_after is None:
-            self.done, self._again = self.done or not self._again, False
-            self._offered_to = self._wanted_to = 0
+            self.done, self.round = self.done or not self._again, self._again or self.round
+            self._offered_to, self._wanted_to, self._again, self._last = 0, 0, 0, None
         return bool(sent or pieces)
 
 

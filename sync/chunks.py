@@ -32,12 +32,19 @@ class Held(IntEnum):
     """Not here, and fetched only when it is read."""
 
 
+_PIN = f", state = {Held.PINNED.value}"
+
+
 class Absent(Evicted):
     """What must be fetched before a read can go on: these chunks, or with none named, the flow."""
 
     def __init__(self, message: str, chunks: Iterable[bytes] = ()) -> None:
         super().__init__(message)
         self.chunks = list(chunks)
+
+
+def last_chunk_number(database: Database) -> int:
+    return int(database.value("SELECT value FROM counters WHERE name = 'chunks'") or 0)
 
 
 class Chunks:
@@ -120,12 +127,18 @@ class Chunks:
         mark: int = self._database.value("SELECT lacking FROM flows WHERE id = ?", self._flow)
         return mark
 
-    def use(self, chunks: Mapping[bytes, bool]) -> None:
-        """Count a node's chunks, each with whether it is bulk. The others must be here."""
+    def use(self, chunks: Mapping[bytes, bool], acknowledged: bool = False) -> None:
+        """Count a node's chunks, each with whether it is bulk. The others must be here.
+
+        Unless the node is `acknowledged`, they must be confirmed anew: the aggregator may have erased its own copy.
+        """
         database = self._database
         for chunk, bulk in chunks.items():
-            sql = f"UPDATE chunks SET uses = uses + 1{'' if bulk else ', state = 0'} WHERE flow = ? AND id = ?"
-            if not database.run(sql, self._flow, chunk):
+            sql = f"UPDATE chunks SET uses = uses + 1{'' if bulk else _PIN} WHERE flow = ? AND id = ?"
+            if database.run(sql, self._flow, chunk):
+                if bulk and not acknowledged:
+                    self.move(chunk, Held.SENT, Held.UNSENT)
+            else:
                 row = database.next_number("chunks"), self._flow, chunk, int(Held.ELSEWHERE)
                 database.run("INSERT INTO chunks VALUES (?, ?, ?, NULL, 1, ?)", *row)
                 if database.value("SELECT 1 FROM flows WHERE id = ? AND on_demand = 0 AND evicted IS NULL", self._flow):
@@ -141,6 +154,11 @@ class Chunks:
             mark = int.from_bytes(chunk[:7]) + 1
             sql = f"UPDATE flows SET lacking = (lacking + ?) % {_MARKS} WHERE id = ?"
             self._database.run(sql, mark if after is Held.WANTED else _MARKS - mark, self._flow)
+
+    def doubt(self) -> None:
+        """The aggregator has lost nodes, so none of its confirmations holds."""
+        sql = "UPDATE chunks SET state = ? WHERE state = ? AND flow = ?"
+        self._database.run(sql, int(Held.UNSENT), int(Held.SENT), self._flow)
 
     def evict(self, number: int) -> bool:
         sql = "UPDATE chunks SET state = ?, content = NULL WHERE flow = ? AND number = ? AND state = ?"
@@ -159,16 +177,17 @@ class Chunks:
     def drop_unused(self, among: Iterable[bytes] | None = None) -> bool:
         """Of all chunks, unfinished ones too, or of those `among`. Returns whether there were any."""
         database, sql = self._database, "SELECT number, id FROM chunks WHERE flow = ? AND uses < 1"
+        partial = 0
         if among is None:
             rows = database.rows(sql, self._flow)
-            database.run("DELETE FROM partial_chunks WHERE flow = ?", self._flow)
+            partial = database.run("DELETE FROM partial_chunks WHERE flow = ?", self._flow)
         else:
             rows = [row for chunk in among for row in database.rows(f"{sql} AND id = ?", self._flow, chunk)]
         for number, chunk in rows:
             self.move(chunk, Held.WANTED, Held.ELSEWHERE)
             for table in "chunks", "chunk_data":
                 database.run(f"DELETE FROM {table} WHERE flow = ? AND number = ?", self._flow, number)
-        return bool(rows)
+        return bool(rows or partial)
 
     def partial(self, sender: bytes, chunk: bytes) -> bytes:
         sql = "SELECT data FROM partial_chunks WHERE sender = ? AND flow = ? AND id = ?"

@@ -6,11 +6,12 @@ any state reads as.
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
-from ..proto.errors import Evicted, NotAllowed, UpgradeRequired
+from ..proto.errors import Corrupted, Evicted, NotAllowed, UpgradeRequired
 from ..proto.identity import flow_digest
 from ..proto.nodes import NodeKind, SealedNode
 from ..proto.parcels import body_bytes
@@ -26,6 +27,8 @@ from .inventory import DIGEST_BYTES
 from .state import State
 from .store import Store
 from .verification import Progress, acknowledged_tips
+
+log = logging.getLogger("flowstate.compact")
 
 _PACK_NODES, _PACK_BYTES = 256, 256 << 10
 _LEAST_PACK_NODES = 4
@@ -46,20 +49,37 @@ class Compactor:
     packed_nodes: int = 0
     evicted_chunks: int = 0
     evicted_flows: list[str] = field(default_factory=list)
+    skipped: set[str] = field(default_factory=set)
+
+    @contextmanager
+    def _flow(self, name: str) -> Iterator[FlowStore]:
+        """One flow that is damaged, or too new, must not keep the others from shrinking."""
+        flow = self.store.ensure(name)
+        try:
+            yield flow
+        except (Corrupted, UpgradeRequired) as error:
+            log.warning("flow %r is left as it is: %s", name, error)
+            self.skipped.add(name)
+
+    def drop_orphans(self, last_number: int) -> None:
+        """Old chunks whose node never came, as when a process died while it stored an array."""
+        sql = "SELECT name, chunks.id FROM chunks JOIN flows ON flows.id = flow WHERE uses < 1 AND number <= ?"
+        with self.store.database.write(durable=False):
+            for name, chunk in self.store.database.rows(sql, last_number):
+                self.store.ensure(name).chunks.drop_unused([chunk])
 
     def tidy(self, thorough: bool, progress: Progress | None) -> None:
-        """What costs nothing later. Only if `thorough` does it write nodes, or disturb transfers."""
+        """What costs nothing later. Only if `thorough` does it make small packs, or disturb transfers."""
         names, database = self.store.names(), self.store.database
-        for done, flow in enumerate(map(self.store.ensure, names), 1):
-            if thorough:
-                self._join(flow)
-            self._pack(flow, _LEAST_PACK_NODES if thorough else _PACK_NODES)
-            if thorough:
-                with database.write(durable=False):
-                    flow.chunks.drop_unused()
-                    if size(flow.graph.unseen(flow.tips())) <= _QUICK_REPLAY_NODES:
-                        flow.snapshots.delete_all()
-                        flow.forget()
+        for done, name in enumerate(names, 1):
+            with self._flow(name) as flow:
+                self._pack(flow, _LEAST_PACK_NODES if thorough else _PACK_NODES)
+                if thorough:
+                    with database.write(durable=False):
+                        flow.chunks.drop_unused()
+                        if size(flow.graph.unseen(flow.tips())) <= _QUICK_REPLAY_NODES:
+                            flow.snapshots.delete_all()
+                            flow.forget()
             if progress:
                 progress(done, len(names))
 
@@ -75,15 +95,21 @@ class Compactor:
             while not fits() and next(step, False):
                 pass
 
+    def join(self) -> None:
+        """After evicting, since a flow with a new node is neither idle nor acknowledged."""
+        for name in self.store.names():
+            with self._flow(name) as flow:
+                self._join(flow)
+
     def _join(self, flow: FlowStore) -> None:
-        with suppress(Evicted, NotAllowed, Outdated, UpgradeRequired), self.store.database.lock:
+        with suppress(Evicted, NotAllowed, Outdated), self.store.database.lock:
             self.store.refresh(flow)
             for branch in flow.branches() if self.may_write(flow.name) and not flow.evicted else ():
                 heads = flow.heads(branch)
                 # If everyone joined everyone's joins, a fleet would never fall silent.
                 if len(heads) > 1 and any(flow.header(head).kind != NodeKind.JOIN for head in heads):
                     settled = flow.graph.includes(shared_tips(flow), heads) or self.store.fleet is None
-                    if settled and not State(self.store, flow, heads).conflicts:
+                    if settled and not State(self.store, flow, heads)._conflicts(fetch=False):
                         self.author.write(flow, branch, heads, Draft(NodeKind.JOIN))
                         self.joined += 1
 
@@ -126,8 +152,7 @@ class Compactor:
         present: set[bytes] = set()
         sql = "SELECT name FROM flows WHERE id IN (SELECT DISTINCT flow FROM chunks WHERE state = ?)"
         for (name,) in self.store.database.rows(sql, int(Held.SENT)):
-            with suppress(UpgradeRequired), self.store.database.lock:
-                flow = self.store.ensure(name)
+            with self._flow(name) as flow, self.store.database.lock:
                 for branch in flow.branches():
                     present.update(_assigned_chunks(flow.engine.root(flow.heads(branch))))
         yield from self._chunks(present)
@@ -141,27 +166,28 @@ class Compactor:
         while rows := database.rows(sql, int(Held.SENT), after, _CHUNKS_AT_ONCE):
             after = rows[-1][0]
             with database.write(durable=False):
+                reading = {chunk for read in list(self.store.being_read.values()) for some in read for chunk in some}
                 for number, name, chunk in rows:
-                    self.evicted_chunks += chunk not in spared and self.store.ensure(name).chunks.evict(number)
+                    if chunk not in spared and chunk not in reading:
+                        self.evicted_chunks += self.store.ensure(name).chunks.evict(number)
             yield True
 
     def _idle_flows(self, idle_s: float) -> Iterator[bool]:
         """The longest idle first."""
         database, idle = self.store.database, []
         for name in self.store.names():
-            with database.lock:
-                flow = self.store.ensure(name)
-                times_ms = [flow.header(tip).time_ms for tip in flow.tips()]
-            if times_ms and (not idle_s or max(times_ms) / 1000 <= self.now_s - idle_s):
-                idle.append((max(times_ms), name))
+            with self._flow(name) as flow, database.lock:
+                ages_s = [self.now_s - flow.header(tip).time_ms / 1000 for tip in flow.tips()]
+                if ages_s and all(abs(age_s) >= idle_s for age_s in ages_s):  # a writer's clock may be years ahead
+                    idle.append((-min(ages_s), name))
         for _, name in sorted(idle):
-            with database.write():
-                self._evict_flow(self.store.ensure(name))
+            with self._flow(name) as flow, database.write():
+                self._evict_flow(flow)
             yield True
 
     def _evict_flow(self, flow: FlowStore) -> None:
         database, tips = self.store.database, sorted(flow.tips().values())
-        if self.is_open(flow) or flow.evicted or flow.chunks.listed(Held.UNSENT, 0, 1):
+        if self.is_open(flow) or not database.is_alone() or flow.evicted or flow.chunks.listed(Held.UNSENT, 0, 1):
             return
         # The receipt is the aggregator's signed word. Since then, it may have been found to have lost something.
         if tips != acknowledged_tips(flow, self.store.fleet) or flow.graph.unseen(flow.tips(), shared_tips(flow)):

@@ -31,7 +31,6 @@ from .vault import Vault
 
 FILE_NAME = "flowstate.db"
 LOCK_TIMEOUT_S = 60
-_MAINTENANCE_TIMEOUT_MS = 2000
 _KEPT_LOG_BYTES = 8 << 20
 _PAGES_AT_ONCE = 1024
 _APPLICATION_ID = 0x466C5374
@@ -196,6 +195,13 @@ class Database:
             pages: int = self.value("PRAGMA page_count") - self.value("PRAGMA freelist_count")
             return pages * int(self.value("PRAGMA page_size"))
 
+    def file_bytes(self) -> int:
+        """What it takes now, with its log."""
+        sizes = (os.path.getsize(name) for name in (self.path, self.path + "-wal") if os.path.exists(name))
+        with suppress(OSError):
+            return sum(sizes) if self._lock_file is not None else self.used_bytes()
+        return self.used_bytes()
+
     def _script(self, sql: str) -> None:
         try:
             self._connection.executescript(sql)
@@ -208,7 +214,7 @@ class Database:
             self.check_open()
             self._take_turn()
             try:
-                self.run(f"PRAGMA busy_timeout = {_MAINTENANCE_TIMEOUT_MS}")
+                self.run("PRAGMA busy_timeout = 0")
                 yield
             finally:
                 self._end_turn()
@@ -284,6 +290,14 @@ class Database:
                 if on_disk:
                     self._handles.disconnect()
 
+    def is_alone(self) -> bool:
+        """Whether nobody else has the folder open, just now."""
+        for descriptor in self._handles.descriptors[:1]:
+            alone = _lock(descriptor, 0)
+            _lock(descriptor, LOCK_TIMEOUT_S, fcntl.LOCK_SH)  # trying has given the shared lock up, either way
+            return alone
+        return True
+
     def is_writing(self) -> bool:
         """Whether this thread is inside a transaction."""
         return self.is_locked() and self._writing
@@ -340,13 +354,11 @@ def check_durability(durability: str) -> None:
 def claim_folder(folder: Path, exclusive: bool) -> int:
     """A descriptor that holds the folder until it is closed. Whoever swaps its files holds it alone."""
     descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
-    except BlockingIOError:
+    if not (_lock(descriptor, 0) if exclusive else _lock(descriptor, 1, fcntl.LOCK_SH)):
         os.close(descriptor)
         if exclusive:
-            raise UsageError(f"{folder} is open elsewhere: close every replica that uses it first") from None
-        raise StorageError(f"{folder} is being repaired or given a new key: try again afterwards") from None
+            raise UsageError(f"{folder} is open elsewhere: close every replica that uses it first")
+        raise StorageError(f"{folder} is being repaired or given a new key: try again afterwards")
     return descriptor
 
 
@@ -361,15 +373,15 @@ def _out_of_room(path: str) -> bool:
     return False
 
 
-def _lock(descriptor: int, timeout_s: float) -> bool:
+def _lock(descriptor: int, timeout_s: float, kind: int = fcntl.LOCK_EX) -> bool:
     deadline = None
     while True:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
             return True
         except BlockingIOError:
             deadline = deadline or time.monotonic() + timeout_s
-            if time.monotonic() > deadline:
+            if time.monotonic() >= deadline:
                 return False
             time.sleep(0.0005)
 

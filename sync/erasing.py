@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, cast
 
-from ..proto.values import Path
+from ..proto.values import Path, encode
 from ..proto.warrants import write_warrants
+from .chunks import Absent
 from .flow_store import FlowStore
 from .store import Store
 
@@ -27,9 +30,31 @@ class Erasure:
     """Records that match, but that others wrote and this device may not erase."""
     traces: bool = False
     """Whether this folder's files may still hold old copies: a reader was in the way, or it must be compacted."""
+    unsearched: int = 0
+    """Large values that are not here and could not be fetched. They may hold the text: erase them by path."""
 
 
-def plan_erasure(store: Store, flow: FlowStore, text: str | None, path: Path | None) -> tuple[Erasure, list[bytes]]:
+class _WithoutAbsent:
+    """Stands for a flow and for its chunks. A value that is not here reads as None."""
+
+    def __init__(self, flow: FlowStore) -> None:
+        self._flow, self.chunks = flow, self
+        self.missed: set[tuple[bytes, ...]] = set()
+
+    def join(self, chunks: Sequence[bytes]) -> bytes:
+        try:
+            return self._flow.chunks.join(chunks)
+        except Absent:
+            self.missed.add(tuple(chunks))
+            return encode(None)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._flow if hasattr(self._flow, name) else self._flow.chunks, name)
+
+
+def plan_erasure(
+    store: Store, flow: FlowStore, text: str | None, path: Path | None, fetch: bool
+) -> tuple[Erasure, list[bytes]]:
     from .finding import locate
 
     certificate, own = store.own_certificate(), store.signer.key
@@ -40,8 +65,9 @@ def plan_erasure(store: Store, flow: FlowStore, text: str | None, path: Path | N
 
     allowed: list[ErasedRecord] = []
     refused: list[ErasedRecord] = []
-    targets, names = [], {}
-    for position, parts, paths in locate(flow, text=text, path=path, may_erase=may_erase):
+    targets, names, partly = [], {}, _WithoutAbsent(flow)
+    searched = flow if fetch else cast(FlowStore, partly)
+    for position, parts, paths in locate(searched, text=text, path=path, may_erase=may_erase):
         node = flow.node(position)
         author = node.header.author
         if author not in names:
@@ -52,4 +78,5 @@ def plan_erasure(store: Store, flow: FlowStore, text: str | None, path: Path | N
         if may_erase(author):
             targets.append((node.id, parts))
     shown = certificate.sealed if certificate and any_author else b""
-    return Erasure(tuple(allowed), tuple(refused)), list(write_warrants(store.signer, shown, flow.name, targets))
+    erasure = Erasure(tuple(allowed), tuple(refused), unsearched=len(partly.missed))
+    return erasure, list(write_warrants(store.signer, shown, flow.name, targets))

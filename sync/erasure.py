@@ -26,7 +26,7 @@ class Eraser:
     def __init__(self, store: Store, flow: FlowStore) -> None:
         self._store, self._flow, self._database = store, flow, store.database
         self._warrants: dict[bytes, Warrant] = {}
-        self._honoured = False
+        self._honoured = self._struck_any = False
 
     def check(self, node: SealedNode, body: Body) -> None:
         """Raise PeerError unless the body's warrants allow all that it leaves out."""
@@ -80,8 +80,10 @@ class Eraser:
 
     def finish(self) -> None:
         if self._honoured:
-            self._flow.chunks.drop_unused()
-            self._store.erased(self._flow, revise=True)
+            if self._flow.chunks.drop_unused() or self._struck_any:
+                self._store.erased()
+            self._flow.revise()
+            self._store.on_revised()
 
     def _carry_out(self, chunk: bytes, targets: list[bytes]) -> None:
         flow, positions = self._flow, []
@@ -99,8 +101,9 @@ class Eraser:
                 body = flow.body(node)[0]
                 if (left := self._struck(chunk, node, body)) is not body:
                     bodies[position] = self.stored(node.body, left)
-                    flow.chunks.use(chunks_of(bodies[position], left))
+                    flow.chunks.use(chunks_of(bodies[position], left), acknowledged=True)
                     flow.chunks.release(chunks_of(node.body, body))
+                    self._struck_any = True
             flow.nodes.rewrite(bodies)
 
     def _struck(self, chunk: bytes, node: SealedNode, body: Body) -> Body:
@@ -125,7 +128,7 @@ def apply_revocations(store: Store) -> list[str]:
     """After the fleet's flow has grown. Returns the flows whose heads changed."""
     store.trust.reload()
     sql = "SELECT name FROM writers JOIN flows ON flows.id = flow WHERE key = ?"
-    names = {name for key in store.trust.revoked for (name,) in store.database.rows(sql, key)}
+    names = {name for key in store.trust.settle() for (name,) in store.database.rows(sql, key)}
     changed = []
     for flow in map(store.ensure, sorted(names)):
         before = flow.head_table.admitted()

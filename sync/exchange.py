@@ -108,13 +108,18 @@ class Exchange:
         return len(self._shared)
 
     def conclude(self) -> bool:
-        """Note what the reply showed, once its nodes are committed. True if the flow was level."""
+        """Note what the reply showed, in a transaction, once its nodes are committed. True if the flow was level."""
         errand, arrival = self.errand, self.arrival
-        if len(self._known) == len(self._named):
-            self._note_shared()
+        flow = self._store.find(errand.name)
+        if flow and flow.evicted and self._revision not in (None, flow.revision):
+            return True  # it was evicted meanwhile, and the positions are gone
+        if flow and len(self._known) == len(self._named):
+            self._note_shared(flow)
         if error := self._refusal or arrival.error:
             raise error
         errand.probing = not all(self._known[: len(self._shared) if self._pulls else 0])
+        if flow and errand.probing and self._book.confirms:
+            flow.chunks.doubt()
         errand.owed = still_wanted(errand.owed, self.offer.parcel.pieces, self._asked)
         if errand.wanted and not errand.probing and self._served and not arrival.parcel.pieces:
             errand.wanted = self._missed(errand.wanted)
@@ -141,18 +146,11 @@ class Exchange:
     def _stuck(self, reason: str) -> FlowStateError:
         return PeerError(f"flow {self.errand.name!r}: {reason}")
 
-    def _note_shared(self) -> None:
-        with self._store.database.lock:
-            flow = self._store.find(self.errand.name)
-            if flow and not (self._revision not in (None, flow.revision) and flow.evicted):  # or its positions are gone
-                confirmed = [position for position, known in zip(self._named, self._known, strict=True) if known]
-                confirmed += [
-                    *self.offer.ends[: self._held],
-                    *self.arrival.ends,
-                    *(() if self._pulls else self._shared),
-                ]
-                complete = len(self.arrival.ends) == len(self.arrival.parcel.runs)
-                self._book.note(flow, flow.graph.reduce(confirmed, flow.tips()), self._receipt if complete else b"")
+    def _note_shared(self, flow: FlowStore) -> None:
+        confirmed = [position for position, known in zip(self._named, self._known, strict=True) if known]
+        confirmed += [*self.offer.ends[: self._held], *self.arrival.ends, *(() if self._pulls else self._shared)]
+        complete = len(self.arrival.ends) == len(self.arrival.parcel.runs)
+        self._book.note(flow, flow.graph.reduce(confirmed, flow.tips()), self._receipt if complete else b"")
 
 
 def _samples(flow: FlowStore, tips: Heads) -> list[int]:

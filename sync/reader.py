@@ -84,6 +84,7 @@ class Node:
         return self._store.fetching(self._flow, self._meta)
 
     def _meta(self) -> dict[Any, Any]:
+        self._store.refresh_if_open(self._flow)
         stored = next((value for kind, _, value in self._records if kind is Kind.META), None)
         meta = reading.stored_value(stored, self._flow) if stored else None
         return meta if type(meta) is dict else {}
@@ -97,6 +98,7 @@ class Node:
         return self._store.fetching(self._flow, self._operations)
 
     def _operations(self) -> list[tuple[str, Path, Any]]:
+        self._store.refresh_if_open(self._flow)
         listed = []
         for kind, path, stored in self._records:
             if path and stored is not None:

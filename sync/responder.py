@@ -114,6 +114,8 @@ class Responder:
     ) -> bytes:
         signer, certificate = self._store.signer, self._own.sealed if self._own else b""
         message = Message(kind, signer.key, receiver, link, request, certificate, messages.payload(body))
+        if kind == MessageKind.HELLO:
+            message = message._replace(trust=self._store.trust.digest)
         return message.seal(signer, self._fleet)
 
     def _check_trust(self, request: Message) -> None:

@@ -51,6 +51,7 @@ class SiteLink(Link):
         self._outbox: list[Outgoing] = []
         self._known: dict[Peer, float] = {}  # those who said HELLO, each with when it may be chosen
         self._hubs: dict[Peer, Link] = {}
+        self._briefing: set[Peer] = set()  # those who know other revocations, perhaps of this device's hub
         self._guests: dict[tuple[bytes, bytes], tuple[str, float]] = {}
         self._told: set[tuple[str, int]] = set()
         self._news = False
@@ -144,6 +145,7 @@ class SiteLink(Link):
             if not away:
                 self._known.clear()
                 self._hubs.clear()
+                self._briefing.clear()
                 self._guests.clear()
 
     def _drop_lost_hubs(self, now: float) -> None:
@@ -155,7 +157,11 @@ class SiteLink(Link):
                 or link.failures + link.unanswered >= _MAX_FAILURES
             ):
                 del self._hubs[peer]
+                self._briefing.discard(peer)
                 self._known[peer], self._choice_stale = inf if link.unanswered else now + _SHUNNED_S, True
+            elif peer in self._briefing and link.is_level(1, but_for_bulk=True):
+                self._briefing.remove(peer)
+                self._choice_stale = True
 
     def _candidates(self, now: float) -> list[Peer]:
         revoked = self._store.trust.revoked
@@ -168,8 +174,9 @@ class SiteLink(Link):
             return
         candidates = self._candidates(now)
         chosen = [best(pattern, candidates) for pattern in self._rights.read]
+        partners = [*chosen, *(peer for peer in candidates if peer in self._briefing)]
         self._hubs = {
-            peer: self._hubs.get(peer) or self._link_to(peer) for peer in chosen if peer and peer != self._self
+            peer: self._hubs.get(peer) or self._link_to(peer) for peer in partners if peer and peer != self._self
         }
         if None in chosen:
             chance = max(int.from_bytes(self._random(4)), 1) / 2**32
@@ -206,8 +213,12 @@ class SiteLink(Link):
             self._known.pop(peer, None)
             self._known[peer], self._choice_stale = now, True
             if len(self._known) > _MAX_KNOWN:
-                del self._known[next(iter(self._known))]
+                self._briefing.discard(oldest := next(iter(self._known)))
+                del self._known[oldest]
         elif self._known[peer] <= now and peer not in self._hubs:
+            self._choice_stale = True
+        if message.trust != self._store.trust.digest and self._away:
+            self._briefing.add(peer)
             self._choice_stale = True
         (certain,) = fields(message.body(), "a greeting", bool)
         if certain and not self._away and now > self._probed_at + _PROBE_EVERY_S:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar, cast, overload
 
-from ..proto.errors import Corrupted
+from ..proto.errors import Corrupted, Evicted
 from ..proto.names import is_key
 from ..proto.values import Path, show
+from .at_hand import Gathering
+from .chunks import Absent
 from .document import reading
 from .document.cells import Cell, Shape
-from .document.source import DamagedCache
+from .document.source import DamagedCache, Source
 from .flow_store import FlowStore
 from .graph import Heads
 from .store import Store
@@ -55,9 +58,17 @@ class _Document:
             self._heads = self.flow.positions(self.ids)
             self._revision, self._root = self.flow.revision, self.flow.engine.root(self._heads)
 
-    def read(self, path: Path, reader: Callable[[Cell], T]) -> T:
+    def read(self, path: Path, reader: Callable[[Cell, Source], T], fetch: bool = True) -> T:
+        def attempt() -> T:
+            self.store.refresh_if_open(self.flow)
+            source = Gathering(self.flow)
+            found = reader(self.root.at(path), cast(Source, source))
+            if fetch and source.absent:
+                raise Absent(f"a large value of flow {self.flow.name!r} is not here", dict.fromkeys(source.absent))
+            return found
+
         try:
-            return self.store.fetching(self.flow, lambda: reader(self.root.at(path)))
+            return self.store.fetching(self.flow, attempt)
         except Corrupted as error:
             with self.flow.database.late_read():
                 self.store.refresh(self.flow)
@@ -65,7 +76,7 @@ class _Document:
                     if not isinstance(error, DamagedCache):
                         raise
                     self._root = self.flow.engine.rebuild(self._heads)
-            return self.store.fetching(self.flow, lambda: reader(self.root.at(path)))
+            return self.store.fetching(self.flow, attempt)
 
 
 class DictView(Mapping[Any, Any]):
@@ -76,10 +87,10 @@ class DictView(Mapping[Any, Any]):
         self._path = path
 
     def __getitem__(self, key: Any) -> Any:
-        def read(cell: Cell) -> Any:
+        def read(cell: Cell, source: Source) -> Any:
             if not cell.visible:
                 raise KeyError(key)
-            return reading.read(cell, self._document.flow)
+            return reading.read(cell, source)
 
         if not is_key(key):
             raise KeyError(key)
@@ -96,7 +107,11 @@ class DictView(Mapping[Any, Any]):
 
     def to_dict(self) -> dict[Any, Any]:
         """A plain copy, which the caller may change."""
-        return {key: self[key] for key in self}
+        found = {}
+        for key in self:
+            with suppress(KeyError):  # it was erased meanwhile
+                found[key] = self[key]
+        return found
 
     def view(self, *path: Any) -> Any:
         """What is at `path`, without decoding it: a Mapping for a dict, a Sequence for a list, otherwise the value.
@@ -132,10 +147,10 @@ class ListView(Sequence[Any]):
         self._path = path
 
     def _assigned(self) -> list[Any]:
-        flow = self._document.flow
-        return self._document.read(
-            self._path, lambda cell: reading.assigned_list(cell.options()[0], flow) if cell.visible else []
-        )
+        def read(cell: Cell, source: Source) -> list[Any]:
+            return reading.assigned_list(cell.options()[0], source) if cell.visible else []
+
+        return self._document.read(self._path, read)
 
     @cached_property
     def _assigned_count(self) -> int:
@@ -169,9 +184,9 @@ class ListView(Sequence[Any]):
         return isinstance(other, list | ListView) and self[:] == other[:]
 
     def _between(self, start: int, stop: int) -> list[Any]:
-        count, flow = self._assigned_count, self._document.flow
+        count = self._assigned_count
         bounds = max(start - count, 0), max(stop - count, 0)
-        appended = self._document.read(self._path, lambda cell: reading.appended(cell, flow, *bounds))
+        appended = self._document.read(self._path, lambda cell, source: reading.appended(cell, source, *bounds))
         return (self._assigned()[start:stop] if start < count else []) + appended
 
     def __repr__(self) -> str:
@@ -198,19 +213,31 @@ class State(DictView):
 
     @property
     def conflicts(self) -> dict[Path, list[Candidate]]:
-        """Each path with concurrent values. The first candidate is the one that the state shows."""
+        """Each path with concurrent values. The first candidate is the one that the state shows.
+
+        A tensor that is not here and cannot be fetched shows as UNREADABLE.
+        """
+        try:
+            return self._conflicts(fetch=True)
+        except Evicted:
+            return self._conflicts(fetch=False)
+
+    def _conflicts(self, fetch: bool, below: Path = ()) -> dict[Path, list[Candidate]]:
         flow = self._document.flow
         if not self._document.root.suspect:
             return {}
 
         def candidate(value: Any, position: int) -> Candidate:
-            return Candidate(value, self._store.author_name(flow.header(position).author), flow.id_of(position).hex())
+            author = self._store.author_name(flow.header(position).author)
+            return Candidate(value if fetch else reading.without_unfetched(value), author, flow.id_of(position).hex())
 
-        def read(root: Cell) -> dict[Path, list[Candidate]]:
+        def read(cell: Cell, source: Source) -> dict[Path, list[Candidate]]:
             with flow.database.late_read():
-                return {path: [candidate(*one) for one in found] for path, found in reading.conflicts(root, flow)}
+                return {
+                    path: [candidate(*one) for one in found] for path, found in reading.conflicts(cell, source, below)
+                }
 
-        return self._document.read((), read)
+        return self._document.read(below, read, fetch)
 
     def __repr__(self) -> str:
         keys = ", ".join(show(key) for key in list(self)[:8]) + (", …" if len(self) > 8 else "")

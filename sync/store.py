@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from itertools import groupby
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
-from ..proto.errors import Corrupted, Evicted, PeerError, StorageError
+from ..proto.errors import Corrupted, DiskFull, Evicted, PeerError, StorageError, UsageError
 from ..proto.identity import Certificate, Signer, flow_digest, read_certificate
 from ..proto.names import FLEET_FLOW, is_name
 from ..proto.packing import pack, unpack
@@ -23,6 +25,7 @@ log = logging.getLogger("flowstate.store")
 CACHED_FLOWS = 64
 MAX_REWRITTEN_BYTES = 256 << 20
 """Writers wait while the file is rewritten, and any member can erase."""
+_FETCH_ATTEMPTS = 3
 AGGREGATOR_NAME = "cloud"
 
 T = TypeVar("T")
@@ -50,6 +53,9 @@ class Store:
         self.clear_indexes: Callable[[], None] = lambda: None
         self.fetch: Callable[[FlowStore, list[bytes]], None] = _nobody_to_ask
         """Brings bulk chunks, or with none named, an evicted flow. Raises Evicted."""
+        self.being_read: dict[int, list[list[bytes]]] = {}
+        """The chunks that reads in progress have fetched, and that a quota must leave alone."""
+        self._tried = self._rewritten = 0
         self._open: WeakValueDictionary[str, FlowStore] = WeakValueDictionary()
         self._recent: dict[str, FlowStore] = {}
         self._first_new = 1 << 62  # the lowest number of a flow that was made here
@@ -60,6 +66,7 @@ class Store:
     def _forget(self) -> None:
         """The numbers of flows and segments that were rolled back will be given out again."""
         self._stamp = None
+        self.trust.unsettle()
         for name, flow in list(self._open.items()):
             flow.stamp = None
             try:
@@ -84,7 +91,14 @@ class Store:
             flow.stamp = stamp
         if stamp != self._stamp:
             self.trust.reload()
+            if not self.database.is_writing():
+                self.trust.settle()  # whoever committed them has applied them
             self._stamp = stamp
+
+    def refresh_if_open(self, flow: FlowStore) -> None:
+        """For states and nodes, which outlive their replica."""
+        with self.database.lock, suppress(UsageError):
+            self.refresh(flow)
 
     def _number(self, name: str) -> int | None:
         number: int | None = self.database.value("SELECT id FROM flows WHERE name = ?", name)
@@ -155,52 +169,67 @@ class Store:
 
     def fetching(self, flow: FlowStore, read: Callable[[], T]) -> T:
         """Run `read`, fetching what it finds missing. No network is waited for under the lock."""
-        while True:
-            try:
-                return read()
-            except Absent as absent:
-                if self.database.is_locked():
-                    raise
-                self.fetch(flow, absent.chunks)
+        fetched: list[list[bytes]] = []
+        try:
+            while True:
+                try:
+                    return read()
+                except Absent as absent:
+                    if self.database.is_locked() or fetched.count(absent.chunks) >= _FETCH_ATTEMPTS:
+                        raise
+                    fetched.append(absent.chunks)
+                    self.being_read[id(fetched)] = fetched
+                    self.fetch(flow, absent.chunks)
+        finally:
+            if fetched:
+                del self.being_read[id(fetched)]
 
-    def erased(self, flow: FlowStore, revise: bool) -> None:
+    def erased(self) -> None:
         """In the transaction that removed something. `finish_erasure` must follow it, even after a crash."""
-        if revise:
-            flow.revise()
-            self.on_revised()
         self.set_setting("erasure", self.database.next_number("erasures"))
         self._erasure_unfinished = True
 
     def finish_erasure(self, look: bool = False) -> bool:
-        """Clear the indexes and the log of pages, holding no lock. With `look`, for another process's erasure too.
+        """Clear the indexes and the files, holding no lock. With `look`, for another process's erasure too.
 
-        False if it must be tried again.
+        False if it must be tried again, which costs little.
         """
         if not (self._erasure_unfinished or look):
             return True
-        self._erasure_unfinished = False
+        self._erasure_unfinished, first = False, False
         try:
             if (number := self.setting("erasure")) is not None:
-                self.clear_indexes()
-                small = self.database.used_bytes() <= MAX_REWRITTEN_BYTES
-                if small:
-                    self.database.rewrite()
-                else:
-                    log.warning(
-                        "%s is large, so fragments of erased data may stay in it until it is compacted",
-                        self.database.path,
-                    )
-                    self.set_setting("fragments", number)
-                if not self.database.scrub():
-                    raise StorageError("a reader in another process holds on to the old pages")
+                first, self._tried = self._tried != number, number
+                if first:
+                    self.clear_indexes()
+                self._scrub(patient=first)
+                if self._rewritten != number:
+                    self._rewritten = number
+                    self._rewrite(number)
+                    self._scrub(patient=True)
                 with self.database.write(durable=False):
                     if self.setting("erasure") == number:
                         self.database.run("DELETE FROM settings WHERE name = 'erasure'")
         except StorageError as error:
-            log.warning("erased data may still be in %s until the next try: %s", self.database.path, error)
+            if first:
+                log.warning("erased data may still be in %s until the next try: %s", self.database.path, error)
             self._erasure_unfinished = True
             return False
         return True
+
+    def _scrub(self, patient: bool) -> None:
+        for attempts_left in range(20 if patient else 0, -1, -1):
+            if self.database.scrub():
+                return
+            time.sleep(0.05 if attempts_left else 0)
+        raise StorageError("a reader in another process holds on to the old pages")
+
+    def _rewrite(self, number: int) -> None:
+        with suppress(DiskFull):
+            if self.database.used_bytes() <= MAX_REWRITTEN_BYTES:
+                return self.database.rewrite()
+        log.warning("fragments of erased data may stay in %s until it is compacted", self.database.path)
+        self.set_setting("fragments", number)
 
     def clear_fragments(self) -> None:
         """Rewrite a database that was too large for that to be done unasked after an erasure."""
@@ -272,4 +301,4 @@ def _checked(rows: list[tuple[str]]) -> list[str]:
 
 
 def _nobody_to_ask(flow: FlowStore, chunks: list[bytes]) -> None:
-    raise Evicted(f"a large value of flow {flow.name!r} has not arrived here yet: its writer is still sending it")
+    raise Evicted(f"a large value of flow {flow.name!r} has not arrived here: its writer has yet to send it")

@@ -35,7 +35,7 @@ def heads_path(key: bytes, flow: str) -> Path:
 class Trust:
     def __init__(self, find_flow: Callable[[], FlowStore | None], had_any: Callable[[], bool]) -> None:
         self._find_flow, self._had_any = find_flow, had_any
-        self._root = EMPTY
+        self._root = self._settled = EMPTY
         self._covered: tuple[object, Spans] = None, {}
         self.digest = b""
         """Equal on two replicas that know the same revocations."""
@@ -51,6 +51,19 @@ class Trust:
             self._root = flow.engine.root(tuple(sorted(tips))) if flow else EMPTY
             self.revoked = frozenset(self._root.at(("revoked",)).children.keys())
             self.digest = digest
+
+    def settle(self) -> list[bytes]:
+        """The revoked keys about which something is new since the last call."""
+        before, self._settled = self._settled, self._root
+        paths = ((key, path) for key in sorted(self.revoked) for path in (revoked_path(key), ("heads", key)))
+        return (
+            list({key: None for key, path in paths if before.at(path) is not self._root.at(path)})
+            if before is not self._root
+            else []
+        )
+
+    def unsettle(self) -> None:
+        self._settled = EMPTY
 
     def named(self, key: bytes, flow: str) -> set[bytes]:
         members = self._root.at(heads_path(key, flow)).members

@@ -20,6 +20,7 @@ from .flow_store import FlowStore, chunks_of
 from .graph import size
 from .heads import ASIDE, Eviction
 from .store import Store
+from .trust import Trust
 
 log = logging.getLogger("flowstate.verify")
 _NODES_AT_ONCE = 256
@@ -74,7 +75,9 @@ def _verify_flow(store: Store, flow: FlowStore, progress: Progress | None) -> in
 
     def is_member(key: bytes) -> bool:
         certificates = store.certificates(fleet, key) if fleet else []
-        return key in (store.signer.key, fleet) or any(one.may_write(flow.name) for one in certificates)
+        return key in (store.signer.key, fleet, *(store.setting("former keys") or ())) or any(
+            one.may_write(flow.name) for one in certificates
+        )
 
     with database.moment(flow.name):
         store.refresh(flow)
@@ -94,7 +97,7 @@ def _verify_flow(store: Store, flow: FlowStore, progress: Progress | None) -> in
         for position, _ in heads.items() ^ store.trust.heads(flow, tips, {}).items():
             raise flow.altered(flow.id_of(position), "is wrongly listed among the heads, or left out of them")
         total = size(flow.graph.unseen(tips))
-    check = _Check(flow, is_member, lambda done: progress and progress(done, total))
+    check = _Check(flow, store.trust, is_member, lambda done: progress and progress(done, total))
     for number, rewind in segments:
         check.segment(number, ends[number], rewind)
     with database.lock:
@@ -115,11 +118,15 @@ def _verify_flow(store: Store, flow: FlowStore, progress: Progress | None) -> in
 
 
 class _Check:
-    def __init__(self, flow: FlowStore, is_member: Callable[[bytes], bool], on_nodes: Callable[[int], object]) -> None:
+    def __init__(
+        self, flow: FlowStore, trust: Trust, is_member: Callable[[bytes], bool], on_nodes: Callable[[int], object]
+    ) -> None:
         self._on_nodes = on_nodes
         self.count = 0
         self._flow = flow
         self._is_member = is_member
+        self._trust = trust
+        self._warrants: set[bytes] = set()
         self._members: set[bytes] = set()
         self._chunks: Counter[bytes] = Counter()
         self.parents: set[int] = set()
@@ -179,6 +186,10 @@ class _Check:
             log.warning(
                 "node %s of flow %r is genuine, but every replica skips %s", node.id.hex(), flow.name, skipped[0]
             )
+        has_erased = node.header.kind == NodeKind.ERASE and not self._warrants.isdisjoint(body.chunks())
+        if has_erased and not self._trust.covers(flow, flow.position_of(node.id) or 0, author):
+            log.warning("flow %r lacks records that a revoked key erased: `flowstate repair` fetches them", flow.name)
+        self._warrants.update(body.warrants)
         self.count += 1
 
     def uses(self) -> None:

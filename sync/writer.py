@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, overload
 
 from ..proto import values
-from ..proto.errors import InvalidValue, StorageError, UnknownFlow, UnknownState, UsageError
+from ..proto.errors import Evicted, InvalidValue, StorageError, UnknownFlow, UnknownState, UsageError
 from ..proto.names import MAIN, check_name
 from ..proto.nodes import ORIGINS, Flag, NodeKind
 from ..proto.records import Kind, Operation
@@ -155,10 +155,9 @@ class FlowWriter(FlowReader):
         """
         path = as_path(path)
         state = self.get(self.base)
-        candidates = state.conflicts.get(path)
-        if candidates is None:
+        if path not in state._conflicts(False, path):
             state = self.peek()
-            candidates = state.conflicts.get(path)
+        candidates = state._conflicts(callable(choice), path).get(path)
         if candidates is None:
             raise UsageError(f"flow {self.name!r} has no conflict at {values.show_path(path)}")
         value = choice([candidate.value for candidate in candidates]) if callable(choice) else choice
@@ -195,13 +194,17 @@ class FlowWriter(FlowReader):
             raise UsageError("erase takes exactly one of a text, path= and everything=True")
         if text is not None and (type(text) is not str or len(text.strip()) < 2):
             raise InvalidValue("the text to erase must be a str of at least two characters")
-        erasure = self._erase(text, None if path is None else as_path(path), dry_run)
+        path = None if path is None else as_path(path)
+        try:
+            erasure = self._erase(text, path, dry_run, fetch=True)
+        except Evicted:
+            erasure = self._erase(text, path, dry_run, fetch=False)
         clean = self._store.finish_erasure() and self._store.setting("fragments") is None
         return replace(erasure, traces=not (clean or dry_run))
 
     @fetching
-    def _erase(self, text: str | None, path: Path | None, dry_run: bool) -> Erasure:
-        erasure, warrants = plan_erasure(self._store, self._flow, text, path)
+    def _erase(self, text: str | None, path: Path | None, dry_run: bool, fetch: bool) -> Erasure:
+        erasure, warrants = plan_erasure(self._store, self._flow, text, path, fetch)
         if not dry_run:
             self._check_writable()
         if warrants and not dry_run:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...proto import values
 from ...proto.names import key_order
@@ -20,12 +20,26 @@ class Marker(Enum):
     DELETE = "DELETE"
     """Deletes a key in a delta. In a conflict or a difference, it stands for the key's absence."""
     UNREADABLE = "UNREADABLE"
-    """Stands for a large value whose signed chunks are not a value. Only a faulty member can write one."""
+    """Stands for a large value that a faulty member wrote, or in a conflict for a tensor that is not here."""
 
     def __repr__(self) -> str:
         return self.value
 
     __str__ = __repr__
+
+
+class Unfetched(NamedTuple):
+    """Stands for a bulk value that is not here, while conflicts are worked out."""
+
+    reference: bytes
+
+
+def without_unfetched(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: without_unfetched(item) for key, item in value.items()}
+    if type(value) is list:
+        return list(map(without_unfetched, value))
+    return Marker.UNREADABLE if type(value) is Unfetched else value
 
 
 def stored_value(stored: bytes, source: Source) -> Any:
@@ -95,7 +109,7 @@ def _set_of(members: Iterable[bytes]) -> set[Any]:
 
 
 def _fingerprint(value: Any) -> Hashable:
-    if type(value) is Marker:
+    if type(value) in (Marker, Unfetched):
         return value
     if type(value) is list:
         return tuple(map(_fingerprint, value))

@@ -9,7 +9,8 @@ import pytest
 from direct_network import DirectFleet
 from servers import wait_until
 
-from flowstate.edge import Append, Corrupted, Evicted, Increment, InvalidValue, Replica, Text
+from flowstate.cloud import Aggregator
+from flowstate.edge import Append, Corrupted, Evicted, Increment, InvalidValue, NetworkError, Replica, Text
 from flowstate.sync.environment import Environment
 
 
@@ -126,22 +127,22 @@ def test_an_idle_flow_is_evicted_stays_away_and_returns_whole(fleet):
     a.sync()
     a.flow("unsent").update({"n": 1})
     held, state = a.flow("open"), a.flow("idle").get()
-    with Replica(fleet.folder / "a", environment=fleet._environment) as second:
-        elsewhere = second.flow("idle")
-        assert a.compact(max_bytes=0).evicted_flows == ()
-        assert a.compact(max_bytes=0, idle_s=0).evicted_flows == ("idle",)
-        b.flow("idle").update({"log": Append("more")})
-        b.sync()
-        assert a.sync().received == 0
-        asked = len(fleet.requests)
-        a.sync()
-        assert (len(fleet.requests), a.verify(), a.flows()) == (asked + 1, 3, ["idle", "open", "unsent"])
-        offline(fleet)
-        for attempt in (lambda: a.flow("idle"), lambda: state["log"], lambda: elsewhere.update({"n": 1})):
-            with pytest.raises(Evicted, match="idle"):
-                attempt()
-        offline(fleet, False)
-        elsewhere.update({"log": Append("late")})
+    with Replica(fleet.folder / "a"):
+        assert a.compact(max_bytes=0, idle_s=0).evicted_flows == ()
+    assert a.compact(max_bytes=0).evicted_flows == ()
+    assert a.compact(max_bytes=0, idle_s=0).evicted_flows == ("idle",)
+    b.flow("idle").update({"log": Append("more")})
+    b.sync()
+    assert a.sync().received == 0
+    asked = len(fleet.requests)
+    a.sync()
+    assert (len(fleet.requests), a.verify(), a.flows()) == (asked + 1, 3, ["idle", "open", "unsent"])
+    offline(fleet)
+    for attempt in (lambda: a.flow("idle"), lambda: state["log"]):
+        with pytest.raises(Evicted, match="idle"):
+            attempt()
+    offline(fleet, False)
+    a.flow("idle").update({"log": Append("late")})
     assert (state["log"], state["scan"].tobytes()) == (["idle"], scan(1).tobytes())
     assert sorted(a.flow("idle").get()["log"]) == ["idle", "late", "more"]
     assert (held.get()["log"], a.verify()) == (["open"], 6)
@@ -215,3 +216,81 @@ def test_erasure_reaches_into_packs_and_an_altered_pack_is_caught(tmp_path):
 def test_bad_arguments_are_named(options):
     with Replica(":memory:") as replica, pytest.raises(InvalidValue, match=next(iter(options))):
         replica.compact(**options)
+
+
+def test_a_new_tensor_keeps_the_chunks_that_it_shares_with_an_acknowledged_one(fleet):
+    robot = fleet.device("robot")
+    flow = robot.flow("f")
+    flow.update({"old": scan(1)})
+    robot.sync()
+    fleet.cloud.flow("f").erase(path="old")
+    flow.update({"new": scan(1)})
+    robot.compact(max_bytes=0)
+    robot.sync()
+    assert fleet.cloud.flow("f").get()["new"].tobytes() == scan(1).tobytes()
+
+
+def test_nothing_is_evicted_once_the_aggregator_is_found_to_have_lost_it(fleet):
+    robot = fleet.device("robot")
+    robot.flow("f").update({"scan": scan(1)})
+    robot.sync()
+    fleet.cloud.close()
+    (fleet.folder / "cloud" / "flowstate.db").unlink()
+    fleet.cloud = Aggregator(fleet.folder / "cloud")
+    fleet.on_request = lambda data: b"" if fleet.cloud.flows() else data  # the node gets through, and no chunk
+    with pytest.raises(NetworkError):
+        robot.sync(timeout=5)
+    result = robot.compact(max_bytes=0, idle_s=0)
+    assert (result.evicted_chunks, result.evicted_flows) == (0, ())
+    offline(fleet, False)
+    robot.sync()
+    assert fleet.cloud.flow("f").get()["scan"].tobytes() == scan(1).tobytes()
+
+
+def test_a_flow_with_two_heads_is_evicted_and_its_loss_is_named(fleet):
+    robot = fleet.device("robot")
+    for handle in robot.flow("f"), robot.flow("f"):
+        handle.update({"n": Increment()})
+    del handle
+    robot.sync()
+    assert robot.compact(max_bytes=0, idle_s=0).evicted_flows == ("f",)
+    fleet.cloud.close()
+    (fleet.folder / "cloud" / "flowstate.db").unlink()
+    fleet.cloud = Aggregator(fleet.folder / "cloud")
+    with pytest.raises(Evicted, match=r"has lost part .* repair"):
+        robot.flow("f")
+
+
+def test_what_a_read_has_fetched_is_not_evicted_under_it(fleet):
+    robot = fleet.device("robot")
+    flow = robot.flow("f")
+    flow.update({"scans": Append(*map(scan, range(4)))})
+    robot.sync()
+    robot.compact(max_bytes=0)
+    robot._store.fetch = lambda *wanted: (robot._syncer.fetch(*wanted), robot.compact(max_bytes=0))
+    assert [one.tobytes() for one in flow.get()["scans"]] == [scan(n).tobytes() for n in range(4)]
+
+
+def test_a_damaged_flow_is_skipped_and_named(tmp_path):
+    with Replica(tmp_path, durability="normal") as replica:
+        for name in ["bad", "good"] * 10:
+            replica.flow(name).update({"n": Increment()})
+        replica._store.database.run("UPDATE nodes SET body = x'00' WHERE flow = 1")
+        result = replica.compact(max_bytes=0)
+    assert (result.skipped_flows, result.packed_nodes) == (("bad",), 10)
+
+
+def test_a_reader_in_the_way_of_an_erasure_causes_no_repeated_rewrites(tmp_path, monkeypatch):
+    with (
+        Replica(tmp_path, durability="normal") as replica,
+        closing(sqlite3.connect(tmp_path / "flowstate.db")) as reader,
+    ):
+        replica.flow("f").update({"mail": "jane@example.com"})
+        rewrites, store = [], replica._store
+        monkeypatch.setattr(store.database, "rewrite", lambda: rewrites.append(1))
+        reader.execute("BEGIN")
+        reader.execute("SELECT * FROM nodes").fetchall()
+        assert replica.flow("f").erase("jane@example.com").traces
+        assert [store.finish_erasure() for _ in range(3)] == [False] * 3
+        reader.rollback()
+        assert (store.finish_erasure(), rewrites) == (True, [1])

@@ -3,6 +3,7 @@
 import base64
 import json
 import random
+import tracemalloc
 from hashlib import sha256, shake_128
 
 import msgpack
@@ -143,3 +144,15 @@ def test_a_key_of_small_order_verifies_nothing():
     neutral = b"\x01" + bytes(31)
     with pytest.raises(ForgedMessage, match="not a usable"):
         check_signature(neutral, neutral + bytes(32), b"", b"anything", "it")
+
+
+@pytest.mark.parametrize("inner", [b"\x90", b"\x91\x90"])
+def test_a_body_of_empty_arrays_is_refused_before_they_are_built(inner):
+    body = b"\x92\x90\xdd" + (2_000_000).to_bytes(4) + inner * 2_000_000
+    tracemalloc.start()
+    try:
+        with pytest.raises(MalformedMessage, match="too long"):
+            Body.decode(body)
+        assert tracemalloc.get_traced_memory()[1] < 3 * len(body)
+    finally:
+        tracemalloc.stop()

@@ -3,15 +3,17 @@
 import shutil
 import tracemalloc
 from contextlib import closing
+from queue import Queue
 
 import numpy as np
 import pytest
 from direct_network import DirectFleet
 
 from flowstate.cloud import Aggregator
-from flowstate.edge import Append, Atomic, Evicted, InvalidValue, LimitExceeded, NetworkError, Replica
+from flowstate.edge import UNREADABLE, Append, Atomic, Evicted, InvalidValue, LimitExceeded, NetworkError, Replica
 from flowstate.proto import values
 from flowstate.proto.tensors import array_parts, is_streamed
+from flowstate.sync.staging import Staging
 
 
 @pytest.fixture
@@ -116,7 +118,7 @@ def test_a_follower_that_was_too_early_gets_the_tensor_once_it_is_there(fleet):
     flow = other.flow("f")
     other.sync()
     assert other.status().awaited_chunks > 0
-    with pytest.raises(Evicted, match="does not have it yet"):
+    with pytest.raises(Evicted, match="does not have it"):
         flow.get()["scan"]
     other.sync()
     asked = len(fleet.requests)
@@ -207,3 +209,83 @@ def test_a_refused_update_leaves_none_of_its_array_behind():
         with pytest.raises(LimitExceeded, match="limit"):
             replica.flow("f").update({"a": np.broadcast_to(np.zeros(1), 1 << 29)})
         assert replica._store.database.value("SELECT count(*) FROM chunk_data") == 0
+
+
+def test_conflicts_and_watchers_work_without_the_tensors(fleet):
+    a, b, viewer = (fleet.device(name) for name in ("a", "b", "viewer"))
+    for n, device in enumerate((a, b)):
+        device.flow("f").update({"scan": scan(n), "stop": bool(n)})
+        device.sync()
+    flow, changes = viewer.flow("f", tensors="on-demand"), Queue()
+    with flow.watch(changes.put):
+        viewer.sync()
+        assert set(changes.get(timeout=20).new_conflicts) == {("scan",), ("stop",)}
+    cut_after(fleet, 0)
+    assert [one.value for one in flow.get().conflicts["scan",]] == [UNREADABLE] * 2
+    flow.resolve("stop", max)
+    with pytest.raises(Evicted):
+        flow.resolve("scan", lambda scans: scans[0])
+    mend(fleet)
+    assert {one.value.tobytes() for one in flow.get().conflicts["scan",]} == {scan(n).tobytes() for n in (0, 1)}
+
+
+def test_a_list_of_absent_tensors_is_fetched_at_once(fleet):
+    robot, viewer = fleet.device("robot"), fleet.device("viewer")
+    robot.flow("f").update({"scans": Append(*(scan(n, 2000) for n in range(20)))})
+    robot.sync()
+    flow, fetches = viewer.flow("f", tensors="on-demand"), []
+    viewer.sync()
+    viewer._store.fetch = lambda *wanted: fetches.append(viewer._syncer.fetch(*wanted))
+    assert ([one.tobytes() for one in flow.get()["scans"]], len(fetches)) == (
+        [scan(n, 2000).tobytes() for n in range(20)],
+        1,
+    )
+
+
+def test_sync_returns_although_tensors_keep_being_written(fleet):
+    robot = fleet.device("robot")
+    flow = robot.flow("f")
+    first = flow.update({"scan": scan(0)})
+    fleet.on_reply = lambda data: (
+        (len(fleet.replies) % 3 or flow.update({"scan": scan(len(fleet.replies), 1200)})) and data
+    )
+    robot.sync(timeout=4)
+    assert fleet.cloud.flow("f").get(first)["scan"].tobytes() == scan(0).tobytes()
+
+
+def test_an_erasure_does_not_make_later_values_travel_twice(fleet):
+    robot = fleet.device("robot")
+    flow = robot.flow("f")
+    flow.update({"mail": "jane@example.com"})
+    flow.erase("jane@example.com")
+    robot.sync()
+    before = sent_bytes(fleet)
+    for n in range(20):
+        flow.update({"value": np.random.default_rng(n).bytes(30_000)})
+    robot.sync()
+    assert sent_bytes(fleet) - before < 1.15 * 20 * 30_000
+
+
+def test_a_tensor_that_never_arrives_does_not_block_an_erasure(fleet):
+    robot = fleet.device("robot")
+    robot.flow("f").update({"mail": "jane@example.com", "photo": scan(1).tobytes()})
+    fleet.on_request = lambda data: b"" if fleet.cloud.flows() else data
+    with pytest.raises(NetworkError):
+        robot.sync(timeout=5)
+    erasure = fleet.cloud.flow("f").erase("jane@example.com")
+    assert ([record.path for record in erasure.records], erasure.unsearched) == ([("mail",)], 1)
+
+
+def test_an_array_is_stored_again_if_a_compaction_sweeps_it_away(monkeypatch):
+    with Replica(":memory:") as replica:
+        stage, sweeps = Staging.staged, [replica.compact]
+
+        def staged(self, delta):
+            found = stage(self, delta)
+            while sweeps:
+                sweeps.pop()()
+            return found
+
+        monkeypatch.setattr(Staging, "staged", staged)
+        replica.flow("f").update({"scan": scan(1, 100_000)})
+        assert (replica.flow("f").get()["scan"].tobytes(), replica.verify()) == (scan(1, 100_000).tobytes(), 1)

@@ -93,3 +93,18 @@ def test_peers_keep_to_invitations_and_revocations(seed):
         assert [log_of(sim, name, "site/f") for name in ("wide", "n1", "n2")] == [["n1", "n2", "wide"]] * 3
         assert [device.flows() for device in (*narrow, sim["thief"])] == [["site/f"]] * 3
         assert log_of(sim, "thief", "site/f") == ["thief"]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_revocation_spreads_although_the_revoked_device_is_the_hub(seed):
+    with Simulation(devices=["thief", "unaware", "knows"], seed=seed) as sim:
+        sim.partition(["thief", "unaware"], ["knows", "cloud"])
+        sim["thief"].flow("f").update({"log": Append("thief")})
+        sim.run(20)
+        sim.cloud.revoke("thief")
+        sim["knows"].sync()
+        sim.partition(["thief", "unaware", "knows"], ["cloud"])
+        sim["unaware"].flow("f").update("root", {"log": Append("unaware")})
+        sim["knows"].flow("f").update({"log": Append("knows")})
+        sim.run(90)
+        assert log_of(sim, "knows") == log_of(sim, "unaware") == ["knows", "unaware"]

@@ -247,7 +247,6 @@ def test_a_revoked_device_comes_back_with_a_new_key_and_the_operator_decides_on_
     fleet.cloud.revoke("thief")
     Replica.replace_key(fleet.folder / "thief", fleet.cloud.invite(), environment=fleet._environment)
     device = fleet.device("thief", join=False)
-    device.sync()
     assert (log_of(device), fleet.cloud.set_aside("thief")) == (["before"], {"f": 1})
     fleet.cloud.readmit("thief")
     member.sync()
