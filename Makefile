@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # Debian puts nats-server in /usr/sbin, which is not on an ordinary user's PATH.
 export PATH := $(PATH):/usr/sbin
 
-.PHONY: demo test lint types format constraints clean
+.PHONY: demo test bench lint types format constraints clean
 
 demo: $(VENV)/.installed
 	@sh scripts/require.sh nats-server || echo "Going on without nats-server."
@@ -16,6 +16,11 @@ test: lint types
 	@sh scripts/require.sh nats-server git openssl postgres zsh fish dot
 	@if grep -rqi --include='*.py' chromium tests; then sh scripts/require.sh chromium; fi
 	$(BIN)/pytest -n 2
+
+# DATA is a folder of recorded runs and flights. Without it the steps are generated.
+bench: $(VENV)/.installed-extras
+	@sh scripts/require.sh nats-server
+	$(BIN)/python benchmarks/peers/run.py --out build/bench $(if $(DATA),--data "$(DATA)")
 
 lint: $(VENV)/.installed-extras
 	$(BIN)/ruff check .

@@ -176,6 +176,8 @@ def _erase(args: Args) -> int:
             return tuple("…" if sought.in_value(key) else key for key in keys)
         return keys if args.dry_run else keys[: len(path or ())]
 
+    if erasure.unsearched:
+        warn(f"{plural(erasure.unsearched, 'large value')} could not be fetched and searched; erase those by --path.")
     if erasure.traces:
         warn(f"The files of {args.folder} may still hold old copies: `flowstate compact DIR` removes them.")
     if args.json:
@@ -183,7 +185,15 @@ def _erase(args: Args) -> int:
             [{"node": one.node, "path": path_to_json(shown(one.path)), "author": one.author} for one in records]
             for records in (erasure.records, erasure.refused)
         )
-        say_json({"dry_run": args.dry_run, "records": erased, "refused": refused, "traces": erasure.traces})
+        say_json(
+            {
+                "dry_run": args.dry_run,
+                "records": erased,
+                "refused": refused,
+                "traces": erasure.traces,
+                "unsearched": erasure.unsearched,
+            }
+        )
         return int(bool(refused))
     amount = f"{plural(len(erasure.records), 'record')} in {plural(len({one.node for one in erasure.records}), 'node')}"
     if erasure.records and args.dry_run:

@@ -78,5 +78,5 @@ def promote_successor(store: Store) -> None:
                 store.set_setting("former keys", [*(store.setting("former keys") or ()), former.key])
             keep_membership(store, successor)
             store.database.run(
-                "DELETE FROM settings WHERE name IN ('successor', 'scope', 'trail', 'cloned', 'revoked')"
+                "DELETE FROM settings WHERE name IN ('successor', 'scope', 'trail', 'cloned', 'revoked', 'last_error')"
             )

@@ -124,7 +124,7 @@ class BulkErrand:
             for chunk, offset in zip(offers, offsets, strict=True):
                 if offset == _THERE and book.confirms:
                     flow.chunks.move(chunk, Held.UNSENT, Held.SENT)
-            if after >= 0 and not page:
+            if after >= 0 and not found and len(page) < _ids_in(room_bytes):
                 book.note_audited(flow, mark)
         for chunk, offset in zip(offers, offsets, strict=True):
             if offset < 0:

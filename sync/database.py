@@ -33,6 +33,7 @@ FILE_NAME = "flowstate.db"
 LOCK_TIMEOUT_S = 60
 _KEPT_LOG_BYTES = 8 << 20
 _PAGES_AT_ONCE = 1024
+_FAILURES = sqlite3.Error, OverflowError, UnicodeDecodeError  # the last two come of damaged numbers and names
 _APPLICATION_ID = 0x466C5374
 _SYNCHRONOUS = {"full": "FULL", "normal": "NORMAL"}
 
@@ -137,7 +138,7 @@ class Database:
                 raise self._closed_error()
             try:
                 return self._connection.execute(sql, parameters).fetchall()
-            except (sqlite3.Error, OverflowError) as error:
+            except _FAILURES as error:
                 raise self._explain(error) from error
 
     def value(self, sql: str, *parameters: Any) -> Any:
@@ -148,13 +149,13 @@ class Database:
         """Run a statement while holding the lock; returns the number of rows changed."""
         try:
             return self._connection.execute(sql, parameters).rowcount
-        except (sqlite3.Error, OverflowError) as error:
+        except _FAILURES as error:
             raise self._explain(error) from error
 
     def run_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
         try:
             self._connection.executemany(sql, rows)
-        except sqlite3.Error as error:
+        except _FAILURES as error:
             raise self._explain(error) from error
 
     def next_number(self, table: str) -> int:
@@ -341,7 +342,7 @@ class Database:
             return DiskFull(f"the disk that holds {self.path} is full; nothing was written")
         if code in (sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE) and _out_of_room(self.path):
             return DiskFull(f"{self.path} cannot grow: the disk is full or a size limit is reached")
-        if code & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB) or isinstance(error, OverflowError):
+        if code & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB) or not isinstance(error, sqlite3.Error):
             return Corrupted(f"{self.path} is damaged: {error}")
         return StorageError(f"cannot use {self.path}: {error}")
 

@@ -15,6 +15,8 @@ from ..proto.nodes import ORIGINS, Flag, NodeKind
 from ..proto.records import Kind, Operation
 from ..proto.values import Path
 from .authoring import Author, Draft, Unstaged
+from .deltas import Atomic, Text
+from .document.cells import EMPTY_SET, TEXTS
 from .document.source import DamagedCache
 from .erasing import Erasure, plan_erasure
 from .flow_store import FlowStore
@@ -22,7 +24,7 @@ from .graph import Heads
 from .planning import as_path, plan
 from .reader import FlowReader, fetching
 from .staging import Staging, has_large_array
-from .state import State, state_id_of
+from .state import Candidate, State, state_id_of
 from .store import Store
 
 Delta = Mapping[Any, Any]
@@ -161,7 +163,19 @@ class FlowWriter(FlowReader):
         if candidates is None:
             raise UsageError(f"flow {self.name!r} has no conflict at {values.show_path(path)}")
         value = choice([candidate.value for candidate in candidates]) if callable(choice) else choice
-        return self.update(state.id, {path: value})
+        taken = next((one for one in candidates if one.value is value), None)
+        return self.update(state.id, {path: self._as_written(state, path, taken) if taken else value})
+
+    def _as_written(self, state: State, path: Path, taken: Candidate) -> Any:
+        """A side that is taken goes on merging as its writer meant it to."""
+        with self._lock:
+            position = self._flow.position_of(bytes.fromhex(taken.node))
+            for write in state._document.root.at(path).writes:
+                if write.position == position and write.kind in TEXTS and type(taken.value) is str:
+                    return Text(taken.value)
+                if write.position == position and write.kind is Kind.SET and write.value != EMPTY_SET:
+                    return Atomic(taken.value) if type(taken.value) in (dict, set) else taken.value
+        return taken.value
 
     def _start_branch(self, handle: FlowWriter, at: str | None) -> None:
         start, name = self._base if at is None else self._state(at), handle._branch

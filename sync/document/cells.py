@@ -8,11 +8,10 @@ from fractions import Fraction
 from math import inf
 from typing import Any, NamedTuple
 
-from rpds import HashTrieMap, HashTrieSet
-
 from ...proto import values
 from ...proto.records import Kind, holds_list, is_amount
 from ...proto.values import Path
+from .children import Children
 from .items import Items
 from .members import Members
 
@@ -20,8 +19,7 @@ DICTS = (Kind.DICT, Kind.KEEP)
 TEXTS = (Kind.TEXT, Kind.EDIT)
 EMPTY_SET = values.encode(set())
 
-_NO_CHILDREN: HashTrieMap[Any, Cell] = HashTrieMap()
-_NO_KEYS: HashTrieSet[Any] = HashTrieSet()
+_NO_CHILDREN: Children[Any] = Children.of(())
 
 
 class Write(NamedTuple):
@@ -90,9 +88,9 @@ class Cell:
         total: Total | None = None,
         items: Items | None = None,
         members: Members | None = None,
-        children: HashTrieMap[Any, Cell] = _NO_CHILDREN,
+        children: Children[Cell] = _NO_CHILDREN,
         shown: int = 0,
-        suspects: HashTrieSet[Any] = _NO_KEYS,
+        suspects: Children[None] = _NO_CHILDREN,
         options: list[Option] | None = None,
     ) -> None:
         self._options = options
@@ -111,7 +109,7 @@ class Cell:
         else:
             readings = len(self.options())
         self.visible = readings > 0
-        self.suspect = readings > 1 or len(suspects) > 0
+        self.suspect = readings > 1 or (suspects is not _NO_CHILDREN and len(suspects) > 0)
 
     @property
     def empty(self) -> bool:
@@ -136,7 +134,7 @@ class Cell:
         children = self.children.discard(key) if child.empty else self.children.insert(key, child)
         suspects = self.suspects
         if child.suspect != old.suspect:
-            suspects = suspects.insert(key) if child.suspect else suspects.discard(key)
+            suspects = suspects.insert(key, None) if child.suspect else suspects.discard(key)
         shown = self.shown + child.visible - old.visible
         options = self._options if (shown > 0) == (self.shown > 0) else None
         return Cell(self.writes, self.total, self.items, self.members, children, shown, suspects, options)

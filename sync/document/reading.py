@@ -109,7 +109,7 @@ def _set_of(members: Iterable[bytes]) -> set[Any]:
 
 
 def _fingerprint(value: Any) -> Hashable:
-    if type(value) in (Marker, Unfetched):
+    if isinstance(value, Marker | Unfetched):
         return value
     if type(value) is list:
         return tuple(map(_fingerprint, value))

@@ -6,12 +6,11 @@ from fractions import Fraction
 from hashlib import sha256
 from typing import Any
 
-from rpds import HashTrieMap, HashTrieSet
-
 from ...proto import values
 from ...proto.packing import pack, unpack
 from ...proto.records import Kind
 from .cells import Cell, Total, Write
+from .children import Children
 from .items import Items, Page
 from .members import Members
 
@@ -62,5 +61,5 @@ def _raise(item: list[Any]) -> Cell:
         members = Members.of((member, tuple(adders)) for member, adders in members)
     children = {values.decode(key): _raise(child) for key, child in lowered}
     shown = sum(child.visible for child in children.values())
-    suspects = HashTrieSet([key for key, child in children.items() if child.suspect])
-    return Cell(writes, total, items, members, HashTrieMap(children), shown, suspects)
+    suspects = Children.of((key, None) for key, child in children.items() if child.suspect)
+    return Cell(writes, total, items, members, Children.of(children.items()), shown, suspects)

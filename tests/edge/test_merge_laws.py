@@ -7,7 +7,19 @@ import pycrdt
 import pytest
 from raw_nodes import copy_nodes, seeded_replica
 
-from flowstate.edge import DELETE, Add, Append, Atomic, Discard, Increment, Text, UnknownState, UsageError
+from flowstate.edge import (
+    DELETE,
+    Add,
+    Append,
+    Atomic,
+    Discard,
+    Increment,
+    InvalidValue,
+    Replica,
+    Text,
+    UnknownState,
+    UsageError,
+)
 
 MERGES = Path(__file__).parents[3] / "shared" / "data" / "merges.jsonl"
 
@@ -290,3 +302,17 @@ def test_real_merges_equal_the_key_wise_three_way_merge():
         assert state["file"] == wanted
         conflicting += bool(conflicts)
     assert conflicting == 100
+
+
+def test_a_side_that_is_taken_merges_as_it_did_before():
+    with Replica(":memory:") as replica:
+        for word, flow in zip(("one", "two"), [replica.flow("f"), replica.flow("f")], strict=True):
+            flow.update({"note": Text(f"{word} is here"), "pose": Atomic({"x": word, "y": word})})
+        flow.resolve("note", max)
+        flow.resolve("pose", lambda sides: max(sides, key=str))
+        one, other = replica.flow("f"), replica.flow("f")
+        one.update({"note": Text("now two is here")})
+        other.update({"note": Text("two is here too")})
+        assert one.get()["note"] == "now two is here too"
+        with pytest.raises(InvalidValue, match="stored as one value"):
+            one.update({("pose", "x"): 1})

@@ -9,6 +9,7 @@ import pytest
 
 from flowstate.edge import DELETE, Add, Append, Atomic, Discard, Increment, InvalidValue, LimitExceeded, Replica, Text
 from flowstate.proto import values
+from flowstate.sync.document import snapshots
 from flowstate.sync.document.weave import spliced
 from flowstate.sync.splices import splices
 
@@ -210,3 +211,14 @@ HUGE = 10**5000
 def test_a_refusal_that_names_a_huge_int_is_still_typed(delta):
     with Replica(":memory:") as replica, pytest.raises(InvalidValue, match="too large to show"):
         replica.flow("f").update(delta)
+
+
+@pytest.mark.parametrize("keys", [("", 0), ("a", b"a"), (1, UUID(int=1)), (b"", "")])
+def test_keys_of_two_types_with_one_hash_stay_apart(keys):
+    assert hash(keys[0]) == hash(keys[1])
+    with Replica(":memory:") as replica:
+        for n, flow in enumerate([replica.flow("f"), replica.flow("f")]):
+            flow.update({"k": dict.fromkeys(keys, n)})
+        state = flow.get()
+        assert (set(state["k"]), set(state.conflicts)) == (set(keys), {("k", key) for key in keys})
+        assert set(snapshots.decode(snapshots.encode(state._document.root)[0]).at(("k",)).suspects) == set(keys)
