@@ -161,7 +161,7 @@ class Erasures:
         touched = {node for order in self.orders.values() if order.text == text for node in order.required}
         with observed(store, flow) as reader:
             for node in [*sorted(touched & self._ledger.held[machine][flow])[:8], None]:
-                state = reader.get(node and node.hex())
+                state = reader.get(node.hex() if node else None)
                 with suppress(Evicted):
                     shown = [state.to_dict(), [one.value for sides in state.conflicts.values() for one in sides]]
                     if any(type(leaf) is str and text in leaf for leaf in _leaves(shown)):

@@ -85,6 +85,8 @@ def _unsettled_site(hosts: list[DeviceHost], ledger: Ledger) -> Iterator[str]:
     revoked = {key for host in hosts for key in ledger.revocations.revoked(host.name)}
     hosts = [host for host in hosts if ledger.keys[host.name] not in revoked]
     evicted = {flow for host in hosts for flow in host.store.names() if is_evicted(host.store, flow)}
+    sql = "SELECT name FROM flows WHERE on_demand"  # as a hub, such a device passes on no tensors
+    thin = {flow for host in hosts for (flow,) in host.store.database.rows(sql)}
     # Devices with the same rights always share a hub. It is enough to compare each with the first that has the flow.
     first: dict[tuple[object, str], DeviceHost] = {}
     for host in hosts:
@@ -99,20 +101,22 @@ def _unsettled_site(hosts: list[DeviceHost], ledger: Ledger) -> Iterator[str]:
             if other is host or rights != _rights(host) or flow in evicted:
                 continue
             if flow == FLEET_FLOW or (flow in synced_flows(host, ledger, other.name) and matches(flow, _rights(other))):
-                yield from _differences(host, other, [flow], ledger)
+                yield from _differences(host, other, [flow], ledger, with_chunks=flow not in thin)
 
 
 def _rights(host: DeviceHost) -> tuple[str, ...]:
     return _links(host)[0]._rights.read
 
 
-def _differences(host: DeviceHost, other: Host, flows: list[str], ledger: Ledger) -> Iterator[str]:
+def _differences(
+    host: DeviceHost, other: Host, flows: list[str], ledger: Ledger, with_chunks: bool = True
+) -> Iterator[str]:
     name = "the aggregator" if other.name == CLOUD else other.name
     for flow in FLEET_FLOW, *flows:
         here, there = ledger.held[host.name][flow], ledger.held[other.name][flow]
         if here != there:
             yield f"{host.name} lacks {len(there - here)} nodes of {flow!r}, and {name} {len(here - there)} of its"
-    for one, another in (host, other), (other, host):
+    for one, another in ((host, other), (other, host)) if with_chunks else ():
         awaited = {chunk for chunk in awaited_chunks(one.store.database.rows) if chunk[0] in flows}
         if awaited and (there_now := awaited & held_chunks(another.store.database.rows)):
             yield f"{one.name} waits for {len(there_now)} chunks that {another.name} holds"
