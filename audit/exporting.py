@@ -308,6 +308,6 @@ def _certificate_of(store: Store, device: str) -> Certificate:
         "SELECT DISTINCT key FROM certificates WHERE name = ? ORDER BY key", check_name(device, "device name")
     )
     for (key,) in rows:
-        if key not in store.trust.revoked:
-            return store.certificates(store.fleet or b"", key)[0]
+        if key not in store.trust.revoked and (held := store.certificates(store.fleet or b"", key)):
+            return held[0]
     raise UsageError(f"the device {device!r} is revoked" if rows else f"no device named {device!r} is known here")

@@ -12,6 +12,7 @@ from flowstate.sync.broker_address import check_url, redact
 FLEET, SEED = Signer(bytes(32)), bytes(range(32))
 TEXT, CONTENT, GRANTED, ADDRESS = range(4)
 URLS = ["nats://127.0.0.1:4222", "tls://user:pass%20word@broker.example:4222", "nats://[::1]"]
+URLS += ["a:1,b:2", "tls://broker.example?ca=MIIBAA"]
 
 
 def token_of(data):
