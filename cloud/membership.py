@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import islice
 from typing import Any, NamedTuple
 
-from ..proto.errors import InvalidToken, InvalidValue, PeerError, Revoked, UsageError
+from ..proto.errors import Corrupted, InvalidToken, InvalidValue, PeerError, Revoked, UsageError
 from ..proto.identity import Certificate, check_signature
 from ..proto.invitations import ENROLMENT, SUCCESSION, Grant
 from ..proto.names import FLEET_FLOW, MAIN, check_name
@@ -103,6 +104,11 @@ class Membership:
             if check_name(name, "device name") == AGGREGATOR_NAME or self._members_named(name) - {device}:
                 raise InvalidValue(f"another device is already named {name!r}: choose another name")
             held = self._store.certificates(self._fleet.key, device)
+            if held and not (_includes(allow, held[0].write) and _includes(allow * may_erase, held[0].erase)):
+                raise InvalidValue(
+                    f"{held[0].name!r} has rights that this leaves out, and its certificate would stay valid: "
+                    "give it a new key with `flowstate rekey`"
+                )
             certificate = Certificate.issue(
                 self._fleet, held[0].serial + 1 if held else 1, name, device, allow, may_erase
             )
@@ -113,7 +119,9 @@ class Membership:
         self._store.refresh()
         devices = []
         for key in self._all_keys():
-            newest, contact = self._store.certificates(self._fleet.key, key)[0], contacts.get(key)
+            if not (held := self._store.certificates(self._fleet.key, key)):
+                raise Corrupted("the list of certificates was altered")
+            newest, contact = held[0], contacts.get(key)
             revoked = key in self._store.trust.revoked
             heard = (datetime.fromtimestamp(contact.heard_s, UTC), contact.backlog) if contact else (None, None)
             cloned = bool(contact and contact.cloned and not revoked)
@@ -201,3 +209,9 @@ class Membership:
         if count != self._keys[0]:
             self._keys = count, frozenset(key for (key,) in self._database.rows("SELECT key FROM certificates"))
         return self._keys[1]
+
+
+def _includes(patterns: Collection[str], others: Collection[str]) -> bool:
+    """It may say no where the answer is yes, but never the reverse."""
+    starts = tuple(one[:-1] for one in patterns if re.fullmatch(r"[^*?[]*\*", one))
+    return all(one in patterns or one.startswith(starts) for one in others)
