@@ -4,6 +4,7 @@ import math
 import textwrap
 from pathlib import Path
 
+from bench import DELTA
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -12,6 +13,8 @@ from report import is_peer, show
 from results import OURS, Table
 
 COLUMNS = 3
+CUT_AT = 3
+"""A bar is cut at this multiple of FlowState's, or of the target."""
 COLOURS = {OURS: "#1f6fb4", "peer": "#e39a3b", "reference": "#a8adb3"}
 TARGET_STYLE = {"color": "#222222", "linestyle": (0, (3, 2)), "linewidth": 1.1}
 
@@ -31,27 +34,32 @@ def _bars(table: Table) -> list[tuple[str, float]]:
 def _panel(axes: Axes, table: Table) -> None:
     (column, unit), bars = next(iter(table.units.items())), _bars(table)
     limits = [target.reference * target.most for target in table.targets[:1]]
-    values = [value for _, value in bars] + limits
-    low, high = min(values) / 3, max(values)
-    axes.set(xscale="log", xlim=(low, high * (high / low) ** 0.35))
+    widest = CUT_AT * max(limits + [value for name, value in bars if name.startswith(OURS)][:2])
+    end = max(limits + [min(value, widest) for _, value in bars])
     for at, (name, value) in enumerate(bars):
         colour = COLOURS[OURS if name.startswith(OURS) else "peer" if is_peer(name) else "reference"]
-        axes.barh(at, value - low, left=low, height=0.7, color=colour)
-        backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.6}
-        axes.annotate(show(value, unit), (value, at), (4, 0), textcoords="offset points", va="center", bbox=backing)
+        axes.barh(at, min(value, end), height=0.7, color=colour)
+        if value > end:
+            axes.barh(at, end / 12, left=end * 0.85, height=0.7, color="none", edgecolor="white", hatch="////", lw=0)
+        _label(axes, show(value, unit), min(value, end), at)
     for at in range(len(bars), len(bars) + len(table.unreached)):
-        axes.annotate("out of reach", (low, at), (4, 0), textcoords="offset points", va="center", color="#777777")
+        _label(axes, "out of reach", 0, at)
     for limit in limits:
         axes.axvline(limit, **TARGET_STYLE)
-    names = [textwrap.fill(name, 26) for name in (*(name for name, _ in bars), *table.unreached)]
-    axes.set_yticks(range(len(names)), names)
-    axes.set_ylim(max(len(names), 4) - 0.4, -0.6)
-    axes.tick_params(which="both", length=0, labelbottom=False)
+    names = [name.replace(DELTA, "DeltaChannel") for name in (*(name for name, _ in bars), *table.unreached)]
+    axes.set_yticks(range(len(names)), [textwrap.fill(name, 26) for name in names])
+    axes.set(xlim=(0, end * 1.3), ylim=(max(len(names), 5) - 0.4, -0.6), xticks=[])
+    axes.tick_params(length=0)
     axes.spines[["top", "right", "bottom"]].set_visible(False)
-    met = sum(target.met for target in table.targets[:1])
-    verdict = f": target {'met' if met else 'missed'}" if limits else ""
-    title = f"{textwrap.fill(table.title, 46)}\n({column.removesuffix(', long')}{verdict})"
+    met, count = sum(target.met for target in table.targets), len(table.targets)
+    verdict = {0: "", 1: f"; target {'met' if met else 'missed'}"}.get(count, f"; {met} of {count} targets met")
+    title = f"{textwrap.fill(table.title, 50)}\n({column.removesuffix(', long')}{verdict})"
     axes.set_title(title, fontsize=10, fontweight="bold", loc="right")
+
+
+def _label(axes: Axes, text: str, x: float, y: float) -> None:
+    backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.6}
+    axes.annotate(text, (x, y), (4, 0), textcoords="offset points", va="center", bbox=backing)
 
 
 def draw(tables: list[Table], caption: str, path: Path) -> None:
@@ -63,5 +71,5 @@ def draw(tables: list[Table], caption: str, path: Path) -> None:
     keys = [Patch(color=colour, label=name) for name, colour in COLOURS.items()]
     keys.append(Line2D([], [], label="target", **TARGET_STYLE))
     figure.legend(handles=keys, loc="outside lower center", ncols=4, frameon=False)
-    figure.suptitle(f"Shorter is better; each panel has its own logarithmic scale\n{caption}")
+    figure.suptitle(f"Shorter is better; each panel has its own scale from zero, and a hatched bar is cut\n{caption}")
     figure.savefig(path)

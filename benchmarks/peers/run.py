@@ -5,6 +5,7 @@ and results.png. The exit status is 1 if a contender fails or reads back other v
 """
 
 import argparse
+import compileall
 import math
 import os
 import signal
@@ -102,10 +103,18 @@ def measure(options: argparse.Namespace, scratch: Path) -> None:
     print(f"The results are in {options.out}.")
 
 
+def compile_sources() -> None:
+    """As pip has for the peers. If Python is told to write no bytecode, each process would compile the checkout."""
+    here = Path(__file__).absolute().parent
+    for package in (here, *(path.parent for path in here.parents[1].glob("*/__init__.py"))):
+        compileall.compile_dir(package, quiet=2)
+
+
 def main() -> None:
     options = parse()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the servers are stopped
     os.environ["PATH"] += ":/usr/sbin"  # where Debian puts nats-server
+    compile_sources()
     try:
         options.out.mkdir(parents=True, exist_ok=True)
         measure(options, (options.folder or options.out).absolute())

@@ -1,0 +1,107 @@
+"""The comparison with the peers runs, measures every row, and notices a contender that cheats. No speed is asserted."""
+
+import importlib
+import json
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+FOLDER = Path(__file__).parents[1] / "benchmarks" / "peers"
+CRDTS, SAVERS = {"Loro", "pycrdt"}, {"SqliteSaver", "SqliteSaver, DeltaChannel"}
+# For each row, who must be measured beside FlowState, and how many targets it has.
+ROWS = {
+    "update": ({"floor", *CRDTS, *SAVERS}, 1),
+    "growth": (CRDTS | SAVERS, 1),
+    "past": (CRDTS | SAVERS, 2),
+    "catch-up": ({"bare loop", *CRDTS}, 3),
+    "disk": ({"JSON", *CRDTS, *SAVERS}, 1),
+    "merge": (CRDTS, 1),
+    "lagging": (set(), 0),
+    "live": ({"bare round trip", *CRDTS}, 1),
+    "busy": ({"FlowState, idle"}, 1),
+    "reconnect": (set(), 1),
+    "import": ({"required dependencies", "SqliteSaver", *CRDTS}, 2),
+}
+
+
+def run(folder, *arguments):
+    command = [sys.executable, FOLDER / "run.py", "--scale", "0.001", "--repeats", "1", "--out", "out", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, cwd=folder)
+
+
+@pytest.fixture
+def module(monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    yield importlib.import_module
+    for path in FOLDER.glob("*.py"):
+        sys.modules.pop(path.stem, None)
+
+
+def test_every_row_is_measured_for_every_contender(tmp_path):
+    messages = [
+        {"role": "user", "content": "héllo"},
+        {"role": "assistant", "content": None, "tool_calls": [{"id": "1"}]},
+    ]
+    for name in "booking.jsonl", "coding.jsonl":
+        (tmp_path / name).write_text(json.dumps({"messages": messages}) + "\r\n\r\n", encoding="utf-8-sig")
+    done = run(tmp_path, "--data", ".")
+    assert done.returncode == 0, done.stderr
+    out = tmp_path / "out"
+    assert {path.name for path in out.iterdir()} == {"results.md", "results.json", "results.png"}
+    assert (out / "results.png").read_bytes().startswith(b"\x89PNG")
+    results, text = json.loads((out / "results.json").read_text()), (out / "results.md").read_text()
+    assert results["setting"]["Data, chat"].startswith("booking.jsonl; 2 items")
+    assert results["setting"]["Data, flight"].startswith("generated")
+    assert {table["row"] for table in results["tables"]} == set(ROWS)
+    for row, (others, targets) in ROWS.items():
+        tables = [table for table in results["tables"] if table["row"] == row]
+        assert {"FlowState", *others} <= set(tables[0]["lines"]), row
+        assert tables[0]["lines"]["FlowState"].get("peak memory", math.inf) > 1e7
+        assert sum(len(table["targets"]) for table in tables) == targets, row
+    for table in results["tables"]:
+        assert f"### {table['title']}" in text
+        for name, line in table["lines"].items():
+            # The kernel counts another process's time in hundredths of a second.
+            figures = [figure for column, figure in line.items() if column != "aggregator's CPU"]
+            assert figures and all(0 < figure < math.inf for figure in figures), (table["title"], name)
+        for target in table["targets"]:
+            assert target["value"] in [figure for line in table["lines"].values() for figure in line.values()]
+            [line] = [line for line in text.splitlines() if line.startswith(f"| {target['measure']} | ")][:1]
+            assert line.endswith("| yes |" if target["value"] <= target["most"] * target["reference"] else "| **no** |")
+
+
+@pytest.mark.parametrize("contender", ["FlowState", "floor", "Loro", "pycrdt"])
+def test_a_contender_that_loses_a_step_is_caught(module, tmp_path, contender):
+    bench = module("bench").Bench(tmp_path, None, 1, [], 1, 1)
+    store = bench.store(contender, tmp_path / "store", "flight")
+    store.start("whole")
+    store.write_steps(range(3))
+    store.select("gap")
+    store.write_steps(range(0, 3, 2))
+    store.check_stored({"whole": range(3)})
+    with pytest.raises(module("workers").BenchmarkError, match="did not read back"):
+        store.check_stored({"gap": range(3)})
+    store.close()
+
+
+def test_only_a_peer_is_given_up_on_and_the_report_says_where(module, tmp_path):
+    bench, unreached = module("bench").Bench(tmp_path, None, 1, ["Loro"], 1, patience_s=1e-9), {}
+    assert list(bench.histories(["FlowState", "Loro"], 101, unreached, "flight")) == ["FlowState"]
+    table = module("results").Table("Title", "Method.", {"time": "s"}, {"FlowState": {"time": 1}}, unreached=unreached)
+    assert "- Loro: stopped at 100 of 101 steps" in module("report").details(table)
+
+
+def test_a_peer_wins_where_it_costs_less_and_a_reference_never_does(module):
+    lines = {"FlowState": (0.002, 1500), "floor": (0.0001, 1), "Loro": (0.00099999, 2000), "pycrdt": (0.0015, 1500)}
+    units = {"time": "s", "disk": "B"}
+    table = module("results").Table("T", "", units, {k: dict(zip(units, v, strict=True)) for k, v in lines.items()})
+    assert module("report").peer_wins(table) == [["T", "time", "2 ms", "Loro, 1 ms"]]
+
+
+def test_data_that_cannot_be_read_is_named(tmp_path):
+    (tmp_path / "booking.jsonl").write_text("not JSON")
+    done = run(tmp_path, "--data", ".")
+    assert done.returncode == 1 and "cannot read the chat data" in done.stderr and "Traceback" not in done.stderr
