@@ -10,15 +10,13 @@ from fastapi.responses import Response, StreamingResponse
 
 from ..audit import export_state
 from ..memory.context import MIN_BUDGET
-from ..proto.errors import Evicted
 from ..sync.graph import GENERATION
 from ..sync.json_values import to_json
 from ..sync.reader import FlowReader
-from ..sync.state import ListView
 from . import conflicts, differences, history, models, nodes
 from .fleet import Fleet
 from .memories import Memories
-from .previews import PAGE_ENTRIES, Previewer, descend
+from .previews import PAGE_ENTRIES, Previewer, descend, exact
 from .replies import ExactJSON
 from .source import Source
 from .text import read_path
@@ -109,17 +107,13 @@ def routes(source: Source) -> APIRouter:
     ) -> models.Value:
         """A preview of a state, or of part of it."""
         found, keys = reader.get(state), read_path(path)
-        try:
-            conflicted = list(found.conflicts)
-        except Evicted:  # a candidate is not here, and the rest can still be shown
-            conflicted = []
-        return Previewer(set(conflicted)).page(descend(found, keys), keys, start, limit)
+        return Previewer(set(found._conflicts(fetch=False))).page(descend(found, keys), keys, start, limit)
 
     @api.get("/state/exact", tags=["states"])
     def get_exact_value(reader: FlowReader = flow_parameter, state: StateId = None, path: At = "") -> ExactJSON:
         """A state, or part of it, whole and exact, as `flowstate show --json` writes values."""
         value = descend(reader.get(state), read_path(path))
-        return ExactJSON(to_json(value[:] if isinstance(value, ListView) else value))
+        return ExactJSON(to_json(exact(value)))
 
     @api.get("/diff", tags=["states"])
     def get_diff(

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..edge import DELETE
 from ..proto.errors import UsageError
+from ..sync.document.reading import equal
 from ..sync.graph import GENERATION
 from ..sync.reader import FlowReader
 from ..sync.state import State
@@ -23,6 +24,7 @@ class ConflictChanged(UsageError):
 def listed(source: Source, reader: FlowReader, start: int, limit: int) -> Conflicts:
     with source.lock:
         state = reader.get()
+        revision = reader._flow.revision
         found = list(state.conflicts.items())
         page = found[start : start + limit]
         positions = {side.node: reader._position(side.node) for _, sides in page for side in sides}
@@ -34,7 +36,7 @@ def listed(source: Source, reader: FlowReader, start: int, limit: int) -> Confli
         candidates = [Candidate(node=nodes[side.node], value=previewer.glimpse(side.value)) for side in sides]
         items.append(Conflict(path=path_text(path), candidates=candidates))
     following = start + limit if start + limit < len(found) else None
-    return Conflicts(state=state.id, total=len(found), next=following, items=items)
+    return Conflicts(state=state.id, revision=revision, total=len(found), next=following, items=items)
 
 
 def candidate_value(state: State, conflict: str, number: int) -> Any:
@@ -51,16 +53,28 @@ def resolve(source: Source, asked: Resolution) -> Node:
         reader = source.reader(asked.flow, asked.branch)
         state = reader.get(asked.state)
         seen, now = (one.conflicts.get(path, []) for one in (state, reader.get()))
+        if asked.revision not in (None, reader._flow.revision):  # the same state may now number its sides differently
+            raise ConflictChanged("an erasure or a revocation has changed this flow since you read it: look again")
         if not seen:
             raise UnknownPath(f"that state has no conflict at {asked.path!r:.80}")
         if not now:
             raise ConflictChanged(f"{path_text(path)} has been resolved meanwhile, so nothing was written")
-        if [side.node for side in seen] != [side.node for side in now]:
-            raise ConflictChanged(f"the conflict at {path_text(path)} has changed since you read it: look again")
         if asked.take is not None:
             value = candidate_value(state, asked.path, asked.take)
         else:
             value = DELETE if asked.delete else read_value(asked.value)
+        # A side that has grown since merges into a value of its own type, and would conflict with any other.
+        if [side.node for side in seen] != [side.node for side in now] or any(
+            type(value) is not type(old.value) and not equal(old.value, new.value)
+            for old, new in zip(seen, now, strict=True)
+        ):
+            raise ConflictChanged(f"the conflict at {path_text(path)} has changed since you read it: look again")
+        writer = source.writer(reader)
+        if asked.take is not None:
+            value = writer._as_written(state, path, seen[asked.take])
+            inner = next((one for one in state.conflicts if one != path and one[: len(path)] == path), None)
+            if inner and type(value) is dict:
+                raise UsageError(f"that side holds another conflict, at {path_text(inner)}: resolve it first")
         meta = {"resolves": [side.node for side in seen]}
-        position = reader._position(source.writer(reader).update(state.id, {path: value}, meta=meta, origin="user"))
+        position = reader._position(writer.update(state.id, {path: value}, meta=meta, origin="user"))
         return describe(reader, position, Standing(reader._flow, position & GENERATION))

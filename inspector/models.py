@@ -327,6 +327,7 @@ class Conflict(Model):
 
 class Conflicts(Model):
     state: str
+    revision: int
     total: int
     next: int | None
     items: list[Conflict]
@@ -339,6 +340,8 @@ class Resolution(Model):
     branch: str = "main"
     state: str
     """The state in which you read the conflict."""
+    revision: int | None = Field(None, strict=True)
+    """As it came with that state. Give it with `take`, since an erasure renumbers the candidates."""
     path: str
     take: int | None = Field(None, ge=0, strict=True)
     """The number of a candidate, from 0."""

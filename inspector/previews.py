@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy
 
-from ..proto.errors import NetworkError, UsageError
+from ..proto.errors import LimitExceeded, NetworkError, UsageError
 from ..proto.records import is_reference, read_reference
 from ..proto.tensors import layout
 from ..proto.values import Path
@@ -25,6 +25,7 @@ from .models import Entry, Value
 from .text import clip, path_text, visible
 
 PAGE_ENTRIES = 100
+MAX_EXACT_ELEMENTS = 4_000_000
 _INNER_ENTRIES, _INNER_DEPTH, _ENTRIES_AT_ONCE, _TENSORS_AT_ONCE = 12, 2, 300, 12
 _PAGE_CHARS, _INNER_CHARS = 20_000, 400
 _LOADED_UNASKED_BYTES = 16 << 20
@@ -54,6 +55,25 @@ def descend(value: Any, path: Path) -> Any:
         else:
             raise UnknownPath(f"there is nothing at {path_text(path)}")
     return value
+
+
+def exact(value: Any) -> Any:
+    """A value loaded whole, for JSON, in which an element of a tensor takes some fifty bytes of memory."""
+    left = MAX_EXACT_ELEMENTS
+
+    def load(part: Any) -> Any:
+        nonlocal left
+        if isinstance(part, Mapping):
+            return {key: load(item) for key, item in part.items()}
+        if type(part) in (list, tuple, ListView):
+            return (tuple if type(part) is tuple else list)(map(load, part[:]))
+        if type(part) is numpy.ndarray and (left := left - part.size) < 0:
+            raise LimitExceeded(
+                f"its tensors have over {MAX_EXACT_ELEMENTS:,} elements: ask for a part by its path, or for a snapshot"
+            )
+        return part
+
+    return load(value)
 
 
 def as_number(value: Any) -> float | None:

@@ -14,11 +14,18 @@ const TITLES = {
 /** Tells of "signedout", "reachable" and "unreachable". */
 export const connection = new EventTarget();
 
+const bearing = (value) => ({ Authorization: `Bearer ${encodeURI(value ?? "")}` });
+
 // Not a cookie: the browser would send that to every other port of this host, and with other sites' requests.
 export const token = {
   get: () => localStorage.getItem(TOKEN),
   set: (value) => localStorage.setItem(TOKEN, value),
   forget: () => localStorage.removeItem(TOKEN),
+  /** From a link. Any site can make one, so it replaces a token only if the server takes it. */
+  async offer(value) {
+    const accepted = () => fetch("api/fleet", { headers: bearing(value) }).then((response) => response.ok, () => false);
+    if (!token.get() || await accepted()) token.set(value);
+  },
 };
 
 export function query(parameters) {
@@ -30,7 +37,7 @@ export function query(parameters) {
 }
 
 export async function request(path, parameters, options = {}) {
-  const headers = { Authorization: `Bearer ${encodeURI(token.get() ?? "")}`, ...options.headers };
+  const headers = { ...bearing(token.get()), ...options.headers };
   let response;
   try {
     response = await fetch(`api/${path}${query(parameters)}`, { ...options, headers });

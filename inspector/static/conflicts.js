@@ -36,7 +36,7 @@ export function conflictsView(main, { overview, parameters: { flow, branch = "ma
       const chosen = picked === "value" ? `"value": ${typed.value}` : picked === "delete" ? '"delete": true' : `"take": ${picked}`;
       submit.disabled = true;
       try {
-        const node = await post("resolutions", `${JSON.stringify({ flow, branch, state: form.state, path: conflict.path }).slice(0, -1)}, ${chosen}}`);
+        const node = await post("resolutions", `${JSON.stringify({ flow, branch, ...form.read, path: conflict.path }).slice(0, -1)}, ${chosen}}`);
         put(outcome, notice("good", "Resolved in node ", nodeLink(node), ": ", h("code", null, node.summary), `. ${reaches}`));
       } catch (error) {
         put(error.status === 409 ? outcome : problem, notice("bad", error.message));
@@ -62,7 +62,7 @@ export function conflictsView(main, { overview, parameters: { flow, branch = "ma
   function cards(page, kept) {
     const made = page.items.map((conflict) => {
       const key = JSON.stringify(conflict), form = kept.get(key) ?? card(conflict, page.state);
-      known.set(key, Object.assign(form, { state: page.state }));
+      known.set(key, Object.assign(form, { read: { state: page.state, revision: page.revision } }));
       return form;
     });
     return [...made, page.next !== null && more(`Show more (${count(page.total - page.next)} left)`,

@@ -28,9 +28,8 @@ function leave() {
 function navigate() {
   const given = location.hash.match(/^#token=(.*)$/);
   if (given) {
-    token.set(given[1]);
     history.replaceState(null, "", "#/"); // so that it is in no link that gets shared
-    return start();
+    return token.offer(given[1]).then(start);
   }
   if (!overview) return;
   const { view, parameters } = current();

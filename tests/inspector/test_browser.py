@@ -178,3 +178,10 @@ def test_the_first_page_is_live_long_lists_unfold_and_wrong_links_are_explained(
     }.items():
         page.goto(api.url + fragment)
         expect(page.locator("main")).to_contain_text(text)
+
+
+def test_a_link_with_a_wrong_token_signs_nobody_out(page, api):
+    enter(page, api)
+    page.goto("about:blank")
+    page.goto(f"{api.url}#token=from-another-site-or-an-old-link")
+    expect(page.get_by_role("region", name="Flows")).to_be_visible()

@@ -1,7 +1,8 @@
 import numpy
+import pytest
 from raw_nodes import copy_nodes
 
-from flowstate.edge import DELETE, Increment
+from flowstate.edge import DELETE, Atomic, Increment, InvalidValue, Text
 from flowstate.memory import Memory
 
 
@@ -176,3 +177,46 @@ def test_looking_at_a_compacted_device_fetches_nothing(fleet, inspect):
 
     device.flow("idle")
     assert api.get("graph", flow="idle")["total"] == before[1]
+
+
+def test_a_side_is_not_taken_by_a_number_that_an_erasure_has_shifted(api, replica):
+    flow = disagree(replica, "f", "aaa", "bbb", "ccc")
+    listed = api.get("conflicts", flow="f")
+    first, wanted, _ = (side["value"]["text"] for side in listed["items"][0]["candidates"])
+    flow.erase(first)
+    assert api.resolve(flow="f", state=listed["state"], revision=listed["revision"], path="k", take=1).status == 409
+    listed = api.get("conflicts", flow="f")
+    assert api.resolve(flow="f", state=listed["state"], revision=listed["revision"], path="k", take=0).status == 201
+    assert flow.get()["k"] == wanted
+
+
+def test_a_side_that_has_grown_can_be_taken_but_not_overruled_unseen(api, replica):
+    growing, other = replica.flow("f"), replica.flow("f")
+    growing.update({"k": {"a": 1}}), other.update({"k": "plain"})
+    asked = {"flow": "f", "state": other.get().id, "path": "k"}
+    growing.update({("k", "b"): 2})
+    assert api.resolve(**asked, take=1).status == api.resolve(**asked, delete=True).status == 409
+    assert api.resolve(**asked, take=0).status == 201
+    assert other.get() == {"k": {"a": 1, "b": 2}} and not other.get().conflicts
+
+
+def test_taking_a_dict_does_not_settle_a_conflict_inside_it(api, replica):
+    flow = disagree(replica, "f", {"id": 1}, {"id": 2}, "plain")
+    reply = api.resolve(flow="f", state=flow.get().id, path="k", take=0)
+    assert reply.status == 400 and "at k.id" in reply.json["message"]
+    assert api.resolve(flow="f", state=flow.get().id, path="k.id", value=2).status == 201
+    assert api.resolve(flow="f", state=flow.get().id, path="k", take=0).status == 201
+    assert flow.get() == {"k": {"id": 2}} and not flow.get().conflicts
+
+
+@pytest.mark.parametrize("take", [0, 1])
+def test_a_text_or_an_atomic_value_that_is_taken_stays_one(api, replica, take):
+    text = disagree(replica, "text", Text("one two three"), Text("four five six"))
+    whole = disagree(replica, "whole", Atomic({"a": 1}), Atomic({"a": 2}))
+    wanted = [flow.get().conflicts["k",][take].value for flow in (text, whole)]
+    for flow in text, whole:
+        assert api.resolve(flow=flow.name, state=flow.get().id, path="k", take=take).status == 201
+    edited = disagree(replica, "text", Text(f"start {wanted[0]}"), Text(f"{wanted[0]} end")).get()
+    assert (edited["k"], edited.conflicts, whole.get()["k"]) == (f"start {wanted[0]} end", {}, wanted[1])
+    with pytest.raises(InvalidValue, match="stored as one value"):
+        whole.update({("k", "b"): 1})

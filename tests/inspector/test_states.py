@@ -201,3 +201,10 @@ def test_a_huge_tensor_is_loaded_only_when_it_is_opened(api, replica, monkeypatc
     listed = api.get("state", flow="f")["entries"] + api.get(f"nodes/{node}/records", flow="f")["items"]
     assert [(one["value"]["text"], one["value"]["tensor"]) for one in listed] == [("uint8[1200, 1000]", None)] * 2
     assert api.get("state", flow="f", path="map")["tensor"]["statistics"]["max"] == "7"
+
+
+def test_an_exact_value_has_a_limit_on_its_tensors(api, replica, monkeypatch):
+    monkeypatch.setattr("flowstate.inspector.previews.MAX_EXACT_ELEMENTS", 5)
+    replica.flow("f").update({"a": numpy.arange(3), "b": {"c": [(numpy.arange(3),)]}})
+    assert api.get("state/exact", flow="f", path="b")["c"][0]["$tuple"][0]["$array"]["data"] == [0, 1, 2]
+    assert api.ask("state/exact", flow="f").json["error"] == "LimitExceeded"
