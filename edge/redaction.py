@@ -28,8 +28,10 @@ REDACTED = "[redacted]"
 MIN_KEY_BYTES = 16
 
 _NAME = re.compile(r"[a-z][a-z_]{0,31}")
-_ESCAPE = re.compile(r"\\[\\nrt]")
-_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
+_ESCAPE = re.compile(r"\\[\\nrt]|\x1b\[[0-9;]*+[mK]")
+_CONTROL = re.compile(
+    r"[\x00-\x08\x0b\x0c\x0e-\x1a\x1c-\x1f]|\x1b(?!\[[0-9;]*+[mK])"
+)  # a command's output may be coloured
 _JSON_START = re.compile(r'\s*+[\[{"]')
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[\[\]{}]|[^\s,:\[\]{}"]++')
 _MAX_LEVELS = 3 * MAX_DEPTH  # above any path with a value below it
@@ -126,7 +128,7 @@ class Redaction:
         """A msgpack document with its strings redacted, also inside extensions that hold msgpack, as LangGraph's do."""
         try:
             return self._packed(data, self._root)
-        except ValueError as error:
+        except (ValueError, TypeError) as error:
             raise InvalidValue(f"only msgpack can be redacted in its packed form: {error}") from None
 
     def _packed(self, data: bytes, place: _Place) -> bytes:
@@ -136,8 +138,8 @@ class Redaction:
 
     def find(self, text: str, label: str = "") -> list[tuple[int, int, str]]:
         """(start, stop, detector) for each finding in a text, in order. `label` is the key that it is under."""
-        # Blanked, or the n of an escaped line break would count as the start of the next word.
-        plain = _ESCAPE.sub("  ", text) if "\\" in text else text
+        # Blanked, or the n of an escaped line break, or the m of a colour, would count as the start of the next word.
+        plain = _ESCAPE.sub(lambda match: " " * len(match[0]), text) if "\\" in text or "\x1b" in text else text
         spans = []
         for name, (find, labelled) in self._detectors.items():
             if label and labelled and labelled(label, text):
@@ -178,14 +180,34 @@ class Redaction:
         if kind is bytes:
             return self._bytes(value, place)
         if kind is msgpack.ExtType:
-            with suppress(ValueError):
+            with suppress(ValueError, TypeError):
                 return kind(value.code, self._packed(value.data, place.item()))
         numpy = sys.modules.get("numpy")
-        if numpy and kind in (numpy.ndarray, numpy.str_) and value.dtype.kind == "U":
-            before = value.tolist()
-            after = self._walk(before, place._replace(rests=frozenset()))
-            return value if after == before else numpy.array(after) if kind is numpy.ndarray else kind(after)
+        if numpy and kind in (numpy.ndarray, numpy.str_, numpy.bytes_, numpy.void):
+            return self._array(numpy, value, place)
         return value
+
+    def _array(self, numpy: Any, value: Any, place: _Place) -> Any:
+        """Strings and the fields of records. A field is like a key, and is blanked where a path names it."""
+        kind, dtype = type(value), value.dtype
+        if dtype.names:
+            array = numpy.asarray(value)
+            fields = {}
+            for name in dtype.names:
+                inner = place.item().below(name)
+                fields[name] = numpy.zeros_like(array[name]) if () in inner.rests else array[name]
+                fields[name] = self._array(numpy, fields[name], inner)
+            if all(new.tobytes() == array[name].tobytes() for name, new in fields.items()):
+                return value
+            changed = numpy.zeros(array.shape, [(n, new.dtype, new.shape[array.ndim :]) for n, new in fields.items()])
+            for name, new in fields.items():
+                changed[name] = new
+            return changed if kind is numpy.ndarray else changed[()]
+        if dtype.kind not in "SU":
+            return value
+        before = value.tolist()
+        after = self._walk(before, place._replace(rests=frozenset()))
+        return value if after == before else numpy.array(after) if kind is numpy.ndarray else kind(after)
 
     def _string(self, text: str, place: _Place) -> str:
         found = self.find(text, place.label)

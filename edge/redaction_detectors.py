@@ -21,8 +21,10 @@ class Detector(NamedTuple):
 
 # Scripts that are written without spaces are left out, or a whole sentence would pass for part of an address.
 _LETTER = r"A-Za-z0-9\u00c0-\u024f\u0300-\u052f"
+_APOSTROPHE = rf"(?<![{_LETTER}])[OoDd]'"  # as in O'Neil
 _EMAIL = re.compile(
-    rf"(?<![{_LETTER}._+-])(?:[OoDd]')?(?:[{_LETTER}._+-]|%2[Bb](?=[{_LETTER}]{{1,64}}+%40))++(?:@|%40)"
+    rf"(?<![{_LETTER}._+-])(?<!{_APOSTROPHE})"
+    rf"(?:[{_LETTER}._+-]|'(?<={_APOSTROPHE})|%2[Bb](?=[{_LETTER}]{{1,64}}+%40))++(?:@|%40)"
     rf"(?:[{_LETTER}-]{{1,63}}+\.){{1,8}}(?![0-9])[{_LETTER}]{{2,24}}+"
 )
 _FILE_ENDINGS = (".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp", ".js", ".css", ".service")

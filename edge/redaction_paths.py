@@ -27,6 +27,15 @@ def parse(patterns: Iterable[str | Path]) -> Rests:
 def after_key(rests: Rests, key: Any) -> Rests:
     if not rests:
         return rests
+    whole = _stepped(rests, key)
+    if type(key) is not str or "." not in key:
+        return whole
+    for step in key.split("."):  # a flat key such as "user.dob", as logs and traces write them
+        rests = rests if () in rests else _stepped(rests, step)
+    return whole | rests
+
+
+def _stepped(rests: Rests, key: Any) -> Rests:
     return _opened(rest if rest[0] == "**" else rest[1:] for rest in rests if rest and _fits(rest[0], key))
 
 

@@ -92,7 +92,7 @@ def locate(
     """The parts that hold `text`, or else those of `path`, or else all. The caller holds the database's lock.
 
     `may_erase` tells by an author's key whether its records can go. Those that cannot are listed all the same, and the
-    keys that supersede them are not, or their values would come back.
+    keys and discards that supersede them are not, or their values would come back.
     """
     if text is not None:
         found = list(_holding(flow, Sought(text)))
@@ -102,9 +102,12 @@ def locate(
         found = [_chosen(record, key=True) for record in records(flow)]
     staying = [one for one in found if may_erase and not may_erase(one.author)]
     covering = {one.path[:depth] for one in staying for depth in range(1, len(one.path) + 1)}
+    added = {(one.path, one.element) for one in staying if one.kind is Kind.ADD}
     targets: dict[int, Target] = {}
     for one in sorted(found, key=lambda one: (one.position, one.number)):
         keeps_key = one.path in covering and may_erase is not None and may_erase(one.author)
+        if keeps_key and one.kind is Kind.DISCARD and (one.path, one.element) in added:
+            continue  # without its value it would discard nothing
         if parts := {2 * one.number + part for part in one.parts if part == _VALUE or not keeps_key}:
             target = targets.setdefault(one.position, Target(one.position, set(), []))
             target.parts.update(parts)
@@ -118,11 +121,16 @@ class _Chosen(NamedTuple):
     author: bytes
     path: Path
     parts: tuple[int, ...]
+    kind: Kind | None
+    element: bytes | None
+    """Of an add or a discard."""
 
 
 def _chosen(record: Record, key: bool) -> _Chosen:
     parts = (_KEY,) * (key and record.key is not None) + (_VALUE,) * (record.stored is not None)
-    return _Chosen(record.position, record.number, record.author, record.path, parts)
+    kind = record.operation.kind if record.operation else None
+    element = record.stored if kind in (Kind.ADD, Kind.DISCARD) else None
+    return _Chosen(record.position, record.number, record.author, record.path, parts, kind, element)
 
 
 def _at(flow: FlowStore, path: Path) -> Iterator[_Chosen]:

@@ -8,13 +8,16 @@ from collections.abc import Iterator
 from datetime import date
 from decimal import Decimal
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import unquote, unquote_plus
 from uuid import UUID
 
 import msgpack
 
-_ESCAPE = re.compile(r"(?:\\u[0-9a-fA-F]{4})+|\\x[0-9a-fA-F]{2}|\\[\\/\"'bfnrt]")
+_ESCAPE = re.compile(
+    r"(?:\\u[0-9a-fA-F]{4})+|\\U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|(?:\\x[0-9a-fA-F]{2})+|\\[\\/\"'bfnrt]"
+)
 _CONTROLS = {"b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t"}
+_LATIN = {0xDC00 + byte: byte for byte in range(128, 256)}
 _ESCAPED_TIMES = 3
 """JSON inside JSON inside JSON: a tool's output in a message in a transcript."""
 _WINDOW = 1 << 20
@@ -73,19 +76,28 @@ def readings(text: str) -> Iterator[str]:
     """The text as it is, and with the escapes of JSON, of Python and of URLs undone."""
     for _ in range(_ESCAPED_TIMES + 1):
         yield text
-        if "%" in text:
-            yield unquote(text)
-            if "+" in text:
-                yield unquote(text.replace("+", " "))
+        yield from _unquoted(text)
         if "\\" not in text or text == (text := _ESCAPE.sub(_unescaped, text)):
             return
+
+
+def _unquoted(text: str) -> Iterator[str]:
+    """A URL can be a parameter of another, and a form writes a space as a plus."""
+    for _ in range(_ESCAPED_TIMES):
+        if "+" in text:
+            yield unquote_plus(text)
+        if "%" not in text or text == (text := unquote(text)):
+            return
+        yield text
 
 
 def _unescaped(match: re.Match[str]) -> str:
     escape = match[0]
     if escape[1] == "u":
         return bytes.fromhex(escape.replace("\\u", "")).decode("utf-16-be", "surrogatepass")
-    return chr(int(escape[2:], 16)) if escape[1] == "x" else _CONTROLS.get(escape[1], escape[1])
+    if escape[1] == "x":  # the repr of bytes, or else of a str
+        return bytes.fromhex(escape.replace("\\x", "")).decode(errors="surrogateescape").translate(_LATIN)
+    return chr(int(escape[2:], 16)) if escape[1] == "U" else _CONTROLS.get(escape[1], escape[1])
 
 
 class Sought:
@@ -95,7 +107,7 @@ class Sought:
         self._forms = {
             form.casefold() for form in (text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text))
         }
-        self.reach = 24 * max(map(len, self._forms))
+        self.reach = 32 * max(map(len, self._forms))
         """No copy is longer, however it is escaped."""
 
     def in_text(self, text: str) -> bool:

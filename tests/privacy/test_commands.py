@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 
 import msgpack
 import pytest
@@ -52,7 +53,7 @@ def test_scan_finds_it_in_keys_history_metadata_binary_data_and_edits(folder, ho
 def test_scan_shows_only_the_ends_unless_asked(fleet, folder):
     fleet.device("one", join=False).flow(f"chat/{MAIL}").update({"\x1b[2J": CARD})
     for form in ([], ["--json"]):
-        out = attempt("scan", folder, *form).out
+        out = re.sub("[0-9a-f]{64}", "", attempt("scan", folder, *form).out)  # an id may hold those digits
         assert not any(part in out for part in ("lovelace", "example", "1111", "5550", "\x1b"))
     out = attempt("scan", folder).out
     assert "41…11" in out and "chat/ad…rg  (its name)" in out

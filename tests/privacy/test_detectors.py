@@ -15,6 +15,7 @@ FOUND = {
         "ada@example.org",
         "Ada.Lovelace+trip@mail.example.co.uk",
         "o'hara@example.org",
+        "mary.o'neil@example.org",
         "zoë@bücher.example",
         "ada%2Btrip%40example.org",
     ],

@@ -12,7 +12,7 @@ from servers import wait_until
 from traces import amid_noise, marker, traces
 
 from flowstate.cloud import Aggregator
-from flowstate.edge import DELETE, Add, Append, Evicted, NetworkError, Text
+from flowstate.edge import DELETE, Add, Append, Discard, NetworkError, Text
 
 
 def level(*devices):
@@ -143,11 +143,11 @@ def test_absent_values_are_fetched_to_be_searched_unless_they_are_numbers(fleet,
     flow = reader.flow("trip", tensors="on-demand")
     reader.sync()
     fleet.on_reply = lambda data: b""
-    with pytest.raises(Evicted):
-        flow.erase(secret)
-    assert flow.get()["to"] == secret
+    offline = flow.erase(secret)
+    assert ([record.path for record in offline.records], offline.unsearched) == ([("to",)], 1)
     fleet.on_reply, start = lambda data: data, len(fleet.replies)
-    assert {record.path for record in flow.erase(secret).records} == {("scan",), ("to",)}
+    online = flow.erase(secret)
+    assert ([record.path for record in online.records], online.unsearched) == ([("scan",)], 0)
     assert sum(map(len, fleet.replies[start:])) < 500_000
     level(reader, author)
     assert traces(fleet.folder, secret) == []
@@ -232,3 +232,16 @@ def test_the_command_on_a_running_aggregator_reaches_a_live_device(tmp_path, rng
         wait_until(lambda: trip(device) == LEFT, 60)
         device.sync()
         assert traces(tmp_path, secret) == []  # the service's log too
+
+
+@pytest.mark.parametrize("what", [{"text": "example.org"}, {"path": "guests"}, {"everything": True}])
+def test_an_element_that_may_not_be_erased_stays_discarded(fleet, what):
+    one, two = fleet.device("one"), fleet.device("two")
+    one.flow("trip").update({"guests": Add("ada@example.org", "kept")})
+    two.follow("*")
+    level(one, two)
+    two.flow("trip").update({"guests": Add("bob@example.org")})
+    two.flow("trip").update({"guests": Discard("ada@example.org", "bob@example.org")})
+    assert len(two.flow("trip").erase(**what).records) == 2
+    level(two, one)
+    assert trip(one) == trip(two) == {"guests": {"kept"}}

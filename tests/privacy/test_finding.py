@@ -194,3 +194,18 @@ def test_a_key_stays_while_it_hides_a_record_that_may_not_be_erased(flow):
         (new, ("user", "card"), False),
         (new, ("user", "name"), True),
     }
+
+
+@pytest.mark.parametrize(
+    ("text", "stored"),
+    [
+        ("Ada Lovelace", "https://example.org/?q=Ada+Lovelace"),
+        (MAIL, "/login?next=" + quote_plus("/find?to=" + quote_plus(MAIL))),
+        (NAME, quote_plus(quote_plus(NAME))),
+        (NAME, repr(NAME.encode())),
+        (NAME, ascii(NAME)),
+    ],
+)
+def test_a_text_is_found_behind_each_kind_of_escape(flow, text, stored):
+    node = flow.update({"held": stored, "other": "Ada+Byron \\U00110000 \\xff%"})
+    assert found(flow, text=text) == {(node, ("held",), False)}

@@ -185,3 +185,34 @@ def test_a_replica_with_a_policy_stores_none_of_it(tmp_path):
         assert memory.recall("ZFA04Y")
         assert traces(tmp_path, "ZFA04Y")
         assert traces(tmp_path, mail) == traces(tmp_path, "9f3a-77c1-secret") == []
+
+
+def test_a_path_names_a_flat_key_with_dots_too():
+    policy = Redaction(["span.user.dob", "**.secret"])
+    given = {"span": {"user.dob": 1, "user.dob.year": 2, "user.age": 3}, "a.b.secret": 4, "user.dob": 5}
+    assert policy.delta(given) == {
+        "span": {"user.dob": "[redacted]", "user.dob.year": "[redacted]", "user.age": 3},
+        "a.b.secret": "[redacted]",
+        "user.dob": 5,
+    }
+
+
+def test_numpy_records_and_bytes_are_redacted_and_their_other_fields_kept():
+    policy, columns = Redaction(["rows.dob"]), [("to", "U20"), ("dob", "i4"), ("at", "f4", (2,)), ("raw", "S20")]
+    rows = np.array([(ADA, 1990, (1.5, 2), BOB.encode())], columns)
+    for redacted in policy.value(rows, ("rows",))[0], policy.value(rows[0], ("rows",)):
+        assert [redacted[name].tolist() for name in rows.dtype.names] == ["[email]", 0, [1.5, 2], b"*" * 15]
+    assert rows["to"][0] == ADA and policy.value(np.bytes_(ADA.encode())) == b"*" * 15
+    clean = np.zeros(3, columns)
+    assert policy.value(clean) is clean
+
+
+def test_the_coloured_output_of_a_command_is_redacted():
+    output = "\x1b[1;32m4111111111111111\x1b[0m \x1b[4mada@example.org\x1b[0m"
+    assert Redaction().value(output) == "\x1b[1;32m[card]\x1b[0m \x1b[4m[email]\x1b[0m"
+    assert Redaction().value(output.encode()) == f"\x1b[1;32m{'*' * 16}\x1b[0m \x1b[4m{'*' * 15}\x1b[0m".encode()
+
+
+def test_msgpack_with_a_map_for_a_key_is_refused():
+    with pytest.raises(InvalidValue, match="only msgpack"):
+        Redaction().packed(b"\x81\x80\x01")
