@@ -30,7 +30,7 @@ ROUTE_OFFSET, LEAF_OFFSET = 2000, 3200
 LOGIN_S = 20
 """For TLS and again for the login. The server's own 2 s are too few for a slow link or a storm of reconnects."""
 
-_HOST_NAME = re.compile(r"(?:[a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}")
+_HOST_NAME = re.compile(r"(?:[a-z0-9_-]{1,63}\.)*(?![0-9]+\Z)[a-z0-9_-]{1,63}")  # not a port, or half an IP address
 
 
 @dataclass(frozen=True)

@@ -183,6 +183,8 @@ def test_a_renewed_certificate_is_taken_up_and_a_half_renewed_one_holds_nothing_
         ("--nats tls://a:65000,tls://b:65000", "choose a lower one"),
         ('--listen a"b:1', "one HOST:PORT"),
         ("--listen a:1,b:2", "one HOST:PORT"),
+        ("--listen 4222", "one HOST:PORT"),
+        ("--nats tls://10.0.1:4222", "give a DNS name"),
         ("--key ca.key", "goes with --cert"),
         ("--cert missing.pem", "cannot read"),
         ("--cert ca.key", "no certificate"),
