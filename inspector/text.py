@@ -10,12 +10,20 @@ from ..proto.errors import InvalidValue
 from ..proto.values import Path
 from ..sync.json_values import format_path, from_json
 
-# Controls but for tab and line ends, what reverses the direction of text, and lone surrogates, which are not UTF-8.
-_HIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_HIDDEN = re.compile(
+    "[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f"  # controls, but for tab and line ends
+    "\u202a-\u202e\u2066-\u2069"  # what reverses the direction of text
+    "\u200b\u2060-\u2064\ufeff\U000e0000-\U000e007f"  # what a model reads and a person cannot see
+    "\ud800-\udfff]"  # lone surrogates, which are not UTF-8
+)
 
 
 def visible(text: str) -> str:
-    return _HIDDEN.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+    return _HIDDEN.sub(lambda match: _escape(ord(match[0])), text)
+
+
+def _escape(code: int) -> str:
+    return f"\\u{code:04x}" if code <= 0xFFFF else json.dumps(chr(code))[1:-1]
 
 
 def clip(text: str, chars: int) -> str:

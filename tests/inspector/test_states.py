@@ -208,3 +208,11 @@ def test_an_exact_value_has_a_limit_on_its_tensors(api, replica, monkeypatch):
     replica.flow("f").update({"a": numpy.arange(3), "b": {"c": [(numpy.arange(3),)]}})
     assert api.get("state/exact", flow="f", path="b")["c"][0]["$tuple"][0]["$array"]["data"] == [0, 1, 2]
     assert api.ask("state/exact", flow="f").json["error"] == "LimitExceeded"
+
+
+def test_invisible_characters_are_shown_and_their_paths_still_lead_there(api, replica):
+    hidden, family = "a\u200bb\U000e0041", "👩\u200d👧"
+    replica.flow("f").update({hidden: hidden + family})
+    (entry,) = api.get("state", flow="f")["entries"]
+    assert entry["value"]["text"] == "a\\u200bb\\udb40\\udc41" + family
+    assert api.get("state/exact", flow="f", path=entry["value"]["path"]) == hidden + family
