@@ -91,6 +91,10 @@ def _waiting_for_aggregator(label: str) -> Iterator[Progress]:
         with Progress(label) as progress:
             yield progress
     except NetworkError as error:
+        if "does not list this key" in str(error):
+            raise NetworkError(
+                f"{error}; see `flowstate cloud devices`: a revoked device needs `flowstate rekey`"
+            ) from error
         moving = "still under way" in str(error)
         cure = "run it again to go on from there" if moving else "check that `flowstate cloud serve` is running"
         raise NetworkError(f"{error}; {cure}, or raise --timeout") from error

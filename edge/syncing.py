@@ -205,10 +205,10 @@ class Syncer:
                     offline = isinstance(error, NetworkError) and link.bytes_received == heard
                     return done or offline or (error is not None and not is_passing(error))
 
-                while seen < (seen := errand.moved + link.nodes_received) and not attachment.wait(
-                    ended, FETCH_TIMEOUT_S
-                ):
-                    pass
+                # On a slow link one reply can take longer than that, and the transport knows that it is moving.
+                while seen < (seen := errand.moved + link.nodes_received) or link.in_flight:
+                    if attachment.wait(ended, FETCH_TIMEOUT_S):
+                        break
                 errand.done = True
                 cause = errand.error or link.blocked.get(flow.name) or link.error
         except UsageError as error:

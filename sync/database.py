@@ -73,6 +73,7 @@ class Database:
                 self._handles.descriptors.append(claim_folder(folder, exclusive))
                 self._lock_file = os.open(folder / "flowstate.lock", os.O_RDWR | os.O_CREAT, 0o600)
                 self._handles.descriptors.append(self._lock_file)
+                _create_private(self.path)
             with self.lock:
                 self._prepare(schema)
         except BaseException as error:
@@ -361,6 +362,18 @@ def claim_folder(folder: Path, exclusive: bool) -> int:
             raise UsageError(f"{folder} is open elsewhere: close every replica that uses it first")
         raise StorageError(f"{folder} is being repaired or given a new key: try again afterwards")
     return descriptor
+
+
+def _create_private(path: str) -> None:
+    """SQLite gives its other files this one's mode. Closing a file that it has open would drop its locks."""
+    if not os.path.exists(path):
+        descriptor, draft = tempfile.mkstemp(dir=os.path.dirname(path), prefix=f".{FILE_NAME}.")
+        os.close(descriptor)
+        try:
+            with suppress(FileExistsError):
+                os.link(draft, path)
+        finally:
+            os.unlink(draft)
 
 
 def _out_of_room(path: str) -> bool:

@@ -169,6 +169,11 @@ class Requester(ABC):
         self.pace.moved(len(data))
         return data
 
+    @property
+    def in_flight(self) -> bool:
+        """Whether a request is under way, and none has timed out since the last answer."""
+        return self._expires_at is not None and not self.unanswered
+
     def deadline(self) -> float:
         if self._expires_at is not None:
             return self._expires_at

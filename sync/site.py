@@ -238,6 +238,8 @@ class SiteLink(Link):
                 if guest not in self._guests and len(self._guests) >= MAX_GUESTS:
                     raise Busy(f"it serves {MAX_GUESTS} devices already", 0)
                 self._guests[guest] = device.name, now
+                if self._away and not self._announced:  # or two former hubs could each count on the other
+                    self._announced = self._choice_stale = True
                 outcome, moved = responder.serve(request, device)
             except FlowStateError as error:
                 if isinstance(error, PeerError) and not isinstance(error, Busy | messages.OtherRevocations):

@@ -49,6 +49,14 @@ def test_no_record_chunk_snapshot_index_or_key_is_on_the_disk_in_the_clear(tmp_p
     assert [path.stat().st_mode & 0o777 for path in keys] == [0o600, 0o600]
 
 
+def test_the_files_are_private_even_in_a_folder_that_is_not(tmp_path):
+    tmp_path.chmod(0o755)
+    with Replica(tmp_path) as replica:
+        replica.flow("f").update({"k": 1})
+        assert {path.name for path in tmp_path.iterdir() if path.stat().st_mode & 0o077} == set()
+        assert (tmp_path / "flowstate.db-wal").exists()
+
+
 def test_a_secret_comes_from_bytes_a_file_a_function_or_the_environment(tmp_path, monkeypatch):
     with Replica(tmp_path / "r", secret=SECRET) as replica:
         replica.flow("f").update({"k": 1})
