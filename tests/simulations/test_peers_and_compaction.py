@@ -77,6 +77,33 @@ def test_devices_look_for_peers_when_one_time_out_is_followed_by_no_responders()
         assert writers(sim, "a") == "ab"
 
 
+def test_two_former_hubs_that_choose_each_other_still_take_in_a_third_device():
+    with Simulation(list("abc")) as sim:
+        *hubs, late = sorted(sim.devices, key=lambda name: sim[name].key)
+        sim.partition(sim.devices)
+        sim.cut(late)
+        sim.shape(delay_s=0.8)  # so that both offer themselves before either hears the other
+        count(sim, *sim.devices)
+        sim.settle()
+        assert all(sim._device(name).port.connections[0].machine._announced for name in hubs)
+        sim.stop_broker()
+        sim.start_broker()
+        sim.run(60)
+        sim._broker.mend(late)
+        sim.settle(120)
+        assert writers(sim, late) == "abc"
+
+
+def test_a_tensor_is_fetched_over_a_link_on_which_one_reply_takes_long():
+    with Simulation(["a", "b"]) as sim:
+        scan, flow = sim.random.randbytes(400_000), sim["b"].flow("f", tensors="on-demand")
+        sim["a"].flow("f").update({"scan": scan, "map": sim.random.randbytes(3_000_000)})
+        sim.settle()
+        assert flow.get()["map"]  # on a fast link, which teaches it to ask for large replies
+        sim.shape(bandwidth_kbps=64)
+        assert flow.get()["scan"] == scan
+
+
 def test_a_site_that_never_finds_its_peers_is_caught(monkeypatch):
     monkeypatch.setattr(site.SiteLink, "_heard", lambda *arguments: None)
     with Simulation(["a", "b"]) as sim:
