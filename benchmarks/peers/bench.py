@@ -6,6 +6,7 @@ import random
 import shutil
 import time
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +29,8 @@ CRDTS = [LORO, PYCRDT]
 PEERS = [*CRDTS, DELTA, SAVER]
 MAX_DISK_BYTES = 5e9
 KEPT_VERSIONS = 64
+BUILT_APART_STEPS = 2000
+"""A shorter history is not worth a process of its own."""
 
 
 class OutOfReach(Exception):
@@ -36,6 +39,8 @@ class OutOfReach(Exception):
 
 @dataclass(frozen=True)
 class History:
+    """A closed folder with one document."""
+
     folder: Path
     versions: dict[int, object]
     """Of the same random steps for every contender."""
@@ -106,45 +111,48 @@ class Bench:
         """In this process, for work that is not measured."""
         return load(STORES[name])(folder, self.workloads[kind], False)
 
-    def history(self, name: str, steps: int, kind: str = "chat") -> History:
-        """A closed folder with so many steps. Raises OutOfReach."""
+    def history(self, name: str, steps: int, kind: str = "chat") -> History | OutOfReach:
         key = name, steps, kind
         if key not in self._histories:
-            folder = self._root / f"history-{next(self._numbers)}"
-            try:
-                self._histories[key] = self._build(folder, *key)
-            except OutOfReach as error:
-                self._histories[key] = error
-                shutil.rmtree(folder)
-        if isinstance(found := self._histories[key], OutOfReach):
-            raise found
-        return found
+            order = name, self._root / f"history-{next(self._numbers)}", self.workloads[kind], steps, self.patience_s
+            if steps < BUILT_APART_STEPS:
+                self._histories[key] = Builder(*order).build()
+            else:
+                with Worker("bench:Builder", *order) as builder:
+                    self._histories[key] = builder.build()
+        return self._histories[key]
 
     def histories(self, names: list[str], steps: int, unreached: dict, kind: str = "chat") -> dict[str, History]:
-        found = {}
-        for name in names:
-            try:
-                found[name] = self.history(name, steps, kind)
-            except OutOfReach as error:
-                unreached[name] = str(error)
-        return found
+        """Those that can be built, two at a time. Why the others cannot goes into `unreached`."""
+        with ThreadPoolExecutor(1 if steps < BUILT_APART_STEPS else 2) as pool:
+            found = dict(zip(names, pool.map(lambda name: self.history(name, steps, kind), names), strict=True))
+        unreached |= {name: str(one) for name, one in found.items() if isinstance(one, OutOfReach)}
+        return {name: one for name, one in found.items() if isinstance(one, History)}
 
-    def _build(self, folder: Path, name: str, steps: int, kind: str) -> History:
-        store = self.store(name, folder, kind)
-        allowance, versions = Allowance(name, folder, steps, self.patience_s), {}
-        marked = set(random.Random(steps).sample(range(steps), min(steps, KEPT_VERSIONS)))
+
+class Builder:
+    def __init__(self, name: str, folder: Path, workload: Workload, steps: int, patience_s: float) -> None:
+        self._store, self._steps = load(STORES[name])(folder, workload, False), range(steps)
+        self._allowance = Allowance(name, folder, steps, patience_s)
+
+    def build(self) -> History | OutOfReach:
+        store, steps, versions = self._store, self._steps, {}
+        marked = set(random.Random(0).sample(steps, min(len(steps), KEPT_VERSIONS)))
         store.start()
         try:
-            for block in blocks(range(steps), 100):
-                with allowance.spend(len(block)):
+            for block in blocks(steps, 100):
+                with self._allowance.spend(len(block)):
                     for n in block:
                         store.write(store.workload.item(n), store.workload.variables(n))
                         if n in marked:
                             versions[n] = store.version()
-            store.rest()
-        finally:
+        except OutOfReach as error:
             store.close()
-        return History(folder, versions)
+            shutil.rmtree(store.folder)
+            return error
+        store.rest()
+        store.close()
+        return History(store.folder, versions)
 
 
 def blocks(steps: range, size: int) -> list[range]:

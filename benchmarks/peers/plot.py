@@ -53,7 +53,7 @@ def _panel(axes: Axes, table: Table) -> None:
     axes.spines[["top", "right", "bottom"]].set_visible(False)
     met, count = sum(target.met for target in table.targets), len(table.targets)
     verdict = {0: "", 1: f"; target {'met' if met else 'missed'}"}.get(count, f"; {met} of {count} targets met")
-    title = f"{textwrap.fill(table.title, 50)}\n({column.removesuffix(', long')}{verdict})"
+    title = f"{textwrap.fill(table.title, 44)}\n({column.removesuffix(', long')}{verdict})"
     axes.set_title(title, fontsize=10, fontweight="bold", loc="right")
 
 

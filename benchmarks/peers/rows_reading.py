@@ -43,7 +43,7 @@ def past(bench: Bench) -> list[Table]:
 def merge(bench: Bench) -> list[Table]:
     side, shared = bench.size(1000), {"long": bench.size(100_000), "short": bench.size(1000)}
     table = Table(
-        f"Merge two branches of {side:,}, on {shared['long']:,} shared steps and on {shared['short']:,}",
+        f"Merge two branches of {side:,} on {shared['long']:,} shared steps, and on {shared['short']:,}",
         f"The median of {bench.repeats}, each in a fresh process that has read one side, until it has read the merged "
         "variables and last message. FlowState takes the other side from its disk, and Loro and pycrdt from memory. "
         "FlowState keeps both sides' variables, as conflicts. `SqliteSaver` cannot merge.",
@@ -51,6 +51,7 @@ def merge(bench: Bench) -> list[Table]:
         {},
     )
     names = list(bench.histories(bench.chosen(OURS, *CRDTS), shared["long"], table.unreached))
+    names = list(bench.histories(names, shared["short"], table.unreached))
     diverged, rounds = {}, defaultdict(lambda: defaultdict(list))
     for name in names:
         for age, size in shared.items():
@@ -75,7 +76,7 @@ def merge(bench: Bench) -> list[Table]:
 
 
 def lagging(bench: Bench) -> list[Table]:
-    rounds = max(bench.size(3000), 20)
+    rounds = max(bench.size(1000), 20)
     with bench.worker(OURS, durable=False) as worker:
         costs, peak = worker.write_lagging(rounds), worker.peak()
         worker.check_lagging(rounds)

@@ -59,6 +59,7 @@ def growth(bench: Bench) -> list[Table]:
         {},
     )
     names = list(bench.histories(bench.chosen(OURS, *PEERS), long, table.unreached))
+    names = list(bench.histories(names, short, table.unreached))
     sizes = {(name, age): size for name in names for age, size in (("long", long), ("short", short))}
     folders = {key: bench.folder(bench.history(key[0], size).folder) for key, size in sizes.items()}
     openings, costs = {key: [] for key in sizes}, {key: [] for key in sizes}

@@ -1,4 +1,7 @@
-"""pycrdt: one transaction a step, whose update comes from `observe`. Items are plain values, not shared types."""
+"""pycrdt: one transaction a step, whose update comes from `observe`. Items are plain values, not shared types.
+
+An append to its Array takes longer as the array grows, which is what keeps it from the long histories.
+"""
 
 from pycrdt import Array, Doc, Map, Snapshot
 from stores import UpdateLog
