@@ -10,6 +10,7 @@ from workers import Worker
 
 DEVICE = "live_flowstate:Device"
 BARE, BARE_PACED = "bare round trip", "bare round trip, paced"
+WARM_UP_WRITES = 3
 WRITES_A_TURN = 20
 
 
@@ -22,9 +23,9 @@ def _device(bench: Bench, copy_of=None) -> Worker:
 
 
 def live(bench: Bench) -> list[Table]:
-    steps, crdts = range(1 + max(bench.size(200), 3)), bench.chosen(*CRDTS)
+    steps, crdts = range(WARM_UP_WRITES + max(bench.size(200), 3)), bench.chosen(*CRDTS)
     table = Table(
-        f"A write seen on another device, {len(steps) - 1:,} times",
+        f"A write seen on another device, {len(steps) - WARM_UP_WRITES:,} times",
         "From the start of a write until another process has committed and read it, with a pause of 10 ms before the "
         "next. FlowState goes through the aggregator, so it commits three times and checks signatures twice. Loro and "
         "pycrdt publish the update straight to the reader. The bare round trip is a request and its reply between "
@@ -54,8 +55,8 @@ def live(bench: Bench) -> list[Table]:
 
             table.samples = {name: [] for name in (OURS, *crdts, BARE, BARE_PACED)}
             for name in table.samples:
-                deliver(name, steps[:1])  # it sets up what the rest need
-            for block in blocks(steps[1:], WRITES_A_TURN):
+                deliver(name, steps[:WARM_UP_WRITES])
+            for block in blocks(steps[WARM_UP_WRITES:], WRITES_A_TURN):
                 for name in bench.turns(table.samples):
                     table.samples[name] += deliver(name, block)
             table.lines = {name: _spread(samples) for name, samples in table.samples.items()}
