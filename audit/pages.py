@@ -20,6 +20,7 @@ MAX_ROW_BYTES = 8 << 20
 """Only cached snapshots are larger."""
 _TABLE_LEAF, _INDEX_LEAF, _INDEX_INTERIOR = 0x0D, 0x0A, 0x02
 _LOG_HEADER_BYTES, _FRAME_HEADER_BYTES = 32, 24
+_LOG_MAGIC = b"\x37\x7f\x06"
 _INTEGER_BYTES = (0, 1, 2, 3, 4, 6, 8)
 
 
@@ -35,6 +36,7 @@ class Pages:
             )
             self._count = -(-os.fstat(self._file).st_size // PAGE_BYTES)
             self._logged: dict[int, int] = {}  # the offset in the log of each page's last version
+            self.log_is_whole = True
             self._read_log()
             self.close = stack.pop_all().close
 
@@ -45,8 +47,13 @@ class Pages:
         # A log is reused from its start under new salts, so these are the salts of its latest use.
         salts = {_read(self._log, 8, 16), _read(self._log, 8, _LOG_HEADER_BYTES + 8)}
         most, uncommitted = self._count + len(offsets), {}
+        if offsets and _read(self._log, 3, 0) != _LOG_MAGIC:  # one bad sector takes both copies
+            self.log_is_whole = False
+            frames = (_read(self._log, 16, offset) for offset in offsets)
+            salts = {next((frame[8:] for frame in frames if 0 < int.from_bytes(frame[:4]) <= most), b"")}
         for offset in offsets:
             number, pages, salt = struct.unpack(">II8s", _read(self._log, 16, offset))
+            self.log_is_whole &= number > 0
             if salt in salts and 0 < number <= most:
                 uncommitted[number] = offset + _FRAME_HEADER_BYTES
                 if pages:

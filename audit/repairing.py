@@ -81,7 +81,11 @@ def repair(
             remains = stack.enter_context(closing(Remains(pages, keys.vault())))
             membership = _membership(folder, keys, remains)
             # A database without the membership has lost it, or was made afresh in place of a missing one.
-            certain = _is_whole(folder / FILE_NAME) and (membership is None or bool(remains.memberships))
+            certain = (
+                pages.log_is_whole
+                and _is_whole(folder / FILE_NAME)
+                and (membership is None or bool(remains.memberships))
+            )
             with Replica(draft, secret=keys.secret, nats=nats, environment=environment) as replica:
                 patterns = _restore_follows(
                     replica, remains, [follow] if isinstance(follow, str) else list(follow), certain
@@ -144,8 +148,9 @@ def _refill(replica: Replica, membership: list[Any] | None, timeout_s: float) ->
     fleet, nats, sealed = membership
     replica._syncer.adopt(fleet, nats, read_certificate(fleet, sealed))
 
-    def held() -> tuple[int, int]:
-        return replica.status().nodes, replica._store.database.used_bytes()
+    def held() -> tuple[int, ...]:
+        sql = "SELECT (SELECT count(*) FROM chunk_data), (SELECT total(length(data)) FROM partial_chunks)"
+        return replica.status().nodes, *replica._store.database.rows(sql)[0]
 
     while True:
         before = held()

@@ -103,15 +103,17 @@ def test_a_tail_that_was_cut_off_is_reported(bench):
     assert [loss.id for loss in bench.repair().losses] == bench.site.unsent[2:]
 
 
-def test_work_in_the_log_of_a_crashed_writer_is_saved_even_past_a_damaged_frame(bench, tmp_path):
+@pytest.mark.parametrize("zeroed", [0, 512])
+def test_work_in_the_log_of_a_crashed_writer_is_saved_even_past_a_damaged_frame(bench, tmp_path, zeroed):
     with bench.open() as bob:
         flow = bob.flow("trip/1")
         last = [flow.update({"late": n}) for n in range(5)][-1]
         crashed = shutil.copytree(bench.folder, tmp_path / "crashed")
     log = crashed / "flowstate.db-wal"
-    log.write_bytes(flipped(log.read_bytes(), 50))
+    log.write_bytes(bytes(zeroed) + flipped(log.read_bytes(), 50)[zeroed:])
     bench.folder = crashed
-    assert bench.repair().salvaged == 8 and not log.exists()
+    done = bench.repair()
+    assert (done.salvaged, done.certain, bool(done.kept), log.exists()) == (8, not zeroed, bool(zeroed), False)
     with bench.open() as bob:
         assert bob.flow("trip/1").get().id == last and bob.verify()
 

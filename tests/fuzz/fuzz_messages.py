@@ -155,6 +155,7 @@ class Scripted:
             request, (kind, payload) = open_message(data, key, key), self._replies.pop(0)
             reply = Message(kind, key, request.sender, request.link, request.request, b"", payload)
             self.machine.receive(reply.seal(self._fleet, key), now)
+        self.machine.unreachable("the script has ended", now)
         return done()
 
     wake = close = lambda self: None
