@@ -14,8 +14,9 @@ from random import Random
 from typing import Any
 
 from ..edge import DELETE, Add, Append, Atomic, Discard, Flow, Increment, Replica, Text
-from ..proto.errors import DiskFull, Evicted, InvalidValue, NetworkError, PeerError, Revoked
+from ..proto.errors import DiskFull, Evicted, InvalidValue, NetworkError, PeerError, Revoked, UsageError
 from .ledger import CLOUD
+from .observing import is_unreadable
 from .scenario import Scenario
 from .simulation import Simulation
 from .traces import Sample, Trace
@@ -169,9 +170,15 @@ class _Storm:
         flow.rewind(self._past(flow))
 
     def resolve(self, flow: Flow) -> None:
-        for path in list(flow.get().conflicts)[:1]:
+        start_s = self.sim.now
+        for path, sides in list(flow.get().conflicts.items())[:1]:
             self._retyped = self._retyped or self.random.random() < 0.3
-            flow.resolve(path, 0 if self._retyped else self.random.choice)
+            try:
+                flow.resolve(path, 0 if self._retyped else self.random.choice)
+            except UsageError:
+                # While a tensor is fetched the conflict can end, and one that was missing can prove equal.
+                if self.sim.now == start_s and not is_unreadable([side.value for side in sides]):
+                    raise
 
     def branch(self, flow: Flow) -> None:
         if "plan" in flow.branches() and self.random.random() < 0.5:

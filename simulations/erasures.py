@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ..proto.errors import Evicted
-from .observing import ELSEWHERE, ERASED, Record, observed, records
+from .observing import ELSEWHERE, ERASED, Record, leaves, observed, records
 from .violations import ERASURE, NOTHING_ELSE
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class Order:
 
     def must_take(self, record: Record) -> bool:
         if self.text is not None:
-            return any(type(leaf) is str and self.text in leaf for leaf in _leaves([record.path, record.value]))
+            return any(type(leaf) is str and self.text in leaf for leaf in leaves([record.path, record.value]))
         path = self.path or ()
         return record.path[: len(path)] == path and (record.path != path or record.kind not in ("delete", "dict"))
 
@@ -48,7 +48,7 @@ class Order:
         """An erased value must go on replacing what it replaced, unless its path is itself what is erased."""
         if self.text is None:
             return record.path == self.path
-        return all(_lacks(leaf, self.text.casefold()) for leaf in _leaves(record.path))
+        return all(_lacks(leaf, self.text.casefold()) for leaf in leaves(record.path))
 
     def may_take(self, record: Record) -> bool:
         if self.text is None:
@@ -59,15 +59,7 @@ class Order:
             return record.path[: len(path)] == path or (inside and bool(record.path))
         if record.kind in ("text", "edit"):
             return True
-        return not all(_lacks(leaf, self.text.casefold()) for leaf in _leaves([record.path, record.value]))
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    if type(value) in (dict, list, tuple, set):
-        for item in value.items() if type(value) is dict else value:
-            yield from _leaves(item)
-    else:
-        yield value
+        return not all(_lacks(leaf, self.text.casefold()) for leaf in leaves([record.path, record.value]))
 
 
 def _lacks(leaf: Any, text: str) -> bool:
@@ -164,7 +156,7 @@ class Erasures:
                 state = reader.get(node.hex() if node else None)
                 with suppress(Evicted):
                     shown = [state.to_dict(), [one.value for sides in state.conflicts.values() for one in sides]]
-                    if any(type(leaf) is str and text in leaf for leaf in _leaves(shown)):
+                    if any(type(leaf) is str and text in leaf for leaf in leaves(shown)):
                         yield f"the state {state.id[:12]}"
 
     def _explained(self, machine: str, store: Store, flows: Collection[str], text: str) -> bool:
@@ -181,7 +173,7 @@ class Erasures:
             with observed(store, flow) as reader:
                 for node in self._ledger.held[machine][flow]:
                     for record in records(reader.node(node.hex())):
-                        for leaf in _leaves([record.path, record.value]):
+                        for leaf in leaves([record.path, record.value]):
                             if (type(leaf) is str and text in leaf) or (type(leaf) is bytes and sought in leaf):
                                 return True
         return False

@@ -11,6 +11,7 @@ from ..proto.errors import Evicted
 from ..proto.names import MAIN
 from ..proto.records import Kind
 from ..sync.chunks import Held
+from ..sync.document.reading import Marker
 from ..sync.reader import FlowReader, Node
 
 if TYPE_CHECKING:
@@ -79,7 +80,18 @@ def shown(state: State) -> tuple[dict[Any, Any], Mapping[Any, Any] | None]:
     document = dict.fromkeys(state, ELSEWHERE)
     for key in document:
         with suppress(Evicted):
-            document[key] = state[key]
-    with suppress(Evicted):
-        return document, state.conflicts
-    return document, None
+            document[key] = ELSEWHERE if is_unreadable(value := state[key]) else value
+    conflicts = state.conflicts
+    return document, None if is_unreadable([one.value for sides in conflicts.values() for one in sides]) else conflicts
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if type(value) in (dict, list, tuple, set):
+        for item in value.items() if type(value) is dict else value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def is_unreadable(value: Any) -> bool:
+    return any(leaf is Marker.UNREADABLE for leaf in leaves(value))

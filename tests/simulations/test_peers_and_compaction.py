@@ -201,6 +201,19 @@ def test_what_was_evicted_and_then_lost_by_the_aggregator_is_reported_and_excuse
             busy.get()["scan"]
 
 
+def test_a_conflict_with_a_tensor_that_never_came_is_no_violation():
+    with Simulation(["a", "b"]) as sim:
+        backup, other = sim.backup("a"), sim["b"].flow("f")
+        sim.shape("a", bandwidth_kbps=64)
+        sim["a"].flow("f").update({"scan": sim.random.randbytes(900_000)})
+        other.update({"scan": None})
+        sim.run(10)
+        sim.restore("a", backup)
+        sim.check()
+        assert sorted(repr(side.value) for side in other.get().conflicts["scan",]) == ["None", "UNREADABLE"]
+        assert sim.report().passed
+
+
 def test_a_quota_lasts_through_a_reboot():
     with Simulation(["a"]) as sim:
         with pytest.raises(UsageError, match="did you mean 'quota_bytes'"):
