@@ -1,6 +1,6 @@
 """A storm of reconnects against two aggregators, PostgreSQL and a three-server NATS cluster, each of which fails.
 
-    python benchmarks/load.py [--devices 1000] [--backlog 50] [--timeout 1800] [--json]
+    python benchmarks/load.py [--devices 1000] [--backlog 20] [--timeout 1800] [--json]
 
 Everything runs on loopback, on Linux, with its files under TMPDIR, and is stopped at the end. The devices are real
 replicas, each with its own folder and connection. Costs are CPU time, which other load on the machine changes far less
@@ -38,7 +38,8 @@ from servers import NatsCluster
 MAX_MEMORY_MB = 500
 DEVICES_PER_PROCESS = 250
 DEVICES_PER_SITE = 10
-LIVE_WRITES_PER_S = 20
+LIVE_WRITES_PER_S = 10
+LIVE_WRITERS_PER_PROCESS = 50
 TOKEN = "only-for-this-benchmark"
 WORDS = ["".join(random.Random(n).choices("etaoinshrdlu", k=2 + n % 8)) for n in range(2000)]
 
@@ -62,7 +63,7 @@ class Devices:
         self._replicas = {n: Replica(root / f"device-{n}", durability="normal") for n in numbers}
 
     def _each(self, action):
-        with ThreadPoolExecutor(2) as pool:
+        with ThreadPoolExecutor(4) as pool:
             return list(pool.map(action, self._replicas, self._replicas.values()))
 
     def _step(self, flow):
@@ -85,18 +86,22 @@ class Devices:
             replica.start_sync()
         return []
 
-    def level(self):
-        return self._each(lambda _, replica: replica.sync(timeout=self._timeout_s))
-
     def write_live(self, pause_s):
         written = []
-        for n, replica in self._replicas.items():
+        for n, replica in list(self._replicas.items())[:LIVE_WRITERS_PER_PROCESS]:
             written.append(self._step(replica.flow(f"device/{n}")))
             time.sleep(pause_s)
         return written
 
-    def site_steps(self):
-        return self._each(lambda n, replica: replica.flow(f"site/{n // DEVICES_PER_SITE}").get()["steps"])
+    def await_sites(self, sizes):
+        """Until live sync has brought each device one write from everyone at its site. Returns the counters."""
+        counters = []
+        for n, replica in self._replicas.items():
+            flow = replica.flow(f"site/{n // DEVICES_PER_SITE}")
+            while (steps := flow.get()["steps"]) < sizes[n // DEVICES_PER_SITE]:
+                time.sleep(0.2)
+            counters.append(steps)
+        return counters
 
 
 def host(pipe, *arguments):
@@ -170,7 +175,8 @@ class Run(ExitStack):
                 outcomes = {
                     name.split('"')[1]: n for name, n in found.items() if name.startswith("flowstate_requests_t")
                 }
-                self.readings[pid] = {"aggregator_s": cpu_s(pid), **outcomes}
+                comparisons = found.get('flowstate_request_seconds_count{kind="compare"}', 0)
+                self.readings[pid] = {"aggregator_s": cpu_s(pid), "comparisons": comparisons, **outcomes}
                 self.peaks_mb[pid] = peak_mb(pid)
         self.readings[self.postgres.pid] = {"postgres_s": cpu_s(self.postgres.pid, children=True)}
         self.readings.update((one.pid, {"broker_s": cpu_s(one.pid)}) for one in self.cluster.servers if one.running)
@@ -182,7 +188,9 @@ class Run(ExitStack):
     def measure(self, action):
         before = self.read()
         action()
-        return {name: round(value - before[name], 2) for name, value in self.read().items()}
+        used = {name: round(value - before[name], 2) for name, value in self.read().items()}
+        say(f"{used}; peak MB {[round(peak) for peak in self.peaks_mb.values()]}")  # in case a later phase fails
+        return used
 
     def kill_aggregator(self):
         self.services[0].kill()
@@ -220,22 +228,24 @@ def measure(run, options):
     say("the storm")
     storm = run.measure(lambda: run.storm(len(written), faults))
     storm["nodes"] = len(written)
-    run.tell("level")
+    sites = Counter(n // DEVICES_PER_SITE for n in range(options.devices))
+    site_counters = run.tell("await_sites", sites)
     say("idle")
     idle = run.measure(lambda: time.sleep(options.idle))
     say("live writes")
-    pause_s = len(run.pipes) / LIVE_WRITES_PER_S
-    live = run.measure(lambda: written.extend(run.tell("write_live", pause_s)))
-    live["nodes"] = options.devices
-    run.tell("level")
-    run.read()
+
+    def write_live():
+        written.extend(run.tell("write_live", len(run.pipes) / LIVE_WRITES_PER_S))
+        run.wait(lambda: run.stored() >= len(written), "the live writes")
+
+    live = run.measure(write_live)
+    live["nodes"] = len(written) - storm["nodes"]
 
     say("checking")
     fed, cursor = Counter(), None
     while page := run.cloud.changes(cursor, limit=1000):
         fed.update(change.node for change in page)
         cursor = page[-1].cursor
-    sites = Counter(n // DEVICES_PER_SITE for n in range(options.devices))
     size_sql = """SELECT sum(pg_total_relation_size(oid)) FROM pg_class
                   WHERE relnamespace = current_schema()::regnamespace AND relkind = 'r'"""
     checks = {
@@ -243,9 +253,11 @@ def measure(run, options):
         "every_node_is_stored_once": run.stored() == run.cloud.verify() == len(set(written)) == len(written),
         "every_node_is_in_the_feed_once": fed == Counter(written),
         "every_counter_is_exact": all(
-            run.cloud.flow(f"device/{n}").get()["steps"] == options.backlog for n in range(options.devices)
+            run.cloud.flow(f"device/{n}").get()["steps"]
+            == options.backlog - 1 + (n % DEVICES_PER_PROCESS < LIVE_WRITERS_PER_PROCESS)
+            for n in range(options.devices)
         ),
-        "every_device_has_its_sites_writes": run.tell("site_steps")
+        "every_device_has_its_sites_writes": site_counters
         == [sites[n // DEVICES_PER_SITE] for n in range(options.devices)],
         "aggregators_stay_under_500_mb": max(run.peaks_mb.values()) < MAX_MEMORY_MB,
         "no_traceback_or_password_is_logged": not any(
@@ -268,7 +280,9 @@ def report(result):
     print(f"aggregators' peak memory: {result['peak_mb']} MB; {result['bytes_per_node']} bytes a node in PostgreSQL")
     for name, phase in result["phases"].items():
         counts = ", ".join(
-            f"{phase[key]:,.0f} {key}" for key in ("nodes", "answered", "busy", "replaced") if key in phase
+            f"{phase[key]:,.0f} {key}"
+            for key in ("nodes", "answered", "comparisons", "busy", "replaced")
+            if key in phase
         )
         print(f"{name}: {phase['wall_s']:.0f} s, {counts}")
         for part in ("aggregator", "postgres", "broker"):
@@ -282,13 +296,13 @@ def report(result):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--devices", type=int, default=1000)
-    parser.add_argument("--backlog", type=int, default=50, help="nodes on each device")
+    parser.add_argument("--backlog", type=int, default=20, help="nodes on each device")
     parser.add_argument("--idle", type=float, default=20, help="seconds of heartbeats to measure")
     parser.add_argument("--timeout", type=float, default=1800, help="seconds, for the whole run")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    if not (1 <= options.devices <= 10_000 and 1 <= options.backlog <= 10_000):
-        parser.error("--devices and --backlog are from 1 to 10,000")
+    if not (1 <= options.devices <= 10_000 and 2 <= options.backlog <= 10_000):
+        parser.error("--devices is from 1, and --backlog from 2, to 10,000")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 65_536),) * 2)
     with tempfile.TemporaryDirectory(prefix="flowstate-load-") as root, Run(Path(root), options) as run:

@@ -2,13 +2,14 @@
 
 Accounts share the worker's time, not its turns: one whose requests cost ten times as much is served a tenth as often.
 A device has one request in flight and takes an answer to any attempt, so a repeat replaces the attempt that waits.
-The queue is kept shorter than a device's time-out, since a longer one fills with repeats.
+The queue is kept within a device's time-out, since a longer one fills with repeats.
 """
 
 from __future__ import annotations
 
 import heapq
 import itertools
+from collections import OrderedDict
 from typing import NamedTuple
 
 from .admission import Request
@@ -21,6 +22,9 @@ MAX_WAIT_S = 1.0
 MIN_REQUESTS = 32
 """There is room for these however slow the last requests were."""
 MAX_RETRY_S = 30.0
+_MAX_REFUSALS = 8
+"""Each refusal in a row lets an account into a longer queue, up to twice the length, so none stays out by bad luck."""
+_REMEMBERED_REFUSED = 100_000
 _MAX_CHARGE = 8
 """In average requests. Whoever was in hand when the database stalled must not pay for that for minutes."""
 
@@ -43,6 +47,7 @@ class FairQueue:
         self._in_hand: bytes | None = None
         self._mean_s = 0.005
         self._booked_until = 0.0
+        self._refusals: OrderedDict[bytes, int] = OrderedDict()
 
     def __len__(self) -> int:
         return self._count
@@ -56,10 +61,12 @@ class FairQueue:
         if self.size_bytes + added_bytes > MAX_BYTES:
             return False
         if earlier is None:
-            most = min(max(MAX_WAIT_S / self._mean_s, MIN_REQUESTS), MAX_REQUESTS)
+            owed = 1 + self._refusals.get(request.account, 0) / _MAX_REFUSALS
+            most = min(max(MAX_WAIT_S / self._mean_s, MIN_REQUESTS) * owed, MAX_REQUESTS)
             if self._count >= most or len(waiting) >= MAX_PER_ACCOUNT:
                 return False
             self._count += 1
+            self._refusals.pop(request.account, None)
         if not waiting:
             self._accounts[request.account] = waiting
             if request.account != self._in_hand:
@@ -72,6 +79,9 @@ class FairQueue:
         """When a request that found no room should come back. Each is told a later time, so a storm spreads out."""
         if account in self._accounts:  # it is being served already, and must not use up the others' times
             return min(self._count * self._mean_s, MAX_RETRY_S)
+        self._refusals[account] = min(self._refusals.pop(account, 0) + 1, _MAX_REFUSALS)
+        if len(self._refusals) > _REMEMBERED_REFUSED:
+            self._refusals.popitem(last=False)
         self._booked_until = min(max(self._booked_until, now + MAX_WAIT_S / 2) + self._mean_s, now + MAX_RETRY_S)
         return self._booked_until - now
 

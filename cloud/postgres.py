@@ -122,6 +122,8 @@ class PostgresDatabase(Database):
                     f"{self.path} does not hold this fleet: check the URL; if the data is lost, "
                     "`flowstate cloud migrate` restores a backup, or with --empty starts afresh"
                 )
+            if (encoding := self.value("SELECT current_setting('server_encoding')")) not in ("UTF8", "SQL_ASCII"):
+                raise UsageError(f"{self.path} has the encoding {encoding}, and names need UTF8")
             with self.write(flows=[FLEET_FLOW]):
                 if not self.value(found, self.namespace):
                     made = self.value("SELECT 1 FROM pg_namespace WHERE nspname = ?", self.namespace)

@@ -7,7 +7,7 @@ from contextlib import closing
 
 import psycopg
 
-from ..proto.errors import UsageError
+from ..proto.errors import Corrupted, UsageError
 from ..proto.names import FLEET_FLOW
 from ..sync.database import Database
 from .postgres import PostgresDatabase, connect, explain
@@ -15,6 +15,7 @@ from .postgres_schema import Table, type_names
 
 _PASSING = ("news", "moves", "counters")
 """Not copied as rows. PostgreSQL keeps the counters as sequences."""
+_KINDS = {"INTEGER": int, "REAL": float, "BLOB": bytes, "TEXT": str}
 
 
 def _columns(table: Table) -> str:
@@ -36,10 +37,13 @@ def copy_in(source: sqlite3.Connection, target: PostgresDatabase) -> None:
         for table in target.tables:
             target.run(f"DELETE FROM {table.name}")
             if table.name not in _PASSING:
+                kinds = [(_KINDS[column.kind], type(None)) for column in table.columns]
                 command = f"COPY {table.name} ({_columns(table)}) FROM STDIN (FORMAT BINARY)"
                 with target.cursor() as cursor, cursor.copy(command.encode()) as copy:
                     copy.set_types(type_names(table))
                     for row in source.execute(f"SELECT {_columns(table)} FROM {table.name}"):
+                        if any(type(value) not in kind for value, kind in zip(row, kinds, strict=True)):
+                            raise Corrupted(f"a row of the table {table.name} was altered, so nothing was moved")
                         copy.write_row(row)
             used = counters.pop(table.name, 0)
             if table.numbered:

@@ -1,5 +1,6 @@
 """The queue in virtual time."""
 
+import random
 from collections import Counter
 
 import pytest
@@ -81,6 +82,21 @@ def test_those_turned_away_are_spread_out_at_the_pace_of_the_worker():
     assert max(queue.book(b"noisy", 50.0) for _ in range(10_000)) < 0.1
     assert queue.book(b"next", 50.0) == pytest.approx(waits[-1] + 0.01)
     assert max(queue.book(b"%d" % number, 50.0) for number in range(10_000)) == fair_queue.MAX_RETRY_S
+
+
+def test_under_lasting_overload_nobody_stays_out_by_bad_luck():
+    queue, rng, refusals, worst = FairQueue(), random.Random(1), Counter(), 0
+    for attempt in range(20_000):  # four times what the worker can do
+        one = request(rng.randrange(1000))
+        if queue.put(one, 0):
+            refusals[one.name] = 0
+        else:
+            queue.book(one.account, 0)
+            refusals[one.name] += 1
+            worst = max(worst, refusals[one.name])
+        if attempt % 4 == 0 and queue.take():
+            queue.done(0.01)
+    assert 3 <= worst <= 8  # a lottery would refuse some device about 30 times in a row
 
 
 def test_it_forgets_accounts_that_have_gone():

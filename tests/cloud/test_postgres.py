@@ -17,7 +17,7 @@ from flowstate.cloud import Aggregator, postgres_copy, postgres_schema
 from flowstate.cloud import postgres as postgres_module
 from flowstate.cloud.aggregator import CLOUD_SCHEMA
 from flowstate.cloud.copying import backup, migrate
-from flowstate.edge import Increment, Revoked, StorageError, UpgradeRequired, UsageError
+from flowstate.edge import Corrupted, FlowStateError, Increment, Revoked, StorageError, UpgradeRequired, UsageError
 from flowstate.proto.names import FLEET_FLOW
 
 NATS = "nats://127.0.0.1:1"
@@ -123,7 +123,7 @@ def test_it_rides_out_a_crash_that_loses_commits_and_the_devices_refill_it(fleet
     postgres.crash()
     try:
         write(b, "new")
-        with pytest.raises(Exception, match="its database cannot be used right now"):
+        with pytest.raises(FlowStateError, match="its database cannot be used right now"):
             b.sync(timeout=1)
         assert fleet.second.poll() == [] and not database.answers()
     finally:
@@ -162,7 +162,9 @@ def test_a_wrong_url_makes_no_folder_and_shows_no_password(tmp_path, postgres, u
 
 
 def test_another_database_is_never_taken_for_the_fleets(tmp_path, fleet, postgres, monkeypatch):
-    postgres.administer("CREATE DATABASE other OWNER flowstate")
+    postgres.administer("CREATE DATABASE other OWNER flowstate ENCODING LATIN1 TEMPLATE template0")
+    with pytest.raises(UsageError, match="LATIN1"):
+        Aggregator.create(tmp_path / "latin", NATS, database=postgres.url_of("other"))
     monkeypatch.setenv("FLOWSTATE_DATABASE", postgres.url_of("other"))
     with pytest.raises(StorageError, match="other does not hold this fleet"):
         Aggregator(fleet.folder)
@@ -248,6 +250,11 @@ def test_a_move_that_fails_changes_nothing_and_can_be_repeated(tmp_path, postgre
     with monkeypatch.context() as patch, pytest.raises(StorageError, match="went away"):
         patch.setattr(postgres_copy, "type_names", cut)
         migrate(fleet.folder, postgres.url)
+    with closing(sqlite3.connect(fleet.folder / "flowstate.db", isolation_level=None)) as file:
+        file.execute("UPDATE chunks SET uses = 'x'")
+        with pytest.raises(Corrupted, match="chunks was altered"):
+            migrate(fleet.folder, postgres.url)
+        file.execute("UPDATE chunks SET uses = 1")
     with pytest.raises(UsageError, match="still has its data"):
         migrate(fleet.folder, postgres.url, empty=True)
     assert migrate(fleet.folder, postgres.url) == (1, 1, 1)
