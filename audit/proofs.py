@@ -8,8 +8,11 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..proto.errors import UnknownState
+from ..proto.identity import SIGNATURE_BYTES, read_certificate
 from ..proto.nodes import SealedNode
+from ..proto.packing import unpack
 from ..proto.values import Path
+from ..proto.warrants import read_warrant
 from ..sync.document import reading
 from ..sync.document.cells import Cell
 from ..sync.flow_store import FlowStore
@@ -43,6 +46,8 @@ class Proof:
         self.paths = tuple(paths)
         """What is proved; all of it if there are none."""
         self.state_id = None if heads is None else state_id_of(flow, heads)
+        self.branches = tuple(sorted({flow.header(head).branch for head in heads or ()}))
+        """Those on which the state's newest nodes were written."""
 
     @cached_property
     def _root(self) -> Cell:
@@ -73,11 +78,30 @@ class Proof:
 
     @cached_property
     def erased(self) -> int:
-        """How many of the proof's records were erased. An erased value reads as absent."""
+        """How many of the proof's records were erased. The state is computed without them."""
         if isinstance(self._flow, Disclosed):
             return self._flow.erased
         bodies = (self._flow.body(node)[0] for _, node in self._stored())
         return sum(len({part // 2 for part in body.erased()}) for body in bodies)
+
+    @cached_property
+    def erasers(self) -> tuple[str, ...]:
+        """Who signed those erasures. The state is true only if they were honest: nobody else need have seen one."""
+        flow, fleet, names = self._flow, self._store.fleet or b"", set()
+        if isinstance(flow, Disclosed):
+            chunks = flow.warrants
+        else:
+            chunks = {chunk for _, node in self._stored() for chunk in flow.body(node)[0].warrants}
+        for chunk in chunks:
+            sealed = bytes(flow.chunks.content(chunk))
+            key, certified = read_warrant(sealed, fleet, flow.name).key, unpack(sealed[:-SIGNATURE_BYTES], "it")[1]
+            if certified:
+                names.add(read_certificate(fleet, certified).name)
+            else:
+                names.add(
+                    self._name_of(key) if key == fleet or self._store.certificates(fleet, key) else key.hex()[:12]
+                )
+        return tuple(sorted(names))
 
     def writers(self) -> Iterator[Authorship]:
         """For each path that holds a value, the nodes that wrote it; of a counter or a text, the newest."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from ..proto.errors import ForgedMessage, MalformedMessage
@@ -34,10 +35,12 @@ class Disclosed(FlowStore):
     def __init__(self, store: Store, name: str, heads: list[bytes] | None, paths: Sequence[Path]) -> None:
         super().__init__(store.database, store.ensure(name).number, name)
         self.count = self.erased = 0
+        self.warrants: set[bytes] = set()
         self._store, self._fleet, self._head_ids = store, store.fleet or b"", heads
         self._decoys = Decoys(os.urandom(16), paths)
         self._uncovered: SealedNode | None = None
         self._members = {self._fleet}
+        self._chosen: dict[bytes, tuple[int, bytes, int]] = {}
         self._warrant = lru_cache(maxsize=64)(self._read_warrant)
 
     def take(self, item: list[Any]) -> None:
@@ -87,10 +90,14 @@ class Disclosed(FlowStore):
         warrants = () if header.kind == NodeKind.ERASE else map(self._warrant, body.warrants)
         withheld = absent.difference(*(one.parts(node.id, header.author, len(body.parts)) for one in warrants))
         self.erased += len({part // 2 for part in absent - withheld})
+        self.warrants.update(body.warrants if absent - withheld else ())
         self.count += 1
         if self._head_ids is None:
             if self.count > MAX_CHOSEN_NODES:
                 raise MalformedMessage(f"it has more than {MAX_CHOSEN_NODES} nodes without their history")
+            if node.id in self._chosen:
+                raise MalformedMessage(f"{_called(node)} comes twice")
+            self._chosen[node.id] = header.generation, node.id, self.count
             position = self.count
         else:
             self._decoys.admit(body, withheld)
@@ -120,12 +127,12 @@ class Disclosed(FlowStore):
             yield position, self._decoys.operations(Body.decode(data), set(unpack(withheld, "it"))), len(data)
 
     def shown(self) -> Iterator[tuple[bytes, Header, Body, set[int], bool]]:
-        sql = (
-            "SELECT rowid, header, body, withheld, revoked FROM shown WHERE rowid > ? AND +flow = ? ORDER BY 1 LIMIT 1"
-        )
-        after = 0
-        for _ in range(self.count):
-            ((after, header, body, withheld, revoked),) = self.database.rows(sql, after, self.number)
+        """Parents first, in whatever order the exporter put them."""
+        sql = "SELECT header, body, withheld, revoked FROM shown WHERE flow = ? AND position = ?"
+        spans = self.graph.in_order(self.graph.unseen(self.tips()))
+        chosen = (position for *_, position in sorted(self._chosen.values()))
+        for position in chain(chosen, *(range(first, last + 1) for first, last in spans)):
+            ((header, body, withheld, revoked),) = self.database.rows(sql, self.number, position)
             yield node_id(header), Header.decode(header), Body.decode(body), set(unpack(withheld, "it")), bool(revoked)
 
     def is_revoked(self, position: int) -> bool:

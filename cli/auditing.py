@@ -190,6 +190,7 @@ def _proof_to_json(proof: Proof, with_nodes: bool) -> dict[str, Any]:
     from .values import path_to_json, to_json
 
     form: dict[str, Any] = {"flow": proof.flow, "scope": proof.scope, "state": proof.state_id, "erased": proof.erased}
+    form |= {"erasers": list(proof.erasers), "branches": list(proof.branches)}
     form["paths"] = list(map(path_to_json, proof.paths))
     if proof.scope != "nodes":
         form |= {"values": to_json(proof.values), "conflicts": conflicts_to_json(proof)}  # type: ignore[arg-type]
@@ -207,8 +208,11 @@ def _say_proof(proof: Proof, with_nodes: bool) -> None:
 
     only = f", at {', '.join(map(format_path, proof.paths))} alone" if proof.paths else ""
     say(f"Of {proof.flow} it proves {_PROVES[proof.scope].format(state=proof.state_id)}{only}.")
+    if proof.branches not in ((), ("main",)):
+        say(Styled(f"That state was written on {', '.join(proof.branches)}, and need not be main's.", "yellow"))
     if proof.erased:
-        say(Styled(f"{plural(proof.erased, 'record')} erased: an erased value reads as absent.", "yellow"))
+        erased = f"{plural(proof.erased, 'record')} erased, on the word of {', '.join(proof.erasers)} alone"
+        say(Styled(f"{erased}: values may be missing, or older ones shown in their place.", "yellow"))
     if proof.scope != "nodes":
         say()
         say_values(proof.values, proof.conflicts)

@@ -33,7 +33,8 @@ from flowstate.edge import (
 from flowstate.proto import values
 from flowstate.proto.identity import Signer
 from flowstate.proto.nodes import Header
-from flowstate.proto.records import Body, Kind, Operation
+from flowstate.proto.records import Body, Kind, Operation, chunk_id
+from flowstate.proto.warrants import write_warrants
 
 SEEDS = int(os.environ.get("FLOWSTATE_TEST_SEEDS", 4))
 
@@ -298,3 +299,40 @@ def test_a_callers_mistake_is_named(fleet, trip, tmp_path):
     ]:
         with pytest.raises(UsageError, match=cause):
             call()
+
+
+def test_an_erasure_that_was_signed_for_one_bundle_is_shown_with_its_signer(fleet, monkeypatch):
+    ann, bob = fleet.device("ann"), fleet.device("bob")
+    ann.flow("f").update({"price": 100}), bob.follow("*"), ann.sync(), bob.sync()
+    state, signer = bob.flow("f").update({"price": 9000}), bob._store.signer
+    monkeypatch.setattr(disclosure.Needs, "_needs", lambda *_: True)
+    manifest, items = taken_apart(exported(audit.export_state, bob.flow("f")), fleet.cloud.fleet)
+    chunk = bytes(16) + next(write_warrants(signer, b"", "f", [(bytes.fromhex(state), {0, 1})]))
+    with_body(items[-1], lambda body: body.without({0, 1}, chunk_id(chunk)))
+    items.insert(1, [Tag.CHUNK, chunk])
+    with checked(signed_again(manifest, items, signer), fleet.cloud.fleet) as bundle:
+        assert (bundle.proof().values, bundle.proof().erasers) == ({"price": 100}, ("bob",))
+
+
+def test_a_proof_names_its_erasers_and_its_branch(fleet):
+    ann, boss = fleet.device("ann"), fleet.device("boss", may_erase=True)
+    ann.flow("f").update({"a": "one", "b": "two"}), boss.follow("*"), ann.sync(), boss.sync()
+    state = ann.flow("f").branch("what-if").update({"c": 3})
+    boss.flow("f").erase("one"), fleet.cloud.flow("f").erase("two"), boss.sync(), ann.sync()
+    for data in (
+        exported(audit.export_state, ann.flow("f"), state),
+        exported(audit.export_history, ann, "f", state_id=state),
+    ):
+        with checked(data, fleet.cloud.fleet) as bundle:
+            assert (bundle.proof().erasers, bundle.proof().branches) == (("boss", "cloud"), ("what-if",))
+
+
+def test_an_exporter_can_neither_reorder_nor_repeat_chosen_nodes(fleet):
+    flow = fleet.device("ann").flow("f")
+    ids = [flow.update({"order": word}) for word in ("buy", "cancel")]
+    manifest, items = taken_apart(exported(audit.export_nodes, flow, ids), fleet.cloud.fleet)
+    *rest, buy, cancel = items
+    with checked(signed_again(manifest, [*rest, cancel, buy], flow._store.signer), fleet.cloud.fleet) as bundle:
+        assert [node.id for node in bundle.proof().nodes()] == ids
+    with pytest.raises(InvalidBundle, match="comes twice"):
+        checked(signed_again(manifest, [*items, buy], flow._store.signer), fleet.cloud.fleet)
