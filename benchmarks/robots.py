@@ -7,6 +7,7 @@ Costs are CPU time. The exit status is 1 if anything arrives altered.
 """
 
 import argparse
+import logging
 import random
 import socket
 import subprocess
@@ -14,13 +15,13 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
 
 from flowstate.cloud import Aggregator
-from flowstate.edge import Append, Increment, Replica
+from flowstate.edge import Append, Increment, NetworkError, Replica
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 from direct_network import DirectFleet
@@ -106,31 +107,29 @@ print(flow.get()["array"].sum() == total)
 
 
 def writers(root: Path, _: Path | None, scale: float) -> bool:
-    """Each writes apart, and then they all sync, one after another."""
+    """Each writes apart and delivers. Every fortieth then syncs to the end, which for all would take an hour."""
     count = int(1000 * scale)
     with closing(DirectFleet(root)) as fleet:
-        fleet.requests = fleet.replies = type("Forgetful", (), {"append": lambda *_: None})()
         token = fleet.cloud.invite(uses=count)
-        for rounds in range(2):
-            for n in range(count):
-                with fleet.device(f"d{n}", join=False) as device:
-                    if not rounds:
-                        device.join(token, f"d{n}")
-                        for _ in range(3):
-                            device.flow("f").update({"n": Increment(), "log": Append(n), ("seen", n): True, "last": n})
-                    device.sync(timeout=600)
-                fleet._replicas.clear()
-        final = fleet.cloud.flow("f").get()
-        digests = set()
         for n in range(count):
+            fleet.on_reply = lambda data: data
+            with fleet.device(f"d{n}", join=False) as device, suppress(NetworkError):
+                device.join(token, f"d{n}")
+                for _ in range(3):
+                    device.flow("f").update({"n": Increment(), "log": Append(n), ("seen", n): True, "last": n})
+                fleet.replies.clear()
+                fleet.on_reply = lambda data: (
+                    data if len(fleet.replies) < 3 else b""
+                )  # the link drops after it has sent
+                device.sync(timeout=1)
+        fleet.on_reply, reached = lambda data: data, set()
+        for n in range(0, count, 40):
             with fleet.device(f"d{n}", join=False) as device:
-                digests.add(device.flow("f").base)
-            fleet._replicas.clear()
-        exact = digests == {final.id} and (final["n"], len(final["seen"]), len(final.conflicts["last",])) == (
-            3 * count,
-            count,
-            count,
-        )
+                device.sync(timeout=600)
+                reached.add(device.flow("f").base)
+        final = fleet.cloud.flow("f").get()
+        totals = final["n"], len(final["log"]), len(final["seen"]), len(final.conflicts["last",])
+        exact = reached == {final.id} and totals == (3 * count, 3 * count, count, count)
         costs = []
         for action in (
             lambda flow: flow.get()["n"],
@@ -146,7 +145,7 @@ def writers(root: Path, _: Path | None, scale: float) -> bool:
             device.flow("f").get()["n"]
             costs.append(time.process_time() - start)
     first, again, folding, after = (f"{cost * 1000:.0f} ms" for cost in costs)
-    print(f"{count} writers: all converged {exact}. Opening and reading: first {first}, again {again}")
+    print(f"{count} writers: converged {exact}. Opening and reading: first {first}, again {again}")
     print(f"  the write that folds their heads {folding}; opening and reading after it {after}")
     return exact
 
@@ -182,6 +181,7 @@ def main() -> int:
     parser.add_argument("--data", type=Path)
     parser.add_argument("--scale", type=float, default=1.0)
     options = parser.parse_args()
+    logging.getLogger("flowstate").addHandler(logging.NullHandler())
     exact = True
     for name in options.parts or parts:
         with tempfile.TemporaryDirectory() as folder:
