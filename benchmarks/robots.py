@@ -22,6 +22,10 @@ import numpy as np
 
 from flowstate.cloud import Aggregator
 from flowstate.edge import Append, Increment, NetworkError, Replica
+from flowstate.proto.identity import SIGNATURE_BYTES
+from flowstate.proto.messages import Message, MessageKind
+from flowstate.proto.packing import unpack
+from flowstate.sync.broker_client import Connection
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 from direct_network import DirectFleet
@@ -56,6 +60,19 @@ def cut_repeatedly(proxy: Proxy, replica: Replica, counter: str, mean_bytes: int
     return getattr(proxy, counter) - start, len(cuts)
 
 
+def count_pieces(counts: list[int]) -> None:
+    """Note the bytes of tensors in each request that this process hands to a connection."""
+    send = Connection.send
+
+    def counting(self: Connection, subject: str, data: bytes, *rest: str) -> bool:
+        message = Message(*unpack(data[:-SIGNATURE_BYTES], "a request")[1:])
+        if message.kind == MessageKind.CHUNKS:
+            counts.append(sum(len(piece[3]) for piece in message.body()[3]))
+        return send(self, subject, data, *rest)
+
+    Connection.send = counting
+
+
 def tensors(root: Path, data: Path | None, scale: float) -> bool:
     rng = np.random.default_rng(1)
     scans = [np.load(path) for path in sorted(data.glob("robot/lidar_*.npy"))] if data else []
@@ -63,7 +80,8 @@ def tensors(root: Path, data: Path | None, scale: float) -> bool:
         f"{'real' if scans else 'generated'} scans": scans or [rng.random((70_000, 4), dtype="f4") for _ in "ab"],
         "random array": [rng.integers(0, 256, int(200e6 * scale), dtype="u1")],
     }
-    exact = True
+    exact, counts = True, []
+    count_pieces(counts)
     with NatsServer() as broker, Proxy(broker.port) as proxy, Aggregator.create(root / "fleet", broker.url) as cloud:
         proxy._listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)  # its own window stalls TCP
         with Served(root / "fleet", root / "log"):
@@ -89,6 +107,8 @@ def tensors(root: Path, data: Path | None, scale: float) -> bool:
                 print(f"{name}, {plain / 1e6:.1f} MB, {stored / 1e6:.1f} MB compressed: bit for bit {same}")
                 for way, (passed, cuts) in (("up", up), ("down", down)):
                     print(f"  {way}: {cuts} cuts, {passed / stored - 1:.1%} more passed than the compressed size")
+                print(f"  of the arrays' own bytes, {sum(counts) / plain - 1:.1%} were sent up twice")
+                counts.clear()
     code = f"""import sys, numpy as np
 from flowstate.edge import Replica
 array = np.random.default_rng(1).integers(0, 256, {int(1e9 * scale)}, dtype="u1")

@@ -66,23 +66,27 @@ class BulkErrand:
             flow, fresh = store.ensure(self.name), []
             self._last = last = last_chunk_number(store.database) if self._last is None else self._last
             self._owed = {chunk: offset for chunk, offset in self._owed.items() if flow.chunks.has(chunk)}
-            if self.only is None and book.confirms and len(self._owed) < _OFFERS:
+            offering = self.only is None and book.confirms
+            topped_up = offering and len(self._owed) < _OFFERS
+            if topped_up:
                 fresh = [row for row in flow.chunks.listed(Held.UNSENT, self._offered_to, _OFFERS) if row[0] <= last]
             for number, chunk in fresh:
                 self._offered_to = number
                 self._owed.setdefault(chunk, None)
-            offers = list(self._owed)[: min(_OFFERS, _ids_in(send_bytes))]
-            known = [Want(chunk, offset) for chunk in offers if (offset := self._owed[chunk]) is not None]
+            known = [Want(chunk, offset) for chunk, offset in self._owed.items() if offset is not None]
             try:
-                pieces = offer_pieces(flow, known, send_bytes).parcel.pieces
+                pieces = offer_pieces(flow, known[: MAX_WANTS // 2], send_bytes).parcel.pieces
             except Corrupted as error:
                 pieces, self.error = [], error
+            unasked = [chunk for chunk, offset in self._owed.items() if offset is None]
+            offers = [*(piece.chunk for piece in pieces), *unasked[: min(_OFFERS, _ids_in(send_bytes))]]
             most = min(_OFFERS if self.moved else MAX_WANTS, _ids_in(send_bytes))
             wanted = self._wanted(flow, most)
             wants = [Want(chunk, len(flow.chunks.partial(partner, chunk))) for _, chunk in wanted]
         after = -1 if self._audit_after is None or self._owed else self._audit_after
+        all_offered = not offering or (topped_up and len(fresh) < _OFFERS)
         body = [self.name, room_bytes, offers, pieces, wants, after]
-        return Asked(body, [number for number, _ in wanted], len(wanted) < most and len(offers) < _ids_in(0))
+        return Asked(body, [number for number, _ in wanted], len(wanted) < most and all_offered)
 
     def _wanted(self, flow: FlowStore, most: int) -> list[tuple[int, bytes]]:
         if self.only is None:
