@@ -137,7 +137,7 @@ _log_format, _log_level = _one_of("text", "json"), _one_of("debug", "info", "war
 
 
 def _fill_from_environment(args: Args, parser: Parser) -> None:
-    """A flag comes first. An empty variable counts as unset. The library reads the database's and the secret's."""
+    """A flag comes first. An empty variable counts as unset."""
     for action in parser._actions:
         variable = f"FLOWSTATE_{action.dest.upper()}"
         text = os.environ.get(variable, "").strip()
@@ -189,6 +189,7 @@ def _serve(args: Args) -> None:
     from ..cloud.service import serve
 
     _fill_from_environment(args, args.parser)
+    args.database = _database(args)  # so a folder from before `migrate` is refused, and not served from an empty file
     options: dict[str, Any] = {name: value for name in _SERVICE_OPTIONS if (value := getattr(args, name)) is not None}
     with ExitStack() as stack:
         stack.enter_context(_logging(args.log_format or "text", args.log_level or "info"))

@@ -71,6 +71,7 @@ def test_a_fleet_is_backed_up_moved_to_postgres_and_served_twice(tmp_path, nats_
         ("serve fleet", "FLOWSTATE_BYTES_PER_S=5", "at least 1 request and 131072 bytes"),
         ("serve fleet --http 0", "FLOWSTATE_METRICS_TOKEN=hunter2", "FLOWSTATE_METRICS_TOKEN must be"),
         ("serve fleet --database postgresql://127.0.0.1:1/x", "", "flowstate cloud migrate"),
+        ("serve fleet", "FLOWSTATE_DATABASE=postgresql://127.0.0.1:1/x", "flowstate cloud migrate"),
         ("init new", "FLOWSTATE_DATABASE=hunter2", "the database URL is not valid"),
         ("init new --nats nats://127.0.0.1:1 --listen 127.0.0.1:1", "", "give one of them"),
         ("migrate fleet", "", "give --database URL"),
