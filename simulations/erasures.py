@@ -107,6 +107,10 @@ class Erasures:
             return []
         return [self.orders[node] for node in sorted(held - self._ledger.revocations.judge(machine, flow).flagged)]
 
+    def withdrawn(self, machine: str, flow: str) -> bool:
+        """Whether an order does not bind the machine, though those who heard it in time have carried it out."""
+        return sum(order.flow == flow for order in self.orders.values()) > len(self.binding(machine, flow))
+
     def check_records(self, machine: str, store: Store, flow: str, nodes: Collection[bytes]) -> None:
         orders = self.binding(machine, flow)
         with observed(store, flow) as reader:

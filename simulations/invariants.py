@@ -52,7 +52,12 @@ def check(fleet: Fleet) -> None:
         for branch in fleet.cloud.flow(name).branches():
             expected = _fingerprint(_check_branch(fleet._cloud, name, branch, found[CLOUD], ledger))
             for device, handle in handles[name].items():
-                if _fingerprint(FlowReader(handle._store, handle._flow, branch).get()) != expected:
+                read = _fingerprint(FlowReader(handle._store, handle._flow, branch).get())
+                # Who obeyed a key before hearing that it was revoked cannot take the erasure back.
+                obeyed = ledger.erasures.withdrawn(CLOUD, name) and _erased(handle, branch) != _erased(
+                    fleet.cloud.flow(name), branch
+                )
+                if read[0] != expected[0] or (read != expected and not obeyed):
                     ledger.violate(CONVERGENCE, f"{device} and the aggregator read {name!r} ({branch}) differently")
     present = {
         name: [flow for flow in host.store.names() if not is_evicted(host.store, flow)]
@@ -91,14 +96,15 @@ def _bring_back(fleet: Fleet, synced: dict[str, list[str]]) -> defaultdict[str, 
 
 
 def _check_chunks(fleet: Fleet) -> None:
-    """The aggregator may lack a large value only if a restore destroyed it, or a revoked device has it."""
+    """The aggregator may lack a large value only if a restore or an erasure destroyed it, or a revoked device has it."""
     lacking = awaited_chunks(fleet._cloud.store.database.rows)
     if lacking:
         fleet.faults["large value lost with its only copy"] += len({flow for flow, _ in lacking})
     for name in set(fleet.devices) - set(members(fleet)) if lacking else ():
         lacking -= held_chunks(fleet._host(name).store.database.rows)
-    for flow, _ in sorted(lacking - fleet._ledger.wiped_chunks)[:1]:
-        fleet._ledger.violate(ONLY_COPY, f"nobody has a large value of {flow!r}, and no restore destroyed it")
+    for flow in sorted({flow for flow, _ in lacking - fleet._ledger.wiped_chunks}):
+        if not fleet._ledger.erasures.withdrawn(CLOUD, flow):
+            fleet._ledger.violate(ONLY_COPY, f"nobody has a large value of {flow!r}, and no restore destroyed it")
 
 
 def _check_writes(ledger: Ledger, synced: dict[str, list[str]], found: dict[str, set[str]]) -> None:
@@ -128,7 +134,11 @@ def _check_branch(host: Host, flow: str, branch: str, found: set[str], ledger: L
     return state
 
 
-def _fingerprint(state: State) -> object:
+def _erased(flow: FlowReader, branch: str) -> list[int]:
+    return [node.erased for node in FlowReader(flow._store, flow._flow, branch).history()]
+
+
+def _fingerprint(state: State) -> tuple[object, ...]:
     document, conflicts = shown(state)
     values = {key: value is ELSEWHERE or spell(value) for key, value in document.items()}
     sides = conflicts and {path: [(one.node, spell(one.value)) for one in sides] for path, sides in conflicts.items()}

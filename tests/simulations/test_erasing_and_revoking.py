@@ -198,6 +198,21 @@ def test_a_planted_bug_in_revocation_is_caught(monkeypatch, plant):
         assert violations.REVOCATION in broken(sim)
 
 
+def test_a_peer_that_obeyed_a_revoked_keys_erasure_differs_until_that_is_readmitted():
+    with Simulation(["thief", "peer"]) as sim:
+        sim["peer"].flow("f")
+        sim["thief"].flow("f").update({"guest": SECRET})
+        sim.settle()
+        sim.partition(["thief", "peer"])
+        sim.revoke("thief")
+        sim["thief"].flow("f").erase(SECRET)
+        sim.check()
+        assert ["guest" in sim[name].flow("f").get() for name in ("peer", "cloud")] == [False, True]
+        sim.readmit("thief")
+        sim.check()
+        assert "guest" not in sim.cloud.flow("f").get()
+
+
 def test_a_revocation_waits_for_the_aggregator():
     with Simulation(["a"]) as sim:
         sim.crash("cloud", down_s=30)

@@ -114,7 +114,7 @@ def test_a_site_that_never_finds_its_peers_is_caught(monkeypatch):
 
 
 def site_traffic(devices):
-    """Messages sent and received by all, for an election, five writes that everybody follows, and half a quiet minute."""
+    """Messages sent and received by all, for an election, five writes that all follow, and half a quiet minute."""
     with Simulation([f"d{n}" for n in range(devices)]) as sim:
         for name in sim.devices:
             sim[name].flow("f")
