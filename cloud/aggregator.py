@@ -102,7 +102,7 @@ class Aggregator:
         self._chores_at = -math.inf
         self._counts: Counter[str] = Counter()
         self.storage_error: StorageError | None = None
-        """The latest failure of the disk, until nodes are committed again."""
+        """The latest failure of the disk, until nodes or a large value are committed again."""
         self.fleet = self._signer.key.hex()
         self.subject = messages.request_subject(self._signer.key)
         self.database_path = opened.path
@@ -272,6 +272,8 @@ class Aggregator:
                     outcome = self._enrol(request)
                 else:
                     outcome, moved = responder.serve(request, responder.member(request))
+                    if moved and request.kind == MessageKind.CHUNKS:
+                        self.storage_error = None
             except FlowStateError as error:
                 self._note(outcome := error)
                 level = logging.DEBUG if isinstance(error, OtherRevocations) else logging.WARNING

@@ -295,7 +295,7 @@ def test_health_reports_failing_writes_until_one_succeeds(tmp_path, aggregator):
         device.flow("map").update({"scan": random.Random(1).randbytes(100_000)})
         device.start_sync()
         wait_until(lambda: health(service.http_address)[1]["database"] == "the last write failed with DiskFull")
-        assert device.status().unacknowledged == {"map": 1}
+        assert device.status().unsent_chunks
         connections[0].execute("PRAGMA max_page_count = 1000000")
         device.sync()
         assert health(service.http_address) == HEALTHY
