@@ -96,7 +96,7 @@ def _bring_back(fleet: Fleet, synced: dict[str, list[str]]) -> defaultdict[str, 
 
 
 def _check_chunks(fleet: Fleet) -> None:
-    """The aggregator may lack a large value only if a restore or an erasure destroyed it, or a revoked device has it."""
+    """The aggregator may lack only large values that a restore or an erasure destroyed, or a revoked device has."""
     lacking = awaited_chunks(fleet._cloud.store.database.rows)
     if lacking:
         fleet.faults["large value lost with its only copy"] += len({flow for flow, _ in lacking})

@@ -14,7 +14,6 @@ OF_MACHINES = [
     "crash before a commit",
     "crash between commits",
     "encrypted folder",
-    "erasure",
     "restored from a backup",
     "write refused by a full disk",
 ]
@@ -30,6 +29,7 @@ FAULTS = {
     "cloned, device",
     "database emptied, aggregator",
     "outage in a trace",
+    "erasure, device",
     "revoked, device",
     "node passed between peers",
     "compaction: node packed",
@@ -44,7 +44,7 @@ FAULTS = {
 }
 
 
-def test_three_dozen_seeds_pass_and_really_cause_every_fault():
+def test_three_dozen_seeds_pass_and_really_cause_each_kind_of_fault():
     outcomes = list(run_seeds("chaos", range(1, 37), jobs=1))
     assert [(outcome.seed, outcome.violations) for outcome in outcomes if outcome.violations] == []
     assert set(sum((Counter(outcome.faults) for outcome in outcomes), Counter())) >= FAULTS

@@ -27,7 +27,7 @@ def test_many_seeds_add_up_the_same_in_several_processes(tmp_path):
 def test_a_broken_invariant_prints_a_command_that_replays_it(monkeypatch, capsys, tmp_path):
     options = cells.Cell.options
     monkeypatch.setattr(cells.Cell, "options", lambda self: options(self)[:1])
-    assert main(["simulate", "chaos", "--seeds", "3", "--jobs", "1"]) == 1
+    assert main(["simulate", "travel", "--seeds", "2", "--jobs", "1"]) == 1
     lines = capsys.readouterr().out.splitlines()
     first = next(line for line in lines if line.startswith("Broken: "))
     replay = next(line for line in lines if "replay: " in line).split("replay: ")[1]

@@ -192,6 +192,7 @@ def test_what_was_evicted_and_then_lost_by_the_aggregator_is_reported_and_excuse
         busy.update({"scan": sim.random.randbytes(70_000), "k": 2})
         sim.settle()
         sim["a"].compact(0, idle_s=0)
+        sim.clone("a", "copy")
         sim.empty_aggregator()
         sim.check()
         report = sim.report()
