@@ -60,7 +60,6 @@ def never_rest(patch):
     [
         (acknowledge_before_commit, violations.ACKNOWLEDGEMENT),
         (last_write_wins, violations.NO_SILENT_LOSS),
-        (skip_the_signature_check, violations.AUTHENTICITY),
         (trust_the_cursor, violations.CONVERGENCE),
         (round_every_sum, violations.COUNTERS),
         (never_rest, violations.SILENCE),
@@ -76,6 +75,16 @@ def broken(sim):
     with pytest.raises(BrokenInvariant, match="with seed 1") as caught:
         sim.check()
     return {violation.invariant for violation in caught.value.violations}
+
+
+def test_a_skipped_signature_check_is_caught(monkeypatch):
+    skip_the_signature_check(monkeypatch)
+    with Simulation(["a", "b"]) as sim:
+        sim["a"].flow("f").update({"k": 1})
+        sim.settle()
+        sim.go_rogue("b")
+        sim.run(120)
+        assert violations.AUTHENTICITY in broken(sim)
 
 
 def test_a_write_that_returns_without_being_stored_is_caught(monkeypatch):

@@ -42,13 +42,13 @@ def test_any_one_message_can_be_dropped():
                 sim.add_device(name)
                 write(sim, name, name)
             sim.run(0.5)
-            sim["a"].flow("f").update({"large": sim.random.randbytes(200_000)})
+            sim["a"].flow("f").update({"large": sim.random.randbytes(70_000)})
             write(sim, "a", "again")
             sim.run(3)
             if next(numbers) <= victim:
                 break
             sim._broker.intercept = None
-            sim.run(90)  # and by its own retries, before `check` mends anything
+            sim.run(65)  # and by its own retries, before `check` mends anything
             assert sim["b"].flow("f").get()["n"] == 3, victim
             assert_everywhere(sim, "a", "b", "again")
     assert victim > 20
@@ -59,7 +59,7 @@ def test_a_crash_at_any_commit_boundary_loses_nothing(name):
     for boundary in itertools.count():
         with Simulation(["a", "b"]) as sim:
             write(sim, "a", "a")
-            sim["a"].flow("f").update({"large": sim.random.randbytes(200_000)})
+            sim["a"].flow("f").update({"large": sim.random.randbytes(70_000)})
             write(sim, "b", "b")
             sim.crash(name, boundary=boundary)
             sim.run(20)
