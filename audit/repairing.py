@@ -19,9 +19,10 @@ from ..proto.identity import Signer, read_certificate
 from ..proto.names import FLEET_FLOW, matches
 from ..proto.packing import unpack
 from ..sync import files
-from ..sync.database import FILE_NAME, claim_folder
+from ..sync.database import FILE_NAME
 from ..sync.environment import Environment
 from ..sync.keys import Keys, Secret, load_secret, read_keys
+from ..sync.locks import claim_folder
 from .files import flush_folder
 from .pages import Pages
 from .remains import Remains

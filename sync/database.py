@@ -13,9 +13,7 @@ from __future__ import annotations
 import fcntl
 import os
 import sqlite3
-import tempfile
 import threading
-import time
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -26,7 +24,8 @@ from ..proto.errors import Corrupted, DiskFull, StorageError, UpgradeRequired, U
 from ..proto.limits import FORMAT_VERSION
 from ..proto.values import show
 from .environment import Environment
-from .files import disk_error
+from .files import create_private, disk_error, out_of_room
+from .locks import claim_folder, take_lock
 from .vault import Vault
 
 FILE_NAME = "flowstate.db"
@@ -73,7 +72,7 @@ class Database:
                 self._handles.descriptors.append(claim_folder(folder, exclusive))
                 self._lock_file = os.open(folder / "flowstate.lock", os.O_RDWR | os.O_CREAT, 0o600)
                 self._handles.descriptors.append(self._lock_file)
-                _create_private(self.path)
+                create_private(self.path)
             with self.lock:
                 self._prepare(schema)
         except BaseException as error:
@@ -97,7 +96,7 @@ class Database:
 
     def _prepare(self, schema: Sequence[str]) -> None:
         # The turn shields a process that is creating the file, but a stuck writer must not keep readers out.
-        turn = self._lock_file is None or _lock(self._lock_file, 1)
+        turn = self._lock_file is None or take_lock(self._lock_file, 1)
         try:
             if not turn and not self._version():
                 self._take_turn()
@@ -295,8 +294,8 @@ class Database:
     def is_alone(self) -> bool:
         """Whether nobody else has the folder open, just now."""
         for descriptor in self._handles.descriptors[:1]:
-            alone = _lock(descriptor, 0)
-            _lock(descriptor, LOCK_TIMEOUT_S, fcntl.LOCK_SH)  # trying has given the shared lock up, either way
+            alone = take_lock(descriptor, 0)
+            take_lock(descriptor, LOCK_TIMEOUT_S, fcntl.LOCK_SH)  # trying has given the shared lock up, either way
             return alone
         return True
 
@@ -328,7 +327,7 @@ class Database:
                     self._release()
 
     def _take_turn(self) -> None:
-        if self._lock_file is not None and not _lock(self._lock_file, LOCK_TIMEOUT_S):
+        if self._lock_file is not None and not take_lock(self._lock_file, LOCK_TIMEOUT_S):
             raise StorageError(f"another process has held the write lock of {self.path} for {LOCK_TIMEOUT_S} s")
 
     def _end_turn(self) -> None:
@@ -341,7 +340,7 @@ class Database:
         code = getattr(error, "sqlite_errorcode", 0)
         if code & 0xFF == sqlite3.SQLITE_FULL or "disk is full" in str(error):
             return DiskFull(f"the disk that holds {self.path} is full; nothing was written")
-        if code in (sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE) and _out_of_room(self.path):
+        if code in (sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE) and out_of_room(self.path):
             return DiskFull(f"{self.path} cannot grow: the disk is full or a size limit is reached")
         if code & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB) or not isinstance(error, sqlite3.Error):
             return Corrupted(f"{self.path} is damaged: {error}")
@@ -351,53 +350,6 @@ class Database:
 def check_durability(durability: str) -> None:
     if not isinstance(durability, str) or durability not in _SYNCHRONOUS:
         raise UsageError(f"durability must be 'full' or 'normal', not {show(durability)}")
-
-
-def claim_folder(folder: Path, exclusive: bool) -> int:
-    """A descriptor that holds the folder until it is closed. Whoever swaps its files holds it alone."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    if not (_lock(descriptor, 0) if exclusive else _lock(descriptor, 1, fcntl.LOCK_SH)):
-        os.close(descriptor)
-        if exclusive:
-            raise UsageError(f"{folder} is open elsewhere: close every replica that uses it first")
-        raise StorageError(f"{folder} is being repaired or given a new key: try again afterwards")
-    return descriptor
-
-
-def _create_private(path: str) -> None:
-    """SQLite gives its other files this one's mode. Closing a file that it has open would drop its locks."""
-    if not os.path.exists(path):
-        descriptor, draft = tempfile.mkstemp(dir=os.path.dirname(path), prefix=f".{FILE_NAME}.")
-        os.close(descriptor)
-        try:
-            with suppress(FileExistsError):
-                os.link(draft, path)
-        finally:
-            os.unlink(draft)
-
-
-def _out_of_room(path: str) -> bool:
-    """SQLite reports a quota or a file size limit as a plain I/O error. Asking for room again tells them apart."""
-    try:
-        size = max(os.path.getsize(name) for name in (path, path + "-wal") if os.path.exists(name))
-        with tempfile.TemporaryFile(dir=os.path.dirname(path), buffering=0) as probe:
-            os.pwrite(probe.fileno(), b"\x00", size + (64 << 10))
-    except OSError as error:
-        return isinstance(disk_error(error, ""), DiskFull)
-    return False
-
-
-def _lock(descriptor: int, timeout_s: float, kind: int = fcntl.LOCK_EX) -> bool:
-    deadline = None
-    while True:
-        try:
-            fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-            return True
-        except BlockingIOError:
-            deadline = deadline or time.monotonic() + timeout_s
-            if time.monotonic() >= deadline:
-                return False
-            time.sleep(0.0005)
 
 
 class _Handles:

@@ -1,4 +1,4 @@
-"""Small files that are written whole or not at all, readable by their owner alone: keys and settings."""
+"""A folder's files: made whole or not at all, and readable by their owner alone."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import errno
 import os
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from ..proto.errors import DiskFull, StorageError, UsageError
@@ -60,3 +61,26 @@ def _publish(path: Path, data: bytes, move: Callable[[str, Path], None]) -> None
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
+
+
+def create_private(path: str) -> None:
+    """An empty database, whose mode SQLite gives its other files. Opening one in use would drop SQLite's locks."""
+    if not os.path.exists(path):
+        descriptor, draft = tempfile.mkstemp(dir=os.path.dirname(path), prefix=f".{os.path.basename(path)}.")
+        os.close(descriptor)
+        try:
+            with suppress(FileExistsError):
+                os.link(draft, path)
+        finally:
+            os.unlink(draft)
+
+
+def out_of_room(path: str) -> bool:
+    """SQLite reports a quota or a file size limit as a plain I/O error. Asking for room again tells them apart."""
+    try:
+        size = max(os.path.getsize(name) for name in (path, path + "-wal") if os.path.exists(name))
+        with tempfile.TemporaryFile(dir=os.path.dirname(path), buffering=0) as probe:
+            os.pwrite(probe.fileno(), b"\x00", size + (64 << 10))
+    except OSError as error:
+        return isinstance(disk_error(error, ""), DiskFull)
+    return False

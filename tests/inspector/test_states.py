@@ -10,7 +10,7 @@ import pytest
 from flowstate.edge import DELETE, Append, Atomic, Text
 from flowstate.memory import Memory, read_transcripts
 
-REAL_RUNS = Path("/work/shared/data/originals")
+REAL_RUNS = Path(__file__).parents[3] / "shared" / "data" / "originals"
 
 AWKWARD = {
     "numbers": [10**5000, -0.0, float("nan"), float("inf"), Decimal("sNaN"), numpy.float16(2), 2**64],

@@ -8,7 +8,7 @@ import pytest
 
 from flowstate.edge.redaction import Redaction
 
-BOOKINGS = Path("/work/shared/data/booking.jsonl")
+BOOKINGS = Path(__file__).parents[3] / "shared" / "data" / "booking.jsonl"
 RANDOM = "q7Zt4Lm9Xw2Rb8Kd5Vn3Hs6J"  # joined to its prefixes below, so that no scanner takes this file for a leak
 FOUND = {
     "email": [
