@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PACKAGES := $(patsubst %/__init__.py,%,$(filter-out tests/%,$(wildcard */__init__.py)))
 
 # Debian puts nats-server in /usr/sbin, which is not on an ordinary user's PATH.
 export PATH := $(PATH):/usr/sbin
@@ -15,7 +16,9 @@ demo: $(VENV)/.installed
 test: lint types
 	@sh scripts/require.sh nats-server git openssl postgres zsh fish dot
 	@if grep -rqi --include='*.py' chromium tests; then sh scripts/require.sh chromium; fi
-	$(BIN)/pytest -n 2
+	@# The tests start hundreds of processes, which must not each compile the sources.
+	@$(BIN)/python -m compileall -q $(PACKAGES) benchmarks tests/support
+	$(BIN)/pytest -n 3 --dist worksteal
 
 # DATA is a folder of recorded runs and flights. Without it the steps are generated.
 bench: $(VENV)/.installed-extras
@@ -29,7 +32,7 @@ lint: $(VENV)/.installed-extras
 # The folders install under the name `flowstate`; mypy needs a link to see them so.
 types: $(VENV)/.installed-extras
 	@mkdir -p build/typecheck && ln -sfn ../.. build/typecheck/flowstate
-	$(BIN)/mypy $(addprefix -p flowstate.,$(patsubst %/__init__.py,%,$(filter-out tests/%,$(wildcard */__init__.py))))
+	$(BIN)/mypy $(addprefix -p flowstate.,$(PACKAGES))
 
 format: $(VENV)/.installed-extras
 	$(BIN)/ruff check --fix-only .

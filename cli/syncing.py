@@ -123,6 +123,8 @@ def _rekey(args: Args) -> None:
 
     check_device(args.folder)
     token = _read_token() if args.token == "-" else args.token
+    with open_device(args.folder) as replica:
+        waiting = sum(replica.status().unacknowledged.values())
     with _waiting_for_aggregator("replacing the key"):
         Replica.replace_key(args.folder, token, args.name, nats=args.nats, timeout=args.timeout)
     with open_device(args.folder) as replica:
@@ -131,9 +133,9 @@ def _rekey(args: Args) -> None:
         say_json({"name": status.name, "key": status.key, "fleet": status.fleet})
         return
     say(f"{status.name} now has the key {status.key:.8}.")
-    if waiting := sum(status.unacknowledged.values()):
-        say(f"The old key left {plural(waiting, 'node')} unsent, for the next sync.")
-        say("If that key is revoked, they are set aside until `flowstate cloud readmit`.")
+    if waiting:
+        say(f"The old key had {plural(waiting, 'node')} unsent.")
+        say("If it was revoked before it could send them, they are set aside until `flowstate cloud readmit`.")
 
 
 def _read_token() -> str:

@@ -50,7 +50,7 @@ def test_work_that_is_set_aside_can_be_counted_read_and_readmitted_flow_by_flow(
     old = run_json("status", "ann")["key"]
     late = [write("ann", "trip", {"x": 2}), write("ann", "trip", {"x": 3}), write("ann", "notes", {"y": 1})]
     assert [one["key"] for one in run_json("cloud", "revoke", "fleet", old[:8])["revoked"]] == [old]
-    assert "left 3 nodes unsent" in run("rekey", "ann", invite())
+    assert "had 3 nodes unsent" in run("rekey", "ann", invite())
     run("sync", "ann")
 
     aside = {"notes": 1, "trip": 2}
