@@ -7,16 +7,22 @@ PACKAGES := $(patsubst %/__init__.py,%,$(filter-out tests/%,$(wildcard */__init_
 # Debian puts nats-server in /usr/sbin, which is not on an ordinary user's PATH.
 export PATH := $(PATH):/usr/sbin
 
-.PHONY: demo test bench lint types format constraints clean
+.PHONY: demo test programs pytest bench lint types format constraints clean
 
 demo: $(VENV)/.installed
 	@sh scripts/require.sh nats-server || echo "Going on without nats-server."
 	$(BIN)/flowstate demo
 
-test: lint types
-	@sh scripts/require.sh nats-server git openssl postgres zsh fish dot
-	@if grep -rqi --include='*.py' chromium tests; then sh scripts/require.sh chromium; fi
-	@# The tests start hundreds of processes, which must not each compile the sources.
+# Two at a time, to keep both cores of a small machine busy.
+test: $(BIN)/pip
+	@$(MAKE) --no-print-directory -j2 programs $(VENV)/.installed-extras
+	@$(MAKE) --no-print-directory -j2 lint types pytest
+
+programs:
+	@sh scripts/require.sh nats-server git openssl postgres zsh fish dot chromium
+
+# The tests start hundreds of processes, which must not each compile the sources.
+pytest: $(VENV)/.installed-extras
 	@$(BIN)/python -m compileall -q $(PACKAGES) benchmarks tests/support
 	$(BIN)/pytest -n 3 --dist worksteal
 
@@ -55,5 +61,6 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
 
 $(VENV)/.installed-extras: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing FlowState into $(VENV) with every extra, since the tests use the real frameworks."
-	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[$$($(BIN)/python scripts/requirements.py extras)]"
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile -c constraints.txt -e ".[$$($(BIN)/python scripts/requirements.py extras)]"
+	@$(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true  # unlike pip, on every core; some packages ship files that do not compile
 	@touch $@ $(VENV)/.installed

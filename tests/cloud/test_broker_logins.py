@@ -100,7 +100,9 @@ def test_a_revoked_device_is_dropped_at_once_and_for_good_while_the_others_stay_
     assert not bystander.ended.is_set()
     with pytest.raises(NetworkError, match=r"refused by the broker.*revoked"):
         stolen.sync(timeout=0.5)
-    assert [record.getMessage() for record in caplog.records if not record.name.startswith("flowstate")] == []
+    noise = [record.getMessage() for record in caplog.records if not record.name.startswith("flowstate")]
+    # asyncio says this by itself when a server closes TLS at an unlucky moment.
+    assert [line for line in noise if "eof_received() has no effect" not in line] == []
     fleet.lose("flowstate.db*")
     assert not fleet.admits(fleet.signer("stolen"))
 

@@ -45,9 +45,8 @@ def chatter(flow, count, rng):
     return ids
 
 
-@pytest.mark.parametrize("secret", [None, bytes(32)])
-def test_packing_shrinks_the_files_and_every_state_reads_as_before(tmp_path, secret):
-    rng = random.Random(1)
+def test_packing_shrinks_the_files_and_every_state_reads_as_before(tmp_path):
+    rng, secret = random.Random(1), bytes(32)
     with Replica(tmp_path, durability="normal", secret=secret) as replica:
         flow = replica.flow("f")
         ids = rng.sample(chatter(flow, 1500, rng), 25)

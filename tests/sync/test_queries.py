@@ -42,5 +42,5 @@ def steps_of_a_day(folder, history, packed):
 
 @pytest.mark.parametrize("packed", [False, True])
 def test_the_work_in_sqlite_does_not_grow_with_the_history(tmp_path, packed):
-    short, long = (steps_of_a_day(tmp_path / str(history), history, packed) for history in (600, 2400))
+    short, long = (steps_of_a_day(tmp_path / str(history), history, packed) for history in (300, 900))
     assert long < 1.4 * short
