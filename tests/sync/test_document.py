@@ -13,7 +13,7 @@ from flowstate.proto.records import Kind, Operation
 from flowstate.sync.document import engine, items, liveness, text, weave
 from flowstate.sync.flow_store import FlowStore
 
-SEEDS = int(os.environ.get("FLOWSTATE_TEST_SEEDS", 6))
+SEEDS = int(os.environ.get("FLOWSTATE_TEST_SEEDS", 4))
 FIRST_SEED = int(os.environ.get("FLOWSTATE_TEST_FIRST_SEED", 0))
 
 

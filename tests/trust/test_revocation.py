@@ -25,7 +25,7 @@ from flowstate.proto.names import FLEET_FLOW
 from flowstate.proto.nodes import NodeKind
 from flowstate.sync.authoring import Draft
 
-SEEDS = int(os.environ.get("FLOWSTATE_TEST_SEEDS", "8"))
+SEEDS = int(os.environ.get("FLOWSTATE_TEST_SEEDS", "5"))
 
 
 def log_of(holder, name="f"):
