@@ -66,7 +66,7 @@ def _broker_config(args: Args) -> None:
     _check_flags(args)
     with send_logs_to_stderr(), open_aggregator(args.folder) as aggregator:
         if args.out is None:
-            logins, now = aggregator.logins(), time.time()
+            logins, now = aggregator._logins(), time.time()
             _report(args, None, update_roster(aggregator.folder, logins, now, lambda old: _edited(old, args)), None)
             return
         url = args.nats or aggregator.nats
@@ -91,7 +91,7 @@ def _broker_config(args: Args) -> None:
             folder.check(roster := _edited(roster, args))
             return roster
 
-        roster = update_roster(aggregator.folder, aggregator.logins(), time.time(), edit)
+        roster = update_roster(aggregator.folder, aggregator._logins(), time.time(), edit)
         needs = folder.refresh()
         _report(args, folder, roster, needs if was_written else None)
         if any(address.scheme != "tls" for address in parse_url(url)):

@@ -156,7 +156,7 @@ def _database(args: Args) -> str | None:
 def _init(args: Args) -> None:
     from ..cloud.aggregator import Aggregator
     from ..cloud.broker import find_nats_server, free_port, listen_url
-    from ..sync.broker_client import redact
+    from ..sync.broker_address import redact
 
     if is_device(args.folder):
         raise Mistake(f"{args.folder} is a device's folder", "give the aggregator a folder of its own")

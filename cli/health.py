@@ -40,7 +40,7 @@ def _status(args: Args) -> None:
 
 
 def _device_status(replica: Replica, as_json: bool) -> None:
-    from ..sync.broker_client import redact
+    from ..sync.broker_address import redact
 
     status = replica.status()
     nats = status.nats and redact(status.nats)
@@ -90,7 +90,7 @@ def _device_status(replica: Replica, as_json: bool) -> None:
 
 
 def _aggregator_status(aggregator: Aggregator, as_json: bool) -> None:
-    from ..sync.broker_client import redact
+    from ..sync.broker_address import redact
 
     nats, flows, devices = redact(aggregator.nats), len(aggregator.flows()), aggregator.devices()
     if as_json:

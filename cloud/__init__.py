@@ -1,6 +1,23 @@
 """The aggregator: a fleet's members and its copy of every flow."""
 
+from typing import TYPE_CHECKING
+
 from .aggregator import Aggregator
+from .copying import Copied, backup, migrate
+from .feed import Committed
 from .membership import Device
 
-__all__ = ["Aggregator", "Device"]
+if TYPE_CHECKING:
+    from .service import Service
+else:
+
+    def __getattr__(name: str) -> type:
+        # Opening a fleet's folder should not load the network's libraries.
+        if name != "Service":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from .service import Service
+
+        return Service
+
+
+__all__ = ["Aggregator", "Committed", "Copied", "Device", "Service", "backup", "migrate"]

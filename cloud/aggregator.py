@@ -78,7 +78,7 @@ class Aggregator:
         self.nats, self.managed = settings.nats, settings.managed
         self._environment = environment = environment or Environment()
         self._keys = keys.read_keys(folder / KEY_FILE, keys.load_secret(secret))
-        self.login = self._signer = Signer(self._keys.seed)
+        self._signer = Signer(self._keys.seed)
         self._server: PostgresDatabase | None = None
         if settings.database is not None:
             url = (os.environ.get(DATABASE_VARIABLE) or settings.database) if database is None else database
@@ -101,10 +101,10 @@ class Aggregator:
         self._feed = Feed(self._store)
         self._chores_at = -math.inf
         self._counts: Counter[str] = Counter()
-        self.storage_error: StorageError | None = None
+        self._storage_error: StorageError | None = None
         """The latest failure of the disk, until nodes or a large value are committed again."""
         self.fleet = self._signer.key.hex()
-        self.subject = messages.request_subject(self._signer.key)
+        self._subject = messages.request_subject(self._signer.key)
         self.database_path = opened.path
         """The file, or the PostgreSQL URL without its login."""
 
@@ -204,10 +204,6 @@ class Aggregator:
         self._store.finish_erasure()
         return counts
 
-    def logins(self) -> Logins:
-        with self._store.database.lock:
-            return self._membership.logins(self._environment.clock())
-
     def change_secret(self, secret: Secret) -> None:
         """From now on only this secret opens the folder."""
         self._keys = keys.change_secret(self.folder / KEY_FILE, self._keys, secret)
@@ -225,7 +221,22 @@ class Aggregator:
         """The next nodes of the change feed, from its start or `after` the cursor of one. Empty at its end."""
         return self._feed.page(after, limit)
 
-    def announce(self) -> list[Outgoing]:
+    def close(self) -> None:
+        self._store.database.close()
+
+    def __enter__(self) -> Aggregator:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    # For whatever carries its messages: the service, or the simulator.
+
+    def _logins(self) -> Logins:
+        with self._store.database.lock:
+            return self._membership.logins(self._environment.clock())
+
+    def _announce(self) -> list[Outgoing]:
         """What to publish on reaching the broker, so that live devices register again."""
         fleet = self._signer.key
         return [
@@ -235,14 +246,14 @@ class Aggregator:
             )
         ]
 
-    def poll(self) -> list[Outgoing]:
+    def _poll(self) -> list[Outgoing]:
         """The notices for what other aggregators, and any process with the fleet key, have written. Call it often."""
         now, outgoing = self._environment.clock(), []
         chores = not 0 <= now - self._chores_at < _CHORES_S
         try:
             with self._store.database.lock:
                 heard = self._news.exchange(now)
-                outgoing += self.announce() if heard.missed else []
+                outgoing += self._announce() if heard.missed else []
                 if chores or FLEET_FLOW in heard.flows:
                     self._store.refresh()
                     self._listeners.expire(now)
@@ -255,15 +266,15 @@ class Aggregator:
         self._counts["notices"] += len(outgoing)
         return outgoing
 
-    def handle(self, data: bytes) -> list[Outgoing]:
+    def _handle(self, data: bytes) -> list[Outgoing]:
         """Take one request, commit what it brings, and return the subjects and messages to publish.
 
         Raises PeerError for a message that deserves no answer: malformed, forged or replayed.
         """
-        return self.answer(self._door.open(data))
+        return self._answer(self._door.open(data))
 
-    def answer(self, admitted: Request) -> list[Outgoing]:
-        """`handle`, for a request that has been through a Door."""
+    def _answer(self, admitted: Request) -> list[Outgoing]:
+        """`_handle`, for a request that has been through a Door."""
         responder, request, moved = self._responder, admitted.message, list[str]()
         outcome: list[Any] | FlowStateError
         with self._store.database.lock if self._server is None else self._server.one_request():
@@ -273,15 +284,13 @@ class Aggregator:
                 else:
                     outcome, moved = responder.serve(request, responder.member(request))
                     if moved and request.kind == MessageKind.CHUNKS:
-                        self.storage_error = None
+                        self._storage_error = None
             except FlowStateError as error:
                 self._note(outcome := error)
                 level = logging.DEBUG if isinstance(error, OtherRevocations) else logging.WARNING
                 log.log(level, "refused a request from %r: %s", admitted.name, error, extra={"device": admitted.name})
                 if self._server is not None and isinstance(error, StorageError) and not isinstance(error, Corrupted):
-                    outcome = StorageError(
-                        "its database cannot be used right now"
-                    )  # where that is, is no device's affair
+                    outcome = StorageError("its database cannot be used right now")  # a device is not told where
             self._news.moved(moved)
             notices = self._notices.at_once(moved, request) if self._news.polled else responder.notices(moved, request)
             self._counts["notices"] += len(notices)
@@ -289,24 +298,15 @@ class Aggregator:
         self._store.finish_erasure()
         return outgoing
 
-    def turn_away(self, request: Message, error: FlowStateError) -> Outgoing:
+    def _turn_away(self, request: Message, error: FlowStateError) -> Outgoing:
         """The refusal of a request that was not handled."""
         return self._responder.answer(request, error)
-
-    def close(self) -> None:
-        self._store.database.close()
-
-    def __enter__(self) -> Aggregator:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _note(self, error: FlowStateError | None) -> None:
         self._counts["refusals"] += error is not None
         # A server that was away is asked again by the health check, which need not wait for a device to write.
         if isinstance(error, StorageError if self._server is None else DiskFull):
-            self.storage_error = error
+            self._storage_error = error
 
     def _reconnected(self) -> None:
         log.info("connected to %s again", self.database_path)
@@ -332,7 +332,7 @@ class Aggregator:
                 log.warning("refused flow %r from %r: %s", arrival.flow, device.name, arrival.error, extra=about)
             self._note(arrival.error)
             if arrival.new_nodes:
-                self.storage_error = None
+                self._storage_error = None
                 self._counts["nodes"] += arrival.new_nodes
                 log.debug("committed %d nodes of %r from %r", arrival.new_nodes, arrival.flow, device.name, extra=about)
         held = (run for one in arrivals if one.flow != FLEET_FLOW for run in one.parcel.runs[: len(one.ends)])

@@ -24,8 +24,6 @@ from .broker_folder import BrokerFolder, Needs
 if TYPE_CHECKING:
     from .aggregator import Aggregator
 
-__all__ = ["LocalBroker", "find_nats_server", "free_port", "listen_url", "own_broker"]
-
 START_S = 20.0
 STOP_S = 3.0
 PORT_WAIT_S = 1.0

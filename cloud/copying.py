@@ -24,8 +24,6 @@ from .broker_roster import ROSTER_FILE
 from .postgres_address import parse_database_url
 from .settings import KEY_FILE, SETTINGS_FILE, Settings, read_settings
 
-__all__ = ["Copied", "backup", "migrate"]
-
 MOVED_FILE = f"{FILE_NAME}.moved"
 
 

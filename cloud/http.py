@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import hmac
 import logging
 import os
 import re
@@ -23,6 +22,7 @@ from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from ..proto.errors import FlowStateError, NetworkError, UsageError
+from .bearer import bears_token
 from .feed import Committed
 from .health import OK
 
@@ -80,10 +80,7 @@ def create_app(service: Observed, token: str | None, metrics_token: str | None, 
 
 
 def _refusal(request: Request, tokens: Sequence[str | None]) -> Response | None:
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    if scheme.lower() == "bearer" and any(
-        token and hmac.compare_digest(given.strip().encode(), token.encode()) for token in tokens
-    ):
+    if any(token and bears_token(request.headers.get("authorization"), token) for token in tokens):
         return None
     body = {"error": "Unauthorized", "message": "send `Authorization: Bearer TOKEN`"}
     return JSONResponse(body, 401, {"WWW-Authenticate": "Bearer"})

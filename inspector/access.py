@@ -6,7 +6,6 @@ other site's request, and it cannot reach an access log.
 
 from __future__ import annotations
 
-import hmac
 import ipaddress
 import os
 import re
@@ -18,6 +17,7 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ..cloud.bearer import bears_token
 from ..proto.errors import UsageError
 from ..sync import files
 
@@ -40,29 +40,23 @@ _HEADERS = [
 ]
 
 
-def load_token(folder: str | os.PathLike[str]) -> str:
+def load_token(path: str | os.PathLike[str]) -> str:
     """FLOWSTATE_INSPECTOR_TOKEN, or else the folder's token, which is made on first use for its owner's eyes alone."""
     if given := os.environ.get(TOKEN_VARIABLE, "").strip():
         return check_token(given, TOKEN_VARIABLE)
-    path = Path(folder).expanduser() / TOKEN_FILE
-    if not os.path.exists(path):
-        files.create_once(path, secrets.token_urlsafe(32).encode() + b"\n")
+    file = Path(path).expanduser() / TOKEN_FILE
+    if not os.path.exists(file):
+        files.create_once(file, secrets.token_urlsafe(32).encode() + b"\n")
     try:
-        return check_token(path.read_text("utf-8-sig", "replace").strip(), str(path))
+        return check_token(file.read_text("utf-8-sig", "replace").strip(), str(file))
     except OSError as error:
-        raise files.disk_error(error, f"read {path}") from error
+        raise files.disk_error(error, f"read {file}") from error
 
 
 def check_token(token: str, source: str) -> str:
     if not isinstance(token, str) or not _TOKEN.fullmatch(token):
         raise UsageError(f"{source} must be 16 to 256 letters, digits or any of ._~+/=-")
     return token
-
-
-def bears_token(authorization: str | None, token: str) -> bool:
-    """Whether the value of an Authorization header is `Bearer` and this token."""
-    scheme, _, given = (authorization or "").partition(" ")
-    return scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(errors="replace"), token.encode())
 
 
 def _address(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:

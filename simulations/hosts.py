@@ -278,8 +278,8 @@ class CloudHost(Host):
             self.aggregator = cast(WitnessedAggregator, WitnessedAggregator.create(self.folder, BROKER_URL, **options))
         else:
             self.aggregator = WitnessedAggregator(self.folder, **options)
-        self.aggregator._ledger, self._ledger.keys[CLOUD] = self._ledger, self.aggregator.login.key
-        self._broker.serve(self.aggregator.subject, self._handle)
+        self.aggregator._ledger, self._ledger.keys[CLOUD] = self._ledger, self.aggregator._signer.key
+        self._broker.serve(self.aggregator._subject, self._handle)
         self.announce()
         self._polling, self.disk.on_write = False, self._poll_soon
         self._poll_soon()
@@ -293,24 +293,24 @@ class CloudHost(Host):
     def _poll(self) -> None:
         assert self.aggregator is not None
         self._polling = False
-        for subject, data in self.aggregator.poll():
+        for subject, data in self.aggregator._poll():
             self._broker.publish(subject, data)
             self._poll_soon()
 
     def announce(self) -> None:
-        for subject, data in self.aggregator.announce() if self.up and self.aggregator else ():
+        for subject, data in self.aggregator._announce() if self.up and self.aggregator else ():
             self._broker.publish(subject, data)
 
     def _handle(self, data: bytes) -> list[tuple[str, bytes]]:
         assert self.aggregator is not None
         try:
-            return self.aggregator.handle(data)
+            return self.aggregator._handle(data)
         except PeerError:
             return []
 
     def _unplug(self) -> None:
         if self.aggregator:
-            self._broker.unserve(self.aggregator.subject)
+            self._broker.unserve(self.aggregator._subject)
 
     def _close(self) -> None:
         aggregator, self.aggregator = self.aggregator, None

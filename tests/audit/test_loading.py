@@ -180,11 +180,11 @@ def test_memory_does_not_grow_with_the_bundle(fleet, tmp_path):
 
 def test_live_devices_hear_of_what_the_aggregator_loads(fleet):
     ann, bob = fleet.device("ann"), fleet.device("bob")
-    bob.flow("f"), bob.start_sync(), bob.sync(), fleet.cloud.poll()
+    bob.flow("f"), bob.start_sync(), bob.sync(), fleet.cloud._poll()
     ann.flow("f").update({"x": 1})
     audit.load(fleet.cloud, history(ann))
-    [(_, data)] = fleet.cloud.poll()
-    assert open_message(data, fleet.cloud.login.key, bytes.fromhex(bob.key)).body() == ["f"]
+    [(_, data)] = fleet.cloud._poll()
+    assert open_message(data, fleet.cloud._signer.key, bytes.fromhex(bob.key)).body() == ["f"]
 
 
 def test_what_was_evicted_is_fetched_for_a_snapshot_and_left_out_of_a_stick(fleet):

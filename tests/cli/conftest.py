@@ -3,8 +3,8 @@ import shutil
 import pytest
 from commands import run
 
+from flowstate.cloud import Service
 from flowstate.cloud.aggregator import Aggregator
-from flowstate.cloud.service import Service
 from flowstate.edge import Append, Increment
 from flowstate.simulations import Simulation
 

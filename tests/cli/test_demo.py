@@ -8,8 +8,8 @@ import pytest
 from commands import Background, refused, run, run_json
 from servers import wait_until
 
+from flowstate.cloud import Service
 from flowstate.cloud.aggregator import Aggregator
-from flowstate.cloud.service import Service
 
 
 def descendants(pid):

@@ -13,8 +13,8 @@ from commands import COMMANDS, attempt, invite, refused, run, run_json, strict_j
 from servers import NatsServer
 
 from flowstate import cli
+from flowstate.cloud import Service
 from flowstate.cloud.aggregator import Aggregator
-from flowstate.cloud.service import Service
 from flowstate.edge import Replica
 
 PARSER = cli._build_parser()

@@ -9,8 +9,8 @@ from servers import wait_until
 from flowstate.cli import tensors
 from flowstate.cli.arguments import size
 from flowstate.cli.display import format_value
+from flowstate.cloud import Service
 from flowstate.cloud.aggregator import Aggregator
-from flowstate.cloud.service import Service
 from flowstate.edge import Append, Atomic, Replica
 from flowstate.sync.chunks import Chunks
 

@@ -9,8 +9,7 @@ import pytest
 from members import Member
 from shared_fleet import SharedFleet
 
-from flowstate.cloud import news, notices
-from flowstate.cloud.copying import backup
+from flowstate.cloud import backup, news, notices
 from flowstate.edge import Append, Increment, InvalidToken, InvalidValue, Revoked, Text
 from flowstate.proto.messages import MessageKind, read_refusal
 from flowstate.proto.names import FLEET_FLOW
@@ -34,7 +33,7 @@ def feed(aggregator, after=None, limit=7):
 
 def told(fleet, member):
     """What a few polls of each aggregator have for this member: the flows of each notice."""
-    outgoing = [one for _ in range(2) for aggregator in fleet.serving for one in aggregator.poll()]
+    outgoing = [one for _ in range(2) for aggregator in fleet.serving for one in aggregator._poll()]
     return [member.open(data).body() for subject, data in outgoing if subject == member.inbox]
 
 
@@ -66,7 +65,7 @@ def test_every_kind_of_history_comes_back_from_an_encrypted_fleet_as_it_was_writ
 
 def test_the_same_nodes_arriving_at_both_at_once_are_stored_once(shared):
     a, b = shared.device("a"), shared.device("b")
-    shared.handle = lambda data: together(lambda: shared.first.handle(data), lambda: shared.second.handle(data))[0]
+    shared.handle = lambda data: together(lambda: shared.first._handle(data), lambda: shared.second._handle(data))[0]
     for number in range(5):
         for replica in (a, b):
             for name in (f"new/{number}", "busy") if replica is a else ("busy", f"new/{number}"):
@@ -80,7 +79,7 @@ def test_the_same_nodes_arriving_at_both_at_once_are_stored_once(shared):
 def test_an_invitations_last_use_and_a_name_go_to_one_device(shared):
     def enrol(aggregator, name, token):
         member = Member(aggregator)
-        answer = member.open(aggregator.handle(member.enrolment(name, token))[-1][1])
+        answer = member.open(aggregator._handle(member.enrolment(name, token))[-1][1])
         return type(read_refusal(answer.body())) if answer.kind == MessageKind.REFUSAL else None
 
     for number in range(5):
@@ -94,8 +93,8 @@ def test_an_invitations_last_use_and_a_name_go_to_one_device(shared):
 def test_a_commit_at_one_is_told_once_to_a_device_that_listens_at_either(shared):
     writer, listener = shared.device("writer"), Member(shared.first).enrol("listener", allow=["site/*", "own"])
     told(shared, listener)
-    shared.first.handle(listener.follow("own"))
-    shared.second.handle(listener.follow("*"))
+    shared.first._handle(listener.follow("own"))
+    shared.second._handle(listener.follow("*"))
     assert told(shared, listener) == []
     assert (len(shared.first._listeners), len(shared.second._listeners)) == (0, 1)
     for name in ("site/1", "secret"):
@@ -109,7 +108,7 @@ def test_a_commit_at_one_is_told_once_to_a_device_that_listens_at_either(shared)
 def test_devices_are_asked_to_register_again_when_an_aggregator_falls_silent(shared):
     def announced():
         shared.now += news.PRESENCE_S
-        return [len(aggregator.poll()) for aggregator in shared.serving]
+        return [len(aggregator._poll()) for aggregator in shared.serving]
 
     assert not any(any(announced()) for _ in range(20))
     shared.serving.pop()
@@ -125,13 +124,13 @@ def test_a_crowd_is_told_in_parts_and_of_many_commits_at_once(shared, monkeypatc
     monkeypatch.setattr(notices, "NOTICES_PER_POLL", 3)
     cloud, writer = shared.first, shared.device("writer")
     crowd = [Member(cloud).enrol(f"m{number}") for number in range(5)]
-    cloud.poll()
+    cloud._poll()
     for member in crowd:
-        cloud.handle(member.follow("all"))
+        cloud._handle(member.follow("all"))
     for number in range(4):
         writer.flow("all").update({"n": number})
         shared.sync_at(cloud, writer)
-    parts = [[subject for subject, _ in cloud.poll()] for _ in range(3)]
+    parts = [[subject for subject, _ in cloud._poll()] for _ in range(3)]
     assert [len(part) for part in parts] == [3, 2, 0]
     assert {*parts[0], *parts[1]} == {member.inbox for member in crowd}
 
@@ -162,14 +161,14 @@ def test_a_revocation_at_one_takes_effect_at_the_other(shared):
     stolen.flow("trip").update({"x": "before"})
     shared.sync_at(shared.second, stolen)
     told(shared, listener)
-    shared.second.handle(listener.follow("other"))
+    shared.second._handle(listener.follow("other"))
     shared.first.revoke("stolen")
     stolen.flow("trip").update({"x": "after"})
     with pytest.raises(Revoked):
         shared.sync_at(shared.second, stolen)
     assert shared.second.flow("trip").get()["x"] == "before"
     assert [device.revoked for device in shared.second.devices()] == [False, True]
-    assert len(shared.second.logins().revoked) == 1
+    assert len(shared.second._logins().revoked) == 1
     assert told(shared, listener) == [[FLEET_FLOW]]
 
 

@@ -13,10 +13,9 @@ import psycopg
 import pytest
 from shared_fleet import SharedFleet
 
-from flowstate.cloud import Aggregator, postgres_copy, postgres_schema
+from flowstate.cloud import Aggregator, backup, migrate, postgres_copy, postgres_schema
 from flowstate.cloud import postgres as postgres_module
 from flowstate.cloud.aggregator import CLOUD_SCHEMA
-from flowstate.cloud.copying import backup, migrate
 from flowstate.edge import Corrupted, FlowStateError, Increment, Revoked, StorageError, UpgradeRequired, UsageError
 from flowstate.proto.names import FLEET_FLOW
 
@@ -112,7 +111,7 @@ def test_it_rides_out_a_crash_that_loses_commits_and_the_devices_refill_it(fleet
     a.sync()
     write(a, "lost"), write(a, "kept")
     fleet.sync_at(fleet.first, a)
-    assert fleet.second.flow("lost").get()["n"] == 1 and not fleet.second.poll()
+    assert fleet.second.flow("lost").get()["n"] == 1 and not fleet.second._poll()
     database = fleet.first._server
     number = database.value("SELECT id FROM flows WHERE name = 'lost'")
     for table in database.tables:  # as after a fail-over to a standby that lagged
@@ -125,14 +124,14 @@ def test_it_rides_out_a_crash_that_loses_commits_and_the_devices_refill_it(fleet
         write(b, "new")
         with pytest.raises(FlowStateError, match="its database cannot be used right now"):
             b.sync(timeout=1)
-        assert fleet.second.poll() == [] and not database.answers()
+        assert fleet.second._poll() == [] and not database.answers()
     finally:
         postgres.start()
-    assert database.answers() and [subject for subject, _ in fleet.second.poll()] == [fleet.second.announce()[0][0]]
+    assert database.answers() and [subject for subject, _ in fleet.second._poll()] == [fleet.second._announce()[0][0]]
     b.sync(), a.sync()
     for cloud in fleet.serving:
         assert [cloud.flow(name).get()["n"] for name in ("kept", "lost", "new")] == [2, 1, 1]
-        assert cloud.verify() == 4 and cloud.storage_error is None
+        assert cloud.verify() == 4 and cloud._storage_error is None
     assert "connection refused" in caplog.text.lower() and postgres.password not in caplog.text
 
 

@@ -15,11 +15,9 @@ from process_fleet import fetch, health, metrics
 from servers import free_port, wait_until
 from wire import BareClient
 
-from flowstate.cloud import Aggregator, fair_queue
+from flowstate.cloud import Aggregator, Service, dispatcher, fair_queue
 from flowstate.cloud import health as health_module
 from flowstate.cloud import http as http_module
-from flowstate.cloud import service as service_module
-from flowstate.cloud.service import Service
 from flowstate.edge import NetworkError, Replica, UsageError
 from flowstate.proto.messages import MessageKind, open_message, read_refusal
 from flowstate.sync import broker_client
@@ -67,7 +65,7 @@ class Gate:
     def __init__(self, aggregator):
         self.requests, self.opened = [], threading.Event()
         self._fleet = bytes.fromhex(aggregator.fleet)
-        aggregator.answer = self
+        aggregator._answer = self
 
     def __call__(self, request):
         self.requests.append(request.message.request)
@@ -100,8 +98,8 @@ def test_a_live_write_is_relayed_to_a_follower(tmp_path, aggregator, device):
 
 def test_bad_messages_cannot_flood_the_log_and_the_others_are_served(aggregator, service, device, client, caplog):
     for junk in [b"", b"\xc1", b"\x1b[2J" * 100, bytes(300_000)] * 10:
-        client.publish(aggregator.subject, junk, reply=b"answers")
-    client.publish(aggregator.subject, b"x", reply=b"\xff")
+        client.publish(aggregator._subject, junk, reply=b"answers")
+    client.publish(aggregator._subject, b"x", reply=b"\xff")
     client.flush()
     check_it_serves(device, aggregator)
     assert 0 < caplog.text.count("rejected a message") <= 10
@@ -113,10 +111,10 @@ def test_bad_messages_cannot_flood_the_log_and_the_others_are_served(aggregator,
 
 
 def test_a_request_that_raises_is_logged_and_the_next_is_served(aggregator, service, device, client, caplog):
-    aggregator.answer = lambda request: 1 / 0
-    client.publish(aggregator.subject, Member(aggregator).compare())
+    aggregator._answer = lambda request: 1 / 0
+    client.publish(aggregator._subject, Member(aggregator).compare())
     wait_until(lambda: "ZeroDivisionError" in caplog.text)
-    del aggregator.answer
+    del aggregator._answer
     check_it_serves(device, aggregator)
 
 
@@ -132,13 +130,13 @@ def test_it_starts_without_a_broker_and_follows_it_coming_and_going(aggregator, 
             nats_server.start()
             wait_until(lambda: health(service.http_address) == HEALTHY)
             nats_server.kill()
-    assert "secret" not in caplog.text + str(body) + service.url
+    assert "secret" not in caplog.text + str(body) + service.nats
 
 
 def test_the_watchdog_replaces_a_silent_connection_and_announces_again(aggregator, proxy, client, monkeypatch):
     monkeypatch.setattr(broker_client, "PATIENCE_S", 0.5)
-    monkeypatch.setattr(service_module, "PROBE_EVERY_S", 0.1)
-    aggregator.announce = lambda: [("answers", b"here")]
+    monkeypatch.setattr(dispatcher, "PROBE_EVERY_S", 0.1)
+    aggregator._announce = lambda: [("answers", b"here")]
     with Service(aggregator, nats=proxy.url):
         assert client.next() == b"here"
         proxy.forget()
@@ -152,7 +150,7 @@ def test_two_services_share_the_requests(aggregator, service, client, members):
     with Service(aggregator, http="0", token=TOKEN) as second:
         assert second.wait_connected(20)
         for _ in range(40):
-            client.publish(aggregator.subject, request := members[0].compare())
+            client.publish(aggregator._subject, request := members[0].compare())
             assert client.next() == gate.id_of(request)
         shares = counted(service, "answered"), counted(second, "answered")
     assert len(gate.requests) == sum(shares) == 40 and all(shares)
@@ -163,18 +161,18 @@ def test_a_full_queue_refuses_at_once_and_a_repeat_takes_no_room(
 ):
     monkeypatch.setattr(fair_queue, "MAX_REQUESTS", 1)
     gate, (a, b, c) = Gate(aggregator), members
-    client.publish(aggregator.subject, first := a.compare())
+    client.publish(aggregator._subject, first := a.compare())
     wait_until(lambda: gate.requests)
     with BareClient(nats_server.port, c.inbox) as inbox:
         for request in (b.compare(), repeat := b.compare(), c.compare()):
-            client.publish(aggregator.subject, request)
+            client.publish(aggregator._subject, request)
         refusal = read_refusal(c.open(inbox.next()).body())
     assert is_passing(refusal) and "busy" in str(refusal)
     assert (counted(service, "busy"), counted(service, "replaced")) == (1, 1)
     assert metrics(service.http_address, TOKEN)["flowstate_queued_bytes"] == len(repeat)
     gate.opened.set()
     assert [client.next(), client.next()] == [gate.id_of(first), gate.id_of(repeat)]
-    client.publish(aggregator.subject, again := c.compare())
+    client.publish(aggregator._subject, again := c.compare())
     assert client.next() == gate.id_of(again)
 
 
@@ -189,12 +187,12 @@ def test_a_noisy_device_is_refused_and_strangers_cannot_spend_a_quiet_ones_allow
         BareClient(nats_server.port, quiet.inbox) as quiet_inbox,
     ):
         assert service.wait_connected(20)
-        client.publish(aggregator.subject, overheard := quiet.compare())
+        client.publish(aggregator._subject, overheard := quiet.compare())
         assert quiet.open(quiet_inbox.next()).kind == MessageKind.REPLY
         for _ in range(100):
             for request in (noisy.compare(), stranger.compare(), overheard):
-                client.publish(aggregator.subject, request)
-        client.publish(aggregator.subject, quiet.compare())
+                client.publish(aggregator._subject, request)
+        client.publish(aggregator._subject, quiet.compare())
         assert quiet.open(quiet_inbox.next()).kind == MessageKind.REPLY
         while (answer := noisy.open(noisy_inbox.next())).kind != MessageKind.REFUSAL:
             pass
@@ -219,8 +217,8 @@ def test_a_device_that_is_held_to_its_rate_still_gets_everything_through(tmp_pat
 
 def test_stop_answers_the_request_in_hand_and_leaves_the_rest(aggregator, service, client, members):
     gate = Gate(aggregator)
-    client.publish(aggregator.subject, in_hand := members[0].compare())
-    client.publish(aggregator.subject, members[1].compare())
+    client.publish(aggregator._subject, in_hand := members[0].compare())
+    client.publish(aggregator._subject, members[1].compare())
     wait_until(lambda: gate.requests)
     stopping = threading.Thread(target=service.stop)
     stopping.start()
@@ -244,8 +242,8 @@ def test_metrics_need_a_token_and_count_what_happened(aggregator, service, devic
 
 
 def test_stop_does_not_wait_for_a_frozen_broker(service, nats_server, monkeypatch):
-    monkeypatch.setattr(service_module, "FLUSH_S", 0.1)
-    monkeypatch.setattr(service._connection, "_patience_s", 3600)
+    monkeypatch.setattr(dispatcher, "FLUSH_S", 0.1)
+    monkeypatch.setattr(service._dispatcher._connection, "_patience_s", 3600)
     nats_server.pause()
     service.stop()
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("flowstate-service")]
@@ -255,10 +253,10 @@ def test_health_answers_during_a_write_and_reports_one_that_never_ends(aggregato
     gate = Gate(aggregator)
     with closing(sqlite3.connect(aggregator.database_path, isolation_level=None)) as writer:
         writer.execute("BEGIN IMMEDIATE")
-        client.publish(aggregator.subject, Member(aggregator).compare())
+        client.publish(aggregator._subject, Member(aggregator).compare())
         wait_until(lambda: gate.requests)
         assert health(service.http_address) == HEALTHY
-    monkeypatch.setattr(service_module, "STUCK_S", 0)
+    monkeypatch.setattr(dispatcher, "STUCK_S", 0)
     assert "has been waiting" in health(service.http_address, path="/readyz")[1]["database"]
     assert health(service.http_address, path="/livez")[0] == 503
     gate.opened.set()

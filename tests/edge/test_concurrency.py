@@ -14,8 +14,8 @@ import pytest
 from programs import finish, program, run_program
 from servers import wait_until
 
+from flowstate.cloud import Service
 from flowstate.cloud.aggregator import Aggregator
-from flowstate.cloud.service import Service
 from flowstate.edge import (
     Append,
     AsyncFlow,

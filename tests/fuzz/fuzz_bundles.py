@@ -20,7 +20,7 @@ FILE, MANIFEST, FRAME, OWN_NODES = range(4)
 class Target:
     def __init__(self, folder):
         fleet, ann, bob = populated(folder)
-        self._folder, self._signer, self._key = folder, fleet.cloud.login, fleet.cloud.fleet
+        self._folder, self._signer, self._key = folder, fleet.cloud._signer, fleet.cloud.fleet
         self._database = frozen(fleet.cloud)
         bob.sync()
         cloud, trip = fleet.cloud, fleet.cloud.flow("trip")

@@ -23,7 +23,7 @@ class Target:
         fleet, ann, bob = populated(folder)
         ann.sync()
         self._hub, self._asked = frozen(ann), []
-        self._folder, self._fleet, self._bob = folder, fleet.cloud.login, bob._store.signer
+        self._folder, self._fleet, self._bob = folder, fleet.cloud._signer, bob._store.signer
         self._device = frozen(bob)
         self._modes, self.seeds, self._script, self._clouds = [], [], [], {}
         enrolment = self._opened(next(data for data in fleet.requests if self._opened(data).sender == self._bob.key))
@@ -98,7 +98,7 @@ class Target:
         changes, tips = store.database._connection.total_changes, store.summaries()
         cloud._responder._answered.clear()
         try:
-            cloud.handle(request if type(request) is bytes else request.seal(self._bob, self._fleet.key))
+            cloud._handle(request if type(request) is bytes else request.seal(self._bob, self._fleet.key))
         finally:
             if store.database._connection.total_changes == changes:
                 self._clouds[database] = cloud

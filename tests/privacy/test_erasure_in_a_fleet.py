@@ -98,7 +98,7 @@ def test_old_requests_that_arrive_again_do_not_bring_back_its_nodes_or_chunks(fl
     fleet.cloud.close()
     fleet.cloud = Aggregator(fleet.folder / "cloud")  # which has forgotten that it saw them
     for request in fleet.requests[1:]:
-        assert fleet.cloud.handle(request)
+        assert fleet.cloud._handle(request)
         assert traces(fleet.folder / "cloud", secret) == []
     assert trip(fleet.cloud) == LEFT
 

@@ -15,7 +15,7 @@ from flowstate.sync.inventory import Inventory
 
 def acknowledge_before_commit(patch):
     """The aggregator leaves each transaction open, and commits it when the next request comes."""
-    run, handle = Database.run, aggregator.Aggregator.handle
+    run, handle = Database.run, aggregator.Aggregator._handle
 
     def lazy_run(self, sql, *parameters):
         postponed = sql in ("BEGIN IMMEDIATE", "COMMIT") and self._connection.in_transaction
@@ -29,7 +29,7 @@ def acknowledge_before_commit(patch):
         return handle(self, data)
 
     patch.setattr(Database, "run", lazy_run)
-    patch.setattr(aggregator.Aggregator, "handle", lazy_handle)
+    patch.setattr(aggregator.Aggregator, "_handle", lazy_handle)
 
 
 def last_write_wins(patch):

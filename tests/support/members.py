@@ -34,7 +34,7 @@ class Member:
         return self.request(MessageKind.ENROL, [invitation.grant, name, proof, b""])
 
     def enrol(self, name, **invitation):
-        reply = self._cloud.handle(self.enrolment(name, self._cloud.invite(**invitation)))[-1][1]
+        reply = self._cloud._handle(self.enrolment(name, self._cloud.invite(**invitation)))[-1][1]
         self.certificate = self.open(reply).body()[0]
         return self
 

@@ -7,8 +7,7 @@ from commands import run_json
 from servers import NatsServer, free_broker_port
 from wire import BareClient
 
-from flowstate.cloud import Aggregator
-from flowstate.cloud.service import Service
+from flowstate.cloud import Aggregator, Service
 from flowstate.edge import Replica
 from flowstate.proto.identity import Signer
 from flowstate.sync.keys import read_keys
@@ -19,12 +18,12 @@ class SecuredFleet(contextlib.ExitStack):
 
     def __init__(self, root, *, managed=False, servers=1, suffix=""):
         super().__init__()
-        self.enter_context(mock.patch("flowstate.cloud.service.LOGINS_S", 0.05))
+        self.enter_context(mock.patch("flowstate.cloud.dispatcher.LOGINS_S", 0.05))
         self.root, self.folder = root, root / "fleet"
         self.ports = [free_broker_port() for _ in range(servers)]
         self.url = ",".join(f"tls://127.0.0.1:{port}" for port in self.ports) + suffix
         self.aggregator = self.enter_context(Aggregator.create(self.folder, nats=self.url, managed=managed))
-        self.key = self.aggregator.login.key
+        self.key = self.aggregator._signer.key
         self.service = None
 
     def serve(self):

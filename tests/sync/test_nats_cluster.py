@@ -6,8 +6,7 @@ import pytest
 from servers import NatsCluster, NatsServer, free_port, wait_until
 from wire import BareClient, ScriptedMachine
 
-from flowstate.cloud import Aggregator
-from flowstate.cloud.service import Service
+from flowstate.cloud import Aggregator, Service
 from flowstate.edge import Append, Replica
 from flowstate.sync import broker_client, broker_detours
 from flowstate.sync.nats import NatsNetwork

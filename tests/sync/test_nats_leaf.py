@@ -6,8 +6,7 @@ import pytest
 from secured import SecuredFleet
 from servers import NatsLeaf, NatsServer, free_broker_port, wait_until
 
-from flowstate.cloud import Aggregator
-from flowstate.cloud.service import Service
+from flowstate.cloud import Aggregator, Service
 from flowstate.edge import Append, Replica
 from flowstate.proto import messages
 from flowstate.proto.messages import MessageKind

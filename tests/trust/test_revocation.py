@@ -60,7 +60,7 @@ def test_a_revoked_device_is_refused_and_keeps_its_work(fleet, stolen):
     assert (log_of(fleet.cloud), log_of(member), log_of(thief)) == (["before"], ["before"], ["after", "before"])
     assert (thief.status().revoked, member.status().revoked, member.flows()) == (True, False, ["f"])
     assert [(one.name, one.revoked) for one in fleet.cloud.devices()] == [("member", False), ("thief", True)]
-    assert fleet.cloud.logins().revoked == {bytes.fromhex(thief.key)}
+    assert fleet.cloud._logins().revoked == {bytes.fromhex(thief.key)}
     with pytest.raises(UsageError, match="no device 'nobody'"):
         fleet.cloud.revoke("nobody")
 
