@@ -1,29 +1,21 @@
-"""Threads, processes and event loops that share one folder."""
+"""Threads and processes that share one folder."""
 
-import asyncio
-import inspect
-import sqlite3
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from queue import Empty, Queue
 
 import pytest
 from programs import finish, program, run_program
 from servers import wait_until
+from tallies import assert_all_there, tally
 
 from flowstate.cloud import Service
 from flowstate.cloud.aggregator import Aggregator
 from flowstate.edge import (
-    Append,
-    AsyncFlow,
-    AsyncReplica,
-    Flow,
     Increment,
-    InvalidValue,
-    NetworkError,
     Replica,
     UnknownFlow,
     UsageError,
@@ -36,17 +28,6 @@ def _threads_switch_often():
     sys.setswitchinterval(1e-4)
     yield
     sys.setswitchinterval(before)
-
-
-def tally(writer, n):
-    return {"count": Increment(1), "log": Append((writer, n)), ("last", writer): n}
-
-
-def assert_all_there(state, writers, each):
-    assert state["count"] == len(state["log"]) == len(writers) * each
-    for writer in writers:
-        assert [n for who, n in state["log"] if who == writer] == list(range(each))
-    assert state["last"] == dict.fromkeys(writers, each - 1) and not state.conflicts
 
 
 def in_threads(work, arguments):
@@ -331,104 +312,11 @@ def test_a_coroutine_function_is_refused_by_the_blocking_watch(tmp_path):
         replica.flow("f").watch(callback)
 
 
-@pytest.mark.parametrize(("blocking", "awaiting"), [(Replica, AsyncReplica), (Flow, AsyncFlow)])
-def test_the_async_api_has_all_of_the_blocking_one(blocking, awaiting):
-    for name in (name for name in dir(blocking) if not name.startswith("_") and name != "index"):
-        assert hasattr(awaiting, name), name
-        assert inspect.iscoroutinefunction(getattr(awaiting, name)) == callable(getattr(blocking, name)), name
-
-
-def test_tasks_write_together_and_get_the_same_errors(tmp_path):
-    async def main():
-        async with AsyncReplica(tmp_path, durability="normal") as replica:
-
-            async def write(writer):
-                flow = await replica.flow("f")
-                for n in range(10):
-                    await flow.update(tally(writer, n))
-
-            await asyncio.gather(*map(write, range(40)))
-            flow = await replica.flow("f")
-            assert_all_there(await flow.get(), range(40), 10)
-            with pytest.raises(InvalidValue):
-                await flow.update({"x": object()})
-        with pytest.raises(UsageError, match="closed"):
-            await flow.get()
-
-    asyncio.run(main())
-
-
-def test_the_loop_runs_on_while_a_write_waits_and_a_cancelled_write_is_whole_or_absent(tmp_path):
-    async def main():
-        async with AsyncReplica(tmp_path) as replica:
-            flow = await replica.flow("f")
-            await flow.update(tally("a", 0))
-            with closing(sqlite3.connect(tmp_path / "flowstate.db", check_same_thread=False)) as other:
-                other.execute("BEGIN IMMEDIATE")
-                rescue = threading.Timer(5, other.rollback)
-                rescue.start()
-                write = asyncio.create_task(flow.update(tally("a", 1)))
-                await asyncio.sleep(0.1)
-                assert flow.base and not write.done()
-                assert other.in_transaction, "the loop stood still until the database was free"
-                write.cancel()
-                rescue.cancel()
-            with suppress(asyncio.CancelledError):
-                await write
-            state = await flow.get()
-            assert_all_there(state, ["a"], await replica.verify())
-
-    asyncio.run(main())
-
-
-def test_an_async_watcher_runs_on_the_loop_and_may_await_the_flow(tmp_path):
-    async def main():
-        async with AsyncReplica(tmp_path) as replica:
-            flow, heard = await replica.flow("f"), asyncio.Queue()
-
-            async def callback(change):
-                await heard.put((threading.current_thread(), await flow.diff(change.previous, change.state.id)))
-
-            await flow.watch(callback)
-            await asyncio.to_thread(run_program, "Replica(sys.argv[1]).flow('f').update({'x': 1})", tmp_path)
-            thread, differences = await asyncio.wait_for(heard.get(), 20)
-            assert thread is threading.current_thread() and differences[("x",)].after == 1
-
-    asyncio.run(main())
-
-
-def test_an_async_replica_that_was_closed_unused_stays_closed(tmp_path):
-    async def main():
-        replica = AsyncReplica(tmp_path)
-        await replica.close()
-        with pytest.raises(UsageError, match="closed"):
-            await replica.flow("f")
-
-    asyncio.run(main())
-
-
 @pytest.fixture
 def fleet(tmp_path, nats_server):
     with Aggregator.create(tmp_path / "fleet", nats=nats_server.url) as aggregator, Service(aggregator) as service:
         assert service.wait_connected(20)
         yield aggregator
-
-
-def test_syncs_that_wait_for_the_network_hold_up_no_async_write(tmp_path, fleet, nats_server):
-    async def main():
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2))
-        async with AsyncReplica(tmp_path / "a") as replica:
-            await replica.join(fleet.invite(), name="a")
-            flow = await replica.flow("f")
-            nats_server.kill()
-            for _ in range(2):
-                with pytest.raises(TimeoutError):
-                    await asyncio.wait_for(replica.sync(timeout=8), 0.1)
-            await asyncio.wait_for(flow.update({"x": 1}), 5)
-            with pytest.raises(NetworkError):
-                await replica.sync(timeout=0.1)
-
-    asyncio.run(main())
 
 
 def test_two_processes_sync_one_folder_live_while_both_write(tmp_path, fleet):

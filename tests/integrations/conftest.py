@@ -23,3 +23,11 @@ def fleet():
 
     with Simulation(devices=["a", "b"], seed=1) as simulation:
         yield simulation
+
+
+@pytest.fixture
+def sim():
+    from flowstate.simulations import Simulation
+
+    with Simulation(devices=["a", "b", "c"], seed=1) as simulation:
+        yield simulation

@@ -12,99 +12,15 @@ from uuid import UUID
 
 import ormsgpack
 import pytest
-from langchain.agents import create_agent
-from langchain.agents.middleware import HumanInTheLoopMiddleware
-from langchain_core.language_models import GenericFakeChatModel
-from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, ToolMessage
-from langgraph.channels.delta import DeltaChannel
-from langgraph.channels.transcript import TranscriptChannel
-from langgraph.graph import START, StateGraph, add_messages
-from langgraph.types import Command, Overwrite, interrupt
+from langchain_core.messages import AIMessage, RemoveMessage, ToolMessage
+from langgraph.graph import START, StateGraph
+from langgraph.types import Command, Overwrite
+from trip_agent import REDUCERS, TRIP, Device, start
 
-from flowstate.edge import InvalidValue, UnknownState
+from flowstate.edge import InvalidValue
 from flowstate.integrations.langgraph import FlowStateSaver, MergeConflict, TypeNotAllowed
-from flowstate.simulations import Simulation
 
-TRIP = {"configurable": {"thread_id": "trip"}}
-REDUCERS = {
-    "add": operator.add,
-    "add_messages": add_messages,
-    "delta": DeltaChannel(lambda old, batches: sum(batches, old), snapshot_frequency=5),
-    "transcript": TranscriptChannel(list),
-}
 every_channel = pytest.mark.parametrize("channel", REDUCERS)
-
-
-class Device:
-    """An agent that replies to each message, and asks first when told to "pay"."""
-
-    def __init__(self, replica, channel="add_messages", nested=False, **options):
-        self.saver = FlowStateSaver(replica, **options)
-        self.during_reply = lambda: None
-        fields = {
-            "messages": Annotated[list, REDUCERS[channel]],
-            "turns": Annotated[int, operator.add],
-            "hotel": str,
-            "verdict": str,
-        }
-        ask = self.ask
-        if nested:
-            inner = StateGraph(TypedDict("Inner", {"verdict": str})).add_node("ask", ask)
-            ask = inner.add_edge(START, "ask").compile()
-        builder = StateGraph(TypedDict("State", fields)).add_node("ask", ask).add_node("reply", self.reply)
-        builder.add_conditional_edges(START, lambda state: "ask" if state["messages"][-1].text == "pay" else "reply")
-        self.graph = builder.add_edge("ask", "reply").compile(checkpointer=self.saver)
-
-    def ask(self, state):
-        verdict = interrupt("Pay 120?")
-        return {"verdict": interrupt("Sure?") if verdict == "maybe" else verdict}
-
-    def reply(self, state):
-        self.during_reply()
-        text = state["messages"][-1].text
-        return {"messages": [AIMessage(state["verdict"] if text == "pay" else f"re {text}")], "turns": 1}
-
-    def say(self, text, durability=None, config=TRIP, **fields):
-        self.graph.invoke({"messages": [HumanMessage(text)], **fields}, config, durability=durability)
-
-    def answer(self, value, durability=None):
-        self.graph.invoke(Command(resume=value), TRIP, durability=durability)
-
-    def merge(self, **resolve):
-        self.saver.merge(self.graph, TRIP, resolve=resolve)
-
-    @property
-    def values(self):
-        return self.graph.get_state(TRIP).values
-
-    @property
-    def said(self):
-        return [message.content for message in self.values.get("messages", [])]
-
-    @property
-    def heads(self):
-        return [head.device for head in self.saver.heads(TRIP)]
-
-    @property
-    def disputes(self):
-        return [
-            (conflict.interrupt.value, {answer.device: answer.value for answer in conflict.answers})
-            for conflict in self.saver.conflicts(TRIP)
-        ]
-
-
-@pytest.fixture
-def sim():
-    with Simulation(devices=["a", "b", "c"], seed=1) as simulation:
-        yield simulation
-
-
-def start(sim, first="hi", **options):
-    """Two devices that share one turn. Nothing else passes between them until the simulation settles."""
-    a, b = Device(sim["a"], **options), Device(sim["b"], **options)
-    a.say(first)
-    sim.settle()
-    return a, b
 
 
 def turns(*texts):
@@ -120,44 +36,6 @@ def test_an_agent_stopped_on_one_device_continues_on_another(sim, channel, neste
     sim.settle()
     assert a.said == b.said == ["pay", "approve"]
     assert (a.heads, a.disputes) == (["b"], [])
-
-
-class Scripted(GenericFakeChatModel):
-    def bind_tools(self, tools, **_):
-        return self
-
-
-def test_a_tool_calling_agent_is_approved_on_another_device(sim):
-    booked = []
-
-    def agent(name, reply):
-        def book(hotel: str):
-            """Book a hotel."""
-            booked.append((name, hotel))
-            return "confirmed"
-
-        review = [HumanInTheLoopMiddleware({"book": True})]
-        model = Scripted(messages=iter([reply]))
-        return create_agent(model, [book], middleware=review, checkpointer=FlowStateSaver(sim[name]))
-
-    a = agent("a", AIMessage("", tool_calls=[{"name": "book", "args": {"hotel": "H-17"}, "id": "1"}]))
-    b, c = agent("b", "Booked."), agent("c", "Cancelled.")
-    a.invoke({"messages": ["Book H-17"]}, TRIP)
-    sim.settle()
-    b.invoke(Command(resume={"decisions": [{"type": "approve"}]}), TRIP)
-    c.invoke(Command(resume={"decisions": [{"type": "reject"}]}), TRIP)
-    sim.settle()
-    [conflict] = a.checkpointer.conflicts(TRIP)
-    decisions = {answer.device: answer.value["decisions"][0]["type"] for answer in conflict.answers}
-    assert (decisions, booked) == ({"b": "approve", "c": "reject"}, [("b", "H-17")])
-    a.checkpointer.choose(next(head for head in a.checkpointer.heads(TRIP) if head.device == "b"))
-    sim.settle()
-    assert [message.text for message in c.get_state(TRIP).values["messages"]] == [
-        "Book H-17",
-        "",
-        "confirmed",
-        "Booked.",
-    ]
 
 
 def test_without_follow_only_opened_threads_arrive(sim):
@@ -348,81 +226,6 @@ def test_a_subgraph_with_its_own_memory_is_merged_too(sim):
     a.checkpointer.merge(a, TRIP, resolve={"note": "", "all": []})
     sim.settle()
     assert b.invoke({"note": "c"}, TRIP)["all"] == ["a", "b", "c"]
-
-
-@pytest.mark.parametrize("by_id", [False, True])
-@pytest.mark.parametrize("nested", [False, True])
-def test_approve_here_and_deny_there_is_a_conflict(sim, nested, by_id):
-    a, b = start(sim, "pay", nested=nested)
-    [asked] = a.graph.get_state(TRIP).interrupts
-    a.answer({asked.id: "approve"} if by_id else "approve")
-    b.answer({asked.id: "deny"} if by_id else "deny")
-    sim.settle()
-    assert (a.said, b.said) == (["pay", "approve"], ["pay", "deny"])
-    assert a.disputes == b.disputes == [("Pay 120?", {"a": "approve", "b": "deny"})]
-    with pytest.raises(MergeConflict, match="'approve' on 'a' and 'deny' on 'b'") as raised:
-        a.merge(verdict="deny")
-    assert raised.value.approvals == a.saver.conflicts(TRIP)
-
-    mine, theirs = a.saver.heads(TRIP)
-    a.saver.choose(theirs)
-    sim.settle()
-    assert a.said == b.said == ["pay", "deny"]
-    assert (a.disputes, b.disputes, len(b.heads)) == ([], [], 1)
-    with pytest.raises(UnknownState):
-        a.saver.choose(mine)
-
-
-@pytest.mark.parametrize("nested", [False, True])
-def test_an_answer_that_made_no_checkpoint_is_still_a_head(sim, nested):
-    a, b = start(sim, "pay", nested=nested)
-    a.answer("deny")
-    b.answer("maybe")
-    sim.settle()
-    assert a.disputes == [("Pay 120?", {"a": "deny", "b": "maybe"})]
-    assert [each.value for each in b.graph.get_state(TRIP).interrupts] == ["Sure?"]
-    a.saver.choose(a.saver.heads(TRIP)[1])
-    a.answer("approve")
-    assert (a.said, a.heads) == (["pay", "approve"], ["a"])
-
-
-@pytest.mark.parametrize("nested", [False, True])
-def test_answers_to_a_second_question_conflict_too(sim, nested):
-    a, b = start(sim, "pay", nested=nested)
-    a.answer("maybe")
-    sim.settle()
-    a.answer("approve")
-    b.answer("deny")
-    sim.settle()
-    assert a.disputes == [("Sure?", {"a": "approve", "b": "deny"})]
-
-
-def test_equal_answers_are_no_conflict(sim):
-    a, b = start(sim, "pay")
-    a.answer("approve")
-    b.answer("approve")
-    sim.settle()
-    assert (a.disputes, a.heads) == ([], ["a", "b"])
-
-
-def test_answers_that_langgraph_did_not_save_count_as_a_conflict(sim):
-    a, b = start(sim, "pay")
-    a.answer("approve")
-    b.answer("deny", "exit")
-    sim.settle()
-    [conflict] = a.saver.conflicts(TRIP)
-    assert [(answer.device, answer.recorded) for answer in conflict.answers] == [("a", True), ("b", False)]
-
-
-def test_opposite_choices_leave_both_heads(sim):
-    a, b = start(sim, "pay")
-    a.answer("approve")
-    b.answer("deny")
-    sim.settle()
-    for device in (a, b):
-        device.saver.choose(device.saver.heads(TRIP)[0])
-    sim.settle()
-    assert a.disputes == [("Pay 120?", {"a": "approve", "b": "deny"})]
 
 
 def test_pruning_keeps_both_heads_mergeable(sim):
