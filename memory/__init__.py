@@ -5,14 +5,16 @@ from .embedding import MiniLM
 from .errors import InvalidTranscript, ModelError, OutcomeUnknown, OutputErased, SummaryRejected
 from .memory import Memory
 from .recall import Hit
+from .redacting import redact_call, redact_message
 from .revision import Revision
-from .steps import Step
+from .steps import ERASED, Step
 from .summaries import OpenAISummariser, SummaryRequest
 from .tools import ToolCall
 from .transcripts import Transcript, read_transcripts
 from .tree import Subgoal
 
 __all__ = [
+    "ERASED",
     "Context",
     "Hit",
     "InvalidTranscript",
@@ -30,4 +32,6 @@ __all__ = [
     "ToolCall",
     "Transcript",
     "read_transcripts",
+    "redact_call",
+    "redact_message",
 ]

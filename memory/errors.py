@@ -16,12 +16,14 @@ class SummaryRejected(UsageError):
         return "the summary was rejected: " + "; ".join(self.problems)
 
 
-class OutcomeUnknown(UsageError):
-    """A call with side effects began and no result was recorded. Find out what happened, then `Memory.settle` it."""
-
+class _Unsettled(UsageError):
     def __init__(self, name: str, call_id: str) -> None:
         super().__init__(name, call_id)
         self.name, self.call_id = name, call_id
+
+
+class OutcomeUnknown(_Unsettled):
+    """A call with side effects began and no result was recorded. Find out what happened, then `Memory.settle` it."""
 
     def __str__(self) -> str:
         return (
@@ -30,12 +32,8 @@ class OutcomeUnknown(UsageError):
         )
 
 
-class OutputErased(UsageError):
+class OutputErased(_Unsettled):
     """A call was made, and its recorded output has been erased since. `Memory.settle` says how to go on."""
-
-    def __init__(self, name: str, call_id: str) -> None:
-        super().__init__(name, call_id)
-        self.name, self.call_id = name, call_id
 
     def __str__(self) -> str:
         return (

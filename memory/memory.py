@@ -15,6 +15,7 @@ from .context import MIN_BUDGET, Builder, Context, is_system, list_conflicts
 from .errors import SummaryRejected
 from .log import Draft, Log
 from .recall import Embedder, Hit, Recall
+from .redacting import as_stored
 from .revision import Revision, leave_hint, lost_between, outlives
 from .steps import ROLE_ORIGINS, Message, Origin, Step, check_message, check_origin, check_text, least_trusted
 from .summaries import Summariser, Validator, validate
@@ -108,6 +109,10 @@ class Memory:
             if steps:
                 draft.commit()
             return steps
+
+    def as_stored(self, message: Mapping[str, Any]) -> Message:
+        """The message as `add` would keep it, after the replica's redaction. Writes nothing."""
+        return as_stored(self.flow.replica, self.key, dict(message))
 
     def context(self, budget: int = 2000) -> Context:
         """What the model should see now, in at most `budget` tokens. Writes nothing."""

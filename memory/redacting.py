@@ -15,6 +15,7 @@ _CALLS = ("tool_calls", "invalid_tool_calls")
 
 
 def redact_call(policy: Redaction, call: Any, path: Path) -> Any:
+    """A tool call as it would be stored at `path`, with its id and its name left alone."""
     if not isinstance(call, Mapping):
         return policy.value(call, path)
     redacted = {}
@@ -25,6 +26,7 @@ def redact_call(policy: Redaction, call: Any, path: Path) -> Any:
 
 
 def redact_message(policy: Redaction, message: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """A chat message as it would be stored at `path`, with its role and its ids left alone."""
     redacted = {}
     for name, value in message.items():
         if name in _CALLS and isinstance(value, list | tuple):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tomllib
 import zipfile
+from importlib import import_module
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -58,6 +59,19 @@ def test_imports_run_one_way():
         and LAYERS[target] >= LAYERS[source.parts[0]]
     ]
     assert upward == []
+
+
+def test_the_memory_and_the_integrations_import_only_what_is_public():
+    packages = ["flowstate.audit", "flowstate.edge", "flowstate.memory"]
+    public = {*packages, *(f"{package}.{name}" for package in packages for name in import_module(package).__all__)}
+    private = [
+        f"{source} imports {name}"
+        for source in SOURCES
+        if source.parts[0] in ("memory", "integrations")
+        for name in imports(source)
+        if name.startswith("flowstate.") and name.split(".")[1] != source.parts[0] and name not in public
+    ]
+    assert private == []
 
 
 def test_the_format_and_the_merge_import_no_io():

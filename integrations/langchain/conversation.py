@@ -12,9 +12,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, SystemMessage, ToolCall, ToolMessage
 
-from ...memory import Memory, OutcomeUnknown, OutputErased
-from ...memory.redacting import as_stored
-from ...memory.steps import ERASED
+from ...memory import ERASED, Memory, OutcomeUnknown, OutputErased
 from .._chat import Message, text_of
 from .messages import from_stored, stored_id, to_stored
 from .outcomes import Outcome, ToolError, answer, from_output, is_whole, to_output
@@ -70,7 +68,7 @@ class Conversation:
         return [*prompt, *said[start:]]
 
     def _as_stored(self, message: BaseMessage) -> Message:
-        return as_stored(self.memory.flow.replica, self.memory.key, to_stored(message))
+        return self.memory.as_stored(to_stored(message))
 
     def _is_in_force(self, instructions: Sequence[BaseMessage]) -> bool:
         """Whether these are the newest system messages. The context has those at hand, however old they are."""
@@ -108,10 +106,8 @@ class Conversation:
             output = self._recorded(attempt, call, key)(**_arguments(call))
         except ToolError:
             return outcomes[0]
-        except OutcomeUnknown:
-            return answer(call, _UNKNOWN, "error")
-        except OutputErased:
-            return answer(call, _ERASED, "error")
+        except (OutcomeUnknown, OutputErased) as error:
+            return _not_repeated(call, error)
         if outcomes:
             return outcomes[0]
         return run() if self._runs_again(call, output) else from_output(output, call)
@@ -127,10 +123,8 @@ class Conversation:
             output = await self._recorded(attempt, call, key)(**_arguments(call))
         except ToolError:
             return outcomes[0]
-        except OutcomeUnknown:
-            return answer(call, _UNKNOWN, "error")
-        except OutputErased:
-            return answer(call, _ERASED, "error")
+        except (OutcomeUnknown, OutputErased) as error:
+            return _not_repeated(call, error)
         if outcomes:
             return outcomes[0]
         return await run() if self._runs_again(call, output) else from_output(output, call)
@@ -149,6 +143,10 @@ class Conversation:
             in_context=False,  # the graph's own messages bring the call and its result
         )
         return decorate(attempt).with_key(key)
+
+
+def _not_repeated(call: ToolCall, error: OutcomeUnknown | OutputErased) -> ToolMessage:
+    return answer(call, _UNKNOWN if isinstance(error, OutcomeUnknown) else _ERASED, "error")
 
 
 def _retold(messages: Iterable[Message], stored: list[Message]) -> int:

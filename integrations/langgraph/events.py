@@ -6,7 +6,7 @@ from typing import NamedTuple
 import msgpack
 from pydantic import TypeAdapter
 
-from ...proto.errors import InvalidValue, MalformedMessage, UpgradeRequired
+from ...edge import InvalidValue, MalformedMessage, UpgradeRequired
 from .values import Ref
 
 FORMAT = 1

@@ -7,7 +7,7 @@ from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 
-from ...proto.errors import InvalidValue, UnknownState
+from ...edge import InvalidValue, UnknownState
 from . import approvals
 from .events import Batch, Event, Position
 from .merging import Graph, Merge, MergeConflict, state_channels

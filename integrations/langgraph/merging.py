@@ -21,7 +21,7 @@ from langgraph.constants import END
 from langgraph.graph.message import add_messages
 from langgraph.pregel import Pregel
 
-from ...proto.errors import UsageError
+from ...edge import UsageError
 from . import transcripts
 from .approvals import ApprovalConflict
 from .events import Position, Saved

@@ -11,7 +11,7 @@ from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, Checkpoint
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.types import _TranscriptRef
 
-from ...proto.errors import MalformedMessage
+from ...edge import MalformedMessage
 from .events import Position, Saved
 from .lineage import Write, fold
 from .stand_ins import ERASED

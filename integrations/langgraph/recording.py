@@ -13,7 +13,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.types import _TranscriptRef, _TranscriptWrite
 from langgraph.constants import START
 
-from ...proto.errors import InvalidValue
+from ...edge import InvalidValue
 from . import transcripts
 from .events import Batch, Position, Saved
 from .reading import Reader

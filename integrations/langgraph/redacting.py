@@ -8,8 +8,10 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.types import Interrupt
 
 from ...edge import Redaction
-from ...memory.redacting import Path, redact_call, redact_message
+from ...memory import redact_call, redact_message
 from .stand_ins import is_chat_message, is_tool_call
+
+Path = tuple[Any, ...]
 
 
 def hides(policy: Redaction, path: Path) -> bool:

@@ -21,8 +21,7 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.types import _Transcript, _TranscriptRef
 
-from ...edge import AsyncReplica, Erasure, Replica
-from ...proto.errors import InvalidValue, UnknownFlow
+from ...edge import AsyncReplica, Erasure, InvalidValue, Replica, UnknownFlow
 from . import approvals, heads, transcripts
 from .approvals import ApprovalConflict
 from .events import Hidden, Saved

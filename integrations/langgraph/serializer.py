@@ -8,7 +8,7 @@ from langgraph._internal._serde import collect_allowlist_from_schemas
 from langgraph.checkpoint.serde.event_hooks import SerdeEvent, register_serde_event_listener
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
-from ...proto.errors import InvalidValue, MalformedMessage, UsageError
+from ...edge import InvalidValue, MalformedMessage, UsageError
 
 # "pickle" runs what the data says, and "json" goes through a second reviver with its own list.
 _FORMATS = frozenset({"null", "bytes", "bytearray", "msgpack"})

@@ -24,8 +24,7 @@ from langgraph.store.base import (
 )
 from langgraph.store.base.embed import ensure_embeddings, get_text_at_path
 
-from ...edge import DELETE, AsyncReplica, Atomic, Candidate, Redacted, Replica, State
-from ...proto.errors import InvalidValue
+from ...edge import DELETE, AsyncReplica, Atomic, Candidate, InvalidValue, Redacted, Replica, State
 from .redacting import redact_key
 from .reducers import same
 from .thread import blocking, view

@@ -17,8 +17,18 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import unquote
 
-from ...edge import DELETE, Append, AsyncReplica, Erasure, Flow, Redacted, Replica, State
-from ...proto.errors import InvalidValue, MalformedMessage
+from ...edge import (
+    DELETE,
+    Append,
+    AsyncReplica,
+    Erasure,
+    Flow,
+    InvalidValue,
+    MalformedMessage,
+    Redacted,
+    Replica,
+    State,
+)
 from . import events
 from .events import Batch, Event, Hidden, Position, Saved
 from .lineage import Namespaces

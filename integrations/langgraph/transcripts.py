@@ -13,14 +13,14 @@ from langgraph.checkpoint.base import TranscriptConflictError
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.types import _Transcript, _TranscriptEntry, _TranscriptRef, _TranscriptWrite
 
-from ...proto.errors import InvalidValue, UsageError
+from ...edge import InvalidValue, UsageError
 from .events import Saved
 from .stand_ins import ERASED
 from .thread import Thread
 from .values import Ref, Values
 
 
-class InvalidTranscript(InvalidValue, ValueError):
+class BrokenTranscript(InvalidValue, ValueError):
     """A write or pointer that breaks LangGraph's rules for transcripts, which ask for a ValueError."""
 
 
@@ -35,7 +35,7 @@ def _find(thread: Thread, ns: str, near: str, transcript: str, head: int) -> tup
         for name, stored_head, entries in saved.transcripts.values():
             if name == transcript and 0 <= head <= stored_head:
                 return saved, thread.values_of(saved).list_refs(entries)[: 2 * head]
-    raise InvalidTranscript(f"transcript {transcript!r} is not stored up to entry {head}")
+    raise BrokenTranscript(f"transcript {transcript!r} is not stored up to entry {head}")
 
 
 def read(thread: Thread, ns: str, near: str, ref: _TranscriptRef, serde: SerializerProtocol) -> _Transcript:
@@ -55,7 +55,7 @@ def check_replay(
     for channel, value in given.items():
         ref = _TranscriptRef(value.transcript_id, value.head)
         if saved.transcripts.get(channel, ())[:2] != ref:
-            raise InvalidTranscript(f"checkpoint {saved.id!r} is stored with another pointer on {channel!r}")
+            raise BrokenTranscript(f"checkpoint {saved.id!r} is stored with another pointer on {channel!r}")
         stored = {(entry.seq, entry.message_id) for entry in read(thread, saved.ns, saved.id, ref, serde).entries}
         if any((entry.seq, entry.message_id) not in stored for entry in getattr(value, "entries", ())):
             raise TranscriptTaken(f"checkpoint {saved.id!r} is stored with other messages on {channel!r}")
@@ -72,7 +72,7 @@ def write(
     serde: SerializerProtocol,
 ) -> dict[str, tuple[str, int, Ref]]:
     if len({value.transcript_id for value in given.values()}) < len(given):
-        raise InvalidTranscript("one checkpoint writes a transcript twice")
+        raise BrokenTranscript("one checkpoint writes a transcript twice")
     pointers = {}
     for channel, value in given.items():
         if isinstance(value, _TranscriptRef):
@@ -92,13 +92,13 @@ def write(
 def _check_entries(value: _TranscriptWrite, changed: bool) -> None:
     name = f"transcript {value.transcript_id!r}"
     if value.head < value.base or [entry.seq for entry in value.entries] != list(range(value.base + 1, value.head + 1)):
-        raise InvalidTranscript(f"{name}: the entries must be numbered {value.base + 1} to {value.head}")
+        raise BrokenTranscript(f"{name}: the entries must be numbered {value.base + 1} to {value.head}")
     if not all(isinstance(entry.message_id, str) and entry.message_id for entry in value.entries):
-        raise InvalidTranscript(f"{name}: every entry needs a message_id")
+        raise BrokenTranscript(f"{name}: every entry needs a message_id")
     if value.entries and not changed:
-        raise InvalidTranscript(f"{name}: a channel without a new version cannot add entries")
+        raise BrokenTranscript(f"{name}: a channel without a new version cannot add entries")
     if (value.parent_transcript_id is None) != (value.fork_seq is None):
-        raise InvalidTranscript(f"{name}: give both parent_transcript_id and fork_seq, or neither")
+        raise BrokenTranscript(f"{name}: give both parent_transcript_id and fork_seq, or neither")
 
 
 def _extended(thread: Thread, ns: str, parent: str, value: _TranscriptWrite) -> str | None:
@@ -108,12 +108,12 @@ def _extended(thread: Thread, ns: str, parent: str, value: _TranscriptWrite) -> 
     held = {transcript: head for transcript, head, _ in saved.transcripts.values()} if saved else {}
     if value.transcript_id in lineage.transcript_heads:
         if held.get(value.transcript_id) != value.base:
-            raise InvalidTranscript(f"{name}: the parent checkpoint does not point at entry {value.base}")
+            raise BrokenTranscript(f"{name}: the parent checkpoint does not point at entry {value.base}")
         if value.entries and lineage.transcript_heads[value.transcript_id] > value.base:
             raise TranscriptTaken(f"{name} already holds entry {value.base + 1}")
         return value.transcript_id
     if value.base != (value.fork_seq or 0):
-        raise InvalidTranscript(f"{name} is new, so its base must be its fork_seq or 0")
+        raise BrokenTranscript(f"{name} is new, so its base must be its fork_seq or 0")
     if value.parent_transcript_id is not None and held.get(value.parent_transcript_id, -1) < value.base:
-        raise InvalidTranscript(f"{name}: the parent checkpoint does not hold the entries that it forks from")
+        raise BrokenTranscript(f"{name}: the parent checkpoint does not hold the entries that it forks from")
     return value.parent_transcript_id

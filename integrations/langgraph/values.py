@@ -18,11 +18,9 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.types import _DeltaSnapshot
 from langgraph.types import Overwrite, Send
 
-from ...edge import Redaction
-from ...memory.redacting import Path
-from ...proto.errors import LimitExceeded, MalformedMessage
+from ...edge import LimitExceeded, MalformedMessage, Redaction
 from .likeness import MESSAGES, Template, likenesses
-from .redacting import dump, hides, redact_key
+from .redacting import Path, dump, hides, redact_key
 from .stand_ins import ERASED, is_chat_message, is_tool_call, outline, stand_in
 
 Ref = bytes  # b"#", the digest of a stored part and its outline; or a short part itself

@@ -14,8 +14,7 @@ from llama_index.core.base.llms.types import ChatMessage, TextBlock, ToolCallBlo
 from pydantic_core import PydanticSerializationError
 
 from ...edge import InvalidValue, LimitExceeded, Redaction
-from ...memory.redacting import redact_message
-from ...memory.steps import ERASED
+from ...memory import ERASED, redact_message
 from .._chat import Message, tool_call
 
 MAX_FILE_BYTES = 64 << 20
