@@ -174,9 +174,9 @@ def _stored(action: argparse.Action, given: dict[str, str]) -> dict[str, str]:
     kind = action.dest if action.dest in ("flow", "branch", "device") else action.metavar
     if kind not in ("flow", "branch", "device", *_STATES) or "folder" not in given:
         return {}
-    from ..cloud.aggregator import Aggregator
+    from ..cloud import Aggregator
     from .display import short, summarise
-    from .glancing import glance, is_evicted
+    from .folders import glance, is_evicted
 
     folder, secret = (os.path.expanduser(os.path.expandvars(given.get(key, ""))) for key in ("folder", "secret_file"))
     with using_secret(secret if os.path.isfile(secret) else None), open_either(folder) as holder:

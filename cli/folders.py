@@ -1,4 +1,4 @@
-"""Opens the folder that a command names. None is made, or given a new database, unless the command asks."""
+"""Opens the folder and the flow that a command names. Nothing is made, not even a database, unless it asks."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ from ..proto.errors import StorageError, UnknownFlow
 from .mistakes import Mistake
 
 if TYPE_CHECKING:
-    from ..cloud.aggregator import Aggregator
+    from ..cloud import Aggregator
     from ..edge import Replica
+    from ..sync.reader import FlowReader
     from ..sync.writer import FlowWriter
 
 
@@ -45,7 +46,7 @@ def open_aggregator(folder: str, *, with_data: bool = False) -> Aggregator:
         raise Mistake(f"{folder} is a device's folder", "this command takes the folder from `flowstate cloud init`")
     if not is_aggregator(folder):
         raise Mistake(_why_not(folder, "an aggregator's"), "check the path, or make one with `flowstate cloud init`")
-    from ..cloud.aggregator import Aggregator
+    from ..cloud import Aggregator
     from ..cloud.settings import read_settings
 
     if with_data and not read_settings(Path(folder)).database:
@@ -71,6 +72,26 @@ def read_flow(holder: Replica | Aggregator, name: str, branch: str = "main") -> 
     if branch not in flow.branches():
         raise UnknownFlow(f"{name!r} has no branch {branch!r}")
     return flow.branch(branch)
+
+
+def glance(
+    holder: Replica | Aggregator, name: str, branch: str = "main", *, whole: bool = False, fetch: bool = False
+) -> FlowReader:
+    """A reader whose values hold a stand-in for each tensor; with `whole`, only for those that are not here.
+
+    With `fetch` it gets those. A flow that was evicted is fetched in any case.
+    """
+    from ..sync.reader import FlowReader
+    from .tensors import GlancedFlow
+
+    handle = read_flow(holder, name, branch)
+    with handle._lock:
+        return FlowReader(handle._store, GlancedFlow(handle._flow, whole=whole, fetch=fetch), branch)
+
+
+def is_evicted(holder: Replica | Aggregator, name: str) -> bool:
+    flow = holder._store.find(name)
+    return flow is not None and bool(flow.evicted)
 
 
 def _check_database(folder: str, cure: str) -> None:

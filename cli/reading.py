@@ -19,8 +19,7 @@ from .display import (
     say_values,
     short,
 )
-from .folders import open_either
-from .glancing import glance, is_evicted, set_aside
+from .folders import glance, is_evicted, open_either
 from .mistakes import Mistake
 from .output import Styled, plural, say, say_json, say_table, warn
 from .signals import until_stopped
@@ -189,7 +188,7 @@ def _log(args: Args) -> None:
         raise Mistake("what is set aside is in no state and on no branch", "leave out STATE, --since and --branch")
     with open_either(args.folder) as holder:
         flow = glance(holder, args.flow, args.branch, whole=args.json)
-        state, since = set_aside(flow) if args.set_aside else (args.state, args.since)
+        state, since = _set_aside(flow) if args.set_aside else (args.state, args.since)
         nodes = flow.history(state, since=since, limit=args.limit)
         if args.json:
             say_json([node_to_json(node) for node in reversed(nodes)])
@@ -298,3 +297,11 @@ def _say_news(flow: FlowReader, seen: State, state: State, as_json: bool) -> Non
         if path not in state.conflicts:
             say(Styled(f"resolved {format_path(path)}", "green"))
     sys.stdout.flush()
+
+
+def _set_aside(reader: FlowReader) -> tuple[str, str]:
+    """Two states, whose histories differ by the nodes that revocations have set aside."""
+    with reader._lock:
+        flow = reader._flow
+        held, admitted = flow.tips().values(), map(flow.id_of, flow.head_table.admitted())
+        return "+".join(node.hex() for node in held) or "root", "+".join(node.hex() for node in admitted) or "root"

@@ -1,16 +1,12 @@
-"""A flow's store that puts one line of text in place of each bulk value. Only `glancing` imports it, on first use."""
+"""Reads a flow without fetching its tensors, and without loading them to print one line about each."""
 
 from __future__ import annotations
 
-import math
-import re
 from hashlib import sha256
 from typing import Any
 
-import msgpack
-
 from ..proto.records import Reference, read_reference
-from ..proto.tensors import STREAMED_BYTES
+from ..proto.tensors import STREAMED_BYTES, first_numbers
 from ..sync.chunks import Absent
 from ..sync.flow_store import FlowStore
 from .display import SHOWN_NUMBERS, format_array, format_long_bytes, format_value
@@ -21,8 +17,6 @@ MAX_LOADED_BYTES = 64 << 20
 """In all, of the values that must be read whole to be described. After that they are given by their size."""
 _REMEMBERED = 100_000
 _HEAD_BYTES = 1024
-_ARRAY = re.compile(rb"(?:\xc8..|\xc9....)\x08\x93", re.DOTALL)
-_NUMBERS = re.compile(r"[<>|][biufcmM][0-9]{1,2}(\[\w+\])?")
 
 
 class GlancedFlow(FlowStore):
@@ -61,30 +55,9 @@ class GlancedFlow(FlowStore):
                 break
         if head[:1] == b"\xc6" and int.from_bytes(head[1:5]) == reference.size - 5:
             return format_long_bytes(head[5:], reference.size - 5)
-        if text := _describe_numbers(head, reference.size):
-            return text
+        if found := first_numbers(head, reference.size, SHOWN_NUMBERS):
+            return format_array(*found)
         if reference.size > STREAMED_BYTES or self._loaded_bytes > MAX_LOADED_BYTES:
             return f"(large value, {format_bytes(reference.size)})"
         self._loaded_bytes += reference.size
         return format_value(super().large(stored, unreadable))
-
-
-def _describe_numbers(head: bytes, size_bytes: int) -> str | None:
-    """If these are the first bytes of an encoded array of numbers."""
-    import numpy
-
-    if not (start := _ARRAY.match(head)):
-        return None
-    unpacker = msgpack.Unpacker(max_buffer_size=2 * _HEAD_BYTES)
-    unpacker.feed(head[start.end() :])
-    try:
-        description, shape = unpacker.unpack(), unpacker.unpack()
-        if not _NUMBERS.fullmatch(description) or not all(type(n) is int and n > 0 for n in shape):
-            return None
-        dtype, at = numpy.dtype(description), start.end() + unpacker.tell()
-        at += {0xC5: 3, 0xC6: 5}[head[at]]
-        if math.prod(shape) * dtype.itemsize != size_bytes - at:
-            return None
-        return format_array(numpy.frombuffer(head, dtype, SHOWN_NUMBERS, at), list(shape))
-    except (msgpack.UnpackException, ValueError, TypeError, LookupError):
-        return None

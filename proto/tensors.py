@@ -22,6 +22,7 @@ _MAX_DIMENSIONS = 32
 _BULK_BYTES = 64 << 10
 _ARRAY = re.compile(rb"(?:\xc8..|\xc9....)\x08\x93", re.DOTALL)  # no text holds this
 _NUMBERS = re.compile(_ARRAY.pattern + rb"[\xa0-\xbf][<>|][biufcmM]", re.DOTALL)
+_NUMBER_TYPE = re.compile(r"[<>|][biufcmM][0-9]{1,2}(\[\w+\])?")
 _ARRAY_START = re.compile(rb"\xc9(....)\x08\x93", re.DOTALL)
 
 
@@ -80,4 +81,25 @@ def layout(first: bytes, size: int) -> tuple[list[int], Any] | None:
             return None
         return (shape, dtype) if math.prod(shape) * dtype.itemsize == data_bytes and not dtype.shape else None
     except (MalformedMessage, ValueError, TypeError):
+        return None
+
+
+def first_numbers(head: bytes, size: int, count: int) -> tuple[Any, list[int]] | None:
+    """The first `count` items and the shape, if `head` starts an encoded array of numbers that takes `size` bytes."""
+    import numpy
+
+    if not (start := _ARRAY.match(head)):
+        return None
+    unpacker = msgpack.Unpacker(max_buffer_size=len(head))
+    unpacker.feed(head[start.end() :])
+    try:
+        description, shape = unpacker.unpack(), unpacker.unpack()
+        if not _NUMBER_TYPE.fullmatch(description) or not all(type(n) is int and n > 0 for n in shape):
+            return None
+        dtype, at = numpy.dtype(description), start.end() + unpacker.tell()
+        at += {0xC5: 3, 0xC6: 5}[head[at]]
+        if math.prod(shape) * dtype.itemsize != size - at:
+            return None
+        return numpy.frombuffer(head, dtype, count, at), list(shape)
+    except (msgpack.UnpackException, ValueError, TypeError, LookupError):
         return None
