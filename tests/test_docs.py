@@ -1,5 +1,9 @@
-"""Every Python block in the README and the docs runs, and every link between their pages leads somewhere."""
+"""Every Python block in the README and the docs runs, and every link between their pages leads somewhere.
 
+The shell blocks are in test_docs_commands.py.
+"""
+
+import ast
 import re
 import subprocess
 import sys
@@ -47,18 +51,35 @@ def test_blocks_share_a_namespace_and_a_failure_names_its_line_in_the_page(tmp_p
     assert "line 9" in done.stderr and "ZeroDivisionError" in done.stderr
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", FENCE.sub("", page.read_text("utf-8")), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=name)
-def test_relative_links_lead_to_files(page):
+def test_relative_links_lead_to_files_and_headings(page):
     prose = re.sub(r"`[^`\n]*`", "", FENCE.sub("", page.read_text("utf-8")))
-    targets = re.findall(r"\]\((?!\w+:)([^)#\s]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)\)", prose):
+        target = page.parent / file if file else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), f"{file}#{anchor}"
+
+
+def constant(dotted):
+    """Read from the source, since some of these modules take seconds to import."""
+    module, _, wanted = dotted.rpartition(".")
+    if not module:
+        return getattr(limits, wanted)
+    for statement in ast.parse((ROOT / f"{module.replace('.', '/')}.py").read_bytes()).body:
+        if isinstance(statement, ast.Assign) and wanted in ast.unparse(statement.targets[0]).strip("()").split(", "):
+            exec(ast.unparse(statement), found := {})
+            return found[wanted]
 
 
 def test_every_limit_is_listed_with_its_value():
-    listed = {}
-    for number, unit, constant in re.findall(
-        r"\| ([\d,]+) ?(\w*) \| `(\w+)` \|", (ROOT / "docs/limits.md").read_text()
-    ):
-        listed[constant] = int(number.replace(",", "")) << {"KiB": 10, "MiB": 20, "GiB": 30}.get(unit, 0)
+    listed, text = {}, (ROOT / "docs/limits.md").read_text()
+    units = {"": 1, "B": 1, "s": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
+    for limit, dotted in re.findall(r"\| ([^|\n]+) \| `([\w.]+)` \|$", text, re.MULTILINE):
+        number, _, unit = limit.partition(" ")
+        listed[dotted] = int(number.replace(",", "")) * units[unit]
     wanted = {name for name in vars(limits) if name.startswith("MAX_")} | listed.keys()
-    assert listed == {name: getattr(limits, name) for name in wanted}
+    assert listed == {name: constant(name) for name in wanted}
