@@ -31,7 +31,7 @@ from .files import File, writing
 from .frames import MAX_CHOSEN_NODES, MAX_CHOSEN_PATHS, FrameWriter, Manifest, Tag
 
 if TYPE_CHECKING:
-    from ..cloud.aggregator import Aggregator
+    from ..cloud import Aggregator
     from ..edge import Replica
 
 _NODES_AT_ONCE = 64

@@ -11,7 +11,7 @@ from ..proto.errors import StorageError
 from ..sync.reader import FlowReader
 from .exporting import open_state
 from .files import File, writing
-from .signed_nodes import describe, read_records
+from .signed_nodes import describe, node_to_json, read_records
 
 
 def graph_schema() -> dict[str, Any]:
@@ -41,7 +41,7 @@ def export_json(flow: FlowReader, file: File, state_id: str | None = None) -> in
                 body, key = stored.readable(node)[0], node.header.author
                 author, revoked = store.author_name(key), not store.trust.covers(stored, position, key)
             shown = describe(node.id, node.header, author, revoked, read_records(body, large))
-            write((b",\n" if count else b"\n") + _dumps(shown.to_json()))
+            write((b",\n" if count else b"\n") + _dumps(node_to_json(shown)))
             count += 1
         write(b"\n]}\n")
         with lock:

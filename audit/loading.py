@@ -25,7 +25,7 @@ from .files import File, describe
 from .frames import Tag
 
 if TYPE_CHECKING:
-    from ..cloud.aggregator import Aggregator
+    from ..cloud import Aggregator
 
 
 @dataclass(frozen=True)

@@ -60,19 +60,20 @@ class SignedNode:
     def time(self) -> datetime:
         return time_of(self.time_ms)
 
-    def to_json(self) -> dict[str, Any]:
-        """As graph.schema.json describes a node."""
-        return {
-            **vars(self),
-            "parents": list(self.parents),
-            "target": None if self.target is None else list(self.target),
-            "time": self.time.isoformat(timespec="milliseconds"),
-            "records": [record_to_json(record) for record in self.records],
-        }
-
 
 def time_of(time_ms: int) -> datetime:
     return _EPOCH + timedelta(milliseconds=min(max(time_ms, -6 * 10**13), 25 * 10**13))  # years 68 to 9892
+
+
+def node_to_json(node: SignedNode) -> dict[str, Any]:
+    """As graph.schema.json describes a node."""
+    return {
+        **vars(node),
+        "parents": list(node.parents),
+        "target": None if node.target is None else list(node.target),
+        "time": node.time.isoformat(timespec="milliseconds"),
+        "records": [record_to_json(record) for record in node.records],
+    }
 
 
 def record_to_json(record: Record) -> dict[str, Any]:

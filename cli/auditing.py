@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable
-from datetime import datetime
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from .arguments import Args, Commands
 from .folders import is_aggregator, open_aggregator, open_device, open_either, read_flow
 from .mistakes import Mistake
-from .output import Piece, Styled, plural, say, say_json, say_table, warn
+from .output import Piece, Styled, format_time, plural, say, say_json, say_table, warn
 from .progress import Progress
 
 if TYPE_CHECKING:
@@ -176,7 +175,7 @@ def _check(args: Args) -> int:
             say_json(about | {"flows": bundle.flows, "nodes": bundle.nodes, "proof": shown})
             return 0
         held = f"{plural(bundle.nodes, 'node')} of {plural(len(bundle.flows), 'flow')}"
-        say(Styled("Genuine", "green"), f": {held}, exported by {bundle.exporter} at {_time(bundle.time)}.")
+        say(Styled("Genuine", "green"), f": {held}, exported by {bundle.exporter} at {format_time(bundle.time)}.")
         if proof:
             _say_proof(proof, args.nodes)
         elif bundle.flows:
@@ -186,6 +185,7 @@ def _check(args: Args) -> int:
 
 
 def _proof_to_json(proof: Proof, with_nodes: bool) -> dict[str, Any]:
+    from ..audit.signed_nodes import node_to_json
     from .display import conflicts_to_json
     from .values import path_to_json, to_json
 
@@ -198,7 +198,7 @@ def _proof_to_json(proof: Proof, with_nodes: bool) -> dict[str, Any]:
             one._asdict() | {"path": path_to_json(one.path), "time": one.time.isoformat()} for one in proof.writers()
         ]
     if with_nodes or proof.scope == "nodes":
-        form["nodes"] = [node.to_json() for node in proof.nodes()]
+        form["nodes"] = list(map(node_to_json, proof.nodes()))
     return form
 
 
@@ -224,7 +224,7 @@ def _say_proof(proof: Proof, with_nodes: bool) -> None:
                 format_path(one.path),
                 Styled(short(one.node), "yellow"),
                 _author(one.author, one.revoked),
-                _time(one.time),
+                format_time(one.time),
             ]
             for one in proof.writers()
         ]
@@ -235,7 +235,7 @@ def _say_proof(proof: Proof, with_nodes: bool) -> None:
             Styled(node.id, "yellow"),
             f" {node.kind} by ",
             _author(node.author, node.revoked),
-            f" at {_time(node.time)}",
+            f" at {format_time(node.time)}",
         )
         _say_records(node.records)
 
@@ -253,10 +253,6 @@ def _say_records(records: Iterable[Record]) -> None:
 
 def _author(name: str, revoked: bool) -> Styled:
     return Styled(f"{name} (revoked)", "red") if revoked else Styled(name, "cyan")
-
-
-def _time(time: datetime) -> str:
-    return f"{time:%Y-%m-%dT%H:%M:%SZ}"
 
 
 def _load(args: Args) -> None:

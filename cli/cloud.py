@@ -20,8 +20,7 @@ from .output import plural, say, say_json, send_logs_to_stderr, warn
 from .signals import until_stopped
 
 if TYPE_CHECKING:
-    from ..cloud.aggregator import Aggregator
-    from ..cloud.copying import Copied
+    from ..cloud import Aggregator, Copied
 
 _WATCH_S = 0.25
 _SERVICE_OPTIONS = "nats", "listen", "http", "requests_per_s", "bytes_per_s"
@@ -154,7 +153,7 @@ def _database(args: Args) -> str | None:
 
 
 def _init(args: Args) -> None:
-    from ..cloud.aggregator import Aggregator
+    from ..cloud import Aggregator
     from ..cloud.broker import find_nats_server, free_port, listen_url
     from ..sync.broker_address import redact
 
@@ -211,7 +210,7 @@ def _serve(args: Args) -> None:
 
 
 def _open(args: Args) -> Aggregator:
-    from ..cloud.aggregator import Aggregator
+    from ..cloud import Aggregator
 
     if args.database is None or not is_aggregator(args.folder):
         return open_aggregator(args.folder)
@@ -249,12 +248,12 @@ def _invite(args: Args) -> None:
 
 
 def _backup(args: Args) -> None:
-    from ..cloud.copying import backup
+    from ..cloud import backup
 
     with open_aggregator(args.folder, with_data=True) as aggregator:
         copied = backup(aggregator, args.out, key=not args.no_key)
     if args.json:
-        say_json(copied._asdict())
+        say_json(vars(copied))
     else:
         say(f"Copied {_amounts(copied)} to {args.out}.")
         say("Put fleet.key there to open it." if args.no_key else "It holds the fleet's key: keep it as safe as that.")
@@ -267,7 +266,7 @@ def _migrate(args: Args) -> None:
         raise Mistake("there is no database to move to", "give --database URL, or set FLOWSTATE_DATABASE")
     copied = migrate(args.folder, database, empty=args.empty)
     if args.json:
-        say_json(copied._asdict())
+        say_json(vars(copied))
     elif args.empty:
         say("Made empty tables. Serve the fleet, and its devices refill them.")
     else:

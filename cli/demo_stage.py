@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..cloud.aggregator import Aggregator
+from ..cloud import Aggregator
 from ..proto import errors
 from .demo_device import Traveller
 
@@ -33,8 +33,8 @@ class Stage:
 
 @contextmanager
 def real_stage(root: Path, names: Sequence[str]) -> Iterator[Stage]:
+    from ..cloud import Service
     from ..cloud.broker import LocalBroker, free_port
-    from ..cloud.service import Service
 
     url = f"nats://127.0.0.1:{free_port()}"
     with ExitStack() as stack:

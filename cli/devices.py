@@ -11,8 +11,7 @@ from .mistakes import Mistake
 from .output import Piece, Styled, format_time, plural, say, say_json, say_table, warn
 
 if TYPE_CHECKING:
-    from ..cloud.aggregator import Aggregator
-    from ..cloud.membership import Device
+    from ..cloud import Aggregator, Device
 
 _FOLDER_HELP = "the aggregator's folder"
 _DEVICE_HELP = "the device's name, or the first 8 or more digits of its key"

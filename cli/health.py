@@ -11,7 +11,7 @@ from .output import Piece, Styled, format_names, format_time, plural, say, say_j
 from .progress import Progress
 
 if TYPE_CHECKING:
-    from ..cloud.aggregator import Aggregator
+    from ..cloud import Aggregator
     from ..edge import Replica
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from .arguments import Args, Commands, count
 from .mistakes import Mistake
-from .output import Styled, plural, say, say_json, say_table
+from .output import Styled, format_bytes, plural, say, say_json, say_table
 from .progress import Progress
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ def _write(path: Path, text: str) -> None:
 def _tell(report: Report) -> None:
     import textwrap
 
-    from ..simulations.units import show_bytes, show_time
+    from ..simulations.units import show_time
 
     devices = [machine for machine in report.machines if machine["name"] != "cloud"]
     say(
@@ -126,7 +126,7 @@ def _tell(report: Report) -> None:
         ["writes", f"{report.writes:,}{destroyed}"],
         ["wait to reach the aggregator", f"{delays['median']} median, {delays['longest']} longest"],
         ["time to converge", show_time(report.converged_after_s)],
-        ["sent by devices", show_bytes(sum(device["bytes_sent"] for device in devices))],
+        ["sent by devices", format_bytes(sum(device["bytes_sent"] for device in devices))],
         ["open conflicts", f"{len(report.conflicts):,}"],
         *(
             [f"  {one['flow']}: {one['path']}", " | ".join(f"{c['value']} by {c['author']}" for c in one["candidates"])]

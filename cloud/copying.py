@@ -8,9 +8,8 @@ import shutil
 import sqlite3
 import tempfile
 from contextlib import ExitStack, closing, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 from ..proto.errors import UsageError
 from ..proto.identity import Signer
@@ -27,7 +26,8 @@ from .settings import KEY_FILE, SETTINGS_FILE, Settings, read_settings
 MOVED_FILE = f"{FILE_NAME}.moved"
 
 
-class Copied(NamedTuple):
+@dataclass(frozen=True)
+class Copied:
     flows: int
     nodes: int
     devices: int

@@ -111,10 +111,22 @@ class AsyncFlow(_Wrapper[Flow]):
     erase = _awaitable(Flow.erase)
     verify = _awaitable(Flow.verify)
 
-    async def update(self, first: str | Delta, second: Delta | None = None, /, **options: Any) -> str:
-        """`update(delta)` or `update(state_id, delta)`, with the options of `Flow.update`."""
+    async def update(
+        self,
+        first: str | Delta,
+        second: Delta | None = None,
+        /,
+        *,
+        checkpoint: bool | None = None,
+        meta: dict[Any, Any] | None = None,
+        origin: str = "agent",
+        non_deterministic: bool = False,
+    ) -> str:
+        """`update(delta)` or `update(state_id, delta)`. See `Flow.update`."""
         update: Callable[..., str] = self._flow.update
-        return await asyncio.to_thread(update, first, second, **options)
+        return await asyncio.to_thread(
+            update, first, second, checkpoint=checkpoint, meta=meta, origin=origin, non_deterministic=non_deterministic
+        )
 
     async def branch(self, name: str, at: str | None = None) -> AsyncFlow:
         return AsyncFlow(await asyncio.to_thread(self._flow.branch, name, at), self._replica)
@@ -202,9 +214,19 @@ class AsyncReplica(_Wrapper[Replica]):
         return self._wrapped().redaction
 
     @staticmethod
-    async def replace_key(path: str | os.PathLike[str], token: str, name: str | None = None, **options: Any) -> str:
-        """With the options of `Replica.replace_key`."""
-        return await _in_own_thread(lambda: Replica.replace_key(path, token, name, **options))
+    async def replace_key(
+        path: str | os.PathLike[str],
+        token: str,
+        name: str | None = None,
+        *,
+        nats: str | None = None,
+        secret: Secret | None = None,
+        timeout: float = 30,
+    ) -> str:
+        """See `Replica.replace_key`."""
+        return await _in_own_thread(
+            lambda: Replica.replace_key(path, token, name, nats=nats, secret=secret, timeout=timeout)
+        )
 
     flows = _awaitable(Replica.flows)
     follow = _awaitable(Replica.follow)

@@ -136,7 +136,7 @@ class Redaction:
         after = self._walk(before, place)
         return data if after == before else bytes(msgpack.packb(after, unicode_errors="surrogatepass"))
 
-    def find(self, text: str, label: str = "") -> list[tuple[int, int, str]]:
+    def _find(self, text: str, label: str = "") -> list[tuple[int, int, str]]:
         """(start, stop, detector) for each finding in a text, in order. `label` is the key that it is under."""
         # Blanked, or the n of an escaped line break, or the m of a colour, would count as the start of the next word.
         plain = _ESCAPE.sub(lambda match: " " * len(match[0]), text) if "\\" in text or "\x1b" in text else text
@@ -210,7 +210,7 @@ class Redaction:
         return value if after == before else numpy.array(after) if kind is numpy.ndarray else kind(after)
 
     def _string(self, text: str, place: _Place) -> str:
-        found = self.find(text, place.label)
+        found = self._find(text, place.label)
         if (found or place.rests or "\\" in text or '":' in text) and place.quoted < _MAX_QUOTED and _is_json(text):
             return self._json(text, place)
         return _replaced(text, found, lambda data, name: self._name(data, name, place)) if found else text
@@ -260,7 +260,7 @@ class Redaction:
             size = len(found.encode())
             return ((self._tag(found, name) if place.distinct else "*") * size)[:size]
 
-        return _replaced(text, self.find(text, place.label), blank).encode()
+        return _replaced(text, self._find(text, place.label), blank).encode()
 
     def _name(self, data: str, name: str, place: _Place) -> str:
         return f"[{name}:{self._tag(data, name)}]" if place.distinct or self._tags_values else f"[{name}]"

@@ -68,6 +68,9 @@ class Scanner(Redaction):
                 note(*passage.versions[-1], found, again=False)
         return list(findings.values())
 
+    def find(self, text: str) -> list[tuple[int, int, str]]:
+        return self._find(text)
+
     def inside(self, value: Any, path: Path = ()) -> list[Found]:
         self._found = []
         self.value(value, path)
@@ -75,7 +78,7 @@ class Scanner(Redaction):
 
     def _within(self, passage: Passage) -> Iterator[Found]:
         text = passage.whole[passage.start : passage.stop]
-        for start, stop, name in self.find(text):
+        for start, stop, name in self._find(text):
             is_cut = (start == 0 and passage.start > 0) or (stop == len(text) and passage.stop < len(passage.whole))
             if not is_cut:
                 yield name, text[start:stop]

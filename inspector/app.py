@@ -12,7 +12,7 @@ from fastapi.security import HTTPBearer
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
-from ..cloud.aggregator import Aggregator
+from ..cloud import Aggregator
 from ..edge import Replica
 from ..proto.errors import FlowStateError
 from .access import Guard, check_token

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from hashlib import sha256
 from typing import Any, TypeVar, cast
 
-from ..cloud.aggregator import Aggregator
+from ..cloud import Aggregator
 from ..edge import Flow, Replica
 from ..proto.errors import UnknownFlow
 from ..proto.names import MAIN, check_name

@@ -105,7 +105,7 @@ class OpenAISummariser:
         model: str,
         *,
         api_key: str | None = None,
-        timeout_s: float = 60,
+        timeout: float = 60,
         input_tokens: int = 12_000,
     ) -> None:
         if urlsplit(base_url).scheme not in ("http", "https"):
@@ -113,7 +113,7 @@ class OpenAISummariser:
         if api_key and not (api_key.isascii() and api_key.isprintable()):
             raise UsageError("the API key holds a line break or another character that no key has")
         self._url = base_url.rstrip("/") + "/chat/completions"
-        self._model, self._api_key, self._timeout_s, self._input_tokens = model, api_key, timeout_s, input_tokens
+        self._model, self._api_key, self._timeout_s, self._input_tokens = model, api_key, timeout, input_tokens
 
     def __call__(self, request: SummaryRequest) -> str:
         prompt = f"Subgoal: {request.goal}\n\n" if request.goal else ""

@@ -17,7 +17,7 @@ from pathlib import Path
 from random import Random
 from typing import Any, Self, cast
 
-from ..cloud.aggregator import Aggregator
+from ..cloud import Aggregator
 from ..edge import Replica
 from ..proto.errors import UsageError
 from ..proto.names import is_name
@@ -203,12 +203,10 @@ class Fleet:
         self._host(CLOUD)
         self._scheduler.run(check_seconds("seconds", seconds))
 
-    sleep = run
-
-    def settle(self, timeout_s: float = 3600) -> None:
-        """Run until all that can sync has. Raises BrokenInvariant if that is not over within `timeout_s`."""
+    def settle(self, timeout: float = 3600) -> None:
+        """Run until all that can sync has. Raises BrokenInvariant if that is not over in `timeout` seconds."""
         self._host(CLOUD)
-        if not settle(self, check_seconds("timeout_s", timeout_s)):
+        if not settle(self, check_seconds("timeout", timeout)):
             raise BrokenInvariant(self.seed, self._ledger.violations)
 
     def at(self, time_s: float, action: Callable[[], object]) -> None:
@@ -234,7 +232,7 @@ class Fleet:
     def spawn(self, name: str, agent: Callable[[Replica], object]) -> None:
         """Run `agent(replica)` on a device, beside the others. A crash ends it, and the reboot starts it again.
 
-        It waits by calling `sleep` or the replica's `sync`, or as a generator by yielding seconds.
+        It waits in the simulation's `run` or the replica's `sync`, or as a generator by yielding seconds.
         """
         if inspect.iscoroutinefunction(agent) or inspect.isasyncgenfunction(agent):
             raise UsageError("an agent must be a plain function or a generator: asyncio does not run in virtual time")
@@ -243,7 +241,7 @@ class Fleet:
             steps = agent(replica)
             if inspect.isgenerator(steps):
                 for seconds in steps:
-                    self.sleep(cast(float, seconds))
+                    self.run(cast(float, seconds))
 
         self._device(name).spawn(run)
 

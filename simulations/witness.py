@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from ..cloud.aggregator import Aggregator
+from ..cloud import Aggregator
 from ..edge import Compaction, Erasure, Flow, Replica, State
 from ..proto.limits import MAX_PARENTS
 from ..proto.names import MAIN

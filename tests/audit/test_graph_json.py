@@ -13,6 +13,7 @@ from commands import strict_json
 from raw_nodes import write_raw
 
 from flowstate import audit
+from flowstate.audit.signed_nodes import node_to_json
 from flowstate.edge import DELETE, Add, Append, Atomic, Discard, Increment, Replica, Text
 from flowstate.proto import values
 from flowstate.proto.nodes import NodeKind
@@ -93,7 +94,7 @@ def test_every_kind_of_node_and_record_is_exported_parents_first(flow):
     assert {"kind": "append", "path": ["l"], "missing": "erased"} in records and "jane" not in json.dumps(graph)
     assert [node["id"] for node in graph_of(flow, first)["nodes"]] == [first]
     with audit.check(io.BytesIO(exported(audit.export_state, flow)), flow.replica.key) as bundle:
-        VALIDATOR.validate(graph | {"nodes": [node.to_json() for node in bundle.proof().nodes()]})
+        VALIDATOR.validate(graph | {"nodes": [node_to_json(node) for node in bundle.proof().nodes()]})
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import psycopg
 import pytest
 from shared_fleet import SharedFleet
 
-from flowstate.cloud import Aggregator, backup, migrate, postgres_copy, postgres_schema
+from flowstate.cloud import Aggregator, Copied, backup, migrate, postgres_copy, postgres_schema
 from flowstate.cloud import postgres as postgres_module
 from flowstate.cloud.aggregator import CLOUD_SCHEMA
 from flowstate.edge import Corrupted, FlowStateError, Increment, Revoked, StorageError, UpgradeRequired, UsageError
@@ -215,7 +215,7 @@ def test_a_fleet_moves_from_sqlite_and_back_and_its_devices_and_cursors_carry_on
         with pytest.raises(UsageError, match="open elsewhere"):
             migrate(fleet.folder, postgres.url, secret=bytes(32))
         fleet.first.close(), fleet.second.close()
-        assert migrate(fleet.folder, postgres.url, secret=bytes(32)) == (2, 4, 2)
+        assert migrate(fleet.folder, postgres.url, secret=bytes(32)) == Copied(2, 4, 2)
         assert not (fleet.folder / "flowstate.db").exists() and (fleet.folder / "fleet.json").stat().st_mode & 0o77 == 0
 
         for count, folder in enumerate([fleet.folder, tmp_path / "copy"], 1):
@@ -256,7 +256,7 @@ def test_a_move_that_fails_changes_nothing_and_can_be_repeated(tmp_path, postgre
         file.execute("UPDATE chunks SET uses = 1")
     with pytest.raises(UsageError, match="still has its data"):
         migrate(fleet.folder, postgres.url, empty=True)
-    assert migrate(fleet.folder, postgres.url) == (1, 1, 1)
+    assert migrate(fleet.folder, postgres.url) == Copied(1, 1, 1)
 
 
 def test_a_fleet_whose_tables_are_lost_starts_empty_and_is_refilled(fleet, postgres):
@@ -264,7 +264,7 @@ def test_a_fleet_whose_tables_are_lost_starts_empty_and_is_refilled(fleet, postg
     a.sync()
     fleet.first._server.script(f"DROP SCHEMA {fleet.first._server.namespace} CASCADE")
     assert not fleet.first._server.answers()
-    assert migrate(fleet.folder, postgres.url, empty=True) == (0, 0, 0)
+    assert migrate(fleet.folder, postgres.url, empty=True) == Copied(0, 0, 0)
     fleet.serving = [fleet.open()]
     a.sync()
     assert fleet.serving[0].verify() == 1

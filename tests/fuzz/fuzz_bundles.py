@@ -9,6 +9,7 @@ from fuzz_mutations import pack, unpack
 
 from flowstate import audit
 from flowstate.audit.frames import FrameWriter
+from flowstate.audit.signed_nodes import node_to_json
 from flowstate.cloud import Aggregator
 from flowstate.edge import Corrupted, FlowStateError
 from flowstate.proto.nodes import NODE, Header, node_id
@@ -59,7 +60,7 @@ class Target:
             for name in bundle.flows:
                 with suppress(FlowStateError):
                     proof = bundle.proof(name)
-                    _ = [node.to_json() for node in proof.nodes()], proof.erased
+                    _ = [node_to_json(node) for node in proof.nodes()], proof.erased
                     _ = proof.values, proof.conflicts, list(proof.writers())
         if not bundle._disclosed:
             self._load(data)

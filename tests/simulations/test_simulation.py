@@ -75,7 +75,7 @@ def test_agents_run_side_by_side_and_restart_after_a_crash(sim):
         flow = replica.flow("f")
         while flow.get().get("a", 0) < 10:
             flow.update({"a": Increment(1)})
-            sim.sleep(1)
+            sim.run(1)
 
     def log(replica):
         for _ in range(3):
@@ -98,7 +98,7 @@ def test_an_agents_error_reaches_the_test(sim):
 
 def test_closing_leaves_no_thread_and_no_folder():
     with Simulation(["a"]) as sim:
-        sim.spawn("a", lambda replica: sim.sleep(1000))
+        sim.spawn("a", lambda replica: sim.run(1000))
         sim.run(1)
         folder = sim.folder("a")
         (agent,) = [thread for thread in threading.enumerate() if thread.name == "flowstate-agent"]
