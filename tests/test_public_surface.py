@@ -1,0 +1,273 @@
+"""All that docs/compatibility.md promises by name is a line of public_surface.txt.
+
+Each line stands alone, so that a new name, keyword, field, flag or route adds lines and changes none.
+Running this file prints the surface as it is now.
+"""
+
+import argparse
+import ast
+import dataclasses
+import enum
+import inspect
+import re
+import sys
+from functools import cache, cached_property
+from importlib import import_module
+from pathlib import Path
+from typing import Generic
+from unittest.mock import Mock
+
+from flowstate import inspector
+from flowstate.cli import _build_parser
+from flowstate.cloud import http
+from flowstate.edge import Replica
+from flowstate.integrations import mcp
+from flowstate.integrations.tools import Toolbox
+
+PINNED = Path(__file__).with_name("public_surface.txt")
+MANUAL = Path(__file__).parents[1] / "docs" / "compatibility.md"
+
+INTEGRATIONS = [f"integrations.{name}" for name in ("langchain", "langgraph", "llamaindex", "mcp", "openai", "tools")]
+PACKAGES = ["audit", "cli", "cloud", "edge", "inspector", "memory", "simulations", *INTEGRATIONS]
+
+# Calls return these, so their members are promised. They cannot be imported, so their names and modules are not.
+RETURNED = {
+    "audit.Proof.writers()[]": "audit.proofs.Authorship",
+    "audit.Repair.losses[]": "audit.salvage.Loss",
+    "audit.SignedNode.records[]": "audit.signed_nodes.Record",
+    "cloud.Aggregator.flow()": "sync.writer.FlowWriter",
+    "edge.State.view(dict)": "sync.state.DictView",
+    "edge.State.view(list)": "sync.state.ListView",
+    "memory.Memory.tool()": "memory.tools.Tool",
+    "memory.Step.calls[]": "memory.steps.Call",
+    "simulations.BrokenInvariant.violations[]": "simulations.violations.Violation",
+    "simulations.Simulation.conditions()": "simulations.wires.Conditions",
+}
+# Callers only pass these on. A FlowReader is any flow.
+OPAQUE = {"Backup", "FlowReader", "Trace"}
+# Only the library makes these, and so it is with errors and most records.
+MADE_HERE = {"AsyncFlow", "Bundle", "Flow", "Proof", "State", "Watch"}
+RECORDS_MADE_BY_CALLERS = {"Add", "Append", "Atomic", "Candidate", "Discard", "Increment", "Text"}
+# No underscore, and yet no promise.
+WITHHELD_ARGUMENTS = {"environment"}
+WITHHELD_MEMBERS = {"Committed.to_json", "Redaction.delta", "Redaction.meta", "Step.details"}
+
+PROTOCOLS = {"__aenter__", "__call__", "__enter__", "__getitem__"}
+TOKEN = "x" * 32
+
+
+def is_ours(kind):
+    return kind.__module__.startswith("flowstate.")
+
+
+def load(name):
+    module, _, member = name.rpartition(".")
+    return getattr(import_module(f"flowstate.{module}"), member)
+
+
+@cache
+def exported():
+    names = [f"{package}.{name}" for package in PACKAGES for name in import_module(f"flowstate.{package}").__all__]
+    return {name: load(name) for name in names}
+
+
+def classes():
+    named = {name: kind for name, kind in exported().items() if inspect.isclass(kind)}
+    return named | {name: load(where) for name, where in RETURNED.items()}
+
+
+def foreign_bases(kind):
+    bases = {base for own in filter(is_ours, kind.__mro__) for base in own.__bases__}
+    return [base for base in bases - {object, Generic} if not is_ours(base)]
+
+
+def assigned_attributes(kind):
+    if not inspect.isfunction(init := vars(kind).get("__init__")) or dataclasses.is_dataclass(kind):
+        return []
+    nodes = ast.walk(ast.parse(f"if True:\n{inspect.getsource(init)}"))
+    stored = (node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store))
+    return [node.attr for node in stored if ast.unparse(node.value) == "self"]
+
+
+def members(kind):
+    """By name; None for an attribute. What a framework's base class declares is the framework's to change."""
+    found = {}
+    for own in filter(is_ours, reversed(kind.__mro__)):
+        found |= dict.fromkeys([*inspect.get_annotations(own), *assigned_attributes(own)]) | dict(vars(own))
+    inherited = {name for base in foreign_bases(kind) for name in (*dir(base), *getattr(base, "model_fields", ()))}
+    return {
+        name: member
+        for name, member in found.items()
+        if (name in PROTOCOLS or not name.startswith("_"))
+        and name not in inherited
+        and f"{kind.__name__}.{name}" not in WITHHELD_MEMBERS
+    }
+
+
+def has_public_constructor(name, kind):
+    is_record = dataclasses.is_dataclass(kind) or issubclass(kind, tuple | enum.Enum | BaseException)
+    if is_record or name in RETURNED:
+        return kind.__name__ in RECORDS_MADE_BY_CALLERS
+    return kind.__name__ not in MADE_HERE and inspect.isfunction(kind.__init__) and is_ours(kind.__init__)
+
+
+def parameters(function):
+    listed = inspect.signature(function).parameters.values()
+    return [one for one in listed if one.name not in {"self", "cls", *WITHHELD_ARGUMENTS}]
+
+
+def show(default):
+    return default.__name__ if inspect.isclass(default) else repr(default)
+
+
+def call_lines(name, function):
+    """One line for all that can be passed by position, and one for each keyword-only parameter."""
+    positional = []
+    for one in parameters(function):
+        default = "" if one.default is one.empty else f"={show(one.default)}"
+        if one.kind is one.KEYWORD_ONLY:
+            yield f"{name}(*, {one.name}{default})"
+        else:
+            unnamed = {one.POSITIONAL_ONLY: "_", one.VAR_POSITIONAL: "*", one.VAR_KEYWORD: "**"}
+            positional.append(unnamed.get(one.kind, "") + one.name * (one.kind is not one.POSITIONAL_ONLY) + default)
+    yield f"{name}({', '.join(positional)})" + " is awaited" * inspect.iscoroutinefunction(function)
+
+
+def class_lines(name, kind):
+    if name not in RETURNED:
+        yield f"{name} is a class"
+    ancestors = {other for other, base in exported().items() if base is not kind and base in kind.__mro__[1:]}
+    for base in ancestors | {base.__name__.partition("[")[0] for base in foreign_bases(kind)}:
+        yield f"{name} derives from {base}"
+    if hasattr(kind, "_fields"):  # callers unpack it, so it cannot grow
+        yield f"{name} unpacks to {', '.join(kind._fields)}"
+    if has_public_constructor(name, kind):
+        yield from call_lines(name, kind.__init__)
+    for member, value in members(kind).items():
+        if field := getattr(kind, "model_fields", {}).get(member):
+            yield f"{name}(*, {member}{'' if field.is_required() else f'={show(field.default)}'})"
+        if isinstance(value, staticmethod | classmethod):
+            yield f"{name}.{member} needs no instance"
+            value = value.__func__
+        if inspect.isfunction(value):
+            yield from call_lines(f"{name}.{member}", value)
+        else:
+            yield f"{name}.{member}"
+
+
+def python_lines():
+    for name, kind in classes().items():
+        yield from class_lines(name, kind)
+    for name, value in exported().items():
+        if inspect.isfunction(value):
+            yield from call_lines(name, value)
+        elif not inspect.isclass(value):
+            yield f"{name} = {value!r}"
+
+
+def command_lines(name, parser):
+    yield name
+    for word, child in parser.subcommands.items():
+        yield from command_lines(f"{name} {word}", child)
+    actions = [action for action in parser._actions if action.nargs != argparse.PARSER and action.dest != "help"]
+    for place, action in enumerate([action for action in actions if not action.option_strings], 1):
+        yield f"{name} argument {place}: {action.metavar}{action.nargs or ''}{argument_facts(action)}"
+    for action in actions:
+        for flag in action.option_strings:
+            required = ", required" * action.required
+            yield f"{name} {flag}{' VALUE' * (action.nargs != 0)}{required}{argument_facts(action)}"
+        for choice in action.choices or ():
+            yield f"{name} {action.option_strings[-1] if action.option_strings else action.metavar} may be {choice}"
+
+
+def argument_facts(action):
+    default = "" if action.default is None or action.default is False else f", default {action.default!r}"
+    return ", repeatable" * isinstance(action, argparse._AppendAction) + default
+
+
+def property_lines(name, schema):
+    for key in schema["properties"]:
+        yield f"{name} {key}" + ", required" * (key in schema.get("required", ()))
+
+
+def inspector_lines(app):
+    description = app.openapi()
+    yield from ("inspector GET /", f"inspector GET {app.openapi_url}")
+    for path, methods in description["paths"].items():
+        for method, operation in methods.items():
+            yield (name := f"inspector {method.upper()} {path}")
+            for one in operation.get("parameters", ()):
+                default = f", default {one['schema']['default']!r}" if "default" in one["schema"] else ""
+                yield f"{name} {one['in']} {one['name']}{', required' * one['required']}{default}"
+            if body := operation.get("requestBody"):
+                model = body["content"]["application/json"]["schema"]["$ref"].rpartition("/")[2]
+                yield from property_lines(f"{name} body", description["components"]["schemas"][model])
+
+
+def served_lines():
+    for route in http.create_app(Mock(), None, None, None).routes:
+        keys = re.findall(r'query_params.get\("(\w+)"', inspect.getsource(route.endpoint))
+        for method in route.methods - {"HEAD"}:
+            yield (name := f"service {method} {route.path}")
+            yield from (f"{name} query {key}" for key in keys)
+    with Replica(":memory:") as replica:
+        yield from inspector_lines(inspector.create_app(replica, TOKEN))
+        toolbox = Toolbox(replica)
+        guarded = inspect.getclosurevars(mcp.create_http_app(toolbox, token=TOKEN)).nonlocals["inner"]
+        yield from (f"mcp {route.path}" for route in guarded.routes)
+        for tool in toolbox.schemas("responses"):
+            yield f"tool {tool['name']}"
+            yield from property_lines(f"tool {tool['name']}", tool["parameters"])
+
+
+def surface():
+    return sorted({*python_lines(), *command_lines("flowstate", _build_parser()), *served_lines()})
+
+
+def test_the_surface_is_the_pinned_one():
+    pinned, now = set(PINNED.read_text("utf-8").splitlines()), set(surface())
+    differences = [f"{'-' if line in pinned else '+'} {line}" for line in sorted(pinned ^ now)]
+    if differences:
+        raise AssertionError(
+            "\n".join(differences) + f"\n\nLines may be added to {PINNED.name}, but not changed or removed.\n"
+            "- is a broken promise: mend the code.\n"
+            "+ is a new promise, for ever: add the line if you mean it, and otherwise make the name private."
+        )
+
+
+def annotated():
+    """Each promised annotation, with its place and the module whose names it uses."""
+    functions = {name: value for name, value in exported().items() if inspect.isfunction(value)}
+    for name, kind in classes().items():
+        if has_public_constructor(name, kind):
+            functions[name] = kind.__init__
+        for member, value in members(kind).items():
+            value = value.func if isinstance(value, cached_property) else getattr(value, "fget", value)
+            if inspect.isfunction(value := getattr(value, "__func__", value)):
+                functions[f"{name}.{member}"] = value
+            elif member in (fields := inspect.get_annotations(kind)):
+                yield f"{name}.{member}", fields[member], kind.__module__
+    for name, function in functions.items():
+        yield name, inspect.signature(function).return_annotation, function.__module__
+        yield from ((name, one.annotation, function.__module__) for one in parameters(function))
+
+
+def test_no_promised_name_takes_or_returns_an_internal_type():
+    known = {kind.__name__ for kind in classes().values()} | OPAQUE
+    leaks = {
+        f"{place}: {word}"
+        for place, annotation, module in annotated()
+        for word in set(re.findall(r"\w+", str(annotation))) - known
+        if inspect.isclass(kind := vars(sys.modules[module]).get(word)) and is_ours(kind)
+    }
+    assert not leaks
+
+
+def test_the_manual_names_each_package_and_all_that_is_withheld():
+    text = MANUAL.read_text("utf-8")
+    names = [name.rpartition(".")[2] for name in PACKAGES] + [*WITHHELD_ARGUMENTS, *WITHHELD_MEMBERS, *MADE_HERE]
+    assert [name for name in names if not re.search(rf"[`.]{name}[`=]", text)] == []
+
+
+if __name__ == "__main__":
+    print(*surface(), sep="\n")
