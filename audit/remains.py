@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 from ..proto.errors import PeerError
-from ..proto.limits import CHUNK_BYTES, INLINE_BODY_BYTES
+from ..proto.limits import CHUNK_BYTES
 from ..proto.names import is_name
 from ..proto.nodes import Header, SealedNode, node_id
 from ..proto.packing import decompress, pack, unpack
@@ -17,7 +17,7 @@ from ..sync.chunks import Held
 from ..sync.database import Database
 from ..sync.environment import Environment
 from ..sync.heads import HeadTable, manifest
-from ..sync.node_table import MAX_PACK_BYTES
+from ..sync.node_table import open_pack, read_body
 from ..sync.schema import DEVICE_SCHEMA
 from ..sync.vault import TAG_BYTES, Vault
 from .pages import Pages
@@ -81,13 +81,11 @@ class Remains:
         if not authentic and computed == listed and not self._vault.encrypts:
             body = stored[:-TAG_BYTES]  # its hash and signature will decide
         if body is not None:
-            plain = unpack(body[1:], "it") if body[:1] == b"\x02" else decompress(body, INLINE_BODY_BYTES, "it")
-            self._note(position, row["flow"], header, plain, row["signature"], authentic)
+            self._note(position, row["flow"], header, read_body(body), row["signature"], authentic)
 
     def _take_packs(self, row: Row) -> None:
-        if data := self._vault.open(b"pack", row["data"]):
-            for position, header, body, signature in unpack(decompress(data, 4 * MAX_PACK_BYTES, "it"), "it"):
-                self._note(position, row["flow"], header, body, signature, True)
+        for position, (_, header, body, signature) in open_pack(self._vault, row["data"]).items():
+            self._note(position, row["flow"], pack(header), body, signature, True)
 
     def _note(self, position: int, flow: Any, data: bytes, body: Any, signature: Any, authentic: bool) -> None:
         header, node = Header.decode(data), node_id(data)

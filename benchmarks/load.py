@@ -165,7 +165,7 @@ class Run(ExitStack):
         return [item for pipe in self.pipes for item in pipe.recv()]
 
     def stored(self):
-        return self.cloud._store.database.value("SELECT count(*) FROM nodes")
+        return self.cloud._store.database.value("SELECT (SELECT count(*) FROM nodes) + (SELECT count(*) FROM packed)")
 
     def read(self):
         """Totals so far, over all processes."""

@@ -5,11 +5,10 @@ One that is forgotten misses notices until its next heartbeat, and nothing more.
 
 from __future__ import annotations
 
-import re
 from collections import Counter, OrderedDict
 from collections.abc import Iterator, Sequence
 
-from ..proto.names import FLEET_FLOW
+from ..proto.names import FLEET_FLOW, literal_start
 from ..sync.database import Database
 from ..sync.followers import LEASE_S, MAX_LISTENERS, Followers, Listener
 
@@ -94,9 +93,5 @@ def _prefixes(listener: Listener) -> set[str]:
     """Every flow that it may be told of starts with one of these. A whole name ends in NUL."""
     scope = listener.scope
     names = [name + "\0" for name in scope.names] if len(scope.names) <= _MAX_FILED_NAMES else [""]
-    prefixes = {*names, *map(_start, scope.patterns)}
-    return set(map(_start, listener.certificate.read)) if "" in prefixes else prefixes
-
-
-def _start(pattern: str) -> str:
-    return re.split(r"[*?[]", pattern, maxsplit=1)[0]
+    prefixes = {*names, *map(literal_start, scope.patterns)}
+    return set(map(literal_start, listener.certificate.read)) if "" in prefixes else prefixes

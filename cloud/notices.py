@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable
 
-from ..proto import messages
 from ..proto.limits import MAX_FLOWS_PER_MESSAGE
-from ..proto.messages import Message, MessageKind
+from ..proto.messages import Message
 from ..sync.followers import Listener
 from ..sync.responder import Outgoing, Responder
 from ..sync.store import Store
@@ -45,8 +44,6 @@ class Notices:
         notices = []
         for _ in range(min(len(self._round), NOTICES_PER_POLL)):
             listener, flows = self._round.popleft()
-            key, link = listener.certificate.key, listener.link
-            if key not in self._store.trust.revoked:
-                subject = messages.inbox_subject(self._store.signer.key, key, link)
-                notices.append((subject, self._responder.seal(MessageKind.NOTICE, key, link, flows)))
+            if listener.certificate.key not in self._store.trust.revoked:
+                notices.append(self._responder.notice(listener, flows))
         return notices

@@ -100,6 +100,7 @@ class PostgresDatabase(Database):
         self.tables = read_tables(schema)
         self.lock = threading.RLock()
         self.closed = self._writing = self._reopened = False
+        self.open_packs = {}
         self.on_rollback: Callable[[], None] = lambda: None
         self.on_reconnect: Callable[[], None] = lambda: None
         self._durable = durability == "full"

@@ -1,5 +1,7 @@
 """What a device embeds."""
 
+from typing import TYPE_CHECKING
+
 from ..proto.errors import (
     Corrupted,
     DiskFull,
@@ -26,13 +28,24 @@ from ..sync.deltas import DELETE, UNREADABLE, Add, Append, Atomic, Discard, Incr
 from ..sync.erasing import ErasedRecord, Erasure
 from ..sync.reader import Difference, Node
 from ..sync.state import Candidate, State
-from .asynchronous import AsyncFlow, AsyncReplica
 from .compacting import Compaction
 from .flow import Flow
 from .redaction import Redacted, Redaction
 from .replica import Replica, Status
 from .syncing import SyncReport
 from .watching import Change, Watch
+
+if TYPE_CHECKING:
+    from .asynchronous import AsyncFlow, AsyncReplica
+else:
+
+    def __getattr__(name: str) -> type:
+        if name not in ("AsyncFlow", "AsyncReplica"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from . import asynchronous  # only now, since asyncio takes a fifth of the time to start
+
+        return getattr(asynchronous, name)
+
 
 __all__ = [
     "DELETE",

@@ -13,10 +13,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from ..proto import values
 from ..proto.errors import FlowStateError, InvalidValue, UsageError
-from ..proto.records import Kind, Operation
+from ..proto.records import Kind, Operation, is_reference
 from ..proto.values import Path
 from ..sync.document import reading
 from ..sync.document.cells import EMPTY_SET, Cell, Shape
@@ -32,6 +33,8 @@ NEW_MEMBER = 0.5  # the cosine for a key or element that joins or leaves a colle
 MAX_VARIABLES = 1024  # whose features are kept, for each branch
 MAX_BRANCHES = 256
 LOOK_BACK = (16, 512)  # nodes searched for the last checkpoint; failing that, the oldest of them stands in
+_SET, _APPEND, _OF_SETS = Kind.SET, Kind.APPEND, (Kind.ADD, Kind.DISCARD)
+_LEAVES = tuple, Bag  # the features of values with no variables below them
 
 Variable = tuple[Path, bytes | None]  # with an element, if it is one of a set
 
@@ -73,7 +76,7 @@ class _Drift:
                 break
             if _is_variable(path):
                 self.now.clear()
-                self.unjudged[path, data if kind is Kind.ADD or kind is Kind.DISCARD else None] = None
+                self.unjudged[path, data if kind in _OF_SETS else None] = None
 
     def judge(self, base: Heads, operations: Sequence[Operation]) -> bool:
         root = self.flow.engine.root(base)
@@ -89,9 +92,9 @@ class _Drift:
         for number, (kind, path, data) in enumerate(operations):
             if data is None or not _is_variable(path):
                 continue
-            if kind is Kind.APPEND and number < last and operations[number + LOG_WINDOW][:2] == (kind, path):
+            if number < last and kind is _APPEND and operations[number + LOG_WINDOW][:2] == (kind, path):
                 continue
-            if kind is Kind.ADD or kind is Kind.DISCARD:
+            if kind in _OF_SETS:
                 self._note_element(path, data, kind is Kind.ADD)
             else:
                 self._note(path, self._written(root, kind, path, data))
@@ -148,12 +151,14 @@ class _Drift:
             self._moved.pop((known, None), None)
 
     def _written(self, root: Cell, kind: Kind, path: Path, data: bytes) -> Feature:
-        if kind is Kind.DICT or kind is Kind.KEEP:
-            return True
-        if kind is Kind.APPEND:
+        if kind is _SET and type(self.now.get(path)) in _LEAVES and data != EMPTY_SET:
+            return feature(self._value(data), path[-1])
+        if kind is _APPEND:
             earlier = self.now[path] if path in self.now else self._read(root, path)
             items = earlier.items if isinstance(earlier, Bag) else []
-            return Bag([*items, *newest_words([values.decode(data)])][-LOG_ITEMS:])
+            return Bag([*items, *newest_words([self._value(data)])][-LOG_ITEMS:])
+        if kind is Kind.DICT or kind is Kind.KEEP:
+            return True
         cell = root.at(path)
         if cell.children:
             self._forget_below(path)
@@ -161,7 +166,7 @@ class _Drift:
             return None
         if data == EMPTY_SET:
             return True
-        value = values.decode(data)
+        value = self._value(data)
         if kind is Kind.INCREMENT or kind is Kind.EDIT:
             held = reading.read(cell, self.flow) if cell.visible else None
             if kind is Kind.EDIT:
@@ -172,6 +177,9 @@ class _Drift:
                 with suppress(OverflowError):
                     value += held
         return feature(value, path[-1])
+
+    def _value(self, data: bytes) -> Any:
+        return self.flow.large(data, None) if is_reference(data) else values.decode(data)
 
     def _read(self, root: Cell, path: Path) -> Feature:
         cell = root.at(path)
@@ -237,10 +245,10 @@ class Checkpoints:
         if drift := self._drifts.get((reader.name, reader.branch_name)):
             drift.head = head
             if is_checkpoint:
-                root = None
-                with suppress(FlowStateError):  # the update is written, and must not seem to have failed
-                    root = drift.flow.engine.root(head)  # at hand now, and perhaps not later
-                drift.restart(head, root)
+                try:
+                    drift.restart(head, drift.flow.engine.root(head))  # at hand now, and perhaps not later
+                except FlowStateError:  # the update is written, and must not seem to have failed
+                    drift.restart(head)
 
     def forget(self, reader: FlowReader | None = None) -> None:
         """After a rewind the last checkpoint is another. After an erasure no old value may stay in memory."""

@@ -129,7 +129,7 @@ def _say(value: Any, out: list[str]) -> None:
         for key, item in value.items():
             if len(out) >= 2 * SAMPLE_ITEMS:
                 break
-            if not is_bookkeeping(key):
+            if type(key) is not str or key[:1] != "_":
                 _say(item, out)
     elif kind is list or kind is tuple:
         for item in value[:SAMPLE_ITEMS]:

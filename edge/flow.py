@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ..proto import values
 from ..proto.names import check_name
 from ..proto.nodes import Flag, NodeKind
-from ..proto.records import Operation, is_reference
+from ..proto.records import Operation
 from ..sync.authoring import Draft
 from ..sync.flow_store import FlowStore
 from ..sync.graph import Heads
@@ -69,15 +68,7 @@ class Flow(FlowWriter):
         return super()._meta(policy.meta(meta) if policy is not None and type(meta) is dict else meta)
 
     def _is_checkpoint(self, base: Heads, operations: list[Operation], given: bool | None) -> bool:
-        source = self._flow.at_hand
-        if any(value and is_reference(value) for _, _, value in operations):
-            operations = [
-                one._replace(value=values.encode(source.large(one.value, None)))
-                if one.value and is_reference(one.value)
-                else one
-                for one in operations
-            ]
-        return self._replica._checkpoints.decide(self, source, base, operations, given)
+        return self._replica._checkpoints.decide(self, self._flow.at_hand, base, operations, given)
 
     def _check_writable(self) -> None:
         self._replica._check_writable(self._flow.name)

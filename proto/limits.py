@@ -40,7 +40,9 @@ MAX_MESSAGE_BYTES = 256 << 10
 """On the wire, and again after decompression."""
 MAX_BATCH_BYTES = 160 << 10
 MIN_BATCH_BYTES = 2 << 10
-MAX_RUN_NODES = 32
+MAX_PUSHED_BYTES = 8 << 10
+"""Of nodes that a notice carries."""
+MAX_RUN_NODES = 64
 """Nodes under one signature. With INLINE_BODY_BYTES it bounds what a relay cannot split."""
 MAX_SYNC_TIPS = 4096
 """Childless nodes of one flow that a device can tell the other side about."""

@@ -18,6 +18,7 @@ FLEET_FLOW = "flowstate:fleet"
 """Holds the revocations. Only the fleet key writes to it, every member reads it, and no listing shows it."""
 
 _NAME = re.compile(r"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]+")
+_WILDCARD = re.compile(r"[*?[]")
 # No two keys of these types are equal in Python unless they are the same value; 1, 1.0 and True would collide.
 _KEY_TYPES = frozenset({str, int, bytes, type(None), UUID, date})
 
@@ -42,6 +43,11 @@ def check_flow_name(name: str) -> str:
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def literal_start(pattern: str) -> str:
+    """What every name that matches starts with."""
+    return _WILDCARD.split(pattern, maxsplit=1)[0]
 
 
 def is_key(key: Any, depth: int = 0) -> bool:

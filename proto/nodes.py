@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from enum import IntEnum, IntFlag
+from enum import IntEnum
 from hashlib import sha256
 from typing import NamedTuple
 
@@ -26,7 +26,9 @@ class NodeKind(IntEnum):
     ERASE = 5
 
 
-class Flag(IntFlag):
+class Flag:
+    """Plain integers, since arithmetic on an IntFlag takes microseconds."""
+
     CHECKPOINT = 1
     NON_DETERMINISTIC = 2
 
@@ -78,7 +80,9 @@ class Header(NamedTuple):
         ):
             problem = "version, kind, flag, origin or time"
         elif self.version <= FORMAT_VERSION and (
-            self.kind >= len(NodeKind) or self.flags > sum(Flag) or self.origin >= len(ORIGINS)
+            self.kind >= len(NodeKind)
+            or self.flags > Flag.CHECKPOINT + Flag.NON_DETERMINISTIC
+            or self.origin >= len(ORIGINS)
         ):
             problem = "kind, flag or origin"
         if problem:

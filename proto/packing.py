@@ -10,6 +10,9 @@ import zstandard
 
 from .errors import MalformedMessage
 
+QUICK, THOROUGH = 1, 9
+"""Levels of compression."""
+
 # The codecs keep buffers and are not thread-safe, yet too costly to make for each call.
 _local = threading.local()
 
@@ -59,7 +62,7 @@ def fields(item: Any, what: str, *types: type | tuple[type, ...]) -> list[Any]:
     """Check that `item` is an array of exactly these types."""
     if type(item) is not list or len(item) != len(types):
         raise MalformedMessage(f"{what} must be an array of {len(types)} fields")
-    for field, wanted in zip(item, types, strict=True):
+    for field, wanted in zip(item, types, strict=True) if tuple(map(type, item)) != types else ():
         if type(field) is not wanted and not (type(wanted) is tuple and type(field) in wanted):
             raise MalformedMessage(f"{what} has a field of the wrong type ({type(field).__name__})")
     return item
@@ -69,19 +72,19 @@ def array_of(item: Any, what: str, kind: type[Any], most: int, size: int | None 
     """Check that `item` is an array of at most `most` items of one type, each `size` long if that is given."""
     if type(item) is not list or len(item) > most:
         raise MalformedMessage(f"{what} must be an array of at most {most} items")
-    if any(type(one) is not kind or (size is not None and len(one) != size) for one in item):
+    if item and ({*map(type, item)} != {kind} or (size is not None and {*map(len, item)} != {size})):
         raise MalformedMessage(f"{what} holds an item of the wrong type or length")
     return item
 
 
-def compress(data: bytes, level: int = 3) -> bytes:
+def compress(data: bytes, level: int = 3, least_bytes: int = 256) -> bytes:
     """One byte that names the method, then the data: zstd where that pays."""
-    if len(data) >= 256:
-        try:
-            compressor = _local.compressor
-        except AttributeError:
-            compressor = _local.compressor = zstandard.ZstdCompressor(level=3)
-        small: bytes = (compressor if level == 3 else zstandard.ZstdCompressor(level=level)).compress(data)
+    if len(data) >= least_bytes:
+        compressors = _local.__dict__.setdefault("compressors", {})
+        compressor = compressors.get(level) or zstandard.ZstdCompressor(level=level)
+        if level < THOROUGH:  # whose tables take megabytes
+            compressors[level] = compressor
+        small: bytes = compressor.compress(data)
         if len(small) < len(data):
             return b"\x01" + small
     return b"\x00" + data

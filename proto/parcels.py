@@ -7,6 +7,7 @@ signature of the last covers them all. Ids, digests, and the later nodes' parent
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Any, NamedTuple
 
 from .errors import MalformedMessage
@@ -24,6 +25,8 @@ from .packing import array_of, fields
 from .records import SALT_BYTES
 
 _MANY = MAX_MESSAGE_BYTES // 32
+_REWIND = NodeKind.REWIND
+_INLINE_STEP = int, int, int, int, int, int, bytes
 
 
 class Step(NamedTuple):
@@ -49,26 +52,25 @@ class Run(NamedTuple):
 
     @classmethod
     def of(cls, nodes: Sequence[SealedNode]) -> Run:
-        steps, time_ms = [], 0
-        for _, header, body, _ in nodes:
-            elapsed_ms = wrap(header.time_ms - time_ms)
-            steps.append(
-                Step(header.version, elapsed_ms, header.kind, header.target, header.flags, header.origin, body)
-            )
-            time_ms = header.time_ms
+        steps, before_ms = [], 0
+        for _, (version, _, _, _, _, _, time_ms, kind, target, flags, origin, _), body, _ in nodes:
+            steps.append(Step(version, wrap(time_ms - before_ms), kind, target, flags, origin, body))
+            before_ms = time_ms
         first = nodes[0].header
         return cls(first.branch, first.author, first.parents, first.generation, nodes[-1].signature or b"", steps)
 
 
 def wrap(milliseconds: int) -> int:
+    if 0 <= milliseconds < 1 << 63:
+        return milliseconds
     return (milliseconds + (1 << 63)) % (1 << 64) - (1 << 63)
 
 
 def continues(earlier: SealedNode, later: SealedNode) -> bool:
     """Whether `later` can follow `earlier` in a run."""
     one, other = earlier.header, later.header
-    same_line = (one.author, one.branch) == (other.author, other.branch)
-    return same_line and other.parents == [earlier.id] and other.kind != NodeKind.REWIND
+    same_line = one.author == other.author and one.branch == other.branch
+    return same_line and other.parents == [earlier.id] and other.kind != _REWIND
 
 
 def body_bytes(body: bytes | list[bytes]) -> int:
@@ -127,13 +129,14 @@ def _read_piece(item: Any) -> Piece:
 def _read_run(item: Any) -> Run:
     branch, author, parents, generation, signature, items = fields(item, "a run", str, bytes, list, int, bytes, list)
     array_of(items, "a run's nodes", list, MAX_RUN_NODES)
-    steps = [Step(*fields(step, "a node", int, int, int, int, int, int, (bytes, list))) for step in items]
-    for step in steps:
-        if isinstance(step.body, list):
-            array_of(step.body, "a body's chunks", bytes, MAX_ERASED_BODY_BYTES // CHUNK_BYTES, 32)
-    sizes = (body_bytes(step.body) for step in steps)
-    if not steps or sum(size for size in sizes if size > INLINE_ERASED_BODY_BYTES) > INLINE_BODY_BYTES:
+    for step in items:
+        if tuple(map(type, step)) != _INLINE_STEP:
+            chunks = fields(step, "a node", *_INLINE_STEP[:-1], list)[-1]
+            array_of(chunks, "a body's chunks", bytes, MAX_ERASED_BODY_BYTES // CHUNK_BYTES, 32)
+    steps = list(starmap(Step, items))
+    sizes = [size for step in steps if (size := body_bytes(step.body)) > INLINE_ERASED_BODY_BYTES]
+    if not steps or sum(sizes) > INLINE_BODY_BYTES:
         raise MalformedMessage(f"a run is empty, or its bodies take more than {INLINE_BODY_BYTES} bytes")
-    if any(step.kind == NodeKind.REWIND for step in steps[1:]):
+    if _REWIND in [step.kind for step in steps[1:]]:
         raise MalformedMessage("a rewind must start its run")
     return Run(branch, author, parents, generation, signature, steps)

@@ -7,6 +7,8 @@ from collections.abc import Callable, Container, Sequence
 from enum import IntEnum
 from functools import lru_cache
 from hashlib import sha256, shake_128
+from operator import add
+from struct import Struct
 from typing import Any, NamedTuple
 
 from . import values
@@ -30,6 +32,10 @@ from .values import Path
 
 SEED_BYTES = SALT_BYTES = 16
 _REFERENCE = b"\xc1"  # the one byte that never starts a msgpack value
+_WHOLE_REFERENCE = _REFERENCE + b"\x93"
+_SEEDED = b"\x92\xc4\x10"  # how a body with its seed starts
+_SALTS = [Struct("16s" * count).unpack for count in range(33)]
+_finish = type(sha256()).digest
 
 
 class Kind(IntEnum):
@@ -92,7 +98,14 @@ def is_reference(value: bytes) -> bool:
     return value[:1] == _REFERENCE
 
 
+def may_refer(body: bytes) -> bool:
+    """False if an encoded body certainly holds no reference."""
+    return 0xC1 in body and _WHOLE_REFERENCE in body  # one byte is far quicker to look for
+
+
 def read_reference(value: bytes) -> Reference:
+    if not value.startswith(_WHOLE_REFERENCE):  # `may_refer` would miss it
+        raise MalformedMessage("a reference must be an array of 3 fields, in its shortest encoding")
     size, form, chunks = fields(unpack(value[1:], "a reference"), "a reference", int, int, list)
     array_of(chunks, "a reference's chunks", bytes, MAX_VALUE_CHUNKS, 32)
     if not 0 < size <= min(len(chunks) * CHUNK_BYTES, MAX_TENSOR_BYTES if form >= Form.BULK else MAX_VALUE_BYTES):
@@ -186,19 +199,16 @@ class Body(NamedTuple):
 
     def digest(self) -> bytes:
         """The hash of every part's salted hash. It stays the same when a part is erased."""
-        if self.seed is None:
-            hashes = [part[0] if len(part) == 1 else sha256(part[0] + part[1]).digest() for part in self.parts]
-        else:
-            salts = self._salts(self.seed)
-            hashes = [sha256(salts[16 * n : 16 * n + 16] + part).digest() for n, part in enumerate(self.parts)]
+        if self.seed is not None:
+            return _digest(self.seed, self.parts)
+        hashes = [part[0] if len(part) == 1 else sha256(part[0] + part[1]).digest() for part in self.parts]
         return sha256(b"".join(hashes)).digest()
 
     def without(self, erased: Container[int], *warrants: bytes) -> Body:
         """This body less the parts at these indexes, and less the seed, from which their salts would follow."""
         parts = self.parts
         if self.seed is not None:
-            salts = self._salts(self.seed)
-            parts = [[salts[16 * n : 16 * n + 16], part] for n, part in enumerate(parts)]
+            parts = [[salt, part] for salt, part in zip(_salts(self.seed, len(parts)), parts, strict=True)]
         parts = [[sha256(p[0] + p[1]).digest()] if n in erased and p[1:] else p for n, p in enumerate(parts)]
         return Body(None, parts, sorted({*self.warrants, *warrants}))
 
@@ -229,7 +239,7 @@ class Body(NamedTuple):
         operations, skipped = [], []
         parts = self._plain()
         for index in range(0, len(parts), 2):
-            key, value = parts[index : index + 2]
+            key, value = parts[index], parts[index + 1]
             if key is None:
                 continue
             try:
@@ -244,8 +254,29 @@ class Body(NamedTuple):
     def _plain(self) -> Sequence[bytes | None]:
         return self.parts if self.seed is not None else [part[1] if part[1:] else None for part in self.parts]
 
-    def _salts(self, seed: bytes) -> bytes:
-        return shake_128(b"flowstate salts\x00" + seed).digest(SALT_BYTES * len(self.parts))
+
+def plain_digest(data: bytes) -> bytes | None:
+    """The digest of the usual body, which is inline, has its seed and names no chunk. None for any other."""
+    if len(data) <= INLINE_BODY_BYTES and data[:3] == _SEEDED and not may_refer(data):
+        seed, parts = unpack(data, "a node's body")
+        if type(parts) is list and not len(parts) % 2:
+            try:
+                return _digest(seed, parts)
+            except TypeError:  # a part is not bytes, and `Body.decode` says so
+                pass
+    return None
+
+
+def _digest(seed: bytes, parts: Sequence[bytes]) -> bytes:
+    hashes = map(_finish, map(sha256, map(add, _salts(seed, len(parts)), parts)))  # no Python runs for a part
+    return sha256(b"".join(hashes)).digest()
+
+
+def _salts(seed: bytes, count: int) -> Sequence[bytes]:
+    stream = shake_128(b"flowstate salts\x00" + seed).digest(SALT_BYTES * count)
+    if count < len(_SALTS):
+        return _SALTS[count](stream)
+    return [stream[start : start + SALT_BYTES] for start in range(0, len(stream), SALT_BYTES)]
 
 
 @lru_cache(maxsize=4096)
@@ -270,7 +301,9 @@ def _decode_key(key: bytes) -> tuple[Kind, Path]:
 
 
 def _check_value(kind: Kind, value: bytes) -> None:
-    if kind in (Kind.DELETE, Kind.DICT, Kind.KEEP):
+    if kind in _TAKE_ANY and len(value) <= INLINE_VALUE_BYTES and value[:1] != _REFERENCE:
+        values.decode_checked(value)
+    elif kind in (Kind.DELETE, Kind.DICT, Kind.KEEP):
         if value:
             raise MalformedMessage(f"{kind.name} takes no value")
     elif is_reference(value) and kind in (Kind.META, Kind.SET, Kind.APPEND, Kind.TEXT, Kind.ERASE):
@@ -309,4 +342,5 @@ _FITS: dict[Kind, Callable[[Any], bool]] = {
     Kind.EDIT: _is_edit,
     Kind.ERASE: lambda value: False,  # a warrant is always a chunk
 }
+_TAKE_ANY = (Kind.SET, Kind.APPEND)
 _PATHLESS = (Kind.META, Kind.ERASE)

@@ -7,7 +7,6 @@ anything that the data names.
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
 from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
 from functools import partial
@@ -25,6 +24,7 @@ Path = tuple[Any, ...]
 
 _BIG_INT, _TUPLE, _SET, _DATETIME, _DATE, _DECIMAL, _UUID, _ARRAY, _NUMPY_SCALAR = range(1, 10)
 _PLAIN = frozenset({type(None), bool, float, str, bytes})
+_LEAVES = _PLAIN | {int}
 _CONTAINERS = frozenset({list, dict, tuple, set})
 _MICROSECOND = timedelta(microseconds=1)
 
@@ -43,8 +43,9 @@ def show_path(path: Path) -> str:
 
 def encode(value: Any, path: Path = ()) -> bytes:
     """Raises InvalidValue, naming the place below `path`, for anything that could not come back as it is."""
+    kind = type(value)
     try:
-        data = pack(value if type(value) in _PLAIN else _lower(value, 0, False))
+        data = pack(value if kind in _PLAIN or (kind is int and 0 <= value < 1 << 64) else _lower(value, 0, False))
     except _Refusal as refusal:
         place = show_path((*path, *reversed(refusal.keys))[:12])
         raise refusal.kind(f"cannot store the value at {place}: {refusal}") from None
@@ -55,20 +56,15 @@ def encode(value: Any, path: Path = ()) -> bytes:
 
 def decode(data: bytes) -> Any:
     """Decode bytes that `encode` made, or that `decode_checked` has accepted before."""
-    return _unpack(data, 0)
-
-
-def decode_each(encoded: Sequence[bytes]) -> list[Any]:
-    """Like `decode` on each of them, in one pass."""
-    decoded: list[Any] = _unpack(b"".join([b"\xdd", len(encoded).to_bytes(4, "big"), *encoded]), 0)
-    return decoded
+    return msgpack.unpackb(data, ext_hook=_HOOKS[0], strict_map_key=False, unicode_errors="surrogatepass")
 
 
 def decode_checked(data: bytes) -> Any:
     """Decode a peer's bytes. Raises MalformedMessage unless they are a value within the limits."""
     try:
-        value = _unpack(data, 0)
-        _check(value, 0)
+        value = decode(data)
+        if type(value) not in _LEAVES:
+            _check(value, 0)
     except (MemoryError, RecursionError):
         raise  # this machine's fault: another would accept the value
     except Exception as error:
@@ -215,7 +211,7 @@ def _check(value: Any, depth: int) -> None:
         if depth >= MAX_DEPTH:
             raise ValueError("nested too deeply")
         for item in (*value, *value.values()) if kind is dict else value:
-            if type(item) not in _PLAIN:
+            if type(item) not in _LEAVES:
                 _check(item, depth + 1)
     elif kind is msgpack.Timestamp:  # msgpack decodes this one extension by itself
         raise ValueError("unknown extension -1")

@@ -6,23 +6,27 @@ whatever it leaves out, and all its chunks but the bulk ones.
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import cast
 
 from ..proto.errors import Corrupted, FlowStateError, ForgedMessage, MalformedMessage, NotAllowed, PeerError
-from ..proto.identity import Certificate, check_signature, read_certificate
-from ..proto.limits import MAX_BODY_BYTES, MAX_WANTS
+from ..proto.identity import Certificate, read_certificate
+from ..proto.limits import MAX_WANTS
 from ..proto.names import FLEET_FLOW
-from ..proto.nodes import NODE, Header, NodeKind, SealedNode, node_id
-from ..proto.parcels import Parcel, Run, Want, wrap
+from ..proto.nodes import NodeKind, SealedNode
+from ..proto.parcels import Parcel, Want
 from ..proto.records import Body
 from .database import Database
 from .erasure import Eraser, apply_revocations
 from .flow_store import FlowStore, chunks_of
 from .graph import top_generation
 from .heads import Eviction
+from .lines import Line, joined
 from .store import Store
+
+_ERASE = NodeKind.ERASE
 
 
 @dataclass
@@ -38,12 +42,6 @@ class Arrival:
     error: FlowStateError | None = None
 
 
-class _Checked(NamedTuple):
-    node: SealedNode
-    body: Body
-    chunks: dict[bytes, bool]
-
-
 def accept(store: Store, fleet: bytes, sender: bytes, arrivals: Sequence[Arrival]) -> None:
     """Commit what is sound. Signatures are checked outside the lock, so local writes go on meanwhile.
 
@@ -55,7 +53,7 @@ def accept(store: Store, fleet: bytes, sender: bytes, arrivals: Sequence[Arrival
             for arrival in with_pieces:
                 _take_pieces(store.ensure(arrival.flow), sender, arrival)
     admissions = [_Admission(store, fleet, sender, one) for one in arrivals if one.parcel.runs and not one.error]
-    ready = [admission for admission in admissions if admission.runs]
+    ready = [admission for admission in admissions if admission.lines]
     _commit(database, ready)
     asking = [(store.find(arrival.flow), arrival.wants) for arrival in arrivals if arrival.wants]
     for flow, wants in asking:
@@ -100,7 +98,7 @@ class _Admission:
     def __init__(self, store: Store, fleet: bytes, sender: bytes, arrival: Arrival) -> None:
         self._store, self._fleet, self._sender, self.arrival = store, fleet, sender, arrival
         self._authors: dict[bytes, Certificate] = {}
-        self.runs: list[list[_Checked]] = []
+        self.lines: list[Line] = []
         try:
             self._flow = store.find(arrival.flow)
             self._offered = [read_certificate(fleet, sealed) for sealed in arrival.parcel.certificates]
@@ -108,30 +106,14 @@ class _Admission:
             for run in arrival.parcel.runs:
                 # The runs after an incomplete one are still looked at, so that their bodies are asked for at once.
                 self._admit(run.author)
-                complete &= self._has(chunk for step in run.steps if isinstance(step.body, list) for chunk in step.body)
+                complete &= self._has([one for step in run.steps if isinstance(step.body, list) for one in step.body])
                 if complete:
-                    self.runs.append(self._rebuild(run))
+                    self.lines.append(Line.of(arrival.flow, run, self._join))
         except (PeerError, NotAllowed, Corrupted) as error:
             arrival.error = error
 
-    def _rebuild(self, run: Run) -> list[_Checked]:
-        nodes: list[_Checked] = []
-        parents, time_ms, name = run.parents, 0, self.arrival.flow
-        for n, (version, elapsed_ms, kind, target, flags, origin, stored) in enumerate(run.steps):
-            data = stored if isinstance(stored, bytes) else self._flow.chunks.join(stored) if self._flow else b""
-            body = Body.decode(data)
-            if body.seed is not None and len(data) > MAX_BODY_BYTES:
-                raise MalformedMessage("a node is too large")
-            time_ms = wrap(time_ms + elapsed_ms)
-            place = name, run.branch, parents, run.generation + n
-            header = Header(version, *place, run.author, time_ms, kind, target, flags, origin, body.digest())
-            header.check()
-            node = node_id(header.encode())
-            signature = run.signature if n == len(run.steps) - 1 else None
-            nodes.append(_Checked(SealedNode(node, header, stored, signature), body, chunks_of(stored, body)))
-            parents = [node]
-        check_signature(run.author, run.signature, NODE, parents[0], f"node {parents[0].hex()[:12]}")
-        return nodes
+    def _join(self, chunks: list[bytes]) -> bytes:
+        return self._flow.chunks.join(chunks) if self._flow else b""
 
     def _admit(self, author: bytes) -> None:
         if author != self._fleet and author not in self._authors:
@@ -166,7 +148,7 @@ class _Admission:
         self._expects = self._eraser.expects_any()
         before = flow.head_table.admitted() if store.trust.revoked else {}
         try:
-            self._add_runs(flow)
+            self._add_lines(flow)
         except PeerError as error:
             arrival.error = error
         if self._doubtful:
@@ -185,58 +167,78 @@ class _Admission:
             elif flow.evicted:
                 _end_eviction(store, flow)
 
-    def _add_runs(self, flow: FlowStore) -> None:
+    def _add_lines(self, flow: FlowStore) -> None:
         complete = True
         passed_over = {piece.chunk: piece for piece in self.arrival.parcel.pieces} if flow.revision else {}
-        for run in self.runs:
-            end = flow.position_of(run[-1].node.id)
-            held = len(run) if end else next(n for n, one in enumerate(run) if not flow.position_of(one.node.id))
-            new = [
-                (one, self._eraser.on_arrival(one.node, one.body) if self._expects else one.body) for one in run[held:]
-            ]
-            needed = (one.chunks if body is one.body else body.chunks() for one, body in new)
-            essential = [chunk for chunks in needed for chunk, bulk in chunks.items() if not bulk]
+        for line in joined(self.lines):
+            held = _count_held(flow, line.nodes)
+            new = line.nodes[held:]
+            struck = self._struck(line, new) if self._expects else {}
+            needed = (
+                {node.id: line.unusual[node.id][1] for node in new if node.id in line.unusual} if line.unusual else {}
+            )
+            needed |= {node: body.chunks() for node, body in struck.items()}
+            essential = [chunk for chunks in needed.values() for chunk, bulk in chunks.items() if not bulk]
             for chunk in essential:
                 if chunk in passed_over and complete:
                     flow.chunks.receive(self._sender, passed_over.pop(chunk))
             complete &= self._has(essential)
             if complete:
-                end = end or self._add(flow, new)
-                if end is None:
+                if new and not self._add(flow, line, new, struck):
                     return  # the sender overestimated what is here; the reply tells it so
-                self.arrival.ends.append(end)
+                self.arrival.ends += (flow.position_of(end) or 0 for end in line.ends)
                 # A sender that has not heard of an erasure brings chunks that must not stay.
-                self._spare += (chunk for one in run[:held] for chunk in one.chunks)
-                self._spare += (chunk for one, body in new if body is not one.body for chunk in one.chunks)
+                for node, (_, chunks) in line.unusual.items():
+                    self._spare += chunks if node in struck or node not in needed else ()
 
-    def _add(self, flow: FlowStore, new: list[tuple[_Checked, Body]]) -> int | None:
-        first = new[0][0].node
+    def _struck(self, line: Line, new: list[SealedNode]) -> dict[bytes, Body]:
+        """By id, what is left of the bodies that were erased from before they came."""
+        struck = {}
+        for node in new:
+            sent = line.unusual[node.id][0] if node.id in line.unusual else Body.decode(cast(bytes, node.body))
+            if (body := self._eraser.on_arrival(node, sent)) is not sent:
+                struck[node.id] = body
+        return struck
+
+    def _add(self, flow: FlowStore, line: Line, nodes: list[SealedNode], struck: dict[bytes, Body]) -> bool:
+        """False if a parent is not here."""
+        first = nodes[0]
         parents = [flow.position_of(parent) or 0 for parent in first.header.parents]
         if not all(parents):
-            return None
+            return False
         if first.header.generation != top_generation(parents) + 1:
             raise MalformedMessage(f"node {first.id.hex()[:12]} has the wrong generation")
-        for one, _ in new:
-            if one.body.seed is None:
-                self._eraser.check(one.node, one.body)
-        nodes = []
-        for (node, sent, chunks), body in new:
-            if body is not sent:
-                node = node._replace(body=self._eraser.stored(node.body, body))
-                chunks = chunks_of(node.body, body)
-            if self._expects:
-                self._eraser.arrived(node)
-            flow.chunks.use(chunks, acknowledged=self._sender == self._fleet)
-            nodes.append(node)
+        if line.unusual or self._expects:
+            for node in nodes:
+                if node.id in line.unusual and (sent := line.unusual[node.id][0]).seed is None:
+                    self._eraser.check(node, sent)
+            nodes = [self._as_stored(flow, line, node, struck.get(node.id)) for node in nodes]
         trust, author = self._store.trust, first.header.author
         if author in trust.revoked:
             self._doubtful |= not trust.named(author, flow.name).isdisjoint(node.id for node in nodes)
         elif trust.revoked and not self._doubtful:
             self._doubtful = any(flow.header(parent).author in trust.revoked for parent in parents)
         end = flow.add(nodes, parents, aside=author in trust.revoked)
-        self._erase_nodes += (end - n for n, node in enumerate(reversed(nodes)) if node.header.kind == NodeKind.ERASE)
+        self._erase_nodes += [end - n for n, node in enumerate(reversed(nodes)) if node.header.kind == _ERASE]
         self.arrival.new_nodes += len(nodes)
-        return end
+        return True
+
+    def _as_stored(self, flow: FlowStore, line: Line, node: SealedNode, struck: Body | None) -> SealedNode:
+        chunks = line.unusual[node.id][1] if node.id in line.unusual else {}
+        if struck is not None:
+            node = node._replace(body=self._eraser.stored(node.body, struck))
+            chunks = chunks_of(node.body, struck)
+        if self._expects:
+            self._eraser.arrived(node)
+        flow.chunks.use(chunks, acknowledged=self._sender == self._fleet)
+        return node
+
+
+def _count_held(flow: FlowStore, nodes: list[SealedNode]) -> int:
+    """Parents come first, so those are the first of a line."""
+    if flow.position_of(nodes[0].id) is None:
+        return 0
+    return bisect_left(nodes, True, 1, key=lambda node: flow.position_of(node.id) is None)
 
 
 def _end_eviction(store: Store, flow: FlowStore) -> None:

@@ -31,6 +31,9 @@ from .flow_store import FlowStore, chunks_of
 from .graph import Heads, top_generation
 from .store import Store
 
+_ERASE = Kind.ERASE
+_REVISING = NodeKind.REWIND, NodeKind.ERASE
+
 
 class Draft(NamedTuple):
     kind: NodeKind
@@ -39,11 +42,10 @@ class Draft(NamedTuple):
     origin: int = ORIGINS.index("agent")
 
 
-def _is_large(operation: Operation) -> bool:
-    value = operation.value or b""
-    if operation.kind is Kind.ERASE:
-        return True
-    return len(value) > INLINE_VALUE_BYTES and operation.kind is not Kind.EDIT and not is_reference(value)
+def _referring(flow: FlowStore, operation: Operation, parts: list[bytes]) -> Operation:
+    """Store the parts of its value, and name them in its place."""
+    form = form_of(operation.value or b"") if operation.kind in (Kind.SET, Kind.APPEND) else Form.OTHER
+    return operation._replace(value=Reference(sum(map(len, parts)), form, flow.chunks.add(parts)).encode())
 
 
 class Outdated(Exception):
@@ -63,32 +65,30 @@ class Author:
 
     def write(self, flow: FlowStore, branch: str, base: Heads, draft: Draft, target: Heads = ()) -> int:
         """Commit a node on `base`, with join nodes before it where needed. `target` is for a rewind."""
-        large = {n: self._parts(flow, base, one) for n, one in enumerate(draft.operations) if _is_large(one)}
-        operations = list(draft.operations)
-        staged = [
-            chunk
-            for _, _, value in operations
-            if value and is_reference(value)
-            for chunk in read_reference(value).chunks
-        ]
-        revision = flow.revision
+        operations, revision = draft.operations, flow.revision
+        large: dict[int, list[bytes]] = {}
+        staged: list[bytes] = []
+        for n, (kind, _, value) in enumerate(operations):
+            if value and is_reference(value):
+                staged += read_reference(value).chunks
+            elif kind is _ERASE or (value and len(value) > INLINE_VALUE_BYTES and kind is not Kind.EDIT):
+                large[n] = self._parts(flow, base, operations[n])
         with flow.database.write(flows=[flow.name]):
             self._store.refresh(flow)
             if flow.revision != revision:
                 raise Outdated
             if self._signer.key in self._store.trust.revoked:
                 raise Revoked("this device's key is revoked: give it a new one with `flowstate rekey`")
-            for chunk in staged:
-                if not flow.chunks.has(chunk):
-                    raise Unstaged
-            room = MAX_PARENTS // 2 if target else MAX_PARENTS
-            parents, target = (self._fold(flow, branch, heads, room) for heads in (base, target))
-            for n, parts in large.items():
-                chunks = flow.chunks.add(parts)
-                kind, _, value = operations[n]
-                form = form_of(value or b"") if kind in (Kind.SET, Kind.APPEND) else Form.OTHER
-                reference = Reference(sum(map(len, parts)), form, chunks)
-                operations[n] = operations[n]._replace(value=reference.encode())
+            if staged and not all(map(flow.chunks.has, staged)):
+                raise Unstaged
+            parents = base
+            if target or len(base) > MAX_PARENTS:
+                room = MAX_PARENTS // 2 if target else MAX_PARENTS
+                parents, target = self._fold(flow, branch, base, room), self._fold(flow, branch, target, room)
+            if large:
+                operations = [
+                    _referring(flow, one, large[n]) if n in large else one for n, one in enumerate(operations)
+                ]
             self.on_write(flow.name)
             if not flow.written_here:
                 flow.database.run(
@@ -96,9 +96,11 @@ class Author:
                 )
                 flow.written_here = True
             position, size_bytes = self._add(flow, branch, {*parents, *target}, draft, operations, target)
-        if draft.kind not in (NodeKind.REWIND, NodeKind.ERASE):
-            with suppress(StorageError):  # the node is committed, and the next read reports whatever is wrong
+        if draft.kind not in _REVISING:
+            try:
                 flow.engine.wrote(base, position, operations, size_bytes)
+            except StorageError:
+                return position  # the node is committed, and the next read reports whatever is wrong
         return position
 
     def erase(self, flow: FlowStore, branch: str, base: Heads, warrants: Sequence[bytes]) -> int:
@@ -136,23 +138,22 @@ class Author:
         operations: Sequence[Operation],
         target: Heads,
     ) -> tuple[int, int]:
-        random = self._environment.random
-        ordered = sorted(parents, key=flow.id_of)
+        ordered = sorted(parents, key=flow.id_of) if len(parents) > 1 else list(parents)
         generation = top_generation(ordered) + 1
         if generation > MAX_GENERATION:
             raise LimitExceeded(f"flow {flow.name!r} has reached {MAX_GENERATION} generations")
-        body = Body.build(random(SEED_BYTES), operations)
+        body = Body.build(self._environment.random(SEED_BYTES), operations)
         data = body.encode()
         header = Header(
             FORMAT_VERSION,
             flow.name,
             branch,
-            [flow.id_of(parent) for parent in ordered],
+            list(map(flow.id_of, ordered)),
             generation,
             self._signer.key,
             wrap(int(self._environment.clock() * 1000)),
             int(draft.kind),
-            sum(1 << n for n, parent in enumerate(ordered) if parent in target),
+            sum(1 << n for n, parent in enumerate(ordered) if parent in target) if target else 0,
             int(draft.flags),
             draft.origin,
             body.digest(),
@@ -161,5 +162,6 @@ class Author:
         if not operations and (known := flow.position_of(node)):  # it has no salt, so it repeats under a still clock
             return known, len(data)
         stored = data if len(data) <= INLINE_BODY_BYTES else flow.chunks.add(split(data))
-        flow.chunks.use(chunks_of(stored, body))
+        if chunks := chunks_of(stored, body):
+            flow.chunks.use(chunks)
         return flow.add([SealedNode(node, header, stored, self._signer.sign(NODE, node))], ordered), len(data)

@@ -104,8 +104,7 @@ class PeerBook:
         self._shared[flow.name] = flow.revision, shared
 
     def unsent(self) -> list[str]:
-        sql = "SELECT name, position FROM heads JOIN flows ON flows.id = flow WHERE unsent = 1 ORDER BY flow"
-        rows = self._store.database.rows(sql)
+        rows = self._store.unsent_tips()
         return list({name: None for name, tip in rows if tip not in self._shared.get(name, (0, ()))[1]})
 
     def audited(self, name: str, summary: Summary | None = None) -> int:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import IntEnum
+from hashlib import sha256
 
 from ..proto.errors import Corrupted, Evicted, ForgedMessage, PeerError
 from ..proto.limits import CHUNK_BYTES
@@ -62,7 +63,7 @@ class Chunks:
         """
         ids, sql = [], "SELECT id FROM chunks WHERE flow = ? AND content = ?"
         for part in parts:
-            content = self._vault.tag(b"content", part)
+            content = self._content_key(part)
             chunk = self._database.value(sql, self._flow, content)
             if chunk is None:
                 chunk = chunk_id(data := self._database.random(SALT_BYTES) + part)
@@ -126,6 +127,9 @@ class Chunks:
         """A fingerprint of the wanted chunks; 0 if there are none."""
         mark: int = self._database.value("SELECT lacking FROM flows WHERE id = ?", self._flow)
         return mark
+
+    def _content_key(self, part: bytes | memoryview) -> bytes:
+        return self._vault.tag(b"content", sha256(part).digest())  # most processors do SHA-256 faster than a tag
 
     def use(self, chunks: Mapping[bytes, bool], acknowledged: bool = False) -> None:
         """Count a node's chunks, each with whether it is bulk. The others must be here.
@@ -230,7 +234,7 @@ class Chunks:
             return len(data)
         if chunk_id(data) != piece.chunk:
             raise ForgedMessage(f"chunk {piece.chunk.hex()[:12]} does not match its id")
-        content = self._vault.tag(b"content", memoryview(data)[SALT_BYTES:])
+        content = self._content_key(memoryview(data)[SALT_BYTES:])
         self._insert(piece.chunk, content, self._vault.conceal(piece.chunk, compress(data)), state)
         return None
 

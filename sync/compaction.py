@@ -24,13 +24,13 @@ from .flow_store import FlowStore
 from .graph import size
 from .heads import Eviction, manifest
 from .inventory import DIGEST_BYTES
+from .node_table import PACK_BYTES, PACK_NODES
 from .state import State
 from .store import Store
 from .verification import Progress, acknowledged_tips
 
 log = logging.getLogger("flowstate.compact")
 
-_PACK_NODES, _PACK_BYTES = 256, 256 << 10
 _LEAST_PACK_NODES = 4
 _QUICK_REPLAY_NODES = 512
 """A flow of no more needs no snapshots."""
@@ -73,7 +73,7 @@ class Compactor:
         names, database = self.store.names(), self.store.database
         for done, name in enumerate(names, 1):
             with self._flow(name) as flow:
-                self._pack(flow, _LEAST_PACK_NODES if thorough else _PACK_NODES)
+                self._pack(flow, _LEAST_PACK_NODES if thorough else PACK_NODES)
                 if thorough:
                     with database.write(durable=False):
                         flow.chunks.drop_unused()
@@ -132,11 +132,10 @@ class Compactor:
     def _next_pack(flow: FlowStore, spans: list[tuple[int, int]]) -> tuple[dict[int, SealedNode], bool]:
         nodes, size_bytes = {}, 0
         while spans:
-            first, last = spans[-1]
-            for position, node in flow.sealed(flow.nodes.warm(first, last) or last + 1, last):
+            for position, node in flow.nodes.warm(*spans[-1]):
                 nodes[position] = node
                 size_bytes += body_bytes(node.body)
-                if len(nodes) >= _PACK_NODES or size_bytes >= _PACK_BYTES:
+                if len(nodes) >= PACK_NODES or size_bytes >= PACK_BYTES:
                     return nodes, True
             spans.pop()
         return nodes, False

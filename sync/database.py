@@ -56,6 +56,8 @@ class Database:
         self.path = ":memory:" if folder is None else str(folder / FILE_NAME)
         self.lock = threading.RLock()
         self.closed = False
+        self.open_packs: dict[tuple[int, int], Any] = {}
+        """Kept here for the node tables, so that all flows share one bound on their memory."""
         self.on_rollback: Callable[[], None] = lambda: None
         self._synchronous, self._current_synchronous = _SYNCHRONOUS[durability], ""
         self._connect = environment.connect
@@ -129,7 +131,7 @@ class Database:
     def foreign_commits(self) -> tuple[int, int]:
         """It changes when another process commits."""
         with self.lock:
-            return self.value("PRAGMA data_version"), self._epoch
+            return self.rows("PRAGMA data_version")[0][0], self._epoch
 
     def rows(self, sql: str, *parameters: Any) -> list[Any]:
         self._check_process()
@@ -137,7 +139,7 @@ class Database:
             if self.closed and not self._reopened:
                 raise self._closed_error()
             try:
-                return self._connection.execute(sql, parameters).fetchall()
+                return (self._handles.connection or self._connection).execute(sql, parameters).fetchall()
             except _FAILURES as error:
                 raise self._explain(error) from error
 
@@ -148,7 +150,7 @@ class Database:
     def run(self, sql: str, *parameters: Any) -> int:
         """Run a statement while holding the lock; returns the number of rows changed."""
         try:
-            return self._connection.execute(sql, parameters).rowcount
+            return (self._handles.connection or self._connection).execute(sql, parameters).rowcount
         except _FAILURES as error:
             raise self._explain(error) from error
 

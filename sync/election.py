@@ -6,14 +6,12 @@ one star. Of several that cover a pattern, the widest is chosen, and then the lo
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from ..proto.identity import Certificate
-
-_WILD = re.compile(r"[*?[]")
+from ..proto.names import literal_start
 
 
 class Peer(NamedTuple):
@@ -27,9 +25,9 @@ class Peer(NamedTuple):
 
 
 def _covers(wide: str, narrow: str) -> bool:
-    if not _WILD.search(narrow):
+    if literal_start(narrow) == narrow:
         return fnmatchcase(narrow, wide)
-    return wide == narrow or (wide.endswith("*") and not _WILD.search(wide[:-1]) and narrow.startswith(wide[:-1]))
+    return wide == narrow or (wide == literal_start(wide) + "*" and narrow.startswith(wide[:-1]))
 
 
 def best(pattern: str, peers: Iterable[Peer]) -> Peer | None:

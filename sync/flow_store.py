@@ -15,7 +15,7 @@ from ..proto.errors import Corrupted, PeerError, UpgradeRequired
 from ..proto.limits import FORMAT_VERSION
 from ..proto.nodes import Header, NodeKind, SealedNode
 from ..proto.packing import pack, unpack
-from ..proto.records import Body, Operation, Reference, holds_list, is_reference, read_reference
+from ..proto.records import Body, Operation, Reference, holds_list, is_reference, may_refer, read_reference
 from ..proto.tensors import layout
 from .at_hand import AtHand
 from .chunks import Absent, Chunks
@@ -35,7 +35,7 @@ def chunks_of(stored: StoredBody, body: Body) -> dict[bytes, bool]:
     """All that a node uses, each with whether it is bulk alone."""
     if isinstance(stored, list):
         return {**body.chunks(), **dict.fromkeys(stored, False)}
-    return body.chunks() if body.seed is None or b"\xc1\x93" in stored else {}  # how a reference starts
+    return body.chunks() if body.seed is None or may_refer(stored) else {}
 
 
 class FlowStore:
@@ -118,7 +118,7 @@ class FlowStore:
         return self.nodes.search(lowest, highest)
 
     def add(self, run: Sequence[SealedNode], parents: Sequence[int], aside: bool = False) -> int:
-        """Store a run of new, checked nodes in the caller's transaction. Returns the position of the last."""
+        """Store a line of new, checked nodes in the caller's transaction. Returns the position of the last."""
         header, end = run[0].header, run[-1].id
         branch = ASIDE if aside else header.branch
         first = parents[0] + 1 if len(parents) == 1 and header.kind != NodeKind.REWIND else 0
@@ -162,7 +162,7 @@ class FlowStore:
         return ((position, node.id, node.header) for position, node in self.sealed(first, last))
 
     def sealed(self, first: int, last: int) -> Iterator[tuple[int, SealedNode]]:
-        """The nodes of a span, each header checked against its id."""
+        """The nodes of a span, each checked against its tag."""
         return self.nodes.read(first, last)
 
     def body(self, node: SealedNode) -> tuple[Body, int]:
@@ -188,7 +188,11 @@ class FlowStore:
             yield known
             first += 1
         for position, node in self.sealed(first, last):
-            body, size_bytes = self.readable(node)
+            # The tag vouches for an inline body, which was checked when it was stored.
+            if isinstance(node.body, bytes) and node.header.version <= FORMAT_VERSION:
+                body, size_bytes = Body.decode(node.body), len(node.body)
+            else:
+                body, size_bytes = self.readable(node)
             decoded = position, body.operations()[0], size_bytes
             self._decoded_bytes += size_bytes
             if self._decoded_bytes > _CACHED_NODE_BYTES:

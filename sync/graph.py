@@ -41,7 +41,7 @@ _ROOT = Segment(0, (), None, NEVER, 0, 0, 0)
 
 
 def top_generation(heads: Iterable[int]) -> int:
-    return max([head & GENERATION for head in heads], default=0)
+    return max(map(GENERATION.__and__, heads), default=0)
 
 
 def size(spans: Spans) -> int:

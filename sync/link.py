@@ -10,6 +10,7 @@ from __future__ import annotations
 import logging
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from math import inf
 from typing import Any
@@ -21,7 +22,8 @@ from ..proto.limits import MAX_FLOWS_PER_MESSAGE
 from ..proto.messages import Message, MessageKind, OtherRevocations
 from ..proto.names import FLEET_FLOW, is_name
 from ..proto.packing import array_of, fields
-from .admission import accept
+from ..proto.parcels import Parcel
+from .admission import Arrival, accept
 from .books import AggregatorBook, Book, PeerBook
 from .bulk import BulkErrand
 from .chunks import Held
@@ -38,6 +40,8 @@ FIRST_HEARTBEAT_S = 2.0
 MAX_HEARTBEAT_S = 60.0
 _QUIET_S_PER_TIP, _MAX_QUIET_S = 0.01, 2.0
 """An exchange names every tip. When a whole fleet reconnects, answering each notice at once would swamp the link."""
+_CONFIRM_S = 0.05
+"""Nodes that came with a notice still need an exchange, for the receipt. One serves for all that come meanwhile."""
 _AUDIT_EVERY_S = 60.0
 """While somebody else uploads, reading through what the aggregator lacks finds nothing to do."""
 
@@ -80,12 +84,13 @@ class Link(Requester):
         self._bulk: dict[str, BulkErrand] = {}
         self._audit_at: dict[str, float] = {}
         self._noticed: set[str] = set()
+        self._pushed: set[str] = set()
         self._revocations: Errand | None = None
         self._mismatches = 0
         self._unfollowed = True  # there may be follows that the other side has not heard of
         self._followed_last = self._bulk_last = self._cloned = False
         self._reported_sent = 0
-        self._quiet_until = -inf
+        self._quiet_until, self._confirm_at = -inf, inf
         self._data_version: object = None
         self._heartbeat_s, self._compare_at = FIRST_HEARTBEAT_S, inf
 
@@ -103,7 +108,7 @@ class Link(Requester):
     @property
     def idle(self) -> bool:
         """Whether there is nothing to do but the heartbeat."""
-        errands = self._errands or self._bulk or self._revocations or self.fetches or self._noticed
+        errands = self._errands or self._bulk or self._revocations or self.fetches or self._noticed or self._pushed
         busy = errands or self._written or self._unfollowed or self._expires_at or self.error
         return not busy and self.is_level(max(self._round, self._demanded))
 
@@ -123,7 +128,9 @@ class Link(Requester):
         return self._rights.may_read(name) and (self._peer is None or self._peer.may_read(name))
 
     def _idle_until(self) -> float:
-        return min(self._compare_at if self.live else inf, self._quiet_until if self._noticed else inf)
+        return min(
+            self._compare_at if self.live else inf, self._quiet_until if self._noticed else inf, self._confirm_at
+        )
 
     def _trust(self) -> bytes:
         return self._store.trust.digest
@@ -146,8 +153,43 @@ class Link(Requester):
             self._compare_at = min(self._compare_at, now + self._jitter())
             self._audit_at.clear()
             self._hurry(now)
+            return
+        listed, parcel = fields(message.body(), "a notice", list, (list, type(None)))
+        names = list(filter(is_name, array_of(listed, "a notice's flows", str, MAX_FLOWS_PER_MESSAGE)))
+        if parcel is not None and len(names) == 1 and self._take_pushed(names[0], Parcel.read(parcel), message.trust):
+            self._pushed.add(names[0])
+            self._confirm_at = min(self._confirm_at, now + _CONFIRM_S)
         else:
-            self._noticed.update(filter(is_name, array_of(message.body(), "a notice", str, MAX_FLOWS_PER_MESSAGE)))
+            self._noticed.update(names)
+
+    def _take_pushed(self, name: str, parcel: Parcel, trust: bytes) -> bool:
+        """False unless it was all new, and is stored. Whatever is wrong shows again in the exchange that follows."""
+        store, arrival = self._store, Arrival(name, parcel)
+        with suppress(FlowStateError):
+            with store.database.lock:
+                store.refresh()
+                flow = store.find(name)
+                if (
+                    flow is None
+                    or flow.evicted
+                    or name in self.blocked
+                    or not self._may_use(name)
+                    or trust != store.trust.digest
+                ):
+                    return False
+            accept(store, self.fleet, self._partner, [arrival])
+            if not arrival.new_nodes:
+                return False
+            self.nodes_received += arrival.new_nodes
+            self.on_nodes([name])
+            with store.database.write(durable=False):
+                if not flow.evicted:
+                    self._book.note(
+                        flow, flow.graph.reduce([*self._book.shared(flow), *arrival.ends], flow.tips()), b""
+                    )
+            store.finish_erasure()
+            return len(arrival.ends) == len(parcel.runs)
+        return False
 
     def _next_request(self, now: float) -> Request | None:
         with self._store.database.lock:
@@ -192,6 +234,8 @@ class Link(Requester):
         if self._written or data_version != self._data_version:
             self._written, self._unfollowed, self._data_version = False, True, data_version
             names.update(self._book.unsent())
+        if now >= self._confirm_at:
+            self._noticed, self._pushed, self._confirm_at = self._noticed | self._pushed, set(), inf
         if now >= self._quiet_until:
             names, self._noticed = names | self._noticed, set()
         for name in sorted(names):

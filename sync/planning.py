@@ -21,6 +21,8 @@ from .splices import close_splices
 _NONE, _EMPTY_LIST = values.encode(None), values.encode([])
 _UNWRITTEN = (1 << 63) - 1  # the position of the node being planned: after every other
 _MAX_EDIT_BYTES = 1 << 20
+_SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
+_SET = Kind.SET
 _KEY_TYPES = "str, int, bytes, None, UUID, date, or a tuple of those"
 
 
@@ -32,17 +34,21 @@ def as_path(key: Any) -> Path:
 
 
 def plan(root: Cell, delta: Mapping[Any, Any], source: Source) -> list[Operation]:
-    if not isinstance(delta, Mapping):
+    if type(delta) is not dict and not isinstance(delta, Mapping):
         raise InvalidValue(f"a delta is a dict of changes, not a {type(delta).__name__}")
     planner = _Planner(source)
     started: set[Any] = set()
     applied = 0
     for key, value in delta.items():
         path = (key,) if type(key) is str else as_path(key)
+        if type(value) in _SCALARS and len(path) == 1:  # which replace whatever is there
+            planner.operations.append(Operation(_SET, path, values.encode(value, path)))
+            started.add(path[0])
+            continue
         if path[0] in started:  # so it must see what the earlier entries did
             replay = Replay(source, root)
             replay.apply(_UNWRITTEN, map(planner.as_assignment, planner.operations[applied:]))
-            root, applied = replay.root, len(planner.operations)
+            root, applied = replay.root(), len(planner.operations)
         started.add(path[0])
         planner.write(root, path, value)
     return planner.operations
@@ -69,7 +75,7 @@ class _Planner:
         cell = root
         for depth, key in enumerate(path[:-1], 1):
             cell = cell.children.get(key, EMPTY)
-            if not self._holds(cell, path[:depth], Shape.DICT, f"write {show_path(path)}"):
+            if not self._holds(cell, path[:depth], Shape.DICT, path):
                 if value is DELETE or type(value) is Discard:
                     return
                 self._emit(Kind.DICT, path[:depth])
@@ -142,11 +148,12 @@ class _Planner:
             return self._source.value(write.value) == data
         return reading.equal(reading.read(cell, self._source), values.decode(data))
 
-    def _holds(self, cell: Cell, path: Path, shape: Shape, doing: str) -> bool:
+    def _holds(self, cell: Cell, path: Path, shape: Shape, purpose: type | Path) -> bool:
         """Whether the cell holds this shape, or else nothing or None. Raises if it holds something else."""
         options = cell.options()
-        if any(option.shape is shape for option in options):
-            return True
+        for option in options:
+            if option.shape is shape:
+                return True
         if all(option.shape is Shape.DELETED or (option.write and option.write.value == _NONE) for option in options):
             return False
         held = "dict" if options[0].shape is Shape.DICT else type(reading.read(cell, self._source)).__name__
@@ -155,9 +162,11 @@ class _Planner:
             if held == shape.value
             else f", not a {'finite ' * (held == 'float')}{shape.value}"
         )
+        doing = f"apply {purpose.__name__}" if isinstance(purpose, type) else f"write {show_path(purpose)}"
         raise InvalidValue(f"cannot {doing}: {show_path(path)} holds a {held}{whole}. Assign it first")
 
     def _accumulate(self, cell: Cell, path: Path, change: Increment | Append | Add | Discard) -> None:
+        items: tuple[Any, ...]
         if isinstance(change, Increment):
             amount: Any = change.amount
             amount = amount.item() if type(amount).__module__ == "numpy" and amount.ndim == 0 else amount
@@ -171,7 +180,7 @@ class _Planner:
         else:
             kind = Kind.ADD if isinstance(change, Add) else Kind.DISCARD
             shape, items, empty = Shape.SET, change.items, EMPTY_SET
-        if not self._holds(cell, path, shape, f"apply {type(change).__name__}"):
+        if not self._holds(cell, path, shape, type(change)):
             if kind is Kind.DISCARD:
                 return
             if not items:
@@ -181,7 +190,7 @@ class _Planner:
         for item in items:
             plain = item.value if type(item) is Atomic else item
             data = item.reference if type(item) is Stored else values.encode(plain, path)
-            if kind is not Kind.APPEND and len(data) > INLINE_VALUE_BYTES:
+            if len(data) > INLINE_VALUE_BYTES and kind is not Kind.APPEND:
                 raise LimitExceeded(f"an element or amount for {show_path(path)} is over {INLINE_VALUE_BYTES} bytes")
             if shape is Shape.SET and not values.is_element(values.decode(data)):
                 raise InvalidValue(f"a {type(item).__name__} cannot be an element of the set at {show_path(path)}")

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 from ..proto import messages
@@ -20,13 +20,14 @@ from ..proto.errors import (
 from ..proto.identity import RECEIPT, Certificate, flow_digest, read_certificate
 from ..proto.limits import MAX_BATCH_BYTES, MAX_FLOWS_PER_MESSAGE, MAX_SYNC_TIPS, MAX_WANTS, MIN_BATCH_BYTES
 from ..proto.messages import REQUEST_ID_BYTES, Message, MessageKind, OtherRevocations, refusal
-from ..proto.names import FLEET_FLOW, is_name
+from ..proto.names import FLEET_FLOW, is_name, literal_start
 from ..proto.packing import array_of, fields, pack
 from ..proto.parcels import Parcel, Want, read_wants
 from .admission import Arrival, accept
 from .bulk import answer_chunks
 from .followers import Followers, Listener, Scope
 from .inventory import Inventory, marked
+from .pushing import Pushing
 from .store import Store
 from .transfer import Offer, offer_nodes, offer_pieces
 
@@ -50,6 +51,7 @@ class Responder:
     def __init__(self, store: Store, fleet: bytes, own: Certificate | None, clock: Callable[[], float]) -> None:
         self._store, self._fleet, self._own, self._clock = store, fleet, own, clock
         self.followers = Followers(store.database)
+        self._pushing = Pushing(store, fleet)
         self._answered: dict[bytes, None] = {}
         self.on_report: Callable[[Certificate, Any], bool] = lambda device, report: False
         """Takes a device's report on itself, and says whether its key is in use in two places."""
@@ -100,21 +102,26 @@ class Responder:
 
     def notices(self, flows: Sequence[str], cause: Message | None = None) -> list[Outgoing]:
         """For those who listen to these flows, but for the sender of `cause`."""
-        notices = []
+        notices, offers = [], cache(lambda: self._pushing.offer(cause))
         for start in range(0, len(flows), MAX_FLOWS_PER_MESSAGE):
             for listener, moved in self.followers.to_tell(flows[start : start + MAX_FLOWS_PER_MESSAGE], self._clock()):
                 key, link = listener.certificate.key, listener.link
                 if key not in self._store.trust.revoked and not (cause and (key, link) == (cause.sender, cause.link)):
-                    subject = messages.inbox_subject(self._fleet, key, link)
-                    notices.append((subject, self.seal(MessageKind.NOTICE, key, link, moved)))
+                    offer = offers()
+                    fits = offer is not None and self._pushing.spend(key, link, offer.size_bytes)
+                    notices.append(self.notice(listener, moved, offer.parcel if offer and fits else None))
         return notices
+
+    def notice(self, listener: Listener, flows: list[str], parcel: Parcel | None = None) -> Outgoing:
+        key, link = listener.certificate.key, listener.link
+        return messages.inbox_subject(self._fleet, key, link), self.seal(MessageKind.NOTICE, key, link, [flows, parcel])
 
     def seal(
         self, kind: MessageKind, receiver: bytes, link: bytes, body: Any, request: bytes = bytes(REQUEST_ID_BYTES)
     ) -> bytes:
         signer, certificate = self._store.signer, self._own.sealed if self._own else b""
         message = Message(kind, signer.key, receiver, link, request, certificate, messages.payload(body))
-        if kind == MessageKind.HELLO:
+        if kind in (MessageKind.HELLO, MessageKind.NOTICE):
             message = message._replace(trust=self._store.trust.digest)
         return message.seal(signer, self._fleet)
 
@@ -136,8 +143,10 @@ class Responder:
         self._listen(request, device, scope, live)
         if scope is None:
             return [False, [], False]
-        prefixes = set(map(_prefix, scope.patterns))
-        summaries = self._store.summaries(scope.names, set(map(_prefix, device.read)) if "" in prefixes else prefixes)
+        prefixes = set(map(literal_start, scope.patterns))
+        summaries = self._store.summaries(
+            scope.names, set(map(literal_start, device.read)) if "" in prefixes else prefixes
+        )
         inventory = Inventory(
             {
                 name: marked(summary.digest, summary.lacking)
@@ -146,6 +155,7 @@ class Responder:
             }
         )
         answers, room_bytes = [], _room(room_bytes)
+        self._pushing.asked(request, room_bytes)
         for item in array_of(ranges, "the ranges", list, MAX_FLOWS_PER_MESSAGE):
             if room_bytes <= 0:
                 break
@@ -182,6 +192,8 @@ class Responder:
             error = arrival.error and refusal(arrival.error)
             replies.append([known, len(arrival.ends), wants, offer.parcel, offer.more, receipt, lacking, error])
         self.on_arrivals(device, arrivals)
+        self._pushing.asked(request, room_bytes)
+        self._pushing.arrived(request, arrivals)
         return replies, [arrival.flow for arrival in arrivals if arrival.new_nodes]
 
     def _offer(self, entry: _Entry, room_bytes: int) -> tuple[list[bool], Offer, bytes, int]:
@@ -208,10 +220,6 @@ class Responder:
 
 def _room(asked_bytes: int) -> int:
     return min(max(asked_bytes, MIN_BATCH_BYTES), MAX_BATCH_BYTES)
-
-
-def _prefix(pattern: str) -> str:
-    return re.split(r"[*?[]", pattern)[0]
 
 
 def _read_entry(item: Any) -> _Entry:

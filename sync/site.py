@@ -247,7 +247,7 @@ class SiteLink(Link):
                 outcome = error
             self._outbox += [*responder.notices(moved, request), responder.answer(request, outcome)]
             if moved:
-                self._told.update(tip for tip in self._unsent_tips() if tip[0] in moved)
+                self._told.update(tip for tip in self._store.unsent_tips() if tip[0] in moved)
         self._store.finish_erasure()
         if moved:
             self._arrived(moved)
@@ -260,11 +260,6 @@ class SiteLink(Link):
         if self._news or version != self._seen_version:
             self._news, self._seen_version = False, version
             self._guests = {guest: heard for guest, heard in self._guests.items() if now - heard[1] <= LEASE_S}
-            tips = self._unsent_tips()
+            tips = set(self._store.unsent_tips())
             self._outbox += self._responder.notices(sorted({name for name, _ in tips - self._told}))
             self._told = tips
-
-    def _unsent_tips(self) -> set[tuple[str, int]]:
-        return set(
-            self._store.database.rows("SELECT name, position FROM heads JOIN flows ON flows.id = flow WHERE unsent = 1")
-        )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from hashlib import sha256
 
 from ..proto.errors import PeerError, StorageError, UsageError
 from ..proto.packing import compress, decompress, pack, unpack
@@ -50,10 +49,7 @@ class SnapshotStore:
 
     def _page(self, key: bytes) -> bytes:
         stored = self._database.value("SELECT data FROM pages WHERE flow = ? AND id = ?", self._flow, key)
-        data = _expand(self._vault.reveal(key, stored) if type(key) is bytes else None)
-        if self._vault.tag(b"page", sha256(data).digest()) != key:
-            raise DamagedCache("a cached page was altered")
-        return data
+        return _expand(self._vault.open(b"page" + key, stored) if type(key) is bytes else None)
 
     def save(self, heads: Heads, data: bytes, pages: dict[bytes, bytes]) -> bool:
         if not self._trusted or len(data) > _MAX_BYTES:
@@ -68,7 +64,7 @@ class SnapshotStore:
                 for page, content in pages.items():
                     name = vault.tag(b"page", page)
                     sql = "INSERT INTO pages VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
-                    database.run(sql, self._flow, name, vault.conceal(name, compress(content)))
+                    database.run(sql, self._flow, name, vault.seal(b"page" + name, compress(content)))
                 database.run("DELETE FROM snapshots WHERE flow = ? AND heads = ?", self._flow, key)
                 database.run("INSERT INTO snapshots VALUES (?, ?, ?, ?, ?)", self._flow, *row)
         except (StorageError, UsageError):

@@ -19,14 +19,14 @@ from .flow_store import FlowStore
 def has_large_array(value: Any, depth: int = 0) -> bool:
     """Among what becomes a record of its own."""
     kind = type(value)
-    if kind is dict or not depth:
-        nested = depth < MAX_DEPTH and isinstance(value, Mapping)
-        return nested and any(
-            has_large_array(item, depth + 1) for item in value.values() if type(item) not in (str, int, float)
-        )
-    return (
-        any(map(is_streamed, value.items)) if kind is Append else is_streamed(value.value if kind is Atomic else value)
-    )
+    if kind is Append and depth:
+        return any(map(is_streamed, value.items))
+    if kind is not dict and (depth or not isinstance(value, Mapping)):
+        return bool(depth) and is_streamed(value.value if kind is Atomic else value)
+    for item in value.values() if depth < MAX_DEPTH else ():
+        if type(item) not in (str, int, float) and has_large_array(item, depth + 1):
+            return True
+    return False
 
 
 class Staging:

@@ -27,6 +27,8 @@ T = TypeVar("T")
 
 
 def state_id_of(flow: FlowStore, heads: Heads) -> str:
+    if len(heads) == 1:
+        return flow.id_of(heads[0]).hex()
     return "+".join(sorted(flow.id_of(head).hex() for head in heads)) or ROOT
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from ..proto.limits import INLINE_BODY_BYTES, MAX_RUN_NODES, MAX_WANTS
 from ..proto.nodes import SealedNode
 from ..proto.parcels import Parcel, Piece, Run, Want, body_bytes, continues
+from ..proto.records import may_refer
 from .flow_store import FlowStore
 from .graph import Spans
 from .store import Store
@@ -32,38 +33,45 @@ def offer_nodes(store: Store, flow: FlowStore, fleet: bytes, spans: Spans, room_
     runs: list[list[SealedNode]] = []
     authors: set[bytes] = set()
     attached: set[bytes] = set()
+    run: list[SealedNode] = []  # the last, while it may grow
     run_bytes = 0
-    for end, unit in () if offer.more else _signed_units(flow, spans):
-        header = unit[0].header
-        bodies_bytes = sum(body_bytes(node.body) for node in unit)
-        extends = bool(runs) and continues(runs[-1][-1], unit[0]) and not any(map(_goes_alone, (runs[-1][-1], unit[0])))
+    for end, unit, bodies_bytes, refers in () if offer.more else _signed_units(flow, spans):
+        header, cost = unit[0].header, bodies_bytes + _NODE_BYTES * len(unit)
         extends = (
-            extends and len(runs[-1]) + len(unit) <= MAX_RUN_NODES and run_bytes + bodies_bytes <= INLINE_BODY_BYTES
+            0 < len(run) <= MAX_RUN_NODES - len(unit)
+            and run_bytes + bodies_bytes <= INLINE_BODY_BYTES
+            and continues(run[-1], unit[0])
+            and not (refers and _goes_alone(unit[0]))
         )
-        cost = bodies_bytes + _NODE_BYTES * len(unit)
-        cost += 0 if extends else _RUN_BYTES + len(header.branch.encode()) + 34 * len(header.parents)
-        certificates = [] if header.author in authors else store.certificates(fleet, header.author)
-        sealed = [one.sealed for one in certificates if one.may_write(flow.name)][:1]
-        cost += sum(map(len, sealed))
-        eager = [piece for node in unit for piece in _eager_pieces(flow, node) if piece.chunk not in attached]
-        eager_bytes = sum(len(piece.data) + _PIECE_BYTES for piece in eager)
+        sealed: list[bytes] = []
+        if not extends:
+            certificates = [] if header.author in authors else store.certificates(fleet, header.author)
+            sealed = [one.sealed for one in certificates if one.may_write(flow.name)][:1]
+            cost += _RUN_BYTES + len(header.branch.encode()) + 34 * len(header.parents) + sum(map(len, sealed))
+        eager, eager_bytes = [], 0
+        if refers:
+            eager = [piece for node in unit for piece in _eager_pieces(flow, node) if piece.chunk not in attached]
+            eager_bytes = sum(len(piece.data) + _PIECE_BYTES for piece in eager)
         if offer.size_bytes + cost + eager_bytes > room_bytes:
             if runs:
                 offer.more = True
                 break
             eager, eager_bytes = [], 0
         offer.size_bytes += cost + eager_bytes
-        offer.parcel.certificates.extend(sealed)
-        offer.parcel.pieces.extend(eager)
-        authors.add(header.author)
-        attached.update(piece.chunk for piece in eager)
         if extends:
-            runs[-1] += unit
+            run += unit
+            run_bytes += bodies_bytes
             offer.ends[-1] = end
         else:
-            runs.append(unit)
+            run, run_bytes = unit, bodies_bytes
+            runs.append(run)
             offer.ends.append(end)
-        run_bytes = bodies_bytes + (run_bytes if extends else 0)
+            offer.parcel.certificates.extend(sealed)
+            authors.add(header.author)
+        if refers:
+            offer.parcel.pieces.extend(eager)
+            attached.update(piece.chunk for piece in eager)
+            run = [] if _goes_alone(unit[-1]) else run
     offer.parcel.runs.extend(map(Run.of, runs))
     return offer
 
@@ -73,21 +81,29 @@ def _goes_alone(node: SealedNode) -> bool:
     return isinstance(node.body, list) and len(node.body) > 1
 
 
-def _signed_units(flow: FlowStore, spans: Spans) -> Iterator[tuple[int, list[SealedNode]]]:
-    """The shortest stretches that end in a signature, parents first."""
+def _signed_units(flow: FlowStore, spans: Spans) -> Iterator[tuple[int, list[SealedNode], int, bool]]:
+    """The shortest stretches that end in a signature, parents first.
+
+    Each with its last position, the size of its bodies, and whether any of them may need a chunk.
+    """
     for first, last in flow.graph.in_order(spans):
-        unit: list[SealedNode] = []
+        unit, size_bytes, refers = [], 0, False
         for position, node in flow.sealed(first, last):
+            _, _, body, signature = node
             unit.append(node)
-            if node.signature is not None:
-                yield position, unit
-                unit = []
+            if isinstance(body, bytes) and not may_refer(body):
+                size_bytes += len(body)
+            else:
+                size_bytes, refers = size_bytes + body_bytes(body), True
+            if signature is not None:
+                yield position, unit, size_bytes, refers
+                unit, size_bytes, refers = [], 0, False
         if unit:
             raise flow.altered(unit[-1].id, "has lost its signature")
 
 
 def _eager_pieces(flow: FlowStore, node: SealedNode) -> Iterator[Piece]:
-    if isinstance(node.body, bytes) and b"\xc1\x93" in node.body:  # how a reference starts
+    if isinstance(node.body, bytes) and may_refer(node.body):
         room_bytes = 2 * _EAGER_BYTES
         for reference in flow.body(node)[0].references():
             small = len(reference.chunks) == 1 and reference.size <= min(_EAGER_BYTES, room_bytes)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import hmac
 import os
+from hashlib import blake2b
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -21,13 +22,12 @@ class Vault:
         self.encrypts = encrypts
         self._cipher_key = hmac.digest(key, b"flowstate cipher", "sha256")
         # The mode is part of the key, so plain rows fail in an encrypted folder.
-        self._mac = hmac.new(hmac.digest(key, b"flowstate tags %d" % encrypts, "sha256"), digestmod="sha256")
+        self._mac = blake2b(key=hmac.digest(key, b"flowstate tags %d" % encrypts, "sha256"), digest_size=TAG_BYTES)
 
-    def tag(self, place: bytes, data: bytes | memoryview = b"") -> bytes:
+    def tag(self, place: bytes, data: bytes = b"") -> bytes:
         mac = self._mac.copy()
-        mac.update(len(place).to_bytes(4) + place)
-        mac.update(data)
-        return mac.digest()[:TAG_BYTES]
+        mac.update(len(place).to_bytes(4) + place + data)
+        return mac.digest()
 
     def seal(self, place: bytes, data: bytes) -> bytes:
         if not self.encrypts:

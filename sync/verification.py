@@ -11,7 +11,7 @@ from ..proto.errors import Corrupted, PeerError
 from ..proto.identity import RECEIPT, check_signature, flow_digest
 from ..proto.limits import FORMAT_VERSION
 from ..proto.names import FLEET_FLOW
-from ..proto.nodes import NODE, NodeKind, SealedNode
+from ..proto.nodes import NODE, NodeKind, SealedNode, node_id
 from ..proto.packing import array_of, fields, unpack
 from ..proto.parcels import continues
 from .chunks import Absent, Held
@@ -171,6 +171,8 @@ class _Check:
                 raise flow.altered(node.id, "has an author without a certificate")
             self._members.add(author)
         body, _ = flow.body(node)
+        if node_id(node.header.encode()) != node.id:
+            raise flow.altered(node.id)
         try:
             if node.signature is not None:
                 check_signature(author, node.signature, NODE, node.id, "it")

@@ -33,15 +33,17 @@ class Device(FlowState, Arrivals):
         self.write_steps(range(1))
         return self._write_paced(lambda done: done >= count)
 
-    def write_catching_up(self, token: str, name: str) -> list[tuple[float, float]]:
+    def write_catching_up(self, token: str, name: str, nodes: int) -> list[tuple[float, float]]:
         self.replica.join(token, name, timeout=120)
         self.replica.sync(SYNC_TIMEOUT_S)  # what it has written so far is not part of the catch-up
+        held = self.replica.status().nodes
         self.replica.follow(DOCUMENT)
         self.replica.start_sync()
         with ThreadPoolExecutor(1) as pool:
             level = pool.submit(self.replica.sync, SYNC_TIMEOUT_S)
             costs = self._write_paced(lambda done: done > 0 and level.done())
             level.result()
+        self.expect(self.replica.status().nodes, held + len(costs) + nodes)
         return costs
 
     def _write_paced(self, ended) -> list[tuple[float, float]]:

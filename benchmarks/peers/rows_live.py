@@ -77,10 +77,10 @@ def busy(bench: Bench) -> list[Table]:
         for repeat in range(bench.repeats):
             with started([(OURS, _device(bench))]) as devices:
                 device, own = devices[OURS], f"own/{repeat}"
-                device.warm_up(bench.count(1500))
+                device.warm_up(bench.count(1500), own)
                 device.close()
                 idle += [took for took, _ in device.write_idle(own, bench.count(150))]
-                costs = device.write_catching_up(fleet.token, f"robot-{repeat}")
+                costs = device.write_catching_up(fleet.token, f"robot-{repeat}", len(bulk))
                 during += [took for took, _ in costs]
                 late += [since_due for _, since_due in costs]
                 peaks.append(device.peak())

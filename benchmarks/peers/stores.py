@@ -73,14 +73,14 @@ class Store(ABC):
         self.open()
         self.select(document)
 
-    def warm_up(self, most: int) -> None:
+    def warm_up(self, most: int, then: str = DOCUMENT) -> None:
         """Fill SQLite's log from another document: a flush costs more while that file still grows."""
         self.start("warm-up")
         for n in range(most):
             if disk_bytes(self.folder, "*-wal") >= FULL_LOG_BYTES:
                 break
             self.write_steps(range(n, n + 1))
-        self.select(DOCUMENT)
+        self.select(then)
 
     def write_steps(self, steps: range) -> list[tuple[float, float]]:
         costs = []

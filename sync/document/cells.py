@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Enum
 from fractions import Fraction
 from math import inf
@@ -124,18 +124,24 @@ class Cell:
     ) -> Cell:
         return Cell(writes, total, items, members, self.children, self.shown, self.suspects)
 
+    def with_items(self, items: Items) -> Cell:
+        options = None if self.items is None else self._options
+        return Cell(self.writes, self.total, items, self.members, self.children, self.shown, self.suspects, options)
+
     def with_writes(self, writes: tuple[Write, ...]) -> Cell:
         return self.with_own(writes, self.total, self.items, self.members)
 
     def with_child(self, key: Any, child: Cell) -> Cell:
-        old = self.children.get(key, EMPTY)
-        if child is old:
-            return self
-        children = self.children.discard(key) if child.empty else self.children.insert(key, child)
-        suspects = self.suspects
-        if child.suspect != old.suspect:
-            suspects = suspects.insert(key, None) if child.suspect else suspects.discard(key)
-        shown = self.shown + child.visible - old.visible
+        return self if child is self.children.get(key, EMPTY) else self.with_children({key: child})
+
+    def with_children(self, changed: Mapping[Any, Cell]) -> Cell:
+        children, suspects, shown = self.children, self.suspects, self.shown
+        for key, child in changed.items():
+            old = children.get(key, EMPTY)
+            children = children.insert(key, child) if child.visible or not child.empty else children.discard(key)
+            if child.suspect != old.suspect:
+                suspects = suspects.insert(key, None) if child.suspect else suspects.discard(key)
+            shown += child.visible - old.visible
         options = self._options if (shown > 0) == (self.shown > 0) else None
         return Cell(self.writes, self.total, self.items, self.members, children, shown, suspects, options)
 
@@ -148,8 +154,9 @@ class Cell:
     def changed(self, path: Path, change: Callable[[Cell], Cell], depth: int = 0) -> Cell:
         if depth == len(path):
             return change(self)
-        key = path[depth]
-        return self.with_child(key, self.children.get(key, EMPTY).changed(path, change, depth + 1))
+        old = self.children.get(path[depth], EMPTY)
+        new = old.changed(path, change, depth + 1)
+        return self if new is old else self.with_children({path[depth]: new})
 
     def options(self) -> list[Option]:
         """The provisional reading first. Two of them may still turn out to hold equal values."""

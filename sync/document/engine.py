@@ -36,6 +36,9 @@ class Document(NamedTuple):
         return self.debt + weight >= max(SNAPSHOT_WEIGHT, 2 * self.size)
 
 
+_NOTHING = Document(EMPTY, 0, 0)
+
+
 class Engine:
     """Not thread-safe: the store's lock guards it."""
 
@@ -46,12 +49,15 @@ class Engine:
 
     def _forget(self) -> None:
         self._cache: dict[Heads, Document] = {}
+        self._newest: tuple[Heads, Document] = (), _NOTHING  # the cache's last entry, which each write asks for
         self._last_merged: Heads = ()
         self._last_height = 0  # of its window
         self._index = Index()
         self._weaver = Weaver(self._source, lambda heads: self._reach(heads).root)
 
     def root(self, heads: Heads) -> Cell:
+        if heads == self._newest[0]:
+            return self._newest[1].root
         try:
             return self._reach(heads).root
         except DamagedCache:
@@ -97,7 +103,7 @@ class Engine:
 
     def _stored(self, heads: Heads) -> Document | None:
         if not heads:
-            return Document(EMPTY, 0, 0)
+            return _NOTHING
         document = self._cache.get(heads)
         if document is None and (data := self._source.snapshots.get(heads)) is not None:
             document = Document(snapshots.decode(data), 0, len(data))
@@ -107,7 +113,7 @@ class Engine:
 
     def _remember(self, heads: Heads, document: Document) -> None:
         self._cache.pop(heads, None)
-        self._cache[heads] = document
+        self._cache[heads], self._newest = document, (heads, document)
         if len(self._cache) > CACHED_STATES:
             del self._cache[next(iter(self._cache))]
 
@@ -137,7 +143,7 @@ class Engine:
         replay = Replay(self._source, document.root)
         for position, operations in nodes:
             replay.apply(position, operations)
-        return self._conclude(replay.root, replay.unwoven, (nodes[-1][0],), document, weight)
+        return self._conclude(replay.root(), replay.unwoven, (nodes[-1][0],), document, weight)
 
     def _merge_start(self, heads: Heads, ceiling: int) -> Heads:
         """A smaller state, with every generation below `ceiling`, that no rewind in the rest reaches into."""

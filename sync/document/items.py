@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from ...proto.packing import unpack
+from ...proto.packing import pack, unpack
 from ..graph import GENERATION
 from .source import Source
 
@@ -34,12 +34,23 @@ class Page:
 
     def items(self, source: Source) -> tuple[Item, ...]:
         held = self.held
-        return _parse(source.snapshots.page(self.id)) if held is None else held
+        return _items_of(source.snapshots.page(self.id)) if held is None else held
+
+    def values(self, source: Source) -> list[bytes]:
+        if (held := self.held) is not None:
+            return [value for _, value in held]
+        found: list[bytes] = unpack(source.snapshots.page(self.id), "a page")[1]
+        return found
+
+
+def encode_page(items: tuple[Item, ...]) -> bytes:
+    """The positions and then the values, since most reads want only those."""
+    return pack(list(zip(*items, strict=True)))
 
 
 @lru_cache(maxsize=16)
-def _parse(data: bytes) -> tuple[Item, ...]:
-    return tuple(map(tuple, unpack(data, "a page")))
+def _items_of(data: bytes) -> tuple[Item, ...]:
+    return tuple(zip(*unpack(data, "a page"), strict=True))
 
 
 class Items(NamedTuple):
@@ -87,7 +98,7 @@ class Items(NamedTuple):
         offset = 0
         for page in self.pages:
             if offset + page.count > start and offset < stop:
-                yield [value for _, value in page.items(source)[max(start - offset, 0) : stop - offset]]
+                yield page.values(source)[max(start - offset, 0) : stop - offset]
             offset += page.count
         if offset < stop:
             yield [value for _, value in self.tail[max(start - offset, 0) : stop - offset]]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ...proto import values
 from ...proto.names import key_order
-from ...proto.records import is_reference
+from ...proto.records import is_reference, may_refer
 from ...proto.values import Path
 from .cells import Cell, Option, Shape
 from .members import IS_SET, NO_MEMBERS
@@ -78,8 +78,9 @@ def assigned_list(option: Option, source: Source) -> list[Any]:
 def appended(cell: Cell, source: Source, start: int, stop: int) -> list[Any]:
     found: list[Any] = []
     for page in cell.items.values(source, start, stop) if cell.items else ():
-        large = any(map(is_reference, page))
-        found += [stored_value(item, source) for item in page] if large else values.decode_each(page)
+        joined = b"".join([b"\xdd", len(page).to_bytes(4), *page])  # as one msgpack array
+        large = may_refer(joined) and any(map(is_reference, page))
+        found += [stored_value(item, source) for item in page] if large else values.decode(joined)
     return found
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
+from typing import Any
 
 from ...proto import values
 from ...proto.records import Kind, Operation
@@ -18,25 +19,34 @@ Step = tuple[int, Sequence[Operation]]
 """A node's position and operations."""
 Unwoven = set[tuple[Path, bytes]]
 """The texts whose value must be worked out from their history: each one's path, and the id of its first version."""
+_SET, _APPEND = Kind.SET, Kind.APPEND  # Python 3.11 is slow to look up an enum's members
 
 
 class Replay:
     def __init__(self, source: Source, root: Cell) -> None:
-        self.root = root
         self.unwoven: Unwoven = set()
-        self._source = source
+        self._source, self._root = source, root
+        self._changed: dict[Any, Cell] = {}  # top-level keys, so that the root is rebuilt only once
+
+    def root(self) -> Cell:
+        return self._root.with_children(self._changed) if self._changed else self._root
 
     def apply(self, position: int, operations: Iterable[Operation]) -> None:
-        self._position = position
+        self._position, changed = position, self._changed
         for operation in operations:
-            if operation.path:
-                self._operation = operation
-                self.root = self.root.changed(operation.path, self._change)
+            kind, path, value = self._operation = operation
+            if kind is _SET and len(path) == 1:
+                changed[path[0]] = Cell((Write(position, kind, value),))
+            elif path:
+                cell = changed.get(path[0]) or self._root.children.get(path[0], EMPTY)
+                changed[path[0]] = cell.changed(path, self._change, 1)
 
     def _change(self, cell: Cell) -> Cell:
         kind, path, value = self._operation
         position = self._position
-        if kind is Kind.SET:
+        if kind is _APPEND:
+            return cell if value is None else cell.with_items((cell.items or NO_ITEMS).append((position, value)))
+        if kind is _SET:
             return Cell((Write(position, kind, value),))
         if kind is Kind.DELETE:
             return EMPTY
@@ -52,16 +62,14 @@ class Replay:
             return Cell((write,))
         if value is None:
             return cell
-        total, items, members = cell.total, cell.items, cell.members
+        total, members = cell.total, cell.members
         if kind is Kind.INCREMENT:
             total = added(self._source, total, position, value)
-        elif kind is Kind.APPEND:
-            items = (items or NO_ITEMS).append((position, value))
         elif kind is Kind.ADD:
             members = (members or NO_MEMBERS).with_adders(value, (position,)).with_adders(IS_SET, (position,))
         elif members:
             members = members.with_adders(value, ()) or None
-        return cell.with_own(cell.writes, total, items, members)
+        return cell.with_own(cell.writes, total, cell.items, members)
 
 
 def without_overwritten(line: list[Step]) -> list[Step]:
@@ -70,7 +78,7 @@ def without_overwritten(line: list[Step]) -> list[Step]:
     steps: list[Step] = []
     for position, operations in reversed(line):
         steps.append((position, [one for one in operations if one.path not in assigned]))
-        assigned.update([path for kind, path, _ in steps[-1][1] if kind is Kind.SET])
+        assigned.update([path for kind, path, _ in steps[-1][1] if kind is _SET])
     return steps[::-1]
 
 

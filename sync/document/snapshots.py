@@ -11,7 +11,7 @@ from ...proto.packing import pack, unpack
 from ...proto.records import Kind
 from .cells import Cell, Total, Write
 from .children import Children
-from .items import Items, Page
+from .items import Items, Page, encode_page
 from .members import Members
 
 _KINDS = list(Kind)
@@ -23,7 +23,7 @@ def encode(root: Cell) -> tuple[bytes, list[tuple[Page, bytes]]]:
 
     def lower_page(page: Page) -> list[Any]:
         if (held := page.held) is not None:
-            data = pack(held)
+            data = encode_page(held)
             page.id = sha256(data).digest()
             new_pages.append((page, data))
         return [page.count, page.last, page.top, page.id]

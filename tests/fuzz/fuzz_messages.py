@@ -33,7 +33,7 @@ class Target:
         level, last = frozen(fleet.cloud), self._last_request
         self._add(partial(self._envelope, level), last.seal(self._bob, self._fleet.key)[:-64])
         self._add(lambda data: self._handle(level, last._replace(payload=data)), last.payload)
-        for kind, body in [(MessageKind.REFUSAL, ["busy", "wait", 5]), (MessageKind.NOTICE, ["trip"])]:
+        for kind, body in [(MessageKind.REFUSAL, ["busy", "wait", 5]), (MessageKind.NOTICE, [["trip"], None])]:
             self._add(partial(self._reply, 0, kind), pack(body))
         for kind in (*REQUESTS, MessageKind.HELLO):
             receiver = self._fleet.key if kind == MessageKind.HELLO else ann._store.signer.key
