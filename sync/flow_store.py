@@ -165,12 +165,12 @@ class FlowStore:
         """The nodes of a span, each checked against its tag."""
         return self.nodes.read(first, last)
 
-    def body(self, node: SealedNode) -> tuple[Body, int]:
-        """A node's records, checked against its header, and their size."""
+    def body(self, node: SealedNode, by_tag: bool = False) -> tuple[Body, int]:
+        """A node's records, checked against its header, and their size. `by_tag` trusts an inline body's tag."""
         try:
             data = node.body if isinstance(node.body, bytes) else self.chunks.join(node.body)
             body = Body.decode(data)
-            if body.digest() == node.header.records:
+            if (by_tag and data is node.body) or body.digest() == node.header.records:
                 return body, len(data)
         except (PeerError, Corrupted, TypeError):
             pass
@@ -181,18 +181,14 @@ class FlowStore:
             raise UpgradeRequired(
                 f"node {node.id.hex()[:12]} of {self.name!r} has format {node.header.version}: upgrade FlowState"
             )
-        return self.body(node)
+        return self.body(node, by_tag=True)
 
     def operations(self, first: int, last: int) -> Iterator[tuple[int, Sequence[Operation], int]]:
         while first <= last and (known := self._decoded.get(first)):
             yield known
             first += 1
         for position, node in self.sealed(first, last):
-            # The tag vouches for an inline body, which was checked when it was stored.
-            if isinstance(node.body, bytes) and node.header.version <= FORMAT_VERSION:
-                body, size_bytes = Body.decode(node.body), len(node.body)
-            else:
-                body, size_bytes = self.readable(node)
+            body, size_bytes = self.readable(node)
             decoded = position, body.operations()[0], size_bytes
             self._decoded_bytes += size_bytes
             if self._decoded_bytes > _CACHED_NODE_BYTES:

@@ -35,8 +35,8 @@ def erase(monkeypatch):
     """Erases parts of a node on every replica, below the store's checks, so that any mixture can be tried."""
     erased, body = {}, FlowStore.body
 
-    def without(store, node):
-        whole, size = body(store, node)
+    def without(store, node, by_tag=False):
+        whole, size = body(store, node, by_tag)
         return whole.without(erased[node.id]) if node.id in erased else whole, size
 
     def erase(flows, node, parts):
