@@ -17,6 +17,7 @@ from ..proto.errors import Evicted, MalformedMessage, NotAllowed, PeerError, Unk
 from ..proto.identity import Certificate, Signer, read_certificate
 from ..proto.limits import CHUNK_BYTES, MAX_DEPTH
 from ..proto.names import FLEET_FLOW, MAIN, is_key, is_name
+from ..proto.nodes import time_of
 from ..proto.packing import array_of, fields
 from ..proto.parcels import Parcel, Piece
 from ..proto.records import SALT_BYTES, chunk_id
@@ -35,7 +36,6 @@ from .files import File, describe, reading
 from .frames import MAX_CHOSEN_PATHS, MAX_FRAME_BYTES, FrameReader, InvalidBundle, Tag
 from .proofs import Proof
 from .sections import SHOWN_TABLE, Disclosed, find_heads
-from .signed_nodes import time_of
 
 
 class Section(NamedTuple):

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO
 
 from ..proto.errors import UsageError
-from ..sync.files import disk_error
+from ..sync.files import disk_error, flush
 from .frames import MAGIC, InvalidBundle
 
 File = str | os.PathLike[str] | IO[bytes]
@@ -66,18 +66,10 @@ def _replacing(path: Path) -> Iterator[IO[bytes]]:
             os.fsync(descriptor)
         os.replace(name, path)
         with suppress(OSError):  # not every file system on a USB stick can
-            flush_folder(path.parent)
+            flush(path.parent)
     finally:
         with suppress(FileNotFoundError):
             os.unlink(name)
-
-
-def flush_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager

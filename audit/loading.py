@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from ..edge import Replica
 from ..proto.errors import InvalidValue, LimitExceeded, PeerError, Revoked, UsageError
-from ..proto.identity import Certificate, _public
+from ..proto.identity import Certificate, public_key
 from ..proto.limits import MAX_PATTERNS, MAX_WANTS
 from ..proto.names import FLEET_FLOW, check_name
 from ..sync.books import AggregatorBook
@@ -145,7 +145,7 @@ def certify(
     if not 0 < len(patterns) <= MAX_PATTERNS:
         raise LimitExceeded(f"a certificate takes 1 to {MAX_PATTERNS} patterns")
     try:
-        _public(device)
+        public_key(device)
     except PeerError as error:
         raise InvalidValue(str(error)) from None
     if device == store.fleet:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ..proto.errors import UnknownState
 from ..proto.identity import SIGNATURE_BYTES, read_certificate
-from ..proto.nodes import SealedNode
+from ..proto.nodes import SealedNode, time_of
 from ..proto.packing import unpack
 from ..proto.values import Path
 from ..proto.warrants import read_warrant
@@ -21,7 +21,7 @@ from ..sync.state import Candidate, state_id_of
 from ..sync.store import Store
 from .disclosure import cells, writers
 from .sections import Disclosed
-from .signed_nodes import SignedNode, describe, read_records, time_of
+from .signed_nodes import SignedNode, describe, read_records
 
 
 class Authorship(NamedTuple):

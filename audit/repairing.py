@@ -21,9 +21,9 @@ from ..proto.packing import unpack
 from ..sync import files
 from ..sync.database import FILE_NAME
 from ..sync.environment import Environment
+from ..sync.files import flush
 from ..sync.keys import Keys, Secret, load_secret, read_keys
 from ..sync.locks import claim_folder
-from .files import flush_folder
 from .pages import Pages
 from .remains import Remains
 from .salvage import Loss, Salvage
@@ -174,7 +174,7 @@ def _swap(folder: Path, pages: Pages, keep: bool) -> Path | None:
     if keep and old.exists() and old.stat().st_size:
         kept = next(one for n in count(1) if not (one := folder / f"damaged-{n}.db").exists())
         os.link(old, kept)
-    flush_folder(folder)
+    flush(folder)
     os.replace(new, old)
-    flush_folder(folder)
+    flush(folder)
     return kept

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from enum import Enum
 from typing import Any, NamedTuple
 
 from ..proto import values
 from ..proto.errors import UpgradeRequired
 from ..proto.limits import FORMAT_VERSION
-from ..proto.nodes import ORIGINS, Flag, Header, NodeKind
+from ..proto.nodes import ORIGINS, Flag, Header, NodeKind, time_of
 from ..proto.records import Body, Kind, is_reference
 from ..proto.values import Path
 from ..sync.json_values import to_json
 from .disclosure import records
-
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 class Missing(Enum):
@@ -59,10 +57,6 @@ class SignedNode:
     @property
     def time(self) -> datetime:
         return time_of(self.time_ms)
-
-
-def time_of(time_ms: int) -> datetime:
-    return _EPOCH + timedelta(milliseconds=min(max(time_ms, -6 * 10**13), 25 * 10**13))  # years 68 to 9892
 
 
 def node_to_json(node: SignedNode) -> dict[str, Any]:

@@ -298,6 +298,12 @@ class Aggregator:
         self._store.finish_erasure()
         return outgoing
 
+    def _read_ahead(self) -> list[Outgoing]:
+        """For an idle moment after an answer."""
+        with self._store.database.lock:
+            self._responder.read_ahead.work()
+        return []
+
     def _turn_away(self, request: Message, error: FlowStateError) -> Outgoing:
         """The refusal of a request that was not handled."""
         return self._responder.answer(request, error)

@@ -17,6 +17,7 @@ from ..proto.names import FLEET_FLOW
 from ..sync import files, keys
 from ..sync.database import FILE_NAME, Database
 from ..sync.environment import Environment
+from ..sync.files import flush
 from ..sync.keys import Secret
 from .aggregator import CLOUD_SCHEMA, Aggregator
 from .broker_roster import ROSTER_FILE
@@ -52,14 +53,14 @@ def backup(aggregator: Aggregator, path: str | os.PathLike[str], *, key: bool = 
                 copy_out(aggregator._server, target)
             target.check_integrity()
             copied = _count(target)
-        _flush(draft / FILE_NAME)
+        flush(draft / FILE_NAME)
         for name in [KEY_FILE] * key + [ROSTER_FILE]:
             if name == KEY_FILE or os.path.exists(aggregator.folder / name):
                 files.create_once(draft / name, (aggregator.folder / name).read_bytes())
         files.create_once(draft / SETTINGS_FILE, Settings(aggregator.nats, aggregator.managed).encode())
         draft.rename(folder)
         with suppress(PermissionError):
-            _flush(folder.parent)
+            flush(folder.parent)
     except OSError as error:
         raise files.disk_error(error, f"write the backup {folder}") from error
     finally:
@@ -127,14 +128,6 @@ def _copy_file(source: Database, target: Path) -> None:
             if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
             raise source._explain(error) from error
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _count(database: Database) -> Copied:

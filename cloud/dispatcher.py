@@ -181,6 +181,9 @@ class Dispatcher:
                     self._publish(outgoing or [])
             if not self._stopping and (waiting := self._queue.take()):
                 await self._answer(worker, waiting)
+                if not self._queue and self._aggregator._responder.read_ahead.due:
+                    await asyncio.sleep(0.001)  # so that the answer leaves first
+                    await self._call(worker, self._aggregator._read_ahead)
             else:
                 await self._due.wait()
 

@@ -9,13 +9,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from itertools import islice
 from typing import Any
 
 from ..proto.errors import InvalidValue
 from ..proto.limits import FORMAT_VERSION
-from ..proto.nodes import NodeKind
+from ..proto.nodes import NodeKind, time_of
 from ..proto.packing import pack, unpack
 from ..sync.store import Store
 
@@ -27,7 +27,6 @@ restored database, which may give the same numbers to other nodes, knows that a 
 MAX_PAGE = 1000
 _FLOWS_AT_ONCE = 32
 _LOCK = "\0changes"
-_EPOCH, _YEAR_9999_MS = datetime.fromtimestamp(0, UTC), 253_370_764_800_000
 
 
 @dataclass(frozen=True)
@@ -117,6 +116,6 @@ class Feed:
                     tuple(parent.hex() for parent in header.parents),
                     authors[header.author],
                     NodeKind(header.kind).name.lower() if header.version <= FORMAT_VERSION else "unknown",
-                    _EPOCH + timedelta(milliseconds=min(max(header.time_ms, 0), _YEAR_9999_MS)),
+                    time_of(header.time_ms),
                     not store.trust.covers(flow, position, header.author),
                 )

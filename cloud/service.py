@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import logging
 import signal
 import sys
@@ -118,10 +119,12 @@ def serve(aggregator: Aggregator, **options: Any) -> None:
     sys.setswitchinterval(0.0005)  # after each statement the worker waits this long for a loop that is busy refusing
     try:
         with Service(aggregator, **options):
+            gc.freeze()  # or every full collection walks all that was imported, and stops the service for 60 ms
             while not received:
                 time.sleep(0.1)
             _log.info("stopping on %s", signal.Signals(received[0]).name)
     finally:
+        gc.unfreeze()
         sys.setswitchinterval(interval_s)
         for number, handler in previous.items():
             signal.signal(number, handler)

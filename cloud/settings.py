@@ -31,6 +31,8 @@ class Settings:
 def read_settings(folder: Path) -> Settings:
     path = folder / SETTINGS_FILE
     if not os.path.isfile(folder / KEY_FILE):
+        if os.path.isfile(path) and os.path.isfile(folder / "flowstate.db"):
+            raise UsageError(f"{folder} has a fleet's data but not its key: put {KEY_FILE} back from where you keep it")
         raise UsageError(f"there is no fleet in {folder}: create one with `flowstate cloud init`")
     try:
         found = json.loads(path.read_bytes())

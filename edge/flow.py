@@ -61,11 +61,11 @@ class Flow(FlowWriter):
 
     def _redacted(self, delta: Delta) -> Delta:
         policy = self._replica.redaction
-        return delta if policy is None else policy.delta(delta)
+        return delta if policy is None else policy._delta(delta)
 
     def _meta(self, meta: dict[Any, Any] | None) -> list[Operation]:
         policy = self._replica.redaction
-        return super()._meta(policy.meta(meta) if policy is not None and type(meta) is dict else meta)
+        return super()._meta(policy._meta(meta) if policy is not None and type(meta) is dict else meta)
 
     def _is_checkpoint(self, base: Heads, operations: list[Operation], given: bool | None) -> bool:
         return self._replica._checkpoints.decide(self, self._flow.at_hand, base, operations, given)

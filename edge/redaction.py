@@ -93,7 +93,7 @@ class Redaction:
         self._key = key or os.urandom(32)
         self._placeholder = re.compile(rf"\[(?:{'|'.join(['redacted', *self._detectors])})(?::[a-z]{{12}})?\]")
 
-    def delta(self, delta: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    def _delta(self, delta: Mapping[Any, Any]) -> Mapping[Any, Any]:
         """The delta as it will be stored."""
         if type(delta) is Redacted or not isinstance(delta, Mapping):
             return delta
@@ -112,7 +112,7 @@ class Redaction:
             redacted[key] = REDACTED if len(keys) < len(path) else self._walk(value, place)
         return redacted
 
-    def meta(self, meta: dict[Any, Any]) -> dict[Any, Any]:
+    def _meta(self, meta: dict[Any, Any]) -> dict[Any, Any]:
         """A node's metadata as it will be stored. To `paths` it lies under the key "meta"."""
         redacted = self._walk(meta, self._root.below("meta"))
         return {} if type(meta) is dict and type(redacted) is not dict else redacted

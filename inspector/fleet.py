@@ -13,7 +13,7 @@ from ..proto.names import FLEET_FLOW, MAIN
 from ..sync.graph import GENERATION, size
 from ..sync.state import state_id_of
 from .models import Branch, Device, Flow, Page, Troubled, TroubledPage
-from .nodes import set_aside, time_of
+from .nodes import claimed_time, set_aside
 from .source import Source, version
 from .text import path_text, visible
 
@@ -79,7 +79,7 @@ class Fleet:
                     shown.branches.append(Branch(name=branch, state=state, heads=state.split("+")))
                 if tips:
                     newest = flow.header(max(tips, key=lambda tip: (tip & GENERATION, flow.id_of(tip))))
-                    shown.author, shown.time = self._source.store.author_name(newest.author), time_of(newest)
+                    shown.author, shown.time = self._source.store.author_name(newest.author), claimed_time(newest)
                 if check:
                     troubles = self._check(name) if len(flow.graph.unseen(tips)) > 1 else []
                     shown.conflicts = sum(one.conflicts for one in troubles)

@@ -36,7 +36,7 @@ _SIGNS = {"set": "=", "text": "=", "increment": "+=", "append": "+", "add": "+",
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
-def time_of(header: Header) -> datetime | None:
+def claimed_time(header: Header) -> datetime | None:
     with suppress(OverflowError):
         return _EPOCH + timedelta(milliseconds=header.time_ms)
     return None
@@ -71,7 +71,7 @@ def describe(reader: FlowReader, position: int, standing: Standing) -> Node:
         generation=header.generation,
         author=reader._store.author_name(header.author),
         author_key=header.author.hex(),
-        time=time_of(header),
+        time=claimed_time(header),
         kind="unknown",
         branch=header.branch,
         undone=standing.undone(position, header.branch),

@@ -43,7 +43,7 @@ class Signer:
 
 
 @lru_cache(maxsize=4096)
-def _public(key: bytes) -> Ed25519PublicKey:
+def public_key(key: bytes) -> Ed25519PublicKey:
     y = int.from_bytes(key, "little") & ((1 << 255) - 1)
     if len(key) != 32 or y >= _PRIME or y in _SMALL_ORDER_Y:
         raise ForgedMessage("the key is not a usable Ed25519 key")
@@ -52,7 +52,7 @@ def _public(key: bytes) -> Ed25519PublicKey:
 
 def check_signature(key: bytes, signature: bytes, domain: bytes, data: bytes, what: str) -> None:
     try:
-        _public(key).verify(signature, domain + data)
+        public_key(key).verify(signature, domain + data)
     except InvalidSignature:
         raise ForgedMessage(f"the signature of {what} does not verify") from None
 

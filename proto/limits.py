@@ -38,6 +38,8 @@ MAX_TOKEN_CHARS = 16_384
 # Sync
 MAX_MESSAGE_BYTES = 256 << 10
 """On the wire, and again after decompression."""
+MAX_PACKED_RUNS_BYTES = 512 << 10
+"""What the runs of one parcel in a message may expand to, if they are compressed by themselves."""
 MAX_BATCH_BYTES = 160 << 10
 MIN_BATCH_BYTES = 2 << 10
 MAX_PUSHED_BYTES = 8 << 10

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from datetime import UTC, datetime, timedelta
 from enum import IntEnum
 from hashlib import sha256
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from .names import is_name
 from .packing import array_of, pack, unpack
 
 NODE = b"flowstate node\x00"
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 ORIGINS = ("user", "agent", "tool", "untrusted")
 """From the most trusted to the least."""
 
@@ -87,6 +89,11 @@ class Header(NamedTuple):
             problem = "kind, flag or origin"
         if problem:
             raise MalformedMessage(f"a node has an impossible {problem}")
+
+
+def time_of(time_ms: int) -> datetime:
+    """A writer's clock can say anything, so it is held to the years 68 to 9892."""
+    return _EPOCH + timedelta(milliseconds=min(max(time_ms, -6 * 10**13), 25 * 10**13))
 
 
 def node_id(header: bytes) -> bytes:

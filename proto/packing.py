@@ -10,7 +10,7 @@ import zstandard
 
 from .errors import MalformedMessage
 
-QUICK, THOROUGH = 1, 9
+QUICK, THOROUGH = -1, 9
 """Levels of compression."""
 
 # The codecs keep buffers and are not thread-safe, yet too costly to make for each call.

@@ -17,11 +17,12 @@ from .limits import (
     INLINE_ERASED_BODY_BYTES,
     MAX_ERASED_BODY_BYTES,
     MAX_MESSAGE_BYTES,
+    MAX_PACKED_RUNS_BYTES,
     MAX_RUN_NODES,
     MAX_WANTS,
 )
 from .nodes import NodeKind, SealedNode
-from .packing import array_of, fields
+from .packing import array_of, decompress, fields, unpack
 from .records import SALT_BYTES
 
 _MANY = MAX_MESSAGE_BYTES // 32
@@ -102,9 +103,20 @@ class Parcel(NamedTuple):
 
     @classmethod
     def read(cls, item: Any) -> Parcel:
-        certificates, pieces, runs = fields(item, "a parcel", list, list, list)
+        certificates, pieces, runs = fields(item, "a parcel", list, list, (list, bytes))
+        if type(runs) is bytes:
+            runs = array_of(
+                unpack(decompress(runs, MAX_PACKED_RUNS_BYTES, "a parcel"), "a parcel"), "a parcel", list, _MANY
+            )
         array_of(certificates, "a parcel's certificates", bytes, _MANY)
         return cls(certificates, read_pieces(pieces), [_read_run(run) for run in runs])
+
+
+def check_one_packed(entries: list[Any], place: int) -> None:
+    """Before a message's entries are read. Each has its parcel at `place`, and only one may have packed runs."""
+    parcels = [entry[place] for entry in entries if type(entry) is list and len(entry) > place]
+    if sum(type(parcel) is list and bytes in map(type, parcel) for parcel in parcels) > 1:
+        raise MalformedMessage("a message has several parcels with packed runs")
 
 
 def read_wants(item: Any) -> list[Want]:

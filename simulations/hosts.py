@@ -304,7 +304,7 @@ class CloudHost(Host):
     def _handle(self, data: bytes) -> list[tuple[str, bytes]]:
         assert self.aggregator is not None
         try:
-            return self.aggregator._handle(data)
+            return self.aggregator._handle(data) + self.aggregator._read_ahead()
         except PeerError:
             return []
 

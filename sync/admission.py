@@ -105,7 +105,8 @@ class _Admission:
             complete = True
             for run in arrival.parcel.runs:
                 # The runs after an incomplete one are still looked at, so that their bodies are asked for at once.
-                self._admit(run.author)
+                with store.database.lock:  # a local write that is under way ends first, and need not share the GIL
+                    self._admit(run.author)
                 complete &= self._has([one for step in run.steps if isinstance(step.body, list) for one in step.body])
                 if complete:
                     self.lines.append(Line.of(arrival.flow, run, self._join))

@@ -1,12 +1,14 @@
-"""Two ways to see a flow whose bulk values may not be here."""
+"""Ways to see a flow whose bulk values may not be here."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..proto.errors import Corrupted
 from ..proto.records import read_reference
 from ..proto.tensors import STREAMED_BYTES, layout
+from ..proto.values import encode
 from .chunks import Absent
 from .document.reading import Unfetched
 
@@ -14,14 +16,21 @@ if TYPE_CHECKING:
     from .flow_store import FlowStore
 
 
-class AtHand:
+class _View:
+    """Stands for a flow, and differs from it only in what a subclass defines."""
+
+    def __init__(self, flow: FlowStore) -> None:
+        self._flow = flow
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._flow, name)
+
+
+class AtHand(_View):
     """For a write, which never waits for a value or loads the whole of a large one.
 
     What is not here, or is damaged, counts as changed. A streamed array is stood for by the start of its data.
     """
-
-    def __init__(self, flow: FlowStore) -> None:
-        self._flow = flow
 
     def value(self, stored: bytes) -> bytes | None:
         try:
@@ -44,15 +53,12 @@ class AtHand:
 
         return numpy.frombuffer(data, found[1], len(data) // found[1].itemsize)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._flow, name)
 
-
-class Gathering:
+class Gathering(_View):
     """For a read. It goes on past what is not here, so that all of that can be fetched at once."""
 
     def __init__(self, flow: FlowStore) -> None:
-        self._flow = flow
+        super().__init__(flow)
         self.absent: list[bytes] = []
 
     def large(self, stored: bytes, unreadable: Any) -> Any:
@@ -62,5 +68,21 @@ class Gathering:
             self.absent += absent.chunks
             return Unfetched(stored)
 
+
+class Offline(_View):
+    """For an erasure's search with no network. It stands for the chunks too, and a value that is not here is None."""
+
+    def __init__(self, flow: FlowStore) -> None:
+        super().__init__(flow)
+        self.chunks = self
+        self.missed: set[tuple[bytes, ...]] = set()
+
+    def join(self, chunks: Sequence[bytes]) -> bytes:
+        try:
+            return self._flow.chunks.join(chunks)
+        except Absent:
+            self.missed.add(tuple(chunks))
+            return encode(None)
+
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._flow, name)
+        return getattr(self._flow if hasattr(self._flow, name) else self._flow.chunks, name)

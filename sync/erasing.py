@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import cast
 
-from ..proto.values import Path, encode
+from ..proto.values import Path
 from ..proto.warrants import write_warrants
-from .chunks import Absent
+from .at_hand import Offline
 from .flow_store import FlowStore
 from .store import Store
 
@@ -34,24 +33,6 @@ class Erasure:
     """Large values that are not here and could not be fetched. They may hold the text: erase them by path."""
 
 
-class _WithoutAbsent:
-    """Stands for a flow and for its chunks. A value that is not here reads as None."""
-
-    def __init__(self, flow: FlowStore) -> None:
-        self._flow, self.chunks = flow, self
-        self.missed: set[tuple[bytes, ...]] = set()
-
-    def join(self, chunks: Sequence[bytes]) -> bytes:
-        try:
-            return self._flow.chunks.join(chunks)
-        except Absent:
-            self.missed.add(tuple(chunks))
-            return encode(None)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._flow if hasattr(self._flow, name) else self._flow.chunks, name)
-
-
 def plan_erasure(
     store: Store, flow: FlowStore, text: str | None, path: Path | None, fetch: bool
 ) -> tuple[Erasure, list[bytes]]:
@@ -65,7 +46,7 @@ def plan_erasure(
 
     allowed: list[ErasedRecord] = []
     refused: list[ErasedRecord] = []
-    targets, names, partly = [], {}, _WithoutAbsent(flow)
+    targets, names, partly = [], {}, Offline(flow)
     searched = flow if fetch else cast(FlowStore, partly)
     for position, parts, paths in locate(searched, text=text, path=path, may_erase=may_erase):
         node = flow.node(position)

@@ -19,8 +19,9 @@ from .admission import Arrival
 from .books import Book
 from .flow_store import FlowStore
 from .graph import GENERATION, Heads, top_generation
+from .read_ahead import ReadAhead
 from .store import Store
-from .transfer import Offer, offer_nodes, offer_pieces, still_wanted
+from .transfer import Offer, offer_pieces, still_wanted
 
 _MAX_HINTS = 256
 _MAX_MISSES = 4
@@ -47,7 +48,7 @@ class Errand:
 class Exchange:
     """One errand's part of one request and its reply."""
 
-    def __init__(self, store: Store, book: Book, fleet: bytes, errand: Errand, room_bytes: int) -> None:
+    def __init__(self, store: Store, book: Book, ahead: ReadAhead, errand: Errand, room_bytes: int) -> None:
         self.errand = errand
         self._store, self._book = store, book
         self._revision: int | None = None
@@ -74,13 +75,13 @@ class Exchange:
                     if not self.offer.size_bytes:
                         errand.owed = self._missed(errand.owed)
                 if not errand.probing and not errand.owed:
-                    self.offer = offer_nodes(store, flow, fleet, flow.graph.unseen(tips, self._shared), room_bytes)
+                    self.offer = ahead.offer(flow, flow.graph.unseen(tips, self._shared), room_bytes)
                 if not self._pulls and not self.offer.size_bytes and not errand.probing:
                     raise LimitExceeded(
                         f"flow {errand.name!r} has over {MAX_SYNC_TIPS} unmerged heads, and receives nothing "
                         "until they are merged: read it and write to it, or merge its branches"
                     )
-        self.request = [errand.name, shared_ids, hint_ids, self._pulls, errand.wanted, self.offer.parcel]
+        self.request = [errand.name, shared_ids, hint_ids, self._pulls, errand.wanted, self.offer.on_wire()]
         self.size_bytes = self.offer.size_bytes + 34 * len(self._named) + 40 * len(errand.wanted) + 4 * len(errand.name)
 
     def read_reply(self, item: Any, by: str) -> Arrival:

@@ -56,11 +56,16 @@ def _publish(path: Path, data: bytes, move: Callable[[str, Path], None]) -> None
         Path(draft).unlink(missing_ok=True)
     for folder in (path.parent, path.parent.parent):  # the folder may be new as well
         if os.access(folder, os.R_OK):
-            descriptor = os.open(folder, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+            flush(folder)
+
+
+def flush(path: Path) -> None:
+    """Make a closed file, or a folder's list of files, durable."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def create_private(path: str) -> None:

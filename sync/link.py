@@ -22,13 +22,14 @@ from ..proto.limits import MAX_FLOWS_PER_MESSAGE
 from ..proto.messages import Message, MessageKind, OtherRevocations
 from ..proto.names import FLEET_FLOW, is_name
 from ..proto.packing import array_of, fields
-from ..proto.parcels import Parcel
+from ..proto.parcels import Parcel, check_one_packed
 from .admission import Arrival, accept
 from .books import AggregatorBook, Book, PeerBook
 from .bulk import BulkErrand
 from .chunks import Held
 from .exchange import Errand, Exchange
 from .inventory import Inventory
+from .read_ahead import ReadAhead
 from .report import make_report, report_seen
 from .requester import Request, Requester, is_passing
 from .store import Store
@@ -40,6 +41,8 @@ FIRST_HEARTBEAT_S = 2.0
 MAX_HEARTBEAT_S = 60.0
 _QUIET_S_PER_TIP, _MAX_QUIET_S = 0.01, 2.0
 """An exchange names every tip. When a whole fleet reconnects, answering each notice at once would swamp the link."""
+_WRITER_ROOM_BYTES = 128 << 10
+"""A program that is writing waits for each commit of what arrives, so it is sent less at a time."""
 _CONFIRM_S = 0.05
 """Nodes that came with a notice still need an exchange, for the receipt. One serves for all that come meanwhile."""
 _AUDIT_EVERY_S = 60.0
@@ -66,6 +69,7 @@ class Link(Requester):
             self.request_subject = messages.inbox_subject(fleet, peer[0].key, peer[1])
         self._book: Book = PeerBook(store) if peer else AggregatorBook(store)
         self._survey = Survey(store, self._book, self._may_use)
+        self._read_ahead = ReadAhead(store, fleet)
         self.live = False
         self.nodes_sent = self.nodes_received = 0
         self.blocked: dict[str, FlowStateError] = {}
@@ -73,9 +77,9 @@ class Link(Requester):
         self.on_nodes: Callable[[list[str]], None] = lambda flows: None
         self.on_outcome: Callable[[FlowStateError | None, bool], None] = lambda error, final: None
         """Told of each failure and of each round's end, and whether there is any point in waiting longer."""
-        # Other threads touch only these four.
+        # Other threads touch only these five.
         self._demanded = 1
-        self._written = True
+        self._written, self._program_writes = True, False
         self.fetches: deque[BulkErrand] = deque()
         self.restoring: deque[str] = deque()
 
@@ -95,7 +99,7 @@ class Link(Requester):
         self._heartbeat_s, self._compare_at = FIRST_HEARTBEAT_S, inf
 
     def wrote(self) -> None:
-        self._written = True
+        self._written = self._program_writes = True
 
     def demand_round(self) -> int:
         """Ask for a round that starts after this call. Returns its number, for `is_level`."""
@@ -117,6 +121,9 @@ class Link(Requester):
             self._hurried = self._demanded
             self._audit_at.clear()
             self._hurry(now)
+        if self.in_flight and self._read_ahead.due:
+            with self._store.database.lock:
+                self._read_ahead.work()
         return super().poll(now)
 
     def connected(self, now: float) -> None:
@@ -340,7 +347,7 @@ class Link(Requester):
             if room_bytes <= 0 or len(exchanges) == MAX_FLOWS_PER_MESSAGE:
                 break
             try:
-                exchange = Exchange(self._store, self._book, self.fleet, errand, room_bytes)
+                exchange = Exchange(self._store, self._book, self._read_ahead, errand, room_bytes)
             except FlowStateError as error:
                 self._block(errand.name, error)
                 continue
@@ -350,12 +357,14 @@ class Link(Requester):
             room_bytes -= exchange.size_bytes
         if not exchanges:
             return None
-        body = [self.pace.room_bytes, [exchange.request for exchange in exchanges]]
+        asked_bytes = min(self.pace.room_bytes, _WRITER_ROOM_BYTES) if self._program_writes else self.pace.room_bytes
+        body, self._program_writes = [asked_bytes, [exchange.request for exchange in exchanges]], False
         return Request(MessageKind.EXCHANGE, body, partial(self._on_exchange, exchanges))
 
     def _on_exchange(self, exchanges: list[Exchange], body: Any, now: float) -> bool:
         if len(array_of(body, "a reply", list, len(exchanges))) != len(exchanges):
             raise MalformedMessage("a reply does not fit its request")
+        check_one_packed(body, 3)
         arrivals = [one.read_reply(item, self._partner_name) for one, item in zip(exchanges, body, strict=True)]
         accept(self._store, self.fleet, self._partner, arrivals)
         self._store.finish_erasure()

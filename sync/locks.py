@@ -29,6 +29,8 @@ def claim_folder(folder: Path, exclusive: bool) -> int:
     if not (take_lock(descriptor, 0) if exclusive else take_lock(descriptor, 1, fcntl.LOCK_SH)):
         os.close(descriptor)
         if exclusive:
-            raise UsageError(f"{folder} is open elsewhere: close every replica that uses it first")
+            raise UsageError(
+                f"{folder} is open elsewhere: close every replica, and stop every command, that uses it first"
+            )
         raise StorageError(f"{folder} is being repaired or given a new key: try again afterwards")
     return descriptor

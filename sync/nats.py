@@ -30,6 +30,7 @@ TRANSFER_GRACE_S = 5.0
 """How long after a slow transfer last moved the machine may still not time out. It grows with the transfer's age."""
 MAX_TRANSFER_GRACE_S = 30.0
 CLOSE_S = 2.0
+_LONG_REQUEST_BYTES = 8 << 10
 
 _log = logging.getLogger("flowstate.sync")
 _T = TypeVar("_T")
@@ -182,14 +183,16 @@ class _Driver:
         if connection is None and self._away is None:
             return POLL_S  # a request made now would be lost, and make the machine back off for nothing
         holding = connection is not None and self._would_time_out_too_soon(connection)
-        if not holding:
-            self._ask(connection)
+        asked_bytes = 0 if holding else self._ask(connection)
         for subject, data in self._call(machine.poll_peers) or ():
             if connection is not None:
                 connection.send(subject, data)
+        if asked_bytes >= _LONG_REQUEST_BYTES:
+            return 0.001  # once it is on its way, the machine can prepare the next
         return POLL_S if holding else min(max(self._deadline() - time.monotonic(), 0.001), POLL_S)
 
-    def _ask(self, connection: Connection | None) -> None:
+    def _ask(self, connection: Connection | None) -> int:
+        """Returns the size of the request, if there was one."""
         machine = self._machine
         unanswered = machine.unanswered
         request = self._call(machine.poll)
@@ -202,6 +205,7 @@ class _Driver:
                 self._call(lambda now: machine.unreachable(self._away or "", now))
             else:
                 connection.send(machine.request_subject, request, machine.inbox_subject)
+        return len(request or b"")
 
     def _would_time_out_too_soon(self, connection: Connection) -> bool:
         """Timing out mid-transfer would queue a second copy behind the first, and a slow link would never catch up."""

@@ -27,6 +27,8 @@ _ROWS_AT_ONCE = 128
 _CACHED_PACKS = 16
 _ROWS = """SELECT position, id, header, body, signature FROM nodes
            WHERE flow = ? AND position BETWEEN ? AND ? ORDER BY position LIMIT ?"""
+_LIST_LINE = """INSERT INTO packed WITH RECURSIVE line (n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM line WHERE n < ?1)
+                SELECT ?2 + n, ?3, substr(?4, 32 * n + 1, 32), ?5 FROM line"""
 _SEARCH = " UNION ALL ".join(
     f"SELECT position, id FROM {table} WHERE flow = ?1 AND substr(id, 1, 6) BETWEEN ?2 AND ?3"
     for table in ("nodes", "packed")
@@ -70,7 +72,8 @@ class NodeTable:
     def insert(self, first: int, line: Sequence[SealedNode]) -> None:
         """A line must fit in one pack."""
         if len(line) >= _BULK_NODES:
-            self._insert_pack(list(enumerate(line, first)), QUICK)
+            number, ids = self._insert_pack(enumerate(line, first), QUICK), b"".join([node.id for node in line])
+            self._database.run(_LIST_LINE, len(line) - 1, first, self._flow, ids, number)
         else:
             rows = [
                 (at, self._flow, node, header.encode(), self._store(at, node, body), signature)
@@ -108,7 +111,9 @@ class NodeTable:
 
     def pack(self, nodes: Mapping[int, SealedNode]) -> None:
         self._database.run_many("DELETE FROM nodes WHERE flow = ? AND position = ?", [(self._flow, at) for at in nodes])
-        self._insert_pack(list(nodes.items()), THOROUGH)
+        number = self._insert_pack(nodes.items(), THOROUGH)
+        rows = [(at, self._flow, node.id, number) for at, node in nodes.items()]
+        self._database.run_many("INSERT INTO packed VALUES (?, ?, ?, ?)", rows)
 
     def rewrite(self, bodies: Mapping[int, StoredBody]) -> None:
         """Replace the bodies at these positions."""
@@ -158,10 +163,10 @@ class NodeTable:
             del self._packs[next(iter(self._packs))]
         return entries
 
-    def _insert_pack(self, nodes: list[tuple[int, SealedNode]], level: int) -> None:
-        database, flow, number = self._database, self._flow, self._database.next_number("packs")
-        database.run("INSERT INTO packs VALUES (?, ?, ?)", number, flow, self._sealed_pack(nodes, level))
-        database.run_many("INSERT INTO packed VALUES (?, ?, ?, ?)", [(at, flow, node[0], number) for at, node in nodes])
+    def _insert_pack(self, nodes: Iterable[tuple[int, SealedNode]], level: int) -> int:
+        number = self._database.next_number("packs")
+        self._database.run("INSERT INTO packs VALUES (?, ?, ?)", number, self._flow, self._sealed_pack(nodes, level))
+        return number
 
     def _sealed_pack(self, entries: Iterable[tuple[int, Sequence[Any]]], level: int) -> bytes:
         return self._vault.seal(b"pack", compress(pack(list(entries)), level))

@@ -6,12 +6,12 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from functools import cached_property, wraps
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from ..proto.errors import Corrupted, InvalidValue, UnknownState
-from ..proto.nodes import ORIGINS, Flag, NodeKind, SealedNode
+from ..proto.nodes import ORIGINS, Flag, NodeKind, SealedNode, time_of
 from ..proto.records import Kind, Operation
 from ..proto.values import Path, show
 from .authoring import Outdated
@@ -24,7 +24,6 @@ from .state import ROOT, State
 from .store import Store
 
 _ID = re.compile(r"[0-9a-f]{6,64}")
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -236,8 +235,7 @@ class FlowReader:
             generation=header.generation,
             author=self._store.author_name(header.author),
             author_key=header.author.hex(),
-            time=_EPOCH
-            + timedelta(milliseconds=min(max(header.time_ms, -6 * 10**13), 25 * 10**13)),  # years 68 to 9892
+            time=time_of(header.time_ms),
             kind=NodeKind(header.kind).name.lower(),
             branch=header.branch,
             target=("+".join(head.hex() for head in header.target_ids()) or ROOT) if is_rewind else None,

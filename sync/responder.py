@@ -22,14 +22,15 @@ from ..proto.limits import MAX_BATCH_BYTES, MAX_FLOWS_PER_MESSAGE, MAX_SYNC_TIPS
 from ..proto.messages import REQUEST_ID_BYTES, Message, MessageKind, OtherRevocations, refusal
 from ..proto.names import FLEET_FLOW, is_name, literal_start
 from ..proto.packing import array_of, fields, pack
-from ..proto.parcels import Parcel, Want, read_wants
+from ..proto.parcels import Parcel, Want, check_one_packed, read_wants
 from .admission import Arrival, accept
 from .bulk import answer_chunks
 from .followers import Followers, Listener, Scope
 from .inventory import Inventory, marked
 from .pushing import Pushing
+from .read_ahead import ReadAhead
 from .store import Store
-from .transfer import Offer, offer_nodes, offer_pieces
+from .transfer import Offer, offer_pieces
 
 Outgoing = tuple[str, bytes]
 """A subject, and the message to publish there."""
@@ -51,6 +52,7 @@ class Responder:
     def __init__(self, store: Store, fleet: bytes, own: Certificate | None, clock: Callable[[], float]) -> None:
         self._store, self._fleet, self._own, self._clock = store, fleet, own, clock
         self.followers = Followers(store.database)
+        self.read_ahead = ReadAhead(store, fleet)
         self._pushing = Pushing(store, fleet)
         self._answered: dict[bytes, None] = {}
         self.on_report: Callable[[Certificate, Any], bool] = lambda device, report: False
@@ -165,7 +167,8 @@ class Responder:
 
     def _exchange(self, request: Message, device: Certificate) -> tuple[list[Any], list[str]]:
         asked_bytes, items = fields(request.body(), "an exchange", int, list)
-        entries = [_read_entry(item) for item in array_of(items, "the exchanges", list, MAX_FLOWS_PER_MESSAGE)]
+        check_one_packed(array_of(items, "the exchanges", list, MAX_FLOWS_PER_MESSAGE), 5)
+        entries = [_read_entry(item) for item in items]
         arrivals = [entry.arrival for entry in entries]
         if [arrival.flow for arrival in arrivals] != [FLEET_FLOW]:
             self._check_trust(request)
@@ -190,7 +193,7 @@ class Responder:
             wants = arrival.wants[: max(spare_wants, 1)]
             spare_wants -= len(wants)
             error = arrival.error and refusal(arrival.error)
-            replies.append([known, len(arrival.ends), wants, offer.parcel, offer.more, receipt, lacking, error])
+            replies.append([known, len(arrival.ends), wants, offer.on_wire(), offer.more, receipt, lacking, error])
         self.on_arrivals(device, arrivals)
         self._pushing.asked(request, room_bytes)
         self._pushing.arrived(request, arrivals)
@@ -208,7 +211,7 @@ class Responder:
             return known, pieces, b"", lacking
         tips = flow.tips()
         spans = flow.graph.unseen(tips, [*filter(None, positions), *entry.arrival.ends])
-        offer = offer_nodes(self._store, flow, self._fleet, spans, room_bytes)
+        offer = self.read_ahead.offer(flow, spans, room_bytes)
         level = tips and not offer.more and self._own is None
         return (
             known,

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from ..proto.limits import INLINE_BODY_BYTES, MAX_RUN_NODES, MAX_WANTS
+from ..proto.limits import INLINE_BODY_BYTES, MAX_BATCH_BYTES, MAX_PACKED_RUNS_BYTES, MAX_RUN_NODES, MAX_WANTS
 from ..proto.nodes import SealedNode
+from ..proto.packing import compress, pack
 from ..proto.parcels import Parcel, Piece, Run, Want, body_bytes, continues
 from ..proto.records import may_refer
 from .flow_store import FlowStore
@@ -16,6 +19,9 @@ from .store import Store
 _EAGER_BYTES = 64 << 10
 """A value up to this size goes with its node unasked. A larger one may be there already, so the receiver asks."""
 _NODE_BYTES, _RUN_BYTES, _PIECE_BYTES = 40, 128, 64
+WHOLE_MESSAGE_BYTES = MAX_BATCH_BYTES - (4 << 10)
+_PACKED_NODES = 1024
+"""Each message costs its receiver a commit, during which its own writers wait. So: few messages, but no long one."""
 
 
 @dataclass
@@ -25,16 +31,31 @@ class Offer:
     """The position of each run's last node."""
     size_bytes: int = 0
     more: bool = False
+    packed_runs: bytes | None = None
+
+    def on_wire(self) -> list[Any]:
+        return [self.parcel.certificates, self.parcel.pieces, self.packed_runs or self.parcel.runs]
 
 
-def offer_nodes(store: Store, flow: FlowStore, fleet: bytes, spans: Spans, room_bytes: int) -> Offer:
+def offer_packed(store: Store, flow: FlowStore, fleet: bytes, spans: Spans, room_bytes: int) -> Offer | None:
+    """For a parcel that has the largest message to itself: more than `offer_nodes` gives, if it compresses to fit."""
+    offer = offer_nodes(store, flow, fleet, spans, MAX_PACKED_RUNS_BYTES, _PACKED_NODES)
+    if offer.size_bytes <= room_bytes:
+        return offer
+    offer.packed_runs, offer.size_bytes = compress(pack(offer.parcel.runs)), room_bytes
+    return offer if len(pack(offer.on_wire())) <= room_bytes else None
+
+
+def offer_nodes(
+    store: Store, flow: FlowStore, fleet: bytes, spans: Spans, room_bytes: int, most_nodes: float = math.inf
+) -> Offer:
     """The first of the nodes in `spans` that fit; if there is any room, at least one run."""
     offer = Offer(more=bool(spans) and room_bytes <= 0)
     runs: list[list[SealedNode]] = []
     authors: set[bytes] = set()
     attached: set[bytes] = set()
     run: list[SealedNode] = []  # the last, while it may grow
-    run_bytes = 0
+    run_bytes = count = 0
     for end, unit, bodies_bytes, refers in () if offer.more else _signed_units(flow, spans):
         header, cost = unit[0].header, bodies_bytes + _NODE_BYTES * len(unit)
         extends = (
@@ -52,7 +73,8 @@ def offer_nodes(store: Store, flow: FlowStore, fleet: bytes, spans: Spans, room_
         if refers:
             eager = [piece for node in unit for piece in _eager_pieces(flow, node) if piece.chunk not in attached]
             eager_bytes = sum(len(piece.data) + _PIECE_BYTES for piece in eager)
-        if offer.size_bytes + cost + eager_bytes > room_bytes:
+        count += len(unit)
+        if offer.size_bytes + cost + eager_bytes > room_bytes or count > most_nodes:
             if runs:
                 offer.more = True
                 break

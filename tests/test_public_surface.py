@@ -14,16 +14,18 @@ import sys
 from functools import cache, cached_property
 from importlib import import_module
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Generic
 from unittest.mock import Mock
 
 from flowstate import inspector
 from flowstate.cli import _build_parser
-from flowstate.cloud import http
+from flowstate.cloud import Aggregator, Service, http
 from flowstate.edge import Replica
 from flowstate.integrations import mcp
 from flowstate.integrations.tools import Toolbox
 
+ROOT = Path(__file__).parents[1]
 PINNED = Path(__file__).with_name("public_surface.txt")
 MANUAL = Path(__file__).parents[1] / "docs" / "compatibility.md"
 
@@ -50,7 +52,7 @@ MADE_HERE = {"AsyncFlow", "Bundle", "Flow", "Proof", "State", "Watch"}
 RECORDS_MADE_BY_CALLERS = {"Add", "Append", "Atomic", "Candidate", "Discard", "Increment", "Text"}
 # No underscore, and yet no promise.
 WITHHELD_ARGUMENTS = {"environment"}
-WITHHELD_MEMBERS = {"Committed.to_json", "Redaction.delta", "Redaction.meta", "Step.details"}
+WITHHELD_MEMBERS = {"Committed.to_json", "Step.details"}
 
 PROTOCOLS = {"__aenter__", "__call__", "__enter__", "__getitem__"}
 TOKEN = "x" * 32
@@ -220,8 +222,18 @@ def served_lines():
             yield from property_lines(f"tool {tool['name']}", tool["parameters"])
 
 
+def setting_lines():
+    for path in (
+        path for folder in ("sync", "edge", "cloud", "inspector", "cli") for path in (ROOT / folder).glob("*.py")
+    ):
+        yield from (f"variable {name}" for name in re.findall(r'"(FLOWSTATE_\w+)"', path.read_text("utf-8")))
+    with TemporaryDirectory() as folder, Aggregator.create(folder, "nats://127.0.0.1:1") as aggregator:
+        metrics = Service(aggregator)._dispatcher.metrics().decode()
+    yield from (f"metric {one}" for one in re.findall(r"# TYPE (flowstate_\w+(?<!_created) \w+)", metrics))
+
+
 def surface():
-    return sorted({*python_lines(), *command_lines("flowstate", _build_parser()), *served_lines()})
+    return sorted({*python_lines(), *command_lines("flowstate", _build_parser()), *served_lines(), *setting_lines()})
 
 
 def test_the_surface_is_the_pinned_one():

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ...proto import values
 from ...proto.records import Kind, holds_list, is_amount
 from ...proto.values import Path
-from .children import Children
+from .children import Children, updated
 from .items import Items
 from .members import Members
 
@@ -19,7 +19,7 @@ DICTS = (Kind.DICT, Kind.KEEP)
 TEXTS = (Kind.TEXT, Kind.EDIT)
 EMPTY_SET = values.encode(set())
 
-_NO_CHILDREN: Children[Any] = Children.of(())
+_NO_CHILDREN: Children[Any] = {}
 
 
 class Write(NamedTuple):
@@ -131,17 +131,16 @@ class Cell:
     def with_writes(self, writes: tuple[Write, ...]) -> Cell:
         return self.with_own(writes, self.total, self.items, self.members)
 
-    def with_child(self, key: Any, child: Cell) -> Cell:
-        return self if child is self.children.get(key, EMPTY) else self.with_children({key: child})
-
     def with_children(self, changed: Mapping[Any, Cell]) -> Cell:
-        children, suspects, shown = self.children, self.suspects, self.shown
+        children, suspects, shown, emptied = self.children, self.suspects, self.shown, []
         for key, child in changed.items():
             old = children.get(key, EMPTY)
-            children = children.insert(key, child) if child.visible or not child.empty else children.discard(key)
-            if child.suspect != old.suspect:
-                suspects = suspects.insert(key, None) if child.suspect else suspects.discard(key)
             shown += child.visible - old.visible
+            if not child.visible and child.empty:
+                emptied.append(key)
+            if child.suspect != old.suspect:
+                suspects = updated(suspects, {key: None}, ()) if child.suspect else updated(suspects, {}, [key])
+        children = updated(children, changed, emptied)
         options = self._options if (shown > 0) == (self.shown > 0) else None
         return Cell(self.writes, self.total, self.items, self.members, children, shown, suspects, options)
 

@@ -1,49 +1,62 @@
-"""An immutable map for the keys of a path, whatever their types."""
+"""An immutable map for the keys of a path, whatever their types. A small one is copied; a large one is a trie."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from typing import Any, Generic, TypeVar
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from rpds import HashTrieMap
 
 V = TypeVar("V")
+_MAX_COPIED = 48
 
 
-class Children(Generic[V]):
+class _Trie(Generic[V]):
     """rpds panics when keys of two types have one hash, as "" and 0 do. Inside a tuple they are merely unequal."""
 
-    __slots__ = ("_trie",)
+    __slots__ = ("trie",)
 
     def __init__(self, trie: HashTrieMap[tuple[Any], V]) -> None:
-        self._trie = trie
-
-    @classmethod
-    def of(cls, pairs: Iterable[tuple[Any, V]]) -> Children[V]:
-        return cls(HashTrieMap({(key,): value for key, value in pairs}))
+        self.trie = trie
 
     def get(self, key: Any, default: V) -> V:
-        return self._trie.get((key,), default)
+        return self.trie.get((key,), default)
 
     def __getitem__(self, key: Any) -> V:
-        return self._trie[key,]
-
-    def insert(self, key: Any, value: V) -> Children[V]:
-        return Children(self._trie.insert((key,), value))
-
-    def discard(self, key: Any) -> Children[V]:
-        return Children(self._trie.discard((key,)))
+        return self.trie[key,]
 
     def __len__(self) -> int:
-        return len(self._trie)
+        return len(self.trie)
 
     def __iter__(self) -> Iterator[Any]:
-        return (key for (key,) in self._trie)
+        return (key for (key,) in self.trie)
 
     keys = __iter__
 
     def values(self) -> Iterable[V]:
-        return self._trie.values()
+        return self.trie.values()
 
     def items(self) -> Iterator[tuple[Any, V]]:
-        return ((key, value) for (key,), value in self._trie.items())
+        return ((key, value) for (key,), value in self.trie.items())
+
+
+Children: TypeAlias = dict[Any, V] | _Trie[V]
+"""Never changed in place. The order of its keys means nothing."""
+
+
+def children_of(found: dict[Any, V]) -> Children[V]:
+    return found if len(found) <= _MAX_COPIED else _Trie(HashTrieMap({(key,): one for key, one in found.items()}))
+
+
+def updated(children: Children[V], added: Mapping[Any, V], removed: Iterable[Any]) -> Children[V]:
+    if isinstance(children, dict):
+        copy = {**children, **added}
+        for key in removed:
+            copy.pop(key, None)
+        return children_of(copy)
+    trie = children.trie
+    for key, value in added.items():
+        trie = trie.insert((key,), value)
+    for key in removed:
+        trie = trie.discard((key,))
+    return _Trie(trie)

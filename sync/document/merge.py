@@ -79,11 +79,13 @@ class Merge:
         keys = list(changes.below)
         if any(kills.incoming for kills in scope.kills):
             keys += [key for key in cell.children if key not in changes.below]
+        changed = {}
         for key in keys:
             child, below = cell.children.get(key, EMPTY), changes.below.get(key, _UNCHANGED)
             inner = self._liveness.below(scope, key)
-            cell = cell.with_child(key, self._with_children(self._own(child, below, inner), below, inner))
-        return cell
+            if (new := self._with_children(self._own(child, below, inner), below, inner)) is not child:
+                changed[key] = new
+        return cell.with_children(changed) if changed else cell
 
     def _own(self, cell: Cell, changes: _Changes, scope: Scope) -> Cell:
         liveness = self._liveness

@@ -10,7 +10,7 @@ from ...proto import values
 from ...proto.packing import pack, unpack
 from ...proto.records import Kind
 from .cells import Cell, Total, Write
-from .children import Children
+from .children import children_of
 from .items import Items, Page, encode_page
 from .members import Members
 
@@ -61,5 +61,5 @@ def _raise(item: list[Any]) -> Cell:
         members = Members.of((member, tuple(adders)) for member, adders in members)
     children = {values.decode(key): _raise(child) for key, child in lowered}
     shown = sum(child.visible for child in children.values())
-    suspects = Children.of((key, None) for key, child in children.items() if child.suspect)
-    return Cell(writes, total, items, members, Children.of(children.items()), shown, suspects)
+    suspects = children_of({key: None for key, child in children.items() if child.suspect})
+    return Cell(writes, total, items, members, children_of(children), shown, suspects)

@@ -184,7 +184,7 @@ def test_live_devices_hear_of_what_the_aggregator_loads(fleet):
     ann.flow("f").update({"x": 1})
     audit.load(fleet.cloud, history(ann))
     [(_, data)] = fleet.cloud._poll()
-    assert open_message(data, fleet.cloud._signer.key, bytes.fromhex(bob.key)).body() == ["f"]
+    assert open_message(data, fleet.cloud._signer.key, bytes.fromhex(bob.key)).body() == [["f"], None]
 
 
 def test_what_was_evicted_is_fetched_for_a_snapshot_and_left_out_of_a_stick(fleet):

@@ -21,6 +21,8 @@ import numpy as np
 
 from flowstate import audit
 from flowstate.cloud import Aggregator
+from flowstate.cloud.aggregator import CLOUD_SCHEMA
+from flowstate.cloud.postgres_schema import read_tables, statements
 from flowstate.cloud.service import Service
 from flowstate.edge import DELETE, Add, Append, Atomic, Discard, Increment, Replica, Text
 from flowstate.integrations.langgraph import FlowStateStore
@@ -376,6 +378,7 @@ def main():
         for lock in root.rglob("*.lock"):
             lock.unlink()
         (root / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
+        (root / "postgres.sql").write_text(";\n".join(statements(read_tables(CLOUD_SCHEMA))) + ";\n")
         check_storage(root)
         for path in filter(Path.is_file, root.rglob("*")):
             assert not path.name.endswith(("-wal", "-shm", "-journal")), f"{path} was left open"

@@ -13,6 +13,8 @@ from spelling import spelled, spelled_values
 
 from flowstate import audit
 from flowstate.cloud import Aggregator
+from flowstate.cloud.aggregator import CLOUD_SCHEMA
+from flowstate.cloud.postgres_schema import read_tables, statements
 from flowstate.cloud.service import Service
 from flowstate.edge import Increment, Replica, WrongSecret
 from flowstate.integrations.langgraph import FlowStateStore
@@ -88,6 +90,11 @@ def test_a_device_remembers_its_membership_and_what_is_unsent(opened, name):
     status = opened(name).status()
     assert (status.name, status.key, status.fleet) == (name, EXPECTED["keys"][name], EXPECTED["fleet"])
     assert (status.unacknowledged, status.unsent_chunks) == ({f"unsent/{name}": 2}, 1)
+
+
+def test_postgres_gets_the_tables_that_it_had(copy):
+    """Changing them takes a migration, and a test of it that starts from this file."""
+    assert set((copy / "postgres.sql").read_text().split(";\n")[:-1]) == set(statements(read_tables(CLOUD_SCHEMA)))
 
 
 def test_the_encrypted_folder_needs_its_secret(copy):

@@ -3,12 +3,16 @@
 import random
 
 from flowstate.edge import Replica
+from flowstate.proto import messages
+from flowstate.proto.identity import Signer
+from flowstate.proto.messages import MessageKind
 from flowstate.proto.nodes import NodeKind
 from flowstate.proto.parcels import Piece
 from flowstate.sync.admission import Arrival, accept
 from flowstate.sync.authoring import Draft
 from flowstate.sync.environment import Environment
 from flowstate.sync.flow_store import chunks_of
+from flowstate.sync.keys import read_keys
 from flowstate.sync.transfer import offer_nodes, offer_pieces
 
 
@@ -65,3 +69,17 @@ def hand_over(source, target, name, room_bytes=1 << 20):
             break
     store.finish_erasure()
     return arrival.new_nodes
+
+
+def resigned(fleet, name, change):
+    """A hook by which a member alters the bodies of its own exchanges, and signs the result."""
+    signer, key = Signer(read_keys(fleet.folder / name / "device.key", None).seed), bytes.fromhex(fleet.cloud.fleet)
+
+    def hook(data):
+        message = messages.open_message(data, key, key)
+        if message.kind != MessageKind.EXCHANGE:
+            return data
+        change(body := message.body())
+        return message._replace(payload=messages.payload(body)).seal(signer, key)
+
+    return hook

@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 from direct_network import DirectFleet
-from raw_nodes import write_raw
+from raw_nodes import resigned, write_raw
 
 from flowstate.cloud import Aggregator
 from flowstate.edge import (
@@ -29,7 +29,6 @@ from flowstate.edge import (
 from flowstate.proto import messages, values
 from flowstate.proto.identity import Signer
 from flowstate.proto.limits import MAX_MESSAGE_BYTES
-from flowstate.proto.messages import MessageKind
 from flowstate.proto.records import Kind, Operation
 from flowstate.sync import authoring, exchange
 from flowstate.sync.environment import Environment
@@ -40,20 +39,6 @@ from flowstate.sync.keys import read_keys
 def fleet(tmp_path):
     with closing(DirectFleet(tmp_path)) as fleet:
         yield fleet
-
-
-def resigned(fleet, name, change):
-    """A hook by which a member alters the bodies of its own exchanges, and signs the result."""
-    signer, key = Signer(read_keys(fleet.folder / name / "device.key", None).seed), bytes.fromhex(fleet.cloud.fleet)
-
-    def hook(data):
-        message = messages.open_message(data, key, key)
-        if message.kind != MessageKind.EXCHANGE:
-            return data
-        change(body := message.body())
-        return message._replace(payload=messages.payload(body)).seal(signer, key)
-
-    return hook
 
 
 def first_run(body):

@@ -13,10 +13,11 @@ def original(tmp_path_factory):
     """A device with another's nodes, its own, a chunk, snapshots and a receipt."""
     with closing(DirectFleet(tmp_path_factory.mktemp("fleet"))) as fleet:
         a, b = fleet.device("a"), fleet.device("b")
-        flow = a.flow("f")
+        flow, _ = a.flow("f"), b.flow("f")
         for n in range(300):
             flow.update({"log": Append(n)})
-        b.flow("f"), a.sync(), b.sync()
+            if n in (19, 279, 299):  # the many in the middle arrive as a pack
+                a.sync(), b.sync()
         b.flow("f").update({"big": "x" * 20_000})
         b.sync()
         assert b.verify() == 301
@@ -53,6 +54,11 @@ def tamper(folder, *statements):
             "DELETE FROM nodes WHERE position & 0xffff = 301",
             "UPDATE heads SET (position, id) = (SELECT position, id FROM nodes WHERE position & 0xffff = 300)",
         ],
+        ["UPDATE packs SET data = flip(data)"],
+        ["DELETE FROM packs"],
+        ["UPDATE packed SET id = flip(id) WHERE position & 0xffff = 50"],
+        ["UPDATE packed SET pack = pack + 1"],
+        ["DELETE FROM packed WHERE position & 0xffff = 50"],
         ["DELETE FROM heads"],
         ["DELETE FROM segments"],
         ["UPDATE heads SET branch = 'other'"],
