@@ -17,7 +17,7 @@ from ..sync.chunks import Held
 from ..sync.database import Database
 from ..sync.environment import Environment
 from ..sync.heads import HeadTable, manifest
-from ..sync.node_table import open_pack, read_body
+from ..sync.node_table import read_body, read_pack
 from ..sync.schema import DEVICE_SCHEMA
 from ..sync.vault import TAG_BYTES, Vault
 from .pages import Pages
@@ -27,12 +27,13 @@ _NOTES = (
     "CREATE INDEX nodes_in_order ON nodes (flow, generation)",
     "CREATE INDEX nodes_by_position ON nodes (position)",
     "CREATE TABLE named (flow INTEGER, id BLOB, head BLOB)",
+    "CREATE TABLE listed (flow INTEGER, id BLOB, position INTEGER)",
     "CREATE TABLE chunk_ids (id BLOB, number INTEGER, flow INTEGER, unsent INTEGER)",
     "CREATE INDEX chunk_ids_by_id ON chunk_ids (id)",
     "CREATE TABLE chunk_data (number INTEGER, data BLOB)",
     "CREATE INDEX chunk_data_by_number ON chunk_data (number)",
 )
-_TABLES = "nodes", "heads", "flows", "chunks", "chunk_data", "packs", "settings", "certificates", "follows"
+_TABLES = "nodes", "heads", "flows", "chunks", "chunk_data", "packs", "packed", "settings", "certificates", "follows"
 _ROWS_AT_ONCE = 256
 Row = dict[str, Any]
 
@@ -84,8 +85,15 @@ class Remains:
             self._note(position, row["flow"], header, read_body(body), row["signature"], authentic)
 
     def _take_packs(self, row: Row) -> None:
-        for position, (_, header, body, signature) in open_pack(self._vault, row["data"]).items():
-            self._note(position, row["flow"], pack(header), body, signature, True)
+        data = self._vault.open(b"pack", row["data"])
+        if not (authentic := data is not None) and not self._vault.encrypts:
+            data = row["data"][:-TAG_BYTES]  # each node's hash and signature will decide
+        for position, (_, header, body, signature) in read_pack(data or b"").items():
+            self._note(position, row["flow"], pack(header), body, signature, authentic)
+
+    def _take_packed(self, row: Row) -> None:
+        if _is_id(row["id"]) and type(row["flow"]) is type(row["pack"]) is int:
+            self._notes.run("INSERT INTO listed VALUES (?, ?, ?)", row["flow"], row["id"], row["position"])
 
     def _note(self, position: int, flow: Any, data: bytes, body: Any, signature: Any, authentic: bool) -> None:
         header, node = Header.decode(data), node_id(data)
@@ -160,7 +168,8 @@ class Remains:
 
     def named(self) -> Iterator[tuple[str, bytes]]:
         """The flows and ids of nodes that are known to have been here: heads, and rows that no longer verify."""
-        for flow, node, head in self._connection.execute("SELECT * FROM named"):
+        in_lost_packs = "SELECT flow, id, NULL FROM listed WHERE position NOT IN (SELECT position FROM nodes)"
+        for flow, node, head in self._connection.execute(f"SELECT * FROM named UNION ALL {in_lost_packs}"):
             name = self.names.get(flow)
             if name and head:
                 position, branch, tag = unpack(head, "a head")

@@ -135,7 +135,8 @@ def _count(database: Database) -> Copied:
     return Copied(
         *database.rows(
             f"""SELECT (SELECT count(*) FROM flows WHERE name != ?1),
-                (SELECT count(*) FROM nodes WHERE flow NOT IN {ours}) + (SELECT count(*) FROM packed),
+                (SELECT count(*) FROM nodes WHERE flow NOT IN {ours})
+                    + (SELECT count(*) FROM packed WHERE flow NOT IN {ours}),
                 (SELECT count(DISTINCT key) FROM certificates)""",
             FLEET_FLOW,
         )[0]

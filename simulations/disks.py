@@ -7,6 +7,9 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from ..proto.packing import pack
+from ..sync.node_table import read_pack
+from ..sync.vault import Vault
 from .observing import held_nodes
 from .scheduler import Crashed
 
@@ -14,7 +17,7 @@ _DELETIONS = ("DELETE FROM nodes", "DELETE FROM packed")
 
 
 class Disk:
-    def __init__(self, faults: Counter[str], role: str) -> None:
+    def __init__(self, faults: Counter[str], role: str, vault: Callable[[], Vault]) -> None:
         self.full = False
         self.boundaries_left: int | None = None
         """Commit boundaries until the power fails. Each commit that changes something has one before and one after."""
@@ -25,7 +28,7 @@ class Disk:
         self.on_write: Callable[[], None] = lambda: None
         """Told of each attempt to commit a change."""
         self.on_crash: Callable[[], None] = lambda: None
-        self._faults, self._role = faults, role
+        self._faults, self._role, self._vault = faults, role, vault
         self._connections: list[_Connection] = []
 
     def connect(self, path: str) -> sqlite3.Connection:
@@ -43,6 +46,10 @@ class Disk:
     def close(self) -> None:
         while self._connections:
             self._connections.pop().close()
+
+    def _unpack(self, stored: bytes) -> list[tuple[bytes, bytes]]:
+        entries = read_pack(self._vault().open(b"pack", stored) or b"")
+        return [(node, pack(header)) for node, header, _, _ in entries.values()]
 
     def _before_commit(self) -> None:
         self.on_write()
@@ -74,7 +81,7 @@ class _Connection(sqlite3.Connection):
             self._deleted = True
         elif sql == "BEGIN IMMEDIATE":
             self._watch_nodes()
-            self._changes_at_begin = self.total_changes
+            self._changes_at_begin, self._deleted = self.total_changes, False
         elif sql == "COMMIT" and self.total_changes != self._changes_at_begin:
             if not self.powered:
                 raise Crashed
@@ -101,7 +108,14 @@ class _Connection(sqlite3.Connection):
         elif super().execute("SELECT 1 FROM sqlite_master WHERE name = 'nodes'").fetchall():
             added = self._added = []
             self.create_function("witness", 2, lambda node, header: added.append((node, header)))
+            # Compaction deletes the rows that it packs, and adds no node.
+            self.create_function(
+                "witness_pack", 1, lambda data: added.extend(() if self._deleted else self.disk._unpack(data))
+            )
             super().execute("PRAGMA temp_store = MEMORY")
+            super().execute(
+                "CREATE TEMP TRIGGER seen_pack AFTER INSERT ON packs BEGIN SELECT witness_pack(new.data); END"
+            )
             super().execute(
                 "CREATE TEMP TRIGGER seen AFTER INSERT ON nodes BEGIN SELECT witness(new.id, new.header); END"
             )

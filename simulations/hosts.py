@@ -48,7 +48,7 @@ class Host:
         self.secret: bytes | None = None
         self.down_s = 0.0
         """How long the next crash keeps it off."""
-        self.disk = Disk(broker.faults, self.role)
+        self.disk = Disk(broker.faults, self.role, lambda: self.store.database.vault)
         self.disk.on_commit = self._committed
         self.disk.on_removal = partial(ledger.removed, name)
         self.disk.on_crash = self.crash

@@ -8,7 +8,7 @@ by the flow's eviction.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from ..proto import values
 from ..proto.errors import Corrupted, PeerError, UpgradeRequired
@@ -21,11 +21,14 @@ from .at_hand import AtHand
 from .chunks import Absent, Chunks
 from .database import Database
 from .document.engine import Engine
-from .graph import Graph, Heads, Segment
+from .graph import Graph, Heads, Segment, Spans
 from .heads import ASIDE, HeadTable
 from .node_table import NodeTable, StoredBody
 from .snapshot_store import SnapshotStore
 from .vault import TAG_BYTES
+
+if TYPE_CHECKING:
+    from .transfer import Offer
 
 _CACHED_IDS = 4096
 _CACHED_NODE_BYTES = 512 << 10
@@ -65,6 +68,8 @@ class FlowStore:
         self.nodes = NodeTable(self.database, self.number, self.name)
         self.snapshots = SnapshotStore(self.database, self.number, self.name, revision)
         self.engine = Engine(self)
+        self.next_offer: tuple[Spans, Offer] | None = None
+        """What was read ahead, for whoever asks for these nodes."""
         self._ids: dict[int, bytes] = {}
         self._positions: dict[bytes, int] = {}
         self._decoded: dict[int, tuple[int, Sequence[Operation], int]] = {}  # a merge reads its nodes twice

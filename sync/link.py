@@ -49,6 +49,10 @@ _AUDIT_EVERY_S = 60.0
 """While somebody else uploads, reading through what the aggregator lacks finds nothing to do."""
 
 
+def _quiet_s(tips: int) -> float:
+    return min(_QUIET_S_PER_TIP * (tips - 4), _MAX_QUIET_S)
+
+
 class Link(Requester):
     """`peer` is the certificate and the link id of a device to talk to; `link` is then this side's own."""
 
@@ -163,15 +167,15 @@ class Link(Requester):
             return
         listed, parcel = fields(message.body(), "a notice", list, (list, type(None)))
         names = list(filter(is_name, array_of(listed, "a notice's flows", str, MAX_FLOWS_PER_MESSAGE)))
-        if parcel is not None and len(names) == 1 and self._take_pushed(names[0], Parcel.read(parcel), message.trust):
+        if parcel is not None and len(names) == 1 and self._take_pushed(names[0], parcel, message.trust, now):
             self._pushed.add(names[0])
-            self._confirm_at = min(self._confirm_at, now + _CONFIRM_S)
+            self._quicken(now)
         else:
             self._noticed.update(names)
 
-    def _take_pushed(self, name: str, parcel: Parcel, trust: bytes) -> bool:
+    def _take_pushed(self, name: str, item: Any, trust: bytes, now: float) -> bool:
         """False unless it was all new, and is stored. Whatever is wrong shows again in the exchange that follows."""
-        store, arrival = self._store, Arrival(name, parcel)
+        store, arrival = self._store, Arrival(name, parcel := Parcel.read(item))
         with suppress(FlowStateError):
             with store.database.lock:
                 store.refresh()
@@ -194,6 +198,7 @@ class Link(Requester):
                     self._book.note(
                         flow, flow.graph.reduce([*self._book.shared(flow), *arrival.ends], flow.tips()), b""
                     )
+                self._confirm_at = min(self._confirm_at, now + max(_CONFIRM_S, _quiet_s(len(flow.tips()))))
             store.finish_erasure()
             return len(arrival.ends) == len(parcel.runs)
         return False
@@ -376,7 +381,7 @@ class Link(Requester):
             self._quicken(now)
         if moved := [arrival.flow for arrival in arrivals if arrival.new_nodes]:
             tips = max(exchange.tips for exchange in exchanges)
-            self._quiet_until = now + min(_QUIET_S_PER_TIP * (tips - 4), _MAX_QUIET_S)
+            self._quiet_until = now + _quiet_s(tips)
             self.on_nodes(moved)
         with self._store.database.write(durable=False):
             outcomes = [self._conclude(exchange, now) for exchange in exchanges]

@@ -15,7 +15,6 @@ from ..proto.nodes import Header, SealedNode, node_id
 from ..proto.packing import QUICK, THOROUGH, compress, decompress, pack, unpack
 from .database import Database
 from .graph import GENERATION
-from .vault import Vault
 
 PACK_NODES, PACK_BYTES = 512, 256 << 10
 """A pack is full with this many nodes, or bytes of bodies."""
@@ -39,9 +38,9 @@ Pack = dict[int, list[Any]]
 """For each position: id, the header's fields, body and signature."""
 
 
-def open_pack(vault: Vault, stored: object) -> Pack:
-    """Raises PeerError if it was altered."""
-    return dict(unpack(decompress(vault.open(b"pack", stored) or b"", _MAX_UNPACKED_BYTES, "a pack"), "a pack"))
+def read_pack(data: bytes) -> Pack:
+    """Once its box is open. Raises PeerError."""
+    return dict(unpack(decompress(data, _MAX_UNPACKED_BYTES, "a pack"), "a pack"))
 
 
 def read_body(data: bytes) -> StoredBody:
@@ -155,9 +154,8 @@ class NodeTable:
     def _pack(self, number: int) -> Pack:
         entries: Pack | None = self._packs.pop(key := (self._flow, number), None)
         if entries is None:
-            entries = open_pack(
-                self._vault, self._database.value("SELECT data FROM packs WHERE flow = ? AND id = ?", *key)
-            )
+            stored = self._database.value("SELECT data FROM packs WHERE flow = ? AND id = ?", *key)
+            entries = read_pack(self._vault.open(b"pack", stored) or b"")
         self._packs[key] = entries
         if len(self._packs) > _CACHED_PACKS:
             del self._packs[next(iter(self._packs))]

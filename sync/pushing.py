@@ -6,7 +6,9 @@ than the last one had room for.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from ..proto.errors import FlowStateError
 from ..proto.limits import MAX_PUSHED_BYTES
@@ -19,11 +21,18 @@ from .store import Store
 from .transfer import Offer, offer_nodes
 
 
+class _Arrived(NamedTuple):
+    cause: bytes
+    flow: str
+    parents: list[bytes]
+    ends: list[int]
+
+
 class Pushing:
     def __init__(self, store: Store, fleet: bytes) -> None:
         self._store, self._fleet = store, fleet
         self._room_bytes: dict[tuple[bytes, bytes], int] = {}
-        self._arrived: tuple[bytes, Arrival] | None = None
+        self._arrived: _Arrived | None = None
 
     def asked(self, request: Message, room_bytes: int) -> None:
         if len(self._room_bytes) >= MAX_LISTENERS:
@@ -32,16 +41,18 @@ class Pushing:
 
     def arrived(self, request: Message, arrivals: list[Arrival]) -> None:
         moved = [arrival for arrival in arrivals if arrival.new_nodes]
-        self._arrived = (request.request, moved[0]) if len(moved) == 1 and moved[0].flow != FLEET_FLOW else None
+        self._arrived = None
+        if len(moved) == 1 and (one := moved[0]).flow != FLEET_FLOW:
+            self._arrived = _Arrived(request.sender + request.request, one.flow, one.parcel.runs[0].parents, one.ends)
 
-    def offer(self, cause: Message | None) -> Offer | None:
+    def offer(self, cause: Message | None, flows: Sequence[str]) -> Offer | None:
         """The nodes that `cause` has just brought, if they are few, of one flow, and need no chunk."""
-        if cause is None or self._arrived is None or self._arrived[0] != cause.request:
+        arrival, self._arrived = self._arrived, None
+        if not (cause and arrival and arrival.cause == cause.sender + cause.request and list(flows) == [arrival.flow]):
             return None
-        arrival = self._arrived[1]
         with suppress(FlowStateError):  # the request that follows a plain notice reports it
             flow = self._store.ensure(arrival.flow)
-            below = filter(None, map(flow.position_of, arrival.parcel.runs[0].parents))
+            below = filter(None, map(flow.position_of, arrival.parents))
             # Read back from the store, since an erasure may have overtaken what was sent.
             offer = offer_nodes(
                 self._store, flow, self._fleet, flow.graph.unseen(arrival.ends, below), MAX_PUSHED_BYTES

@@ -17,42 +17,41 @@ _PLAIN_PARCELS = 8
 
 class _Guess(NamedTuple):
     flow: FlowStore
-    nodes: object
-    """The flow's table of nodes, which is replaced whenever what it has read may be out of date."""
     spans: Spans
     room_bytes: int
 
 
 class ReadAhead:
-    """It guesses one request ahead, and a wrong guess costs only the work. Callers hold the database's lock."""
+    """It guesses one request ahead, and a wrong guess costs only the work. Callers hold the database's lock.
+
+    The parcel waits among its flow's caches, so whatever outdates those drops it too.
+    """
 
     def __init__(self, store: Store, fleet: bytes) -> None:
         self._store, self._fleet = store, fleet
         self._guess: _Guess | None = None
-        self._ready: Offer | None = None
         self._plain_left = 0
-
-    @property
-    def due(self) -> bool:
-        return self._guess is not None and self._ready is None
+        self.due = False
 
     def offer(self, flow: FlowStore, spans: Spans, room_bytes: int) -> Offer:
         """The first of the nodes in `spans` that fit, packed if that lets more of them."""
-        guess, offer = self._guess, self._ready
-        if guess is not None and guess.flow is flow:
-            self._guess = self._ready = None
-        if not (guess and offer and guess[:3] == (flow, flow.nodes, spans) and offer.size_bytes <= room_bytes):
+        guessed, offer = flow.next_offer or (None, None)
+        flow.next_offer = None
+        if offer is None or guessed != spans or offer.size_bytes > room_bytes:
             offer = self._fill(flow, spans, room_bytes)
         if offer.more and offer.ends:
-            self._guess, self._ready = _Guess(flow, flow.nodes, _beyond(spans, offer.ends), room_bytes), None
+            if self._guess:
+                self._guess.flow.next_offer = None
+            self._guess, self.due = _Guess(flow, _beyond(spans, offer.ends), room_bytes), True
+        elif self._guess and self._guess.flow is flow:
+            self._guess, self.due = None, False
         return offer
 
     def work(self) -> None:
-        if self._ready is None and (guess := self._guess):
-            self._guess = None
+        due, self.due = self.due, False
+        if due and (guess := self._guess):
             with suppress(FlowStateError):  # the request meets it again
-                self._ready = self._fill(guess.flow, guess.spans, guess.room_bytes)
-                self._guess = guess
+                guess.flow.next_offer = guess.spans, self._fill(*guess)
 
     def _fill(self, flow: FlowStore, spans: Spans, room_bytes: int) -> Offer:
         if room_bytes >= WHOLE_MESSAGE_BYTES:

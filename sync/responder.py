@@ -104,7 +104,7 @@ class Responder:
 
     def notices(self, flows: Sequence[str], cause: Message | None = None) -> list[Outgoing]:
         """For those who listen to these flows, but for the sender of `cause`."""
-        notices, offers = [], cache(lambda: self._pushing.offer(cause))
+        notices, offers = [], cache(lambda: self._pushing.offer(cause, flows))
         for start in range(0, len(flows), MAX_FLOWS_PER_MESSAGE):
             for listener, moved in self.followers.to_tell(flows[start : start + MAX_FLOWS_PER_MESSAGE], self._clock()):
                 key, link = listener.certificate.key, listener.link

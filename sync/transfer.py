@@ -18,7 +18,7 @@ from .store import Store
 
 _EAGER_BYTES = 64 << 10
 """A value up to this size goes with its node unasked. A larger one may be there already, so the receiver asks."""
-_NODE_BYTES, _RUN_BYTES, _PIECE_BYTES = 40, 128, 64
+_NODE_BYTES, _RUN_BYTES, _PIECE_BYTES = 50, 128, 64
 WHOLE_MESSAGE_BYTES = MAX_BATCH_BYTES - (4 << 10)
 _PACKED_NODES = 1024
 """Each message costs its receiver a commit, during which its own writers wait. So: few messages, but no long one."""
@@ -42,8 +42,9 @@ def offer_packed(store: Store, flow: FlowStore, fleet: bytes, spans: Spans, room
     offer = offer_nodes(store, flow, fleet, spans, MAX_PACKED_RUNS_BYTES, _PACKED_NODES)
     if offer.size_bytes <= room_bytes:
         return offer
-    offer.packed_runs, offer.size_bytes = compress(pack(offer.parcel.runs)), room_bytes
-    return offer if len(pack(offer.on_wire())) <= room_bytes else None
+    runs = pack(offer.parcel.runs)
+    offer.packed_runs, offer.size_bytes = compress(runs), room_bytes
+    return offer if len(runs) <= MAX_PACKED_RUNS_BYTES and len(pack(offer.on_wire())) <= room_bytes else None
 
 
 def offer_nodes(

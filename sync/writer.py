@@ -9,13 +9,12 @@ from dataclasses import replace
 from typing import Any, overload
 
 from ..proto import values
-from ..proto.errors import Corrupted, Evicted, InvalidValue, StorageError, UnknownFlow, UnknownState, UsageError
+from ..proto.errors import Evicted, InvalidValue, StorageError, UnknownFlow, UnknownState, UsageError
 from ..proto.names import MAIN, check_name
 from ..proto.nodes import ORIGINS, Flag, NodeKind
 from ..proto.records import Kind, Operation
 from ..proto.values import Path
 from .authoring import Author, Draft, Outdated, Unstaged
-from .chunks import Absent
 from .deltas import Atomic, Text
 from .document.cells import EMPTY_SET, TEXTS
 from .document.source import DamagedCache
@@ -123,7 +122,7 @@ class FlowWriter(FlowReader):
         delta, records = self._redacted(delta), self._meta(meta)
         rest = records, checkpoint, ORIGINS.index(origin), non_deterministic
         if "numpy" not in sys.modules or not has_large_array(delta):
-            return self._update_at_once(state_id, delta, *rest) or self._update(state_id, delta, *rest)
+            return self._update(state_id, delta, *rest)
         self._check_writable()
         staging = Staging(self._flow)
         try:
@@ -135,31 +134,15 @@ class FlowWriter(FlowReader):
             staging.abandon()
             raise
 
-    def _update_at_once(self, state_id: str | None, *rest: Any) -> str | None:
-        """Without first asking what other processes have done, which the transaction does anyway.
-
-        None if nothing was written, for whatever reason: `_update` then catches up, and finds out.
-        """
-        with self._lock:
-            before = self._base
-            if self._base_revision == self._flow.revision and not self._flow.evicted:
-                try:
-                    return self._plan_and_write(state_id, *rest)
-                except (Outdated, Absent, Corrupted, InvalidValue, UnknownState):
-                    if self._base is not before:
-                        raise
-        return None
-
     @fetching
-    def _update(self, state_id: str | None, *rest: Any) -> str:
-        return self._plan_and_write(state_id, *rest)
-
-    def _plan_and_write(
+    def _update(
         self, state_id: str | None, delta: Delta, meta: list[Operation], checkpoint: bool | None, origin: int, odd: bool
     ) -> str:
-        base = self._base if state_id is None else self._own_state(state_id)
+        base, revision = self._base if state_id is None else self._own_state(state_id), self._flow.revision
         operations = self._plan(base, delta) + meta
         checkpoint = self._is_checkpoint(base, operations, False if checkpoint is None and odd else checkpoint)
+        if self._flow.revision != revision:  # the test for a checkpoint can read history, and so catch up
+            raise Outdated
         flags = (Flag.CHECKPOINT if checkpoint else 0) + (Flag.NON_DETERMINISTIC if odd else 0)
         return self._write(base, Draft(NodeKind.UPDATE, operations, flags, origin))
 

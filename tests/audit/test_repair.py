@@ -7,6 +7,8 @@ from contextlib import closing
 import numpy
 import pytest
 from damage import NetworkTo, Offline, contents, everything, execute, flipped, present
+from direct_network import DirectFleet
+from raw_nodes import hand_over
 
 from flowstate import audit
 from flowstate.audit.pages import PAGE_BYTES, Pages
@@ -96,6 +98,19 @@ def test_what_cannot_be_saved_is_named_with_what_it_wrote_and_the_old_file_is_ke
     assert "follows a node" in losses[third].reason and losses[third].records == (("set", ("done",), "last word"),)
     with bench.open() as bob:
         assert bob.flow("trip/1").get().id == first and bob.sync().sent == 1
+
+
+@pytest.mark.parametrize(("kept", "lost"), [("substr(data, 1, length(data) - 1) || x'00'", 0), ("x'00'", 40)])
+def test_a_pack_with_a_bad_tag_is_saved_and_the_nodes_of_a_lost_one_are_named(tmp_path, kept, lost):
+    with closing(DirectFleet(tmp_path)) as fleet:
+        a, b = fleet.device("a"), fleet.device("b")
+        for n in range(40):
+            b.flow("f").update({"n": n})
+        assert hand_over(b, a, "f") == 40
+        a.close()
+        execute(tmp_path / "a", f"UPDATE packs SET data = CAST({kept} AS BLOB)")
+        done = audit.repair(tmp_path / "a", environment=fleet._environment)
+        assert (done.salvaged, done.lost) == (40 - lost, lost)
 
 
 def test_a_tail_that_was_cut_off_is_reported(bench):

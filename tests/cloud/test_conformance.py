@@ -34,7 +34,21 @@ def feed(aggregator, after=None, limit=7):
 def told(fleet, member):
     """What a few polls of each aggregator have for this member: the flows of each notice."""
     outgoing = [one for _ in range(2) for aggregator in fleet.serving for one in aggregator._poll()]
-    return [member.open(data).body() for subject, data in outgoing if subject == member.inbox]
+    return [member.open(data).body()[0] for subject, data in outgoing if subject == member.inbox]
+
+
+def test_a_history_that_came_in_bulk_is_read_and_erased_from_at_either(shared):
+    a, b = map(shared.device, "ab")
+    flow, items = a.flow("f"), [f"item {n}." for n in range(150)]
+    for item in items:
+        flow.update({"log": Append(item)})
+    a.sync()
+    assert shared.first._store.database.value("SELECT count(*) FROM packed") > 100
+    assert shared.second.flow("f").get()["log"] == items
+    shared.first.flow("f").erase(items.pop(70))
+    b.flow("f"), b.sync()
+    assert shared.second.flow("f").get()["log"] == b.flow("f").get()["log"] == items
+    assert shared.second.verify() == len(feed(shared.second, limit=100)) == 151
 
 
 def test_every_kind_of_history_comes_back_from_an_encrypted_fleet_as_it_was_written(tmp_path, database):

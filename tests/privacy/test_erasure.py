@@ -13,7 +13,7 @@ import pytest
 from raw_nodes import seeded_replica
 from traces import amid_noise, marker, traces
 
-from flowstate.edge import DELETE, Add, Append, Atomic, Increment, InvalidValue, Replica, Text, UsageError
+from flowstate.edge import DELETE, Add, Append, Atomic, Flow, Increment, InvalidValue, Replica, Text, UsageError
 from flowstate.memory import Memory
 
 MAIL = "ada@example.org"
@@ -319,3 +319,19 @@ def test_a_crash_before_any_statement_leaves_all_of_it_or_none(folder, replica, 
         shutil.rmtree(crashed)
     assert outcomes.count(["other"]) > 1
     assert outcomes.count(["large", "other", "small"]) > 3
+
+
+@pytest.mark.parametrize("midway", [False, True])
+def test_an_update_is_planned_again_after_an_erasure_by_another_process(folder, monkeypatch, midway):
+    with Replica(folder) as one, Replica(folder) as other:
+        eraser = other.flow("f")
+        eraser.update({"user": {"name": "Ann", "city": "Oslo"}})
+        flow, plan = one.flow("f"), Flow._plan
+
+        def erase():
+            monkeypatch.undo()
+            eraser.erase(path=("user", "city"))
+
+        monkeypatch.setattr(Flow, "_plan", lambda *given: (plan(*given), erase())[0]) if midway else erase()
+        flow.update({"user": {"name": "Bob", "city": "Oslo"}})
+        assert flow.get()["user"] == {"name": "Bob", "city": "Oslo"}

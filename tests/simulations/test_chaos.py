@@ -7,6 +7,7 @@ import pytest
 
 from flowstate.simulations import simulate
 from flowstate.simulations.runner import run_seeds
+from flowstate.sync import node_table
 
 OF_MACHINES = [
     "clock upset",
@@ -62,3 +63,8 @@ def test_a_seed_gives_the_same_bytes_in_any_process(hash_seed, tmp_path):
     one, other = (simulate("chaos", seed) for seed in (5, 6))
     assert one.faults != other.faults
     assert there.decode() == one.to_json() + one.to_html() + other.to_json() + other.to_html()
+
+
+def test_seeds_pass_when_all_that_arrives_goes_into_packs(monkeypatch):
+    monkeypatch.setattr(node_table, "_BULK_NODES", 2)
+    assert [seed for seed in range(100, 104) if simulate("chaos", seed=seed).violations] == []

@@ -4,6 +4,7 @@ import pytest
 
 from flowstate.edge import Append, Increment, Text
 from flowstate.proto import warrants
+from flowstate.proto.nodes import NodeKind
 from flowstate.simulations import BrokenInvariant, Simulation, simulate, violations
 from flowstate.sync import admission, erasure, finding, trust
 from flowstate.sync.database import Database
@@ -101,7 +102,7 @@ def test_a_stale_copy_that_comes_after_its_erasure_does_not_bring_the_data_back(
             commit = admission._Admission.commit
 
             def only_the_erase_node(self):
-                self.runs = [run for run in self.runs if not run[0].body.warrants]
+                self.lines = [line for line in self.lines if line.nodes[0].header.kind == NodeKind.ERASE]
                 commit(self)
 
             patch.setattr(admission._Admission, "commit", only_the_erase_node)

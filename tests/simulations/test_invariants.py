@@ -6,7 +6,7 @@ from flowstate.cloud import aggregator
 from flowstate.edge import Flow
 from flowstate.simulations import BrokenInvariant, Simulation, violations
 from flowstate.simulations.runner import run_seeds
-from flowstate.sync import admission, link
+from flowstate.sync import lines, link
 from flowstate.sync.database import Database
 from flowstate.sync.document import cells
 from flowstate.sync.flow_store import FlowStore
@@ -38,7 +38,7 @@ def last_write_wins(patch):
 
 
 def skip_the_signature_check(patch):
-    patch.setattr(admission, "check_signature", lambda *arguments: None)
+    patch.setattr(lines, "check_signature", lambda *arguments: None)
 
 
 def trust_the_cursor(patch):

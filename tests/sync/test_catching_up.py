@@ -10,7 +10,8 @@ from raw_nodes import resigned
 from flowstate.edge import Append, ForgedMessage, MalformedMessage
 from flowstate.proto.limits import MAX_BATCH_BYTES, MAX_MESSAGE_BYTES, MAX_PACKED_RUNS_BYTES
 from flowstate.proto.packing import compress, pack
-from flowstate.sync import read_ahead
+from flowstate.proto.parcels import Step
+from flowstate.sync import read_ahead, transfer
 
 
 @pytest.fixture
@@ -64,22 +65,21 @@ def test_what_was_read_ahead_of_an_erasure_is_not_sent(fleet):
     a, b, items = fleet.device("a"), fleet.device("b"), prose(60)
     write(a, [*items, "a secret"], "f"), a.sync(), b.flow("f")
     flow = fleet.cloud.flow("f")
-    side = fleet.cloud._responder.read_ahead
 
     def erase_once_it_is_read():
-        if side._ready and b"a secret" in pack(side._ready.parcel):
+        spans, offer = flow._flow.next_offer or (None, None)
+        if offer and b"a secret" in pack(offer.parcel):
             flow.erase("a secret")
-            side._guess = side._guess._replace(spans=flow._flow.graph.unseen(flow._flow.tips(), held()))
+            assert flow._flow.next_offer is None
+            erased.append(spans)
 
-    def held():  # the erase node moves the tip too, which must not be the only thing that saves it
-        return [min(first for first, _ in side._guess.spans.values()) - 1]
-
+    erased = []
     fleet.on_reply = reading_ahead(fleet, erase_once_it_is_read)
     stored, insert = [], type(flow._flow.nodes).insert
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(type(flow._flow.nodes), "insert", lambda *given: stored.append(given[2]) or insert(*given))
         b.sync()
-    assert b.flow("f").get()["log"] == items and b"a secret" not in pack(stored)
+    assert erased and b.flow("f").get()["log"] == items and b"a secret" not in pack(stored)
 
 
 def test_rows_and_packs_mix_in_one_line_and_compact_together(fleet):
@@ -100,6 +100,11 @@ def test_a_line_of_which_the_start_is_held_adds_only_the_rest(fleet):
     last = write(a, range(70, 150))[-1]
     a.sync()
     assert (fleet.cloud.flow("f").get().id, fleet.cloud.verify()) == (last, 150)
+
+
+def test_nodes_with_the_largest_headers_still_fit_their_parcel():
+    step = Step(*[(1 << 63) - 1] * 3, 0, *[(1 << 63) - 1] * 2, bytes(300))
+    assert len(pack(step)) <= len(step.body) + transfer._NODE_BYTES
 
 
 def steps_of(body):

@@ -16,9 +16,9 @@ def work(monkeypatch):
     steps, body, segment = [0], FlowStore.body, Graph.segment
 
     def counted(function):
-        def call(*arguments):
+        def call(*arguments, **options):
             steps[0] += 1
-            return function(*arguments)
+            return function(*arguments, **options)
 
         return call
 

@@ -62,3 +62,26 @@ def test_a_device_that_asks_for_nothing_is_soon_sent_no_more_nodes(sim):
         flow.update({"log": Append(rng.randbytes(2000))})
         sim.run(0.1)
     assert len(spent) == 40 and 2000 < sum(spent) <= 16 << 10
+
+
+def test_a_notice_that_is_lost_after_a_push_is_made_up_for_within_seconds(sim):
+    assert hops_until_seen(sim, 1) == 2
+    sim.run(1)
+    sim.shape("b", loss=1, delay_s=DELAY_S)
+    sim["a"].flow("f").update({"x": 2})
+    sim.run(0.5)
+    sim.shape("b", loss=0, delay_s=DELAY_S)
+    sim.run(4)
+    assert sim["b"].flow("f").get()["x"] == 2
+
+
+def test_with_many_heads_pushed_nodes_are_confirmed_seldom(sim):
+    flow = sim["a"].flow("f")
+    for n in range(200):
+        flow.branch(f"branch {n}")
+    sim.heal(), sim.settle()
+    before = sim.bytes_sent("b")
+    for n in range(30):
+        flow.update({"x": n})
+        sim.run(0.2)
+    assert sim.bytes_sent("b") - before < 6 * 200 * 34
