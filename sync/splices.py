@@ -14,7 +14,7 @@ from itertools import accumulate
 
 # Scripts without spaces, and runs too long to be words, go by characters.
 _LETTER = r"[^\W\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff\U00020000-\U0003ffff]"
-_TOKENS = re.compile(rf"(?<!{_LETTER}){_LETTER}{{1,32}}(?!{_LETTER})|.", re.DOTALL)
+_TOKEN = rf"(?s)(?<!{_LETTER}){_LETTER}{{1,32}}(?!{_LETTER})|."  # slow to compile, so that is left to its first use
 MAX_COMPARED_CHARS = 2_000_000
 """From the first change to the last."""
 _STEPS, _STEPS_PER_TOKEN = 300_000, 12
@@ -48,7 +48,7 @@ def close_splices(old: str, new: str) -> list[Splice] | None:
         return [(offset, len(old), new)] if old or new else []
     if max(len(old), len(new)) > MAX_COMPARED_CHARS:
         return None
-    before, after = _TOKENS.findall(old), _TOKENS.findall(new)
+    before, after = re.findall(_TOKEN, old), re.findall(_TOKEN, new)
     try:
         changes = _Comparison(before, after).changes()
     except _Spent:
