@@ -2,20 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, pairwise
 from typing import Any
 
+from langgraph._internal._constants import NULL_TASK_ID
 from langgraph._internal._typing import MISSING
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME
 from langgraph.types import Interrupt
 
+from ...memory import ERASED
 from .events import Batch, Position, Saved
-from .lineage import fold
+from .lineage import Lineage, fold
 from .reading import Reader
 from .reducers import same
-from .stand_ins import ERASED
-
-_NO_TASK = "00000000-0000-0000-0000-000000000000"  # holds the value of Command(resume=...)
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class _Given:
 
 
 def _answers_at(reader: Reader, line: list[Batch], child: Saved | None) -> dict[tuple[str, int], _Given]:
-    """The answers on one checkpoint, by task and number: a task may ask several times."""
+    """The answers on one checkpoint, by the task's path and a number: a task may ask several times."""
     given: dict[tuple[str, int], _Given] = {}
     waiting: dict[str, Interrupt] = {}
     count: dict[str, int] = {}
@@ -58,7 +57,7 @@ def _answers_at(reader: Reader, line: list[Batch], child: Saved | None) -> dict[
         special = {write.channel: values.read(write.ref, reader.serde) for write in fold([batch]) if write.slot < 0}
         special = {name: ERASED if value is MISSING else value for name, value in special.items()}
         task = batch.task
-        if task == _NO_TASK:
+        if task == NULL_TASK_ID:  # holds the value of Command(resume=...)
             if RESUME in special and len(waiting) == 1:
                 [(task, interrupt)] = waiting.items()
                 given[task, count.get(task, 0)] = _Given(interrupt, special[RESUME], batch)
@@ -78,16 +77,31 @@ def _answers_at(reader: Reader, line: list[Batch], child: Saved | None) -> dict[
     if waiting and child and reader.metadata(child).get("source") == "loop":
         for task, interrupt in waiting.items():
             given.setdefault((task, count[task]), _Given(interrupt, None, child))
-    return given
+    paths = {batch.task: batch.path for batch in line if batch.path}
+    return {(paths.get(task, task), number): answer for (task, number), answer in given.items()}
+
+
+def _original(reader: Reader, lineage: Lineage, checkpoint: str) -> str:
+    """Time travel asks again on a copy of the checkpoint, under new task ids. It is still the same question."""
+    for saved, parent in pairwise(lineage.ancestors(checkpoint)):
+        forked = reader.metadata(saved).get("source") == "fork"
+        if not forked or reader.header(saved)["channel_versions"] != reader.header(parent)["channel_versions"]:
+            break
+        checkpoint = parent.id
+    return checkpoint
 
 
 def _answers(reader: Reader, ns: str, head: Position) -> dict[tuple[str, str, int], _Given]:
     lineage = reader.thread.namespaces[ns]
-    steps: list[tuple[str, list[Batch], Saved | None]] = [(head[0], lineage.line(head), None)]
-    for checkpoint in sorted(lineage.contributors(head[0])):
-        child = lineage.checkpoints[checkpoint]
-        steps.append((child.parent, lineage.line_into(child), child))
-    return {(at, *key): given for at, line, child in steps for key, given in _answers_at(reader, line, child).items()}
+    # Oldest first, so that an answer given again replaces the earlier one.
+    steps: list[tuple[str, list[Batch], Saved | None]] = [
+        (child.parent, lineage.line_into(child), child) for child in lineage.in_order(lineage.contributors(head[0]))
+    ]
+    return {
+        (_original(reader, lineage, at), *key): given
+        for at, line, child in [*steps, (head[0], lineage.line(head), None)]
+        for key, given in _answers_at(reader, line, child).items()
+    }
 
 
 def _disputes(reader: Reader, ns: str, heads: list[Position]) -> Iterator[list[_Given]]:

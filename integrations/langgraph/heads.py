@@ -1,5 +1,6 @@
 """Reports a thread's heads, and reduces them to one by a choice or a merge."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ from .merging import Graph, Merge, MergeConflict, state_channels
 from .reading import Reader, address
 from .recording import Recorder, Target
 from .thread import Thread
+
+_CALL_NUMBER = re.compile(r"\|\d+(?=\||$)")  # a node's second call of a subgraph runs under "node|1"
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,8 @@ def merge(reader: Reader, recorder: Recorder, graph: Graph, resolve: Mapping[str
             )
     if _diverged(thread, recorder.device) != diverged:
         raise MergeConflict("the thread moved on during the merge; call merge() again")
-    merges = {ns: Merge(reader, graphs[ns], ns, heads) for ns, heads in diverged.items() if ns in graphs}
+    owners = {ns: graphs.get(ns) or graphs.get(_CALL_NUMBER.sub("", ns)) for ns in diverged}
+    merges = {ns: Merge(reader, owner, ns, diverged[ns]) for ns, owner in owners.items() if owner}
     for each in merges.values():
         each.join(resolve)
     if conflicts := {name: found for each in merges.values() for name, found in each.conflicts.items()}:

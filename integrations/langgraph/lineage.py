@@ -88,6 +88,10 @@ class Lineage:
                 waiting += [saved.parent, *saved.merged]
         return found
 
+    def in_order(self, checkpoints: Iterable[str]) -> list[Saved]:
+        """Oldest first, and the same on every device."""
+        return sorted((self.checkpoints[key] for key in checkpoints), key=lambda saved: saved[:4])
+
     def line(self, position: Position) -> list[Batch]:
         """The batches that lead to a position, oldest first."""
         batches, tip = self.batches.get(position[0], {}), position[1]

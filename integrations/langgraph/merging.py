@@ -27,7 +27,7 @@ from .approvals import ApprovalConflict
 from .events import Position, Saved
 from .lineage import fold
 from .reading import Reader
-from .reducers import Unmergeable, apply, explain, keep_results_beside_calls, same
+from .reducers import Unmergeable, apply, keep_results_beside_calls, repeat, same
 
 Graph = Pregel[Any, Any, Any, Any]
 
@@ -127,7 +127,7 @@ class Merge:
     def _steps(self, checkpoints: set[str], name: str) -> list[Saved]:
         """Those that changed the channel, oldest first. A merge counts only if the application decided it."""
         steps = []
-        for saved in sorted((self.lineage.checkpoints[key] for key in checkpoints), key=lambda saved: saved[:4]):
+        for saved in self.lineage.in_order(checkpoints):
             parent = self.lineage.checkpoints.get(saved.parent)
             if saved.merged:
                 changed = name in self.reader.metadata(saved).get("resolved_channels", ())
@@ -157,17 +157,13 @@ class Merge:
         return value
 
     def _replay(self, name: str, value: Any, steps: list[Saved]) -> Any:
-        spec, updates = self._spec(name), []
+        spec = self._spec(name)
         for step in steps:
             writes = fold(self.lineage.line_into(step), rerun_wins=True)
-            recorded = [
-                value
-                for _, channel, value in self.reader.writes([w for w in writes if w.channel == name])
-                if channel == name
-            ]
+            written = self.reader.writes([write for write in writes if write.channel == name])
+            recorded = [update for _, channel, update in written if channel == name]  # an erased one has no channel
             before, after = self._value(self.lineage.checkpoints.get(step.parent), name), self._value(step, name)
-            updates += explain(spec, before, after, recorded)
-        value = apply(spec, value, updates)
+            value = repeat(spec, value, before, after, recorded)
         return keep_results_beside_calls(value) if type(value) is list else value
 
     def checkpoint(self) -> tuple[Checkpoint, dict[str, Any], ChannelVersions]:

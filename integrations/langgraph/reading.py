@@ -12,9 +12,9 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.types import _TranscriptRef
 
 from ...edge import MalformedMessage
+from ...memory import ERASED
 from .events import Position, Saved
 from .lineage import Write, fold
-from .stand_ins import ERASED
 from .thread import Thread
 from .values import Ref
 

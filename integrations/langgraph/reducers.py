@@ -61,13 +61,30 @@ def _wipes(update: Any) -> bool:
     return clears or _get_overwrite(update)[0]
 
 
+def _are_messages(value: Any) -> bool:
+    """Whether it is a list of messages, each with an id of its own."""
+    if not isinstance(value, list):
+        return False
+    return len({message.id for message in value if isinstance(message, BaseMessage) and message.id}) == len(value)
+
+
+def _news(before: Any, update: Any) -> Any:
+    """A subgraph returns all of its state. What it only passed on must not undo the other side's changes."""
+    if type(before) is dict and type(update) is dict:
+        return {key: value for key, value in update.items() if not same(before.get(key, MISSING), value)}
+    if type(update) is list and _are_messages(before):
+        old = {message.id: message for message in before}
+        return [item for item in update if not (isinstance(item, BaseMessage) and same(old.get(item.id), item))]
+    return update
+
+
 def _guesses(before: Any, after: Any) -> Iterator[list[Any]]:
     """Updates that might lead from one value to the other."""
     if isinstance(before, list | str) and isinstance(after, type(before)) and same(after[: len(before)], before):
         yield [after[len(before) :]]
         yield list(after[len(before) :])
     elif isinstance(before, list) and isinstance(after, list):
-        if all(isinstance(message, BaseMessage) and message.id for message in before + after):
+        if _are_messages(before) and _are_messages(after):
             old, kept = {message.id: message for message in before}, {message.id for message in after}
             removed = [RemoveMessage(id=gone) for gone in old if gone not in kept]
             yield [removed + [message for message in after if not same(old.get(message.id), message)]]
@@ -80,18 +97,18 @@ def _guesses(before: Any, after: Any) -> Iterator[list[Any]]:
         yield [after]
 
 
-def explain(spec: BaseChannel[Any, Any, Any], before: Any, after: Any, recorded: list[Any]) -> list[Any]:
+def _explain(spec: BaseChannel[Any, Any, Any], before: Any, after: Any, recorded: list[Any]) -> list[Any]:
     """The updates that one step made, checked by running the reducer.
 
     LangGraph does not always save them (durability="exit", updates to a past checkpoint), and then they are
     worked out from the two values.
     """
-    candidates = [recorded, *_guesses(before, after)]
-    if any(map(_wipes, recorded)):
-        # Replayed, it would also wipe what its writer never saw. Messages can be removed one by one instead.
-        if not (isinstance(before, list) and isinstance(after, list)):
-            raise Unmergeable("one side replaced its whole value")
-        del candidates[0]
+    candidates = list(_guesses(before, after))
+    # Replayed, a wipe would also take what its writer never saw. Messages can be removed one by one instead.
+    if not any(map(_wipes, recorded)):
+        candidates[:0] = [_news(before, update) for update in recorded], recorded
+    elif not (isinstance(before, list) and isinstance(after, list)):
+        raise Unmergeable("one side replaced its whole value")
     for updates in candidates:
         try:
             result = apply(spec, before, updates)
@@ -100,6 +117,37 @@ def explain(spec: BaseChannel[Any, Any, Any], before: Any, after: Any, recorded:
         if same(result, after) or (type(after) is float and type(result) is float and _close(result, after)):
             return updates
     raise Unmergeable("one side changed it in a way that its reducer cannot repeat")
+
+
+def repeat(spec: BaseChannel[Any, Any, Any], value: Any, before: Any, after: Any, recorded: list[Any]) -> Any:
+    """Change `value` as one step changed `before` into `after`."""
+    try:
+        updates = _explain(spec, before, after, recorded)
+    except Unmergeable:
+        if all(map(_are_messages, (value, before, after))):
+            return _rewrite(value, before, after)
+        raise
+    return apply(spec, value, updates)
+
+
+def _rewrite(value: list[BaseMessage], before: list[BaseMessage], after: list[BaseMessage]) -> list[BaseMessage]:
+    """For a step that put messages ahead of those that it kept, as a summary does. No update can say that."""
+    old, new = {message.id: message for message in before}, {message.id: message for message in after}
+    kept = [key for key in new if key in old]
+    if kept != [key for key in old if key in new]:
+        raise Unmergeable("one side reordered its messages")
+    merged = {message.id: message for message in value if message.id in new or message.id not in old}
+    order, at, ahead = list(merged), 0, bool(kept)
+    for key, message in new.items():
+        if key in merged:
+            at = order.index(key) + 1
+        if not same(old.get(key), message):
+            if key not in merged:
+                order.insert(at if ahead else len(order), key)
+                at += 1
+            merged[key] = message
+        ahead = ahead and key != kept[-1]
+    return [merged[key] for key in order]
 
 
 def _close(one: float, other: float) -> bool:

@@ -11,7 +11,8 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, Remove
 from langgraph._internal._typing import MISSING
 from langgraph.types import Send
 
-ERASED = "[erased]"
+from ...memory import ERASED
+
 # No tool has this name, so a call that had not run yet is refused instead of being made with other arguments.
 _NO_TOOL = "erased"
 _CLASSES = (HumanMessage, AIMessage, SystemMessage, ToolMessage)

@@ -4,6 +4,7 @@ import asyncio
 import operator
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -190,6 +191,9 @@ def _compares(value: Any, name: str, operand: Any) -> bool:
         return (not isinstance(value, np.ndarray) and bool(value == operand)) == (name == "$eq")
     if name not in _ORDERINGS:
         raise InvalidValue(f"unknown filter operator {name!r}; use $eq, $ne, {', '.join(_ORDERINGS)}")
+    if isinstance(value, str) or isinstance(operand, str):
+        with suppress(TypeError, ValueError, OverflowError):  # LangGraph's own store reads "10" as a number
+            value, operand = float(value), float(operand)
     try:
         return bool(_ORDERINGS[name](value, operand))
     except (TypeError, ValueError):

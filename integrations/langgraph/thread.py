@@ -240,7 +240,12 @@ class Thread:
         else:
             done = [self.flow.erase(text, dry_run=dry_run)]
         self.refresh()
-        return Erasure(sum((one.records for one in done), ()), sum((one.refused for one in done), ()))
+        return Erasure(
+            records=sum((one.records for one in done), ()),
+            refused=sum((one.refused for one in done), ()),
+            traces=any(one.traces for one in done),
+            unsearched=sum(one.unsearched for one in done),
+        )
 
     def refuse_late(self, checkpoint: str) -> None:
         """Remember a checkpoint that came after the deletion, so that the rest of its run is dropped too."""

@@ -14,8 +14,8 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.types import _Transcript, _TranscriptEntry, _TranscriptRef, _TranscriptWrite
 
 from ...edge import InvalidValue, UsageError
+from ...memory import ERASED
 from .events import Saved
-from .stand_ins import ERASED
 from .thread import Thread
 from .values import Ref, Values
 

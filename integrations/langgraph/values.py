@@ -19,9 +19,10 @@ from langgraph.checkpoint.serde.types import _DeltaSnapshot
 from langgraph.types import Overwrite, Send
 
 from ...edge import LimitExceeded, MalformedMessage, Redaction
+from ...memory import ERASED
 from .likeness import MESSAGES, Template, likenesses
 from .redacting import Path, dump, hides, redact_key
-from .stand_ins import ERASED, is_chat_message, is_tool_call, outline, stand_in
+from .stand_ins import is_chat_message, is_tool_call, outline, stand_in
 
 Ref = bytes  # b"#", the digest of a stored part and its outline; or a short part itself
 

@@ -97,6 +97,21 @@ def test_answers_to_a_second_question_conflict_too(sim, nested):
     assert a.disputes == [("Sure?", {"a": "approve", "b": "deny"})]
 
 
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("again", ["approve", "deny"])
+def test_an_answer_changed_by_time_travel_conflicts_with_a_head_built_on_the_first(sim, nested, again):
+    a, b = start(sim, "pay", nested=nested)
+    asked = a.graph.get_state(TRIP).config
+    b.answer("approve")
+    sim.settle()
+    assert a.said == ["pay", "approve"]
+    b.say("thanks")
+    a.graph.invoke(None, asked)
+    a.answer(again)
+    sim.settle()
+    assert a.disputes == b.disputes == ([("Pay 120?", {"a": "deny", "b": "approve"})] if again == "deny" else [])
+
+
 def test_equal_answers_are_no_conflict(sim):
     a, b = start(sim, "pay")
     a.answer("approve")

@@ -12,8 +12,8 @@ from uuid import UUID
 
 import ormsgpack
 import pytest
-from langchain_core.messages import AIMessage, RemoveMessage, ToolMessage
-from langgraph.graph import START, StateGraph
+from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, ToolMessage
+from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, Overwrite
 from trip_agent import REDUCERS, TRIP, Device, start
 
@@ -162,6 +162,36 @@ def test_clearing_a_list_never_takes_the_other_sides_turn_with_it(sim, wipe, dur
     assert a.said == turns("a1", "b1")
 
 
+@pytest.mark.parametrize("channel", ["add_messages", "transcript"])
+@pytest.mark.parametrize("durability", ["sync", "exit"])
+def test_the_other_sides_summary_stays_ahead_of_what_it_kept(sim, channel, durability):
+    a, b = start(sim, channel=channel)
+    a.say("a1")
+    summed = [RemoveMessage(id="__remove_all__"), HumanMessage("summary"), b.values["messages"][-1], HumanMessage("b1")]
+    b.graph.invoke({"messages": summed}, TRIP, durability=durability)
+    sim.settle()
+    a.merge()
+    assert a.said == ["summary", "re hi", *turns("a1", "b1")]
+
+
+def test_what_a_subgraph_only_passed_on_undoes_nothing(sim):
+    class State(MessagesState):
+        seats: Annotated[dict, operator.or_]
+
+    inner = StateGraph(State).add_node("n", lambda _: {"messages": [AIMessage("ok")]}).add_edge(START, "n").compile()
+    builder = StateGraph(State).add_node("inner", inner).add_edge(START, "inner")
+    a, b = (builder.compile(checkpointer=FlowStateSaver(sim[name])) for name in "ab")
+    a.invoke({"messages": [HumanMessage("gone", id="1"), HumanMessage("typo", id="2")], "seats": {"ada": 1}}, TRIP)
+    sim.settle()
+    a.update_state(TRIP, {"messages": [RemoveMessage(id="1"), HumanMessage("mended", id="2")], "seats": {"ada": 2}})
+    b.invoke({"messages": ["b1"], "seats": {"bob": 3}}, TRIP)
+    sim.settle()
+    a.checkpointer.merge(a, TRIP)
+    values = a.get_state(TRIP).values
+    assert [message.text for message in values["messages"]] == ["mended", "ok", "b1", "ok"]
+    assert values["seats"] == {"ada": 2, "bob": 3}
+
+
 def test_a_counter_that_one_side_reset_needs_a_decision(sim):
     a, b = start(sim)
     a.say("a1")
@@ -211,13 +241,19 @@ def test_a_head_with_steps_left_is_not_merged(sim):
     assert sorted(a.said) == sorted([*turns("hi", "a1"), "pay", "approve"])
 
 
-def test_a_subgraph_with_its_own_memory_is_merged_too(sim):
+@pytest.mark.parametrize("calls", [1, 2])
+def test_a_subgraph_with_its_own_memory_is_merged_too(sim, calls):
     def build(replica):
         inner = StateGraph(TypedDict("Inner", {"notes": Annotated[list, operator.add]})).add_node("n", lambda _: None)
         notes = inner.add_edge(START, "n").compile(checkpointer=True)
         outer = StateGraph(TypedDict("Outer", {"note": str, "all": list}))
-        outer.add_node("keep", lambda state: {"all": notes.invoke({"notes": [state["note"]]})["notes"]})
-        return outer.add_edge(START, "keep").compile(checkpointer=FlowStateSaver(replica))
+
+        def keep(state):
+            for _ in range(calls):
+                kept = notes.invoke({"notes": [state["note"]]})
+            return {"all": kept["notes"]}
+
+        return outer.add_node(keep).add_edge(START, "keep").compile(checkpointer=FlowStateSaver(replica))
 
     a, b = build(sim["a"]), build(sim["b"])
     a.invoke({"note": "a"}, TRIP)

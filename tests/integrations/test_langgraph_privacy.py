@@ -1,6 +1,8 @@
 """The checkpointer and the store after erasure, under redaction and under a secret."""
 
 import operator
+import sqlite3
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Annotated, TypedDict
 
@@ -15,7 +17,7 @@ from langgraph.func import entrypoint, task
 from langgraph.types import Command, Overwrite, interrupt
 from traces import traces
 
-from flowstate.edge import Redaction, Replica
+from flowstate.edge import Erasure, Flow, Redaction, Replica
 from flowstate.integrations.langgraph import FlowStateSaver, FlowStateStore
 
 MAIL = "jane.quillzebrowski@example.com"
@@ -55,6 +57,23 @@ def test_an_erased_message_keeps_its_place_in_every_checkpoint(replica, channel,
     )
     assert [(type(m), m.id) for m in after[:-2]] == [(type(m), m.id) for m in before]
     assert after[1].tool_calls[0]["id"] == after[4].tool_call_id == "c0"
+
+
+def test_the_saver_reports_what_an_erasure_may_have_left(tmp_path, monkeypatch):
+    with (
+        Replica(tmp_path, durability="normal") as replica,
+        closing(sqlite3.connect(tmp_path / "flowstate.db")) as reader,
+    ):
+        saver = FlowStateSaver(replica)
+        say(echo(saver), MAIL)
+        reader.execute("BEGIN")
+        reader.execute("SELECT * FROM nodes").fetchall()
+        thread = THREAD["configurable"]["thread_id"]
+        assert saver.erase(thread, MAIL).traces
+        reader.rollback()
+        assert not saver.erase(thread, MAIL).traces and not traces(tmp_path, "quillzebrowski")
+        monkeypatch.setattr(Flow, "erase", lambda *_, **__: Erasure((), (), unsearched=1))
+        assert saver.erase(thread).unsearched
 
 
 def test_erasure_finds_text_in_every_kind_of_value_and_takes_nothing_else(replica, tmp_path):

@@ -42,6 +42,20 @@ def test_random_operations_match_the_reference_store(replica):
         assert ours.list_namespaces(**options) == filled.list_namespaces(**options) != []
 
 
+def test_numbers_in_text_are_ordered_as_numbers_and_other_text_as_text(replica):
+    ours, reference = FlowStateStore(replica), InMemoryStore()
+
+    def found(store, wanted):
+        return {item.key for item in store.search(USER, filter={"n": wanted})}
+
+    for store in (ours, reference):
+        store.batch([PutOp(USER, repr(n), {"n": n}) for n in ("10", "9", "-1.5", 10, 9.5)])
+    for wanted in ({name: n} for name in ("$gt", "$gte", "$lt", "$lte", "$eq", "$ne") for n in (5, "9", 10)):
+        assert found(ours, wanted) == found(reference, wanted)
+    ours.put(USER, "day", {"n": "2026-05-01"})
+    assert "day" in found(ours, {"$gt": "2026-04-30"}) - found(ours, {"$gt": 5})
+
+
 def test_semantic_search_ranks_by_the_best_field(replica):
     async def embed(texts):
         return letters(texts)
