@@ -1,7 +1,7 @@
 """What each erasure must remove and must spare, worked out from the records before it. It shares no code with `erase`.
 
-A record must go if it plainly holds the text, and must stay if it plainly does not. In between, as with escaped text or
-the edits of a text that held it, either is right.
+A record must go if it plainly holds the text, and must stay if it plainly does not. In between, as with escaped text,
+bytes, or any edit of a Text, either is right.
 """
 
 from __future__ import annotations

@@ -34,10 +34,10 @@ _POLL_S = 0.1
 
 @dataclass(frozen=True)
 class Backup:
-    """A machine's folder as it was at one instant."""
+    """A machine's folder as it was at one instant. It is opaque: give it to `restore`."""
 
-    of: str
-    files: dict[str, tuple[int, bytes]]
+    _of: str
+    _files: dict[str, tuple[int, bytes]]
 
 
 class Host:
@@ -106,7 +106,7 @@ class Host:
         _, chunks = self._contents()
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir()
-        for name, (mode, data) in backup.files.items():
+        for name, (mode, data) in backup._files.items():
             (self.folder / name).write_bytes(data)
             (self.folder / name).chmod(mode)
         nodes, kept = self._contents()

@@ -11,7 +11,7 @@ from ..sync.reader import FlowReader
 from .hosts import DeviceHost, Host
 from .ledger import CLOUD, Ledger
 from .merge_rules import broken_rules, spell
-from .observing import ELSEWHERE, awaited_chunks, held_chunks, is_evicted, observed, shown
+from .observing import ELSEWHERE, awaited_chunks, held_chunks, is_evicted, is_unreadable, observed, shown
 from .settling import members, settle, synced_flows
 from .violations import ACKNOWLEDGEMENT, AUTHENTICITY, CONVERGENCE, DURABILITY, ONLY_COPY, SILENCE
 from .wires import MAX_HELD_BACK_S, UP
@@ -108,11 +108,11 @@ def _check_chunks(fleet: Fleet) -> None:
 
 
 def _check_writes(ledger: Ledger, synced: dict[str, list[str]], found: dict[str, set[str]]) -> None:
-    revoked = ledger.revocations.revoked(CLOUD)
+    revoked, destroyed = ledger.revocations.revoked(CLOUD), ledger.destroyed_writes()
     for node, (device, flow, time_s) in ledger.writes.items():
         shared = device == CLOUD or flow in synced[device] or node in ledger.held[CLOUD][flow]
         keeper = CLOUD if shared else device
-        if node.hex() in found.get(keeper, ()) or node in ledger.destroyed:
+        if node.hex() in found.get(keeper, ()) or node in destroyed:
             continue
         if node in ledger.held[keeper][flow] and node not in ledger.revocations.judge(keeper, flow).admitted:
             continue  # rightly set aside
@@ -139,10 +139,11 @@ def _erased(flow: FlowReader, branch: str) -> list[int]:
 
 
 def _fingerprint(state: State) -> tuple[object, ...]:
-    document, conflicts = shown(state)
-    values = {key: value is ELSEWHERE or spell(value) for key, value in document.items()}
-    sides = conflicts and {path: [(one.node, spell(one.value)) for one in sides] for path, sides in conflicts.items()}
-    return state.id, values, sides
+    values = {key: value is ELSEWHERE or is_unreadable(value) or spell(value) for key, value in shown(state).items()}
+    conflicts = state.conflicts
+    if is_unreadable([one.value for sides in conflicts.values() for one in sides]):
+        return state.id, values  # with one tensor missing no other is fetched, so machines show different sides
+    return state.id, values, {path: [(one.node, spell(one.value)) for one in conflicts[path]] for path in conflicts}
 
 
 def _check_silence(fleet: Fleet) -> None:

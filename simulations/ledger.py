@@ -37,7 +37,7 @@ class Ledger:
         """What a device holds that no aggregator has ever committed, by device and by flow."""
         self.authored: defaultdict[str, list[bytes]] = defaultdict(list)
         """The nodes that first appeared on each machine, in order."""
-        self.destroyed: set[bytes] = set()
+        self._destroyed: set[bytes] = set()
         self.wiped: defaultdict[str, set[bytes]] = defaultdict(set)
         """What a restore or an eviction took from each machine, whether or not another had a copy."""
         self.wiped_chunks: set[Chunk] = set()
@@ -104,7 +104,7 @@ class Ledger:
         for node in nodes:
             held[self.headers[node].flow].add(node)
         self.wiped[machine] |= gone
-        self.destroyed |= gone.difference(*map(self._nodes_of, list(self.held)))
+        self._destroyed |= gone.difference(*map(self._nodes_of, list(self.held)))
 
     def replaced(self, machine: str, nodes: set[bytes], lost_chunks: set[Chunk]) -> None:
         """The machine's disk was exchanged for one that holds these nodes."""
@@ -119,7 +119,7 @@ class Ledger:
 
     def destroyed_writes(self) -> set[bytes]:
         """A backup, or a message still on its way, can bring one back."""
-        return (self.destroyed & self.writes.keys()).difference(*map(self._nodes_of, list(self.held)))
+        return (self._destroyed & self.writes.keys()).difference(*map(self._nodes_of, list(self.held)))
 
     def _nodes_of(self, machine: str) -> set[bytes]:
         return set().union(*self.held[machine].values())

@@ -14,7 +14,8 @@ from ..edge import DELETE, Node, State
 from ..proto import values
 from . import observing
 from .ancestry import Ancestry
-from .observing import ELSEWHERE, ERASED, records
+from .observing import ELSEWHERE, ERASED, is_unreadable, records
+from .rogue import ROGUE_KEY
 from .violations import COUNTERS, ERASURE, NO_SILENT_LOSS
 
 Path = tuple[Any, ...]
@@ -42,11 +43,13 @@ def broken_rules(nodes: Sequence[Node], state: State) -> Iterator[tuple[str, str
             writes.setdefault(tuple(path), []).append(write)
             for length in range(1, len(path)):
                 below.setdefault(tuple(path[:length]), []).append(write)
-    document, conflicts = observing.shown(state)
-    unread = {key for key, value in document.items() if value is ELSEWHERE}
+    document, conflicts = observing.shown(state), state.conflicts
+    for key, value in document.items():
+        if key != ROGUE_KEY and is_unreadable(value):
+            yield NO_SILENT_LOSS, f"at {key}: a value that was written soundly cannot be read"
+    unread = {key for key, value in document.items() if value is ELSEWHERE or is_unreadable(value)}
+    unread.update(path[0] for path, sides in conflicts.items() if is_unreadable([side.value for side in sides]))
     unread.update(path[0] for path, here in writes.items() if any(write.value is ELSEWHERE for write in here))
-    if conflicts is None:
-        return
     assignments = {path: [w for w in here if w.kind in _ASSIGNMENTS] for path, here in writes.items()}
     dicts = {path: [w for w in here if w.kind == "dict"] for path, here in writes.items()}
     for path, here in writes.items():

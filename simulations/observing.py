@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -75,14 +75,13 @@ def held_nodes(query: Query) -> set[bytes]:
     return {node for (node,) in query("SELECT id FROM nodes UNION ALL SELECT id FROM packed")}
 
 
-def shown(state: State) -> tuple[dict[Any, Any], Mapping[Any, Any] | None]:
-    """A state's values and its conflicts. What rests on a large value that is out of reach is ELSEWHERE, or None."""
+def shown(state: State) -> dict[Any, Any]:
+    """A state's values. What rests on a large value that is out of reach is ELSEWHERE."""
     document = dict.fromkeys(state, ELSEWHERE)
     for key in document:
         with suppress(Evicted):
-            document[key] = ELSEWHERE if is_unreadable(value := state[key]) else value
-    conflicts = state.conflicts
-    return document, None if is_unreadable([one.value for sides in conflicts.values() for one in sides]) else conflicts
+            document[key] = state[key]
+    return document
 
 
 def leaves(value: Any) -> Iterator[Any]:

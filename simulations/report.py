@@ -7,9 +7,8 @@ import statistics
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
-from ..edge import DELETE
+from ..edge import DELETE, UNREADABLE
 from .last_write_wins import lost_to_last_write_wins
-from .observing import shown
 from .page import render
 from .violations import INVARIANTS
 
@@ -58,7 +57,7 @@ def build_report(sim: Simulation, scenario: str, story: str) -> Report:
     conflicts, lost = [], []
     for name in sorted(sim.cloud.flows()) if sim.is_up("cloud") else ():
         flow = sim.cloud.flow(name)
-        for path, candidates in sorted((shown(flow.get())[1] or {}).items(), key=lambda item: _path(item[0])):
+        for path, candidates in sorted(flow.get().conflicts.items(), key=lambda item: _path(item[0])):
             sides = [{"value": _show(one.value), "author": one.author} for one in candidates]
             conflicts.append({"flow": name, "path": _path(path), "candidates": sides})
         lost += [
@@ -117,6 +116,8 @@ def _spell(value: Any) -> str:
     """Like repr, but a set's order does not depend on the process."""
     if value is DELETE:
         return "(deleted)"
+    if value is UNREADABLE:
+        return "(unreadable)"
     if isinstance(value, bytes) and len(value) > 32:
         return f"({len(value):,} bytes)"
     if isinstance(value, dict):

@@ -23,7 +23,7 @@ from ..proto.warrants import write_warrants
 from .ledger import CLOUD, Ledger
 
 _MEAN_GAP_S = 3.0
-_PATH = "rogue"
+ROGUE_KEY = "rogue"
 """Whatever it writes that does make sense lies under this key, so that it leaves agents' own values alone."""
 _JUNK: tuple[Any, ...] = (None, True, -1, 0, 2**63 - 1, 1.5, "", "\0", b"", bytes(32), [], [[]], [bytes(32)])
 
@@ -54,7 +54,7 @@ class Rogue:
     def poll(self, now: float) -> bytes | None:
         if now >= self._next_s:
             self._next_s = now + 2 * _MEAN_GAP_S * self._random.random()
-            flows = sorted(name for name, nodes in self._ledger.held[CLOUD].items() if nodes) or [_PATH]
+            flows = sorted(name for name, nodes in self._ledger.held[CLOUD].items() if nodes) or [ROGUE_KEY]
             lies = self._two_stories, self._forgery, self._forbidden_erasure
             tricks = *lies, self._nonsense, self._impossible_node, self._garbled_message
             self.faults[f"rogue: {self._random.choice(tricks)(self._random.choice(flows))}"] += 1
@@ -99,13 +99,13 @@ class Rogue:
         parents = self._parents(flow, 1)
         for story in ("one", "another"):
             self._push(
-                self._node(flow, parents, [values.encode([int(Kind.SET), _PATH, "story"]), values.encode(story)])
+                self._node(flow, parents, [values.encode([int(Kind.SET), ROGUE_KEY, "story"]), values.encode(story)])
             )
         return "told two different stories"
 
     def _forgery(self, flow: str) -> str:
         others = sorted(set(self._ledger.keys.values()) - {self._signer.key}) or [self._random.randbytes(32)]
-        parts = [values.encode([int(Kind.SET), _PATH, "forged"]), values.encode(True)]
+        parts = [values.encode([int(Kind.SET), ROGUE_KEY, "forged"]), values.encode(True)]
         self._push(self._node(flow, self._parents(flow, 1), parts, author=self._random.choice(others)))
         return "forged another's node"
 
@@ -149,7 +149,7 @@ class Rogue:
 
     def _record(self) -> list[bytes]:
         random = self._random
-        key = values.encode([random.randrange(len(Kind) + 1), _PATH, *random.choice(([], ["a"], ["a", "b"], [[]]))])
+        key = values.encode([random.randrange(len(Kind) + 1), ROGUE_KEY, *random.choice(([], ["a"], ["a", "b"], [[]]))])
         edit = [random.randbytes(32), [random.randbytes(32)], [[random.randrange(9), random.randrange(9), "x"]], []]
         value = random.choice(
             (b"", b"\xc1\x93", random.randbytes(4), *map(values.encode, (random.choice(_JUNK), edit)))

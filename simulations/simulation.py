@@ -163,8 +163,8 @@ class Simulation(Fleet):
     def restore(self, name: str, backup: Backup) -> None:
         """Replace the machine's folder with its backup, and reboot it."""
         host = self._host(name)
-        if backup.of != name:
-            raise UsageError(f"that is a backup of {backup.of}, not of {name}; `clone` copies a device")
+        if backup._of != name:
+            raise UsageError(f"that is a backup of {backup._of}, not of {name}; `clone` copies a device")
         if self._scheduler.task is not None:
             raise UsageError("an agent cannot restore a machine; schedule that with `at`")
         host.note("restored from a backup")
@@ -172,7 +172,7 @@ class Simulation(Fleet):
 
     def empty_aggregator(self) -> None:
         """Delete the aggregator's database, keep its key, and reboot it."""
-        files = {name: file for name, file in self.backup(CLOUD).files.items() if not name.startswith(DATABASE)}
+        files = {name: file for name, file in self.backup(CLOUD)._files.items() if not name.startswith(DATABASE)}
         self._cloud.note("database emptied")
         self._reinstall(self._cloud, Backup(CLOUD, files))
 

@@ -3,7 +3,7 @@
 import pytest
 
 from flowstate.cloud import aggregator
-from flowstate.edge import Flow
+from flowstate.edge import Flow, Increment
 from flowstate.simulations import BrokenInvariant, Simulation, violations
 from flowstate.simulations.runner import run_seeds
 from flowstate.sync import lines, link
@@ -11,6 +11,7 @@ from flowstate.sync.database import Database
 from flowstate.sync.document import cells
 from flowstate.sync.flow_store import FlowStore
 from flowstate.sync.inventory import Inventory
+from flowstate.sync.reader import FlowReader
 
 
 def acknowledge_before_commit(patch):
@@ -118,3 +119,37 @@ def test_a_node_committed_before_its_parent_is_caught(monkeypatch):
         monkeypatch.setattr(FlowStore, "add", add_only_the_last)
         sim.run(0.5)
         assert violations.CAUSALITY in {violation.invariant for violation in sim._ledger.violations}
+
+
+def test_an_honest_value_that_reads_as_unreadable_is_caught(monkeypatch):
+    with Simulation(["a"]) as sim:
+        sim["a"].flow("f").update({"k": bytes(70_000)})
+        monkeypatch.setattr(FlowStore, "large", lambda self, stored, unreadable: unreadable)
+        assert broken(sim) == {violations.NO_SILENT_LOSS}
+
+
+def test_a_missing_tensor_in_a_conflict_excuses_no_other_key(monkeypatch):
+    round_every_sum(monkeypatch)
+    with Simulation(["a", "b"]) as sim:
+        first, second = sim["a"].flow("f"), sim["b"].flow("f")
+        backup = sim.backup("a")
+        first.update({"map": sim.random.randbytes(300_000)})
+        second.update({"map": None})
+        second.update({"sum": Increment(1e-9)})
+        sim.shape("a", bandwidth_kbps=64)
+        sim.run(5)
+        sim.restore("a", backup)
+        assert broken(sim) == {violations.COUNTERS}
+        assert sim.faults["large value lost with its only copy"]
+
+
+def test_a_destroyed_write_that_came_back_must_be_there(monkeypatch):
+    with Simulation(["a"]) as sim:
+        before = sim.backup("a")
+        sim.cut("a")
+        sim["a"].flow("f").update({"k": 1})
+        after = sim.backup("a")
+        sim.restore("a", before)
+        sim.restore("a", after)
+        monkeypatch.setattr(FlowReader, "branches", lambda self: [])
+        assert broken(sim) == {violations.DURABILITY}
