@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 from ..proto.errors import UsageError
 from ..sync.files import disk_error, flush
@@ -25,7 +25,7 @@ _ENCODED_MAGIC = base64.b64encode(MAGIC[:15]).decode()
 
 def _path(file: File) -> Path | None:
     if isinstance(file, str | os.PathLike) and os.fspath(file) and "\0" not in os.fspath(file):
-        return Path(file).expanduser()
+        return Path(os.path.expanduser(file))  # unlike Path's, it leaves a name such as ~old.fsb alone
     if isinstance(file, io.TextIOBase) or not (hasattr(file, "read") or hasattr(file, "write")):
         raise UsageError(f"a file is a path or an open binary file, not {file!r:.60}")
     return None
@@ -45,7 +45,7 @@ def writing(file: File) -> Iterator[Callable[[bytes], object]]:
                 yield draft.write
             return
         with ExitStack() as stack:  # a pipe or a device must be written to, not replaced
-            stream = stack.enter_context(open(file, "wb")) if isinstance(file, str | os.PathLike) else file
+            stream = stack.enter_context(path.open("wb")) if path else cast(IO[bytes], file)
             spool = stack.enter_context(tempfile.SpooledTemporaryFile(_SPOOLED_BYTES))
             yield spool.write
             spool.seek(0)
@@ -76,11 +76,9 @@ def _replacing(path: Path) -> Iterator[IO[bytes]]:
 def reading(file: File) -> Iterator[Callable[[int], bytes]]:
     """A function that reads so many bytes of the bundle, or fewer at its end."""
     with ExitStack() as stack:
-        _path(file)
+        path = _path(file)
         try:
-            stream = (
-                stack.enter_context(Path(file).expanduser().open("rb")) if isinstance(file, str | os.PathLike) else file
-            )
+            stream = stack.enter_context(path.open("rb")) if path else cast(IO[bytes], file)
         except OSError as error:
             raise UsageError(f"cannot read {describe(file)}: {error.strerror}") from error
 

@@ -63,7 +63,7 @@ def repair(
     seconds in which nothing arrived.
     `follow` adds patterns; where no trace is left of what the device followed, the default is all that it may read.
     """
-    folder = Path(path).expanduser().absolute()
+    folder = files.folder_path(path)
     if (folder / "fleet.key").exists():
         raise UsageError(f"{folder} is an aggregator's: move its database away, and the devices will refill it")
     if not (folder / KEY_FILE).exists():

@@ -169,14 +169,17 @@ def size(text: str) -> int:
 def file_name(text: str) -> str:
     if not text or "\0" in text:
         raise argparse.ArgumentTypeError(f"{text!r} is not the name of a file")
-    return os.path.expanduser(text)
+    name = os.path.expanduser(text)
+    return os.path.abspath(name) if name.startswith("~") else name  # so that nothing tries to expand it again
 
 
 def folder_name(text: str) -> str:
     # An unset shell variable must not mean the current folder.
     if not text or text == ":memory:" or "\0" in text:
         raise argparse.ArgumentTypeError(f"{text!r} is not the name of a folder")
-    return os.path.expanduser(text)
+    if (name := os.path.expanduser(text)).startswith("~"):
+        raise argparse.ArgumentTypeError(f"{text!r:.80} is in nobody's home folder")
+    return name
 
 
 def _url(text: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -140,7 +141,7 @@ def _check_flags(args: Args) -> None:
 
 def _output(args: Args) -> str | IO[bytes]:
     if args.output not in (None, "-"):
-        if Path(args.output).expanduser().resolve().is_relative_to(Path(args.folder).resolve()):
+        if Path(os.path.expanduser(args.output)).resolve().is_relative_to(Path(args.folder).resolve()):
             raise Mistake(f"{args.output} is inside {args.folder}", "write it elsewhere, where it can replace no key")
         return str(args.output)
     if args.json or (getattr(args, "format", "bundle") == "bundle" and sys.stdout.isatty()):

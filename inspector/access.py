@@ -11,7 +11,6 @@ import os
 import re
 import secrets
 from collections.abc import Iterable
-from pathlib import Path
 
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
@@ -44,7 +43,7 @@ def load_token(path: str | os.PathLike[str]) -> str:
     """FLOWSTATE_INSPECTOR_TOKEN, or else the folder's token, which is made on first use for its owner's eyes alone."""
     if given := os.environ.get(TOKEN_VARIABLE, "").strip():
         return check_token(given, TOKEN_VARIABLE)
-    file = Path(path).expanduser() / TOKEN_FILE
+    file = files.folder_path(path) / TOKEN_FILE
     if not os.path.exists(file):
         files.create_once(file, secrets.token_urlsafe(32).encode() + b"\n")
     try:

@@ -336,3 +336,14 @@ def test_an_exporter_can_neither_reorder_nor_repeat_chosen_nodes(fleet):
         assert [node.id for node in bundle.proof().nodes()] == ids
     with pytest.raises(InvalidBundle, match="comes twice"):
         checked(signed_again(manifest, [*items, buy], flow._store.signer), fleet.cloud.fleet)
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_file_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with Replica(tmp_path / "device") as replica:
+        replica.flow("f").update({"k": 1})
+        key = audit.export_state(replica.flow("f"), "~old copy.fsb").fleet
+    with audit.check("~old copy.fsb", key) as bundle:
+        assert bundle.proof().values == {"k": 1}
+    with pytest.raises(UsageError, match="not the path"):
+        audit.repair("~old copy")

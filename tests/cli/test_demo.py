@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from commands import Background, refused, run, run_json
+from manual import assert_documented
 from servers import wait_until
 
 from flowstate.cloud import Service
@@ -94,6 +95,7 @@ def test_what_the_demo_reports_is_in_the_folders_that_it_keeps(tmp_path, monkeyp
     if network == "in-process":
         monkeypatch.setenv("PATH", "")
     outcome = run_json("demo", "--keep", tmp_path / "kept")
+    assert_documented("demo", outcome)
     assert outcome["network"] == network
     assert sorted(outcome["values"]["booked"]) == ["flight", "museum", "train"]
     assert [conflict["path"] for conflict in outcome["conflicts"]] == [["hotel", "name"]]

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from commands import COMMANDS, attempt, invite, refused, run, run_json, strict_json
+from manual import assert_documented
 from servers import NatsServer
 
 from flowstate import cli
@@ -155,7 +156,7 @@ def test_a_flag_takes_the_same_kind_of_value_in_every_command():
 
 
 @pytest.mark.parametrize("command", LINES)
-def test_piped_output_is_plain_whatever_is_stored_and_json_is_json(line, command):
+def test_piped_output_is_plain_whatever_is_stored_and_json_is_as_documented(line, command):
     forms = [[], ["--json"]] if "--json" in COMMANDS[command]._option_string_actions else [[]]
     for number, flags in enumerate(forms):
         shutil.copytree(".", f"../{Path.cwd().name}-{number}")
@@ -165,7 +166,8 @@ def test_piped_output_is_plain_whatever_is_stored_and_json_is_json(line, command
                 assert stack.enter_context(service).wait_connected(20)
             result = attempt(*line(command), *flags)
         assert result.status == (command == "scan") and (result.out or result.err) and is_plain(result), result
-        assert not flags or all(strict_json(document) is not None for document in result.out.splitlines() or [""])
+        for document in (result.out.splitlines() or [""]) if flags else ():
+            assert_documented(command, strict_json(document))
 
 
 @pytest.mark.parametrize("command", ONLY_READ)
@@ -212,7 +214,7 @@ def test_no_value_of_any_argument_brings_a_traceback(line, command):
         for action in COMMANDS[command]._actions
         if action.option_strings and action.nargs != 0 and action.metavar not in ("URL", "HOST:PORT", "COMMAND")
     ]
-    for value in ("", f"{CONTROLS}\udcff", "9" * 5000):
+    for value in ("", f"~{CONTROLS}\udcff", "9" * 5000):
         replaced = [[*words[:at], value, *words[at + 1 :]] for at in range(start, len(words))]
         for odd in [*replaced, *([*words, flag, value] for flag in flags)]:
             result = attempt(*odd)

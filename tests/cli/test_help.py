@@ -2,15 +2,12 @@ import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from commands import COMMANDS, attempt, refused, run
+from manual import MANUAL, SECTIONS
 
 from flowstate.cli import _build_parser
-
-MANUAL = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
-SECTIONS = dict(re.findall(r"^### `flowstate ([^`]+)`\n(.*?)(?=^#{2,3} |\Z)", MANUAL, re.M | re.S))
 
 
 def test_the_manual_has_a_section_for_each_command_and_no_other():
@@ -21,7 +18,7 @@ def test_the_manual_has_a_section_for_each_command_and_no_other():
 def test_the_manual_names_each_flag(command):
     flags = {flag for action in COMMANDS[command]._actions for flag in action.option_strings if flag.startswith("--")}
     assert flags - {"--help", "--json", "--secret-file"} <= set(re.findall(r"--[a-z][a-z-]*", SECTIONS[command]))
-    assert "--json" not in flags or "json" in SECTIONS[command].lower()
+    assert "--json" not in flags or re.search(r"^JSON[:,]", SECTIONS[command], re.M)
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -2,6 +2,7 @@ import json
 import shlex
 
 import pytest
+from manual import assert_documented
 
 from flowstate.cli import main
 from flowstate.simulations import simulate
@@ -20,6 +21,8 @@ def test_many_seeds_add_up_the_same_in_several_processes(tmp_path):
     arguments = ["simulate", "chaos", "--seed", "7", "--seeds", "2", "--jobs", "2"]
     assert main([*arguments, "--report", str(tmp_path / "r.json")]) == 0
     summary = json.loads((tmp_path / "r.json").read_text())
+    assert_documented("simulate", summary)
+    assert_documented("simulate", json.loads(simulate("travel").to_json()))
     assert (summary["passed"], summary["seeds"]) == (True, 2)
     assert summary["writes"] == simulate("chaos", 7).writes + simulate("chaos", 8).writes
 
