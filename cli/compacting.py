@@ -55,6 +55,9 @@ def _compact(args: Args) -> int:
     if done.evicted_chunks or done.evicted_flows:
         evicted = f"{plural(done.evicted_chunks, 'chunk')} of tensors and {plural(len(done.evicted_flows), 'flow')}"
         say(f"Evicted {evicted}. They are fetched again when they are read.")
+    if done.skipped_flows:
+        skipped = f"{plural(len(done.skipped_flows), 'flow')}, first {done.skipped_flows[0]!r}"
+        warn(f"Skipped {skipped}: damaged, or of a newer format. `flowstate verify` says which.")
     if done.excess_bytes:
         excess = format_bytes(done.excess_bytes)
         warn(f"It is still {excess} over: the rest is unacknowledged or not idle. Sync first, or lower --idle.")

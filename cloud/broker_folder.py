@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from ..proto.errors import UsageError
 from ..sync.broker_address import parse_url
-from ..sync.files import disk_error
+from ..sync.files import disk_error, folder_path
 from . import broker_config as config
 from .broker_config import Endpoint
 from .broker_credentials import authority_pem, cluster_authority, own_pem, read_pem, server_pem
@@ -59,7 +59,7 @@ class BrokerFolder:
         hub: str | None = None,
         certificate: tuple[Path, Path] | None = None,
     ) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = folder_path(path)
         self._aggregator, self._site, self._certificate = aggregator, site, certificate
         self._leaves = leaves
         self._endpoints = endpoints = Endpoint.all_of(url)

@@ -69,7 +69,7 @@ def load_secret(secret: Secret | None) -> bytes | None:
             return None
         secret = Path(file)
     if isinstance(secret, os.PathLike):
-        return _from_file(Path(secret).expanduser())
+        return _from_file(Path(os.path.expanduser(secret)))
     found = secret() if callable(secret) else secret
     if not isinstance(found, bytes | bytearray) or len(found) != SECRET_BYTES:
         given = f"{len(found)} bytes" if isinstance(found, bytes | bytearray) else f"a {type(found).__name__}"

@@ -7,6 +7,7 @@ from commands import attempt, refused, run, run_json
 from servers import wait_until
 
 from flowstate.cli import progress
+from flowstate.edge import Replica
 from flowstate.sync import store
 
 
@@ -19,6 +20,23 @@ def test_erase_says_when_a_large_folder_must_be_compacted_and_compact_ends_that(
     assert not run_json("compact", folder)["traces"]
     assert not any(b"Casa Azul" in path.read_bytes() for path in Path(folder).glob("flowstate.db*"))
     assert run_json("show", folder, "trip")["values"]["hotel"] == {"name": "Miramar", "nights": 2}
+
+
+def test_compact_names_a_flow_that_it_skipped(tmp_path):
+    with Replica(tmp_path) as replica:
+        for n in range(10):
+            replica.flow("bad").update({"n": n})
+        replica._store.database.run("UPDATE nodes SET body = x'00'")
+    assert "Skipped 1 flow, first 'bad'" in attempt("compact", str(tmp_path), "--max-bytes", "0").err
+
+
+def test_a_secret_file_may_start_with_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("~old key").write_bytes(bytes(range(32)))
+    Replica("robot", secret=bytes(range(32))).close()
+    monkeypatch.setenv("FLOWSTATE_SECRET_FILE", "~old key")
+    with Replica("robot") as replica:
+        assert replica.flows() == []
 
 
 def test_an_aggregator_takes_no_size(ids):
