@@ -68,12 +68,19 @@ def _reduces(spec: Any) -> bool:
     return accumulates or isinstance(spec, BinaryOperatorAggregate | DeltaChannel | TranscriptChannel)
 
 
+def _is_custom(spec: Any) -> bool:
+    """Only its stored form is known, and not how two changes to it combine."""
+    return not any(kind is not BaseChannel and kind.__module__.startswith("langgraph.") for kind in type(spec).__mro__)
+
+
 def state_channels(graph: Graph) -> dict[str, BaseChannel[Any, Any, Any]]:
     """The channels that hold state. Those that schedule nodes are never mixed."""
     return {
         name: spec
         for name, spec in graph.channels.items()
-        if isinstance(spec, BaseChannel) and name != END and (_reduces(spec) or isinstance(spec, LastValue | AnyValue))
+        if isinstance(spec, BaseChannel)
+        and name != END
+        and (_reduces(spec) or isinstance(spec, LastValue | AnyValue) or _is_custom(spec))
     }
 
 
@@ -119,6 +126,8 @@ class Merge:
         if saved and isinstance(value, _TranscriptRef):
             transcript = transcripts.read(self.reader.thread, self.ns, saved.id, value, self.reader.serde)
             value = [entry.value for entry in transcript.entries]
+        if _is_custom(self.specs[name]):
+            return value
         channel = self._spec(name).from_checkpoint(value)
         for update in updates:
             channel.update([update])

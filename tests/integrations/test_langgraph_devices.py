@@ -13,6 +13,8 @@ from uuid import UUID
 import ormsgpack
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, ToolMessage
+from langgraph._internal._typing import MISSING
+from langgraph.channels import BaseChannel
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, Overwrite
 from trip_agent import REDUCERS, TRIP, Device, start
@@ -190,6 +192,50 @@ def test_what_a_subgraph_only_passed_on_undoes_nothing(sim):
     values = a.get_state(TRIP).values
     assert [message.text for message in values["messages"]] == ["mended", "ok", "b1", "ok"]
     assert values["seats"] == {"ada": 2, "bob": 3}
+
+
+class Mean(BaseChannel):
+    ValueType = UpdateType = float
+    samples = ()
+
+    def from_checkpoint(self, checkpoint):
+        channel = Mean(float)
+        channel.samples = () if checkpoint is MISSING else tuple(checkpoint)
+        return channel
+
+    def checkpoint(self):
+        return list(self.samples)
+
+    def get(self):
+        return sum(self.samples) / max(len(self.samples), 1)
+
+    def update(self, values):
+        self.samples += tuple(values)
+        return bool(values)
+
+
+def test_a_channel_of_the_users_own_class_loses_no_side(sim):
+    class State(MessagesState):
+        price: Annotated[float, Mean]
+
+    builder = StateGraph(State).add_node("n", lambda _: {}).add_edge(START, "n")
+    a, b = (builder.compile(checkpointer=FlowStateSaver(sim[name])) for name in "ab")
+
+    def merge_after(ours, theirs):
+        sim.settle()
+        a.invoke(ours, TRIP)
+        b.invoke(theirs, TRIP)
+        sim.settle()
+        a.checkpointer.merge(a, TRIP)
+
+    a.invoke({"price": 10}, TRIP)
+    merge_after({"messages": ["a1"]}, {"price": 20})
+    assert a.get_state(TRIP).values["price"] == 15
+    with pytest.raises(MergeConflict, match="price") as raised:
+        merge_after({"price": 30}, {"price": 40})
+    assert raised.value.channels["price"].values == ([10, 20, 30], [10, 20, 40])
+    a.checkpointer.merge(a, TRIP, resolve={"price": [10, 20, 30, 40]})
+    assert a.get_state(TRIP).values["price"] == 25
 
 
 def test_a_counter_that_one_side_reset_needs_a_decision(sim):
