@@ -12,9 +12,16 @@ STEPS_A_TURN = 50
 
 def update(bench: Bench) -> list[Table]:
     chat = _update(bench, "chat", bench.chosen(OURS, FLOOR, *PEERS))
+    quick = [name for name in chat.lines if name not in (DELTA, SAVER)]
+    # One stall of the disk can double a mean, and so meet the target or miss it.
+    runs = [chat, *(_update(bench, "chat", quick) for _ in range(bench.repeats - 1))]
+    middle = sorted(runs, key=lambda run: run.lines[OURS]["mean"] / run.lines[FLOOR]["mean"])[len(runs) // 2]
+    chat.lines.update(middle.lines)
+    chat.samples.update(middle.samples)
+    chat.method += f" Of {len(runs)} runs, this is the one with the median ratio; `SqliteSaver` runs once."
     ours, floor = (chat.lines[name]["mean"] for name in (OURS, FLOOR))
     chat.targets.append(Target("Durable signed `update`, mean", ours, "the floor", floor, SECONDS, 2))
-    return [chat, _update(bench, "flight", [name for name in chat.lines if name not in (DELTA, SAVER)])]
+    return [chat, _update(bench, "flight", quick)]
 
 
 def _update(bench: Bench, kind: str, names: list[str]) -> Table:
