@@ -2,7 +2,7 @@
 
 from .context import Context
 from .embedding import MiniLM
-from .errors import InvalidTranscript, ModelError, OutcomeUnknown, OutputErased, SummaryRejected
+from .errors import InvalidTranscript, ModelError, OutcomeUnknown, OutputErased, OutputNotStored, SummaryRejected
 from .memory import Memory
 from .recall import Hit
 from .redacting import redact_call, redact_message
@@ -24,6 +24,7 @@ __all__ = [
     "OpenAISummariser",
     "OutcomeUnknown",
     "OutputErased",
+    "OutputNotStored",
     "Revision",
     "Step",
     "Subgoal",

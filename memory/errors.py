@@ -42,6 +42,16 @@ class OutputErased(_Unsettled):
         )
 
 
+class OutputNotStored(_Unsettled):
+    """A call with side effects was made, and a flow could not store its output. `Memory.settle` says how to go on."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name} was called before, but its output could not be stored; give another with "
+            f"memory.settle({self.call_id!r}, output=...), or allow a new call with error=..."
+        )
+
+
 class InvalidTranscript(UsageError):
     """A file is not a transcript. The message says where it broke."""
 

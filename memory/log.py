@@ -4,6 +4,7 @@
     _path     the ids of the steps in the context, as keys. Compressing swaps some for their summary's
     _removed  the ids of steps that were taken back
     _calls    for each recorded call's name and arguments, the ids of its attempts and outcomes
+    _keyed    the same for each call's name and key, with a hash of its arguments. It outlives the steps that it names
     _keys     for each key that a message was added with, the ids of its steps
 
 Each part merges without conflict, and `_path` stays small, so no operation but a listing reads the whole log. A key
@@ -182,13 +183,13 @@ class Draft:
 
     def __init__(self, flow: Flow, log: Log) -> None:
         self._flow, self.log = flow, log.at(flow.peek())
-        self._state, self._policy = log.state, flow.replica.redaction
+        self._state, self.policy = log.state, flow.replica.redaction
         self.path = log.path()
         self.new: list[Step] = []
         self.delta: dict[Any, Any] = {}
 
     def redacted(self, value: Any) -> Any:
-        return self._policy.value(value, (self.log.key, "log", "says", "content")) if self._policy else value
+        return self.policy.value(value, (self.log.key, "log", "says", "content")) if self.policy else value
 
     def step(
         self,

@@ -65,7 +65,7 @@ class Memory:
         self._builder, self._revision = Builder(self.count_tokens), flow.revision
         self._compressor = Compressor(summariser, validator or validate, self.count_tokens)
         self._recall = Recall(flow, key, embedder)
-        self._recorder = tools.Recorder(self._edit, self._compressor.tidy)
+        self._recorder = tools.Recorder(self._edit, self._compressor.tidy, self._recall.find)
 
     @contextmanager
     def _edit(self) -> Iterator[Draft]:
@@ -137,7 +137,7 @@ class Memory:
         return [step.message for step in self._newest(limit, _is_spoken) if step.message]
 
     def _newest(self, limit: int | None, wanted: Callable[[Step], bool]) -> list[Step]:
-        _check_count("the limit", limit or 0, 0)
+        _check_count("the limit", 0 if limit is None else limit, 0)
         with self._read() as log:
             steps = (step for step in log.newest_first() if wanted(step) and not log.is_removed(step.id))
             return list(itertools.islice(steps, limit))[::-1]
@@ -173,7 +173,7 @@ class Memory:
         return None
 
     def clear(self) -> None:
-        """Starts afresh. The flow's history keeps the old steps, as abandoned ones."""
+        """Starts afresh. The flow's history keeps the old steps, as abandoned ones, and calls' keys stay used."""
         with self._read() as log:
             if len(log):
                 empty: dict[Any, Any] = {(log.key, name): {} for name in ("_path", "_removed", "_calls", "_keys")}
@@ -321,7 +321,13 @@ class Memory:
         return step
 
     def _rewind(self, state_id: str) -> None:
-        self.flow.get()  # a rewind undoes only what its handle has read
+        """Calls' keys are first written on top of the old state, so that no crash can leave a rewind without them."""
+        while True:
+            past = Log(self.key).at(self.flow.get(state_id))
+            present = Log(self.key).at(self.flow.get())  # a rewind undoes only what its handle has read
+            if not (keys := tools.keyed_since(present, past)):
+                break
+            state_id = self.flow.update(past.state.id, Redacted(keys), checkpoint=False)
         self.flow.rewind(state_id)
 
     def rewind(self, state_id: str) -> list[ToolCall]:
@@ -374,10 +380,11 @@ class Memory:
     ) -> Any:
         """Decorates a function, so that its calls are recorded, and answered from the record when a run resumes.
 
-        The decorated function raises OutcomeUnknown if a recorded call with side effects never finished, and
-        OutputErased if its output is gone.
+        The decorated function raises OutcomeUnknown if a recorded call with side effects never finished,
+        OutputNotStored if its output could not be kept, and OutputErased if a call's output is gone.
         """
-        options = tools.Options(name or "", side_effects, non_deterministic, check_origin(origin), replay, in_context)
+        name = "" if name is None else check_text("a tool's name", name)
+        options = tools.Options(name, side_effects, non_deterministic, check_origin(origin), replay, in_context)
         if function is None:
             return lambda function: tools.wrap(function, self._recorder, options)
         return tools.wrap(function, self._recorder, options)
@@ -387,11 +394,7 @@ class Memory:
         return [tools.describe(*call) for call in tools.recorded(self.steps())]
 
     def settle(self, call_id: str, *, output: object = None, error: str | None = None) -> None:
-        """Records how a call ended whose outcome is unknown or erased. After an `error` it is made again when due."""
+        """Records the outcome of a call that has none to replay. After an `error` it is made again when due."""
         error = None if error is None else check_text("an error", error)
-        with self._lock:
-            for start, end in tools.recorded(self.steps()):
-                if start.id == call_id and (end is None or end.erased):
-                    self._recorder.finish(start, output, error, None, shown=end is None)  # a call has one result
-                    return
-        raise UsageError(f"{call_id!r} is not a call whose outcome is unknown or erased")
+        with self._read() as log:
+            self._recorder.settle(log, self.steps(), call_id, output, error)

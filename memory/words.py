@@ -46,14 +46,14 @@ def shorten(text: str, limit_chars: int) -> str:
     return (head[:-201] + whole)[:limit_chars].rstrip() + "…"
 
 
-def fit(text: str, budget: int, count: CountTokens, pointer: str = "") -> str:
-    """`text`, or its longest beginning that fits `budget` together with `pointer`; empty if nothing does."""
+def fit(text: str, budget: int, count: CountTokens) -> str:
+    """`text`, or its longest beginning that fits `budget`; empty if nothing does."""
     if len(text) <= budget * 64 and count(text) <= budget:
         return text
     best, low, high = "", 1, min(len(text) - 1, budget * 16)
     while low <= high:
         middle = (low + high) // 2
-        attempt = shorten(text, middle) + pointer
+        attempt = shorten(text, middle)
         if count(attempt) <= budget:
             best, low = attempt, middle + 1
         else:

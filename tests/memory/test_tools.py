@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import inspect
 import subprocess
 import sys
@@ -8,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from flowstate.edge import InvalidValue, Replica, UsageError
-from flowstate.memory import Memory, OutcomeUnknown
+from flowstate.edge import InvalidValue, Redaction, Replica, UsageError
+from flowstate.memory import Memory, OutcomeUnknown, OutputErased, OutputNotStored
 
 
 @pytest.fixture
@@ -167,6 +168,135 @@ def test_what_cannot_be_stored_never_leads_to_a_second_call(flow, book, made):
         Memory(flow).tool(book)(object())
     assert made == []
     assert Memory(flow).tool(name="odd")(lambda: sys)() is sys
-    with pytest.raises(InvalidValue, match="could not be stored"):
-        Memory(flow).tool(name="odd")(lambda: made.append("again"))()
-    assert made == []
+    odd = Memory(flow).tool(name="odd")(lambda: made.append("again"))
+    with pytest.raises(OutputNotStored) as caught:
+        odd()
+    assert [call.status for call in Memory(flow).calls()] == ["not stored"]
+    Memory(flow).settle(caught.value.call_id, output="sys")
+    assert odd() == "sys" and made == []
+
+
+def test_a_call_without_side_effects_is_made_again_if_its_output_was_not_stored(flow):
+    for _ in range(2):
+        assert Memory(flow).tool(name="look", side_effects=False)(lambda: sys)() is sys
+
+
+def test_an_output_that_cannot_be_stored_does_not_escape_redaction():
+    with Replica(":memory:", redact=Redaction(["**.password"])) as replica:
+        memory = Memory(replica.flow("x"))
+        memory.tool(name="log_in")(lambda: {"password": "opensesame", "session": object()})()
+        assert "opensesame" not in str(memory.flow.get()["memory"]) and memory.calls()[0].output == "<dict>"
+
+
+def test_a_name_that_could_not_be_read_back_is_refused(memory):
+    with pytest.raises(InvalidValue):
+        memory.tool(name=7)
+
+
+def test_only_a_methods_own_instance_or_class_is_left_out_of_its_arguments(flow):
+    def run(wanted):
+        memory = Memory(flow)
+
+        class Airline:
+            @memory.tool
+            def book(self, cls):
+                return cls
+
+            @classmethod
+            @memory.tool
+            def look(cls, self):
+                return self
+
+            @staticmethod
+            @memory.tool
+            def price(cls):
+                return cls
+
+        class Budget(Airline):
+            pass
+
+        plain = memory.tool(name="plain")(lambda self, cls: cls)
+        return {Budget().book(wanted), Budget.look(wanted), Budget.price(wanted), plain(1, cls=wanted)}
+
+    assert (run("economy"), run("business")) == ({"economy"}, {"business"})
+    assert [list(call.arguments) for call in Memory(flow).calls()[:4]] == [["cls"], ["self"], ["cls"], ["self", "cls"]]
+
+
+def test_whatever_is_awaited_is_not_recorded_before_it_has_run(memory):
+    class Card:
+        async def __call__(self, amount):
+            raise LookupError("declined")
+
+    for function in (Card(), functools.partial(Card())):
+        with pytest.raises(LookupError):
+            asyncio.run(memory.tool(function)(1))
+    with pytest.raises(UsageError, match="async def"):
+        memory.tool(name="late")(lambda: Card()(1))()
+    assert [(call.name, call.status) for call in memory.calls()] == [("Card", "error")] * 2 + [("late", "error")]
+
+
+def test_a_key_refuses_other_arguments_unless_its_call_failed(memory, book, made):
+    tool = memory.tool(book).with_key("a")
+    with pytest.raises(LookupError):
+        tool("Atlantis")
+    tool("Kyoto", 1)
+    with pytest.raises(UsageError, match="other arguments"):
+        tool("Kyoto", 1.0)
+    with pytest.raises(InvalidValue):
+        memory.tool(book).with_key(None)
+    assert made == ["Atlantis", "Kyoto"]
+
+
+GOING_BACK = {
+    "revise": lambda memory, state: memory.revise(),
+    "rewind": lambda memory, state: memory.rewind(state),
+    "clear": lambda memory, state: memory.clear(),
+}
+
+
+@pytest.mark.parametrize("go_back", GOING_BACK.values(), ids=GOING_BACK)
+def test_a_key_outlives_the_steps_of_its_call(memory, book, made, go_back):
+    def interrupted(city, nights=1):
+        raise KeyboardInterrupt
+
+    state = memory.flow.get().id
+    memory.begin("Book")
+    first = memory.tool(book).with_key("a")("Kyoto")
+    with pytest.raises(KeyboardInterrupt):
+        memory.tool(name="book")(interrupted).with_key("b")("Nara")
+    go_back(memory, state), go_back(memory, state)
+    tool = Memory(memory.flow).tool(book)
+    assert tool.with_key("a")("Kyoto") == first and memory.calls() == []
+    with pytest.raises(OutcomeUnknown) as caught:
+        tool.with_key("b")("Nara")
+    memory.settle(caught.value.call_id, output="HB-777")
+    assert tool.with_key("b")("Nara") == "HB-777" and "HB-777" not in memory.context().text
+    memory.flow.erase("HB-100")
+    with pytest.raises(OutputErased):
+        tool.with_key("a")("Kyoto")
+    assert made == ["Kyoto"] and not memory.flow.get().conflicts
+
+
+@pytest.mark.parametrize("rewound", [False, True])
+def test_a_key_outlives_a_crash_in_the_middle_of_a_revision(memory, book, made, monkeypatch, rewound):
+    def crash(state_id):
+        if rewound:
+            rewind(state_id)
+        raise KeyboardInterrupt
+
+    memory.begin("Book")
+    first, rewind = memory.tool(book).with_key("a")("Kyoto"), memory.flow.rewind
+    monkeypatch.setattr(memory.flow, "rewind", crash)
+    with pytest.raises(KeyboardInterrupt):
+        memory.revise()
+    assert Memory(memory.flow).tool(book).with_key("a")("Kyoto") == first and made == ["Kyoto"]
+
+
+def test_erasing_the_lists_of_calls_leaves_no_hash_of_their_arguments(memory, book):
+    memory.tool(book)("Kyoto"), memory.tool(book).with_key("a")("Nara")
+    state = memory.flow.get()["memory"]
+    hashes = [*state["_calls"], *state["_keyed"], *(entries[0][2] for entries in state["_keyed"].values())]
+    for table in ("_calls", "_keyed"):
+        memory.flow.erase(path=("memory", table))
+    left = str([node.operations for node in memory.flow.history()])
+    assert "Kyoto" in left and not any(one in left for one in hashes)
