@@ -56,8 +56,7 @@ class FlowStateSession:
 
     async def add_items(self, items: list[TResponseInputItem]) -> None:
         if items:
-            messages = [_message(group) for group in _grouped(_checked(items))]
-            await await_session_mutation(asyncio.to_thread(self.memory.extend, messages))
+            await await_session_mutation(asyncio.to_thread(self._add, _checked(items)))
 
     async def pop_item(self) -> TResponseInputItem | None:
         return cast(TResponseInputItem | None, await await_session_mutation(asyncio.to_thread(self._pop)))
@@ -65,6 +64,11 @@ class FlowStateSession:
     async def clear_session(self) -> None:
         """Empty the conversation. The flow's history keeps it."""
         await await_session_mutation(asyncio.to_thread(self.memory.clear))
+
+    def _add(self, items: list[Item]) -> None:
+        # Redacted first: once a hosted tool's fields are written out as words, no path can reach them.
+        items = self.memory.as_stored({_ORIGINAL: items})[_ORIGINAL]
+        self.memory.extend(map(_message, _grouped(items)))
 
     def _read(self, limit: int | None) -> list[Item]:
         if limit is not None and limit <= 0:

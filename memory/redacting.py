@@ -11,7 +11,15 @@ from ..edge import Redaction, Replica
 Path = tuple[Any, ...]
 
 _STRUCTURE = ("role", "type", "id", "tool_call_id")
-_CALLS = ("tool_calls", "invalid_tool_calls")
+_CALL_STRUCTURE = (*_STRUCTURE, "name", "call_id", "tool_use_id", "tool_id", "tool_name")
+_CALLS = ("tool_calls", "invalid_tool_calls", "tool_call_chunks", "function_call")
+# Only parts of known types: a tool's content may be a list of its own records, with a `type` and an `id` of theirs.
+_CALL_PARTS = ("tool_use", "server_tool_use", "tool_result", "tool_call", "function_call")
+_PARTS = (
+    *("text", "input_text", "output_text", "refusal", "reasoning", "reasoning_text", "summary_text", "thinking"),
+    *("image", "image_url", "input_image", "file", "input_file", "input_audio"),
+)
+_ITEM_STRUCTURE = (*_STRUCTURE, "call_id", "approval_request_id", "server_label", "status", "encrypted_content")
 
 
 def redact_call(policy: Redaction, call: Any, path: Path) -> Any:
@@ -21,22 +29,71 @@ def redact_call(policy: Redaction, call: Any, path: Path) -> Any:
     redacted = {}
     for name, value in call.items():
         redact = redact_call if name == "function" else Redaction.value
-        redacted[name] = value if name in (*_STRUCTURE, "name") else redact(policy, value, (*path, name))
+        redacted[name] = value if name in _CALL_STRUCTURE else redact(policy, value, (*path, name))
     return redacted
 
 
 def redact_message(policy: Redaction, message: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    """A chat message as it would be stored at `path`, with its role and its ids left alone."""
+    """A chat message as it would be stored at `path`, with its role, its ids and its tools' names left alone."""
+    is_result = message.get("role") in ("tool", "function") or message.get("tool_call_id")
+    kept = (*_STRUCTURE, "name") if is_result else _STRUCTURE  # any other message's name is a person's
     redacted = {}
     for name, value in message.items():
-        if name in _CALLS and isinstance(value, list | tuple):
-            value = [redact_call(policy, call, (*path, name)) for call in value]
+        if name in kept or (name not in _CALLS and not value):
+            pass
+        elif name in _CALLS:
+            value = _redact_calls(policy, value, (*path, name))
         elif name == "langchain" and isinstance(value, Mapping):  # the same message in that framework's form
             value = redact_message(policy, value, path)
-        elif name not in _STRUCTURE and value:
+        elif name == "openai_agents" and isinstance(value, list):  # and as that one's items
+            value = [_redact_item(policy, item, path) for item in value]
+        elif name == "additional_kwargs":
+            value = _redact_extras(policy, value, (*path, name))
+        elif name == "content":
+            value = _redact_content(policy, value, (*path, name))
+        else:
             value = policy.value(value, (*path, name))
         redacted[name] = value
     return redacted
+
+
+def _redact_calls(policy: Redaction, calls: Any, path: Path) -> Any:
+    if isinstance(calls, list | tuple):
+        return [redact_call(policy, call, path) for call in calls]
+    return calls and redact_call(policy, calls, path)
+
+
+def _redact_extras(policy: Redaction, extras: Any, path: Path) -> Any:
+    """LangChain keeps the provider's own form of each call there."""
+    redacted = policy.value(extras, path)
+    if not isinstance(redacted, dict):
+        return redacted
+    return redacted | {name: _redact_calls(policy, extras[name], (*path, name)) for name in _CALLS if name in extras}
+
+
+def _redact_content(policy: Redaction, content: Any, path: Path) -> Any:
+    redacted = policy.value(content, path)
+    if type(redacted) not in (list, tuple):
+        return redacted
+    return type(redacted)(map(_with_structure, content, redacted))
+
+
+def _with_structure(part: Any, redacted: Any) -> Any:
+    if not isinstance(redacted, dict):
+        return redacted
+    kind = part.get("type")
+    kept = _CALL_STRUCTURE if kind in _CALL_PARTS else ("type", "id") if kind in _PARTS else ()
+    return redacted | {name: part[name] for name in kept if name in part}
+
+
+def _redact_item(policy: Redaction, item: Any, path: Path) -> Any:
+    """An item of OpenAI's Responses API. Only the API can read `encrypted_content`, and it refuses a changed one."""
+    if not isinstance(item, Mapping):
+        return policy.value(item, path)
+    kept = _ITEM_STRUCTURE if item.get("type", "message") == "message" else (*_ITEM_STRUCTURE, "name")
+    return {
+        name: value if name in kept else _redact_content(policy, value, (*path, name)) for name, value in item.items()
+    }
 
 
 def as_stored(replica: Replica, key: str, message: dict[str, Any]) -> dict[str, Any]:
