@@ -9,18 +9,19 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from ..edge import Flow, InvalidValue
+from ..edge import Flow, InvalidValue, UsageError
 from ..memory import Memory
 
 Message = dict[str, Any]
 MemoryFactory = Callable[[Flow], Memory]
 
-MIN_BUDGET = 16
+MIN_BUDGET = 16  # the memory's, which it does not export; a test holds the two together
 
 
 def check_budget(budget: int) -> int:
+    """Refuses at once what `Memory.context` would refuse in the middle of a run."""
     if isinstance(budget, bool) or not isinstance(budget, int) or budget < MIN_BUDGET:
-        raise InvalidValue(f"the budget must be a whole number of tokens, {MIN_BUDGET} or more, not {budget!r}")
+        raise UsageError(f"the budget must be a whole number, {MIN_BUDGET} or more, not {budget!r}")
     return budget
 
 

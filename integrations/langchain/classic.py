@@ -11,6 +11,19 @@ from ...memory import Memory
 from .._chat import MemoryFactory, as_text, bounded_messages, check_budget, check_flow
 from .messages import from_stored, to_stored
 
+_BLOCKS = {
+    "text",
+    "thinking",
+    "redacted_thinking",
+    "reasoning",
+    "image",
+    "image_url",
+    "audio",
+    "input_audio",
+    "video",
+    "file",
+}
+
 
 class FlowStateMemory(BaseMemory):
     """Takes the place of `ConversationBufferMemory`, and gives the prompt at most `budget` tokens of the past."""
@@ -72,4 +85,11 @@ def _messages(value: object, kind: type[HumanMessage] | type[AIMessage]) -> list
         return [value]
     if isinstance(value, list) and value and all(isinstance(item, BaseMessage) for item in value):
         return value
+    if isinstance(value, list) and value and all(_is_block(item) for item in value):
+        return [kind(value)]
     return [kind(as_text(value))]
+
+
+def _is_block(item: object) -> bool:
+    """Whether this is a part of a message's content, as some models answer with, and not data that has a type."""
+    return isinstance(item, dict) and isinstance(item.get("type"), str) and item["type"] in _BLOCKS

@@ -37,13 +37,16 @@ class Conversation:
             if not new:
                 return
             names = {c["id"]: c["name"] for m in messages if isinstance(m, AIMessage) for c in m.tool_calls}
-            entries = self._salvaged(new)
+            entries: list[tuple[Message, bool, str | None]] = [(*result, None) for result in self._salvaged(new)]
             for message in new:
                 message.id = message.id or str(uuid.uuid4())
                 tool = names.get(message.tool_call_id, message.name) if isinstance(message, ToolMessage) else None
-                entries.append((to_stored(message), tool in self._untrusted))
+                # A key outlasts erasure, so the graph's copy cannot bring a message back. A prompt may well come again.
+                key = None if isinstance(message, SystemMessage) else message.id
+                entries.append((to_stored(message), tool in self._untrusted, key))
             for untrusted, run in itertools.groupby(entries, key=lambda entry: entry[1]):
-                self.memory.extend([stored for stored, _ in run], origin="untrusted" if untrusted else None)
+                stored, _, keys = zip(*run, strict=True)
+                self.memory.extend(stored, origin="untrusted" if untrusted else None, keys=keys)
 
     def _unrecorded(self, messages: Sequence[BaseMessage], cursor: str | None) -> list[BaseMessage]:
         ids = [message.id for message in messages]
@@ -81,6 +84,8 @@ class Conversation:
         """The results of calls that finished just before a run died, and that no message of the graph will bring."""
         last = next(iter(self.memory.messages(limit=1)), {})
         if not last.get("tool_calls") or isinstance(new[0], ToolMessage):
+            return []
+        if isinstance(new[0], AIMessage) and last.get("content") == ERASED:  # the same call, which is being resumed
             return []
         since = {s.id for s in itertools.takewhile(lambda s: s.message != last, reversed(self.memory.steps()))}
         finished = [call for call in self.memory.calls() if call.id in since and call.status == "ok"]

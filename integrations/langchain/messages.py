@@ -3,7 +3,15 @@
 import json
 from typing import Any
 
-from langchain_core.messages import AIMessage, BaseMessage, ChatMessage, HumanMessage, SystemMessage, ToolMessage
+from langchain_core.messages import (
+    AIMessage,
+    BaseMessage,
+    ChatMessage,
+    FunctionMessage,
+    HumanMessage,
+    SystemMessage,
+    ToolMessage,
+)
 from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
 
@@ -23,6 +31,8 @@ def to_stored(message: BaseMessage) -> Message:
     role = next((role for role, kind in _CLASSES.items() if isinstance(message, kind)), "user")
     if isinstance(message, ChatMessage) and message.role in ("assistant", "system", "developer"):
         role = message.role
+    elif isinstance(message, FunctionMessage) or getattr(message, "role", None) in ("tool", "function"):
+        return {"role": "function", "content": text_of(message.content), _ORIGINAL: {"id": message.id}}
     stored: Message = {"role": role, "content": text_of(message.content)}
     if isinstance(message, ToolMessage):
         stored["tool_call_id"] = message.tool_call_id
@@ -34,7 +44,16 @@ def to_stored(message: BaseMessage) -> Message:
     fields = {name: value for name, value in message if value and name in _CLASSES[role].model_fields}
     for name in ("type", "artifact", *(["content"] if message.content == stored["content"] else [])):
         fields.pop(name, None)
-    return stored | {_ORIGINAL: to_jsonable_python(fields, bytes_mode="base64", fallback=repr)}
+    return stored | {_ORIGINAL: as_data(fields)}
+
+
+def as_data(value: Any) -> Any:
+    """JSON data, but for bytes: some providers take attachments and reasoning so, and a flow can hold them."""
+    if isinstance(value, dict):
+        return {str(key): as_data(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_data(item) for item in value]
+    return value if type(value) is bytes else to_jsonable_python(value, bytes_mode="base64", fallback=repr)
 
 
 def stored_id(stored: Message) -> str | None:

@@ -1,6 +1,8 @@
 """Middleware for `create_agent`: the flow keeps the conversation, and the model is handed a bounded context."""
 
 import asyncio
+import hashlib
+import json
 import threading
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterable
@@ -80,7 +82,7 @@ class FlowStateMiddleware(AgentMiddleware[RecordedState, Any, Any]):
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Outcome]) -> Outcome:
         conversation = self._record(request.state)
         if self._is_own(request):
-            return handler(request)
+            return handler(_keyed(request))
         return conversation.call(request.tool_call, _call_key(request), lambda: handler(request))
 
     async def awrap_tool_call(
@@ -88,7 +90,7 @@ class FlowStateMiddleware(AgentMiddleware[RecordedState, Any, Any]):
     ) -> Outcome:
         conversation = await asyncio.to_thread(self._record, request.state)
         if self._is_own(request):
-            return await handler(request)
+            return await handler(_keyed(request))
         return await conversation.acall(request.tool_call, _call_key(request), lambda: handler(request))
 
     def after_agent(self, state: RecordedState, runtime: Runtime[Any]) -> dict[str, Any]:
@@ -152,6 +154,15 @@ def _names(names: Iterable[str]) -> list[str]:
 def _with_cursor(request: ModelRequest[Any], response: ModelResponse[Any]) -> ExtendedModelResponse[Any]:
     cursor = request.messages[-1].id if request.messages else None
     return ExtendedModelResponse(response, Command(update={"flowstate_cursor": cursor}))
+
+
+def _keyed(request: ToolCallRequest) -> ToolCallRequest:
+    """A call of the Toolbox is not recorded, so an idempotency key is what stops a replay from writing again."""
+    call = request.tool_call
+    if not TOOLS[call["name"].removeprefix(PREFIX)].writes:
+        return request
+    key = hashlib.sha256(json.dumps([_call_key(request), call["args"]], sort_keys=True, default=repr).encode())
+    return request.override(tool_call={**call, "args": {**call["args"], "idempotency_key": key.hexdigest()}})
 
 
 def _call_key(request: ToolCallRequest) -> str:

@@ -4,13 +4,13 @@ A message is kept as its content, which is text or a list. A Command is kept as 
 """
 
 import json
+import zlib
 from typing import Any
 
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolCall, ToolMessage, convert_to_messages
 from langgraph.types import Command
-from pydantic_core import to_jsonable_python
 
-from .messages import from_stored, to_stored
+from .messages import as_data, from_stored, stored_id, to_stored
 
 Outcome = ToolMessage | Command[Any]
 
@@ -26,11 +26,7 @@ def to_output(outcome: Outcome, call: ToolCall) -> Any:
         return _describe(outcome, call)
     if outcome.status == "error":
         raise ToolError(outcome.text)
-    return _content(outcome)
-
-
-def _content(message: ToolMessage) -> Any:
-    return message.content if isinstance(message.content, str) else to_jsonable_python(message.content, fallback=repr)
+    return as_data(outcome.content)
 
 
 def _describe(command: Command[Any], call: ToolCall) -> dict[str, Any]:
@@ -43,7 +39,7 @@ def _describe(command: Command[Any], call: ToolCall) -> dict[str, Any]:
         messages = convert_to_messages(given if isinstance(given, list) else [given])
     except (ValueError, NotImplementedError):
         return {"content": ""}
-    answers = (_content(m) for m in messages if isinstance(m, ToolMessage) and m.tool_call_id == call["id"])
+    answers = (as_data(m.content) for m in messages if isinstance(m, ToolMessage) and m.tool_call_id == call["id"])
     described = {"content": next(answers, "")}
     fields = {"update": update, "goto": command.goto or [], "graph": command.graph, "resume": command.resume}
     try:
@@ -54,11 +50,30 @@ def _describe(command: Command[Any], call: ToolCall) -> dict[str, Any]:
         isinstance(m, AIMessage | HumanMessage | SystemMessage | ToolMessage) for m in messages
     ):
         return described
-    return described | {"command": copied, "messages": [to_stored(message) for message in messages]}
+    whole = described | {"command": copied, "messages": [to_stored(message) for message in messages]}
+    return whole | {"links": _links(whole)}
+
+
+def _links(output: dict[str, Any]) -> int:
+    """A checksum of the names and ids in a Command. Redaction may change them, and the graph could not follow it."""
+    command = output["command"]
+    ids = [
+        [
+            message["role"],
+            stored_id(message),
+            message.get("tool_call_id"),
+            [c["id"] for c in message.get("tool_calls", ())],
+        ]
+        for message in output["messages"]
+    ]
+    return zlib.crc32(json.dumps([command["goto"], command["graph"], sorted(command["update"].keys()), ids]).encode())
 
 
 def is_whole(output: Any) -> bool:
-    return not isinstance(output, dict) or "command" in output
+    try:
+        return not isinstance(output, dict) or output["links"] == _links(output)
+    except (KeyError, TypeError, AttributeError):  # it was not kept, or a part of it reads "[redacted]"
+        return False
 
 
 def from_output(output: Any, call: ToolCall) -> Outcome:

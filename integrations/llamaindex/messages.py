@@ -6,12 +6,14 @@ file is stored by its content, and a path in what is read is ignored.
 
 import weakref
 from base64 import b64encode
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from llama_index.core.base.llms.types import ChatMessage, TextBlock, ToolCallBlock
-from pydantic_core import PydanticSerializationError
+from llama_index.core.base.llms.types import ChatMessage, CitableBlock, CitationBlock, TextBlock, ToolCallBlock
+from llama_index.core.utils import resolve_binary
+from pydantic import ValidationError
+from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from ...edge import InvalidValue, LimitExceeded, Redaction
 from ...memory import ERASED, redact_message
@@ -63,16 +65,19 @@ def to_data(message: ChatMessage) -> dict[str, Any]:
     if not isinstance(message, ChatMessage):
         raise InvalidValue(f"expected a ChatMessage, not {type(message).__name__}")
     try:
-        data = message.model_dump(mode="json", exclude_none=True)
+        data = message.model_dump(exclude_none=True)
         for block in _attachments(data["blocks"]):
             field = _CONTENT_FIELDS[block["block_type"]]
-            if (path := block.pop("path", None)) and not block.get(field):
+            path = block.pop("path", None)
+            if block.get(field):  # an open file gives raw bytes, and not base64
+                block[field] = resolve_binary(block[field], as_base64=True).read()
+            elif path:
                 if Path(path).stat().st_size > MAX_FILE_BYTES:
                     raise LimitExceeded(f"{path} is over {MAX_FILE_BYTES >> 20} MB; attach it by URL")
-                block[field] = b64encode(Path(path).read_bytes()).decode()
+                block[field] = b64encode(Path(path).read_bytes())
+        return dict(to_jsonable_python(data))
     except (PydanticSerializationError, UnicodeError, OSError) as error:
         raise InvalidValue(f"the message cannot be stored: {error}") from None
-    return data
 
 
 def from_data(data: dict[str, Any]) -> ChatMessage:
@@ -80,7 +85,19 @@ def from_data(data: dict[str, Any]) -> ChatMessage:
         block.pop("path", None)
         if str(block.get("url")).strip().lower().startswith("file:"):
             del block["url"]
-    return ChatMessage.model_validate(data)
+    try:
+        return ChatMessage.model_validate(data)
+    except ValidationError:
+        return ChatMessage.model_validate({**data, "blocks": [_readable(block) for block in data.get("blocks", ())]})
+
+
+def _readable(block: dict[str, Any]) -> dict[str, Any]:
+    """The block, or else its name. A redacted URL is no URL, and must not make the whole chat unreadable."""
+    try:
+        ChatMessage.model_validate({"blocks": [block]})
+    except ValidationError:
+        return {"block_type": "text", "text": f"[{block.get('block_type')}]"}
+    return block
 
 
 def _attachments(blocks: object) -> Iterator[dict[str, Any]]:
@@ -93,11 +110,7 @@ def _attachments(blocks: object) -> Iterator[dict[str, Any]]:
 
 def to_chat(message: ChatMessage) -> Message:
     """The message's words and tool calls, in the form that the memory takes."""
-    words = [
-        block.text if isinstance(block, TextBlock) else f"[{block.block_type}]"
-        for block in message.blocks
-        if isinstance(block, TextBlock) or block.block_type in _CONTENT_FIELDS
-    ]
+    words = _words(message.blocks)
     chat: Message = {"role": _ROLES.get(message.role.value, message.role.value), "content": "\n".join(words)}
     if isinstance(call_id := message.additional_kwargs.get("tool_call_id"), str):
         chat["tool_call_id"] = call_id
@@ -107,6 +120,16 @@ def to_chat(message: ChatMessage) -> Message:
         if isinstance(block, ToolCallBlock)
     ] or list(_legacy_calls(message))
     return chat | ({"tool_calls": calls} if calls else {})
+
+
+def _words(blocks: Iterable[Any]) -> Iterator[str]:
+    for block in blocks:
+        if isinstance(block, TextBlock):
+            yield block.text
+        elif isinstance(block, CitableBlock | CitationBlock):
+            yield from _words(block.nested_blocks)
+        elif block.block_type in _CONTENT_FIELDS:
+            yield f"[{block.block_type}]"
 
 
 def _legacy_calls(message: ChatMessage) -> Iterator[Message]:

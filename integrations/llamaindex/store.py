@@ -49,7 +49,8 @@ class _Chat:
             start = max(0, end - _PAGE)
             found = [entry for entry in _newest([*self.log[start:end], *found]) if entry["id"] in self.active]
             end = start
-        return found
+        # One device may have deleted a message while another made it active again.
+        return [entry for entry in found if entry["id"] not in self.deleted]
 
 
 def _newest(entries: Iterable[Any]) -> list[Entry]:
@@ -184,7 +185,7 @@ class FlowStateChatStore(AsyncDBChatStore):
                 chat = self._read(key)
             except InvalidValue:  # some other flow, with its own use for the key
                 return False
-            return bool(chat.active or chat.entries(None))
+            return bool(chat.entries(MessageStatus.ACTIVE) or chat.entries(None))
 
         return await asyncio.to_thread(lambda: [key for key in self._replica.flows() if has_messages(key)])
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from .._chat import MIN_BUDGET
+
 Schema = dict[str, Any]
 
 PREFIX = "flowstate_"
@@ -141,7 +143,7 @@ TOOLS = {
     ),
     "context": Tool(
         "Read where the task stands: summaries, hints and recent steps. Call it when you take a task over.",
-        {"budget": _number("The most tokens to return. Default: 2000.", 16, 100_000)},
+        {"budget": _number("The most tokens to return. Default: 2000.", MIN_BUDGET, 100_000)},
     ),
     "snapshot": Tool(
         "Get signed proof of stored values, or of one step with its tool call and result, which anyone can check "

@@ -3,6 +3,7 @@
 What each state must read as is stated beside the write that makes it, and is never read back from the library.
 """
 
+import asyncio
 import hashlib
 import json
 import os
@@ -11,13 +12,14 @@ import sqlite3
 import struct
 import sys
 import tempfile
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
 from pathlib import Path
 from uuid import UUID
 
 import numpy as np
+from llama_index.core.base.llms.types import ChatMessage, ImageBlock, TextBlock, ToolCallBlock
 
 from flowstate import audit
 from flowstate.cloud import Aggregator
@@ -26,6 +28,8 @@ from flowstate.cloud.postgres_schema import read_tables, statements
 from flowstate.cloud.service import Service
 from flowstate.edge import DELETE, Add, Append, Atomic, Discard, Increment, Replica, Text
 from flowstate.integrations.langgraph import FlowStateStore
+from flowstate.integrations.llamaindex import FlowStateChatStore, FlowStateMemoryBlock
+from flowstate.integrations.openai import FlowStateSession
 from flowstate.integrations.tools import Toolbox
 from flowstate.memory import Memory
 
@@ -34,6 +38,7 @@ ROOT, FOLDER, PINS = HERE.parents[1], HERE / "format-1", HERE / "format-1.sha256
 
 sys.path.insert(0, str(ROOT / "tests" / "support"))
 from frozen_agents import INCREMENT, NOTES, THREAD, charge, travel_graph  # noqa: E402
+from frozen_chats import ASKED, ASKING, booking_agent  # noqa: E402
 from servers import NatsServer  # noqa: E402
 from spelling import spelled, spelled_values  # noqa: E402
 
@@ -300,6 +305,36 @@ class Story:
         graph.invoke({"messages": ["pay"], "notes": "More.", "seats": [13]}, THREAD)
         FlowStateStore(self.encrypted).put(("users", "ada"), "seat", {"prefers": "window"})
 
+    def langchain(self):
+        """It stops after its tool has run, as if the model were out of reach."""
+        agent, _ = booking_agent(self.plain, lambda: "booked H-17", [ASKING, ConnectionError()])
+        with suppress(ConnectionError):
+            agent.invoke({"messages": [ASKED]})
+
+    async def llamaindex(self):
+        store, block = FlowStateChatStore(self.plain), FlowStateMemoryBlock(flow=self.plain.flow("llamaindex"))
+        call = ToolCallBlock(tool_call_id="c1", tool_name="book", tool_kwargs={"city": "Rome"})
+        messages = [
+            ChatMessage(blocks=[TextBlock(text="Book this."), ImageBlock(image=b"\xff\0", image_mimetype="image/png")]),
+            ChatMessage("Deleted."),
+            ChatMessage(role="assistant", blocks=[call]),
+            ChatMessage("booked for erased@example.org", role="tool", additional_kwargs={"tool_call_id": "c1"}),
+        ]
+        await store.add_messages("llamaindex", messages)
+        await store.delete_message("llamaindex", 1)
+        await block.aput(await store.archive_oldest_messages("llamaindex", 1))
+        block.flow.erase("erased@example.org")
+
+    async def openai_agents(self):
+        await FlowStateSession("openai", self.plain).add_items(
+            [
+                {"role": "user", "content": "Book Rome."},
+                {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "c2ln"},
+                {"type": "function_call", "call_id": "c1", "name": "book", "arguments": '{"city": "Rome"}'},
+                {"type": "function_call_output", "call_id": "c1", "output": "booked H-17"},
+            ]
+        )
+
     def snapshots(self):
         """After the compaction, which would drop them. It is heavy enough for one, with a page of appended items."""
         flow = self.plain.flow("snapshots")
@@ -334,6 +369,9 @@ class Story:
         self.evictions()
         for part in (self.values, self.records, self.merges, self.joins, self.erasures, self.memory, self.langgraph):
             part()
+        self.langchain()
+        asyncio.run(self.llamaindex())
+        asyncio.run(self.openai_agents())
         self.revocation()
         self.sync()
         assert self.plain.compact().packed_nodes and self.encrypted.compact().packed_nodes

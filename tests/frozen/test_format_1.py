@@ -1,5 +1,6 @@
 """What the first release stored opens, whole, in this one. If a test here fails, mend the library, not the files."""
 
+import asyncio
 import hashlib
 import json
 import shutil
@@ -8,7 +9,9 @@ from pathlib import Path
 
 import pytest
 from frozen_agents import INCREMENT, NOTES, THREAD, charge, travel_graph
+from frozen_chats import ASKED, ASKING, booking_agent
 from langgraph.types import Command
+from llama_index.core.base.llms.types import ChatMessage, ImageBlock, TextBlock, ToolCallBlock
 from spelling import spelled, spelled_values
 
 from flowstate import audit
@@ -18,6 +21,8 @@ from flowstate.cloud.postgres_schema import read_tables, statements
 from flowstate.cloud.service import Service
 from flowstate.edge import Increment, Replica, WrongSecret
 from flowstate.integrations.langgraph import FlowStateStore
+from flowstate.integrations.llamaindex import FlowStateChatStore, FlowStateMemoryBlock
+from flowstate.integrations.openai import FlowStateSession
 from flowstate.integrations.tools import Toolbox
 from flowstate.memory import Memory
 
@@ -197,3 +202,46 @@ def test_a_langgraph_thread_resumes_from_its_interrupt(opened, name):
     assert said == [("human", "window seat"), ("ai", "noted"), ("human", "pay"), ("ai", "approve")]
     assert values == {"notes": NOTES + "More.", "seats": [12, 13], "hotel": {"id": "H-17"}}
     assert FlowStateStore(replica).get(("users", "ada"), "seat").value == {"prefers": "window"}
+
+
+@pytest.mark.parametrize("name", DEVICES)
+def test_a_langchain_agent_replays_its_call_and_goes_on(opened, name):
+    agent, model = booking_agent(opened(name), pytest.fail, [ASKING, "Done."])
+    assert agent.invoke({"messages": [ASKED]})["messages"][2].text == "booked H-17"
+    for seen in model.seen:  # before the replay and after it
+        assert [(message.type, message.id, message.content) for message in seen] == [
+            ("human", "m1", [{"type": "text", "text": "Book this."}, {"type": "image", "data": b"\xff\0"}]),
+            ("ai", "m2", [{"type": "thinking", "thinking": "Hm.", "signature": "c2ln"}]),
+            ("tool", "m3", "booked H-17"),
+        ]
+        assert seen[1].tool_calls == [{"type": "tool_call", "id": "c1", "name": "book", "args": {"city": "Rome"}}]
+        assert seen[2].tool_call_id == "c1"
+
+
+@pytest.mark.parametrize("name", DEVICES)
+def test_a_llamaindex_chat_reads_with_its_archive_and_its_block(opened, name):
+    replica = opened(name)
+    store, block = FlowStateChatStore(replica), FlowStateMemoryBlock(flow=replica.flow("llamaindex"))
+    archived, *active = asyncio.run(store.get_messages("llamaindex", None))
+    assert archived.blocks == [TextBlock(text="Book this."), ImageBlock(image=b"\xff\0", image_mimetype="image/png")]
+    call = ToolCallBlock(tool_call_id="c1", tool_name="book", tool_kwargs={"city": "Rome"})
+    assert active == asyncio.run(store.get_messages("llamaindex"))
+    assert active == [
+        ChatMessage(role="assistant", blocks=[call]),
+        ChatMessage("[erased]", role="tool", additional_kwargs={"tool_call_id": "c1"}),
+    ]
+    asyncio.run(block.aput([archived]))  # which it has already
+    assert block.memory.messages() == [{"role": "user", "content": "Book this.\n[image]"}]
+    assert "user: Book this." in asyncio.run(block.aget())[0].content
+
+
+@pytest.mark.parametrize("name", DEVICES)
+def test_an_openai_session_gives_its_items_back(opened, name):
+    replica = opened(name)
+    for budget in None, 1000:
+        assert asyncio.run(FlowStateSession("openai", replica, budget=budget).get_items()) == [
+            {"role": "user", "content": "Book Rome."},
+            {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "c2ln"},
+            {"type": "function_call", "call_id": "c1", "name": "book", "arguments": '{"city": "Rome"}'},
+            {"type": "function_call_output", "call_id": "c1", "output": "booked H-17"},
+        ]

@@ -5,10 +5,11 @@ import asyncio
 import pytest
 from graphs import THREAD
 from langchain.agents import create_agent
-from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
+from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 from langchain_core.tools import tool
 from langchain_script import PowerCut, Scripted, asks, calls, said
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.types import Command, interrupt
 from llama_index.core.base.llms.types import ChatMessage, ImageBlock, ToolCallBlock
 from llamaindex_script import booking, memory_on, run, texts
 from traces import traces
@@ -108,3 +109,46 @@ def test_setting_a_redacted_history_again_writes_nothing(tmp_path):
             asyncio.run(store.set_messages("trip", history))
         assert len(replica.flow("trip").history()) == 1
         assert asyncio.run(store.get_messages("trip")) == [ChatMessage("[email]"), *history[1:]]
+
+
+def test_a_call_that_is_erased_while_it_waits_does_not_come_back_from_the_checkpointer(replica, tmp_path):
+    @tool
+    def confirm() -> str:
+        """Ask the user."""
+        return interrupt("Sure?")
+
+    flow, asking = replica.flow("trip"), calls("confirm", {})
+    asking.content = f"I will write to {MAIL}."
+    model = Scripted(script=[asking, "Done."])
+    agent = create_agent(model, [confirm], middleware=[FlowStateMiddleware(flow)], checkpointer=InMemorySaver())
+    agent.invoke(asks("Write."), THREAD)
+    flow.erase(MAIL)
+    agent.invoke(Command(resume="yes"), THREAD)
+    assert model.last == ["Write.", "[erased]", "yes"] and not traces(tmp_path, "quillzebrowski")
+
+
+@pytest.mark.parametrize(
+    ("policy", "status"),
+    [(Redaction(), "success"), (Redaction(custom={"digit": r"\d"}), "error"), (Redaction(["**.update"]), "error")],
+)
+def test_a_command_whose_ids_were_redacted_is_not_applied_on_a_replay(tmp_path, policy, status):
+    @tool
+    def book() -> Command:
+        """Book a hotel."""
+        return Command(update={"messages": [ToolMessage("booked", tool_call_id="c0")]})
+
+    with Replica(tmp_path, durability="normal", redact=policy) as replica:
+        model, middleware = Scripted(script=[calls("book", {}), "Done.", "Again."]), FlowStateMiddleware(replica)
+        agent = create_agent(model, [book], middleware=[middleware], checkpointer=InMemorySaver())
+        agent.invoke(asks("Book."), THREAD)
+        before_the_call = next(state for state in agent.get_state_history(THREAD) if state.next == ("tools",))
+        answer = agent.invoke(None, before_the_call.config)["messages"][2]
+        assert (answer.tool_call_id, answer.status) == ("c0", status) and answer.text.endswith("booked")
+
+
+def test_a_block_that_redaction_has_broken_reads_as_its_name(tmp_path):
+    with Replica(tmp_path, durability="normal", redact=Redaction(["**.url"])) as replica:
+        memory, message = memory_on(replica), ChatMessage("Look.")
+        message.blocks.append(ImageBlock(url="https://example.com/a.png"))
+        memory.put(message)
+        assert texts(memory.get_all()) == ["Look.\n[image]"]

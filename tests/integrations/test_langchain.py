@@ -1,11 +1,12 @@
 import asyncio
+from functools import partial
 
 import pytest
 from langchain.agents import AgentState, create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware, PIIMiddleware
 from langchain_classic.agents import AgentExecutor, create_tool_calling_agent
 from langchain_classic.chains import ConversationChain
-from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from langchain_core.messages import AIMessage, FunctionMessage, HumanMessage, ToolMessage
 from langchain_core.prompts import ChatPromptTemplate
 from langchain_core.tools import tool
 from langchain_script import PowerCut, Scripted, asks, calls, said
@@ -15,6 +16,7 @@ from langgraph.types import Command, interrupt
 from flowstate.edge import InvalidValue, UsageError
 from flowstate.integrations.langchain import FlowStateMemory, FlowStateMiddleware
 from flowstate.memory import Memory
+from flowstate.memory.context import MIN_BUDGET
 
 pytestmark = pytest.mark.filterwarnings("ignore::langchain_core._api.LangChainDeprecationWarning")
 THREAD = {"configurable": {"thread_id": "1"}}
@@ -328,9 +330,8 @@ def test_a_classic_agent_remembers_its_tool_calls(flow, book):
 def test_the_classic_memory_asks_which_key_to_keep_and_holds_its_budget(flow):
     with pytest.raises(UsageError, match=r"set input_key to one of \['a', 'b'\]"):
         FlowStateMemory(flow=flow).save_context({"a": 1, "b": 2}, {"text": "x"})
-    for bad in ({"budget": 1}, {"budget": None}, {"flow": flow.replica}):
-        with pytest.raises(InvalidValue, match=f"{next(iter(bad))} must be"):
-            FlowStateMemory(**{"flow": flow} | bad)
+    with pytest.raises(InvalidValue, match="flow must be"):
+        FlowStateMemory(flow=flow.replica)
     assert flow.history() == []
     memory = FlowStateMemory(flow=flow, input_key="b", budget=100, memory_factory=lambda flow: Memory(flow, len))
     for number in range(20):
@@ -338,3 +339,43 @@ def test_the_classic_memory_asks_which_key_to_keep_and_holds_its_budget(flow):
     history = memory.load_memory_variables({})["history"]
     assert len(history) <= 100
     assert history.endswith("answer 19")
+
+
+@pytest.mark.parametrize("budget", [MIN_BUDGET - 1, None, True])
+def test_a_budget_is_refused_as_the_memory_refuses_it(flow, budget):
+    refusals = set()
+    for take in Memory(flow).context, partial(FlowStateMiddleware, flow), partial(FlowStateMemory, flow=flow):
+        with pytest.raises(UsageError) as caught:
+            take(budget=budget)
+        refusals.add(repr(caught.value))
+    assert len(refusals) == 1
+
+
+def test_a_replay_does_not_repeat_a_write_of_the_toolbox(flow, invoke):
+    spend = {"changes": [{"op": "increment", "path": ["spent"], "value": 1}]}
+    model = Scripted(script=[calls("flowstate_update", spend, spend), "Done.", "Done again."])
+    agent = create_agent(model, middleware=[FlowStateMiddleware(flow, tools=["update"])], checkpointer=InMemorySaver())
+    invoke(agent, asks("Pay twice."), THREAD)
+    invoke(agent, None, next(state for state in agent.get_state_history(THREAD) if "tools" in state.next).config)
+    assert flow.get()["spent"] == 2
+
+
+def test_bytes_from_the_user_and_from_a_tool_reach_the_model_as_bytes(flow):
+    picture = [{"type": "image", "source": {"bytes": b"\xff\xfe"}}]
+
+    @tool
+    def look() -> list:
+        """Take a picture."""
+        return picture
+
+    model = Scripted(script=[calls("look", {}), "Alike."])
+    create_agent(model, [look], middleware=[FlowStateMiddleware(flow)]).invoke({"messages": [HumanMessage(picture)]})
+    assert [message.content for message in model.seen[-1]] == [picture, "", picture]
+
+
+def test_the_classic_memory_tells_content_blocks_from_data_and_a_function_from_the_user(flow):
+    memory = FlowStateMemory(flow=flow)
+    memory.save_context({"input": [{"type": "hotel"}]}, {"output": [{"type": "text", "text": "Noted.", "index": 0}]})
+    memory.save_context({"input": FunctionMessage("H-17", name="book")}, {"output": "Done."})
+    assert said(flow) == ['[{"type": "hotel"}]', "Noted.", "H-17", "Done."]
+    assert [step.origin for step in memory.memory.steps()] == ["user", "agent", "tool", "agent"]

@@ -1,8 +1,17 @@
 import asyncio
+import io
 import random
 
 import pytest
-from llama_index.core.base.llms.types import ChatMessage, DocumentBlock, ImageBlock, ThinkingBlock
+from llama_index.core.base.llms.types import (
+    ChatMessage,
+    CitableBlock,
+    CitationBlock,
+    DocumentBlock,
+    ImageBlock,
+    TextBlock,
+    ThinkingBlock,
+)
 from llama_index.core.storage.chat_store.base_db import MessageStatus
 from llama_index.core.storage.chat_store.sql import SQLAlchemyChatStore
 from llamaindex_script import booking, memory_on, run, texts
@@ -180,3 +189,31 @@ def test_a_message_that_is_let_go_twice_is_in_the_block_once(fleet):
     a.set(a.get_all())  # as `chat_history=` does: the old messages are recent again
     a.put_messages([ChatMessage("one more"), ChatMessage("yes", role="assistant")])
     assert said(block) == texts(shared)
+
+
+def test_an_open_file_is_stored_by_content(replica):
+    memory, content = memory_on(replica), b"\x89PNG\r\n\x1a\n\xff"
+    memory.put(ChatMessage(blocks=[ImageBlock(image=io.BytesIO(content))]))
+    assert memory.get_all()[0].blocks[0].resolve_image().read() == content
+
+
+def test_the_block_keeps_the_words_of_sources_and_citations(replica):
+    block, about = FlowStateMemoryBlock(flow=replica.flow("trip")), {"title": "Hotels", "source": "guide"}
+    source = CitableBlock(content=[TextBlock(text="H-17 is full.")], **about)
+    citation = CitationBlock(cited_content=TextBlock(text="H-9 is not."), additional_location_info={}, **about)
+    asyncio.run(block.aput([ChatMessage(blocks=[source, citation])]))
+    assert block.memory.messages()[0]["content"] == "H-17 is full.\nH-9 is not."
+
+
+def test_a_message_deleted_here_and_made_active_there_stays_deleted(fleet):
+    async def check():
+        here, there = (FlowStateChatStore(fleet[name]) for name in "ab")
+        fleet["b"].follow("trip")
+        await here.add_message("trip", ChatMessage("old"), MessageStatus.ARCHIVED)
+        fleet.settle()
+        await here.delete_message("trip", 0)
+        await there.set_messages("trip", [ChatMessage("old")])
+        fleet.settle()
+        assert await here.get_messages("trip") == await here.get_messages("trip", None) == await here.get_keys() == []
+
+    asyncio.run(check())

@@ -10,7 +10,7 @@ import pytest
 from openai.types.chat import ChatCompletionMessageFunctionToolCall
 from openai.types.responses import ResponseFunctionToolCall
 
-from flowstate.edge import Add, Append, InvalidValue, Replica
+from flowstate.edge import Add, Append, InvalidValue, Redaction, Replica
 from flowstate.integrations.tools import Toolbox, idempotency
 from flowstate.memory import Memory
 
@@ -316,3 +316,20 @@ def test_tools_that_were_left_out_cannot_be_called(flow):
         assert ok(tools, "get", path=None)["value"] == {}
     with pytest.raises(InvalidValue, match="no tool 'gett'"):
         Toolbox(flow, only=["gett"])
+
+
+def test_an_idempotency_key_holds_after_a_restart_under_redaction(tmp_path):
+    spend = {"changes": [{"op": "increment", "path": ["spent"], "value": 1}], "idempotency_key": "k"}
+    with Replica(tmp_path, durability="normal", redact=Redaction(["**.*_key"], custom={"digit": r"\d"})) as replica:
+        for _ in range(2):
+            assert not Toolbox(replica.flow("trip")).call("flowstate_update", spend).is_error
+        assert replica.flow("trip").get() == {"spent": 1}
+
+
+def test_a_repeat_does_not_give_back_what_has_been_erased(replica):
+    flow = replica.flow("trip")
+    toolbox, back = Toolbox(flow), {"state_id": flow.update({"mail": "ada@example.org"}), "idempotency_key": "k"}
+    flow.update({"spent": 1})
+    first = toolbox.call("flowstate_rewind", back).data
+    flow.erase("ada@example.org")
+    assert toolbox.call("flowstate_rewind", back).data == {"state_id": first["state_id"], "repeated": True}
