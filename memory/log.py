@@ -230,6 +230,11 @@ class Draft:
 
     def remove(self, step: Step) -> None:
         self.delta[self.log.key, "_removed", step.id] = True
+        if "key" in step.details:  # the key is free again, and so no longer hides the copies that other devices added
+            ids = self.log.view("_keys", step.details["key"])
+            for copy in ids if isinstance(ids, Sequence) else ():
+                self.delta[self.log.key, "_removed", str(copy)] = True
+            self.delta[self.log.key, "_keys", step.details["key"]] = DELETE
 
     def commit(self, *, checkpoint: bool | None = None, meta: dict[str, Any] | None = None) -> str:
         key, before, after = self.log.key, set(self.log.path_ids()), {step.id for step in self.path}

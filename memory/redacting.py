@@ -3,6 +3,7 @@
 It happens before a step is made, so that no summariser or embedder sees the original, and no excerpt cuts it in two.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,10 +16,12 @@ _CALL_STRUCTURE = (*_STRUCTURE, "name", "call_id", "tool_use_id", "tool_id", "to
 _CALLS = ("tool_calls", "invalid_tool_calls", "tool_call_chunks", "function_call")
 # Only parts of known types: a tool's content may be a list of its own records, with a `type` and an `id` of theirs.
 _CALL_PARTS = ("tool_use", "server_tool_use", "tool_result", "tool_call", "function_call")
+_ATTACHMENTS = ("image", "image_url", "input_image", "file", "input_file", "document", "audio", "input_audio", "video")
 _PARTS = (
     *("text", "input_text", "output_text", "refusal", "reasoning", "reasoning_text", "summary_text", "thinking"),
-    *("image", "image_url", "input_image", "file", "input_file", "input_audio"),
+    *_ATTACHMENTS,
 )
+_BASE64 = re.compile(r"(?:data:[\w.+/-]{1,128};base64,)?[A-Za-z0-9+/]{256,}+={0,2}")  # longer than a number or a key
 _ITEM_STRUCTURE = (*_STRUCTURE, "call_id", "approval_request_id", "server_label", "status", "encrypted_content")
 
 
@@ -83,7 +86,16 @@ def _with_structure(part: Any, redacted: Any) -> Any:
         return redacted
     kind = part.get("type")
     kept = _CALL_STRUCTURE if kind in _CALL_PARTS else ("type", "id") if kind in _PARTS else ()
+    redacted = _with_base64(part, redacted) if kind in _ATTACHMENTS else redacted
     return redacted | {name: part[name] for name in kept if name in part}
+
+
+def _with_base64(original: Any, redacted: Any) -> Any:
+    """A detector can only damage an attachment's bytes. A path still takes them out whole."""
+    if isinstance(redacted, dict) and isinstance(original, Mapping):
+        return {name: _with_base64(original.get(name), value) for name, value in redacted.items()}
+    is_encoded = isinstance(original, str) and _BASE64.fullmatch(original)
+    return original if is_encoded and redacted != "[redacted]" else redacted
 
 
 def _redact_item(policy: Redaction, item: Any, path: Path) -> Any:

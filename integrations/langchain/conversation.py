@@ -12,7 +12,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, SystemMessage, ToolCall, ToolMessage
 
-from ...memory import ERASED, Memory, OutcomeUnknown, OutputErased
+from ...memory import ERASED, Memory, OutcomeUnknown, OutputErased, OutputNotStored
 from .._chat import Message, text_of
 from .messages import from_stored, stored_id, to_stored
 from .outcomes import Outcome, ToolError, answer, from_output, is_whole, to_output
@@ -22,7 +22,7 @@ _UNKNOWN = (
     "Outcome unknown: this call was started before and may have taken effect, so it was not made again. "
     "Check whether it did before you repeat it."
 )
-_ERASED = "This call was made before and its output has been erased, so it was not made again."
+_GONE = "This call was made before and its output was erased or could not be kept, so it was not made again."
 
 
 class Conversation:
@@ -111,7 +111,7 @@ class Conversation:
             output = self._recorded(attempt, call, key)(**_arguments(call))
         except ToolError:
             return outcomes[0]
-        except (OutcomeUnknown, OutputErased) as error:
+        except (OutcomeUnknown, OutputErased, OutputNotStored) as error:
             return _not_repeated(call, error)
         if outcomes:
             return outcomes[0]
@@ -128,7 +128,7 @@ class Conversation:
             output = await self._recorded(attempt, call, key)(**_arguments(call))
         except ToolError:
             return outcomes[0]
-        except (OutcomeUnknown, OutputErased) as error:
+        except (OutcomeUnknown, OutputErased, OutputNotStored) as error:
             return _not_repeated(call, error)
         if outcomes:
             return outcomes[0]
@@ -150,8 +150,8 @@ class Conversation:
         return decorate(attempt).with_key(key)
 
 
-def _not_repeated(call: ToolCall, error: OutcomeUnknown | OutputErased) -> ToolMessage:
-    return answer(call, _UNKNOWN if isinstance(error, OutcomeUnknown) else _ERASED, "error")
+def _not_repeated(call: ToolCall, error: Exception) -> ToolMessage:
+    return answer(call, _UNKNOWN if isinstance(error, OutcomeUnknown) else _GONE, "error")
 
 
 def _retold(messages: Iterable[Message], stored: list[Message]) -> int:

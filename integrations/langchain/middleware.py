@@ -161,11 +161,11 @@ def _keyed(request: ToolCallRequest) -> ToolCallRequest:
     call = request.tool_call
     if not TOOLS[call["name"].removeprefix(PREFIX)].writes:
         return request
-    key = hashlib.sha256(json.dumps([_call_key(request), call["args"]], sort_keys=True, default=repr).encode())
-    return request.override(tool_call={**call, "args": {**call["args"], "idempotency_key": key.hexdigest()}})
+    return request.override(tool_call={**call, "args": {**call["args"], "idempotency_key": _call_key(request)}})
 
 
 def _call_key(request: ToolCallRequest) -> str:
-    """Models reuse call ids, so the message that made the call is part of its identity."""
+    """Models reuse call ids and reviewers edit arguments, so the asking message and the arguments count too."""
     asking = next((message.id for message in reversed(request.state["messages"]) if isinstance(message, AIMessage)), "")
-    return f"{asking}/{request.tool_call['id']}"
+    identity = [asking, request.tool_call["id"], request.tool_call["args"]]
+    return hashlib.sha256(json.dumps(identity, sort_keys=True, default=repr).encode()).hexdigest()

@@ -58,7 +58,7 @@ class Toolbox:
             raise InvalidValue(f"there is no tool {unknown[0]!r}; choose from {', '.join(tools)}")
         self._tools = {PREFIX + name: tools[name] for name in chosen if not (read_only and tools[name].writes)}
         self._memory_factory, self._require_keys = memory_factory, require_keys
-        self._snapshots = None if snapshots is None else Path(snapshots).expanduser().absolute()
+        self._snapshots = None if snapshots is None else Path(os.path.expanduser(snapshots)).absolute()
         self._actions = target if isinstance(target, Replica) else Actions(target, memory_factory, self._snapshots)
         self._open: OrderedDict[str, Actions] = OrderedDict()
         self._lock = threading.Lock()

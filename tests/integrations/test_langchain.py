@@ -107,6 +107,18 @@ def test_a_replayed_call_is_answered_from_the_record_but_a_reused_id_is_a_new_ca
     assert booked == ["Rome", "Rome"]
 
 
+def test_a_replayed_call_with_edited_arguments_is_a_new_call(flow, book, booked, invoke):
+    model = Scripted(script=[calls("book", {"city": "Rome"}), "Done.", "Done again."])
+    agent = create_agent(model, [book], middleware=[FlowStateMiddleware(flow)], checkpointer=InMemorySaver())
+    invoke(agent, asks("Book."), THREAD)
+    before_tools = next(state for state in agent.get_state_history(THREAD) if state.next == ("tools",))
+    asking = before_tools.values["messages"][-1]
+    asking.tool_calls[0]["args"] = {"city": "Oslo"}
+    edited = agent.update_state(before_tools.config, {"messages": [asking]})
+    assert invoke(agent, None, edited)["messages"][2].text == "H-17 in Oslo"
+    assert booked == ["Rome", "Oslo"]
+
+
 class Trip(AgentState):
     hotel: object
 

@@ -8,7 +8,7 @@ from agents import Agent, RunConfig, Runner, RunState, ShellTool, SQLiteSession,
 from agents.memory import Session
 from agents.testing import ScriptedModel, assistant_message, function_call
 
-from flowstate.edge import InvalidValue
+from flowstate.edge import InvalidValue, UsageError
 from flowstate.integrations.openai import FlowStateSession, function_tools
 from flowstate.integrations.tools import Toolbox
 from flowstate.memory import Memory
@@ -200,5 +200,5 @@ def test_bad_input_is_refused_and_nothing_is_written(replica):
     assert session.flow.history() == []
     with pytest.raises(InvalidValue, match="needs a Replica"):
         FlowStateSession("trip", "chat.db")
-    with pytest.raises(InvalidValue, match="budget"):
+    with pytest.raises(UsageError, match="budget"):
         FlowStateSession("trip", replica, budget=0)

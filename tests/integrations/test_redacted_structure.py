@@ -56,6 +56,21 @@ def test_langchain_messages_keep_their_structure(replica):
     assert list(map(from_stored, memory.messages())) == messages("[redacted]")
 
 
+@pytest.mark.parametrize("paths", [[], ["**.url", "**.base64"]])
+def test_only_a_path_touches_an_attachments_bytes(paths):
+    def content(prefix, data, pin):
+        return [
+            {"type": "image", "base64": data, "mime_type": "image/png"},
+            {"type": "image_url", "image_url": {"url": prefix + data}},
+            {"type": "file", "source_type": "text", "data": pin},
+        ]
+
+    given = "data:image/png;base64,", "iVBO123456Rw" * 40
+    with Replica(":memory:", redact=Redaction(paths, custom={"pin": r"\d{6}"})) as replica:
+        stored = Memory(replica.flow("s")).as_stored(to_stored(HumanMessage(content(*given, "654321"))))
+    assert from_stored(stored).content == content(*(("", "[redacted]") if paths else given), "[pin]")
+
+
 def test_llamaindex_messages_keep_their_structure(replica):
     def messages(name):
         calls = [{"tool_id": CALL, "tool_name": "lookup", "tool_kwargs": {"name": name}}]

@@ -241,6 +241,19 @@ def test_changing_a_message_afterwards_changes_nothing(memory):
     assert memory.context().text == "user: kept"
 
 
+def test_pop_frees_a_key_and_takes_every_devices_copy():
+    with Simulation(devices=["a", "b"]) as sim:
+        ours, theirs = (Memory(sim[name].flow("chat")) for name in "ab")
+        for memory in (ours, theirs):
+            memory.extend([user("first"), user("second")], keys=["1", "2"])
+        sim.settle()
+        assert ours.pop() == user("second")
+        assert ours.context().messages == ours.messages() == [user("first")]
+        ours.extend([user("first"), user("again")], keys=["1", "2"])
+        sim.settle()
+        assert theirs.context().messages == theirs.messages() == [user("first"), user("again")]
+
+
 def test_pop_takes_back_messages_through_summaries_and_clear_starts_afresh(memory):
     history = [user(f"message {n}") for n in range(80)]
     memory.extend(history)
