@@ -6,16 +6,16 @@ that `--help` answers at once.
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 
 from ..proto.errors import FlowStateError
 from .arguments import Commands, Parser
 from .completion import complete
 from .mistakes import explain
-from .output import prepare_streams, warn
+from .output import drop_unwritable_output, prepare_streams, warn
 from .secret import using_secret
 
 __all__ = ["main"]
@@ -71,12 +71,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         status = _run(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()
     except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:
-        # The reader has what it wanted. Python flushes once more at exit, which must not fail again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        status = 130
+    except BrokenPipeError:  # the reader has what it wanted
+        status = 141
     except (FlowStateError, OSError) as error:
         line, status = explain(error)
-        warn(f"flowstate: {line}")
+        with suppress(OSError):
+            warn(f"flowstate: {line}")
+    drop_unwritable_output()
     return status

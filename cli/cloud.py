@@ -8,7 +8,7 @@ import os
 import shlex
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +17,7 @@ from .arguments import Args, Commands, Parser, count, duration, folder_name
 from .folders import is_aggregator, is_device, open_aggregator
 from .mistakes import Mistake
 from .output import plural, say, say_json, send_logs_to_stderr, warn
-from .signals import until_stopped
+from .signals import Stop, until_stopped
 
 if TYPE_CHECKING:
     from ..cloud import Aggregator, Copied
@@ -282,7 +282,9 @@ def _changes(args: Args) -> None:
     from ..cloud.feed import MAX_PAGE
 
     cursor = args.after
-    with open_aggregator(args.folder, with_data=True) as aggregator, until_stopped() as stop:
+    # Only a watch ends well by a signal: a list that is cut short must not exit with 0.
+    stopping = until_stopped() if args.watch else nullcontext(Stop())
+    with open_aggregator(args.folder, with_data=True) as aggregator, stopping as stop:
         while not stop.asked:
             page = aggregator.changes(cursor, limit=MAX_PAGE)
             for change in page:

@@ -168,10 +168,22 @@ def summarise(node: Node) -> str:
     # A dict's own record says nothing that its leaves do not.
     above = {path[:depth] for _, path, _ in operations for depth in range(1, len(path))}
     operations = [(kind, path, value) for kind, path, value in operations if kind != "dict" or path not in above]
-    parts = [format_operation(*operation) for operation in operations[:_SHOWN_OPERATIONS]]
+    parts = [
+        f"{format_path(path)} = {{...}}"
+        if kind == "dict" and _has_unlisted_leaves(node, path)
+        else format_operation(kind, path, value)
+        for kind, path, value in operations[:_SHOWN_OPERATIONS]
+    ]
     if len(operations) > _SHOWN_OPERATIONS:
         parts.append(f"and {len(operations) - _SHOWN_OPERATIONS:,} more")
     return ", ".join(parts) or ("nothing is left" if node.erased else "no change")
+
+
+def _has_unlisted_leaves(node: Node, at: Path) -> bool:
+    """Whether the dict assigned there had leaves that were unchanged, and so not written, or that were erased."""
+    from ..proto.records import Kind
+
+    return any(kind is Kind.KEEP if path == at else path[: len(at)] == at for kind, path, _ in node._records if path)
 
 
 def marks_of(node: Node, *, brief: bool = False) -> list[str]:

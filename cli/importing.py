@@ -33,7 +33,7 @@ def _import(args: Args) -> None:
 
     runs = read_transcripts(args.file)
     if args.number is not None:
-        if not 1 <= args.number <= len(runs):
+        if args.number > len(runs):
             raise Mistake(f"{args.file} holds {plural(len(runs), 'run')}", f"give --run 1 to {len(runs)}")
         runs = [runs[args.number - 1]]
     plan = {name: run for name, run in zip(_flow_names(args.flow, runs), runs, strict=True) if run.messages}

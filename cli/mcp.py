@@ -58,8 +58,11 @@ def _address(text: str) -> tuple[str, int]:
 def _mcp(args: Args) -> None:
     from ..integrations.mcp import check_token, create_http_app
     from ..integrations.tools import Toolbox
+    from ..proto.names import check_flow_name
     from .folders import open_device
 
+    if args.flow is not None:
+        check_flow_name(args.flow)  # before the folder is made
     token = os.environ.get(TOKEN_VARIABLE, "").strip()
     if args.http:
         if not token:

@@ -35,9 +35,21 @@ Piece = str | Styled
 def prepare_streams() -> None:
     # With no handler at all, Python would print the library's warnings as they are, beside the one line of an error.
     logging.getLogger("flowstate").addHandler(_SILENCE)
+    for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
+        if getattr(sys, name) is None:  # closed by whoever started us
+            setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), mode, closefd=False))
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+
+
+def drop_unwritable_output() -> None:
+    """Python flushes once more at exit, and a failure there would replace the exit status."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def safe(text: str) -> str:

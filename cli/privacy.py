@@ -13,12 +13,10 @@ from .folders import open_either, read_flow
 from .mistakes import Mistake
 from .output import plural, say, say_json, say_table, warn
 from .progress import Progress
-from .values import format_path, parse_path, path_to_json
+from .values import Path, format_path, parse_path, path_to_json
 
 if TYPE_CHECKING:
     from ..edge.redaction_scan import Scanner
-
-Path = tuple[Any, ...]
 
 _DETECTORS = ("email", "phone", "card", "api_key")
 _MAX_TEXT_BYTES = 1 << 16
@@ -84,6 +82,9 @@ def _scan(args: Args) -> int:
     from ..edge.redaction_scan import Finding, Scanner
     from ..sync.reader import fetching
 
+    for name, uses in Counter(name for name, _ in args.pattern).items():
+        if uses > 1:
+            raise Mistake(f"{uses} patterns are named {name!r}", "give each a name of its own")
     scanner = Scanner(detectors=args.detector or _DETECTORS, custom=dict(args.pattern))
     scan = fetching(lambda reader: scanner.scan(reader._flow))
     found: list[tuple[str, Path | None, Finding]] = []
@@ -221,8 +222,6 @@ def _list(records: Sequence[Any], shown: Callable[[Path], Path]) -> None:
 
 
 def _read_text() -> str:
-    if sys.stdin is None:
-        raise Mistake("standard input is closed", "pipe the text in")
     if sys.stdin.isatty():
         from getpass import getpass
 

@@ -141,8 +141,6 @@ def _rekey(args: Args) -> None:
 def _read_token() -> str:
     from ..proto.limits import MAX_TOKEN_CHARS
 
-    if sys.stdin is None:
-        raise Mistake("standard input is closed", "pipe the token in")
     data = sys.stdin.buffer.read(4 * MAX_TOKEN_CHARS)
     # PowerShell's > writes UTF-16.
     return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8", errors="replace")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy
 import pytest
-from commands import Background, attempt, on_terminal, refused, run, run_json, strict_json
+from commands import Background, attempt, on_terminal, refused, run, run_json, strict_json, write
 from servers import FLOWSTATE
 
 from flowstate.edge import DELETE, Append, Replica, Text
@@ -227,3 +227,30 @@ def test_log_shows_an_erasure_and_what_it_left(ids):
     nodes = run_json("log", "cloud", "trip")
     assert [node["kind"] for node in nodes[:2]] == ["erase", "erase"] and "erase records" in lines[nodes[0]["id"][:8]]
     assert {node["id"] for node in nodes if node["erased"]} == {ids["bob"], ids["car"]}
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "lines"),
+    [
+        ("flows d >&-", 0, 0),
+        ("flows missing 2>&-", 2, 0),
+        ("load d - <&-", 2, 1),
+        ("flows d >/dev/full", 4, 1),
+        ("flows missing 2>/dev/full", 2, 0),
+    ],
+)
+def test_a_closed_or_full_stream_keeps_the_exit_status_and_gives_no_traceback(line, status, lines):
+    if "/dev/full" in line and not os.path.exists("/dev/full"):
+        pytest.skip("this system has no /dev/full")
+    write("d", "f", {"x": 1})
+    command = ["sh", "-c", f'"$@" {line}', "sh", *FLOWSTATE]
+    done = subprocess.run(command, capture_output=True, env={**os.environ, "PYTHONUNBUFFERED": ""}, text=True)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (status, "", lines), done.stderr
+
+
+def test_the_log_calls_a_dict_empty_only_if_it_was_assigned_empty():
+    for delta in {"guest": {"mail": "a@b.cd"}}, {"hotel": {"id": 1}}, {"hotel": {"id": 1}, "cart": {}}:
+        write("d", "f", delta)
+    run("erase", "d", "f", "--text", "a@b.cd")
+    log = run("log", "d", "f")
+    assert "hotel = {...}, cart = {}" in log and "guest = {...}" in log

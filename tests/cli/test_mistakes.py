@@ -1,0 +1,27 @@
+import signal
+from pathlib import Path
+
+from commands import attempt, refused, run, write
+
+from flowstate.cli import cloud
+
+
+def test_a_pattern_cannot_silently_replace_another_of_the_same_name():
+    write("d", "f", {"passport": "P12345678"})
+    assert "'id'" in refused("scan", "d", "--pattern", "id=P[0-9]{8}", "--pattern", "id=X[0-9]{8}")
+
+
+def test_mcp_makes_no_folder_for_a_flow_that_cannot_exist():
+    assert "flow name" in refused("mcp", "d", "--flow", "")
+    assert not Path("d").exists()
+
+
+def test_a_list_of_changes_that_is_cut_short_does_not_pass_for_a_whole_one(ids, monkeypatch):
+    assert run("cloud", "changes", "cloud").count("\n") > 1
+    monkeypatch.setattr(cloud, "say", lambda *_, **__: signal.raise_signal(signal.SIGINT))
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    try:
+        assert attempt("cloud", "changes", "cloud").status == 130
+        assert attempt("cloud", "changes", "cloud", "--watch").status == 0
+    finally:
+        signal.signal(signal.SIGINT, previous)
