@@ -136,8 +136,10 @@ def _summary(node: reading.Node) -> str:
         if steps := _steps(node, _LOADED_FOR_SUMMARY_BYTES):
             return clip(memories.headline(steps[0]), _SUMMARY_CHARS)
     records = _records(node)
-    # A dict's mark says nothing that its leaves do not.
-    telling = [r for r in records if r.kind not in (Kind.DICT, Kind.KEEP)] or records
+    # A dict's mark says nothing that its leaves do not, unless it has none.
+    above = {r.path[:depth] for r in records for depth in range(1, len(r.path))}
+    telling = [r for r in records if r.kind is not Kind.KEEP and (r.kind is not Kind.DICT or r.path not in above)]
+    telling = telling or records
     telling = [r for r in telling if not is_bookkeeping(r.path)] or telling
     parts = [_phrase(node, record) for record in telling[:_SUMMARY_RECORDS]]
     if len(telling) > _SUMMARY_RECORDS:
@@ -162,7 +164,7 @@ def _phrase(node: reading.Node, record: Operation) -> str:
     if kind in ("delete", "edit"):
         return f"{kind} {path}"
     if kind not in _SIGNS:
-        return f"{path} = {{…}}"
+        return f"{path} = {{}}" if record.kind is Kind.DICT else f"{path} = {{…}}"
     if _size_bytes(record):
         return f"{path} {_SIGNS[kind]} {_size_text(record)}"
     return f"{path} {_SIGNS[kind]} {brief(_load(node, record)[1], 48)}"

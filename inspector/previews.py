@@ -100,6 +100,8 @@ def brief(value: Any, chars: int = 80) -> str:
         return str(value) if value.bit_length() < 2000 else f"{hex(value)[:chars]}… ({value.bit_length():,} bits)"
     if kind is bytes:
         return repr(value[:chars]) + ("…" if len(value) > chars else "")
+    if kind in (dict, list, tuple, set) and not value:
+        return repr(value)
     if isinstance(value, DictView):
         return _joined("{", map(key_text, value), "}", chars)
     if isinstance(value, ListView):

@@ -216,3 +216,17 @@ def test_invisible_characters_are_shown_and_their_paths_still_lead_there(api, re
     (entry,) = api.get("state", flow="f")["entries"]
     assert entry["value"]["text"] == "a\\u200bb\\udb40\\udc41" + family
     assert api.get("state/exact", flow="f", path=entry["value"]["path"]) == hidden + family
+
+
+@pytest.mark.parametrize(
+    ("delta", "summary"),
+    [
+        ({"cart": {}, "n": 1}, "cart = {}, n = 1"),
+        ({"a": {"b": {}}}, "a.b = {}"),
+        ({"a": [set(), {}]}, "a = [set(), {}]"),
+        ({"a": [[[[]]]]}, "a = [[[[]]]]"),
+    ],
+)
+def test_a_summary_shows_what_is_empty_as_empty(api, replica, delta, summary):
+    node = replica.flow("f").update(delta)
+    assert api.get(f"nodes/{node}", flow="f")["node"]["summary"] == summary
