@@ -38,7 +38,7 @@ from ..sync.store import Store
 from ..sync.verification import Progress, verify_store
 from ..sync.writer import FlowWriter
 from .admission import Door, Request
-from .broker_roster import start_roster
+from .broker_roster import check_no_roster, start_roster
 from .contacts import CONTACTS_TABLE, Contacts
 from .feed import CHANGES_TABLE, Committed, Feed
 from .listeners import Listeners
@@ -133,6 +133,7 @@ class Aggregator:
         taken = UsageError(f"{folder} holds a fleet already")
         if any(os.path.exists(folder / name) for name in (KEY_FILE, "flowstate.db")):
             raise taken
+        check_no_roster(folder)
         new = Keys.new((environment or Environment()).random, secret)
         if database is not None:  # first, so that a wrong URL leaves no folder behind
             _open_server(database, new, durability, environment or Environment(), create=True).close()
@@ -141,7 +142,7 @@ class Aggregator:
         except OSError as error:
             raise files.disk_error(error, f"create {folder}") from error
         (folder / SETTINGS_FILE).unlink(missing_ok=True)  # left by an attempt that never got as far as the key
-        files.create_once(folder / SETTINGS_FILE, Settings(nats, managed, database).encode())
+        files.create_once(folder / SETTINGS_FILE, Settings(nats, bool(managed), database).encode())
         start_roster(folder)
         if not keys.create_keys(folder / KEY_FILE, new):
             raise taken
@@ -317,6 +318,7 @@ class Aggregator:
     def _reconnected(self) -> None:
         log.info("connected to %s again", self.database_path)
         self._news.lose_track()
+        self._membership.forget()
         self._store.database.on_rollback()
 
     def _enrol(self, request: Message) -> list[Any]:

@@ -102,7 +102,8 @@ class BrokerFolder:
             if self._complaint != (complaint := str(error)):
                 _log.warning("keeping the broker's certificate: %s", complaint)
             self._complaint = complaint
-        if (roster, self._own_pem) != self._written:
+        missing = not all(os.path.exists(self.path / name) for name in self._digests)
+        if missing or (roster, self._own_pem) != self._written:
             self.check(roster)
             try:
                 self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -111,8 +112,10 @@ class BrokerFolder:
             for name, data in self._files(roster).items():
                 # Another process may have written the same change first, and told no server.
                 digest = sha256(data).digest()
+                put_back = self._digests.get(name) == digest and not os.path.exists(self.path / name)
                 if replace_file(self.path / name, data) or self._digests.get(name, digest) != digest:
-                    self._needs = max(self._needs, Needs.RESTART if name in self.binds else Needs.RELOAD)
+                    restart = name in self.binds and not put_back
+                    self._needs = max(self._needs, Needs.RESTART if restart else Needs.RELOAD)
                 self._digests[name] = digest
             self._written = roster, self._own_pem
         needs, self._needs = self._needs, Needs.NOTHING

@@ -70,6 +70,12 @@ class Roster:
         return replace(self, sites=self.sites - {name}, removed_sites=self.removed_sites | {name})
 
 
+def check_no_roster(folder: Path) -> None:
+    """A new fleet's broker must not let in an earlier fleet's devices. An `init` that was cut short lists none."""
+    if os.path.isfile(path := folder / ROSTER_FILE) and _read(path) != Roster():
+        raise UsageError(f"{path} holds the logins of an earlier fleet: put its key back, or choose another folder")
+
+
 def start_roster(folder: Path) -> None:
     """For a new fleet, which could otherwise not be told from one that has lost everything but its key."""
     files.create_once(folder / ROSTER_FILE, _encode(Roster()))

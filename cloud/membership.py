@@ -138,10 +138,16 @@ class Membership:
         """By name, or by the start of a key in hexadecimal. A name can have had several keys."""
         self._store.refresh()
         keys = self._named(check_name(device, "device name"))
-        if not keys and len(device) >= 8:
-            keys = {key for key in self._all_keys() if key.hex().startswith(device.lower())}
-            if len(keys) > 1:
+        if re.fullmatch(r"[0-9a-fA-F]{8,64}", device):
+            starting = {key for key in self._all_keys() if key.hex().startswith(device.lower())}
+            if len(starting) > 1:
                 raise UsageError(f"several keys start with {device}: give more digits")
+            # A device chooses its name, and must not be able to stand in for another's key.
+            if starting and len(device) == 64:
+                return list(starting)
+            if keys and starting - keys:
+                raise UsageError(f"{device} is one device's name and the start of another's key: give the whole key")
+            keys = keys or starting
         if not keys:
             raise UsageError(f"the fleet has no device {device!r}: see `flowstate cloud devices`")
         return sorted(keys)
@@ -173,6 +179,10 @@ class Membership:
                 self._name_heads(key, flows)
             apply_revocations(self._store)
         return counts
+
+    def forget(self) -> None:
+        """The database may have come back without its last certificates."""
+        self._keys = -1, frozenset()
 
     def _name_heads(self, key: bytes, only: Collection[str] | None) -> None:
         def entries() -> Iterator[tuple[Path, Add]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
+from itertools import cycle
 from types import ModuleType
 
 from ..proto.errors import UsageError
@@ -36,9 +37,16 @@ def parse_database_url(url: str) -> PostgresAddress:
         raise invalid
     try:
         options = {name: str(value) for name, value in psycopg.conninfo.conninfo_to_dict(url).items()}
+        hosts, ports = options.get("host", "").split(","), options.get("port", "").split(",")
+        for host in hosts:
+            if not host.startswith(("/", "@")):  # a socket's folder is not looked up
+                host.encode("idna")  # or the driver's look-up would fail with an error that is not its own
     except (psycopg.Error, UnicodeError):
         raise invalid from None
-    if not all(re.fullmatch(r"[0-9]{0,5}", port) for port in options.get("port", "").split(",")):
+    if not all(re.fullmatch(r"[0-9]{0,5}", port) and int(port or 0) <= 65535 for port in ports):
         raise invalid
-    port = f":{options['port']}" if options.get("port") else ""
-    return PostgresAddress(f"postgresql://{options.get('host', '')}{port}/{options.get('dbname', '')}", options)
+    places = (
+        (f"[{host}]" if ":" in host else host) + (f":{port}" if port else "")
+        for host, port in zip(hosts, cycle(ports))  # one port stands for every host
+    )
+    return PostgresAddress(f"postgresql://{','.join(places)}/{options.get('dbname', '')}", options)

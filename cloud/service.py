@@ -24,6 +24,8 @@ from .log_limit import LogLimit
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
 
+_STOP_SIGNALS = signal.SIGTERM, signal.SIGINT
+
 _log = logging.getLogger("flowstate.cloud")
 
 
@@ -112,9 +114,10 @@ def serve(aggregator: Aggregator, **options: Any) -> None:
 
     def on_signal(number: int, _: object) -> None:
         received.append(number)  # no lock and no logging in a handler: the interrupted code may hold them
-        signal.signal(number, signal.SIG_DFL)
+        for either in _STOP_SIGNALS:
+            signal.signal(either, signal.SIG_DFL)
 
-    previous = {number: signal.signal(number, on_signal) for number in (signal.SIGTERM, signal.SIGINT)}
+    previous = {number: signal.signal(number, on_signal) for number in _STOP_SIGNALS}
     interval_s = sys.getswitchinterval()
     sys.setswitchinterval(0.0005)  # after each statement the worker waits this long for a loop that is busy refusing
     try:

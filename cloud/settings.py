@@ -33,6 +33,11 @@ def read_settings(folder: Path) -> Settings:
     if not os.path.isfile(folder / KEY_FILE):
         if os.path.isfile(path) and os.path.isfile(folder / "flowstate.db"):
             raise UsageError(f"{folder} has a fleet's data but not its key: put {KEY_FILE} back from where you keep it")
+        if os.path.isfile(path):
+            raise UsageError(
+                f"{folder} has a fleet's settings but not its key: put {KEY_FILE} back from where you keep it, "
+                "or, if `flowstate cloud init` was cut short, run that again"
+            )
         raise UsageError(f"there is no fleet in {folder}: create one with `flowstate cloud init`")
     try:
         found = json.loads(path.read_bytes())
@@ -41,7 +46,9 @@ def read_settings(folder: Path) -> Settings:
         check_url(found["nats"])
         if not isinstance(found.get("database"), str | None):
             raise TypeError('"database" must be a URL')
-        return Settings(found["nats"], found["managed"] is True, found.get("database"))
+        if not isinstance(found["managed"], bool):
+            raise TypeError('"managed" must be true or false, without quotes')
+        return Settings(found["nats"], found["managed"], found.get("database"))
     except OSError as error:
         raise files.disk_error(error, f"read {path}") from error
     except (ValueError, KeyError, TypeError, UsageError) as error:

@@ -16,6 +16,7 @@ from shared_fleet import SharedFleet
 from flowstate.cloud import Aggregator, Copied, backup, migrate, postgres_copy, postgres_schema
 from flowstate.cloud import postgres as postgres_module
 from flowstate.cloud.aggregator import CLOUD_SCHEMA
+from flowstate.cloud.postgres_address import parse_database_url
 from flowstate.edge import Corrupted, FlowStateError, Increment, Revoked, StorageError, UpgradeRequired, UsageError
 from flowstate.proto.names import FLEET_FLOW
 
@@ -268,3 +269,27 @@ def test_a_fleet_whose_tables_are_lost_starts_empty_and_is_refilled(fleet, postg
     fleet.serving = [fleet.open()]
     a.sync()
     assert fleet.serving[0].verify() == 1
+
+
+def test_the_devices_that_a_fail_over_lost_are_not_remembered_in_place_of_new_ones(fleet, postgres):
+    cloud, lost = fleet.first, fleet.device("lost")
+    fleet.sync_at(cloud, lost)
+    assert [device.name for device in cloud.devices()] == ["lost"]
+    cloud._server.run("DELETE FROM certificates")
+    for aggregator in fleet.serving:
+        aggregator._server._disconnect()
+    fleet.device("new")
+    assert [device.name for device in cloud.devices()] == ["new"]
+    fleet.sync_at(cloud, lost)
+    assert [device.name for device in cloud.devices()] == ["lost", "new"]
+
+
+@pytest.mark.parametrize("place", ["db..example", "x" * 64, "db:99999"])
+def test_an_address_that_cannot_exist_is_refused_before_any_connection(place):
+    with pytest.raises(UsageError, match="not valid"):
+        parse_database_url(f"postgresql://{place}/fleet")
+
+
+@pytest.mark.parametrize("place", ["", "db", "a,b", "a:1,b:2", "a,b:2", "[::1]:5"])
+def test_a_database_is_named_as_its_url_does_less_the_login(place):
+    assert parse_database_url(f"postgresql://me:secret@{place}/fleet").label == f"postgresql://{place}/fleet"

@@ -3,11 +3,12 @@
 import logging
 import random
 import shutil
+import signal
 import socket
 import sqlite3
 import threading
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import pytest
 from members import Member
@@ -18,6 +19,7 @@ from wire import BareClient
 from flowstate.cloud import Aggregator, Service, dispatcher, fair_queue
 from flowstate.cloud import health as health_module
 from flowstate.cloud import http as http_module
+from flowstate.cloud.service import serve
 from flowstate.edge import NetworkError, Replica, UsageError
 from flowstate.proto.messages import MessageKind, open_message, read_refusal
 from flowstate.sync import broker_client
@@ -331,3 +333,14 @@ def test_a_start_that_fails_names_the_port_and_leaves_nothing_running(tmp_path, 
             Service(managed, http=f":{port}").start()
         with Service(managed, nats=nats_server.url, http=f":{port}") as service:
             assert service.wait_connected(20)
+
+
+def test_after_one_signal_either_ends_it_at_once(monkeypatch):
+    @contextmanager
+    def signalled(_):
+        signal.raise_signal(signal.SIGTERM)
+        yield
+        assert signal.getsignal(signal.SIGINT) == signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+    monkeypatch.setattr("flowstate.cloud.service.Service", signalled)
+    serve(None)
