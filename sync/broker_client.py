@@ -29,11 +29,11 @@ from nats.protocol.parser import Parser
 
 from ..proto.errors import NetworkError
 from ..proto.limits import MAX_MESSAGE_BYTES
-from .broker_address import Address, check_url, redact
+from .broker_address import Address
 from .broker_login import Login, nkey
 from .broker_loop import call_soon, new_loop, run_loop
 
-__all__ = ["Connection", "Login", "call_soon", "check_url", "new_loop", "redact", "run_loop", "stay_connected"]
+__all__ = ["Connection", "Login", "call_soon", "new_loop", "run_loop", "stay_connected"]
 
 PATIENCE_S = 5.0
 """Silence that ends a connection. It doubles each time that it does, in case the link is only slower than that."""
@@ -137,9 +137,6 @@ class Connection:
             return False
         transport.write(b"PUB %s %s %d\r\n%s\r\n" % (subject.encode(), reply.encode(), len(data), data))
         return True
-
-    async def publish(self, subject: str, data: bytes, reply: str = "") -> bool:
-        return self.send(subject, data, reply)
 
     def leave_for(self, address: Address) -> None:
         self.successor = address

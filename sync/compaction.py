@@ -76,6 +76,7 @@ class Compactor:
                 self._pack(flow, _LEAST_PACK_NODES if thorough else PACK_NODES)
                 if thorough:
                     with database.write(durable=False):
+                        self.store.refresh(flow)
                         flow.chunks.drop_unused()
                         if size(flow.graph.unseen(flow.tips())) <= _QUICK_REPLAY_NODES:
                             flow.snapshots.delete_all()
@@ -180,17 +181,28 @@ class Compactor:
                 if ages_s and all(abs(age_s) >= idle_s for age_s in ages_s):  # a writer's clock may be years ahead
                     idle.append((-min(ages_s), name))
         for _, name in sorted(idle):
-            with self._flow(name) as flow, database.write():
-                self._evict_flow(flow)
+            with self._flow(name) as flow:
+                with database.lock:
+                    if not self._may_evict(flow):
+                        continue
+                # No erasure reaches an evicted flow, so its words must go first. This cannot be done under the lock.
+                self.store.clear_indexes()
+                with database.write():
+                    if self._may_evict(flow):
+                        self._evict_flow(flow)
             yield True
+
+    def _may_evict(self, flow: FlowStore) -> bool:
+        if self.is_open(flow) or not self.store.database.is_alone():
+            return False
+        if flow.evicted or flow.chunks.listed(Held.UNSENT, 0, 1):
+            return False
+        # The receipt is the aggregator's signed word. Since then, it may have been found to have lost something.
+        confirmed = sorted(flow.tips().values()) == acknowledged_tips(flow, self.store.fleet)
+        return confirmed and not flow.graph.unseen(flow.tips(), shared_tips(flow))
 
     def _evict_flow(self, flow: FlowStore) -> None:
         database, tips = self.store.database, sorted(flow.tips().values())
-        if self.is_open(flow) or not database.is_alone() or flow.evicted or flow.chunks.listed(Held.UNSENT, 0, 1):
-            return
-        # The receipt is the aggregator's signed word. Since then, it may have been found to have lost something.
-        if tips != acknowledged_tips(flow, self.store.fleet) or flow.graph.unseen(flow.tips(), shared_tips(flow)):
-            return
         database.run("DELETE FROM chunk_data WHERE number IN (SELECT number FROM chunks WHERE flow = ?)", flow.number)
         lines = flow.graph.unseen(flow.tips()).values()
         for table in "nodes", "packed":  # which have no index by flow

@@ -40,6 +40,10 @@ def leaves(value: Any) -> Iterator[Any]:
             yield from leaves(value[name])
     elif value.dtype.kind in "SUV" or (not value.ndim and value.dtype.kind in "iu"):
         yield from leaves(value.tolist())
+    elif not value.ndim and value.dtype.kind == "f":
+        yield float(str(value))  # as it prints: widening a float32 would add digits
+    elif not value.ndim and value.dtype.kind == "M" and isinstance(time := value.tolist(), date):
+        yield time
 
 
 def unpacked(data: bytes, levels: int = _MAX_PACKED_LEVELS) -> Any:

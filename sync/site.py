@@ -118,6 +118,7 @@ class SiteLink(Link):
         try:
             self._follow_the_aggregator()
             self._drop_lost_hubs(now)
+            self._guests = {guest: heard for guest, heard in self._guests.items() if now - heard[1] <= LEASE_S}
             if self._choice_stale:
                 self._choose(now)
             if now >= self._hello_at:
@@ -259,7 +260,6 @@ class SiteLink(Link):
         version = self._store.database.foreign_commits()
         if self._news or version != self._seen_version:
             self._news, self._seen_version = False, version
-            self._guests = {guest: heard for guest, heard in self._guests.items() if now - heard[1] <= LEASE_S}
             tips = set(self._store.unsent_tips())
             self._outbox += self._responder.notices(sorted({name for name, _ in tips - self._told}))
             self._told = tips

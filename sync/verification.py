@@ -59,6 +59,7 @@ def verify_flow(store: Store, flow: FlowStore, progress: Progress | None = None)
     """Returns the number of nodes checked. Writers go on meanwhile; what they add is left for the next time."""
     while True:
         with store.database.lock:
+            store.refresh(flow)  # or `forget` would take in a new revision, and nobody would be told
             flow.forget()
             revision = flow.revision
         try:

@@ -293,3 +293,19 @@ def test_a_reader_in_the_way_of_an_erasure_causes_no_repeated_rewrites(tmp_path,
         assert [store.finish_erasure() for _ in range(3)] == [False] * 3
         reader.rollback()
         assert (store.finish_erasure(), rewrites) == (True, [1])
+
+
+def test_a_quota_leaves_no_words_of_an_evicted_flow_where_no_erasure_would_reach_them(fleet):
+    robot = fleet.device("robot")
+    robot.flow("f").update({"guest": "porcupine"})
+    with robot.index("words") as index:
+        index.execute("CREATE TABLE words AS SELECT 'porcupine'")
+
+    def holders():
+        files = (path for path in (fleet.folder / "robot").rglob("*") if path.is_file())
+        return [path for path in files if b"porcupine" in path.read_bytes() and "flowstate" not in path.name]
+
+    assert robot._compact(0, 0, None, orphans_until=0).evicted_flows == () and holders()
+    robot.sync()
+    assert robot._compact(0, 0, None, orphans_until=0).evicted_flows == ("f",)
+    assert not holders()

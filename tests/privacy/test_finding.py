@@ -209,3 +209,11 @@ def test_a_key_stays_while_it_hides_a_record_that_may_not_be_erased(flow):
 def test_a_text_is_found_behind_each_kind_of_escape(flow, text, stored):
     node = flow.update({"held": stored, "other": "Ada+Byron \\U00110000 \\xff%"})
     assert found(flow, text=text) == {(node, ("held",), False)}
+
+
+def test_numpy_scalars_match_like_plain_numbers_and_dates(flow):
+    wide, narrow = flow.update({"a": np.float64(48.8566)}), flow.update({"b": np.float32(48.8566)})
+    born = flow.update({"born": np.datetime64("1990-01-02"), "never": np.datetime64("NaT", "s")})
+    flow.update({"array": np.array([48.8566]), "nan": np.float16("nan")})
+    assert nodes(flow, text="48.8566") == {wide, narrow}
+    assert nodes(flow, text="1990-01-02") == {born}

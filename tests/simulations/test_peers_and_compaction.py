@@ -236,3 +236,15 @@ def test_a_scenario_compacts(tmp_path):
     report = simulate(tmp_path / "s.toml")
     assert report.violations == []
     assert report.faults["compaction: chunk evicted"] >= 5
+
+
+def test_a_hub_that_writes_nothing_stops_naming_a_guest_that_has_left():
+    with Simulation(list("abc")) as sim:
+        sim.partition(sim.devices)
+        count(sim, *sim.devices)
+        sim.settle()
+        (hub,) = [name for name in sim.devices if len(sim[name].status().peers) == 2]
+        gone, staying = sorted(set(sim.devices) - {hub})
+        sim.crash(gone, down_s=float("inf"))
+        sim.run(250)
+        assert sim[hub].status().peers == (staying,)

@@ -97,3 +97,13 @@ def test_a_damaged_cache_is_rebuilt(folder, sql):
     with Replica(folder) as replica:
         assert replica.flow("f").get()["log"] == list(range(300))
         assert replica.verify() == 301
+
+
+def test_verifying_a_flow_does_not_hide_the_erasure_of_another_process_from_the_caches(tmp_path):
+    with Replica(tmp_path) as replica, Replica(tmp_path) as other:
+        flow, revised = replica.flow("f"), []
+        flow.update({"guest": "porcupine"})
+        replica._store.on_revised = lambda: revised.append(True)
+        other.flow("f").erase("porcupine")
+        flow.verify()
+        assert revised
