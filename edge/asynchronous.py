@@ -1,4 +1,4 @@
-"""The same API with `await`. Each call runs in a worker thread, so the event loop never waits for the disk.
+"""The same API with `await`. Each call runs in a worker thread; properties and the reading of a state do not.
 
 Cancelling a call does not take it back: a write is then either whole or absent, and `get` tells which.
 """
@@ -23,7 +23,7 @@ from .flow import Flow
 from .following import Tensors
 from .redaction import Redaction
 from .replica import Replica
-from .watching import Change, Watch
+from .watching import POLL_S, Change, Watch, log
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -135,23 +135,41 @@ class AsyncFlow(_Wrapper[Flow]):
         """Like `Flow.watch`, but `callback` runs on this event loop, and may be a coroutine function."""
         loop = asyncio.get_running_loop()
 
+        watch: Watch | None = None
+        abandoned = False
+
+        def ended() -> bool:
+            return abandoned or loop.is_closed() or (watch is not None and watch._cancelled)
+
         async def deliver(change: Change) -> None:
-            if inspect.isawaitable(result := callback(change)):
-                await result
+            try:
+                if not ended() and inspect.isawaitable(result := callback(change)):
+                    await result
+            except Exception:
+                log.exception("a watcher of flow %r failed", change.flow)
 
         def hand_over(change: Change) -> None:
             # Waiting keeps the calls in order, and lets changes that come meanwhile be reported as one.
-            if not loop.is_closed():
-                delivery = asyncio.run_coroutine_threadsafe(deliver(change), loop)
+            if not ended():
                 finished = threading.Event()
-                delivery.add_done_callback(lambda _: finished.set())
-                while not finished.wait(0.1):
-                    if loop.is_closed():
-                        return
-                if not delivery.cancelled():
-                    delivery.result()
+                asyncio.run_coroutine_threadsafe(deliver(change), loop).add_done_callback(lambda _: finished.set())
+                while not finished.wait(POLL_S) and not ended():
+                    pass
 
-        return await asyncio.to_thread(self._flow.watch, hand_over if callable(callback) else callback)
+        def start() -> Watch:
+            nonlocal watch
+            watch = self._flow.watch(hand_over if callable(callback) else callback)
+            if abandoned:
+                watch.cancel()
+            return watch
+
+        try:
+            return await asyncio.to_thread(start)
+        except asyncio.CancelledError:  # nobody gets the watch, so nobody else could end it
+            abandoned = True
+            if watch is not None:
+                watch.cancel()
+            raise
 
 
 class AsyncReplica(_Wrapper[Replica]):
@@ -246,7 +264,10 @@ class AsyncReplica(_Wrapper[Replica]):
         )
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._close)
+        await asyncio.shield(self._start_closing())
+
+    def _start_closing(self) -> asyncio.Future[None]:
+        return asyncio.get_running_loop().run_in_executor(None, self._close)
 
     def _close(self) -> None:
         with self._opening:
@@ -255,7 +276,11 @@ class AsyncReplica(_Wrapper[Replica]):
             self._replica.close()
 
     async def __aenter__(self) -> AsyncReplica:
-        await asyncio.to_thread(self._wrapped)
+        try:
+            await asyncio.to_thread(self._wrapped)
+        except asyncio.CancelledError:  # the opening goes on, and no `__aexit__` will follow
+            self._start_closing()
+            raise
         return self
 
     async def __aexit__(self, *_: object) -> None:

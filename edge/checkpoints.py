@@ -46,9 +46,7 @@ class Policy:
 
     def __post_init__(self) -> None:
         if type(self.threshold) not in (int, float) or not 0 <= self.threshold <= 1:
-            raise InvalidValue(
-                f"checkpoint_threshold must be a number from 0 to 1, not {values.show(self.threshold):.80}"
-            )
+            raise InvalidValue(f"checkpoint_threshold must be a number from 0 to 1, not {values.show(self.threshold)}")
         if self.embedder is not None and not callable(self.embedder):
             raise InvalidValue("an embedder must be a function from a list of texts to their vectors")
 

@@ -11,7 +11,6 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgpack
@@ -49,7 +48,7 @@ class _Place(NamedTuple):
     quoted: int = 0
 
     def below(self, key: Any) -> _Place:
-        label = key if type(key) is str else ""
+        label = key if isinstance(key, str) else ""
         return _Place(after_key(self.rests, key), label, self.distinct, self.level + 1, self.quoted)
 
     def item(self, distinct: bool = False) -> _Place:
@@ -118,21 +117,24 @@ class Redaction:
         return {} if type(meta) is dict and type(redacted) is not dict else redacted
 
     def value(self, value: Any, path: Path = ()) -> Any:
-        """A value as it would be stored at `path`. Use it before encoding data in a form that hides it."""
+        """A value as it would be stored at `path`. Use it before encoding data in a form that hides it.
+
+        It does not look inside what a flow cannot store, such as an OrderedDict or a dataclass.
+        """
         place = self._root
-        for key in path:
+        for key in path if isinstance(path, tuple | list) else (path,):
             place = place if () in place.rests else place.below(key)
         return self._walk(value, place)
 
     def packed(self, data: bytes) -> bytes:
         """A msgpack document with its strings redacted, also inside extensions that hold msgpack, as LangGraph's do."""
         try:
-            return self._packed(data, self._root)
+            document = _unpacked(data)
         except (ValueError, TypeError) as error:
             raise InvalidValue(f"only msgpack can be redacted in its packed form: {error}") from None
+        return self._repacked(data, document, self._root)
 
-    def _packed(self, data: bytes, place: _Place) -> bytes:
-        before = msgpack.unpackb(data, use_list=False, strict_map_key=False, unicode_errors="surrogatepass")
+    def _repacked(self, data: bytes, before: Any, place: _Place) -> bytes:
         after = self._walk(before, place)
         return data if after == before else bytes(msgpack.packb(after, unicode_errors="surrogatepass"))
 
@@ -180,16 +182,19 @@ class Redaction:
         if kind is bytes:
             return self._bytes(value, place)
         if kind is msgpack.ExtType:
-            with suppress(ValueError, TypeError):
-                return kind(value.code, self._packed(value.data, place.item()))
+            try:
+                document = _unpacked(value.data)
+            except (ValueError, TypeError):
+                return value
+            return kind(value.code, self._repacked(value.data, document, place.item()))
         numpy = sys.modules.get("numpy")
-        if numpy and kind in (numpy.ndarray, numpy.str_, numpy.bytes_, numpy.void):
+        if numpy and kind in (numpy.ndarray, numpy.memmap, numpy.str_, numpy.bytes_, numpy.void):
             return self._array(numpy, value, place)
         return value
 
     def _array(self, numpy: Any, value: Any, place: _Place) -> Any:
         """Strings and the fields of records. A field is like a key, and is blanked where a path names it."""
-        kind, dtype = type(value), value.dtype
+        kind, dtype = numpy.ndarray if type(value) is numpy.memmap else type(value), value.dtype
         if dtype.names:
             array = numpy.asarray(value)
             fields = {}
@@ -278,6 +283,10 @@ def _replaced(text: str, spans: list[tuple[int, int, str]], by: Callable[[str, s
         parts += text[done:start], by(text[start:stop], name)
         done = stop
     return "".join(parts) + text[done:]
+
+
+def _unpacked(data: bytes) -> Any:
+    return msgpack.unpackb(data, use_list=False, strict_map_key=False, unicode_errors="surrogatepass")
 
 
 def _is_json(text: str) -> bool:

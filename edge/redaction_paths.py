@@ -28,7 +28,7 @@ def after_key(rests: Rests, key: Any) -> Rests:
     if not rests:
         return rests
     whole = _stepped(rests, key)
-    if type(key) is not str or "." not in key:
+    if not isinstance(key, str) or "." not in key:
         return whole
     for step in key.split("."):  # a flat key such as "user.dob", as logs and traces write them
         rests = rests if () in rests else _stepped(rests, step)
@@ -49,7 +49,7 @@ def _fits(step: Any, key: Any) -> bool:
         return type(step) is type(key) and step == key
     if type(key) is int and key.bit_length() <= 64:  # as it would be in JSON
         key = str(key)
-    return step in ("*", "**") or (type(key) is str and (key == step or fnmatchcase(key.lower(), step.lower())))
+    return step in ("*", "**") or (isinstance(key, str) and (key == step or fnmatchcase(key.lower(), step.lower())))
 
 
 def _opened(rests: Iterable[Path]) -> Rests:

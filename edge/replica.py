@@ -285,8 +285,7 @@ class Replica:
 
         History is packed. While the folder is over `max_bytes`, what the aggregator has confirmed is evicted: tensors,
         and, if nobody else has the folder open, whole flows with no handle and no node newer than `idle_s`.
-        Those are fetched again when they
-        are read. `progress` is called with the flows done, and their total.
+        Those are fetched again when they are read. `progress` is called with the flows done, and their total.
         """
         check_bytes(max_bytes, "max_bytes")
         if not isinstance(idle_s, int | float) or not idle_s >= 0:

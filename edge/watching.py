@@ -41,6 +41,7 @@ class Watch:
         self._reported, self._sides, self._revision = state.id, _sides(state._conflicts(fetch=False)), reader.revision
 
     def cancel(self) -> None:
+        """It does not wait for a call that is under way."""
         self._cancelled = True
         self._on_cancel(self)
 
@@ -97,7 +98,8 @@ class Watchers:
 
     def close(self) -> None:
         self._closed = True
-        self._watches.clear()
+        for watch in list(self._watches):
+            watch.cancel()
         self._due.set()
         if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join(timeout=1)  # a callback that blocks must not hold up `close`
@@ -119,6 +121,8 @@ class Watchers:
         for watch in list(self._watches):
             try:
                 watch._report()
-            except (Exception, SystemExit):
+            except BaseException as error:  # or one callback's CancelledError would end the thread for all
+                if self._defer is not None and not isinstance(error, Exception | SystemExit):
+                    raise  # the thread is the simulator's
                 if not self._closed:
                     log.exception("a watcher of flow %r failed", watch._reader.name)

@@ -141,9 +141,14 @@ def _lower_leaf(value: Any) -> ExtType:
     if kind is UUID:
         return ExtType(_UUID, value.bytes)
     numpy = sys.modules.get("numpy")  # nobody holds an array without having imported it
-    if numpy is not None and (kind is numpy.ndarray or isinstance(value, numpy.generic)):
+    if numpy is not None and (kind is numpy.ndarray or _is_numpy_scalar(numpy, value)):
         return _lower_numpy(numpy, value)
     raise _Refusal(f"{kind.__module__}.{kind.__qualname__} is not a supported type".removeprefix("builtins."))
+
+
+def _is_numpy_scalar(numpy: Any, value: Any) -> bool:
+    """Not of a subclass, such as `numpy.record`."""
+    return isinstance(value, numpy.generic) and type(value) is numpy.dtype(value.dtype.char).type
 
 
 def _lower_numpy(numpy: Any, value: Any) -> ExtType:
@@ -159,7 +164,24 @@ def _lower_numpy(numpy: Any, value: Any) -> ExtType:
     except ValueError:
         raise _Refusal(f"numpy's dtype {array.dtype} has overlapping or reordered fields") from None
     code = _ARRAY if type(value) is numpy.ndarray else _NUMPY_SCALAR
-    return ExtType(code, pack([description, list(array.shape), array.tobytes()]))
+    return ExtType(code, pack([description, list(array.shape), array_bytes(array)]))
+
+
+def array_bytes(array: Any) -> bytes:
+    """With zeros between a record's fields. In a view such as `table[["age"]]`, the other fields lie there."""
+    if not array.dtype.names:
+        return bytes(array.tobytes())
+    clean = sys.modules["numpy"].zeros(array.shape, array.dtype)
+    _copy_fields(array, clean)
+    return bytes(clean.tobytes())
+
+
+def _copy_fields(source: Any, target: Any) -> None:
+    for name in source.dtype.names:
+        if source[name].dtype.names:
+            _copy_fields(source[name], target[name])
+        else:
+            target[name] = source[name]
 
 
 def _unpack(data: bytes, depth: int) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeVar, cast, overload
 
 from ..proto.errors import Corrupted, Evicted
@@ -55,6 +54,11 @@ class _Document:
             self.store.fetching(self.flow, self._load)
         return self._root
 
+    def at(self, path: Path) -> Cell:
+        """As it is now: another process may have erased from it."""
+        self.store.refresh_if_open(self.flow)
+        return self.root.at(path)
+
     def _load(self) -> None:
         with self.flow.database.late_read():
             self._heads = self.flow.positions(self.ids)
@@ -99,13 +103,13 @@ class DictView(Mapping[Any, Any]):
         return self._document.read((*self._path, key), read)
 
     def __contains__(self, key: object) -> bool:
-        return is_key(key) and self._document.root.at((*self._path, key)).visible
+        return is_key(key) and self._document.at((*self._path, key)).visible
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(reading.keys(self._document.root.at(self._path)))
+        return iter(reading.keys(self._document.at(self._path)))
 
     def __len__(self) -> int:
-        return self._document.root.at(self._path).shown
+        return self._document.at(self._path).shown
 
     def to_dict(self) -> dict[Any, Any]:
         """A plain copy, which the caller may change."""
@@ -147,6 +151,7 @@ class ListView(Sequence[Any]):
     def __init__(self, document: _Document, path: Path) -> None:
         self._document = document
         self._path = path
+        self._counted = -1, 0  # the flow's revision, and the length of the assigned list then
 
     def _assigned(self) -> list[Any]:
         def read(cell: Cell, source: Source) -> list[Any]:
@@ -154,12 +159,15 @@ class ListView(Sequence[Any]):
 
         return self._document.read(self._path, read)
 
-    @cached_property
+    @property
     def _assigned_count(self) -> int:
-        return len(self._assigned())
+        revision = self._document.flow.revision
+        if self._counted[0] != revision:
+            self._counted = revision, len(self._assigned())
+        return self._counted[1]
 
     def __len__(self) -> int:
-        items = self._document.root.at(self._path).items
+        items = self._document.at(self._path).items
         return self._assigned_count + (items.length if items else 0)
 
     @overload
