@@ -56,7 +56,8 @@ class Remains:
         self.certificates: set[bytes] = set()
         self.follows: dict[tuple[bool, str], None] = {}
         self.on_demand: set[str] = set()
-        self.on_demand_patterns: list[str] = []
+        self.tensor_choices: list[tuple[str, bool]] = []
+        """Patterns, the newest first, each with whether its tensors are on demand."""
         self.names: dict[int, str] = {}
         shapes = _shapes()
         with self._notes.write():
@@ -135,7 +136,7 @@ class Remains:
         if value and name in ("membership", "successor"):
             self.memberships.append(unpack(value, "it"))
         elif value and name == "on demand":
-            self.on_demand_patterns = unpack(value, "it")
+            self.tensor_choices = unpack(value, "it")
 
     def _take_certificates(self, row: Row) -> None:
         if _is_id(row["key"]) and type(row["sealed"]) is bytes and type(row["name"]) is str:

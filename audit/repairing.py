@@ -136,7 +136,10 @@ def _restore_follows(replica: Replica, remains: Remains, asked: list[str], certa
         patterns = ["*"]
     with replica._store.database.write():
         for pattern in patterns:
-            replica.follow(pattern, tensors="on-demand" if pattern in remains.on_demand_patterns else None)
+            replica.follow(pattern)
+        for pattern, on_demand in reversed(remains.tensor_choices):
+            if pattern in patterns:
+                replica.follow(pattern, tensors="on-demand" if on_demand else "all")
         for name in sorted(held | names - {FLEET_FLOW}):
             if name in names or name in remains.on_demand or not matches(name, patterns):
                 replica._following.add(name, False, "on-demand" if name in remains.on_demand else "all")

@@ -161,8 +161,9 @@ class Aggregator:
         patterns = tuple(check_name(one, "pattern") for one in ([allow] if isinstance(allow, str) else allow))
         if not 0 < len(patterns) <= MAX_PATTERNS:
             raise LimitExceeded(f"an invitation takes 1 to {MAX_PATTERNS} patterns")
-        if type(uses) is not int or not 0 < uses < 1 << 32 or not 0 < expires_s < 1 << 40:
-            raise InvalidValue("an invitation needs at least one use, and a lifetime above zero and finite")
+        lasts = isinstance(expires_s, int | float) and 0 < expires_s < 1 << 40
+        if type(uses) is not int or not 0 < uses < 1 << 32 or not lasts:
+            raise InvalidValue("an invitation needs at least one use, and a lifetime in seconds, above zero and finite")
         check_url(nats := nats or self.nats)
         seed, expires = self._environment.random(32), math.ceil(self._environment.clock() + expires_s)
         grant = Grant(Signer(seed).key, patterns, bool(may_erase), uses, expires)

@@ -39,15 +39,18 @@ class Following:
                 if tensors is not None:
                     flow.chunks.set_on_demand(tensors == "on-demand")
             if is_pattern and tensors is not None:
-                others = [pattern for pattern in store.setting("on demand") or () if pattern != text]
-                store.set_setting("on demand", [*others, text] if tensors == "on-demand" else others)
+                others = [choice for choice in store.setting("on demand") or () if choice[0] != text]
+                store.set_setting("on demand", [[text, tensors == "on-demand"], *others])
         return True
 
     def note_new(self, name: str) -> None:
         """In the transaction that makes a flow. One that a peer or a bundle brought would otherwise always differ."""
         if name != FLEET_FLOW and not matches(name, self._patterns()) and not self._is_full():
             self._database.run("INSERT OR IGNORE INTO follows (is_pattern, text) VALUES (0, ?)", name)
-        if name != FLEET_FLOW and matches(name, self._store.setting("on demand") or ()):
+        choices = self._store.setting("on demand") or ()  # the newest first
+        if name != FLEET_FLOW and next(
+            (on_demand for pattern, on_demand in choices if matches(name, [pattern])), False
+        ):
             self._database.run("UPDATE flows SET on_demand = 1 WHERE name = ?", name)
 
     def _patterns(self) -> list[str]:

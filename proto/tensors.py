@@ -57,7 +57,7 @@ def array_parts(array: Any, path: values.Path) -> Iterator[bytes]:
     flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
     step, rest = max(CHUNK_BYTES // array.itemsize, 1), b""
     for start in range(0, array.size, step):
-        rest += flat[start : start + step].tobytes()
+        rest += values.array_bytes(flat[start : start + step])
         while len(rest) >= CHUNK_BYTES:
             yield rest[:CHUNK_BYTES]
             rest = rest[CHUNK_BYTES:]

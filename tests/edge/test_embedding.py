@@ -134,6 +134,15 @@ def test_the_fields_that_a_view_of_records_leaves_out_are_not_stored():
         assert b"Lovelace" not in data and (values.decode(data) == value).all()
 
 
+def test_nor_are_they_in_a_large_array(tmp_path):
+    table = numpy.zeros(100_000, [("age", "i4"), ("name", "S12"), ("seat", "i2")])
+    table["age"], table["name"] = 36, b"Ada Lovelace"
+    with Replica(tmp_path) as replica:
+        replica.flow("f").update({"guests": table[["age", "seat"]]})
+        stored = replica.flow("f").get()["guests"]
+    assert b"Lovelace" not in stored.view("u1").tobytes() and (stored["age"] == 36).all()
+
+
 def test_an_array_that_is_mapped_from_a_file_is_redacted(tmp_path):
     mapped = numpy.memmap(tmp_path / "mapped", "U20", "w+", shape=1)
     mapped[0] = "ada@example.org"

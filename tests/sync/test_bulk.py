@@ -84,6 +84,20 @@ def test_a_repeated_tensor_is_stored_and_sent_once(fleet):
     assert [one.tobytes() for one in fleet.cloud.flow("f").get()["scans"]] == [scan(3).tobytes()] * 5
 
 
+def test_the_later_of_two_patterns_decides_for_a_new_flow(fleet):
+    robot, viewer = fleet.device("robot"), fleet.device("viewer")
+    viewer.follow("*", tensors="on-demand")
+    viewer.follow("cam/*", tensors="all")
+    for name in ("cam/1", "lidar/1"):
+        robot.flow(name).update({"scan": scan(1)})
+    robot.sync()
+    viewer.sync()
+    cut_after(fleet, 0)
+    assert viewer.flow("cam/1").get()["scan"].tobytes() == scan(1).tobytes()
+    with pytest.raises(Evicted):
+        viewer.flow("lidar/1").get()["scan"]
+
+
 def test_a_follower_fetches_only_the_tensors_that_it_reads(fleet):
     robot, viewer = fleet.device("robot"), fleet.device("viewer")
     states = [robot.flow("site/f").update({"n": n, "frame": {"scan": scan(n)}}) for n in range(4)]
