@@ -51,7 +51,6 @@ class Exchange:
     def __init__(self, store: Store, book: Book, ahead: ReadAhead, errand: Errand, room_bytes: int) -> None:
         self.errand = errand
         self._store, self._book = store, book
-        self._revision: int | None = None
         self.offer = Offer()
         self._shared: Heads = ()
         self._named: list[int] = []
@@ -61,7 +60,6 @@ class Exchange:
         with store.database.lock:
             if flow := store.find(errand.name):
                 tips, self._shared = flow.tips(), book.shared(flow)
-                self._revision = flow.revision
                 self._pulls = len(self._shared) <= MAX_SYNC_TIPS
                 shared = sorted(self._shared) if self._pulls else []
                 hints = _samples(flow, tuple(tips)) if errand.probing else []
@@ -112,8 +110,8 @@ class Exchange:
         """Note what the reply showed, in a transaction, once its nodes are committed. True if the flow was level."""
         errand, arrival = self.errand, self.arrival
         flow = self._store.find(errand.name)
-        if flow and flow.evicted and self._revision not in (None, flow.revision):
-            return True  # it was evicted meanwhile, and the positions are gone
+        if flow and self._was_evicted(flow):
+            return True
         if flow and len(self._known) == len(self._named):
             self._note_shared(flow)
         if error := self._refusal or arrival.error:
@@ -136,6 +134,11 @@ class Exchange:
                 raise self._stuck("the other side neither took the nodes nor asked for anything")
             self._book.note(self._store.ensure(errand.name), (), b"")
         return self._pulls and all_sent and all_taken and not (self._more or self.offer.more or errand.probing)
+
+    def _was_evicted(self, flow: FlowStore) -> bool:
+        """Since the request. The revision cannot tell, since an erasure raises it too, as when the flow comes back."""
+        positions = *self._named[:1], *self.offer.ends[:1], *self.arrival.ends[:1]
+        return flow.evicted and not all(flow.nodes.last(position >> 32) for position in positions)
 
     def _missed(self, wants: list[Want]) -> list[Want]:
         """The nodes are sent again, and say afresh what they need."""

@@ -147,6 +147,18 @@ def test_an_idle_flow_is_evicted_stays_away_and_returns_whole(fleet):
     assert (held.get()["log"], a.verify()) == (["open"], 6)
 
 
+def test_an_evicted_flow_returns_whole_when_an_erasure_comes_in_an_early_batch(fleet):
+    a, rng = fleet.device("a"), random.Random(0)
+    items = [rng.randbytes(10_000) for _ in range(40)]
+    a.flow("f").update({"guest": "Ada Lovelace"})
+    a.flow("f").erase("Lovelace")
+    for item in items:
+        a.flow("f").update({"log": Append(item)})
+    a.sync()
+    assert a.compact(max_bytes=0, idle_s=0).evicted_flows == ("f",)
+    assert a.flow("f").get().to_dict() == {"log": items}
+
+
 def test_a_crash_at_any_commit_of_a_compaction_loses_nothing(fleet):
     class Crash(BaseException):
         pass
