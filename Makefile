@@ -26,7 +26,8 @@ pytest: $(VENV)/.installed-extras
 	@$(BIN)/python -m compileall -q $(PACKAGES) benchmarks tests/support
 	$(BIN)/pytest -n 3 --dist worksteal
 
-# DATA is a folder of recorded runs and flights. Without it the steps are generated.
+# A folder of recorded runs and flights, where the tests look too. Without one the steps are generated.
+DATA ?= $(wildcard ../shared/data)
 bench: $(VENV)/.installed-extras
 	@sh scripts/require.sh nats-server
 	$(BIN)/python benchmarks/peers/run.py --out build/bench $(if $(DATA),--data "$(DATA)")
