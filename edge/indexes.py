@@ -93,7 +93,9 @@ class Indexes:
                     path.parent.mkdir(mode=0o700, exist_ok=True)
                 except OSError as error:
                     raise StorageError(f"cannot make {path.parent}: {error.strerror}") from error
-            db = sqlite3.connect(path or ":memory:", timeout=BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False)
+            db = sqlite3.connect(
+                path or ":memory:", timeout=BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False
+            )
             self._open[stem] = db, _inode(path) if path else 0
             db.execute("PRAGMA temp_store = MEMORY")  # or a large sort would spill words to a temporary file
             db.execute("PRAGMA secure_delete = ON")
