@@ -4,7 +4,7 @@
 
 DATA holds booking.jsonl and coding.jsonl: one run a line, with OpenAI-style `messages`. Before each assistant message
 the memory is asked for its context. System messages are left out on both sides. Needs the `embeddings` extra for
-GPT-2's tokenizer. docs/memory.md defines the figures.
+GPT-2's tokenizer. docs/memory-figures.md defines the figures.
 """
 
 import argparse
