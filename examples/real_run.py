@@ -74,9 +74,10 @@ def plan(runs, flights):
     return work
 
 
-def device(folder, token, steps, written, killed, restarted):
+def device(folder, token, steps, joined, written, killed, restarted):
     with Replica(folder) as replica:
         replica.join(token, name=folder.name)
+        joined.wait(TIMEOUT_S)  # joining needs the broker, so nobody writes towards the outage until all have joined
         replica.start_sync()
         flows = {SHARED: replica.flow(SHARED)}
         for index, (name, source, item) in enumerate(steps):
@@ -96,10 +97,11 @@ def device(folder, token, steps, written, killed, restarted):
 
 def write_through_an_outage(root, token, work, broker):
     context = multiprocessing.get_context("spawn")
-    written, killed, restarted = context.Value("i", 0), context.Event(), context.Event()
+    joined, written = context.Barrier(len(work)), context.Value("i", 0)
+    killed, restarted = context.Event(), context.Event()
     processes = [
         context.Process(
-            target=device, args=(root / name, token, steps, written, killed, restarted), name=name, daemon=True
+            target=device, args=(root / name, token, steps, joined, written, killed, restarted), name=name, daemon=True
         )
         for name, steps in work.items()
     ]
