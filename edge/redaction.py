@@ -9,7 +9,6 @@ import hmac
 import json
 import os
 import re
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ import msgpack
 
 from ..proto.errors import InvalidValue, LimitExceeded
 from ..proto.limits import MAX_DEPTH
-from ..proto.values import Path, show
+from ..proto.values import Path, numpy_of, show
 from ..sync.deltas import DELETE, Add, Append, Atomic, Discard, Text
 from . import redaction_paths
 from .redaction_detectors import DETECTORS, Detector, Find
@@ -187,7 +186,7 @@ class Redaction:
             except (ValueError, TypeError):
                 return value
             return kind(value.code, self._repacked(value.data, document, place.item()))
-        numpy = sys.modules.get("numpy")
+        numpy = numpy_of(kind)
         if numpy and kind in (numpy.ndarray, numpy.memmap, numpy.str_, numpy.bytes_, numpy.void):
             return self._array(numpy, value, place)
         return value

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -40,7 +39,7 @@ def form_of(value: bytes) -> Form:
 
 
 def is_streamed(value: Any) -> bool:
-    numpy = sys.modules.get("numpy")
+    numpy = values.numpy_of(type(value))
     return numpy is not None and type(value) in (numpy.ndarray, numpy.memmap) and value.nbytes > STREAMED_BYTES
 
 

@@ -140,10 +140,22 @@ def _lower_leaf(value: Any) -> ExtType:
         return ExtType(_DECIMAL, str(value).encode())
     if kind is UUID:
         return ExtType(_UUID, value.bytes)
-    numpy = sys.modules.get("numpy")  # nobody holds an array without having imported it
+    numpy = numpy_of(kind)
     if numpy is not None and (kind is numpy.ndarray or _is_numpy_scalar(numpy, value)):
         return _lower_numpy(numpy, value)
     raise _Refusal(f"{kind.__module__}.{kind.__qualname__} is not a supported type".removeprefix("builtins."))
+
+
+def numpy_of(kind: type) -> Any:
+    """numpy if the type is one of its own, else None.
+
+    Finding it in `sys.modules` is no test: it stands there half made while another thread imports it.
+    """
+    if kind.__module__ != "numpy":
+        return None
+    import numpy
+
+    return numpy
 
 
 def _is_numpy_scalar(numpy: Any, value: Any) -> bool:
@@ -171,7 +183,9 @@ def array_bytes(array: Any) -> bytes:
     """With zeros between a record's fields. In a view such as `table[["age"]]`, the other fields lie there."""
     if not array.dtype.names:
         return bytes(array.tobytes())
-    clean = sys.modules["numpy"].zeros(array.shape, array.dtype)
+    import numpy
+
+    clean = numpy.zeros(array.shape, array.dtype)
     _copy_fields(array, clean)
     return bytes(clean.tobytes())
 
