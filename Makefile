@@ -6,6 +6,8 @@ PACKAGES := $(patsubst %/__init__.py,%,$(filter-out tests/%,$(wildcard */__init_
 
 # Debian puts nats-server in /usr/sbin, which is not on an ordinary user's PATH.
 export PATH := $(PATH):/usr/sbin
+# Container images often set this. The tests start hundreds of processes, which must not each compile what they import.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test programs pytest bench lint types format constraints clean
 
@@ -21,9 +23,7 @@ test: $(BIN)/pip
 programs:
 	@sh scripts/require.sh nats-server git openssl postgres zsh fish dot chromium
 
-# The tests start hundreds of processes, which must not each compile the sources.
 pytest: $(VENV)/.installed-extras
-	@$(BIN)/python -m compileall -q $(PACKAGES) benchmarks tests/support
 	$(BIN)/pytest -n 3 --dist worksteal
 
 # A folder of recorded runs and flights, where the tests look too. Without one the steps are generated.
@@ -63,5 +63,4 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
 $(VENV)/.installed-extras: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing FlowState into $(VENV) with every extra, since the tests use the real frameworks."
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile -c constraints.txt -e ".[$$($(BIN)/python scripts/requirements.py extras)]"
-	@$(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true  # unlike pip, on every core; some packages ship files that do not compile
 	@touch $@ $(VENV)/.installed

@@ -1,5 +1,12 @@
+import gc
+
 import pytest
 from servers import NatsServer, Proxy
+
+
+def pytest_collection_finish():
+    # Every framework is imported by now. Each full collection would walk all their objects again.
+    gc.freeze()
 
 
 @pytest.fixture
