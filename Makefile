@@ -23,8 +23,9 @@ test: $(BIN)/pip
 programs:
 	@sh scripts/require.sh nats-server git openssl postgres zsh fish dot chromium
 
+# OpenBLAS's idle threads would spin in each process that imports numpy.
 pytest: $(VENV)/.installed-extras
-	$(BIN)/pytest -n 3 --dist worksteal
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist worksteal
 
 # A folder of recorded runs and flights, where the tests look too. Without one the steps are generated.
 DATA ?= $(wildcard ../shared/data)

@@ -82,19 +82,13 @@ def test_the_format_and_the_merge_import_no_io():
 
 
 @pytest.mark.timeout(600)
-def test_the_demo_runs_from_a_wheel_and_from_a_git_url(tmp_path):
+def test_the_demo_runs_from_a_wheel_built_from_a_git_url(tmp_path):
     environment = {key: value for key, value in os.environ.items() if not key.startswith(("PYTHONPATH", "GIT_"))}
 
     def run(*command, cwd=tmp_path):
         done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
-
-    def check_demo():
-        where = run(venv / "bin" / "python", "-c", "import flowstate.edge as edge; print(edge.__file__)")
-        assert Path(where.strip()).is_relative_to(venv)
-        outcome = json.loads(run(venv / "bin" / "flowstate", "demo", "--json"))
-        assert (outcome["network"], len(outcome["conflicts"])) == ("nats", 1)
 
     source, venv = tmp_path / "source", tmp_path / "venv"
     for folder in [*FOLDERS, "tests"]:
@@ -105,7 +99,9 @@ def test_the_demo_runs_from_a_wheel_and_from_a_git_url(tmp_path):
     for command in (["init"], ["add", "."], ["commit", "-m", "Snapshot"]):
         run(*git, *command, cwd=source)
 
-    run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, source)
+    # `pip install git+…` takes these same two steps: it builds a wheel from a clone, and installs it.
+    pip = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
+    run(*pip, "wheel", "--no-deps", f"git+{source.as_uri()}")
     [wheel] = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}
@@ -113,10 +109,9 @@ def test_the_demo_runs_from_a_wheel_and_from_a_git_url(tmp_path):
     assert packed == {f"flowstate/{name}" for name in run("git", "ls-files", *FOLDERS, cwd=source).splitlines()}
 
     run(sys.executable, "-m", "venv", "--without-pip", venv)
-    pip = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--python", venv / "bin" / "python"]
-    run(*pip, "install", "--no-compile", "-c", ROOT / "constraints.txt", wheel)
-    check_demo()
-
-    run(*pip, "uninstall", "--yes", "flowstate-sync")
-    run(*pip, "install", "--no-compile", f"git+{source.as_uri()}")
-    check_demo()
+    python = venv / "bin" / "python"
+    run(*pip, "--python", python, "install", "--no-compile", "-c", ROOT / "constraints.txt", wheel)
+    where = run(python, "-c", "import flowstate.edge as edge; print(edge.__file__)")
+    assert Path(where.strip()).is_relative_to(venv)
+    outcome = json.loads(run(venv / "bin" / "flowstate", "demo", "--json"))
+    assert (outcome["network"], len(outcome["conflicts"])) == ("nats", 1)

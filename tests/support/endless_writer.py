@@ -22,7 +22,7 @@ if __name__ == "__main__":
             flow.update({"items": Append(item), "count": Increment(1)})
             sys.stdout.write(item + "\n")
             sys.stdout.flush()
-            if select.select([sys.stdin], [], [], 0.02)[0]:
+            if select.select([sys.stdin], [], [], 0.05)[0]:
                 break
         while any(replica.status().unacknowledged.values()):
             time.sleep(0.02)
