@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from ..proto.importing import load as _load
 from .aggregator import Aggregator
 from .copying import Copied, backup, migrate
 from .feed import Committed
@@ -15,6 +16,7 @@ else:
         # Opening a fleet's folder should not load the network's libraries.
         if name != "Service":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        _load("nats")
         from .service import Service
 
         return Service

@@ -8,6 +8,7 @@ from itertools import cycle
 from types import ModuleType
 
 from ..proto.errors import UsageError
+from ..proto.importing import load
 
 MAX_URL_CHARS = 8192
 _FORM = "write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, and percent-encode any @, /, % or space in a part"
@@ -15,10 +16,9 @@ _FORM = "write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, and percent-encode
 
 def load_driver() -> ModuleType:
     try:
-        import psycopg
+        return load("psycopg")
     except ImportError:
         raise UsageError("PostgreSQL needs its driver: install FlowState with the extra `postgres`") from None
-    return psycopg
 
 
 @dataclass(frozen=True)

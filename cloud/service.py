@@ -12,6 +12,7 @@ import time
 from typing import TYPE_CHECKING, Any, Self
 
 from ..proto.errors import UsageError
+from ..proto.importing import load
 from ..proto.limits import MAX_BYTES_PER_S, MAX_REQUESTS_PER_S
 from ..sync.broker_address import redact
 from ..sync.broker_client import call_soon, new_loop, run_loop
@@ -76,6 +77,8 @@ class Service:
             _log.addFilter(limit := LogLimit())
             stack.callback(_log.removeFilter, limit)
             if self._http is not None:
+                load("fastapi")
+                load("uvicorn")
                 from . import http
 
                 listener = stack.enter_context(http.listen(self._http))

@@ -24,6 +24,7 @@ from ..proto.errors import (
     UsageError,
     WrongSecret,
 )
+from ..proto.importing import load as _load
 from ..sync.deltas import DELETE, UNREADABLE, Add, Append, Atomic, Discard, Increment, Text
 from ..sync.erasing import ErasedRecord, Erasure
 from ..sync.reader import Difference, Node
@@ -42,7 +43,8 @@ else:
     def __getattr__(name: str) -> type:
         if name not in ("AsyncFlow", "AsyncReplica"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from . import asynchronous  # only now, since asyncio takes a fifth of the time to start
+        _load("asyncio")  # only now, since it takes a fifth of the time to start
+        from . import asynchronous
 
         return getattr(asynchronous, name)
 

@@ -15,6 +15,7 @@ from typing import Any
 from zlib import crc32
 
 from ..proto.errors import UsageError
+from ..proto.importing import load
 
 Embedder = Callable[[list[str]], Any]  # one vector for each text
 
@@ -61,16 +62,14 @@ class Words:
         return words or [b""]
 
     def _hashed(self) -> Any:
-        import numpy as np
-
+        np = load("numpy")
         # Each word's 64 bits name four signed buckets, so that one collision hides nothing.
         codes = np.array([crc32(word) * 0x9E3779B97F4A7C15F39CC061 >> 20 & _MASK for word in self.split()], "<u8")
         counts = np.bincount(codes.view("<u2"), minlength=2 * BUCKETS)
         return counts[:BUCKETS] - counts[BUCKETS:]
 
     def _embedded(self, embedder: Embedder) -> Any:
-        import numpy as np
-
+        np = load("numpy")
         vectors = np.asarray(embedder([self.text]), dtype=float)
         if vectors.ndim != 2 or len(vectors) != 1 or not np.isfinite(vectors).all():
             raise UsageError(f"an embedder must return one finite vector for each text, not shape {vectors.shape}")
@@ -103,8 +102,7 @@ class Tensor:
     __slots__ = ("sample", "size")
 
     def __init__(self, array: Any) -> None:
-        import numpy as np
-
+        np = load("numpy")
         sample = array.flat[:: max(array.size // SAMPLE_ELEMENTS, 1) | 1].astype(float)
         self.sample = np.clip(np.nan_to_num(sample), -1e100, 1e100)
         self.size = math.sqrt(self.sample.dot(self.sample))

@@ -23,6 +23,7 @@ from ..proto.errors import (
     UsageError,
 )
 from ..proto.identity import Certificate, Signer, read_certificate
+from ..proto.importing import load
 from ..proto.invitations import Invitation
 from ..proto.names import check_name
 from ..proto.values import show
@@ -306,6 +307,7 @@ class Syncer:
             raise UsageError("the replica is closed")
         network = self._environment.network
         if network is None:
+            load("nats")
             from ..sync.nats import NatsNetwork
 
             network = NatsNetwork()

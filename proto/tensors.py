@@ -11,6 +11,7 @@ import msgpack
 
 from . import values
 from .errors import LimitExceeded, MalformedMessage
+from .importing import load
 from .limits import CHUNK_BYTES, MAX_TENSOR_BYTES
 from .packing import pack
 from .records import Form, holds_list
@@ -45,8 +46,7 @@ def is_streamed(value: Any) -> bool:
 
 def array_parts(array: Any, path: values.Path) -> Iterator[bytes]:
     """The first part is the description alone, so that equal data shares chunks whatever its shape."""
-    import numpy
-
+    numpy = load("numpy")
     if array.nbytes > (most := MAX_TENSOR_BYTES - CHUNK_BYTES):
         raise LimitExceeded(f"the array at {values.show_path(path)} takes {array.nbytes} bytes; the limit is {most}")
     empty = msgpack.unpackb(values.encode(numpy.empty(0, array.dtype), path)).data  # which checks the dtype
@@ -85,8 +85,7 @@ def layout(first: bytes, size: int) -> tuple[list[int], Any] | None:
 
 def first_numbers(head: bytes, size: int, count: int) -> tuple[Any, list[int]] | None:
     """The first `count` items and the shape, if `head` starts an encoded array of numbers that takes `size` bytes."""
-    import numpy
-
+    numpy = load("numpy")
     if not (start := _ARRAY.match(head)):
         return None
     unpacker = msgpack.Unpacker(max_buffer_size=len(head))

@@ -17,6 +17,7 @@ import msgpack
 from msgpack import ExtType
 
 from .errors import InvalidValue, LimitExceeded, MalformedMessage
+from .importing import load
 from .limits import MAX_DEPTH, MAX_VALUE_BYTES
 from .packing import pack
 
@@ -65,11 +66,21 @@ def decode_checked(data: bytes) -> Any:
         value = decode(data)
         if type(value) not in _LEAVES:
             _check(value, 0)
-    except (MemoryError, RecursionError):
+    except (MemoryError, RecursionError, ImportError):
         raise  # this machine's fault: another would accept the value
     except Exception as error:
+        if _is_valid(data):
+            raise  # not the value's fault either: a signal handler raised it, such as a timeout's
         raise MalformedMessage(f"not a valid value: {error!s:.200}") from error
     return value
+
+
+def _is_valid(data: bytes) -> bool:
+    try:
+        _check(decode(data), 0)
+    except Exception:
+        return False
+    return True
 
 
 def is_element(value: Any) -> bool:
@@ -151,11 +162,7 @@ def numpy_of(kind: type) -> Any:
 
     Finding it in `sys.modules` is no test: it stands there half made while another thread imports it.
     """
-    if kind.__module__ != "numpy":
-        return None
-    import numpy
-
-    return numpy
+    return load("numpy") if kind.__module__ == "numpy" else None
 
 
 def _is_numpy_scalar(numpy: Any, value: Any) -> bool:
@@ -183,9 +190,7 @@ def array_bytes(array: Any) -> bytes:
     """With zeros between a record's fields. In a view such as `table[["age"]]`, the other fields lie there."""
     if not array.dtype.names:
         return bytes(array.tobytes())
-    import numpy
-
-    clean = numpy.zeros(array.shape, array.dtype)
+    clean = load("numpy").zeros(array.shape, array.dtype)
     _copy_fields(array, clean)
     return bytes(clean.tobytes())
 
@@ -225,8 +230,7 @@ def _raise_extension(depth: int, code: int, data: bytes) -> Any:
         zone = None if offset is None else timezone(offset * _MICROSECOND)
         return (datetime.min + since * _MICROSECOND).replace(tzinfo=zone, fold=fold)
     if code in (_ARRAY, _NUMPY_SCALAR):
-        import numpy
-
+        numpy = load("numpy")
         description, shape, raw = inner
         dtype = numpy.lib.format.descr_to_dtype(description)
         if dtype.hasobject or dtype.kind not in "biufcmMSUV" or not dtype.itemsize:

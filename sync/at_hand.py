@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..proto.errors import Corrupted
+from ..proto.importing import load
 from ..proto.records import read_reference
 from ..proto.tensors import STREAMED_BYTES, layout
 from ..proto.values import encode
@@ -49,8 +50,7 @@ class AtHand(_View):
             data = chunks.content(reference.chunks[1])
         except (Absent, Corrupted):
             return unreadable
-        import numpy
-
+        numpy = load("numpy")
         return numpy.frombuffer(data, found[1], len(data) // found[1].itemsize)
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from ..proto import values
 from ..proto.errors import Corrupted, PeerError, UpgradeRequired
+from ..proto.importing import load
 from ..proto.limits import FORMAT_VERSION
 from ..proto.nodes import Header, NodeKind, SealedNode
 from ..proto.packing import pack, unpack
@@ -222,8 +223,7 @@ class FlowStore:
                 return values.decode_checked(self._joined(reference))
             except PeerError:
                 return unreadable
-        import numpy
-
+        numpy = load("numpy")
         array = numpy.empty(*found)
         space, filled = array.reshape(-1).view("u1").data, 0
         for part in parts:

@@ -17,6 +17,7 @@ from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
+from ..proto.importing import load
 from ..proto.values import Path
 from .document.reading import Marker
 
@@ -73,8 +74,7 @@ def _float_from_text(text: str) -> float:
 
 
 def _numpy_to_json(value: Any) -> Any:
-    import numpy
-
+    numpy = load("numpy")
     array = numpy.asarray(value)
     dtype = array.dtype
     form: dict[str, Any] = {"dtype": to_json(dtype.descr) if dtype.names else dtype.str, "shape": list(array.shape)}
@@ -87,8 +87,7 @@ def _numpy_to_json(value: Any) -> Any:
 
 
 def _array_from_json(form: Any) -> Any:
-    import numpy
-
+    numpy = load("numpy")
     dtype = numpy.lib.format.descr_to_dtype(from_json(form["dtype"]))
     if "data" in form:
         return numpy.array(from_json(form["data"]), dtype).reshape(form["shape"])
