@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..edge import UsageError
+from ..proto.importing import load
 from .errors import ModelError
 
 MAX_TOKENS = 256  # what the model was trained on
@@ -18,17 +19,15 @@ class MiniLM:
 
     def __init__(self, source: str | os.PathLike[str] = "Xenova/all-MiniLM-L6-v2") -> None:
         try:
-            import onnxruntime
-            from huggingface_hub import hf_hub_download
-            from tokenizers import Tokenizer
+            onnxruntime, hub, tokenizers = map(load, ("onnxruntime", "huggingface_hub", "tokenizers"))
         except ImportError as error:
             raise UsageError(f"{error.name} is missing: pip install 'flowstate-sync[embeddings]'") from None
 
         def fetch(name: str) -> str:
-            return str(Path(source, name)) if Path(source).is_dir() else str(hf_hub_download(str(source), name))
+            return str(Path(source, name)) if Path(source).is_dir() else str(hub.hf_hub_download(str(source), name))
 
         try:
-            self._tokenizer = Tokenizer.from_file(fetch("tokenizer.json"))
+            self._tokenizer = tokenizers.Tokenizer.from_file(fetch("tokenizer.json"))
             self._session = onnxruntime.InferenceSession(fetch("onnx/model.onnx"), providers=["CPUExecutionProvider"])
         except Exception as error:  # the three libraries share no narrower base
             raise ModelError(f"cannot load the embedder from {source}: {error}") from error
@@ -36,8 +35,7 @@ class MiniLM:
         self._tokenizer.no_padding()
 
     def __call__(self, texts: list[str]) -> Any:
-        import numpy as np
-
+        np = load("numpy")
         vectors = []
         for text in texts:  # one at a time: on a CPU, padding a batch costs more than batching saves
             ids = np.array([self._tokenizer.encode(text.encode("utf-8", "replace").decode()).ids], dtype=np.int64)

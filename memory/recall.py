@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..edge import Flow, UnknownState, UsageError
+from ..proto.importing import load
 from .entries import steps_in
 from .log import Log
 from .steps import Step
@@ -160,8 +161,7 @@ class Recall:
         db.execute("REPLACE INTO progress VALUES ('state', ?), ('revision', ?)", (log.state.id, revision))
 
     def _embed(self, texts: list[str]) -> Any:
-        import numpy as np
-
+        np = load("numpy")
         assert self._embedder
         vectors = np.asarray(self._embedder(texts), dtype=np.float32)
         if vectors.ndim != 2 or len(vectors) != len(texts) or not np.isfinite(vectors).all():
@@ -169,8 +169,7 @@ class Recall:
         return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
 
     def _by_meaning(self, db: sqlite3.Connection, query: str, floor: int) -> list[int]:
-        import numpy as np
-
+        np = load("numpy")
         # An embedder has no name, so it is known by what it makes of one fixed sentence.
         probe, wanted = self._embed(["Which model wrote these 7 vectors?"])[0], self._embed([_plain(query)])[0]
         progress = dict(db.execute("SELECT name, value FROM progress"))

@@ -1,5 +1,7 @@
 """Imports that are put off until a call needs them, which keeps a device's start light."""
 
+import _imp
+import _thread
 import sys
 import threading
 from functools import cache
@@ -13,30 +15,39 @@ _begun: set[str] = set()
 def load(name: str) -> ModuleType:
     """Import a package where Ctrl-C cannot cut it off: numpy or asyncio, once half imported, never load again.
 
-    Signal handlers run in the main thread, so another imports while that one waits. The wait can be interrupted.
+    Signal handlers run in the main thread, so another imports while that one waits. What a handler raises comes out
+    when the import has ended, or at once if it raises again.
     """
-    # An import that the program began may be this very thread's, and then another would wait for it for ever.
-    begun_elsewhere = name in sys.modules and name not in _begun
-    if begun_elsewhere or threading.current_thread() is not threading.main_thread():
+    if threading.current_thread() is not threading.main_thread() or _would_wait_for_ever(name):
         return import_module(name)
     _begun.add(name)
-    failures: list[BaseException] = []
-    busy = threading.Lock()  # an interrupted `join` takes a running thread for ended
+    outcome: list[BaseException | None] = []
+    busy = threading.Lock()
     busy.acquire()
 
     def run() -> None:
         try:
             import_module(name)
+            outcome.append(None)
         except BaseException as error:
-            failures.append(error)
+            outcome.append(error)
         finally:
             busy.release()
 
     try:
-        threading.Thread(target=run, name="flowstate-import", daemon=True).start()
-    except RuntimeError:  # no thread is to be had, as when Python is shutting down
-        return import_module(name)
-    busy.acquire()
-    if failures:
-        raise failures[0]
+        try:
+            _thread.start_new_thread(run, ())  # `Thread.start` can be interrupted halfway
+        except RuntimeError:  # no thread is to be had
+            run()
+        busy.acquire()
+    finally:
+        if not outcome:  # or the program's own imports, and its forks, would find the package half made
+            busy.acquire()
+    if outcome[0] is not None:
+        raise outcome[0]
     return sys.modules[name]
+
+
+def _would_wait_for_ever(name: str) -> bool:
+    """A signal handler may be running inside one of this thread's own imports. At exit, no other thread runs."""
+    return (name in sys.modules and name not in _begun) or _imp.lock_held() or sys.is_finalizing()

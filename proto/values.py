@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from uuid import UUID
 
@@ -28,6 +28,7 @@ _PLAIN = frozenset({type(None), bool, float, str, bytes})
 _LEAVES = _PLAIN | {int}
 _CONTAINERS = frozenset({list, dict, tuple, set})
 _MICROSECOND = timedelta(microseconds=1)
+_OWN_FAULTS = MemoryError, RecursionError, ImportError, OSError  # another machine would accept the value
 
 
 def show(value: Any) -> str:
@@ -66,8 +67,8 @@ def decode_checked(data: bytes) -> Any:
         value = decode(data)
         if type(value) not in _LEAVES:
             _check(value, 0)
-    except (MemoryError, RecursionError, ImportError):
-        raise  # this machine's fault: another would accept the value
+    except _OWN_FAULTS:
+        raise
     except Exception as error:
         if _is_valid(data):
             raise  # not the value's fault either: a signal handler raised it, such as a timeout's
@@ -78,6 +79,8 @@ def decode_checked(data: bytes) -> Any:
 def _is_valid(data: bytes) -> bool:
     try:
         _check(decode(data), 0)
+    except _OWN_FAULTS:
+        raise
     except Exception:
         return False
     return True
@@ -209,6 +212,19 @@ def _unpack(data: bytes, depth: int) -> Any:
     return msgpack.unpackb(data, ext_hook=_HOOKS[depth], strict_map_key=False, unicode_errors="surrogatepass")
 
 
+@cache
+def _whole_numpy() -> Any:
+    """Whatever goes wrong here must not pass for a fault of the value that is being decoded."""
+    try:
+        numpy = load("numpy")
+        numpy.lib.format.descr_to_dtype("u1")  # fails in a signal handler that runs inside `import numpy`
+    except _OWN_FAULTS:
+        raise
+    except Exception as error:
+        raise ImportError(f"numpy is needed to read an array, and did not load: {error!r}") from error
+    return numpy
+
+
 def _raise_extension(depth: int, code: int, data: bytes) -> Any:
     if code == _BIG_INT:
         return int.from_bytes(data, "big", signed=True)
@@ -230,7 +246,7 @@ def _raise_extension(depth: int, code: int, data: bytes) -> Any:
         zone = None if offset is None else timezone(offset * _MICROSECOND)
         return (datetime.min + since * _MICROSECOND).replace(tzinfo=zone, fold=fold)
     if code in (_ARRAY, _NUMPY_SCALAR):
-        numpy = load("numpy")
+        numpy = _whole_numpy()
         description, shape, raw = inner
         dtype = numpy.lib.format.descr_to_dtype(description)
         if dtype.hasobject or dtype.kind not in "biufcmMSUV" or not dtype.itemsize:

@@ -9,6 +9,8 @@ from programs import run_program
 
 from flowstate.cloud import Aggregator, Service
 from flowstate.edge import Replica
+from flowstate.memory import Memory
+from flowstate.proto import values
 
 WRITES_DURING_THE_IMPORT = """
     import threading
@@ -45,7 +47,7 @@ def test_a_write_neither_fails_nor_waits_while_another_thread_imports_numpy(reda
 
 
 CTRL_C_DURING_THE_IMPORT = """
-import signal, sys, threading
+import signal, sys, threading, time
 import flowstate.cloud, flowstate.edge
 
 folder, module, call = sys.argv[1:]
@@ -59,7 +61,8 @@ def interrupt(*_):
 def press(event, arguments):
     while event == "import" and arguments[0] == module and not handled.is_set():
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        handled.wait(1)
+        if handled.wait(1):
+            time.sleep(0.1)
 
 signal.signal(signal.SIGINT, interrupt)
 sys.addaudithook(press)
@@ -69,7 +72,7 @@ with flowstate.edge.Replica(folder) as replica:
         try:
             print(eval(call))
         except KeyboardInterrupt:
-            print("interrupted")
+            print("interrupted" if module in sys.modules else "interrupted, and the import is still going on")
 """
 # An import that is cut off at one of these fails when it is tried again.
 IN_NUMPY, IN_ASYNCIO = "numpy.exceptions", "asyncio.runners"
@@ -97,6 +100,13 @@ def test_a_call_works_again_after_ctrl_c_during_its_import(tmp_path, stored, mod
     assert interrupted_and_repeated(tmp_path, module, call) == ["interrupted", result]
 
 
+def test_recall_works_again_after_ctrl_c_during_the_import_of_numpy(tmp_path):
+    with Replica(tmp_path) as replica:
+        Memory(replica.flow("f")).add({"role": "user", "content": "go to the dock"})
+    memory = "__import__('flowstate.memory').memory.Memory(flow, embedder=lambda texts: [[1.0] for _ in texts])"
+    assert interrupted_and_repeated(tmp_path, IN_NUMPY, f"len({memory}.recall('dock'))") == ["interrupted", "1"]
+
+
 def test_a_device_joins_after_ctrl_c_during_the_import_of_the_transport(tmp_path, nats_server):
     with Aggregator.create(tmp_path / "fleet", nats=nats_server.url) as aggregator, Service(aggregator) as service:
         assert service.wait_connected(20)
@@ -106,7 +116,7 @@ def test_a_device_joins_after_ctrl_c_during_the_import_of_the_transport(tmp_path
 
 READS_WHILE_NUMPY_FAILS = """
     import builtins
-    failures = [getattr(builtins, sys.argv[2])("not now")] * int(sys.argv[3])
+    failures = [getattr(builtins, sys.argv[2])("not now")] * 100
 
     def fail(event, arguments):
         if event == "import" and arguments[0] == "numpy.version" and failures:
@@ -124,8 +134,54 @@ READS_WHILE_NUMPY_FAILS = """
 
 
 @pytest.mark.parametrize("size", [5, 1 << 18])
-@pytest.mark.parametrize(("error", "times"), [("ImportError", 100), ("TimeoutError", 1)])
-def test_a_fault_of_this_process_is_raised_and_not_taken_for_a_bad_value(tmp_path, size, error, times):
+@pytest.mark.parametrize("error", ["ImportError", "OSError", "RuntimeError"])
+def test_a_fault_of_this_process_is_raised_and_not_taken_for_a_bad_value(tmp_path, size, error):
     with Replica(tmp_path) as replica:
         replica.flow("f").update({"x": np.ones(size, int)})
-    assert run_program(READS_WHILE_NUMPY_FAILS, tmp_path, error, times) == [f"{error}('not now')", str(size)]
+    failure, total = run_program(READS_WHILE_NUMPY_FAILS, tmp_path, error)
+    assert error in failure
+    assert "not now" in failure
+    assert total == str(size)
+
+
+def test_what_a_signal_handler_raises_while_a_value_is_decoded_is_not_taken_for_a_bad_value():
+    def raise_once(frame, event, _):
+        if event == "call" and frame.f_code is values.decode.__code__:
+            raise LookupError("time is up")  # which also ends the profiling
+
+    data = values.encode((1, 2))
+    sys.setprofile(raise_once)
+    with pytest.raises(LookupError, match="time is up"):
+        values.decode_checked(data)
+
+
+WRITES_WHERE_NO_OTHER_THREAD_CAN_IMPORT = """
+    import faulthandler
+    faulthandler.dump_traceback_later(30, exit=True)
+    flow = Replica(":memory:").flow("f")
+    flow.update({"x": "go to the dock"}, checkpoint=True)
+
+    def write():  # as a signal handler may, at any point
+        try:
+            print(flow.get(flow.update({"x": "wait for the lift"}))["x"])
+        except AttributeError:
+            print("numpy is half made")
+
+    class Finder:
+        def find_spec(self, name, *_):
+            if name == sys.argv[1] == "colorsys":
+                write()
+
+    def hook(event, arguments):
+        if event == "import" and arguments[0] == "numpy.version" and sys.argv[1] == "numpy":
+            write()
+
+    sys.meta_path.insert(0, Finder())
+    sys.addaudithook(hook)
+    __import__(sys.argv[1])
+"""
+
+
+@pytest.mark.parametrize(("module", "said"), [("colorsys", "wait for the lift"), ("numpy", "numpy is half made")])
+def test_a_write_inside_one_of_the_programs_own_imports_does_not_hang(module, said):
+    assert run_program(WRITES_WHERE_NO_OTHER_THREAD_CAN_IMPORT, module) == [said]
