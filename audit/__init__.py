@@ -1,6 +1,6 @@
 """Signed bundles that a stranger can check offline, the graph as JSON, and the repair of a damaged replica."""
 
-from ..sync.json_values import from_json
+from ..sync.document.json_form import from_json
 from .checking import Bundle, check
 from .exporting import Exported, export_history, export_nodes, export_state, writers_of
 from .frames import InvalidBundle

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from ..proto.errors import MalformedMessage
 from ..proto.limits import MAX_BATCH_BYTES, MAX_WANTS
 from ..proto.parcels import Parcel, Piece, Run
-from ..sync.admission import Arrival, accept
-from ..sync.chunks import Held
-from ..sync.flow_store import FlowStore
-from ..sync.graph import Spans
-from ..sync.store import Store
-from ..sync.transfer import offer_nodes
+from ..sync.graph.ancestry import Spans
+from ..sync.history.admission import Arrival, accept
+from ..sync.history.parcels import offer_nodes
+from ..sync.storage.chunks import Held
+from ..sync.storage.flow_log import FlowStore
+from ..sync.storage.store import Store
 
 _CHUNKS_AT_ONCE = 16
 

@@ -22,14 +22,14 @@ from ..proto.packing import array_of, fields
 from ..proto.parcels import Parcel, Piece
 from ..proto.records import SALT_BYTES, chunk_id
 from ..proto.values import Path
-from ..sync.database import Database
 from ..sync.environment import Environment
-from ..sync.flow_store import FlowStore
-from ..sync.graph import Heads
-from ..sync.reader import FlowReader
-from ..sync.schema import SCHEMA
-from ..sync.store import Store
-from ..sync.vault import Vault
+from ..sync.flow.reader import FlowReader
+from ..sync.graph.ancestry import Heads
+from ..sync.storage.flow_log import FlowStore
+from ..sync.storage.schema import SCHEMA
+from ..sync.storage.sqlite import Database
+from ..sync.storage.store import Store
+from ..sync.storage.vault import Vault
 from .carrying import deliver
 from .disclosure import outermost
 from .files import File, describe, reading

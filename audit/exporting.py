@@ -20,11 +20,11 @@ from ..proto.parcels import continues
 from ..proto.records import SALT_BYTES, Body, chunk_id, split
 from ..proto.values import Path
 from ..sync.document.source import DamagedCache
-from ..sync.flow_store import FlowStore, chunks_of
-from ..sync.graph import Heads
-from ..sync.reader import FlowReader
-from ..sync.state import state_id_of
-from ..sync.store import Store
+from ..sync.flow.reader import FlowReader
+from ..sync.flow.state import state_id_of
+from ..sync.graph.ancestry import Heads
+from ..sync.storage.flow_log import FlowStore, chunks_of
+from ..sync.storage.store import Store
 from .carrying import runs_of, signed_end
 from .disclosure import Needs, cells, outermost, records, touches, widen, writers
 from .files import File, writing

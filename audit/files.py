@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, cast
 
 from ..proto.errors import UsageError
-from ..sync.files import disk_error, flush
+from ..sync.storage.files import disk_error, flush
 from .frames import MAGIC, InvalidBundle
 
 File = str | os.PathLike[str] | IO[bytes]

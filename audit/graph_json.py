@@ -8,7 +8,7 @@ from importlib.resources import files
 from typing import Any
 
 from ..proto.errors import StorageError
-from ..sync.reader import FlowReader
+from ..sync.flow.reader import FlowReader
 from .exporting import open_state
 from .files import File, writing
 from .signed_nodes import describe, node_to_json, read_records

@@ -12,12 +12,12 @@ from ..proto.errors import InvalidValue, LimitExceeded, PeerError, Revoked, Usag
 from ..proto.identity import Certificate, public_key
 from ..proto.limits import MAX_PATTERNS, MAX_WANTS
 from ..proto.names import FLEET_FLOW, check_name
-from ..sync.books import AggregatorBook
-from ..sync.broker_address import check_url
-from ..sync.chunks import Held
-from ..sync.flow_store import FlowStore
-from ..sync.graph import Spans
-from ..sync.store import Store
+from ..sync.graph.ancestry import Spans
+from ..sync.nats.address import check_url
+from ..sync.protocol.peer_state import AggregatorBook
+from ..sync.storage.chunks import Held
+from ..sync.storage.flow_log import FlowStore
+from ..sync.storage.store import Store
 from .carrying import deliver, deliver_bulk, runs_of
 from .checking import Bundle, blaming, check, read_key
 from .exporting import Exported, Writer, store_of, write_bundle

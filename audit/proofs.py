@@ -15,10 +15,10 @@ from ..proto.values import Path
 from ..proto.warrants import read_warrant
 from ..sync.document import reading
 from ..sync.document.cells import Cell
-from ..sync.flow_store import FlowStore
-from ..sync.graph import Heads
-from ..sync.state import Candidate, state_id_of
-from ..sync.store import Store
+from ..sync.flow.state import Candidate, state_id_of
+from ..sync.graph.ancestry import Heads
+from ..sync.storage.flow_log import FlowStore
+from ..sync.storage.store import Store
 from .disclosure import cells, writers
 from .sections import Disclosed
 from .signed_nodes import SignedNode, describe, read_records

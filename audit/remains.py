@@ -13,13 +13,13 @@ from ..proto.names import is_name
 from ..proto.nodes import Header, SealedNode, node_id
 from ..proto.packing import decompress, pack, unpack
 from ..proto.records import SALT_BYTES, chunk_id
-from ..sync.chunks import Held
-from ..sync.database import Database
 from ..sync.environment import Environment
-from ..sync.heads import HeadTable, manifest
-from ..sync.node_table import read_body, read_pack
-from ..sync.schema import DEVICE_SCHEMA
-from ..sync.vault import TAG_BYTES, Vault
+from ..sync.storage.chunks import Held
+from ..sync.storage.heads import HeadTable, manifest
+from ..sync.storage.nodes import read_body, read_pack
+from ..sync.storage.schema import DEVICE_SCHEMA
+from ..sync.storage.sqlite import Database
+from ..sync.storage.vault import TAG_BYTES, Vault
 from .pages import Pages
 
 _NOTES = (

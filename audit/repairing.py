@@ -18,12 +18,12 @@ from ..proto.errors import Corrupted, NetworkError, StorageError, UsageError
 from ..proto.identity import Signer, read_certificate
 from ..proto.names import FLEET_FLOW, matches
 from ..proto.packing import unpack
-from ..sync import files
-from ..sync.database import FILE_NAME
 from ..sync.environment import Environment
-from ..sync.files import flush
-from ..sync.keys import Keys, Secret, load_secret, read_keys
-from ..sync.locks import claim_folder
+from ..sync.storage import files
+from ..sync.storage.files import flush
+from ..sync.storage.key_file import Keys, Secret, load_secret, read_keys
+from ..sync.storage.locks import claim_folder
+from ..sync.storage.sqlite import FILE_NAME
 from .pages import Pages
 from .remains import Remains
 from .salvage import Loss, Salvage

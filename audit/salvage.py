@@ -12,8 +12,8 @@ from ..proto.names import FLEET_FLOW
 from ..proto.nodes import NODE, SealedNode
 from ..proto.parcels import Run, continues
 from ..proto.records import Body
-from ..sync.chunks import Held
-from ..sync.store import Store
+from ..sync.storage.chunks import Held
+from ..sync.storage.store import Store
 from .carrying import deliver, deliver_bulk
 from .remains import Found, Remains
 from .signed_nodes import Record, read_records

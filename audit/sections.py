@@ -17,9 +17,9 @@ from ..proto.parcels import continues
 from ..proto.records import Body, Operation
 from ..proto.values import Path
 from ..proto.warrants import Warrant, read_warrant
-from ..sync.flow_store import FlowStore
-from ..sync.graph import Heads, size, top_generation
-from ..sync.store import Store
+from ..sync.graph.ancestry import Heads, size, top_generation
+from ..sync.storage.flow_log import FlowStore
+from ..sync.storage.store import Store
 from .disclosure import Decoys
 from .frames import MAX_CHOSEN_NODES
 from .signed_nodes import check_readable

@@ -14,7 +14,7 @@ from ..proto.limits import FORMAT_VERSION
 from ..proto.nodes import ORIGINS, Flag, Header, NodeKind, time_of
 from ..proto.records import Body, Kind, is_reference
 from ..proto.values import Path
-from ..sync.json_values import to_json
+from ..sync.document.json_form import to_json
 from .disclosure import records
 
 

@@ -9,9 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from flowstate.cloud import Aggregator
-from flowstate.cloud.broker import free_port
-from flowstate.cloud.broker_folder import BrokerFolder
-from flowstate.cloud.broker_roster import update_roster
+from flowstate.cloud.broker.folder import BrokerFolder
+from flowstate.cloud.broker.process import free_port
+from flowstate.cloud.broker.roster import update_roster
 
 
 def add_devices(aggregator, count):

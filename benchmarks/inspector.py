@@ -9,7 +9,7 @@ import time
 from tempfile import TemporaryDirectory
 from urllib.request import Request, urlopen
 
-from flowstate.cloud.http import listen, serving
+from flowstate.cloud.serving.http import listen, serving
 from flowstate.edge import Append, Increment, Replica
 from flowstate.inspector import create_app, load_token
 

@@ -28,7 +28,7 @@ from pathlib import Path
 
 from flowstate.cloud import Aggregator
 from flowstate.edge import Append, Increment, Replica
-from flowstate.sync import nats
+from flowstate.sync.nats import network as nats
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 from postgres import PostgresServer

@@ -11,8 +11,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from flowstate.edge.redaction import Redaction
-from flowstate.edge.redaction_scan import Scanner
+from flowstate.edge.redaction.policy import Redaction
+from flowstate.edge.redaction.scan import Scanner
 
 ID_FIELDS = ("reservation_id", "user_id", "payment_id", "flight_number")
 _ID = re.compile(rf'(?:{"|".join(ID_FIELDS)})\\*": ?\\*"(\w+)')

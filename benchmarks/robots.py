@@ -25,7 +25,7 @@ from flowstate.edge import Append, Increment, NetworkError, Replica
 from flowstate.proto.identity import SIGNATURE_BYTES
 from flowstate.proto.messages import Message, MessageKind
 from flowstate.proto.packing import unpack
-from flowstate.sync.broker_client import Connection
+from flowstate.sync.nats.connection import Connection
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 from direct_network import DirectFleet

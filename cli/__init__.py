@@ -13,10 +13,10 @@ from importlib import import_module
 
 from ..proto.errors import FlowStateError
 from .arguments import Commands, Parser
-from .completion import complete
+from .commands.completion import complete
+from .commands.secret import using_secret
+from .display.output import drop_unwritable_output, prepare_streams, warn
 from .mistakes import explain
-from .output import drop_unwritable_output, prepare_streams, warn
-from .secret import using_secret
 
 __all__ = ["main"]
 
@@ -43,7 +43,7 @@ def _build_parser() -> Parser:
     for title, modules in _SECTIONS.items():
         earlier = len(parser.subcommands)
         for module in modules:
-            import_module(f".{module}", __name__).register(commands)
+            import_module(".demo.command" if module == "demo" else f".commands.{module}", __name__).register(commands)
         added = list(parser.subcommands.items())[earlier:]
         lines += "", f"{title}:", *(f"  {name:<10}  {child.summary}" for name, child in added)
     parser.usage, parser.description = "%(prog)s [-h] [--version] COMMAND ...", "\n".join(lines)

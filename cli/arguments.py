@@ -183,7 +183,7 @@ def folder_name(text: str) -> str:
 
 
 def _url(text: str) -> str:
-    from ..sync.broker_address import check_url, embed_ca
+    from ..sync.nats.address import check_url, embed_ca
 
     check_url(url := embed_ca(text))
     return url

@@ -11,8 +11,8 @@ from .mistakes import Mistake
 if TYPE_CHECKING:
     from ..cloud import Aggregator
     from ..edge import Replica
-    from ..sync.reader import FlowReader
-    from ..sync.writer import FlowWriter
+    from ..sync.flow.reader import FlowReader
+    from ..sync.flow.writer import FlowWriter
 
 
 def is_aggregator(folder: str) -> bool:
@@ -81,8 +81,8 @@ def glance(
 
     With `fetch` it gets those. A flow that was evicted is fetched in any case.
     """
-    from ..sync.reader import FlowReader
-    from .tensors import GlancedFlow
+    from ..sync.flow.reader import FlowReader
+    from .display.tensors import GlancedFlow
 
     handle = read_flow(holder, name, branch)
     with handle._lock:

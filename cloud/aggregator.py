@@ -25,31 +25,32 @@ from ..proto.invitations import Grant, Invitation
 from ..proto.limits import MAX_PATTERNS
 from ..proto.messages import LINK_BYTES, Message, MessageKind, OtherRevocations
 from ..proto.names import FLEET_FLOW, MAIN, check_flow_name, check_name
-from ..sync import files, keys
-from ..sync.admission import Arrival
-from ..sync.authoring import Author
-from ..sync.broker_address import check_url
-from ..sync.database import Database, check_durability
 from ..sync.environment import Environment
-from ..sync.keys import Keys, Secret
-from ..sync.responder import Outgoing, Responder
-from ..sync.schema import SCHEMA
-from ..sync.store import Store
-from ..sync.verification import Progress, verify_store
-from ..sync.writer import FlowWriter
-from .admission import Door, Request
-from .broker_roster import check_no_roster, start_roster
-from .contacts import CONTACTS_TABLE, Contacts
+from ..sync.flow.writer import FlowWriter
+from ..sync.history.admission import Arrival
+from ..sync.history.authoring import Author
+from ..sync.history.verification import Progress, verify_store
+from ..sync.nats.address import check_url
+from ..sync.protocol.responder import Outgoing, Responder
+from ..sync.storage import files
+from ..sync.storage import key_file as keys
+from ..sync.storage.key_file import Keys, Secret
+from ..sync.storage.schema import SCHEMA
+from ..sync.storage.sqlite import Database, check_durability
+from ..sync.storage.store import Store
+from .broker.roster import check_no_roster, start_roster
+from .cluster_events import NEWS_TABLES, News
+from .device_status import CONTACTS_TABLE, Contacts
 from .feed import CHANGES_TABLE, Committed, Feed
+from .gate import Door, Request
 from .listeners import Listeners
 from .membership import MEMBERSHIP_TABLES, Device, Logins, Membership
-from .news import NEWS_TABLES, News
 from .notices import Notices
-from .postgres_address import parse_database_url
+from .postgres.address import parse_database_url
 from .settings import DATABASE_VARIABLE, KEY_FILE, SETTINGS_FILE, Settings, read_settings
 
 if TYPE_CHECKING:
-    from .postgres import PostgresDatabase
+    from .postgres.database import PostgresDatabase
 
 log = logging.getLogger("flowstate.cloud")
 
@@ -352,7 +353,7 @@ def _open_server(
     url: str, held: Keys, durability: str, environment: Environment, create: bool = False
 ) -> PostgresDatabase:
     address = parse_database_url(url)
-    from .postgres import PostgresDatabase
+    from .postgres.database import PostgresDatabase
 
     fleet = Signer(held.seed).key
     return PostgresDatabase(address, fleet, CLOUD_SCHEMA, durability, environment, held.vault(), create=create)

@@ -14,14 +14,15 @@ from pathlib import Path
 from ..proto.errors import UsageError
 from ..proto.identity import Signer
 from ..proto.names import FLEET_FLOW
-from ..sync import files, keys
-from ..sync.database import FILE_NAME, Database
 from ..sync.environment import Environment
-from ..sync.files import flush
-from ..sync.keys import Secret
+from ..sync.storage import files
+from ..sync.storage import key_file as keys
+from ..sync.storage.files import flush
+from ..sync.storage.key_file import Secret
+from ..sync.storage.sqlite import FILE_NAME, Database
 from .aggregator import CLOUD_SCHEMA, Aggregator
-from .broker_roster import ROSTER_FILE
-from .postgres_address import parse_database_url
+from .broker.roster import ROSTER_FILE
+from .postgres.address import parse_database_url
 from .settings import KEY_FILE, SETTINGS_FILE, Settings, read_settings
 
 MOVED_FILE = f"{FILE_NAME}.moved"
@@ -48,7 +49,7 @@ def backup(aggregator: Aggregator, path: str | os.PathLike[str], *, key: bool = 
             _copy_file(source, draft / FILE_NAME)
         with closing(Database(draft, CLOUD_SCHEMA, "full", Environment(), source.vault)) as target:
             if aggregator._server is not None:
-                from .postgres_copy import copy_out
+                from .postgres.copy import copy_out
 
                 copy_out(aggregator._server, target)
             target.check_integrity()
@@ -77,8 +78,8 @@ def migrate(
     `empty` is for a fleet whose data is lost: it gets empty tables, which its devices refill.
     """
     folder, address = files.folder_path(path), parse_database_url(database)
-    from .postgres import PostgresDatabase
-    from .postgres_copy import check_empty, copy_in
+    from .postgres.copy import check_empty, copy_in
+    from .postgres.database import PostgresDatabase
 
     settings = read_settings(folder)
     has_data = settings.database is None and os.path.isfile(folder / FILE_NAME)

@@ -17,7 +17,7 @@ from ..proto.errors import InvalidValue
 from ..proto.limits import FORMAT_VERSION
 from ..proto.nodes import NodeKind, time_of
 from ..proto.packing import pack, unpack
-from ..sync.store import Store
+from ..sync.storage.store import Store
 
 CHANGES_TABLE = """CREATE TABLE changes (
     number INTEGER PRIMARY KEY, name TEXT NOT NULL, first INTEGER NOT NULL, last INTEGER NOT NULL,

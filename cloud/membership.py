@@ -15,14 +15,14 @@ from ..proto.invitations import ENROLMENT, SUCCESSION, Grant
 from ..proto.names import FLEET_FLOW, MAIN, check_name
 from ..proto.packing import fields, pack
 from ..proto.values import Path
-from ..sync.authoring import Author
-from ..sync.deltas import Add
-from ..sync.erasure import apply_revocations
-from ..sync.flow_store import FlowStore
-from ..sync.store import AGGREGATOR_NAME, Store
-from ..sync.trust import heads_path, newest_by, revoked_path
-from ..sync.writer import FlowWriter
-from .contacts import Contact
+from ..sync.document.deltas import Add
+from ..sync.flow.writer import FlowWriter
+from ..sync.history.authoring import Author
+from ..sync.history.erasure import apply_revocations
+from ..sync.history.revocations import heads_path, newest_by, revoked_path
+from ..sync.storage.flow_log import FlowStore
+from ..sync.storage.store import AGGREGATOR_NAME, Store
+from .device_status import Contact
 
 MEMBERSHIP_TABLES = (
     "CREATE TABLE invitations (key BLOB PRIMARY KEY, expires INTEGER NOT NULL) WITHOUT ROWID",

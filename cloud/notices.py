@@ -7,9 +7,9 @@ from collections.abc import Iterable
 
 from ..proto.limits import MAX_FLOWS_PER_MESSAGE
 from ..proto.messages import Message
-from ..sync.followers import Listener
-from ..sync.responder import Outgoing, Responder
-from ..sync.store import Store
+from ..sync.protocol.followers import Listener
+from ..sync.protocol.responder import Outgoing, Responder
+from ..sync.storage.store import Store
 from .listeners import Listeners
 
 CROWD = 32

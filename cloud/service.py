@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING, Any, Self
 from ..proto.errors import UsageError
 from ..proto.importing import load
 from ..proto.limits import MAX_BYTES_PER_S, MAX_REQUESTS_PER_S
-from ..sync.broker_address import redact
-from ..sync.broker_client import call_soon, new_loop, run_loop
-from .admission import RateLimit
+from ..sync.nats.address import redact
+from ..sync.nats.connection import call_soon, new_loop, run_loop
 from .aggregator import Aggregator
-from .broker import own_broker
-from .dispatcher import Dispatcher
-from .log_limit import LogLimit
+from .broker.process import own_broker
+from .gate import RateLimit
+from .serving.dispatcher import Dispatcher
+from .serving.log_limit import LogLimit
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
@@ -79,7 +79,7 @@ class Service:
             if self._http is not None:
                 load("fastapi")
                 load("uvicorn")
-                from . import http
+                from .serving import http
 
                 listener = stack.enter_context(http.listen(self._http))
                 self.http_address = host, port = listener.getsockname()[:2]

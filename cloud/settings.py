@@ -9,8 +9,8 @@ from pathlib import Path
 
 from ..proto.errors import Corrupted, UpgradeRequired, UsageError
 from ..proto.limits import FORMAT_VERSION
-from ..sync import files
-from ..sync.broker_address import check_url
+from ..sync.nats.address import check_url
+from ..sync.storage import files
 
 KEY_FILE, SETTINGS_FILE = "fleet.key", "fleet.json"
 DATABASE_VARIABLE = "FLOWSTATE_DATABASE"

@@ -25,13 +25,13 @@ from ..proto.errors import (
     WrongSecret,
 )
 from ..proto.importing import load as _load
-from ..sync.deltas import DELETE, UNREADABLE, Add, Append, Atomic, Discard, Increment, Text
-from ..sync.erasing import ErasedRecord, Erasure
-from ..sync.reader import Difference, Node
-from ..sync.state import Candidate, State
+from ..sync.document.deltas import DELETE, UNREADABLE, Add, Append, Atomic, Discard, Increment, Text
+from ..sync.flow.erase.plan import ErasedRecord, Erasure
+from ..sync.flow.reader import Difference, Node
+from ..sync.flow.state import Candidate, State
 from .compacting import Compaction
 from .flow import Flow
-from .redaction import Redacted, Redaction
+from .redaction.policy import Redacted, Redaction
 from .replica import Replica, Status
 from .syncing import SyncReport
 from .watching import Change, Watch

@@ -15,13 +15,13 @@ from concurrent.futures import Future
 from typing import Any, Concatenate, Generic, Literal, ParamSpec, TypeVar
 
 from ..proto.errors import UsageError
-from ..sync.keys import Secret
-from ..sync.writer import Delta
-from .checkpoints import DEFAULT_THRESHOLD
-from .features import Embedder
+from ..sync.flow.writer import Delta
+from ..sync.storage.key_file import Secret
+from .checkpoints.policy import DEFAULT_THRESHOLD
+from .checkpoints.similarity import Embedder
 from .flow import Flow
 from .following import Tensors
-from .redaction import Redaction
+from .redaction.policy import Redaction
 from .replica import Replica
 from .watching import POLL_S, Change, Watch, log
 

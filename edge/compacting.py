@@ -11,11 +11,11 @@ from pathlib import Path
 
 from ..proto.errors import FlowStateError, InvalidValue
 from ..proto.values import show
-from ..sync.chunks import Held
-from ..sync.compaction import Compactor
-from ..sync.database import Database
 from ..sync.environment import Environment
-from ..sync.verification import Progress
+from ..sync.history.compaction import Compactor
+from ..sync.history.verification import Progress
+from ..sync.storage.chunks import Held
+from ..sync.storage.sqlite import Database
 
 log = logging.getLogger("flowstate.compact")
 

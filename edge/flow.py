@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 from ..proto.names import check_name
 from ..proto.nodes import Flag, NodeKind
 from ..proto.records import Operation
-from ..sync.authoring import Draft
-from ..sync.flow_store import FlowStore
-from ..sync.graph import Heads
-from ..sync.reader import FlowReader, fetching
-from ..sync.verification import Progress, verify_flow
-from ..sync.writer import Delta, FlowWriter
+from ..sync.flow.reader import FlowReader, fetching
+from ..sync.flow.writer import Delta, FlowWriter
+from ..sync.graph.ancestry import Heads
+from ..sync.history.authoring import Draft
+from ..sync.history.verification import Progress, verify_flow
+from ..sync.storage.flow_log import FlowStore
 from .watching import Change, Watch
 
 if TYPE_CHECKING:

@@ -10,11 +10,11 @@ from typing import Any
 from ..proto.errors import Corrupted, UsageError, WrongSecret
 from ..proto.identity import read_certificate
 from ..proto.packing import pack
-from ..sync import files
-from ..sync.database import FILE_NAME
 from ..sync.environment import Environment
-from ..sync.keys import Keys, create_keys, read_keys
-from ..sync.store import Store
+from ..sync.storage import files
+from ..sync.storage.key_file import Keys, create_keys, read_keys
+from ..sync.storage.sqlite import FILE_NAME
+from ..sync.storage.store import Store
 
 KEY_FILE = "device.key"
 MEMBERSHIP_FILE = "membership"

@@ -7,7 +7,7 @@ from typing import Literal
 from ..proto.errors import InvalidValue, LimitExceeded
 from ..proto.limits import MAX_FOLLOWED_PATTERNS, MAX_FOLLOWS
 from ..proto.names import FLEET_FLOW, matches
-from ..sync.store import Store
+from ..sync.storage.store import Store
 
 Tensors = Literal["all", "on-demand"]
 

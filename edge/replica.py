@@ -15,28 +15,28 @@ from ..proto.errors import Corrupted, InvalidValue, NetworkError, NotAllowed, Un
 from ..proto.identity import Signer
 from ..proto.limits import MIN_UPLINK_BYTES_PER_S
 from ..proto.names import FLEET_FLOW, MAIN, check_flow_name, check_name
-from ..sync import files
-from ..sync.authoring import Author
-from ..sync.broker_address import check_url
-from ..sync.chunks import Held, last_chunk_number
-from ..sync.compaction import Compactor
-from ..sync.database import Database, check_durability
 from ..sync.environment import Environment
-from ..sync.flow_store import FlowStore
-from ..sync.keys import Keys, Secret, change_secret, load_secret
-from ..sync.reader import FlowReader
-from ..sync.report import backlog
-from ..sync.schema import DEVICE_SCHEMA
-from ..sync.store import Store
-from ..sync.verification import Progress, count_nodes, verify_store
-from .checkpoints import DEFAULT_THRESHOLD, Checkpoints, Policy
+from ..sync.flow.reader import FlowReader
+from ..sync.history.authoring import Author
+from ..sync.history.compaction import Compactor
+from ..sync.history.verification import Progress, count_nodes, verify_store
+from ..sync.nats.address import check_url
+from ..sync.protocol.device_report import backlog
+from ..sync.storage import files
+from ..sync.storage.chunks import Held, last_chunk_number
+from ..sync.storage.flow_log import FlowStore
+from ..sync.storage.key_file import Keys, Secret, change_secret, load_secret
+from ..sync.storage.schema import DEVICE_SCHEMA
+from ..sync.storage.sqlite import Database, check_durability
+from ..sync.storage.store import Store
+from .checkpoints.policy import DEFAULT_THRESHOLD, Checkpoints, Policy
+from .checkpoints.similarity import Embedder
 from .compacting import IDLE_S, Compaction, Quota, check_bytes, compact
-from .features import Embedder
 from .flow import Flow
 from .folder import KEY_FILE, adopt_keys, device_keys, next_keys, promote_successor
 from .following import Following, Tensors, check_tensors
 from .indexes import Indexes
-from .redaction import Redaction
+from .redaction.policy import Redaction
 from .syncing import Syncer, SyncReport
 from .watching import Watchers
 

@@ -27,15 +27,15 @@ from ..proto.importing import load
 from ..proto.invitations import Invitation
 from ..proto.names import check_name
 from ..proto.values import show
-from ..sync.bulk import BulkErrand
-from ..sync.chunks import Held
-from ..sync.enrolment import Enrolment
 from ..sync.environment import Attachment, Environment
-from ..sync.flow_store import FlowStore
-from ..sync.link import Link
-from ..sync.requester import Pace, Requester, is_passing
-from ..sync.site import SiteLink
-from ..sync.store import Store
+from ..sync.protocol.chunk_exchange import BulkErrand
+from ..sync.protocol.enrolment import Enrolment
+from ..sync.protocol.peers import SiteLink
+from ..sync.protocol.requests import Pace, Requester, is_passing
+from ..sync.protocol.session import Link
+from ..sync.storage.chunks import Held
+from ..sync.storage.flow_log import FlowStore
+from ..sync.storage.store import Store
 from .folder import keep_membership
 
 log = logging.getLogger("flowstate.sync")
@@ -308,7 +308,7 @@ class Syncer:
         network = self._environment.network
         if network is None:
             load("nats")
-            from ..sync.nats import NatsNetwork
+            from ..sync.nats.network import NatsNetwork
 
             network = NatsNetwork()
         return network.attach(machine, url)

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 from ..proto.errors import FlowStateError, UsageError
 from ..proto.values import Path
-from ..sync.database import Database
 from ..sync.environment import Environment
-from ..sync.reader import FlowReader
-from ..sync.state import Candidate, State
+from ..sync.flow.reader import FlowReader
+from ..sync.flow.state import Candidate, State
+from ..sync.storage.sqlite import Database
 
 log = logging.getLogger("flowstate.watch")
 

@@ -22,7 +22,7 @@ from pathlib import Path
 import numpy as np
 
 from flowstate.cloud import Aggregator
-from flowstate.cloud.broker import LocalBroker, free_port
+from flowstate.cloud.broker.process import LocalBroker, free_port
 from flowstate.edge import Append, FlowStateError, Increment, Replica
 
 AGENTS = 3

@@ -16,9 +16,9 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..cloud.bearer import bears_token
+from ..cloud.serving.bearer import bears_token
 from ..proto.errors import UsageError
-from ..sync import files
+from ..sync.storage import files
 
 TOKEN_FILE = "inspector.token"
 TOKEN_VARIABLE = "FLOWSTATE_INSPECTOR_TOKEN"

@@ -9,10 +9,10 @@ from fastapi import APIRouter, Depends, Query
 from fastapi.responses import Response, StreamingResponse
 
 from ..audit import export_state
-from ..memory.context import MIN_BUDGET
-from ..sync.graph import GENERATION
-from ..sync.json_values import to_json
-from ..sync.reader import FlowReader
+from ..memory.context.builder import MIN_BUDGET
+from ..sync.document.json_form import to_json
+from ..sync.flow.reader import FlowReader
+from ..sync.graph.ancestry import GENERATION
 from . import conflicts, differences, history, models, nodes
 from .fleet import Fleet
 from .memories import Memories

@@ -7,9 +7,9 @@ from typing import Any
 from ..edge import DELETE
 from ..proto.errors import UsageError
 from ..sync.document.reading import equal
-from ..sync.graph import GENERATION
-from ..sync.reader import FlowReader
-from ..sync.state import State
+from ..sync.flow.reader import FlowReader
+from ..sync.flow.state import State
+from ..sync.graph.ancestry import GENERATION
 from .models import Candidate, Conflict, Conflicts, Node, Resolution
 from .nodes import Standing, describe
 from .previews import Previewer, UnknownPath

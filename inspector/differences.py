@@ -10,7 +10,7 @@ from typing import Any
 from ..edge import DELETE
 from ..proto.values import Path
 from ..sync.document.reading import equal
-from ..sync.reader import FlowReader
+from ..sync.flow.reader import FlowReader
 from .models import Change, Diff, Line
 from .previews import Previewer
 from .text import is_bookkeeping, path_text, visible

@@ -10,8 +10,8 @@ from typing import TypeVar
 
 from ..proto.errors import FlowStateError
 from ..proto.names import FLEET_FLOW, MAIN
-from ..sync.graph import GENERATION, size
-from ..sync.state import state_id_of
+from ..sync.flow.state import state_id_of
+from ..sync.graph.ancestry import GENERATION, size
 from .models import Branch, Device, Flow, Page, Troubled, TroubledPage
 from .nodes import claimed_time, set_aside
 from .source import Source, version

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy
 
-from ..sync.graph import GENERATION, within
-from ..sync.reader import FlowReader
-from ..sync.state import State
+from ..sync.flow.reader import FlowReader
+from ..sync.flow.state import State
+from ..sync.graph.ancestry import GENERATION, within
 from .models import Edge, Graph, Lane, Point, Row, Series
 from .nodes import Standing, describe
 from .previews import UnknownPath, as_number, descend

@@ -10,8 +10,8 @@ from .. import memory
 from ..edge import Flow
 from ..memory.entries import decode
 from ..proto.errors import UsageError
-from ..sync.reader import FlowReader
-from ..sync.state import ListView, State
+from ..sync.flow.reader import FlowReader
+from ..sync.flow.state import ListView, State
 from .models import Call, Context, MemoryTree, Step
 from .previews import UnknownPath
 from .text import clip, visible

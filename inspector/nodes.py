@@ -15,12 +15,12 @@ from ..proto.nodes import NODE, Header
 from ..proto.parcels import continues
 from ..proto.records import Kind, Operation, is_reference, read_reference
 from ..proto.warrants import read_warrant
-from ..sync import reader as reading
 from ..sync.document.reading import stored_value
-from ..sync.flow_store import FlowStore
-from ..sync.graph import GENERATION, Spans, within
-from ..sync.reader import FlowReader
-from ..sync.rewinds import Undone
+from ..sync.flow import reader as reading
+from ..sync.flow.reader import FlowReader
+from ..sync.graph.ancestry import GENERATION, Spans, within
+from ..sync.graph.rewinds import Undone
+from ..sync.storage.flow_log import FlowStore
 from . import memories
 from .models import Node, NodeDetail, Record, Records, Signature, Step
 from .outline import headers

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from ..proto.names import MAIN
 from ..proto.nodes import Flag, Header, NodeKind, node_id
-from ..sync.flow_store import FlowStore
-from ..sync.graph import GENERATION
+from ..sync.graph.ancestry import GENERATION
+from ..sync.storage.flow_log import FlowStore
 
 MAX_COLUMNS = 10
 """Further lanes share these."""

@@ -16,10 +16,10 @@ from ..proto.errors import LimitExceeded, NetworkError, UsageError
 from ..proto.records import is_reference, read_reference
 from ..proto.tensors import layout
 from ..proto.values import Path
+from ..sync.document.json_form import is_bare
 from ..sync.document.reading import Marker
-from ..sync.flow_store import FlowStore
-from ..sync.json_values import is_bare
-from ..sync.state import DictView, ListView
+from ..sync.flow.state import DictView, ListView
+from ..sync.storage.flow_log import FlowStore
 from . import tensors
 from .models import Entry, Value
 from .text import clip, path_text, visible

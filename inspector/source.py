@@ -11,10 +11,10 @@ from ..cloud import Aggregator
 from ..edge import Flow, Replica
 from ..proto.errors import UnknownFlow
 from ..proto.names import MAIN, check_name
-from ..sync.flow_store import FlowStore
-from ..sync.reader import FlowReader
-from ..sync.store import Store
-from ..sync.writer import FlowWriter
+from ..sync.flow.reader import FlowReader
+from ..sync.flow.writer import FlowWriter
+from ..sync.storage.flow_log import FlowStore
+from ..sync.storage.store import Store
 from .models import Device, Overview
 from .outline import Outline
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..proto.errors import InvalidValue
 from ..proto.values import Path
-from ..sync.json_values import format_path, from_json
+from ..sync.document.json_form import format_path, from_json
 
 _HIDDEN = re.compile(
     "[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f"  # controls, but for tab and line ends

@@ -1,16 +1,16 @@
 """An agent's memory on a flow: a small context that keeps the facts, recorded tool calls, and recall."""
 
-from .context import Context
-from .embedding import MiniLM
+from .context.builder import Context
 from .errors import InvalidTranscript, ModelError, OutcomeUnknown, OutputErased, OutputNotStored, SummaryRejected
+from .importing.transcripts import Transcript, read_transcripts
 from .memory import Memory
-from .recall import Hit
+from .messages.steps import ERASED, Step
+from .recall.embedding import MiniLM
+from .recall.index import Hit
+from .recorder.tools import ToolCall
 from .redacting import redact_call, redact_message
 from .revision import Revision
-from .steps import ERASED, Step
 from .summaries import OpenAISummariser, SummaryRequest
-from .tools import ToolCall
-from .transcripts import Transcript, read_transcripts
 from .tree import Subgoal
 
 __all__ = [

@@ -4,12 +4,12 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 
-from .context import is_system
+from .context.builder import is_system
 from .errors import SummaryRejected
 from .log import Draft
-from .steps import Step, check_text, least_trusted, pair
+from .messages.steps import Step, check_text, least_trusted, pair
+from .messages.words import CountTokens
 from .summaries import Summariser, SummaryRequest, Validator, extract, validate
-from .words import CountTokens
 
 WINDOW_STEPS = 64  # beyond this many on the path, the older half is summarised
 MAX_SUMMARIES = 4  # side by side; then all but the newest become one

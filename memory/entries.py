@@ -9,7 +9,7 @@ from itertools import chain, pairwise
 from typing import Any
 
 from ..edge import InvalidValue
-from .steps import ERASED, KINDS, ORIGINS, Message, Step, check_message
+from .messages.steps import ERASED, KINDS, ORIGINS, Message, Step, check_message
 
 ENTRIES = 2  # for each step
 

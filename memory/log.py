@@ -19,8 +19,8 @@ from typing import Any
 
 from ..edge import DELETE, Append, Flow, Redacted, State, UsageError
 from .entries import ENTRIES, decode, encode, steps_in
+from .messages.steps import Message, Origin, Step, least_trusted
 from .redacting import as_stored
-from .steps import Message, Origin, Step, least_trusted
 from .summaries import SummaryRequest, extract
 
 PAGE = 128

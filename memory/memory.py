@@ -9,18 +9,19 @@ from contextlib import contextmanager
 from typing import Any, Literal, ParamSpec, TypeVar, overload
 
 from ..edge import Flow, InvalidValue, LimitExceeded, Redacted, UsageError
-from . import tools, tree
+from . import tree
 from .compression import Compressor
-from .context import MIN_BUDGET, Builder, Context, is_system, list_conflicts
+from .context.builder import MIN_BUDGET, Builder, Context, is_system, list_conflicts
 from .errors import SummaryRejected
 from .log import Draft, Log
-from .recall import Embedder, Hit, Recall
+from .messages.steps import ROLE_ORIGINS, Message, Origin, Step, check_message, check_origin, check_text, least_trusted
+from .messages.words import CountTokens, estimate_tokens
+from .recall.index import Embedder, Hit, Recall
+from .recorder import tools
+from .recorder.tools import Tool, ToolCall
 from .redacting import as_stored
 from .revision import Revision, leave_hint, lost_between, outlives
-from .steps import ROLE_ORIGINS, Message, Origin, Step, check_message, check_origin, check_text, least_trusted
 from .summaries import Summariser, Validator, validate
-from .tools import Tool, ToolCall
-from .words import CountTokens, estimate_tokens
 
 P = ParamSpec("P")
 R = TypeVar("R")

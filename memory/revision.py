@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .context import is_system
-from .digest import Digest
-from .lines import lines_of
+from .context.builder import is_system
+from .context.digest import Digest
+from .context.lines import lines_of
 from .log import Draft, Log
-from .steps import Step, Turn, least_trusted, pair
-from .tools import ToolCall, describe, recorded
-from .words import CountTokens
+from .messages.steps import Step, Turn, least_trusted, pair
+from .messages.words import CountTokens
+from .recorder.tools import ToolCall, describe, recorded
 
 TRIED_TOKENS = 100
 EFFECT_TOKENS = 80  # for each call that cannot be undone

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from ..edge import UsageError
-from .context import Builder
-from .digest import Digest
+from .context.builder import Builder
+from .context.digest import Digest
+from .context.lines import lines_of, marks
 from .errors import ModelError
-from .lines import lines_of, marks
-from .steps import Step, pair
-from .words import CountTokens, estimate_tokens, identifiers, names, numbers
+from .messages.steps import Step, pair
+from .messages.words import CountTokens, estimate_tokens, identifiers, names, numbers
 
 MAX_REQUEST_TOKENS = 3000  # of the user's words in one summary
 MAX_FACT_TOKENS = 1200  # of everything else

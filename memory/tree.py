@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .log import Log
-from .steps import Step
+from .messages.steps import Step
 
 MAX_DEPTH = 32  # of open subgoals
 

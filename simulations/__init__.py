@@ -1,8 +1,8 @@
 """The partition simulator: the production code on real SQLite, with a simulated network, clock and disk."""
 
 from .files import InvalidScenario
-from .last_write_wins import LostWrite, lost_to_last_write_wins
-from .report import Report
+from .report.last_write_wins import LostWrite, lost_to_last_write_wins
+from .report.outcome import Report
 from .runner import simulate
 from .scheduler import Crashed
 from .simulation import Simulation

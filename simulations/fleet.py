@@ -21,15 +21,15 @@ from ..cloud import Aggregator
 from ..edge import Replica
 from ..proto.errors import UsageError
 from ..proto.names import is_name
-from . import invariants
+from .checks import invariants
+from .checks.settling import settle
 from .files import suggest
-from .hosts import CloudHost, DeviceHost, Host
-from .ledger import CLOUD, Ledger
-from .network import Broker
+from .ledger.record import CLOUD, Ledger
 from .scheduler import Event, Scheduler
-from .settling import settle
 from .violations import BrokenInvariant
-from .wires import DOWN, UP, Conditions
+from .world.hosts import CloudHost, DeviceHost, Host
+from .world.network import Broker
+from .world.wires import DOWN, UP, Conditions
 
 MAX_DEVICES = 1000
 _REPLICA_OPTIONS = ("quota_bytes", "uplink_bytes_per_s", "redact", "checkpoint_threshold", "checkpoint_embedder")

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ..proto.errors import Evicted
 from ..proto.names import MAIN
 from ..proto.records import Kind
-from ..sync.chunks import Held
 from ..sync.document.reading import Marker
-from ..sync.reader import FlowReader, Node
+from ..sync.flow.reader import FlowReader, Node
+from ..sync.storage.chunks import Held
 
 if TYPE_CHECKING:
-    from ..sync.state import State
-    from ..sync.store import Store
+    from ..sync.flow.state import State
+    from ..sync.storage.store import Store
 
 ERASED, ELSEWHERE = object(), object()
 Query = Callable[[str], Iterable[Any]]

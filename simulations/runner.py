@@ -13,10 +13,10 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from .chaos import chaos
 from .files import InvalidScenario, suggest
-from .report import Report
-from .scenario import STORIES, Scenario, read_scenario
+from .report.outcome import Report
+from .scenarios.chaos import chaos
+from .scenarios.scenario import STORIES, Scenario, read_scenario
 from .simulation import Simulation
 from .violations import NO_ERROR, BrokenInvariant, Violation
 

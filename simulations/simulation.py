@@ -12,17 +12,17 @@ from pathlib import Path
 from random import Random
 
 from ..proto.errors import DiskFull, UsageError
-from . import invariants
+from .checks import invariants
+from .checks.settling import settle
 from .files import suggest
 from .fleet import Fleet, check_seconds
-from .hosts import DATABASE, Backup, DeviceHost, Host
-from .ledger import CLOUD
-from .report import Report, build_report
-from .settling import settle
-from .traces import Trace, read_trace
-from .units import show_time
+from .ledger.record import CLOUD
+from .report.outcome import Report, build_report
+from .report.units import show_time
 from .violations import BrokenInvariant
-from .wires import Conditions
+from .world.hosts import DATABASE, Backup, DeviceHost, Host
+from .world.traces import Trace, read_trace
+from .world.wires import Conditions
 
 MAX_CLOCK_OFFSET_S = 1000 * 365 * 86400.0
 _RETRY_S = 2.0

@@ -20,7 +20,8 @@ from unittest.mock import Mock
 
 from flowstate import inspector
 from flowstate.cli import _build_parser
-from flowstate.cloud import Aggregator, Service, http
+from flowstate.cloud import Aggregator, Service
+from flowstate.cloud.serving import http
 from flowstate.edge import Replica
 from flowstate.integrations import mcp
 from flowstate.integrations.tools import Toolbox
@@ -37,13 +38,13 @@ RETURNED = {
     "audit.Proof.writers()[]": "audit.proofs.Authorship",
     "audit.Repair.losses[]": "audit.salvage.Loss",
     "audit.SignedNode.records[]": "audit.signed_nodes.Record",
-    "cloud.Aggregator.flow()": "sync.writer.FlowWriter",
-    "edge.State.view(dict)": "sync.state.DictView",
-    "edge.State.view(list)": "sync.state.ListView",
-    "memory.Memory.tool()": "memory.tools.Tool",
-    "memory.Step.calls[]": "memory.steps.Call",
+    "cloud.Aggregator.flow()": "sync.flow.writer.FlowWriter",
+    "edge.State.view(dict)": "sync.flow.state.DictView",
+    "edge.State.view(list)": "sync.flow.state.ListView",
+    "memory.Memory.tool()": "memory.recorder.tools.Tool",
+    "memory.Step.calls[]": "memory.messages.steps.Call",
     "simulations.BrokenInvariant.violations[]": "simulations.violations.Violation",
-    "simulations.Simulation.conditions()": "simulations.wires.Conditions",
+    "simulations.Simulation.conditions()": "simulations.world.wires.Conditions",
 }
 # Callers only pass these on. A FlowReader is any flow.
 OPAQUE = {"Backup", "FlowReader", "Trace"}
@@ -224,7 +225,7 @@ def served_lines():
 
 def setting_lines():
     for path in (
-        path for folder in ("sync", "edge", "cloud", "inspector", "cli") for path in (ROOT / folder).glob("*.py")
+        path for folder in ("sync", "edge", "cloud", "inspector", "cli") for path in (ROOT / folder).rglob("*.py")
     ):
         yield from (f"variable {name}" for name in re.findall(r'"(FLOWSTATE_\w+)"', path.read_text("utf-8")))
     with TemporaryDirectory() as folder, Aggregator.create(folder, "nats://127.0.0.1:1") as aggregator:

@@ -7,13 +7,13 @@ from functools import partial
 from typing import NamedTuple
 
 from ...proto.records import Operation
-from ..graph import GENERATION, NEVER, Heads, Spans, size, top_generation
-from . import snapshots
+from ..graph.ancestry import GENERATION, NEVER, Heads, Spans, size, top_generation
+from . import cache_codec as snapshots
 from .cells import EMPTY, Cell
 from .merge import Merge
 from .replay import Replay, Step, Unwoven, without_overwritten
 from .source import DamagedCache, Source
-from .text import Weaver
+from .text.merge import Weaver
 from .window import Index, Window
 
 CACHED_STATES = 32

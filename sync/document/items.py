@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from ...proto.packing import pack, unpack
-from ..graph import GENERATION
+from ..graph.ancestry import GENERATION
 from .source import Source
 
 Item = tuple[int, bytes]

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ...proto.values import Path
-from ..graph import GENERATION, NEVER, within
+from ..graph.ancestry import GENERATION, NEVER, within
 from .window import Clock, Group, Line, Record, Window
 
 _FEW_CLOCKS = 4

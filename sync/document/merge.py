@@ -14,7 +14,7 @@ from typing import Any
 
 from ...proto.records import Kind, Operation
 from ...proto.values import Path
-from ..graph import NEVER
+from ..graph.ancestry import NEVER
 from .cells import DICTS, EMPTY, TEXTS, Cell, Total, Write
 from .items import NO_ITEMS, Items
 from .liveness import Liveness, Resets, Scope

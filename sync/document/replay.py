@@ -13,7 +13,7 @@ from .cells import DICTS, EMPTY, TEXTS, Cell, Total, Write
 from .items import NO_ITEMS
 from .members import IS_SET, NO_MEMBERS
 from .source import Source
-from .weave import spliced
+from .text.weave import spliced
 
 Step = tuple[int, Sequence[Operation]]
 """A node's position and operations."""

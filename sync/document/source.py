@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from ...proto.errors import Corrupted
 from ...proto.records import Operation
-from ..graph import Graph, Heads
+from ..graph.ancestry import Graph, Heads
 
 
 class DamagedCache(Corrupted):

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from ...proto.records import Kind, Operation
 from ...proto.values import Path
-from ..graph import GENERATION, Graph, Heads, Spans, size, within
-from ..rewinds import Undone
+from ..graph.ancestry import GENERATION, Graph, Heads, Spans, size, within
+from ..graph.rewinds import Undone
 from .cells import DICTS
 from .members import IS_SET
 from .source import Source

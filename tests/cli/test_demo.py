@@ -78,7 +78,7 @@ def test_a_demo_that_is_stopped_midway_leaves_no_process(demo, tmp_path, number)
 def test_a_device_that_waits_for_an_answer_ends_when_the_demo_does(tmp_path, nats_server):
     with Aggregator.create(tmp_path / "cloud", nats=nats_server.url) as aggregator:
         token = aggregator.invite()
-    command = [sys.executable, "-P", "-m", "flowstate.cli.demo_device", tmp_path / "laptop"]
+    command = [sys.executable, "-P", "-m", "flowstate.cli.demo.device", tmp_path / "laptop"]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen(command, text=True, **pipes) as device:
         try:

@@ -1,6 +1,6 @@
 import random
 
-from flowstate.cli.graph import draw, for_encoding
+from flowstate.cli.display.lanes import draw, for_encoding
 
 
 def picture(parents):

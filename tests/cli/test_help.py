@@ -35,7 +35,7 @@ def test_help_explains_each_argument_and_has_an_example_that_parses(command):
 def test_help_imports_nothing_heavy():
     program = "import sys; from flowstate.cli import main; main(['--help']); print(*sys.modules, file=sys.stderr)"
     loaded = set(subprocess.run([sys.executable, "-Pc", program], capture_output=True, text=True).stderr.split())
-    assert "flowstate.cli.reading" in loaded
+    assert "flowstate.cli.commands.reading" in loaded
     heavy = {"asyncio", "cryptography", "msgpack", "nats", "numpy", "sqlite3", "flowstate.edge", "flowstate.sync"}
     assert not loaded & heavy
 

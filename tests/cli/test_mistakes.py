@@ -3,7 +3,7 @@ from pathlib import Path
 
 from commands import attempt, refused, run, write
 
-from flowstate.cli import cloud
+from flowstate.cli.commands import cloud
 
 
 def test_a_pattern_cannot_silently_replace_another_of_the_same_name():

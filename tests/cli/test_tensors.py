@@ -6,13 +6,13 @@ import pytest
 from commands import Background, attempt, invite, on_terminal, refused, run, run_json, write
 from servers import wait_until
 
-from flowstate.cli import tensors
 from flowstate.cli.arguments import size
-from flowstate.cli.display import format_value
+from flowstate.cli.display import tensors
+from flowstate.cli.display.states import format_value
 from flowstate.cloud import Service
 from flowstate.cloud.aggregator import Aggregator
 from flowstate.edge import Append, Atomic, Replica
-from flowstate.sync.chunks import Chunks
+from flowstate.sync.storage.chunks import Chunks
 
 
 def noise(count, seed=0):

@@ -6,9 +6,9 @@ import pytest
 from commands import attempt, refused, run, run_json
 from servers import wait_until
 
-from flowstate.cli import progress
+from flowstate.cli.display import progress
 from flowstate.edge import Replica
-from flowstate.sync import store
+from flowstate.sync.storage import store
 
 
 @pytest.mark.parametrize("folder", ["bob", "cloud"])

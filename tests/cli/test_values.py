@@ -10,8 +10,8 @@ import numpy
 import pytest
 from commands import strict_json
 
-from flowstate.cli.display import format_value
-from flowstate.cli.values import format_path, parse_path, parse_value, to_json
+from flowstate.cli.display.states import format_value
+from flowstate.cli.display.values import format_path, parse_path, parse_value, to_json
 from flowstate.edge import DELETE, UNREADABLE, UsageError
 from flowstate.proto.values import encode
 

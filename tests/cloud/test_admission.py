@@ -5,8 +5,9 @@ import random
 import pytest
 from members import Member
 
-from flowstate.cloud import Aggregator, admission
-from flowstate.cloud.admission import BURST_S, STRANGERS, Door, RateLimit
+from flowstate.cloud import Aggregator
+from flowstate.cloud import gate as admission
+from flowstate.cloud.gate import BURST_S, STRANGERS, Door, RateLimit
 from flowstate.proto.errors import ForgedMessage, InvalidValue, MalformedMessage, ReplayedMessage
 from flowstate.proto.messages import MessageKind
 

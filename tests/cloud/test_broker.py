@@ -8,8 +8,8 @@ from servers import accepts, free_port, wait_until
 from wire import BareClient
 
 from flowstate.cloud import Aggregator
-from flowstate.cloud import broker as broker_module
-from flowstate.cloud.broker import LocalBroker, own_broker
+from flowstate.cloud.broker import process as broker_module
+from flowstate.cloud.broker.process import LocalBroker, own_broker
 from flowstate.proto.errors import NetworkError, UsageError
 
 
@@ -46,7 +46,7 @@ def test_a_server_that_ignores_the_request_to_stop_is_killed(port, monkeypatch):
 
 
 def test_it_does_not_outlive_an_owner_that_is_killed(port, tmp_path):
-    program = f"from flowstate.cloud.broker import *; LocalBroker('127.0.0.1:{port}').start(); print(); input()"
+    program = f"from flowstate.cloud.broker.process import *; LocalBroker('127.0.0.1:{port}').start(); print(); input()"
     command = [sys.executable, "-u", "-c", program]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=tmp_path) as owner:
         owner.stdout.readline()

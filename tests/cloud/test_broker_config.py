@@ -8,12 +8,12 @@ from commands import Background, attempt, refused, run
 from secured import SecuredFleet
 from servers import NatsServer, accepts, free_broker_port, wait_until
 
-from flowstate.cloud.broker_config import logins_config
-from flowstate.cloud.broker_folder import BrokerFolder, Needs
-from flowstate.cloud.broker_roster import Roster
+from flowstate.cloud.broker.config import logins_config
+from flowstate.cloud.broker.folder import BrokerFolder, Needs
+from flowstate.cloud.broker.roster import Roster
 from flowstate.proto.errors import NetworkError
-from flowstate.sync.broker_address import embed_ca
-from flowstate.sync.broker_login import nkey
+from flowstate.sync.nats.address import embed_ca
+from flowstate.sync.nats.login import nkey
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ from flowstate.proto import messages
 from flowstate.proto.errors import InvalidToken, NetworkError
 from flowstate.proto.identity import Signer
 from flowstate.proto.invitations import Invitation
-from flowstate.sync import broker_detours
-from flowstate.sync.broker_login import Login
+from flowstate.sync.nats import failover as broker_detours
+from flowstate.sync.nats.login import Login
 
 LINK = bytes(8)
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from flowstate.cloud.broker_roster import INVITATION_GRACE_S, RECOVERY_S, Roster, start_roster, update_roster
+from flowstate.cloud.broker.roster import INVITATION_GRACE_S, RECOVERY_S, Roster, start_roster, update_roster
 from flowstate.proto.errors import Corrupted, UpgradeRequired
 
 KEYS = [bytes([number]) * 32 for number in range(12)]

@@ -7,8 +7,8 @@ from commands import refused
 from secured import SecuredFleet
 from servers import accepts, free_broker_port, wait_until
 
-from flowstate.cloud.broker_config import LEAF_OFFSET
-from flowstate.cloud.broker_credentials import site_login
+from flowstate.cloud.broker.config import LEAF_OFFSET
+from flowstate.cloud.broker.credentials import site_login
 from flowstate.proto import messages
 from flowstate.proto.errors import PeerError
 

@@ -9,7 +9,8 @@ import pytest
 from members import Member
 from shared_fleet import SharedFleet
 
-from flowstate.cloud import backup, news, notices
+from flowstate.cloud import backup, notices
+from flowstate.cloud import cluster_events as news
 from flowstate.edge import Append, Increment, InvalidToken, InvalidValue, Revoked, Text
 from flowstate.proto.messages import MessageKind, read_refusal
 from flowstate.proto.names import FLEET_FLOW

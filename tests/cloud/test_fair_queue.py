@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
-from flowstate.cloud import fair_queue
-from flowstate.cloud.admission import Request
-from flowstate.cloud.fair_queue import FairQueue
+from flowstate.cloud.gate import Request
+from flowstate.cloud.serving import fair_queue
+from flowstate.cloud.serving.fair_queue import FairQueue
 from flowstate.proto.messages import Message
 
 

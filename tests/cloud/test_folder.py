@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from flowstate.cloud import Aggregator
-from flowstate.cloud.broker_folder import BrokerFolder, Needs
+from flowstate.cloud.broker.folder import BrokerFolder, Needs
 from flowstate.edge import Corrupted, UsageError
 
 NATS = "tls://127.0.0.1:1"

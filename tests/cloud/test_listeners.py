@@ -8,7 +8,7 @@ from flowstate.cloud import listeners as listeners_module
 from flowstate.cloud.listeners import Listeners
 from flowstate.proto.identity import Certificate
 from flowstate.proto.names import FLEET_FLOW
-from flowstate.sync.followers import LEASE_S, Listener, Scope
+from flowstate.sync.protocol.followers import LEASE_S, Listener, Scope
 
 FLOWS = ["a", "a/1", "a/12", "ab", "b/1", "b/[x]", "é", FLEET_FLOW]
 PATTERNS = ["*", "a*", "a/?", "a/1", "[ab]/1", "b/[[]*", "*1", "é*"]

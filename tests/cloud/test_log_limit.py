@@ -1,6 +1,6 @@
 import logging
 
-from flowstate.cloud import log_limit
+from flowstate.cloud.serving import log_limit
 
 
 def test_a_flood_of_one_warning_is_cut_short_and_counted_and_hides_no_other(caplog, monkeypatch):

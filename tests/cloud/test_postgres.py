@@ -13,10 +13,11 @@ import psycopg
 import pytest
 from shared_fleet import SharedFleet
 
-from flowstate.cloud import Aggregator, Copied, backup, migrate, postgres_copy, postgres_schema
-from flowstate.cloud import postgres as postgres_module
+from flowstate.cloud import Aggregator, Copied, backup, migrate, postgres_schema
 from flowstate.cloud.aggregator import CLOUD_SCHEMA
-from flowstate.cloud.postgres_address import parse_database_url
+from flowstate.cloud.postgres import copy as postgres_copy
+from flowstate.cloud.postgres import database as postgres_module
+from flowstate.cloud.postgres.address import parse_database_url
 from flowstate.edge import Corrupted, FlowStateError, Increment, Revoked, StorageError, UpgradeRequired, UsageError
 from flowstate.proto.names import FLEET_FLOW
 

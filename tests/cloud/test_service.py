@@ -16,15 +16,16 @@ from process_fleet import fetch, health, metrics
 from servers import free_port, wait_until
 from wire import BareClient
 
-from flowstate.cloud import Aggregator, Service, dispatcher, fair_queue
-from flowstate.cloud import health as health_module
-from flowstate.cloud import http as http_module
+from flowstate.cloud import Aggregator, Service
 from flowstate.cloud.service import serve
+from flowstate.cloud.serving import dispatcher, fair_queue
+from flowstate.cloud.serving import health as health_module
+from flowstate.cloud.serving import http as http_module
 from flowstate.edge import NetworkError, Replica, UsageError
 from flowstate.proto.messages import MessageKind, open_message, read_refusal
-from flowstate.sync import broker_client
 from flowstate.sync.environment import Environment
-from flowstate.sync.requester import is_passing
+from flowstate.sync.nats import connection as broker_client
+from flowstate.sync.protocol.requests import is_passing
 
 TOKEN = "a-token-for-these-tests"
 HEALTHY = (200, {"status": "ok", "broker": "ok", "database": "ok"})

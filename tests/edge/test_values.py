@@ -9,9 +9,9 @@ import pytest
 
 from flowstate.edge import DELETE, Add, Append, Atomic, Discard, Increment, InvalidValue, LimitExceeded, Replica, Text
 from flowstate.proto import values
-from flowstate.sync.document import snapshots
-from flowstate.sync.document.weave import spliced
-from flowstate.sync.splices import splices
+from flowstate.sync.document import cache_codec as snapshots
+from flowstate.sync.document.text.diff import splices
+from flowstate.sync.document.text.weave import spliced
 
 
 def nested(depth, wrap):

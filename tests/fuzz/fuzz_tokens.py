@@ -7,7 +7,7 @@ from fuzz_mutations import pack
 
 from flowstate.proto.identity import Signer
 from flowstate.proto.invitations import GRANT, Grant, Invitation
-from flowstate.sync.broker_address import check_url, redact
+from flowstate.sync.nats.address import check_url, redact
 
 FLEET, SEED = Signer(bytes(32)), bytes(range(32))
 TEXT, CONTENT, GRANTED, ADDRESS = range(4)

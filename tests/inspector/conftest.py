@@ -12,7 +12,7 @@ from commands import strict_json
 from direct_network import DirectFleet
 from playwright.sync_api import expect, sync_playwright
 
-from flowstate.cloud.http import listen, serving
+from flowstate.cloud.serving.http import listen, serving
 from flowstate.edge import Replica
 from flowstate.inspector import create_app
 

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from flowstate.edge import Append, Increment
-from flowstate.sync.database import Database
+from flowstate.sync.storage.sqlite import Database
 
 
 def grow(flows, rng, steps):

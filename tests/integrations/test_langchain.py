@@ -16,7 +16,7 @@ from langgraph.types import Command, interrupt
 from flowstate.edge import InvalidValue, UsageError
 from flowstate.integrations.langchain import FlowStateMemory, FlowStateMiddleware
 from flowstate.memory import Memory
-from flowstate.memory.context import MIN_BUDGET
+from flowstate.memory.context.builder import MIN_BUDGET
 
 pytestmark = pytest.mark.filterwarnings("ignore::langchain_core._api.LangChainDeprecationWarning")
 THREAD = {"configurable": {"thread_id": "1"}}

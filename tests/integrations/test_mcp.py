@@ -127,12 +127,12 @@ def test_an_agent_stops_on_one_device_and_goes_on_from_another(tmp_path, nats_se
             asyncio.run(talk())
 
             monkeypatch.setattr("flowstate.integrations.mcp.serve_stdio", write_and_leave)
-            monkeypatch.setattr("flowstate.cli.mcp.LAST_SYNC_S", 60)
+            monkeypatch.setattr("flowstate.cli.commands.mcp.LAST_SYNC_S", 60)
             flowstate("mcp", tmp_path / "a", "--flow", "parting")
             assert '"spent": 5' in flowstate("show", tmp_path / "cloud", "parting", "--json")
         finally:
             aggregator.kill()
-    monkeypatch.setattr("flowstate.cli.mcp.LAST_SYNC_S", 0.1)
+    monkeypatch.setattr("flowstate.cli.commands.mcp.LAST_SYNC_S", 0.1)
     assert main(["mcp", str(tmp_path / "a"), "--flow", "parting"]) == 0
     assert "only on this device" in capsys.readouterr().err
 

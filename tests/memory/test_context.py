@@ -6,7 +6,7 @@ from chat import assistant, calling, chatter, result, user
 
 from flowstate.edge import Append, InvalidValue, Replica, UsageError
 from flowstate.memory import Memory
-from flowstate.memory.words import estimate_tokens
+from flowstate.memory.messages.words import estimate_tokens
 from flowstate.simulations import Simulation
 
 COUNTERS = {

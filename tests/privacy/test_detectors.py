@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from flowstate.edge.redaction import Redaction
+from flowstate.edge.redaction.policy import Redaction
 
 BOOKINGS = Path(__file__).parents[3] / "shared" / "data" / "booking.jsonl"
 RANDOM = "q7Zt4Lm9Xw2Rb8Kd5Vn3Hs6J"  # joined to its prefixes below, so that no scanner takes this file for a leak

@@ -15,7 +15,7 @@ from raw_nodes import copy_nodes, seeded_replica, write_raw
 from flowstate.edge import DELETE, Add, Append, Atomic, Discard, Increment, Text
 from flowstate.proto.limits import CHUNK_BYTES
 from flowstate.proto.records import Kind, Operation
-from flowstate.sync.finding import locate
+from flowstate.sync.flow.erase.search import locate
 
 NAME = 'Zoë "Z" O\'Hara/😀'
 MAIL = "ada@example.org"

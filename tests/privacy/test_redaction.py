@@ -13,7 +13,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from traces import traces
 
 from flowstate.edge import DELETE, Add, Append, Atomic, Discard, Increment, InvalidValue, LimitExceeded, Replica, Text
-from flowstate.edge.redaction import Redaction
+from flowstate.edge.redaction.policy import Redaction
 from flowstate.memory import Memory
 
 ADA, BOB = "ada@example.org", "bob@example.org"

@@ -7,7 +7,7 @@ import pytest
 
 from flowstate.simulations import simulate
 from flowstate.simulations.runner import run_seeds
-from flowstate.sync import node_table
+from flowstate.sync.storage import nodes as node_table
 
 OF_MACHINES = [
     "clock upset",

@@ -6,8 +6,10 @@ from flowstate.edge import Append, Increment, Text
 from flowstate.proto import warrants
 from flowstate.proto.nodes import NodeKind
 from flowstate.simulations import BrokenInvariant, Simulation, simulate, violations
-from flowstate.sync import admission, erasure, finding, trust
-from flowstate.sync.database import Database
+from flowstate.sync.flow.erase import search as finding
+from flowstate.sync.history import admission, erasure
+from flowstate.sync.history import revocations as trust
+from flowstate.sync.storage.sqlite import Database
 
 SECRET = "jane@example.com"
 

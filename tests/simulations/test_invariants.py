@@ -6,12 +6,13 @@ from flowstate.cloud import aggregator
 from flowstate.edge import Flow, Increment
 from flowstate.simulations import BrokenInvariant, Simulation, violations
 from flowstate.simulations.runner import run_seeds
-from flowstate.sync import lines, link
-from flowstate.sync.database import Database
 from flowstate.sync.document import cells
-from flowstate.sync.flow_store import FlowStore
-from flowstate.sync.inventory import Inventory
-from flowstate.sync.reader import FlowReader
+from flowstate.sync.flow.reader import FlowReader
+from flowstate.sync.history import lines
+from flowstate.sync.protocol import session as link
+from flowstate.sync.protocol.range_digests import Inventory
+from flowstate.sync.storage.flow_log import FlowStore
+from flowstate.sync.storage.sqlite import Database
 
 
 def acknowledge_before_commit(patch):

@@ -7,8 +7,9 @@ import pytest
 
 from flowstate.edge import Evicted, Increment, UsageError
 from flowstate.simulations import BrokenInvariant, Crashed, Simulation, simulate, violations
-from flowstate.sync import compaction, site
-from flowstate.sync.chunks import Held
+from flowstate.sync.history import compaction
+from flowstate.sync.protocol import peers as site
+from flowstate.sync.storage.chunks import Held
 
 
 def broken(sim):

@@ -8,7 +8,7 @@ from flowstate.edge import Append, Increment
 from flowstate.proto import values
 from flowstate.proto.records import Kind
 from flowstate.simulations import Simulation, lost_to_last_write_wins
-from flowstate.simulations.rogue import Rogue
+from flowstate.simulations.world.rogue import Rogue
 
 YEAR_S = 365 * 86400
 

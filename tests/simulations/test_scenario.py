@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from flowstate.simulations import InvalidScenario, Simulation, simulate
-from flowstate.simulations.scenario import read_scenario
+from flowstate.simulations.scenarios.scenario import read_scenario
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SMALL = """\

@@ -8,7 +8,7 @@ import pytest
 
 from flowstate.edge import DELETE, Add, Append, Atomic, Increment, NetworkError, StorageError, Text, UsageError
 from flowstate.simulations import Crashed, Simulation
-from flowstate.simulations.traces import read_trace
+from flowstate.simulations.world.traces import read_trace
 
 
 @pytest.fixture

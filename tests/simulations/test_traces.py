@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from flowstate.simulations import InvalidScenario
-from flowstate.simulations.traces import Sample, Trace, read_trace
+from flowstate.simulations.world.traces import Sample, Trace, read_trace
 
 LINKS = Path(__file__).parents[3] / "shared" / "data" / "links"
 PLAIN = "duration_ms,bandwidth_kbps\n1500,2000.5\n2000,0\n500,80\n"

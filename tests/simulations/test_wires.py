@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from flowstate.simulations.wires import Conditions, Wire
+from flowstate.simulations.world.wires import Conditions, Wire
 
 
 def carry(**conditions):

@@ -8,12 +8,12 @@ from flowstate.proto.identity import Signer
 from flowstate.proto.messages import MessageKind
 from flowstate.proto.nodes import NodeKind
 from flowstate.proto.parcels import Piece
-from flowstate.sync.admission import Arrival, accept
-from flowstate.sync.authoring import Draft
 from flowstate.sync.environment import Environment
-from flowstate.sync.flow_store import chunks_of
-from flowstate.sync.keys import read_keys
-from flowstate.sync.transfer import offer_nodes, offer_pieces
+from flowstate.sync.history.admission import Arrival, accept
+from flowstate.sync.history.authoring import Draft
+from flowstate.sync.history.parcels import offer_nodes, offer_pieces
+from flowstate.sync.storage.flow_log import chunks_of
+from flowstate.sync.storage.key_file import read_keys
 
 
 def seeded_replica(seed, path=":memory:", **environment):

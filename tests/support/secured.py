@@ -10,7 +10,7 @@ from wire import BareClient
 from flowstate.cloud import Aggregator, Service
 from flowstate.edge import Replica
 from flowstate.proto.identity import Signer
-from flowstate.sync.keys import read_keys
+from flowstate.sync.storage.key_file import read_keys
 
 
 class SecuredFleet(contextlib.ExitStack):
@@ -18,7 +18,7 @@ class SecuredFleet(contextlib.ExitStack):
 
     def __init__(self, root, *, managed=False, servers=1, suffix=""):
         super().__init__()
-        self.enter_context(mock.patch("flowstate.cloud.dispatcher.LOGINS_S", 0.05))
+        self.enter_context(mock.patch("flowstate.cloud.serving.dispatcher.LOGINS_S", 0.05))
         self.root, self.folder = root, root / "fleet"
         self.ports = [free_broker_port() for _ in range(servers)]
         self.url = ",".join(f"tls://127.0.0.1:{port}" for port in self.ports) + suffix

@@ -12,7 +12,7 @@ import threading
 from collections import deque
 
 from flowstate.proto.identity import Signer
-from flowstate.sync.broker_login import nkey
+from flowstate.sync.nats.login import nkey
 
 FLEET = Signer(b"f" * 32)
 

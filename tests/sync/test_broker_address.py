@@ -4,8 +4,8 @@ import pytest
 from wire import FLEET
 
 from flowstate.proto.errors import UsageError
-from flowstate.sync.broker_address import embed_ca, parse_url, redact
-from flowstate.sync.broker_tls import certify
+from flowstate.sync.nats.address import embed_ca, parse_url, redact
+from flowstate.sync.nats.tls import certify
 
 DER = certify(FLEET.key, FLEET.key, FLEET)
 PEM = ssl.DER_cert_to_PEM_cert(DER)

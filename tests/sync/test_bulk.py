@@ -13,7 +13,7 @@ from flowstate.cloud import Aggregator
 from flowstate.edge import UNREADABLE, Append, Atomic, Evicted, InvalidValue, LimitExceeded, NetworkError, Replica
 from flowstate.proto import values
 from flowstate.proto.tensors import array_parts, is_streamed
-from flowstate.sync.staging import Staging
+from flowstate.sync.history.staging import Staging
 
 
 @pytest.fixture

@@ -11,7 +11,8 @@ from flowstate.edge import Append, ForgedMessage, MalformedMessage
 from flowstate.proto.limits import MAX_BATCH_BYTES, MAX_MESSAGE_BYTES, MAX_PACKED_RUNS_BYTES
 from flowstate.proto.packing import compress, pack
 from flowstate.proto.parcels import Step
-from flowstate.sync import read_ahead, transfer
+from flowstate.sync.history import parcels as transfer
+from flowstate.sync.protocol import read_ahead
 
 
 @pytest.fixture

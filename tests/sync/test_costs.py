@@ -6,8 +6,8 @@ import pytest
 from raw_nodes import copy_nodes, seeded_replica
 
 from flowstate.edge import DELETE, Append, Increment, Text
-from flowstate.sync.flow_store import FlowStore
-from flowstate.sync.graph import Graph
+from flowstate.sync.graph.ancestry import Graph
+from flowstate.sync.storage.flow_log import FlowStore
 
 
 @pytest.fixture

@@ -10,8 +10,10 @@ from raw_nodes import copy_nodes, seeded_replica, write_raw
 from flowstate.edge import DELETE, Add, Append, Atomic, Discard, Increment, InvalidValue, Text, UnknownFlow
 from flowstate.proto import values
 from flowstate.proto.records import Kind, Operation
-from flowstate.sync.document import engine, items, liveness, text, weave
-from flowstate.sync.flow_store import FlowStore
+from flowstate.sync.document import engine, items, liveness
+from flowstate.sync.document.text import merge as text
+from flowstate.sync.document.text import weave
+from flowstate.sync.storage.flow_log import FlowStore
 
 SEEDS = int(os.environ.get("FLOWSTATE_TEST_SEEDS", 4))
 FIRST_SEED = int(os.environ.get("FLOWSTATE_TEST_FIRST_SEED", 0))

@@ -6,7 +6,8 @@ import pytest
 from raw_nodes import seeded_replica
 
 from flowstate.edge import DELETE, Add, Append, Discard, Increment, Text
-from flowstate.sync.document import engine, text
+from flowstate.sync.document import engine
+from flowstate.sync.document.text import merge as text
 
 
 def calls(action):

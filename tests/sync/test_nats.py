@@ -17,13 +17,13 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 from servers import NatsServer, Proxy, free_port, wait_until
 from wire import FLEET, BareClient, ScriptedMachine
 
-from flowstate.cloud.broker_credentials import server_pem
+from flowstate.cloud.broker.credentials import server_pem
 from flowstate.proto.errors import UsageError
 from flowstate.proto.identity import Signer
-from flowstate.sync import broker_client
-from flowstate.sync import nats as transport
-from flowstate.sync.broker_tls import certify
-from flowstate.sync.nats import NatsNetwork
+from flowstate.sync.nats import connection as broker_client
+from flowstate.sync.nats import network as transport
+from flowstate.sync.nats.network import NatsNetwork
+from flowstate.sync.nats.tls import certify
 
 INBOX = "test.device.a"
 

@@ -1,6 +1,6 @@
 """How nats-py and nats-server behave where the transport relies on it or works around it.
 
-When one of these fails after an upgrade, read sync/broker_client.py again before changing the test.
+When one of these fails after an upgrade, read sync/nats/connection.py again before changing the test.
 """
 
 import asyncio

@@ -8,8 +8,9 @@ from wire import BareClient, ScriptedMachine
 
 from flowstate.cloud import Aggregator, Service
 from flowstate.edge import Append, Replica
-from flowstate.sync import broker_client, broker_detours
-from flowstate.sync.nats import NatsNetwork
+from flowstate.sync.nats import connection as broker_client
+from flowstate.sync.nats import failover as broker_detours
+from flowstate.sync.nats.network import NatsNetwork
 
 
 @pytest.fixture

@@ -10,7 +10,8 @@ from flowstate.cloud import Aggregator, Service
 from flowstate.edge import Append, Replica
 from flowstate.proto import messages
 from flowstate.proto.messages import MessageKind
-from flowstate.sync import requester, site
+from flowstate.sync.protocol import peers as site
+from flowstate.sync.protocol import requests as requester
 
 ALLOWED = {"a": "*", "b": "*", "narrow": "public/*", "stolen": "*"}
 

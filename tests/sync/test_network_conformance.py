@@ -8,10 +8,10 @@ from servers import NatsServer, Proxy, wait_until
 from wire import BareClient, ScriptedMachine
 
 from flowstate.proto.limits import MAX_MESSAGE_BYTES
-from flowstate.simulations.network import Broker
 from flowstate.simulations.scheduler import Scheduler
-from flowstate.sync import broker_client
-from flowstate.sync.nats import NatsNetwork
+from flowstate.simulations.world.network import Broker
+from flowstate.sync.nats import connection as broker_client
+from flowstate.sync.nats.network import NatsNetwork
 
 SUBJECT = ScriptedMachine.request_subject
 

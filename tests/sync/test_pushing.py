@@ -7,7 +7,7 @@ import pytest
 from flowstate.edge import Append
 from flowstate.proto.limits import MAX_PUSHED_BYTES
 from flowstate.simulations import Simulation
-from flowstate.sync.verification import acknowledged_tips
+from flowstate.sync.history.verification import acknowledged_tips
 
 DELAY_S = 0.2
 

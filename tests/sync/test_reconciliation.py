@@ -30,9 +30,10 @@ from flowstate.proto import messages, values
 from flowstate.proto.identity import Signer
 from flowstate.proto.limits import MAX_MESSAGE_BYTES
 from flowstate.proto.records import Kind, Operation
-from flowstate.sync import authoring, exchange
 from flowstate.sync.environment import Environment
-from flowstate.sync.keys import read_keys
+from flowstate.sync.history import authoring
+from flowstate.sync.protocol import exchange
+from flowstate.sync.storage.key_file import read_keys
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 from flowstate.edge import Append, Revoked
 from flowstate.proto.identity import Certificate
 from flowstate.simulations import Simulation
-from flowstate.sync.election import Peer, best
+from flowstate.sync.protocol.election import Peer, best
 
 
 def peer(key, *patterns):

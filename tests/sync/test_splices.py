@@ -6,9 +6,9 @@ import pytest
 from raw_nodes import seeded_replica
 
 from flowstate.edge import Text
-from flowstate.sync import splices as module
-from flowstate.sync.document.weave import spliced
-from flowstate.sync.splices import splices
+from flowstate.sync.document.text import diff as module
+from flowstate.sync.document.text.diff import splices
+from flowstate.sync.document.text.weave import spliced
 
 PIECES = {
     "prose": lambda rng, n: f"w{int(rng.paretovariate(0.4)) % 5000} ",

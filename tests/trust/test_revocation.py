@@ -23,7 +23,7 @@ from flowstate.edge import (
 )
 from flowstate.proto.names import FLEET_FLOW
 from flowstate.proto.nodes import NodeKind
-from flowstate.sync.authoring import Draft
+from flowstate.sync.history.authoring import Draft
 
 SEEDS = int(os.environ.get("FLOWSTATE_TEST_SEEDS", "5"))
 

@@ -1,0 +1,100 @@
+"""`flowstate compact`: a folder gives disk back, and loses the last traces of what was erased."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..arguments import Args, Commands, duration, size
+from ..display.output import format_bytes, plural, say, say_json, warn
+from ..display.progress import Progress
+from ..folders import is_aggregator, open_aggregator, open_device
+from ..mistakes import Mistake
+
+if TYPE_CHECKING:
+    from ...sync.storage.store import Store
+
+
+def register(commands: Commands) -> None:
+    parser = commands.add(
+        "compact",
+        _compact,
+        "shrink a folder",
+        details="Every state reads the same afterwards, and nothing is dropped that only this\n"
+        "device has. It exits with 1 if the folder is still over --max-bytes.",
+        example="flowstate compact robot-1\nflowstate compact robot-1 --max-bytes 1GB --idle 12h",
+    )
+    parser.add_folder()
+    parser.add_argument(
+        "--max-bytes",
+        metavar="SIZE",
+        type=size,
+        help="while a device's folder is larger, evict tensors and idle flows that the aggregator holds",
+    )
+    parser.add_argument(
+        "--idle",
+        metavar="DURATION",
+        type=duration,
+        default="1h",
+        help="a flow is idle once its newest node is this old (default: 1h)",
+    )
+
+
+def _compact(args: Args) -> int:
+    if is_aggregator(args.folder):
+        return _compact_aggregator(args)
+    with open_device(args.folder) as replica:
+        with Progress("compacting") as progress:
+            done = replica.compact(args.max_bytes, idle_s=args.idle, progress=progress.update)
+        traces = _has_traces(replica._store)
+    if args.json:
+        say_json(vars(done) | {"traces": traces})
+        return int(done.excess_bytes > 0 or traces)
+    _say_sizes(args.folder, done.bytes_before, done.bytes_after, traces)
+    if done.evicted_chunks or done.evicted_flows:
+        evicted = f"{plural(done.evicted_chunks, 'chunk')} of tensors and {plural(len(done.evicted_flows), 'flow')}"
+        say(f"Evicted {evicted}. They are fetched again when they are read.")
+    if done.skipped_flows:
+        skipped = f"{plural(len(done.skipped_flows), 'flow')}, first {done.skipped_flows[0]!r}"
+        warn(f"Skipped {skipped}: damaged, or of a newer format. `flowstate verify` says which.")
+    if done.excess_bytes:
+        excess = format_bytes(done.excess_bytes)
+        warn(f"It is still {excess} over: the rest is unacknowledged or not idle. Sync first, or lower --idle.")
+    return int(done.excess_bytes > 0 or traces)
+
+
+def _compact_aggregator(args: Args) -> int:
+    from ...cloud.settings import read_settings
+
+    if args.max_bytes is not None:
+        raise Mistake("an aggregator evicts nothing", "leave out --max-bytes")
+    if read_settings(Path(args.folder)).database:
+        raise Mistake(f"{args.folder} keeps its data in PostgreSQL", "use that server's VACUUM")
+    with open_aggregator(args.folder, with_data=True) as aggregator, Progress("compacting"):
+        before = _database_bytes(args.folder)
+        aggregator.compact()
+        after, traces = _database_bytes(args.folder), _has_traces(aggregator._store)
+    if args.json:
+        say_json({"bytes_before": before, "bytes_after": after, "traces": traces})
+    else:
+        _say_sizes(args.folder, before, after, traces)
+    return int(traces)
+
+
+def _database_bytes(folder: str) -> int:
+    total = 0
+    for path in Path(folder).glob("flowstate.db*"):
+        with suppress(FileNotFoundError):
+            total += path.stat().st_size
+    return total
+
+
+def _has_traces(store: Store) -> bool:
+    return not store.finish_erasure(look=True) or store.setting("fragments") is not None
+
+
+def _say_sizes(folder: str, before: int, after: int, traces: bool) -> None:
+    say(f"Compacted {folder} from {format_bytes(before)} to {format_bytes(after)}.")
+    if traces:
+        warn("Its files may still hold erased data, because a process was reading them: run this again.")

@@ -1,0 +1,133 @@
+"""The commands that say how a whole folder stands."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ..arguments import Args, Commands
+from ..display.output import Piece, Styled, format_names, format_time, plural, say, say_json, say_table
+from ..display.progress import Progress
+from ..folders import open_either
+from .devices import device_to_json
+
+if TYPE_CHECKING:
+    from ...cloud import Aggregator
+    from ...edge import Replica
+
+
+def register(commands: Commands) -> None:
+    parser = commands.add(
+        "status",
+        _status,
+        "print what a device has yet to sync, or how a fleet stands",
+        example="flowstate status robot-1",
+    )
+    parser.add_folder()
+    parser = commands.add(
+        "verify", _verify, "check every stored node's hash and signature", example="flowstate verify robot-1"
+    )
+    parser.add_folder()
+
+
+def _status(args: Args) -> None:
+    from ...edge import Replica
+
+    with open_either(args.folder) as holder:
+        if isinstance(holder, Replica):
+            _device_status(holder, args.json)
+        else:
+            _aggregator_status(holder, args.json)
+
+
+def _device_status(replica: Replica, as_json: bool) -> None:
+    from ...sync.nats.address import redact
+
+    status = replica.status()
+    nats = status.nats and redact(status.nats)
+    if as_json:
+        say_json(
+            {
+                "role": "device",
+                "name": status.name,
+                "key": status.key,
+                "fleet": status.fleet,
+                "nats": nats,
+                "flows": status.flows,
+                "nodes": status.nodes,
+                "unacknowledged": status.unacknowledged,
+                "last_sync": status.last_sync and status.last_sync.isoformat(),
+                "last_error": status.last_error,
+                "revoked": status.revoked,
+                "cloned": status.cloned,
+                "peers": status.peers,
+                "unsent_chunks": status.unsent_chunks,
+                "awaited_chunks": status.awaited_chunks,
+            }
+        )
+        return
+    waiting = sum(status.unacknowledged.values())
+    rows: list[list[Piece]] = [
+        ["device", f"{status.name or '(not joined)'}, key {status.key:.8}"],
+        ["fleet", f"{status.fleet:.8} at {nats}" if status.fleet else "none yet; see `flowstate join --help`"],
+        ["holds", f"{plural(status.flows, 'flow')}, {plural(status.nodes, 'node')}"],
+        ["last sync", format_time(status.last_sync)],
+    ]
+    if status.revoked:
+        rows.append(["revoked", Styled("get a new invitation, and run `flowstate rekey DIR TOKEN`", "red")])
+    if status.cloned:
+        advice = "its key is in use in two places; give the copy `flowstate rekey DIR TOKEN --name NAME`"
+        rows.append(["cloned", Styled(advice, "red")])
+    if status.last_error:
+        rows.append(["last error", Styled(status.last_error, "red")])
+    if status.peers:
+        rows.append(["peers", format_names(status.peers)])
+    if status.unsent_chunks or status.awaited_chunks:
+        pending = f"{plural(status.unsent_chunks, 'chunk')} to send, {status.awaited_chunks:,} to receive"
+        rows.append(["tensors", Styled(pending, "yellow")])
+    rows.append(["unacknowledged", Styled(plural(waiting, "node"), "yellow" if waiting else "green")])
+    say_table(rows)
+    say_table(([flow, f"{number:,}"] for flow, number in sorted(status.unacknowledged.items())), indent="  ")
+
+
+def _aggregator_status(aggregator: Aggregator, as_json: bool) -> None:
+    from ...sync.nats.address import redact
+
+    nats, flows, devices = redact(aggregator.nats), len(aggregator.flows()), aggregator.devices()
+    if as_json:
+        say_json(
+            {
+                "role": "aggregator",
+                "fleet": aggregator.fleet,
+                "nats": nats,
+                "managed": aggregator.managed,
+                "database": aggregator.database_path,
+                "flows": flows,
+                "devices": list(map(device_to_json, devices)),
+            }
+        )
+        return
+    revoked = sum(device.revoked for device in devices)
+    counts = {
+        "behind": sum(bool(device.backlog) and not device.revoked for device in devices),
+        "cloned": sum(device.cloned for device in devices),
+        "revoked": revoked,
+    }
+    members = [plural(len(devices) - revoked, "member"), *(f"{n:,} {what}" for what, n in counts.items() if n)]
+    say_table(
+        [
+            ["aggregator", f"of fleet {aggregator.fleet:.8}"],
+            ["broker", f"{nats}{', started by `flowstate cloud serve`' if aggregator.managed else ''}"],
+            ["database", aggregator.database_path],
+            ["holds", plural(flows, "flow")],
+            ["devices", f"{', '.join(members)}; see `flowstate cloud devices`" if devices else "none yet"],
+        ]
+    )
+
+
+def _verify(args: Args) -> None:
+    with open_either(args.folder) as holder, Progress("verifying") as progress:
+        nodes, flows = holder.verify(progress=progress.update), len(holder.flows())
+    if args.json:
+        say_json({"nodes": nodes, "flows": flows})
+    else:
+        say(f"Verified {plural(nodes, 'node')} in {plural(flows, 'flow')}.")

@@ -1,0 +1,1 @@
+"""`flowstate demo`, with the devices and the stage that it runs on."""

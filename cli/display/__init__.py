@@ -1,0 +1,1 @@
+"""Turns states, histories and values into terminal text and JSON. Opens nothing."""

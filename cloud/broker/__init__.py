@@ -1,0 +1,1 @@
+"""The fleet's nats-server: its configuration, its logins and its process."""

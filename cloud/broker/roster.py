@@ -1,0 +1,144 @@
+"""Who may log in to the broker, remembered in the fleet's folder apart from the database.
+
+Devices refill a database that was lost or restored, but only if the broker still lets them in. So a device leaves the
+roster by revocation alone, and a revoked key never comes back.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ...proto.errors import Corrupted, LimitExceeded, UpgradeRequired, UsageError
+from ...proto.limits import FORMAT_VERSION
+from ...proto.names import check_name
+from ...sync.storage import files
+from .files import replace_file
+
+if TYPE_CHECKING:
+    from ..membership import Logins
+
+ROSTER_FILE = "broker.json"
+INVITATION_GRACE_S = 7 * 86400
+"""How long an invitation stays after the database last listed it. The aggregator still checks its expiry and uses."""
+RECOVERY_S = 30 * 86400
+MAX_SITES = 10_000
+
+_log = logging.getLogger("flowstate.cloud")
+
+
+@dataclass(frozen=True)
+class Roster:
+    devices: frozenset[bytes] = frozenset()
+    revoked: frozenset[bytes] = frozenset()
+    invitations: frozenset[tuple[bytes, int]] = frozenset()
+    """Each with the time at which it leaves, or 0 while the database lists it."""
+    sites: frozenset[str] = frozenset()
+    removed_sites: frozenset[str] = frozenset()
+    recovery_until: int = 0
+
+    def updated(self, logins: Logins, now: float) -> Roster:
+        revoked = self.revoked | logins.revoked
+        invitations = {key: until or int(now) + INVITATION_GRACE_S for key, until in self.invitations}
+        invitations |= dict.fromkeys(logins.invitations, 0)
+        return replace(
+            self,
+            devices=(self.devices | logins.devices) - revoked,
+            revoked=revoked,
+            invitations=frozenset(
+                (key, until) for key, until in invitations.items() if key not in revoked and not 0 < until <= now
+            ),
+            recovery_until=self.recovery_until if self.recovery_until > now else 0,
+        )
+
+    def with_site(self, name: str) -> Roster:
+        if check_name(name, "site name") in self.removed_sites:
+            raise UsageError(f"the site {name!r} was removed, and its login with it: choose another name")
+        if len(self.sites | {name}) > MAX_SITES:
+            raise LimitExceeded(f"a fleet has at most {MAX_SITES} sites")
+        return replace(self, sites=self.sites | {name})
+
+    def without_site(self, name: str) -> Roster:
+        if name not in self.sites | self.removed_sites:
+            raise UsageError(f"there is no site {name!r}; the fleet has {sorted(self.sites)[:20] or 'none'}")
+        return replace(self, sites=self.sites - {name}, removed_sites=self.removed_sites | {name})
+
+
+def check_no_roster(folder: Path) -> None:
+    """A new fleet's broker must not let in an earlier fleet's devices. An `init` that was cut short lists none."""
+    if os.path.isfile(path := folder / ROSTER_FILE) and _read(path) != Roster():
+        raise UsageError(f"{path} holds the logins of an earlier fleet: put its key back, or choose another folder")
+
+
+def start_roster(folder: Path) -> None:
+    """For a new fleet, which could otherwise not be told from one that has lost everything but its key."""
+    files.create_once(folder / ROSTER_FILE, _encode(Roster()))
+
+
+def update_roster(
+    folder: Path, logins: Logins, now: float, edit: Callable[[Roster], Roster] = lambda roster: roster
+) -> Roster:
+    """Take in the database's logins and `edit`, and store the result. Processes take turns."""
+    path = folder / ROSTER_FILE
+    try:
+        lock = os.open(folder / f"{ROSTER_FILE}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+    except OSError as error:
+        raise files.disk_error(error, f"lock {path}") from error
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        stored = _read(path)
+        lost = stored is None and not logins.devices
+        roster = edit(stored or Roster(recovery_until=int(now) + RECOVERY_S if lost else 0)).updated(logins, now)
+        if roster != stored:
+            replace_file(path, _encode(roster))
+    finally:
+        os.close(lock)
+    if lost and roster.recovery_until:
+        _log.warning("%s is missing and no device is known: the recovery login is open, so that they can return", path)
+    return roster
+
+
+def _encode(roster: Roster) -> bytes:
+    content = {
+        "format": FORMAT_VERSION,
+        "devices": sorted(key.hex() for key in roster.devices),
+        "revoked": sorted(key.hex() for key in roster.revoked),
+        "invitations": {key.hex(): until for key, until in sorted(roster.invitations)},
+        "sites": sorted(roster.sites),
+        "removed_sites": sorted(roster.removed_sites),
+        "recovery_until": roster.recovery_until,
+    }
+    return json.dumps(content, indent=1).encode() + b"\n"
+
+
+def _read(path: Path) -> Roster | None:
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format"] > FORMAT_VERSION:
+            raise UpgradeRequired(f"{path} has format {content['format']}: upgrade FlowState")
+        return Roster(
+            frozenset(map(_key, content["devices"])),
+            frozenset(map(_key, content["revoked"])),
+            frozenset((_key(key), int(until)) for key, until in content["invitations"].items()),
+            frozenset(check_name(name, "site name") for name in content["sites"]),
+            frozenset(check_name(name, "site name") for name in content["removed_sites"]),
+            int(content["recovery_until"]),
+        )
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise files.disk_error(error, f"read {path}") from error
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError, UsageError) as error:
+        raise Corrupted(f"{path} is damaged: restore it, or delete it and add the sites again") from error
+
+
+def _key(text: str) -> bytes:
+    if len(key := bytes.fromhex(text)) != 32:
+        raise ValueError("not a key")
+    return key

@@ -1,0 +1,1 @@
+"""The node store on PostgreSQL."""

@@ -1,0 +1,348 @@
+"""The node store's database on PostgreSQL, which any number of aggregators share. Each fleet has a schema.
+
+Rules:
+- A write locks the flows that it names until it commits, so that what it reads of them stays true. Writes to other
+  flows go on. Naming the fleet's own flow locks them all.
+- A lost connection fails the call that finds out, and the whole of its transaction. The next call connects again and
+  drops every cache, since the server may have come back without its last commits.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import re
+import selectors
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from functools import lru_cache
+from hashlib import sha256
+from typing import Any
+
+import psycopg
+from psycopg.pq import TransactionStatus
+from psycopg.types.numeric import Int8BinaryDumper
+
+from ...proto.errors import Corrupted, DiskFull, StorageError, UpgradeRequired, UsageError
+from ...proto.limits import FORMAT_VERSION
+from ...proto.names import FLEET_FLOW
+from ...sync.environment import Environment
+from ...sync.storage.sqlite import Database, check_durability
+from ...sync.storage.vault import Vault
+from ..postgres_schema import read_tables, statements
+from .address import PostgresAddress
+
+RETRY_S = 0.25
+"""Calls fail at once for this long after an attempt to connect did, so that a queue of them drains."""
+LOCK_TIMEOUT_S = 20
+IDLE_TRANSACTION_S = 60
+"""The server ends a transaction that says nothing for this long, so a frozen aggregator gives up its flows."""
+
+# The URL overrides these.
+_CONNECTING = {
+    "application_name": "flowstate",
+    "connect_timeout": "5",
+    "keepalives_idle": "10",
+    "keepalives_interval": "5",
+    "keepalives_count": "2",
+    "tcp_user_timeout": "20000",
+    "target_session_attrs": "read-write",
+}
+# Every statement has an index. A plan made while its table was empty would scan it until the next ANALYZE.
+_SESSION = """SET default_transaction_isolation = 'read committed'; SET enable_seqscan = off; SET jit = off;
+    SET max_parallel_workers_per_gather = 0; SET client_encoding = 'UTF8'"""
+
+Connection = psycopg.Connection[tuple[Any, ...]]
+
+
+def connect(address: PostgresAddress) -> Connection:
+    """Raises psycopg.Error."""
+    options: dict[str, Any] = {**_CONNECTING, **address.options}
+    return psycopg.connect(autocommit=True, prepare_threshold=1, cursor_factory=psycopg.RawCursor, **options)
+
+
+def explain(address: PostgresAddress, error: psycopg.Error) -> StorageError:
+    """It leaves out the server's details, which can quote a row."""
+    cause = error.diag.message_primary or str(error).strip().partition("\n")[0].rpartition("failed: ")[2]
+    cause = " ".join(cause.removeprefix("FATAL:").split())[:300]
+    kind = {"53100": DiskFull, "XX001": Corrupted, "XX002": Corrupted}.get(error.sqlstate or "", StorageError)
+    return kind(f"cannot use {address.label}: {cause}")
+
+
+@lru_cache(maxsize=1024)
+def _numbered(sql: str) -> bytes:
+    """`?` and `?1` as `$1`. The store's statements have no question mark in a string."""
+    numbers = itertools.count(1)
+    return re.sub(r"\?(\d*)", lambda found: f"${found[1] or next(numbers)}", sql).encode()
+
+
+class PostgresDatabase(Database):
+    """It shares the interface of SQLite's Database, and none of its state."""
+
+    def __init__(
+        self,
+        address: PostgresAddress,
+        fleet: bytes,
+        schema: Sequence[str],
+        durability: str,
+        environment: Environment,
+        vault: Vault,
+        *,
+        create: bool = False,
+    ) -> None:
+        check_durability(durability)
+        self.address, self.path, self.vault = address, address.label, vault
+        self.random = environment.random
+        self.namespace = f"flowstate_{fleet.hex()[:16]}"
+        self.tables = read_tables(schema)
+        self.lock = threading.RLock()
+        self.closed = self._writing = self._reopened = False
+        self.open_packs = {}
+        self.on_rollback: Callable[[], None] = lambda: None
+        self.on_reconnect: Callable[[], None] = lambda: None
+        self._durable = durability == "full"
+        self._process = os.getpid()
+        self._cursor: psycopg.Cursor[tuple[Any, ...]] | None = None
+        self._failure: tuple[float, StorageError | None] = -math.inf, None
+        self._held: set[str] = set()
+        self._stamp, self._still, self._used_at = 0, False, 0.0
+        try:
+            self._prepare_tables(create)
+        except BaseException:
+            self.close()
+            raise
+
+    def _prepare_tables(self, create: bool) -> None:
+        found = "SELECT 1 FROM pg_tables WHERE schemaname = ? AND tablename = 'format'"
+        if not self.value(found, self.namespace):
+            if not create:  # with a wrong URL, one aggregator of many would acknowledge into a database of its own
+                raise StorageError(
+                    f"{self.path} does not hold this fleet: check the URL; if the data is lost, "
+                    "`flowstate cloud migrate` restores a backup, or with --empty starts afresh"
+                )
+            if (encoding := self.value("SELECT current_setting('server_encoding')")) not in ("UTF8", "SQL_ASCII"):
+                raise UsageError(f"{self.path} has the encoding {encoding}, and names need UTF8")
+            with self.write(flows=[FLEET_FLOW]):
+                if not self.value(found, self.namespace):
+                    made = self.value("SELECT 1 FROM pg_namespace WHERE nspname = ?", self.namespace)
+                    first = [] if made else [f"CREATE SCHEMA {self.namespace}"]
+                    last = f"CREATE TABLE format AS SELECT {FORMAT_VERSION} AS version"
+                    self.script(";".join([*first, *statements(self.tables), last]))
+        if (version := self.value("SELECT version FROM format")) > FORMAT_VERSION:
+            raise UpgradeRequired(
+                f"{self.path} has format {version} and this release reads up to {FORMAT_VERSION}: upgrade FlowState"
+            )
+
+    @contextmanager
+    def cursor(self) -> Iterator[psycopg.Cursor[tuple[Any, ...]]]:
+        """The driver's errors come out as StorageError."""
+        self._check_process()
+        with self.lock:
+            self.check_open()
+            used_at, self._used_at = self._used_at, time.monotonic()
+            if self._used_at > used_at + RETRY_S and not self._writing and self._was_dropped():
+                self._disconnect()
+            try:
+                yield self._cursor or self._open()
+            except psycopg.Error as error:
+                if self._cursor is not None and self._cursor.connection.closed:
+                    self._disconnect()
+                raise explain(self.address, error) from None
+
+    def _was_dropped(self) -> bool:
+        """The server says nothing to an idle connection but goodbye."""
+        if self._cursor is None:
+            return False
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._cursor.connection.fileno(), selectors.EVENT_READ)
+            return bool(selector.select(0))
+
+    def _open(self) -> psycopg.Cursor[tuple[Any, ...]]:
+        if self._writing:
+            raise StorageError(f"the connection to {self.path} was lost in a transaction")
+        failed_at, failure = self._failure
+        if failure is not None and time.monotonic() < failed_at + RETRY_S:
+            raise type(failure)(*failure.args)
+        try:
+            connection = connect(self.address)
+        except psycopg.Error as error:
+            self._failure = time.monotonic(), explain(self.address, error)
+            raise
+        try:
+            for kind in (int, bool):
+                connection.adapters.register_dumper(kind, Int8BinaryDumper)
+            # An acknowledgement means committed, whatever the server's default. A stricter setting stays.
+            unsafe = connection.execute("SHOW synchronous_commit").fetchall() == [("off",)]
+            connection.execute(
+                f"""{_SESSION}; SET search_path = {self.namespace}; SET lock_timeout = '{LOCK_TIMEOUT_S}s';
+                SET idle_in_transaction_session_timeout = '{IDLE_TRANSACTION_S}s';
+                {"SET synchronous_commit = on" if unsafe else ""}""".encode(),
+                prepare=False,
+            )
+        except BaseException:
+            connection.close()
+            raise
+        cursor = self._cursor = connection.cursor()
+        self.on_reconnect()
+        return cursor
+
+    def _disconnect(self) -> None:
+        cursor, self._cursor = self._cursor, None
+        if cursor is not None:
+            cursor.connection.close()
+
+    def rows(self, sql: str, *parameters: Any) -> list[Any]:
+        with self.cursor() as cursor:
+            return cursor.execute(_numbered(sql), parameters, binary=True).fetchall()
+
+    def run(self, sql: str, *parameters: Any) -> int:
+        with self.cursor() as cursor:
+            return cursor.execute(_numbered(sql), parameters).rowcount
+
+    def run_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
+        listed = list(rows)  # a generator may run statements of its own
+        if len(listed) == 1:
+            self.run(sql, *listed[0])
+        elif listed:
+            with self.cursor() as cursor:
+                cursor.executemany(_numbered(sql), listed)
+
+    def script(self, sql: str) -> None:
+        """Several statements, without parameters, in one round trip."""
+        with self.cursor() as cursor:
+            cursor.execute(sql.encode(), prepare=False)
+
+    def next_number(self, table: str) -> int:
+        """A sequence makes no writer wait for another. The rare counter without a table is a row."""
+        if any(one.name == table for one in self.tables):
+            number: int = self.value(f"SELECT nextval('{table}_numbers')")
+        else:
+            sql = "INSERT INTO counters VALUES (?, 1) ON CONFLICT (name) DO UPDATE SET value = counters.value + 1"
+            number = self.value(f"{sql} RETURNING value", table)
+        return number
+
+    @contextmanager
+    def write(self, durable: bool = True, flows: Collection[str] = ()) -> Iterator[None]:
+        self._check_process()
+        with self.lock:
+            if self._writing:
+                if locks := self._locks(flows):
+                    self.script(locks)
+                yield
+                return
+            if self.closed:
+                raise self._closed_error()
+            with self.cursor():
+                self._writing = True
+            try:
+                hurried = "" if durable and self._durable else "SET LOCAL synchronous_commit = off;"
+                self.script(f"BEGIN; {hurried}{self._locks(flows)}")
+                yield
+                with self.cursor() as cursor:
+                    if cursor.connection.info.transaction_status != TransactionStatus.INTRANS:  # COMMIT would not say
+                        raise StorageError(f"a statement failed in a transaction on {self.path}")
+                    cursor.connection.commit()
+            except BaseException:
+                self._roll_back()
+                raise
+            finally:
+                self._writing, self._held = False, set()
+
+    @contextmanager
+    def moment(self, flow: str) -> Iterator[None]:
+        with self.write(durable=False, flows=[flow]):
+            yield
+
+    def _roll_back(self) -> None:
+        try:
+            if self._cursor is not None:
+                self._cursor.connection.rollback()
+        except psycopg.Error:
+            self._disconnect()
+        self._writing = False
+        with suppress(StorageError):  # then the caches go when it connects again
+            self.on_rollback()
+
+    def _locks(self, flows: Collection[str]) -> str:
+        """Everyone takes them in the same order. A name that starts with NUL is no flow, and stands apart."""
+        wanted = sorted(set(flows) - self._held)
+        if not wanted:
+            return ""
+        sql = ""
+        if FLEET_FLOW in wanted:
+            sql = f"SELECT pg_advisory_xact_lock({self._lock_key(FLEET_FLOW)});"
+        elif any(name[0] != "\0" for name in wanted) and all(name[0] == "\0" for name in self._held):
+            sql = f"SELECT pg_advisory_xact_lock_shared({self._lock_key(FLEET_FLOW)});"
+        self._held.update(wanted)
+        self._stamp += 1
+        needed = [name for name in wanted if name[0] == "\0" or FLEET_FLOW not in self._held]
+        return sql + "".join(f"SELECT pg_advisory_xact_lock({self._lock_key(name)});" for name in needed)
+
+    def _lock_key(self, flow: str) -> int:
+        return int.from_bytes(sha256(f"{self.namespace} {flow}".encode()).digest()[:8]) >> 1
+
+    def foreign_commits(self) -> tuple[int, int]:
+        """Another aggregator may always have committed."""
+        self._stamp += not self._still and not self._held
+        return self._stamp, 0
+
+    @contextmanager
+    def one_request(self) -> Iterator[None]:
+        """Look for others' commits at the start, and again only on taking a lock: as if the request took no time."""
+        with self.lock:
+            self._stamp, self._still = self._stamp + 1, True
+            try:
+                yield
+            finally:
+                self._still = False
+
+    @contextmanager
+    def late_read(self) -> Iterator[None]:
+        with self.lock:
+            if not self.closed or self._reopened:
+                yield
+                return
+            self._reopened = True
+            try:
+                yield
+            finally:
+                self._reopened = False
+                self._disconnect()
+
+    def answers(self) -> bool:
+        """On a connection of its own, so that it never queues behind a write."""
+        try:
+            with closing(connect(self.address)) as connection:
+                sql = f"SET statement_timeout = '2s'; SELECT 1 FROM {self.namespace}.format"
+                connection.execute(sql.encode(), prepare=False)
+        except psycopg.Error:
+            return False
+        return True
+
+    def check_integrity(self) -> None:
+        """Pages and indexes are the server's to check, with pg_amcheck."""
+
+    def used_bytes(self) -> int:
+        """In the folder."""
+        return 0
+
+    def rewrite(self) -> None:
+        """VACUUM FULL would stop every aggregator, so it is left to the operator."""
+
+    def shrink(self) -> None:
+        """Autovacuum makes the room reusable."""
+
+    def scrub(self) -> bool:
+        """Old row versions and the write-ahead log are the server's: docs/operations.md says how to be rid of them."""
+        return True
+
+    def close(self) -> None:
+        with self.lock:
+            self.closed = True
+            self._disconnect()
+
+    def _closed_error(self) -> UsageError:
+        return UsageError(f"the aggregator on {self.path} is closed")

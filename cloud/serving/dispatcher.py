@@ -1,0 +1,218 @@
+"""A service's event loop: requests come from NATS, and answers go back after the commit.
+
+The event loop moves bytes, checks who sent them, and refuses at once what there is no room for. One worker thread runs
+the aggregator, so a slow disk delays neither those refusals nor the broker's pings. Anything that is dropped on the way
+is asked for again by its device.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from ...proto.errors import FlowStateError, PeerError
+from ...proto.messages import Busy, MessageKind
+from ...sync.nats.address import MAX_ADDRESSES, parse_url
+from ...sync.nats.connection import Connection, Login, stay_connected
+from ...sync.protocol.responder import Outgoing
+from ..aggregator import Aggregator
+from ..broker.process import LocalBroker
+from ..feed import Committed
+from ..gate import Door, RateLimit, Request
+from .fair_queue import FairQueue, Waiting
+from .health import OK, database_check
+from .metrics import OUTCOMES, Metrics
+
+QUEUE_GROUP = "aggregators"
+PROBE_EVERY_S = 2.0
+STUCK_S = 30.0
+"""One request that takes this long makes the service unhealthy."""
+FLUSH_S = 1.0
+"""How long a stop waits for the last answer to reach the broker."""
+POLL_S = 0.1
+"""How often it asks the database what other processes have written."""
+LOGINS_S = 1.0
+
+_log = logging.getLogger("flowstate.cloud")
+
+
+class Dispatcher:
+    def __init__(self, aggregator: Aggregator, url: str, broker: LocalBroker | None, rates: RateLimit) -> None:
+        self._aggregator, self._addresses, self._broker, self._rates = aggregator, parse_url(url), broker, rates
+        self._database = database_check(aggregator)
+        self._door = Door(bytes.fromhex(aggregator.fleet))
+        self._queue = FairQueue()
+        self._connection: Connection | None = None
+        self.connected = threading.Event()
+        self._away = "not connected yet"
+        self._logged_reasons: deque[str] = deque(maxlen=MAX_ADDRESSES)
+        self._due = asyncio.Event()
+        self._announcement_due = self._poll_due = self._stopping = False
+        self._working_since: float | None = None
+        self._metrics = Metrics()
+        self._metrics.gauge("queued_requests", "Requests that wait", lambda: len(self._queue))
+        self._metrics.gauge("queued_bytes", "Their size", lambda: self._queue.size_bytes)
+        self._metrics.gauge("broker_connected", "1 while subscribed at a broker", self.connected.is_set)
+        self._metrics.gauge("listeners", "Live devices that were last heard here", lambda: len(aggregator._listeners))
+        self._metrics.total("committed_nodes", "New nodes from devices", lambda: aggregator._counts["nodes"])
+        self._metrics.total("refusals", "Requests and flows refused", lambda: aggregator._counts["refusals"])
+        self._metrics.total("notices", "Notices to live devices", lambda: aggregator._counts["notices"])
+
+    # For the HTTP port, on its loop.
+
+    async def liveness(self) -> dict[str, str]:
+        """Only what a restart would cure."""
+        since = self._working_since
+        stuck = since is not None and time.monotonic() - since > 4 * STUCK_S
+        return {"worker": f"one request has taken over {4 * STUCK_S:g} s" if stuck else OK}
+
+    async def readiness(self) -> dict[str, str]:
+        database, since = await self._database(), self._working_since
+        if database == OK and since is not None and time.monotonic() - since > STUCK_S:
+            database = f"a request has been waiting for it for over {STUCK_S:g} s"
+        elif database == OK and (error := self._aggregator._storage_error) is not None:
+            database = f"the last write failed with {type(error).__name__}"
+        broker = "the service is stopping" if self._stopping else OK if self.connected.is_set() else self._away
+        return {"broker": broker, "database": database}
+
+    def metrics(self) -> bytes:
+        return self._metrics.render()
+
+    def changes(self, after: str | None, limit: int) -> list[Committed]:
+        return self._aggregator.changes(after, limit=limit)
+
+    # The Listener, on the loop.
+
+    def on_connected(self, connection: Connection) -> None:
+        _log.info("serving fleet %s at %s", self._aggregator.fleet[:16], connection.address)
+        self._connection = connection
+        self.connected.set()
+        self._logged_reasons.clear()
+        self._announcement_due = True
+        self._due.set()
+
+    def on_lost(self, reason: str) -> None:
+        if reason not in self._logged_reasons:  # one line an outage and cause, not one an attempt
+            self._logged_reasons.append(reason)
+            _log.warning("%s; trying again", reason)
+        self._connection, self._away = None, reason
+        self.connected.clear()
+
+    def on_message(self, subject: str, data: bytes) -> None:
+        self._metrics.received_bytes.inc(len(data))
+        try:
+            request = self._door.open(data)
+        except PeerError as error:
+            self._metrics.count("rejected")
+            _log.warning("rejected a message: %s", error)
+            return
+        now, waiting = time.monotonic(), len(self._queue)
+        if wait_s := self._rates.spend(request.account, request.size_bytes, now):
+            _log.warning("%r is over its rate limit", request.name, extra={"device": request.name})
+            self._turn_away(request, "limited", "this device is over its rate limit", wait_s)
+        elif not self._queue.put(request, now):
+            _log.warning("overloaded: asked a device to come back later")
+            self._turn_away(request, "busy", "it is busy", self._queue.book(request.account, now))
+        elif len(self._queue) == waiting:
+            self._metrics.count("replaced")
+        else:
+            self._due.set()
+
+    def on_no_responders(self) -> None:
+        """The service makes no requests."""
+
+    def _turn_away(self, request: Request, outcome: str, reason: str, wait_s: float) -> None:
+        self._metrics.count(outcome)
+        if self._rates.may_tell(request.account, time.monotonic()):
+            self._publish([self._aggregator._turn_away(request.message, Busy(reason, wait_s))])
+
+    def begin_stop(self) -> None:
+        self._stopping = True
+        self._due.set()
+
+    async def run(self) -> None:
+        signer = self._aggregator._signer
+        subjects, login = [self._aggregator._subject], Login(signer, signer.key)
+        connecting = stay_connected(
+            self._addresses, subjects, self, queue=QUEUE_GROUP, probe_every_s=PROBE_EVERY_S, login=login
+        )
+        tasks = [asyncio.create_task(work) for work in (connecting, self._tick(), self._follow_logins())]
+        try:
+            with ThreadPoolExecutor(1, "flowstate-aggregator") as worker:
+                await self._work(worker)
+            if self._connection is not None:
+                with contextlib.suppress(Exception):  # the commit is safe, whatever becomes of its answer
+                    await asyncio.wait_for(self._connection.flush(), FLUSH_S)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+            self.connected.clear()
+            first, *others = (f"{self._metrics.outcomes[outcome]} {outcome}" for outcome in OUTCOMES)
+            _log.info("stopped: %s, %s", first.replace(" ", " requests "), ", ".join(others))
+
+    async def _tick(self) -> None:
+        while True:
+            self._poll_due = True
+            self._due.set()
+            await asyncio.sleep(POLL_S)
+
+    async def _follow_logins(self) -> None:
+        while self._broker is not None:
+            await asyncio.sleep(LOGINS_S)
+            await asyncio.to_thread(self._broker.refresh)
+
+    async def _work(self, worker: ThreadPoolExecutor) -> None:
+        while not self._stopping:
+            self._due.clear()
+            if self._announcement_due:
+                self._announcement_due = False
+                self._publish(self._aggregator._announce())
+            if self._poll_due:
+                outgoing = await self._call(worker, self._aggregator._poll)
+                self._poll_due = False
+                if self._connection is not None:  # otherwise the announcement that follows stands for them
+                    self._publish(outgoing or [])
+            if not self._stopping and (waiting := self._queue.take()):
+                await self._answer(worker, waiting)
+                if not self._queue and self._aggregator._responder.read_ahead.due:
+                    await asyncio.sleep(0.001)  # so that the answer leaves first
+                    await self._call(worker, self._aggregator._read_ahead)
+            else:
+                await self._due.wait()
+
+    async def _answer(self, worker: ThreadPoolExecutor, waiting: Waiting) -> None:
+        request, started_at = waiting.request, time.monotonic()
+        outgoing = await self._call(worker, lambda: self._aggregator._answer(request))
+        self._queue.done(work_s := time.monotonic() - started_at)
+        self._metrics.timed(request.message.kind, started_at - waiting.since, work_s)
+        self._metrics.count("failed" if outgoing is None else "answered")
+        if self._broker is not None and request.message.kind == MessageKind.ENROL and not self._queue:
+            await asyncio.to_thread(self._broker.refresh)  # so that the new device's first login works
+        self._publish(outgoing or [])
+
+    async def _call(self, worker: ThreadPoolExecutor, work: Callable[[], list[Outgoing]]) -> list[Outgoing] | None:
+        self._working_since = time.monotonic()
+        try:
+            return await asyncio.get_running_loop().run_in_executor(worker, work)
+        except FlowStateError as error:
+            _log.error("a request failed: %s", error)
+        except Exception:  # one device's request must not end the service for the others
+            _log.exception("a request failed unexpectedly")
+        finally:
+            self._working_since = None
+        return None
+
+    def _publish(self, outgoing: list[Outgoing]) -> None:
+        for subject, data in outgoing:
+            if self._connection is not None and self._connection.send(subject, data):
+                self._metrics.sent_bytes.inc(len(data))
+            else:
+                self._metrics.unsent.inc()
+                _log.warning("dropped an answer: the broker is away or too slow")

@@ -1,0 +1,63 @@
+"""Whether the database can do its job right now."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import os
+import shutil
+import sqlite3
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+import aiosqlite
+
+from ..aggregator import Aggregator
+
+OK = "ok"
+MIN_FREE_BYTES = 1 << 20
+FRESH_S = 1.0
+
+
+def database_check(aggregator: Aggregator) -> Callable[[], Awaitable[str]]:
+    """Its answer is OK, or what is wrong. That names no path, since anyone who reaches the port may ask."""
+    server = aggregator._server
+    return _FileCheck(aggregator.database_path) if server is None else _ServerCheck(server.answers)
+
+
+class _ServerCheck:
+    """However many ask, the server sees one connection at a time, and at most one a second."""
+
+    def __init__(self, answers: Callable[[], bool]) -> None:
+        self._answers, self._turn = answers, asyncio.Lock()
+        self._well, self._checked_at = False, -math.inf
+
+    async def __call__(self) -> str:
+        async with self._turn:
+            if time.monotonic() > self._checked_at + FRESH_S:
+                self._well = await asyncio.to_thread(self._answers)
+                self._checked_at = time.monotonic()
+        return OK if self._well else "PostgreSQL cannot be reached, or has lost the fleet's tables"
+
+
+class _FileCheck:
+    """Reads through a connection of its own, so that it never queues behind the aggregator's writes."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = Path(path).resolve()
+        self._inode = self._path.stat().st_ino
+
+    async def __call__(self) -> str:
+        try:
+            if self._path.stat().st_ino != self._inode:
+                return "the file was replaced while in use: restart the aggregator"
+            if shutil.disk_usage(self._path).free < MIN_FREE_BYTES:
+                return "the disk is full"
+            async with aiosqlite.connect(f"{self._path.as_uri()}?mode=ro", uri=True, timeout=1) as database:
+                tables = await database.execute_fetchall("SELECT 1 FROM sqlite_master LIMIT 1")
+            return OK if tables else "it is empty: restart the aggregator"
+        except OSError as error:
+            return f"cannot be read: {error.strerror}"
+        except sqlite3.Error as error:
+            return f"cannot be read: {error}"

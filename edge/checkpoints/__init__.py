@@ -1,0 +1,1 @@
+"""Decides which updates are checkpoints."""

@@ -1,0 +1,275 @@
+"""Decides which updates are checkpoints: those after which the variables no longer resemble the last checkpoint's.
+
+The vector of a state is its variables' unit vectors (features.py) side by side. Only the `FOCUS` variables that moved
+most are compared, or one changed id would vanish among a thousand that stood still. The cosine of two such vectors is
+the mean of their variables' cosines, so an update costs only the variables that it writes.
+
+What is kept in memory is a cache. It is rebuilt from the last checkpoint and the nodes since, so a restart changes no
+decision. A checkpoint is a flag that the writer signs: replicas with other settings still agree on every state.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from ...proto import values
+from ...proto.errors import FlowStateError, InvalidValue, UsageError
+from ...proto.records import Kind, Operation, is_reference
+from ...proto.values import Path
+from ...sync.document import reading
+from ...sync.document.cells import EMPTY_SET, Cell, Shape
+from ...sync.document.source import DamagedCache
+from ...sync.flow.reader import FlowReader
+from ...sync.graph.ancestry import Heads
+from ...sync.storage.flow_log import FlowStore
+from .similarity import LOG_ITEMS, LOG_WINDOW, Bag, Embedder, Feature, cosine, feature, newest_words
+
+DEFAULT_THRESHOLD = 0.85
+FOCUS = 4
+NEW_MEMBER = 0.5  # the cosine for a key or element that joins or leaves a collection, so that it takes two
+MAX_VARIABLES = 1024  # whose features are kept, for each branch
+MAX_BRANCHES = 256
+LOOK_BACK = (16, 512)  # nodes searched for the last checkpoint; failing that, the oldest of them stands in
+_SET, _APPEND, _OF_SETS = Kind.SET, Kind.APPEND, (Kind.ADD, Kind.DISCARD)
+_LEAVES = tuple, Bag  # the features of values with no variables below them
+
+Variable = tuple[Path, bytes | None]  # with an element, if it is one of a set
+
+
+@dataclass(frozen=True)
+class Policy:
+    threshold: float = DEFAULT_THRESHOLD
+    embedder: Embedder | None = None
+
+    def __post_init__(self) -> None:
+        if type(self.threshold) not in (int, float) or not 0 <= self.threshold <= 1:
+            raise InvalidValue(f"checkpoint_threshold must be a number from 0 to 1, not {values.show(self.threshold)}")
+        if self.embedder is not None and not callable(self.embedder):
+            raise InvalidValue("an embedder must be a function from a list of texts to their vectors")
+
+
+class _Drift:
+    """How far one branch has moved since its last checkpoint."""
+
+    def __init__(self, flow: FlowStore, policy: Policy, anchor: Heads) -> None:
+        self.flow, self.policy = flow, policy
+        self.head: Heads | None = None  # the state that this describes; None while a write is under way
+        self.now: dict[Path, Feature] = {}
+        self.restart(anchor)
+
+    def restart(self, anchor: Heads, root: Cell | None = None) -> None:
+        self._anchor = anchor
+        self._anchor_root = root
+        self._before = dict(self.now)
+        self._moved: dict[Variable, float] = {}
+        self._costly: dict[Path, tuple[Feature, Feature]] = {}  # compared last, and only if it can still matter
+        self.unjudged: dict[Variable, None] = {}  # written since, and not yet compared
+
+    def defer(self, operations: Iterable[Operation]) -> None:
+        for kind, path, data in operations:
+            if len(self.unjudged) >= MAX_VARIABLES:
+                break
+            if _is_variable(path):
+                self.now.clear()
+                self.unjudged[path, data if kind in _OF_SETS else None] = None
+
+    def judge(self, base: Heads, operations: Sequence[Operation]) -> bool:
+        root = self.flow.engine.root(base)
+        if self._anchor_root is None:
+            self._anchor_root = root if base == self._anchor else self.flow.engine.root(self._anchor)
+        for path, element in self.unjudged:
+            if element is not None:
+                self._note_element(path, element, element in (root.at(path).members or ()))
+            elif len(path) == 1 or root.at(path[:-1]).visible:
+                self._note(path, self._read(root, path))
+        self.unjudged.clear()
+        last = len(operations) - LOG_WINDOW
+        for number, (kind, path, data) in enumerate(operations):
+            if data is None or not _is_variable(path):
+                continue
+            if number < last and kind is _APPEND and operations[number + LOG_WINDOW][:2] == (kind, path):
+                continue
+            if kind in _OF_SETS:
+                self._note_element(path, data, kind is Kind.ADD)
+            else:
+                self._note(path, self._written(root, kind, path, data))
+            if number % 256 == 255 and self._is_far():  # a huge update need not be read to its end
+                self.now.clear()
+                return True
+        while not (far := self._is_far()) and self._costly:
+            path, (before, now) = self._costly.popitem()
+            self._record((path, None), cosine(before, now, self.policy.embedder))
+        return far
+
+    def _is_far(self) -> bool:
+        worst = sorted(self._moved.values())[:FOCUS]
+        if len(self._moved) > MAX_VARIABLES // 8:
+            kept = sorted(self._moved.items(), key=lambda entry: entry[1])[: MAX_VARIABLES // 16]
+            self._moved = dict(kept)
+        return (sum(worst) + FOCUS - len(worst)) / FOCUS < self.policy.threshold
+
+    def _record(self, variable: Variable, similarity: float) -> None:
+        if similarity < 1 - 1e-9:
+            self._moved[variable] = similarity
+        else:
+            self._moved.pop(variable, None)
+
+    def _note(self, path: Path, now: Feature) -> None:
+        assert self._anchor_root is not None
+        if len(self._before) >= MAX_VARIABLES:
+            self._before.clear()
+            self.now.clear()
+        if path not in self._before:
+            self._before[path] = self._read(self._anchor_root, path)
+        before, self.now[path] = self._before[path], now
+        self._costly.pop(path, None)
+        if isinstance(now, Bag) and isinstance(before, Bag) and now.is_sentence():
+            self._moved.pop((path, None), None)
+            self._costly[path] = before, now
+        elif len(path) > 1 and (before is None) != (now is None):
+            self._record((path, None), NEW_MEMBER)
+        else:
+            self._record((path, None), cosine(before, now, self.policy.embedder))
+
+    def _note_element(self, path: Path, element: bytes, is_there: bool) -> None:
+        assert self._anchor_root is not None
+        before = self._anchor_root.at(path)
+        self._record((path, element), 1.0 if (element in (before.members or ())) == is_there else NEW_MEMBER)
+        if not before.visible and is_there:
+            self._note(path, True)
+
+    def _forget_below(self, path: Path) -> None:
+        """A dict that is replaced counts once, not once for each key."""
+        for known in [known for known in self.now if known[: len(path)] == path]:
+            del self.now[known]
+            self._costly.pop(known, None)
+            self._moved.pop((known, None), None)
+
+    def _written(self, root: Cell, kind: Kind, path: Path, data: bytes) -> Feature:
+        if kind is _SET and type(self.now.get(path)) in _LEAVES and data != EMPTY_SET:
+            return feature(self._value(data), path[-1])
+        if kind is _APPEND:
+            earlier = self.now[path] if path in self.now else self._read(root, path)
+            items = earlier.items if isinstance(earlier, Bag) else []
+            return Bag([*items, *newest_words([self._value(data)])][-LOG_ITEMS:])
+        if kind is Kind.DICT or kind is Kind.KEEP:
+            return True
+        cell = root.at(path)
+        if cell.children:
+            self._forget_below(path)
+        if kind is Kind.DELETE:
+            return None
+        if data == EMPTY_SET:
+            return True
+        value = self._value(data)
+        if kind is Kind.INCREMENT or kind is Kind.EDIT:
+            held = reading.read(cell, self.flow) if cell.visible else None
+            if kind is Kind.EDIT:
+                splices, value = value[2], held if type(held) is str else ""
+                for position, removed, inserted in sorted(splices, reverse=True):
+                    value = value[:position] + inserted + value[position + removed :]
+            elif type(held) in (int, float):
+                with suppress(OverflowError):
+                    value += held
+        return feature(value, path[-1])
+
+    def _value(self, data: bytes) -> Any:
+        return self.flow.large(data, None) if is_reference(data) else values.decode(data)
+
+    def _read(self, root: Cell, path: Path) -> Feature:
+        cell = root.at(path)
+        if not cell.visible:
+            return None
+        shape = cell.options()[0].shape
+        if shape is Shape.DICT or shape is Shape.SET:
+            return True
+        if shape is Shape.LIST and cell.items and (length := cell.items.length):
+            newest = reading.appended(cell, self.flow, max(length - LOG_WINDOW, 0), length)
+            return Bag(newest_words(newest))
+        return feature(reading.read(cell, self.flow), path[-1])
+
+
+def _is_variable(path: Path) -> bool:
+    for key in path:
+        if type(key) is str and key[:1] == "_":
+            return False
+    return bool(path)
+
+
+class Checkpoints:
+    """One for each replica, used under its lock: `decide` before an update is written, and `wrote` after."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._drifts: dict[tuple[str, str], _Drift] = {}
+
+    def decide(
+        self,
+        reader: FlowReader,
+        flow: FlowStore,
+        base: Heads,
+        operations: Sequence[Operation],
+        given: bool | None,
+    ) -> bool:
+        """`given` is the answer if the caller has one. The update then only counts towards later decisions."""
+        key, policy = (flow.name, reader.branch_name), self._policy
+        drift = self._drifts.pop(key, None)
+        if drift and (drift.flow is not flow or drift.head is None):
+            drift = None
+        if drift and drift.head != base:
+            drift.now.clear()  # others have written too; the comparison stays with this replica's last checkpoint
+        if given is not None or policy.threshold == 0:
+            if drift:
+                drift.defer(operations)
+            answer = bool(given)
+        else:
+            try:
+                drift = drift or self._recover(reader, flow, policy, base)
+                answer = drift.judge(base, operations)
+            except UsageError:
+                raise
+            except (FlowStateError, DamagedCache):  # an old value is out of reach, which must not stop a write
+                return True
+        if drift:
+            if len(self._drifts) >= MAX_BRANCHES:
+                del self._drifts[next(iter(self._drifts))]
+            drift.head, self._drifts[key] = None, drift
+        return answer
+
+    def wrote(self, reader: FlowReader, head: Heads, is_checkpoint: bool) -> None:
+        if drift := self._drifts.get((reader.name, reader.branch_name)):
+            drift.head = head
+            if is_checkpoint:
+                try:
+                    drift.restart(head, drift.flow.engine.root(head))  # at hand now, and perhaps not later
+                except FlowStateError:  # the update is written, and must not seem to have failed
+                    drift.restart(head)
+
+    def forget(self, reader: FlowReader | None = None) -> None:
+        """After a rewind the last checkpoint is another. After an erasure no old value may stay in memory."""
+        if reader is None:
+            self._drifts.clear()
+        else:
+            self._drifts.pop((reader.name, reader.branch_name), None)
+
+    @staticmethod
+    def _recover(reader: FlowReader, flow: FlowStore, policy: Policy, base: Heads) -> _Drift:
+        if not base:
+            return _Drift(flow, policy, ())
+        state_id = "+".join(flow.id_of(head).hex() for head in base)
+        for limit in LOOK_BACK:
+            listed = reader.history(state_id, limit=limit)
+            nodes = [node for node in listed if not node.undone]
+            start = max((at for at, node in enumerate(nodes) if node.checkpoint), default=None)
+            if start is not None or len(listed) < limit:
+                break
+        else:
+            start = 0
+        position = flow.position_of(bytes.fromhex(nodes[start].id)) if nodes and start is not None else None
+        drift = _Drift(flow, policy, (position,) if position else () if start is None else base)
+        since = nodes if start is None else nodes[start + 1 :]
+        drift.defer(operation for node in reversed(since) for operation in node._records)
+        return drift

@@ -1,0 +1,1 @@
+"""Takes personal data out of an update before it is stored."""

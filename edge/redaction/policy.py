@@ -1,0 +1,317 @@
+"""A policy that takes personal data out of an update before anything is stored.
+
+It returns new values and changes none that it is given. What it does not know it passes on, for the write to refuse.
+"""
+
+from __future__ import annotations
+
+import hmac
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import msgpack
+
+from ...proto.errors import InvalidValue, LimitExceeded
+from ...proto.limits import MAX_DEPTH
+from ...proto.values import Path, numpy_of, show
+from ...sync.document.deltas import DELETE, Add, Append, Atomic, Discard, Text
+from . import paths as redaction_paths
+from .detectors import DETECTORS, Detector, Find
+from .paths import Rests, after_item, after_key
+
+REDACTED = "[redacted]"
+MIN_KEY_BYTES = 16
+
+_NAME = re.compile(r"[a-z][a-z_]{0,31}")
+_ESCAPE = re.compile(r"\\[\\nrt]|\x1b\[[0-9;]*+[mK]")
+_CONTROL = re.compile(
+    r"[\x00-\x08\x0b\x0c\x0e-\x1a\x1c-\x1f]|\x1b(?!\[[0-9;]*+[mK])"
+)  # a command's output may be coloured
+_JSON_START = re.compile(r'\s*+[\[{"]')
+_JSON_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[\[\]{}]|[^\s,:\[\]{}"]++')
+_MAX_LEVELS = 3 * MAX_DEPTH  # above any path with a value below it
+_MAX_QUOTED = 4
+"""JSON in a string in JSON, and so on. Deeper than this it is searched as plain text."""
+
+
+class _Place(NamedTuple):
+    rests: Rests = frozenset()
+    label: str = ""
+    """The nearest key above."""
+    distinct: bool = False
+    """Whether it is in a key or a set's element, where different data must stay different."""
+    level: int = 0
+    quoted: int = 0
+
+    def below(self, key: Any) -> _Place:
+        label = key if isinstance(key, str) else ""
+        return _Place(after_key(self.rests, key), label, self.distinct, self.level + 1, self.quoted)
+
+    def item(self, distinct: bool = False) -> _Place:
+        return _Place(after_item(self.rests), self.label, self.distinct or distinct, self.level + 1, self.quoted)
+
+    def key(self) -> _Place:
+        return _Place(distinct=True, level=self.level + 1, quoted=self.quoted)
+
+
+class Redacted(dict[Any, Any]):
+    """A delta that no policy changes. Its writer has passed the data in it through `replica.redaction` itself."""
+
+
+class Redaction:
+    """For `Replica(path, redact=Redaction())`.
+
+    What is written at or below one of `paths` becomes "[redacted]". What one of the `detectors` finds in a string
+    becomes its name, as in "[email]". `custom` adds detectors by name: a regular expression, or a function from a text
+    to (start, stop) pairs. With a secret `key`, equal data gets an equal tag on every device: "[email:kqzhwmbtrela]".
+    """
+
+    def __init__(
+        self,
+        paths: Iterable[str | Path] = (),
+        *,
+        detectors: Iterable[str] = tuple(DETECTORS),
+        custom: Mapping[str, str | re.Pattern[str] | Find] | None = None,
+        key: bytes | None = None,
+    ) -> None:
+        for name, given in ("paths", paths), ("detectors", detectors):
+            if isinstance(given, str | bytes) or not isinstance(given, Iterable):
+                raise InvalidValue(f"{name} takes a list, not a {type(given).__name__}")
+        if key is not None and (type(key) is not bytes or len(key) < MIN_KEY_BYTES):
+            raise InvalidValue(f"a redaction's key must be at least {MIN_KEY_BYTES} bytes")
+        if not isinstance(custom, Mapping | None):
+            raise InvalidValue(f"custom takes a dict of detectors by name, not a {type(custom).__name__}")
+        self._root = _Place(redaction_paths.parse(paths))
+        self._detectors = {name: _built_in(name) for name in detectors}
+        self._detectors |= {name: _custom(name, find) for name, find in (custom or {}).items()}
+        self._tags_values = key is not None
+        self._key = key or os.urandom(32)
+        self._placeholder = re.compile(rf"\[(?:{'|'.join(['redacted', *self._detectors])})(?::[a-z]{{12}})?\]")
+
+    def _delta(self, delta: Mapping[Any, Any]) -> Mapping[Any, Any]:
+        """The delta as it will be stored."""
+        if type(delta) is Redacted or not isinstance(delta, Mapping):
+            return delta
+        redacted: dict[Any, Any] = {}
+        for key, value in delta.items():
+            path, place, keys = key if type(key) is tuple else (key,), self._root, []
+            for step in path:
+                keys.append(self._walk(step, place.key()))
+                place = place.below(step)
+                if () in place.rests:
+                    break
+            if () in place.rests and (type(value) is Discard or (value is DELETE and len(keys) < len(path))):
+                continue  # what it would take out was never stored
+            key = tuple(keys) if type(key) is tuple else keys[0]
+            redacted.pop(key, None)  # of two writes that became one, the later counts, in its place
+            redacted[key] = REDACTED if len(keys) < len(path) else self._walk(value, place)
+        return redacted
+
+    def _meta(self, meta: dict[Any, Any]) -> dict[Any, Any]:
+        """A node's metadata as it will be stored. To `paths` it lies under the key "meta"."""
+        redacted = self._walk(meta, self._root.below("meta"))
+        return {} if type(meta) is dict and type(redacted) is not dict else redacted
+
+    def value(self, value: Any, path: Path = ()) -> Any:
+        """A value as it would be stored at `path`. Use it before encoding data in a form that hides it.
+
+        It does not look inside what a flow cannot store, such as an OrderedDict or a dataclass.
+        """
+        place = self._root
+        for key in path if isinstance(path, tuple | list) else (path,):
+            place = place if () in place.rests else place.below(key)
+        return self._walk(value, place)
+
+    def packed(self, data: bytes) -> bytes:
+        """A msgpack document with its strings redacted, also inside extensions that hold msgpack, as LangGraph's do."""
+        try:
+            document = _unpacked(data)
+        except (ValueError, TypeError) as error:
+            raise InvalidValue(f"only msgpack can be redacted in its packed form: {error}") from None
+        return self._repacked(data, document, self._root)
+
+    def _repacked(self, data: bytes, before: Any, place: _Place) -> bytes:
+        after = self._walk(before, place)
+        return data if after == before else bytes(msgpack.packb(after, unicode_errors="surrogatepass"))
+
+    def _find(self, text: str, label: str = "") -> list[tuple[int, int, str]]:
+        """(start, stop, detector) for each finding in a text, in order. `label` is the key that it is under."""
+        # Blanked, or the n of an escaped line break, or the m of a colour, would count as the start of the next word.
+        plain = _ESCAPE.sub(lambda match: " " * len(match[0]), text) if "\\" in text or "\x1b" in text else text
+        spans = []
+        for name, (find, labelled) in self._detectors.items():
+            if label and labelled and labelled(label, text):
+                return [(0, len(text), name)]
+            spans += [(start, -stop, name) for start, stop in find(plain if name in DETECTORS else text)]
+        if not spans:
+            return []
+        done = {at for match in self._placeholder.finditer(text) for at in range(*match.span())}
+        found: list[tuple[int, int, str]] = []
+        for start, negative_stop, name in sorted(spans):
+            stop = -negative_stop
+            if not 0 <= start <= stop <= len(text):
+                raise InvalidValue(f"the detector {name!r} returned {start, stop} for a text of {len(text)} characters")
+            if found and start < found[-1][1]:
+                found[-1] = found[-1][0], max(stop, found[-1][1]), found[-1][2]
+            elif not done.issuperset(range(start, stop)):
+                found.append((start, stop, name))
+        return found
+
+    def _walk(self, value: Any, place: _Place) -> Any:
+        kind = type(value)
+        if () in place.rests:
+            return value if value is None or value is DELETE else REDACTED
+        if kind is str:
+            return self._string(value, place)
+        if place.level > _MAX_LEVELS:
+            raise LimitExceeded(f"a value is nested more than {MAX_DEPTH} levels deep, or holds itself")
+        if kind is dict:
+            return {self._walk(key, place.key()): self._walk(item, place.below(key)) for key, item in value.items()}
+        if kind in (list, tuple, set):
+            inner = place.item(kind is set)
+            return kind(self._walk(item, inner) for item in value)
+        if kind in (Append, Add, Discard):
+            inner = place.item(kind is not Append)
+            return kind(*(self._walk(item, inner) for item in value.items))
+        if kind is Text or kind is Atomic:
+            return kind(self._walk(value.text if kind is Text else value.value, place._replace(level=place.level + 1)))
+        if kind is bytes:
+            return self._bytes(value, place)
+        if kind is msgpack.ExtType:
+            try:
+                document = _unpacked(value.data)
+            except (ValueError, TypeError):
+                return value
+            return kind(value.code, self._repacked(value.data, document, place.item()))
+        numpy = numpy_of(kind)
+        if numpy and kind in (numpy.ndarray, numpy.memmap, numpy.str_, numpy.bytes_, numpy.void):
+            return self._array(numpy, value, place)
+        return value
+
+    def _array(self, numpy: Any, value: Any, place: _Place) -> Any:
+        """Strings and the fields of records. A field is like a key, and is blanked where a path names it."""
+        kind, dtype = numpy.ndarray if type(value) is numpy.memmap else type(value), value.dtype
+        if dtype.names:
+            array = numpy.asarray(value)
+            fields = {}
+            for name in dtype.names:
+                inner = place.item().below(name)
+                fields[name] = numpy.zeros_like(array[name]) if () in inner.rests else array[name]
+                fields[name] = self._array(numpy, fields[name], inner)
+            if all(new.tobytes() == array[name].tobytes() for name, new in fields.items()):
+                return value
+            changed = numpy.zeros(array.shape, [(n, new.dtype, new.shape[array.ndim :]) for n, new in fields.items()])
+            for name, new in fields.items():
+                changed[name] = new
+            return changed if kind is numpy.ndarray else changed[()]
+        if dtype.kind not in "SU":
+            return value
+        before = value.tolist()
+        after = self._walk(before, place._replace(rests=frozenset()))
+        return value if after == before else numpy.array(after) if kind is numpy.ndarray else kind(after)
+
+    def _string(self, text: str, place: _Place) -> str:
+        found = self._find(text, place.label)
+        if (found or place.rests or "\\" in text or '":' in text) and place.quoted < _MAX_QUOTED and _is_json(text):
+            return self._json(text, place)
+        return _replaced(text, found, lambda data, name: self._name(data, name, place)) if found else text
+
+    def _json(self, text: str, place: _Place) -> str:
+        """Token by token, so that it stays JSON and all else in it stays as it was written."""
+        changes: list[tuple[int, int, str]] = []
+        stack: list[tuple[_Place, bool]] = []  # each open container, and whether it is an object
+        due: _Place | None = place._replace(quoted=place.quoted + 1)  # of the next value; None where a key is next
+        tokens = _JSON_TOKEN.finditer(text)
+        for token in tokens:
+            word, (start, stop) = token[0], token.span()
+            if word in "]}":
+                stack.pop()
+            elif due is not None and () in due.rests:
+                depth = int(word in "[{")
+                while depth:
+                    token = next(tokens)
+                    depth += (token[0] in "[{") - (token[0] in "]}")
+                if word != "null":
+                    changes.append((start, token.end(), f'"{REDACTED}"'))
+            elif due is not None and word in "[{":
+                stack.append((due, word == "{"))
+            else:
+                before = json.loads(word) if word[0] == '"' else word
+                after = self._string(before, due or stack[-1][0].key())
+                if after != before:
+                    changes.append((start, stop, json.dumps(after, ensure_ascii=word.isascii())))
+                if due is None:
+                    due = stack[-1][0].below(before)
+                    continue
+            due = stack[-1][0].item() if stack and not stack[-1][1] else None
+        return _replaced(text, changes, lambda _, new: new)
+
+    def _bytes(self, data: bytes, place: _Place) -> bytes:
+        """Only bytes that are text. They keep their length, in case they are an encoding that looks like text."""
+        try:
+            text = data.decode()
+        except UnicodeDecodeError:
+            return data
+        if _CONTROL.search(text):
+            return data
+        if _is_json(text):
+            return self._json(text, place).encode(errors="backslashreplace")
+
+        def blank(found: str, name: str) -> str:
+            size = len(found.encode())
+            return ((self._tag(found, name) if place.distinct else "*") * size)[:size]
+
+        return _replaced(text, self._find(text, place.label), blank).encode()
+
+    def _name(self, data: str, name: str, place: _Place) -> str:
+        return f"[{name}:{self._tag(data, name)}]" if place.distinct or self._tags_values else f"[{name}]"
+
+    def _tag(self, data: str, name: str) -> str:
+        """Letters, which no detector takes for a number. Keyed, since a phone number's plain hash is soon guessed."""
+        digest = hmac.digest(self._key, f"{name}:{data}".encode(errors="surrogatepass"), "sha256")
+        return "".join(chr(ord("a") + byte % 26) for byte in digest[:12])
+
+
+def _replaced(text: str, spans: list[tuple[int, int, str]], by: Callable[[str, str], str]) -> str:
+    parts: list[str] = []
+    done = 0
+    for start, stop, name in spans:
+        parts += text[done:start], by(text[start:stop], name)
+        done = stop
+    return "".join(parts) + text[done:]
+
+
+def _unpacked(data: bytes) -> Any:
+    return msgpack.unpackb(data, use_list=False, strict_map_key=False, unicode_errors="surrogatepass")
+
+
+def _is_json(text: str) -> bool:
+    if not _JSON_START.match(text):
+        return False
+    try:
+        json.loads(text, parse_int=len)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _built_in(name: str) -> Detector:
+    if type(name) is not str or name not in DETECTORS:
+        raise InvalidValue(f"there is no detector {show(name)}: choose from {', '.join(DETECTORS)}, or pass custom=")
+    return DETECTORS[name]
+
+
+def _custom(name: str, find: str | re.Pattern[str] | Find) -> Detector:
+    if type(name) is not str or not _NAME.fullmatch(name) or name in DETECTORS:
+        raise InvalidValue(f"{show(name)} cannot name a new detector: use up to 32 small letters and underscores")
+    if callable(find):
+        return Detector(find)
+    try:
+        pattern = re.compile(find)
+        pattern.match("")
+    except (re.error, TypeError, OverflowError) as error:
+        raise InvalidValue(f"the detector {name!r} is no function or regular expression for text: {error}") from None
+    return Detector(lambda text: (match.span() for match in pattern.finditer(text)))

@@ -1,0 +1,104 @@
+"""What a policy's detectors find in what a flow has stored already."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...proto import values
+from ...proto.records import Kind
+from ...proto.values import Path
+from ...sync.document.cells import TEXTS
+from ...sync.flow.erase.search import content, records, segment_starts
+from ...sync.flow.erase.strings import leaves, unpacked, windows
+from ...sync.flow.erase.texts import Passage, TextHistory, Version
+from ...sync.storage.flow_log import FlowStore
+from .policy import Redaction, _Place
+
+_REACH = 4096
+"""The longest finding that is seen across the edge of an edit, or of a piece of a large binary value."""
+
+Found = tuple[str, str]
+"""A detector's name, and the text that it found."""
+
+
+@dataclass
+class Finding:
+    """All that one detector found at one path."""
+
+    detector: str
+    path: Path
+    """Empty for metadata."""
+    data: dict[str, None] = field(default_factory=dict)
+    """Each different text, oldest first."""
+    nodes: dict[str, None] = field(default_factory=dict)
+
+
+class Scanner(Redaction):
+    """It walks a value as a redaction would, and looks into binary data too, since it changes nothing."""
+
+    _found: list[Found]
+
+    def scan(self, flow: FlowStore) -> list[Finding]:
+        """Every branch and all of history. The caller holds the database's lock."""
+        findings: dict[tuple[Path, str], Finding] = {}
+
+        def note(position: int, path: Path, found: Found, again: bool = True) -> None:
+            finding = findings.setdefault((path, found[0]), Finding(found[0], path))
+            if again or found[1] not in finding.data:
+                finding.data[found[1]] = finding.nodes[flow.id_of(position).hex()] = None
+
+        history = TextHistory(flow, _REACH)
+        for record in records(flow):
+            position, path, operation = record.position, record.path, record.operation
+            value, passages = content(flow, record), []
+            if operation and operation.kind in TEXTS and record.stored:
+                whole = values.decode(record.stored) if operation.kind is Kind.EDIT else value
+                passages = history.add(Version(position, path), operation.kind, whole)
+            for found in self.inside(path if operation else record.key) + self.inside(
+                None if passages else value, path
+            ):
+                note(position, path, found)
+            for passage in passages:
+                for found in self._within(passage):
+                    note(position, path, found, again=False)
+        for passage in history.merged(segment_starts(flow)):
+            for found in self._within(passage):
+                note(*passage.versions[-1], found, again=False)
+        return list(findings.values())
+
+    def find(self, text: str) -> list[tuple[int, int, str]]:
+        return self._find(text)
+
+    def inside(self, value: Any, path: Path = ()) -> list[Found]:
+        self._found = []
+        self.value(value, path)
+        return self._found
+
+    def _within(self, passage: Passage) -> Iterator[Found]:
+        text = passage.whole[passage.start : passage.stop]
+        for start, stop, name in self._find(text):
+            is_cut = (start == 0 and passage.start > 0) or (stop == len(text) and passage.stop < len(passage.whole))
+            if not is_cut:
+                yield name, text[start:stop]
+
+    def _walk(self, value: Any, place: _Place) -> Any:
+        if type(value).__module__ == "numpy":
+            super()._walk(list(leaves(value)), place)
+            return value
+        return super()._walk(value, place)
+
+    def _name(self, data: str, name: str, place: _Place) -> str:
+        self._found.append((name, data))
+        return data
+
+    def _bytes(self, data: bytes, place: _Place) -> bytes:
+        # Read as text, msgpack's length bytes would stick to the numbers that follow them.
+        inner = data if place.quoted else unpacked(data)
+        if inner is not data:
+            self._walk(inner, place._replace(level=0, quoted=1))
+            return data
+        for text in windows(data, _REACH):
+            self._string(text, place)
+        return data

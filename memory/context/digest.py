@@ -1,0 +1,281 @@
+"""Says as much of some turns as fits a budget, in their own words and in their order.
+
+Turns become lines, and lines are made of pieces. First come open subgoals, hints and the user's words. The rest of the
+budget goes greedily to the pieces that say most for their tokens: the recent ones, and those with an identifier that is
+not shown yet, above all one that the agent or the user has used.
+"""
+
+import heapq
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+from ..messages.words import CountTokens, identifiers, words
+from .excerpts import Tables
+from .lines import MENTIONS, TROUBLE, UNKNOWN, WORTH, Line, Part, stems
+
+FADE_TURNS = 12  # after which a mention counts half
+LISTING_FACTS = 25
+MENTION_SHARE = 0.3  # of what the user's words leave
+MIN_MENTION_TOKENS = 150
+USER_SHARE = 0.62  # of a digest, at most, before anything else is considered
+_ZEROS = str.maketrans("123456789", "0" * 9)
+
+
+def _shape(fact: str) -> str:
+    return fact.translate(_ZEROS)
+
+
+def _is_echo(line: Line, part: Part, index: int) -> bool:
+    """A field of an output that only repeats an argument."""
+    return (
+        part is not line.parts[0]
+        and bool(part.keys[index])
+        and part.excerpt.pieces[index] in line.parts[0].excerpt.pieces
+    )
+
+
+def _is_verdict(output: Part) -> bool:
+    pieces = output.excerpt.pieces
+    return bool(pieces) and (pieces[0] == UNKNOWN or TROUBLE.search(pieces[0]) is not None)
+
+
+def _heading_cost(heading: tuple[str, ...]) -> int:
+    return sum(map(len, heading)) // 4
+
+
+Pick = tuple[Line, Part, int]
+
+
+class Digest:
+    """`lines` holds each turn's lines, and `ages` says how many turns followed it in its line of work."""
+
+    def __init__(self, lines: Sequence[Sequence[Line]], ages: Sequence[float], count: CountTokens) -> None:
+        self._count = count
+        self._ages = {line: age for own, age in zip(lines, ages, strict=True) for line in own}
+        self._weights = self._weigh()
+        parts = [part for line in self._ages for part in line.parts]
+        self._argued = {word for part in parts if part.kind == "call" for word in part.keys if word}
+        # A value that had a key is not listed without it, and nothing untrusted is listed without its mark.
+        self._loose = {
+            fact
+            for line in self._ages
+            for part in line.parts
+            if line.trusted
+            for key, facts in zip(part.keys, part.facts, strict=True)
+            if not key or part.kind == "call"
+            for fact in facts
+            if re.search(r"[^\d.T-]", fact)
+        }
+        self._first = self._requests()
+
+    def _weigh(self) -> dict[str, float]:
+        """How likely each identifier is to be needed again. It grows with every mention, and fades slowly."""
+        weights = defaultdict[str, float](float)
+        parts = [(part, age) for line, age in self._ages.items() for part in line.parts]
+        used = set[str]().union(*(part.all_facts for part, _ in parts if part.kind in ("call", "user")))
+        shapes = {_shape(fact) for fact in used}
+        for part, age in parts:
+            weight = WORTH[part.kind][1] / (1 + age / FADE_TURNS)
+            if part.kind == "output":  # one name in a long listing is seldom the one
+                weight *= min(1, LISTING_FACTS / (len(part.all_facts) or 1))
+            for fact in part.all_facts:
+                weights[fact] += weight
+            if part.kind in ("output", "summary"):
+                for facts in part.facts:
+                    if len(facts) > 1 and not used.isdisjoint(facts):  # a list that the agent is working through
+                        for fact in facts - used:
+                            weights[fact] += 1 / (1 + age / FADE_TURNS)
+        for fact in weights:
+            is_figure = not re.search(r"[^\d.T-]", fact)  # an amount or a time says less than a handle does
+            weights[fact] *= (0.5 if is_figure else 1) * (1.5 if _shape(fact) in shapes else 1)
+        return weights
+
+    @property
+    def request_tokens(self) -> int:
+        """What it takes to say all that is pinned and all that the user said."""
+        lines = {line for line, _, _ in self._first}
+        labels = sum(line.cost for line in lines) + sum(map(_heading_cost, {line.heading for line in lines}))
+        return sum(part.costs[index] for _, part, index in self._first) + labels
+
+    @property
+    def tokens(self) -> int:
+        return sum(line.cost + sum(sum(part.costs) for part in line.parts) for line in self._ages)
+
+    def _requests(self) -> list[Pick]:
+        """Pinned pieces, newest first; then the user's sentences, those that say most that is new first."""
+        pinned, seen = list[Pick](), set[str]()
+        heap: list[tuple[float, int, float, set[str], Pick]] = []
+        spoken = [line for line in self._ages if line.parts[0].kind == "user"]
+        for line in reversed(self._ages):
+            part = line.parts[0]
+            if part.kind == "pinned":
+                pinned += [(line, part, index) for index in range(len(part.costs))]
+        for number, line in reversed(list(enumerate(spoken))):
+            part = line.parts[0]
+            urgency = 4.0 if number == len(spoken) - 1 else 1.5 if number == 0 else 1 + 1 / (len(spoken) - number)
+            own = set(part.excerpt.pieces) - seen  # what the user repeated is said once, where it was said last
+            seen |= own
+            for index, piece in enumerate(part.excerpt.pieces):
+                if piece in own:
+                    heap.append((-1e9, len(heap), urgency, words(piece), (line, part, index)))
+        ranked, known = [], set[str]()
+        while heap:
+            _, order, urgency, said, pick = heapq.heappop(heap)
+            _, part, index = pick
+            gain = urgency * (0.5 + len(said - known) + 3 * len(part.facts[index] - known)) / part.costs[index]
+            gain *= 4 if index == 0 and len(part.costs) > 8 else 1  # a long message opens with what it is for
+            if heap and gain < -heap[0][0]:
+                heapq.heappush(heap, (-gain, order, urgency, said, pick))
+            else:
+                ranked.append(pick)
+                known |= said | part.facts[index]
+        return pinned + ranked
+
+    def write(self, budget: int, *, shown: str = "", asked: str = "", request_budget: int | None = None) -> str:
+        """At most `budget` tokens. The reader has `shown` already, and is working on what was last `asked`."""
+        share = int(budget * USER_SHARE) if request_budget is None else request_budget
+        known, topics = identifiers(shown), stems(asked[:1000])
+        room = int((budget - min(share, self.request_tokens)) * MENTION_SHARE)
+        room = min(room, sum(len(fact) // 3 for fact in self._loose - known))
+        room = room if room >= MIN_MENTION_TOKENS and self.tokens > budget else 0
+        text = self._excerpts(budget - room, share, set(known), topics)
+        if room and (mentions := self._mentions(budget - self._count(text) - 2, known | identifiers(text))):
+            return f"{text}\n{mentions}"
+        return text
+
+    def _mentions(self, budget: int, known: set[str]) -> str:
+        """Names whose sentences did not fit, so that the agent can still spell them and ask `recall` about them."""
+        found, budget = [], budget - self._count(MENTIONS)
+        for fact in sorted(self._loose - known, key=lambda fact: (-self._weights[fact], fact))[: max(budget, 0)]:
+            if (cost := self._count(f", {fact}")) <= budget:
+                found.append(fact)
+                budget -= cost
+        return MENTIONS + ", ".join(found) if found else ""
+
+    def _excerpts(self, budget: int, share: int, known: set[str], topics: frozenset[str]) -> str:
+        # Pieces cost a little less together than apart, so choose too many and drop the last until the text fits.
+        picks = self._choose(int(budget * 1.15), share, known, topics)
+        low, high, best = 0, len(picks), ""
+        middle = high
+        while low < high:
+            text = self._render(picks[:middle])
+            tokens = self._count(text)
+            if tokens <= budget:
+                low, best = middle, text
+                if tokens >= budget * 0.985:
+                    break
+            else:
+                high = middle - 1
+            spare, guess = budget - tokens, middle
+            while (spare < 0 and guess > low + 1) or (spare > 0 and guess < high):
+                at = guess - 1 if spare < 0 else guess
+                cost = picks[at][1].costs[picks[at][2]]
+                spare, guess = (min(spare + cost, 0), at) if spare < 0 else (max(spare - cost, 0), at + 1)
+            middle = min(max(guess, low + 1), high)
+        return best
+
+    def _candidates(self) -> list[Pick]:
+        requests, said, candidates = set(self._first), set(), []
+        for line in reversed(self._ages):
+            for part in line.parts:
+                for index, piece in enumerate(part.excerpt.pieces):
+                    if part.kind == "said" or (part.kind == "summary" and part.before.startswith("assistant")):
+                        wanted = piece not in said
+                        said.add(piece)
+                    elif part.kind == "user":
+                        wanted = (line, part, index) in requests
+                    else:
+                        wanted = part.kind != "names" and not _is_echo(line, part, index)
+                    if wanted:
+                        candidates.append((line, part, index))
+        return candidates
+
+    def _choose(self, budget: int, request_budget: int, known: set[str], topics: frozenset[str]) -> list[Pick]:
+        picks: dict[Pick, None] = {}
+        opened: set[Line | tuple[str, ...]] = set()
+        spent = 0
+
+        def price(pick: Pick) -> tuple[list[Pick], int]:
+            line, part, index = pick
+            wanted = [pick]
+            key = part.excerpt.key_of(index) if isinstance(part.excerpt, Tables) else None
+            if key is not None:
+                wanted.insert(0, (line, part, key))
+            first = line.parts[0]
+            if line not in opened and first.kind in ("call", "summary"):  # an output means little without the question
+                wanted[:0] = [(line, first, at) for at, cost in enumerate(first.costs[:3]) if at == 0 or cost < 10]
+            if line not in opened and len(line.parts) > 1 and _is_verdict(line.parts[1]):
+                wanted.append((line, line.parts[1], 0))  # a call that failed must not read as one that was made
+            wanted = [one for one in dict.fromkeys(wanted) if one not in picks]
+            cost = sum(part.costs[index] for _, part, index in wanted) + (line.cost if line not in opened else 0)
+            return wanted, cost + (_heading_cost(line.heading) if line.heading not in opened else 0)
+
+        def take(wanted: list[Pick], cost: int) -> None:
+            nonlocal spent
+            spent += cost
+            for line, part, index in wanted:
+                picks[line, part, index] = None
+                opened.update((line, line.heading))
+                known.update(part.facts[index])
+
+        def gain(pick: Pick) -> float:
+            line, part, index = pick
+            fresh = sum(self._weights[fact] for fact in part.facts[index] - known)
+            age, worth = self._ages[line], part.worth[index]
+            if part.kind == "output" and part.keys[index] in self._argued:  # the kind of value that calls take
+                worth, fresh = worth + 0.8, fresh * 1.3
+            if part.kind == "output":
+                key = part.excerpt.key_of(index) if isinstance(part.excerpt, Tables) else None
+                if not topics.isdisjoint(part.topics[index]):
+                    fresh *= 1.4
+                elif key is not None and not topics.isdisjoint(
+                    part.topics[key]
+                ):  # about the records that were asked for
+                    fresh += 2 / (index - key + 2 if index > key else key - index + 1)
+            if part.kind == "said" and age <= 1:  # what the newest turn answers
+                worth += 3 + part.costs[index] / 6
+            return worth / (1 + age / 3) + fresh
+
+        for pick in self._first:
+            wanted, cost = price(pick)
+            if spent + cost <= request_budget * 1.1:
+                take(wanted, cost)
+        candidates = self._candidates()
+        heap = [(-gain(pick) / pick[1].costs[pick[2]], order) for order, pick in enumerate(candidates)]
+        heapq.heapify(heap)
+        deferred = defaultdict[Line, list[int]](list)  # pieces that were ranked down for their line's label
+        while heap and spent < budget - 3:
+            _, order = heapq.heappop(heap)
+            pick = candidates[order]
+            if pick in picks or spent + pick[1].costs[pick[2]] > budget:
+                continue
+            wanted, cost = price(pick)
+            if spent + cost > budget:
+                continue
+            ratio = sum(map(gain, wanted)) / cost
+            if heap and ratio < -heap[0][0]:
+                heapq.heappush(heap, (-ratio, order))
+                deferred[pick[0]].append(order)
+            else:
+                take(wanted, cost)
+                for other in set(deferred.pop(pick[0], ())):
+                    _, part, index = candidates[other]
+                    heapq.heappush(heap, (-gain(candidates[other]) / part.costs[index], other))
+        return list(picks)
+
+    def _render(self, picks: Sequence[Pick]) -> str:
+        chosen: dict[Part, set[int]] = {}
+        for _, part, index in picks:
+            chosen.setdefault(part, set()).add(index)
+        used = {line for line, _, _ in picks}
+        out: list[str] = []
+        heading: tuple[str, ...] = ()
+        for line in self._ages:
+            if line in used:
+                for depth, title in enumerate(line.heading):
+                    if line.heading[: depth + 1] != heading[: depth + 1]:
+                        out.append(" " * depth + title)
+                heading = line.heading
+                out += (" " * len(heading) + text for text in line.write(chosen).split("\n"))
+        return "\n".join(out)

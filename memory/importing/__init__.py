@@ -1,0 +1,1 @@
+"""Reads recorded agent runs."""

@@ -1,0 +1,1 @@
+"""Messages and steps, and how their words and tokens are counted."""

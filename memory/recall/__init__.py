@@ -1,0 +1,1 @@
+"""Finds past steps by their words or their meaning."""

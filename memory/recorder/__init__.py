@@ -1,0 +1,1 @@
+"""Records tool calls, so that an action is neither repeated nor skipped."""

@@ -1,0 +1,1 @@
+"""The invariants that a simulated fleet is held to."""

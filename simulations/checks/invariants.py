@@ -1,0 +1,162 @@
+"""Judging a fleet from outside: by the ledger, by the wires, and by what the public API returns."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import TYPE_CHECKING
+
+from ...edge import Flow, State
+from ...proto.errors import Evicted, StorageError, UnknownFlow
+from ...sync.flow.reader import FlowReader
+from ..ledger.record import CLOUD, Ledger
+from ..observing import ELSEWHERE, awaited_chunks, held_chunks, is_evicted, is_unreadable, observed, shown
+from ..violations import ACKNOWLEDGEMENT, AUTHENTICITY, CONVERGENCE, DURABILITY, ONLY_COPY, SILENCE
+from ..world.hosts import DeviceHost, Host
+from ..world.wires import MAX_HELD_BACK_S, UP
+from .merge_rules import broken_rules, spell
+from .settling import members, settle, synced_flows
+
+if TYPE_CHECKING:
+    from ..fleet import Fleet
+
+SETTLE_S = 3600.0
+SILENCE_S = 60.0
+MAX_IDLE_REQUESTS = 5
+"""From one device in that time: the heartbeats, whose gaps double."""
+
+
+def check_acknowledgements(host: DeviceHost, ledger: Ledger) -> None:
+    """Run after every message that a device receives."""
+    unsent = {flow: len(nodes) for flow, nodes in ledger.never_uploaded[host.name].items() if nodes}
+    if unsent and host.up and host.replica:
+        admitted = host.replica.status().unacknowledged
+        for flow, nodes in unsent.items():
+            if admitted.get(flow, 0) < nodes:
+                detail = (
+                    f"{host.name} was told that nodes of {flow!r} are safe, and the aggregator never committed them"
+                )
+                ledger.violate(ACKNOWLEDGEMENT, detail)
+
+
+def check(fleet: Fleet) -> None:
+    """The fleet has been mended."""
+    ledger = fleet._ledger
+    if settle(fleet, SETTLE_S):
+        _check_silence(fleet)
+    synced: dict[str, list[str]] = {name: [] for name in fleet.devices}
+    synced.update({name: synced_flows(fleet._device(name), ledger) for name in members(fleet)})
+    handles = _bring_back(fleet, synced)
+    _check_chunks(fleet)
+    found: defaultdict[str, set[str]] = defaultdict(set)
+    for name in fleet.cloud.flows():
+        for branch in fleet.cloud.flow(name).branches():
+            expected = _fingerprint(_check_branch(fleet._cloud, name, branch, found[CLOUD], ledger))
+            for device, handle in handles[name].items():
+                read = _fingerprint(FlowReader(handle._store, handle._flow, branch).get())
+                # Who obeyed a key before hearing that it was revoked cannot take the erasure back.
+                obeyed = ledger.erasures.withdrawn(CLOUD, name) and _erased(handle, branch) != _erased(
+                    fleet.cloud.flow(name), branch
+                )
+                if read[0] != expected[0] or (read != expected and not obeyed):
+                    ledger.violate(CONVERGENCE, f"{device} and the aggregator read {name!r} ({branch}) differently")
+    present = {
+        name: [flow for flow in host.store.names() if not is_evicted(host.store, flow)]
+        for name, host in fleet._hosts.items()
+    }
+    for device in fleet.devices:
+        for name in sorted(set(present[device]) - set(synced[device])):
+            with observed(fleet._host(device).store, name) as reader:
+                for branch in reader.branches():
+                    _check_branch(fleet._host(device), name, branch, found[device], ledger)
+    _check_writes(ledger, synced, found)
+    for name, host in fleet._hosts.items():
+        ledger.revocations.check(name, host.store, present[name])
+        ledger.erasures.check(name, host.store, host.folder, present[name])
+        try:
+            fleet[name].verify()
+        except StorageError as error:
+            ledger.violate(AUTHENTICITY, f"{name} does not verify: {error}".replace(str(fleet._root), ""))
+
+
+def _bring_back(fleet: Fleet, synced: dict[str, list[str]]) -> defaultdict[str, dict[str, Flow]]:
+    """Open every flow, which fetches those that were evicted. The handles keep them from being evicted again."""
+    ledger, start_s = fleet._ledger, fleet.now
+    handles: defaultdict[str, dict[str, Flow]] = defaultdict(dict)
+    for device, flows in synced.items():
+        for name in flows:
+            try:
+                handles[name][device] = fleet[device].flow(name, create=False)
+            except (Evicted, UnknownFlow) as error:
+                lost = ledger.wiped[device] - ledger.held[CLOUD][name]
+                if not any(ledger.headers[node].flow == name for node in lost):
+                    ledger.violate(CONVERGENCE, f"{device} cannot open {name!r}: {error}")
+    if fleet.now != start_s:
+        settle(fleet, SETTLE_S)
+    return handles
+
+
+def _check_chunks(fleet: Fleet) -> None:
+    """The aggregator may lack only large values that a restore or an erasure destroyed, or a revoked device has."""
+    lacking = awaited_chunks(fleet._cloud.store.database.rows)
+    if lacking:
+        fleet.faults["large value lost with its only copy"] += len({flow for flow, _ in lacking})
+    for name in set(fleet.devices) - set(members(fleet)) if lacking else ():
+        lacking -= held_chunks(fleet._host(name).store.database.rows)
+    for flow in sorted({flow for flow, _ in lacking - fleet._ledger.wiped_chunks}):
+        if not fleet._ledger.erasures.withdrawn(CLOUD, flow):
+            fleet._ledger.violate(ONLY_COPY, f"nobody has a large value of {flow!r}, and no restore destroyed it")
+
+
+def _check_writes(ledger: Ledger, synced: dict[str, list[str]], found: dict[str, set[str]]) -> None:
+    revoked, destroyed = ledger.revocations.revoked(CLOUD), ledger.destroyed_writes()
+    for node, (device, flow, time_s) in ledger.writes.items():
+        shared = device == CLOUD or flow in synced[device] or node in ledger.held[CLOUD][flow]
+        keeper = CLOUD if shared else device
+        if node.hex() in found.get(keeper, ()) or node in destroyed:
+            continue
+        if node in ledger.held[keeper][flow] and node not in ledger.revocations.judge(keeper, flow).admitted:
+            continue  # rightly set aside
+        holders = {ledger.keys[name] for name in ledger.keys if node in ledger.held[name][flow]}
+        if node in ledger.wiped[device] and holders and holders <= revoked:
+            continue  # its last copies are where nobody will take them from
+        detail = f"{keeper} lacks {node.hex()[:12]}, written to {flow!r} by {device} at {time_s:.1f} s"
+        ledger.violate(DURABILITY, detail)
+
+
+def _check_branch(host: Host, flow: str, branch: str, found: set[str], ledger: Ledger) -> State:
+    with observed(host.store, flow, branch) as reader:
+        state = reader.get()
+        nodes = reader.history(state.id)
+        found.update(node.id for node in nodes)
+        ledger.erasures.check_untouched(host.name, flow, nodes)
+        for invariant, reason in broken_rules(nodes, state):
+            ledger.violate(invariant, f"in {flow!r} ({branch}) {reason}")
+    return state
+
+
+def _erased(flow: FlowReader, branch: str) -> list[int]:
+    return [node.erased for node in FlowReader(flow._store, flow._flow, branch).history()]
+
+
+def _fingerprint(state: State) -> tuple[object, ...]:
+    values = {key: value is ELSEWHERE or is_unreadable(value) or spell(value) for key, value in shown(state).items()}
+    conflicts = state.conflicts
+    if is_unreadable([one.value for sides in conflicts.values() for one in sides]):
+        return state.id, values  # with one tensor missing no other is fetched, so machines show different sides
+    return state.id, values, {path: [(one.node, spell(one.value)) for one in conflicts[path]] for path in conflicts}
+
+
+def _check_silence(fleet: Fleet) -> None:
+    ledger, wires = fleet._ledger, {name: fleet._device(name).port.wire for name in fleet.devices}
+    fleet.run(2 * MAX_HELD_BACK_S)  # stragglers may still prompt a question, or bring a node that was thought lost
+    if not settle(fleet, SETTLE_S):
+        return
+    nodes, before = len(ledger.headers), {name: wire.messages[UP] for name, wire in wires.items()}
+    fleet.run(SILENCE_S)
+    if len(ledger.headers) != nodes:
+        ledger.violate(SILENCE, f"{len(ledger.headers) - nodes} nodes appeared though nobody was writing")
+    # While a large value is missing, each heartbeat also asks about its flow and its chunks.
+    most = MAX_IDLE_REQUESTS * (3 if awaited_chunks(fleet._cloud.store.database.rows) else 1)
+    for name, wire in wires.items():
+        if (sent := wire.messages[UP] - before[name]) > most:
+            ledger.violate(SILENCE, f"{name} sent {sent} requests in {SILENCE_S:g} s with nothing to say")

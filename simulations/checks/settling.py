@@ -1,0 +1,122 @@
+"""Whether all that can sync has: with the aggregator, and among the devices that it is out of reach of."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from ...proto.names import FLEET_FLOW, matches
+from ...sync.protocol.peers import SiteLink
+from ..ledger.record import CLOUD, Ledger
+from ..observing import awaited_chunks, held_chunks, is_evicted
+from ..violations import CONVERGENCE
+from ..world.hosts import DeviceHost, Host
+from ..world.network import Site
+
+if TYPE_CHECKING:
+    from ..fleet import Fleet
+
+
+def settle(fleet: Fleet, timeout_s: float) -> bool:
+    start_s = fleet.now
+    while True:
+        fleet.run(min(max((fleet.now - start_s) / 4, 0.25), 10))
+        reason = next(_unsettled(fleet), None)
+        if reason is None:
+            return True
+        if fleet.now - start_s >= timeout_s:
+            fleet._ledger.violate(CONVERGENCE, f"after {timeout_s:g} s, {reason.replace(str(fleet._root), '')}")
+            return False
+
+
+def members(fleet: Fleet) -> list[str]:
+    """The devices that the aggregator has not revoked."""
+    revoked = fleet._ledger.revocations.revoked(CLOUD)
+    return [name for name in fleet.devices if fleet._ledger.keys.get(name) not in revoked]
+
+
+def synced_flows(host: DeviceHost, ledger: Ledger, source: str = CLOUD) -> list[str]:
+    """The flows that the device holds, or follows and `source` holds, within its certificate."""
+    replica = host.replica
+    membership = replica._syncer.known_membership if replica else None
+    if replica is None or membership is None:
+        return []
+    patterns = tuple(text for (text,) in replica._store.database.rows("SELECT text FROM follows WHERE is_pattern"))
+    followed = (name for name, nodes in ledger.held[source].items() if nodes and matches(name, patterns))
+    return sorted(filter(membership.certificate.may_read, {*replica.flows(), *followed} - {FLEET_FLOW}))
+
+
+def _stays_away(host: Host) -> bool:
+    return host.disk.full or (not host.up and host.down_s == math.inf)
+
+
+def _links(host: DeviceHost) -> list[SiteLink]:
+    return [one.machine for one in host.port.connections if isinstance(one.machine, SiteLink)]
+
+
+def _unsettled(fleet: Fleet) -> Iterator[str]:
+    """What keeps the fleet from being level, among the devices that can sync now or will be able to unaided."""
+    cloud, member_names = fleet._cloud, set(members(fleet))
+    sites: defaultdict[Site | None, list[DeviceHost]] = defaultdict(list)
+    for host in map(fleet._device, fleet.devices if fleet._broker.running else ()):
+        if not host.live or _stays_away(host) or (host.port.wire.hopeless and host.name not in fleet._flapping):
+            continue
+        if not host.up:
+            yield f"{host.name} is down"
+        elif host.port.site or (not cloud.up and _stays_away(cloud)):
+            sites[host.port.site] += [host] * (host.peers and bool(_links(host)))
+        elif not cloud.up:
+            yield "the aggregator is down"
+        elif host.name in member_names and not cloud.disk.full:
+            for link in _links(host):
+                trouble = link.error or next(iter(link.blocked.values()), None)
+                why = f" ({trouble})" if trouble else ""
+                if not link.idle:
+                    yield f"{host.name} is still busy{why}"
+                flows = [flow for flow in synced_flows(host, fleet._ledger) if not is_evicted(host.store, flow)]
+                yield from (reason + why for reason in _differences(host, cloud, flows, fleet._ledger))
+    for hosts in sites.values():
+        yield from _unsettled_site(hosts, fleet._ledger)
+
+
+def _unsettled_site(hosts: list[DeviceHost], ledger: Ledger) -> Iterator[str]:
+    revoked = {key for host in hosts for key in ledger.revocations.revoked(host.name)}
+    hosts = [host for host in hosts if ledger.keys[host.name] not in revoked]
+    evicted = {flow for host in hosts for flow in host.store.names() if is_evicted(host.store, flow)}
+    sql = "SELECT name FROM flows WHERE on_demand"  # as a hub, such a device passes on no tensors
+    thin = {flow for host in hosts for (flow,) in host.store.database.rows(sql)}
+    # Devices with the same rights always share a hub. It is enough to compare each with the first that has the flow.
+    first: dict[tuple[object, str], DeviceHost] = {}
+    for host in hosts:
+        for flow in FLEET_FLOW, *host.store.names():
+            if ledger.held[host.name][flow]:
+                first.setdefault((_rights(host), flow), host)
+                first.setdefault((("*",), flow), host)
+    for host in hosts if hosts[1:] else ():
+        if not all(link.site_idle for link in _links(host)):
+            yield f"{host.name} is still busy with its peers"
+        for (rights, flow), other in first.items():
+            if other is host or rights != _rights(host) or flow in evicted:
+                continue
+            if flow == FLEET_FLOW or (flow in synced_flows(host, ledger, other.name) and matches(flow, _rights(other))):
+                yield from _differences(host, other, [flow], ledger, with_chunks=flow not in thin)
+
+
+def _rights(host: DeviceHost) -> tuple[str, ...]:
+    return _links(host)[0]._rights.read
+
+
+def _differences(
+    host: DeviceHost, other: Host, flows: list[str], ledger: Ledger, with_chunks: bool = True
+) -> Iterator[str]:
+    name = "the aggregator" if other.name == CLOUD else other.name
+    for flow in FLEET_FLOW, *flows:
+        here, there = ledger.held[host.name][flow], ledger.held[other.name][flow]
+        if here != there:
+            yield f"{host.name} lacks {len(there - here)} nodes of {flow!r}, and {name} {len(here - there)} of its"
+    for one, another in ((host, other), (other, host)) if with_chunks else ():
+        awaited = {chunk for chunk in awaited_chunks(one.store.database.rows) if chunk[0] in flows}
+        if awaited and (there_now := awaited & held_chunks(another.store.database.rows)):
+            yield f"{one.name} waits for {len(there_now)} chunks that {another.name} holds"

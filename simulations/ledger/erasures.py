@@ -1,0 +1,183 @@
+"""What each erasure must remove and must spare, worked out from the records before it. It shares no code with `erase`.
+
+A record must go if it plainly holds the text, and must stay if it plainly does not. In between, as with escaped text,
+bytes, or any edit of a Text, either is right.
+"""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from ...proto.errors import Evicted
+from ..observing import ELSEWHERE, ERASED, Record, leaves, observed, records
+from ..violations import ERASURE, NOTHING_ELSE
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from ...sync.flow.reader import Node
+    from ...sync.storage.store import Store
+    from .record import Ledger
+
+MIN_SOUGHT_BYTES = 8
+"""A shorter text could be in a file by chance."""
+_Marks = defaultdict[bytes, set[bytes]]
+
+
+@dataclass
+class Order:
+    """One call of `erase`. With neither a text nor a path, it takes everything."""
+
+    flow: str
+    text: str | None
+    path: tuple[Any, ...] | None
+    required: _Marks = field(default_factory=lambda: defaultdict(set))
+
+    def must_take(self, record: Record) -> bool:
+        if self.text is not None:
+            return any(type(leaf) is str and self.text in leaf for leaf in leaves([record.path, record.value]))
+        path = self.path or ()
+        return record.path[: len(path)] == path and (record.path != path or record.kind not in ("delete", "dict"))
+
+    def keeps_place(self, record: Record) -> bool:
+        """An erased value must go on replacing what it replaced, unless its path is itself what is erased."""
+        if self.text is None:
+            return record.path == self.path
+        return all(_lacks(leaf, self.text.casefold()) for leaf in leaves(record.path))
+
+    def may_take(self, record: Record) -> bool:
+        if self.text is None:
+            path = self.path or ()
+            inside = record.path == path[: len(record.path)] and (
+                type(record.value) is dict or record.value is ELSEWHERE
+            )
+            return record.path[: len(path)] == path or (inside and bool(record.path))
+        if record.kind in ("text", "edit"):
+            return True
+        return not all(_lacks(leaf, self.text.casefold()) for leaf in leaves([record.path, record.value]))
+
+
+def _lacks(leaf: Any, text: str) -> bool:
+    if type(leaf) is str:
+        return leaf.isascii() and "\\" not in leaf and "%" not in leaf and text not in leaf.casefold()
+    return leaf is None or (type(leaf) in (bool, int, float) and not abs(leaf) > 1e300 and str(leaf) != text)
+
+
+class Erasures:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self.orders: dict[bytes, Order] = {}
+        """By the erase node."""
+        self._written: _Marks = defaultdict(set)
+        self._allowed: _Marks = defaultdict(set)
+        self._places: defaultdict[bytes, set[tuple[Any, ...]]] = defaultdict(set)
+        """The paths that each node wrote. Those in `_unplaced` may be erased themselves."""
+        self._unplaced: defaultdict[bytes, set[tuple[Any, ...]]] = defaultdict(set)
+
+    def foresee(self, order: Order, machine: str, store: Store, any_author: bool) -> None:
+        """Call it just before the machine erases."""
+        with observed(store, order.flow) as reader:
+            for node in self._ledger.held[machine][order.flow]:
+                entitled = any_author or self._ledger.headers[node].author == self._ledger.keys[machine]
+                described = reader.node(node.hex())
+                if entitled and described.skipped:
+                    self._allowed[node].add(b"records that make no sense")
+                for record in records(described):
+                    if entitled and order.may_take(record) and not order.keeps_place(record):
+                        self._unplaced[node].add(record.path)
+                    self._places[node].add(record.path)
+                    if record.value is not ERASED:
+                        self._written[node].add(record.mark)
+                        if entitled and order.may_take(record):
+                            self._allowed[node].add(record.mark)
+                        if entitled and order.must_take(record):
+                            order.required[node].add(record.mark)
+
+    def ignored(self, order: Order, machine: str) -> None:
+        self._ledger.violate(ERASURE, f"{machine} was to erase records of {order.flow!r}, and wrote no erase node")
+
+    def binding(self, machine: str, flow: str) -> list[Order]:
+        """The orders that the machine holds, but for those of a revoked key."""
+        if not (held := self.orders.keys() & self._ledger.held[machine][flow]):
+            return []
+        return [self.orders[node] for node in sorted(held - self._ledger.revocations.judge(machine, flow).flagged)]
+
+    def withdrawn(self, machine: str, flow: str) -> bool:
+        """Whether an order does not bind the machine, though those who heard it in time have carried it out."""
+        return sum(order.flow == flow for order in self.orders.values()) > len(self.binding(machine, flow))
+
+    def check_records(self, machine: str, store: Store, flow: str, nodes: Collection[bytes]) -> None:
+        orders = self.binding(machine, flow)
+        with observed(store, flow) as reader:
+            for node in sorted(nodes):
+                described = reader.node(node.hex())
+                left, place = records(described), f"{described.id[:12]} of {flow!r}"
+                marks = {one.mark for one in left}
+                if self._places[node] - self._unplaced[node] - {one.path for one in left} - {()}:
+                    self._ledger.violate(ERASURE, f"on {machine}, what an erased value of {place} replaced is back")
+                if any(marks.intersection(order.required.get(node, ())) for order in orders):
+                    self._ledger.violate(ERASURE, f"{machine} has a record in {place} that was erased")
+                if self._written[node] - marks - self._allowed[node]:
+                    self._ledger.violate(NOTHING_ELSE, f"{machine} lacks a record of {place} that nobody erased")
+                self.check_untouched(machine, flow, [described])
+
+    def check_untouched(self, machine: str, flow: str, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            if node.erased and not self._allowed.get(bytes.fromhex(node.id)):
+                detail = f"{machine} lacks a record of {node.id[:12]} of {flow!r} that nobody erased"
+                self._ledger.violate(NOTHING_ELSE, detail)
+
+    def check_arrivals(self, machine: str, store: Store, flow: str, nodes: list[bytes]) -> None:
+        """Soon after each commit, so that data which comes back for a while is noticed too."""
+        named = {node for one in nodes if one in self.orders for node in self.orders[one].required}
+        named.update(node for node in nodes if self._allowed.get(node))
+        if named := named & self._ledger.held[machine][flow]:
+            self.check_records(machine, store, flow, named)
+
+    def check(self, machine: str, store: Store, folder: Path, flows: Collection[str]) -> None:
+        for flow in sorted({order.flow for order in self.orders.values()}.intersection(flows)):
+            self.check_records(machine, store, flow, self._ledger.held[machine][flow])
+            for text in sorted({order.text for order in self.binding(machine, flow) if order.text}):
+                place = next(self._traces(machine, store, folder, flow, text), None)
+                if place and not self._explained(machine, store, flows, text):
+                    self._ledger.violate(
+                        ERASURE, f"{machine} still has a text that was erased from {flow!r}, in {place}"
+                    )
+
+    def _traces(self, machine: str, store: Store, folder: Path, flow: str, text: str) -> Iterator[str]:
+        if len(sought := text.encode(errors="replace")) >= MIN_SOUGHT_BYTES:
+            for file in sorted(folder.rglob("*")):
+                if file.is_file() and not file.name.endswith(("-shm", ".lock")) and sought in file.read_bytes():
+                    yield f"the file {os.path.relpath(file, folder)}"
+        touched = {node for order in self.orders.values() if order.text == text for node in order.required}
+        with observed(store, flow) as reader:
+            for node in [*sorted(touched & self._ledger.held[machine][flow])[:8], None]:
+                state = reader.get(node.hex() if node else None)
+                with suppress(Evicted):
+                    shown = [state.to_dict(), [one.value for sides in state.conflicts.values() for one in sides]]
+                    if any(type(leaf) is str and text in leaf for leaf in leaves(shown)):
+                        yield f"the state {state.id[:12]}"
+
+    def _explained(self, machine: str, store: Store, flows: Collection[str], text: str) -> bool:
+        """Whether something that no erasure took holds the text: a name, or a record that it did not know or reach."""
+        names = [
+            *self._ledger.keys,
+            *(name for one in self._ledger.headers.values() for name in (one.flow, one.branch)),
+        ]
+        names += [sql or "" for (sql,) in store.database.rows("SELECT sql FROM sqlite_master")]
+        if any(text in name for name in names):
+            return True
+        sought = text.encode(errors="replace")
+        for flow in flows:
+            with observed(store, flow) as reader:
+                for node in self._ledger.held[machine][flow]:
+                    for record in records(reader.node(node.hex())):
+                        for leaf in leaves([record.path, record.value]):
+                            if (type(leaf) is str and text in leaf) or (type(leaf) is bytes and sought in leaf):
+                                return True
+        return False

@@ -1,0 +1,79 @@
+"""What each revocation and readmission must mean, worked out from the nodes' parents and authors alone."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from typing import TYPE_CHECKING, NamedTuple
+
+from ...proto.names import FLEET_FLOW
+from ..observing import observed
+from ..violations import REVOCATION
+
+if TYPE_CHECKING:
+    from ...sync.storage.store import Store
+    from .record import Ledger
+
+
+class Revocations:
+    """A machine is judged by those that it has heard of: the ones whose nodes it holds."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self.keys: dict[bytes, bytes] = {}
+        """The revoked key, by the node that says so."""
+        self._named: dict[bytes, set[bytes]] = {}
+
+    def made(self, nodes: list[bytes], key: bytes, known: set[bytes], revokes: bool) -> None:
+        """The aggregator wrote `nodes`, when it held the `known` nodes of this key."""
+        headers = self._ledger.headers
+        self._named[nodes[0]] = known - self.below(parent for node in known for parent in headers[node].parents)
+        if revokes:
+            self.keys[nodes[-1]] = key
+
+    def revoked(self, machine: str) -> set[bytes]:
+        return {key for node, key in self.keys.items() if node in self._ledger.held[machine][FLEET_FLOW]}
+
+    def below(self, nodes: Iterable[bytes]) -> set[bytes]:
+        """These and their ancestors."""
+        found, waiting = set(), list(nodes)
+        while waiting:
+            if (node := waiting.pop()) not in found:
+                found.add(node)
+                waiting += self._ledger.headers[node].parents
+        return found
+
+    def judge(self, machine: str, flow: str) -> Verdict:
+        headers, held = self._ledger.headers, self._ledger.held[machine]
+        revoked, named = self.revoked(machine), defaultdict[bytes, list[bytes]](list)
+        if not revoked:
+            return Verdict(held[flow], set())
+        for ruling in held[FLEET_FLOW] & self._named.keys():
+            for node in self._named[ruling] & held[flow]:
+                named[headers[node].author].append(node)
+        covered = {node for key in named for node in self.below(named[key]) if headers[node].author == key}
+        flagged = {node for node in held[flow] - covered if headers[node].author in revoked}
+        return Verdict(self.below(held[flow] - flagged), flagged)
+
+    def check(self, machine: str, store: Store, flows: Collection[str]) -> None:
+        for flow in flows if self.keys else ():
+            expected, shown = self.judge(machine, flow), {}
+            with observed(store, flow) as reader:
+                branches = reader.branches()
+            for branch in branches:
+                with observed(store, flow, branch) as reader:
+                    shown.update({bytes.fromhex(node.id): node.revoked for node in reader.history()})
+            flagged = {node for node, revoked in shown.items() if revoked}
+            for nodes, cause in [
+                (expected.admitted - shown.keys(), "has set aside {}, which must be admitted"),
+                (shown.keys() - expected.admitted, "shows {}, which must be set aside"),
+                (flagged ^ (expected.flagged & shown.keys()), "is wrong on whether a revoked key wrote {}"),
+            ]:
+                if nodes:
+                    self._ledger.violate(REVOCATION, f"in {flow!r}, {machine} {cause.format(min(nodes).hex()[:12])}")
+
+
+class Verdict(NamedTuple):
+    admitted: set[bytes]
+    flagged: set[bytes]
+    """What a revoked key wrote unknown to the aggregator. It is admitted only where somebody built on it."""

@@ -1,0 +1,1 @@
+"""What happens in a run: scenario files, the built-in stories and the seeded storm."""

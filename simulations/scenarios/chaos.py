@@ -1,0 +1,320 @@
+"""The scenario that draws everything from its seed.
+
+Each seed turns on only some kinds of fault and of operation, since one kind often hides the bugs of another. A run is
+short and small: many brief storms find more than a few long ones, and a failure is easier to read.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from random import Random
+from typing import Any
+
+from ...edge import DELETE, Add, Append, Atomic, Discard, Flow, Increment, Replica, Text
+from ...proto.errors import DiskFull, Evicted, InvalidValue, NetworkError, PeerError, Revoked, UsageError
+from ..ledger.record import CLOUD
+from ..observing import is_unreadable
+from ..simulation import Simulation
+from ..world.traces import Sample, Trace
+from .scenario import Scenario
+
+DURATION_S = 30.0
+FLOWS = ("shared", "other")
+YEAR_S = 365 * 86400.0
+
+
+def chaos(seed: int) -> Scenario:
+    random = Random(f"{seed} fleet")
+    devices = list("abcd"[: random.choice((2, 2, 3, 3, 3, 4))])
+    encrypted = [name for name in (CLOUD, *devices) if random.random() < 0.25]
+    may_erase = [name for name in devices if random.random() < 0.5]
+    story = "Devices, writes, faults and rates are all drawn from the seed."
+    return Scenario("chaos", story, devices, DURATION_S, [lambda sim: _Storm(sim).schedule()], encrypted, may_erase)
+
+
+class _Storm:
+    def __init__(self, sim: Simulation) -> None:
+        self.sim, self.random = sim, sim.random
+        self._serial = 0
+        self._retyped = False
+        """A number may now stand where a dict, list or text was, so that some writes are rightly refused."""
+        self._secrets: list[tuple[str, str]] = []
+        self._handles: dict[tuple[str, str], Flow] = {}
+        self._flows = FLOWS[: self.random.choice((1, 2))]
+        self._operations = [self.assign, self.count, *self._some(_OPERATIONS, 0.6)]
+
+    def _some(self, names: tuple[str, ...], chance: float) -> list[Callable[..., object]]:
+        return [getattr(self, name) for name in names if self.random.random() < chance]
+
+    def schedule(self) -> None:
+        sim, random = self.sim, self.random
+        for name in sim.devices:
+            if random.random() < 0.05:
+                sim.reopen(name, quota_bytes=300_000)
+            if random.random() < 0.5:
+                sim[name].follow("*", tensors=random.choice((None, None, "on-demand")))
+            if random.random() < 0.05:
+                sim[name].start_sync(peers=False)
+        for _ in range(random.randint(6, 10)):
+            name, time_s = random.choice(sim.devices), random.uniform(0, DURATION_S)
+            for _ in range(random.choice((1, 1, 2, 5))):
+                time_s = min(time_s + random.choice((0, 0.005, 0.3)), DURATION_S)
+                sim.at(time_s, partial(self.write, name))
+        for fault in self._some(_FAULTS, random.choice((0.1, 0.2, 0.45))):
+            sim.at(random.uniform(0, DURATION_S * 0.8), fault)
+        for theme in self._some(_THEMES, 0.25):
+            theme()
+        if random.random() < 0.2:
+            sim.at(random.uniform(0, DURATION_S), self.write_in_the_cloud)
+        if random.random() < 0.7:
+            self.weather()
+        if random.random() < 0.2:
+            sim.set_live(sim.devices[-1], False)
+            sim.spawn(sim.devices[-1], self.sync_now_and_then)
+
+    # Themes: things that mean little unless they come together
+
+    def secrets_and_erasures(self) -> None:
+        self._operations += [self.confide] * (1 + len(self._operations) // 2)
+        for _ in range(self.random.randint(2, 4)):
+            self.sim.at(self.random.uniform(DURATION_S / 3, DURATION_S), self.erase)
+
+    def tensors_and_compaction(self) -> None:
+        self._operations += [self.attach] * self.random.randrange(3)
+        for _ in range(self.random.randint(2, 3)):
+            self.sim.at(self.random.uniform(DURATION_S / 4, DURATION_S), self.compact)
+
+    def a_site_without_the_cloud(self) -> None:
+        """It lasts, so that `check` has the site converge by itself. It may harbour a device that is revoked."""
+        sim, random = self.sim, self.random
+        site, time_s = random.sample(sim.devices, random.randint(2, len(sim.devices))), random.uniform(0, 8)
+        sim.at(time_s, partial(sim.partition, site))
+        if random.random() < 0.5:
+            sim.at(time_s + random.uniform(0, 10), partial(sim.revoke, site[0]))
+            if random.random() < 0.6:
+                sim.at(random.uniform(DURATION_S - 5, DURATION_S - 3), partial(sim.heal, site[1]))
+                sim.at(DURATION_S, partial(sim.readmit, site[0]))
+
+    def sync_now_and_then(self, replica: Replica) -> Iterator[float]:
+        while True:
+            yield self.random.uniform(1, 12)
+            with suppress(NetworkError, DiskFull, PeerError, Revoked):
+                replica.sync(timeout=self.random.choice((0.05, 3, 15)))
+
+    # Writes
+
+    def write(self, name: str) -> None:
+        sim, random = self.sim, self.random
+        name = random.choice([twin for twin in sim.devices if twin[0] == name])
+        if not sim.is_up(name):
+            return
+        key = name, random.choice(self._flows)
+        self._serial += 1
+        with suppress(DiskFull, Evicted, Revoked, *[InvalidValue] * self._retyped):
+            flow = self._handles.get(key)
+            if flow is None or flow.replica is not sim[name]:
+                flow = self._handles[key] = sim[name].flow(key[1])
+            elif random.random() < 0.7:
+                flow.get()
+            random.choice(self._operations)(flow)
+
+    def write_in_the_cloud(self) -> None:
+        if self.sim.is_up(CLOUD) and (names := self.sim.cloud.flows()):
+            with suppress(DiskFull, Evicted):
+                self.assign(self.sim[CLOUD].flow(self.random.choice(names)))
+
+    def _value(self) -> Any:
+        return self.random.choice((self._serial, f"v{self._serial}", self._serial + 0.5, 1, True, None))
+
+    def _past(self, flow: Flow) -> str:
+        return self.random.choice(["root", *(node.id for node in flow.history(flow.base, limit=6))])
+
+    def assign(self, flow: Flow) -> None:
+        flow.update({self.random.choice(("x", "y", ("tree", "p"), ("tree", "q"))): self._value()})
+
+    def count(self, flow: Flow) -> None:
+        flow.update({"n": Increment(self.random.randint(1, 99)), "f": Increment(self.random.random())})
+
+    def append(self, flow: Flow) -> None:
+        flow.update({"log": Append(*(f"{self._serial}.{n}" for n in range(self.random.randint(1, 3))))})
+
+    def tag(self, flow: Flow) -> None:
+        flow.update({"tags": self.random.choice((Add, Add, Discard))(self.random.randrange(3))})
+
+    def edit(self, flow: Flow) -> None:
+        text = flow.get(flow.base).get("notes") or ""
+        at = self.random.randint(0, len(text))
+        flow.update({"notes": Text(f"{text[:at]}é{self._serial}{text[at + self.random.randrange(3) :]}")})
+
+    def reset(self, flow: Flow) -> None:
+        key, value = self.random.choice((("n", 0), ("log", []), ("tags", set()), ("x", Atomic({"k": self._serial}))))
+        flow.update({key: value})
+
+    def delete(self, flow: Flow) -> None:
+        flow.update({self.random.choice(("x", "n", "log", "tree", "notes", ("tree", "p"))): DELETE})
+
+    def reshape(self, flow: Flow) -> None:
+        flow.update({self.random.choice(("tree", "y")): {self.random.choice("pq"): self._value(), "r": {"s": 1}}})
+
+    def attach(self, flow: Flow) -> None:
+        size = self.random.choice((17_000, 40_000, 70_000, 70_000, 70_000, 170_000))
+        flow.update({"blob": Random(self._serial % 3).randbytes(size)})
+
+    def write_on_the_past(self, flow: Flow) -> None:
+        flow.update(self._past(flow), {"x": self._value()})
+
+    def rewind(self, flow: Flow) -> None:
+        flow.rewind(self._past(flow))
+
+    def resolve(self, flow: Flow) -> None:
+        start_s = self.sim.now
+        for path, sides in list(flow.get().conflicts.items())[:1]:
+            self._retyped = self._retyped or self.random.random() < 0.3
+            try:
+                flow.resolve(path, 0 if self._retyped else self.random.choice)
+            except UsageError:
+                # While a tensor is fetched the conflict can end, and one that was missing can prove equal.
+                if self.sim.now == start_s and not is_unreadable([side.value for side in sides]):
+                    raise
+
+    def branch(self, flow: Flow) -> None:
+        if "plan" in flow.branches() and self.random.random() < 0.5:
+            flow.merge("plan")
+        else:
+            self.random.choice((self.assign, self.count, self.append, self.rewind))(flow.branch("plan"))
+
+    def confide(self, flow: Flow) -> None:
+        """Write a text that will be erased, in one of the places where one can hide."""
+        random = self.random
+        secret = f"{random.getrandbits(48):012x}@example.com"
+        self._secrets.append((flow.name, secret))
+        padding = random.randbytes(9000).hex() * (random.random() < 0.3)
+        notes = flow.get(flow.base).get("notes") or ""
+        deltas: list[dict[Any, Any]] = [
+            {"x": f"{secret}{padding}", "y": self._value()},
+            {("people", secret): self._serial},
+            {"log": Append(f"{self._serial}.0", secret)},
+            {"tags": Add(secret)},
+            {"notes": Text(f"{notes} {secret}")},
+            {"tree": {"p": secret, "q": self._value()}},
+        ]
+        flow.update(random.choice(deltas), meta={"asked by": secret} if random.random() < 0.2 else None)
+
+    def erase(self) -> None:
+        sim, random, name = self.sim, self.random, self._host()
+        if self._secrets and sim.is_up(name):
+            flow, secret = random.choice(self._secrets)
+            if random.random() < 0.25:
+                sim.crash(name, down_s=random.uniform(0, 3), boundary=random.randrange(3))
+            with suppress(DiskFull, Evicted, Revoked):
+                if flow in sim[name].flows():
+                    path = random.choice(("x", "tree", ("tree", "p"), "log", "n", "notes", "people", "blob"))
+                    ways: list[dict[str, Any]] = [
+                        *[{"text": secret}] * 7,
+                        {"path": path},
+                        {"path": path},
+                        {"everything": True},
+                    ]
+                    sim[name].flow(flow).erase(**random.choice(ways))
+
+    def compact(self) -> None:
+        sim, random, name = self.sim, self.random, self._device()
+        if sim.is_up(name):
+            for flow in self._flows * (random.random() < 0.7):
+                self._handles.pop((name, flow), None)  # or the flow would count as in use
+            if random.random() < 0.35:
+                sim.crash(name, down_s=random.uniform(0, 3), boundary=random.randrange(6))
+            with suppress(DiskFull):
+                sim[name].compact(random.choice((None, 0, 0)), idle_s=random.choice((0, 0, 3600)))
+
+    # Faults
+
+    def _device(self) -> str:
+        return self.random.choice(self.sim.devices)
+
+    def _host(self) -> str:
+        return CLOUD if self.random.random() < 0.4 else self._device()
+
+    def _later(self, action: Callable[[], object]) -> None:
+        self.sim.at(self.sim.now + self.random.uniform(0.5, DURATION_S / 2), action)
+
+    def weather(self) -> None:
+        random = self.random
+        limits = {"loss": 0.3, "duplication": 0.5, "reordering": 0.3, "corruption": 0.1, "delay_s": 0.8}
+        conditions = {name: random.uniform(0, most) for name, most in limits.items() if random.random() < 0.5}
+        self.sim.shape(bandwidth_kbps=random.choice((math.inf, math.inf, 2000, 64)), **conditions)
+
+    def partition(self) -> None:
+        away = self.random.sample(self.sim.devices, self.random.randint(1, len(self.sim.devices)))
+        self.sim.partition(away)
+        self._later(partial(self.sim.heal, *away))
+
+    def cut_one_way(self) -> None:
+        name = self._device()
+        self.sim.cut(name, direction=self.random.choice(("up", "down")))
+        self._later(partial(self.sim.heal, name))
+
+    def flap(self) -> None:
+        self.sim.flap(self._device(), up_s=self.random.uniform(0.2, 6), down_s=self.random.uniform(0.2, 12))
+
+    def cascade(self) -> None:
+        self.sim.cascade(gap_s=self.random.uniform(0.1, 4), for_s=self.random.uniform(0, 10))
+
+    def trace(self) -> None:
+        rates = [self.random.choice((0, 2, 30, 1000)) for _ in range(6)]
+        self.sim.replay(self._device(), Trace([Sample(self.random.uniform(1, 8), rate, 0, None) for rate in rates]))
+
+    def stop_broker(self) -> None:
+        self.sim.stop_broker()
+        self._later(self.sim.start_broker)
+
+    def crash(self) -> None:
+        self.sim.crash(self._host(), down_s=self.random.uniform(0, 10))
+
+    def crash_at_a_commit(self) -> None:
+        for name in (CLOUD, self._device()):
+            self.sim.crash(name, down_s=self.random.uniform(0, 5), boundary=self.random.randrange(8))
+
+    def fill_disk(self) -> None:
+        name = self._host()
+        self.sim.fill_disk(name)
+        self._later(partial(self.sim.free_disk, name))
+
+    def upset_clock(self) -> None:
+        offset_s = self.random.choice((-20 * YEAR_S, -70 * YEAR_S, 30 * YEAR_S, self.random.uniform(-60, 60)))
+        self.sim.set_clock(self._host(), offset_s=offset_s, rate=self.random.choice((0, 1, 1, 1.3)))
+
+    def restore(self) -> None:
+        name = self._host()
+        self._later(partial(self.sim.restore, name, self.sim.backup(name)))
+
+    def clone(self) -> None:
+        name = self._device()
+        self.sim.clone(name, f"{name}-clone")
+
+    def empty_aggregator(self) -> None:
+        self.sim.empty_aggregator()
+
+    def go_rogue(self) -> None:
+        self.sim.go_rogue(self._device())
+
+    def revoke(self) -> None:
+        name = self._device()
+        self.sim.revoke(name)
+        if self.random.random() < 0.6:
+            self._later(partial(self.sim.readmit, name))
+
+
+_OPERATIONS = (
+    *("append", "tag", "edit", "reset", "delete", "reshape", "attach"),
+    *("write_on_the_past", "rewind", "resolve", "branch"),
+)
+_THEMES = ("secrets_and_erasures", "tensors_and_compaction", "a_site_without_the_cloud")
+_FAULTS = (
+    *("weather", "partition", "cut_one_way", "flap", "cascade", "trace", "stop_broker"),
+    *("crash", "crash_at_a_commit", "fill_disk", "upset_clock", "restore", "clone", "empty_aggregator", "go_rogue"),
+    "revoke",
+)

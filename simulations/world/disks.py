@@ -1,0 +1,121 @@
+"""Real SQLite, on a disk that can fill up or lose power at either side of any commit."""
+
+from __future__ import annotations
+
+import sqlite3
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from ...proto.packing import pack
+from ...sync.storage.nodes import read_pack
+from ...sync.storage.vault import Vault
+from ..observing import held_nodes
+from ..scheduler import Crashed
+
+_DELETIONS = ("DELETE FROM nodes", "DELETE FROM packed")
+
+
+class Disk:
+    def __init__(self, faults: Counter[str], role: str, vault: Callable[[], Vault]) -> None:
+        self.full = False
+        self.boundaries_left: int | None = None
+        """Commit boundaries until the power fails. Each commit that changes something has one before and one after."""
+        self.on_commit: Callable[[list[tuple[bytes, bytes]]], None] = lambda nodes: None
+        """Told the id and header of each node that a commit has added."""
+        self.on_removal: Callable[[set[bytes]], None] = lambda nodes: None
+        """Told which nodes are left after a commit that deleted rows of nodes."""
+        self.on_write: Callable[[], None] = lambda: None
+        """Told of each attempt to commit a change."""
+        self.on_crash: Callable[[], None] = lambda: None
+        self._faults, self._role, self._vault = faults, role, vault
+        self._connections: list[_Connection] = []
+
+    def connect(self, path: str) -> sqlite3.Connection:
+        connection = sqlite3.connect(path, isolation_level=None, check_same_thread=False, factory=_Connection)
+        connection.disk = self
+        self._connections.append(connection)
+        return connection
+
+    def cut_power(self) -> None:
+        """Nothing that is open can commit again."""
+        self.boundaries_left = None
+        for connection in self._connections:
+            connection.powered = False
+
+    def close(self) -> None:
+        while self._connections:
+            self._connections.pop().close()
+
+    def _unpack(self, stored: bytes) -> list[tuple[bytes, bytes]]:
+        entries = read_pack(self._vault().open(b"pack", stored) or b"")
+        return [(node, pack(header)) for node, header, _, _ in entries.values()]
+
+    def _before_commit(self) -> None:
+        self.on_write()
+        if self.full:
+            self._faults[f"write refused by a full disk, {self._role}"] += 1
+            error = sqlite3.OperationalError("database or disk is full")
+            error.sqlite_errorcode, error.sqlite_errorname = sqlite3.SQLITE_FULL, "SQLITE_FULL"
+            raise error
+        self._boundary("before")
+
+    def _boundary(self, side: str) -> None:
+        if self.boundaries_left == 0:
+            self._faults[f"crash {side} a commit, {self._role}"] += 1
+            self.on_crash()
+            raise Crashed
+        if self.boundaries_left is not None:
+            self.boundaries_left -= 1
+
+
+class _Connection(sqlite3.Connection):
+    disk: Disk
+    powered = True
+    _changes_at_begin = 0
+    _deleted = False
+    _added: list[tuple[bytes, bytes]] | None = None
+
+    def execute(self, sql: str, parameters: Any = (), /) -> sqlite3.Cursor:
+        if sql.startswith(_DELETIONS):
+            self._deleted = True
+        elif sql == "BEGIN IMMEDIATE":
+            self._watch_nodes()
+            self._changes_at_begin, self._deleted = self.total_changes, False
+        elif sql == "COMMIT" and self.total_changes != self._changes_at_begin:
+            if not self.powered:
+                raise Crashed
+            self.disk._before_commit()
+            cursor = super().execute(sql)
+            self._changes_at_begin = self.total_changes
+            if self._added:
+                self.disk.on_commit(self._added)
+            if self._deleted:
+                self._deleted = False
+                self.disk.on_removal(held_nodes(super().execute))
+            self.disk._boundary("after")
+            return cursor
+        return super().execute(sql, parameters)
+
+    def executemany(self, sql: str, parameters: Any, /) -> sqlite3.Cursor:
+        self._deleted |= sql.startswith(_DELETIONS)
+        return super().executemany(sql, parameters)
+
+    def _watch_nodes(self) -> None:
+        """A trigger sees every insert, whichever code makes it. It is temporary, so the file stays as it would be."""
+        if self._added is not None:
+            self._added.clear()
+        elif super().execute("SELECT 1 FROM sqlite_master WHERE name = 'nodes'").fetchall():
+            added = self._added = []
+            self.create_function("witness", 2, lambda node, header: added.append((node, header)))
+            # Compaction deletes the rows that it packs, and adds no node.
+            self.create_function(
+                "witness_pack", 1, lambda data: added.extend(() if self._deleted else self.disk._unpack(data))
+            )
+            super().execute("PRAGMA temp_store = MEMORY")
+            super().execute(
+                "CREATE TEMP TRIGGER seen_pack AFTER INSERT ON packs BEGIN SELECT witness_pack(new.data); END"
+            )
+            super().execute(
+                "CREATE TEMP TRIGGER seen AFTER INSERT ON nodes BEGIN SELECT witness(new.id, new.header); END"
+            )

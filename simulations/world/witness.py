@@ -1,0 +1,158 @@
+"""The production Replica and Aggregator, which also tell the ledger what their callers asked for and were told."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from ...cloud import Aggregator
+from ...edge import Compaction, Erasure, Flow, Replica, State
+from ...proto.limits import MAX_PARENTS
+from ...proto.names import MAIN
+from ...proto.nodes import NodeKind
+from ...sync.document.planning import as_path
+from ...sync.flow.writer import FlowWriter
+from ..ledger.erasures import Order
+from ..ledger.record import CLOUD, Ledger
+from ..scheduler import Crashed
+from ..violations import NO_SILENT_LOSS
+
+Handle = TypeVar("Handle", bound=FlowWriter)
+
+
+class WitnessedReplica(Replica):
+    def __init__(self, folder: Path, machine: str, ledger: Ledger, **options: Any) -> None:
+        # A simulated crash never reaches the real disk, so waiting for it would only cost time.
+        super().__init__(folder, durability="normal", **options)
+        self._machine, self._ledger = machine, ledger
+        self._on_live: Callable[..., None] = lambda **how: None
+        ledger.keys[machine] = bytes.fromhex(self.key)
+
+    def flow(self, name: str, **options: Any) -> Flow:
+        return _witnessed(super().flow(name, **options), self._machine, self._ledger)
+
+    def start_sync(self, *, peers: bool = True) -> None:
+        super().start_sync(peers=peers)
+        self._on_live(live=True, peers=peers)
+
+    def stop_sync(self) -> None:
+        super().stop_sync()
+        self._on_live(live=False)
+
+    def _compact(self, max_bytes: int | None, *arguments: Any) -> Compaction:
+        if max_bytes is not None and self._handles:
+            gc.collect()  # a flow with a handle is never evicted, and chance must not decide when one goes
+        try:
+            done = super()._compact(max_bytes, *arguments)
+        except Crashed:
+            self._ledger.faults["crash during compaction"] += 1
+            raise
+        counts = {"heads joined": done.joined, "node packed": done.packed_nodes, "chunk evicted": done.evicted_chunks}
+        counts = {"run": 1, "flow evicted": len(done.evicted_flows), **counts}
+        self._ledger.faults.update({f"compaction: {what}": count for what, count in counts.items() if count})
+        return done
+
+
+class WitnessedAggregator(Aggregator):
+    _ledger: Ledger
+
+    def flow(self, name: str, branch: str = MAIN) -> FlowWriter:
+        return _witnessed(super().flow(name, branch), CLOUD, self._ledger)
+
+    def revoke(self, device: str) -> None:
+        with self._ruling(device, None, revokes=True):
+            super().revoke(device)
+
+    def readmit(self, device: str, flows: Iterable[str] | None = None) -> dict[str, int]:
+        only = None if flows is None else [flows] if isinstance(flows, str) else list(flows)
+        with self._ruling(device, only, revokes=False):
+            return super().readmit(device, only)
+
+    @contextmanager
+    def _ruling(self, device: str, flows: list[str] | None, revokes: bool) -> Iterator[None]:
+        ledger, key = self._ledger, self._membership.keys_of(device)[0]
+        held = (node for flow, nodes in ledger.held[CLOUD].items() if flows is None or flow in flows for node in nodes)
+        known, count = {node for node in held if ledger.headers[node].author == key}, len(ledger.authored[CLOUD])
+        try:
+            yield
+        finally:  # a crash may have come just after the commit
+            if nodes := ledger.authored[CLOUD][count:]:
+                ledger.revocations.made(nodes, key, known, revokes)
+                ledger.note(next(name for name, its in ledger.keys.items() if its == key), _RULINGS[revokes])
+
+
+_RULINGS = {True: "revoked", False: "set-aside work readmitted"}
+
+
+class _WitnessedWriter(FlowWriter):
+    _machine: str
+    _ledger: Ledger
+    _last_read: str
+
+    def get(self, state_id: str | None = None) -> State:
+        state = super().get(state_id)
+        if state_id is None:
+            self._last_read = state.id
+        return state
+
+    def update(self, *arguments: Any, **options: Any) -> str:
+        ledger, read = self._ledger, sorted(map(bytes.fromhex, set(self._last_read.split("+")) - {"root"}))
+        node = self._returned(super().update(*arguments, **options))
+        header = ledger.headers.get(bytes.fromhex(node))
+        if header and len(arguments) == 1 and len(read) <= MAX_PARENTS and list(header.parents) != read:
+            revoked = ledger.revocations.revoked(self._machine)  # what is set aside leaves the base
+            if not any(ledger.headers[head].author in revoked for head in read):
+                ledger.violate(NO_SILENT_LOSS, f"node {node[:12]} was not built on the state that its writer had read")
+        return node
+
+    def rewind(self, *arguments: Any, **options: Any) -> str:
+        return self._returned(super().rewind(*arguments, **options))
+
+    def merge(self, branch: str) -> str:
+        before, after = self.base, super().merge(branch)
+        return after if after == before else self._returned(after)
+
+    def erase(
+        self, text: str | None = None, *, path: Any = None, everything: bool = False, dry_run: bool = False
+    ) -> Erasure:
+        # The dry run checks the arguments and fetches what is needed, so no time passes after it.
+        planned = super().erase(text, path=path, everything=everything, dry_run=True)
+        if dry_run:
+            return planned
+        ledger, machine, certificate = self._ledger, self._machine, self._store.own_certificate()
+        order = Order(self.name, text, None if path is None else as_path(path))
+        any_author = machine == CLOUD or bool(certificate and certificate.may_erase(self.name))
+        ledger.erasures.foresee(order, machine, self._store, any_author)
+        count = len(ledger.authored[machine])
+        try:
+            erasure = super().erase(text, path=path, everything=everything)
+        finally:
+            nodes = [node for node in ledger.authored[machine][count:] if ledger.headers[node].kind == NodeKind.ERASE]
+            for node in nodes:
+                ledger.erasures.orders[node] = order
+                ledger.note(machine, "erasure")
+        if nodes:
+            self._returned(nodes[-1].hex())
+        elif order.required:
+            ledger.erasures.ignored(order, machine)
+        return erasure
+
+    def _returned(self, node: str) -> str:
+        self._ledger.returned(self._machine, self.name, bytes.fromhex(node))
+        self._last_read = node
+        return node
+
+
+class _WitnessedFlow(_WitnessedWriter, Flow):
+    def branch(self, name: str, at: str | None = None) -> Flow:
+        return _witnessed(super().branch(name, at), self._machine, self._ledger)
+
+
+def _witnessed(handle: Handle, machine: str, ledger: Ledger) -> Handle:
+    witness = cast(_WitnessedWriter, handle)
+    witness.__class__ = _WitnessedFlow if isinstance(handle, Flow) else _WitnessedWriter
+    witness._machine, witness._ledger, witness._last_read = machine, ledger, handle.base
+    return handle

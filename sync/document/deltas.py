@@ -1,0 +1,62 @@
+"""What a delta can hold besides plain values. A plain value assigns; these say how a change merges."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from .reading import Marker
+
+DELETE = Marker.DELETE
+UNREADABLE = Marker.UNREADABLE
+
+
+@dataclass(frozen=True)
+class Increment:
+    """Add to a number. Concurrent increments all count."""
+
+    amount: float = 1
+
+
+@dataclass(frozen=True)
+class Text:
+    """The new whole text. Only what changed is stored, and concurrent edits of it merge."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Atomic:
+    """Assign a dict or set as one indivisible value, so that concurrent versions conflict rather than mix."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Not for users: a large array whose chunks are in the store already."""
+
+    reference: bytes
+
+
+@dataclass(frozen=True, init=False)
+class _Several:
+    items: tuple[Any, ...]
+
+    def __init__(self, *items: Any) -> None:
+        object.__setattr__(self, "items", items)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(repr, self.items))})"
+
+
+class Append(_Several):
+    """Put items at the end of a list. Concurrent runs of appends are all kept, each in one piece."""
+
+
+class Add(_Several):
+    """Put elements into a set. An add wins over a concurrent discard."""
+
+
+class Discard(_Several):
+    """Take elements out of a set, if they are in it."""

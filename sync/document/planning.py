@@ -1,0 +1,222 @@
+"""From a delta to operations, given the state that its writer had read. Anything impossible is refused here."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ...proto import values
+from ...proto.errors import InvalidValue, LimitExceeded
+from ...proto.limits import INLINE_VALUE_BYTES, MAX_DEPTH, MAX_EDITED_VERSIONS
+from ...proto.names import is_key, key_order
+from ...proto.records import Kind, Operation, is_amount, is_reference, read_reference
+from ...proto.values import Path, show, show_path
+from . import reading
+from .cells import EMPTY, EMPTY_SET, TEXTS, Cell, Shape
+from .deltas import DELETE, Add, Append, Atomic, Discard, Increment, Stored, Text
+from .replay import Replay
+from .source import Source
+from .text.diff import close_splices
+
+_NONE, _EMPTY_LIST = values.encode(None), values.encode([])
+_UNWRITTEN = (1 << 63) - 1  # the position of the node being planned: after every other
+_MAX_EDIT_BYTES = 1 << 20
+_SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
+_SET = Kind.SET
+_KEY_TYPES = "str, int, bytes, None, UUID, date, or a tuple of those"
+
+
+def as_path(key: Any) -> Path:
+    path = key if type(key) is tuple else (key,)
+    if not path or not all(map(is_key, path)):
+        raise InvalidValue(f"{show(key)} cannot be a path: each key must be a {_KEY_TYPES}")
+    return path
+
+
+def plan(root: Cell, delta: Mapping[Any, Any], source: Source) -> list[Operation]:
+    if type(delta) is not dict and not isinstance(delta, Mapping):
+        raise InvalidValue(f"a delta is a dict of changes, not a {type(delta).__name__}")
+    planner = _Planner(source)
+    started: set[Any] = set()
+    applied = 0
+    for key, value in delta.items():
+        path = (key,) if type(key) is str else as_path(key)
+        if type(value) in _SCALARS and len(path) == 1:  # which replace whatever is there
+            planner.operations.append(Operation(_SET, path, values.encode(value, path)))
+            started.add(path[0])
+            continue
+        if path[0] in started:  # so it must see what the earlier entries did
+            replay = Replay(source, root)
+            replay.apply(_UNWRITTEN, map(planner.as_assignment, planner.operations[applied:]))
+            root, applied = replay.root(), len(planner.operations)
+        started.add(path[0])
+        planner.write(root, path, value)
+    return planner.operations
+
+
+def _only_its_keys(cell: Cell) -> bool:
+    """Whether nothing would be left of a dict without its keys, as after a deletion that they outlived."""
+    return all(write is None if shape is Shape.DICT else shape is Shape.DELETED for shape, write in cell.options())
+
+
+class _Planner:
+    def __init__(self, source: Source) -> None:
+        self.operations: list[Operation] = []
+        self._source = source
+        self._texts: dict[Path, bytes] = {}
+
+    def as_assignment(self, operation: Operation) -> Operation:
+        """Text operations need their node's id, which does not exist yet."""
+        return (
+            Operation(Kind.SET, operation.path, self._texts[operation.path]) if operation.kind in TEXTS else operation
+        )
+
+    def write(self, root: Cell, path: Path, value: Any) -> None:
+        cell = root
+        for depth, key in enumerate(path[:-1], 1):
+            cell = cell.children.get(key, EMPTY)
+            if not self._holds(cell, path[:depth], Shape.DICT, path):
+                if value is DELETE or type(value) is Discard:
+                    return
+                self._emit(Kind.DICT, path[:depth])
+        child = cell.children.get(path[-1], EMPTY)
+        if value is DELETE and len(path) > 1 and cell.shown == 1 and child.visible and _only_its_keys(cell):
+            self._emit(Kind.DICT, path[:-1])
+        self._assign(child, path, value, named=True)
+
+    def _emit(self, kind: Kind, path: Path, value: bytes = b"") -> None:
+        self.operations.append(Operation(kind, path, value))
+
+    def _assign(self, cell: Cell, path: Path, value: Any, named: bool) -> bool:
+        """Returns whether the result relies on something that is there already."""
+        kind = type(value)
+        if value is DELETE:
+            if named or cell.visible:
+                self._emit(Kind.DELETE, path)
+            return False
+        if kind is dict and all(map(is_key, value)):
+            return self._assign_dict(cell, path, value, named)
+        if kind in (Increment, Append, Add, Discard):
+            self._accumulate(cell, path, value)
+            return cell.visible
+        if kind is Text:
+            return self._text(cell, path, value.text, named)
+        plain = value.value if kind is Atomic else value
+        data = value.reference if kind is Stored else values.encode(plain, path)
+        if not named and self._unchanged(cell, data):
+            return True
+        elements = sorted(values.encode(element, path) for element in value) if kind is set else None
+        if (
+            elements is not None
+            and all(map(values.is_element, value))
+            and all(len(element) <= INLINE_VALUE_BYTES for element in elements)
+        ):
+            self._emit(Kind.SET, path, EMPTY_SET)
+            self.operations += (Operation(Kind.ADD, path, element) for element in elements)
+        else:
+            self._emit(Kind.SET, path, data)
+        return False
+
+    def _assign_dict(self, cell: Cell, path: Path, value: dict[Any, Any], named: bool) -> bool:
+        if len(path) >= MAX_DEPTH:
+            raise LimitExceeded(f"the dict at {show_path(path[:6])}… is over {MAX_DEPTH} levels deep, or holds itself")
+        mark = len(self.operations)
+        self._emit(Kind.DICT, path)
+        keeps = False
+        for key, item in value.items():
+            keeps |= self._assign(cell.children.get(key, EMPTY), (*path, key), item, named=False)
+        for key in sorted((key for key, child in cell.children.items() if key not in value), key=key_order):
+            self._emit(Kind.DELETE, (*path, key))
+        if not named and len(self.operations) == mark + 1 and [one.shape for one in cell.options()] == [Shape.DICT]:
+            self.operations.pop()
+            return True
+        if keeps:
+            self.operations[mark] = Operation(Kind.KEEP, path, b"")
+        return keeps
+
+    def _unchanged(self, cell: Cell, data: bytes) -> bool:
+        options = cell.options()
+        if len(options) != 1 or options[0].shape is Shape.DICT:
+            return False
+        write = options[0].write
+        if is_reference(data):  # equal content has the same chunks
+            return write is not None and write.value == data
+        if write and write.value and cell.total is None and cell.items is None and cell.members is None:
+            if is_reference(write.value) and read_reference(write.value).size != len(data):
+                return False
+            # The order of keys is compared too, since it comes back.
+            return self._source.value(write.value) == data
+        return reading.equal(reading.read(cell, self._source), values.decode(data))
+
+    def _holds(self, cell: Cell, path: Path, shape: Shape, purpose: type | Path) -> bool:
+        """Whether the cell holds this shape, or else nothing or None. Raises if it holds something else."""
+        options = cell.options()
+        for option in options:
+            if option.shape is shape:
+                return True
+        if all(option.shape is Shape.DELETED or (option.write and option.write.value == _NONE) for option in options):
+            return False
+        held = "dict" if options[0].shape is Shape.DICT else type(reading.read(cell, self._source)).__name__
+        whole = (
+            " that was stored as one value"
+            if held == shape.value
+            else f", not a {'finite ' * (held == 'float')}{shape.value}"
+        )
+        doing = f"apply {purpose.__name__}" if isinstance(purpose, type) else f"write {show_path(purpose)}"
+        raise InvalidValue(f"cannot {doing}: {show_path(path)} holds a {held}{whole}. Assign it first")
+
+    def _accumulate(self, cell: Cell, path: Path, change: Increment | Append | Add | Discard) -> None:
+        items: tuple[Any, ...]
+        if isinstance(change, Increment):
+            amount: Any = change.amount
+            amount = amount.item() if type(amount).__module__ == "numpy" and amount.ndim == 0 else amount
+            if not is_amount(amount):
+                raise InvalidValue(
+                    f"cannot increment {show_path(path)} by {show(amount)}: use an int or a finite float"
+                )
+            kind, shape, items, empty = Kind.INCREMENT, Shape.NUMBER, (amount,), b""
+        elif isinstance(change, Append):
+            kind, shape, items, empty = Kind.APPEND, Shape.LIST, change.items, _EMPTY_LIST
+        else:
+            kind = Kind.ADD if isinstance(change, Add) else Kind.DISCARD
+            shape, items, empty = Shape.SET, change.items, EMPTY_SET
+        if not self._holds(cell, path, shape, type(change)):
+            if kind is Kind.DISCARD:
+                return
+            if not items:
+                self._emit(Kind.SET, path, empty)
+            elif cell.visible:
+                self._emit(Kind.DELETE, path)
+        for item in items:
+            plain = item.value if type(item) is Atomic else item
+            data = item.reference if type(item) is Stored else values.encode(plain, path)
+            if len(data) > INLINE_VALUE_BYTES and kind is not Kind.APPEND:
+                raise LimitExceeded(f"an element or amount for {show_path(path)} is over {INLINE_VALUE_BYTES} bytes")
+            if shape is Shape.SET and not values.is_element(values.decode(data)):
+                raise InvalidValue(f"a {type(item).__name__} cannot be an element of the set at {show_path(path)}")
+            self._emit(kind, path, data)
+            if kind is Kind.DISCARD and cell.members:
+                for twin in sorted(cell.members.equal_to(data) - {data}):
+                    self._emit(kind, path, twin)
+
+    def _text(self, cell: Cell, path: Path, text: str, named: bool) -> bool:
+        if type(text) is not str:
+            raise InvalidValue(f"Text at {show_path(path)} takes a str, not a {type(text).__name__}")
+        data = self._texts[path] = values.encode(text, path)
+        options = cell.options()
+        shown = options[0].write if options else None
+        if shown is not None and shown.kind in TEXTS:
+            if not named and self._unchanged(cell, data):
+                return True
+            versions = [write for write in cell.writes if write.first == shown.first and write.value is not None]
+            old = reading.read(cell, self._source)
+            editable = type(old) is str and max(len(versions), len(shown.hidden)) <= MAX_EDITED_VERSIONS
+            if editable and (changes := close_splices(old, text)) is not None:
+                hidden = sorted(map(self._source.id_of, shown.hidden))
+                edited = sorted(self._source.id_of(write.position) for write in versions)
+                edit = values.encode([shown.first, edited, [list(splice) for splice in changes], hidden])
+                if len(edit) <= _MAX_EDIT_BYTES:
+                    self._emit(Kind.EDIT, path, edit)
+                    return False
+        self._emit(Kind.TEXT, path, data)
+        return False

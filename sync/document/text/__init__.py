@@ -1,0 +1,1 @@
+"""Texts: finding the edits between two, and merging concurrent ones. Pure."""

@@ -1,0 +1,167 @@
+"""The value of a text that was edited concurrently, worked out from as little of its history as will do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from heapq import heappop, heappush
+from typing import NamedTuple
+
+from ....proto import values
+from ....proto.records import Kind
+from ....proto.values import Path
+from ...graph.ancestry import GENERATION, NEVER, Heads
+from ...graph.rewinds import Undone
+from ..cells import TEXTS, Cell, Write
+from ..source import Source
+from .weave import Edit, Weave
+
+_CACHED_WEAVES = 64
+_KEPT_VERSIONS = 32
+"""How far a writer may lag before a weave has to be built again. It then keeps four times as many."""
+_LONG_HISTORY = 256
+"""Generations beyond which reading the state at a fork is cheaper than replaying a text's edits."""
+
+
+class _Text(NamedTuple):
+    path: Path
+    first: bytes
+    origin: int
+
+
+@dataclass
+class _Woven:
+    weave: Weave
+    judged: Heads
+    undone: set[int]
+    """Of the weave's versions, at the state `judged`."""
+
+
+class Weaver:
+    """It keeps the latest weaves, so that the next merge only extends them."""
+
+    def __init__(self, source: Source, root_at: Callable[[Heads], Cell]) -> None:
+        self._source = source
+        self._root_at = root_at
+        self._asking = False
+        self._weaves: dict[_Text, tuple[_Woven, int]] = {}
+
+    def settle(self, path: Path, first: bytes, heads: Heads, cell: Cell) -> Cell:
+        """`cell` with the value of one text filled in, as it is at the state `heads`."""
+        versions = [write.position for write in cell.writes if write.first == first]
+        origin = self._source.position_of(first)
+        if origin is None or not versions:
+            return cell  # such an edit has no value to begin with
+        woven = self._woven(_Text(path, first, origin), versions, heads)
+        weave = woven.weave
+        standing, hidden = weave.without(weave.view(versions), woven.undone)
+        value = values.encode(weave.read(standing))
+
+        def settled(write: Write) -> Write:
+            readable = weave.views[write.position] is not None
+            return write._replace(value=value if readable else None, hidden=hidden if readable else ())
+
+        return cell.with_writes(tuple(settled(write) if write.first == first else write for write in cell.writes))
+
+    def _woven(self, text: _Text, versions: list[int], heads: Heads) -> _Woven:
+        """A weave that knows `versions`, and which of its own are undone at `heads`."""
+        known, keep = self._weaves.pop(text, (None, _KEPT_VERSIONS))
+        woven = known and self._extended(known, text, versions, heads, keep)
+        while woven is None:
+            kind, value = self._record(text.origin, text.path)
+            assigned = values.decode(self._source.value(value) or values.encode(None)) if kind is Kind.TEXT else None
+            weave = Weave(text.origin, assigned if type(assigned) is str else None)
+            woven = self._extended(_Woven(weave, (text.origin,), set()), text, versions, heads, keep)
+            keep *= 4 if woven is None else 1
+        self._weaves[text] = woven, keep
+        if len(self._weaves) > _CACHED_WEAVES:
+            del self._weaves[next(iter(self._weaves))]
+        return woven
+
+    def _extended(self, woven: _Woven, text: _Text, versions: list[int], heads: Heads, keep: int) -> _Woven | None:
+        """None if the weave has forgotten something that is needed."""
+        graph, weave = self._source.graph, woven.weave
+        edits: list[tuple[Edit, bool]] = []  # newest first; True where all the later ones build on it alone
+        queue: list[tuple[int, int]] = []
+        queued: set[int] = set()
+        reached_weave, reach = False, NEVER
+        edit = Edit(0, versions)
+        while True:
+            for version in set(edit.edited) - queued:
+                queued.add(version)
+                if version in weave.views:
+                    reached_weave = True
+                else:
+                    heappush(queue, (-(version & GENERATION), version))
+            if not queue:
+                break
+            position = heappop(queue)[1]
+            generation = position & GENERATION
+            if generation <= weave.horizon:
+                return None
+            # After each failure, more of the newest versions stay apart.
+            alone = not (queue or reached_weave) and len(edits) >= keep - _KEPT_VERSIONS
+            far = generation - max(weave.horizon, text.origin & GENERATION) > _LONG_HISTORY
+            if alone and edits and far and generation < reach and not self._asking:
+                reach = graph.reach(graph.unseen(heads, (position,)))
+                if generation < reach and (known := self._woven_at(position, text)):
+                    woven, weave = known, known.weave
+                    break
+            edit = self._edit(position, text)
+            edits.append((edit, alone))
+        for edit, alone in reversed(edits):
+            if not all(version in weave.views for version in edit.edited):
+                return None
+            if any(weave.views[version] for version in edit.edited) and not weave.suits(edit.hidden):
+                return None
+            weave.add(edit, graph.older)
+            if alone:
+                weave.collapse(edit)
+            else:
+                weave.fold(keep, edit.hidden)
+        if not all(version in weave.views for version in versions):
+            return None
+        return self._judged(woven, text, heads, min((edit.position & GENERATION for edit, _ in edits), default=NEVER))
+
+    def _judged(self, woven: _Woven, text: _Text, heads: Heads, lowest: int) -> _Woven | None:
+        """Look again at the versions from generation `lowest`, and those that rewinds tell the two states apart by."""
+        graph, weave, undone = self._source.graph, woven.weave, woven.undone
+        origin = text.origin & GENERATION
+        if self._source.rewound_since(origin):
+            for one, other in (heads, woven.judged), (woven.judged, heads):
+                lowest = min(lowest, graph.reach(graph.unseen(one, other)))
+            if lowest <= weave.opaque:
+                return None
+            spans = graph.unseen(heads, floor=max(lowest, origin) - 1)
+            undone = {at for at in undone if at & GENERATION < lowest} | weave.among(Undone(graph, heads, spans))
+        return _Woven(weave, heads, undone) if weave.suits(undone) else None
+
+    def _woven_at(self, position: int, text: _Text) -> _Woven | None:
+        """A version's text, from its own state. Not from inside such a question, which could nest without bound."""
+        self._asking = True
+        try:
+            writes = self._root_at((position,)).at(text.path).writes
+        finally:
+            self._asking = False
+        for write in writes:
+            if (write.position, write.first, write.kind) == (position, text.first, Kind.EDIT) and write.value:
+                weave = Weave.at(position, values.decode(write.value), write.hidden)
+                return _Woven(weave, (position,), set(write.hidden))
+        return None
+
+    def _edit(self, position: int, text: _Text) -> Edit:
+        kind, value = self._record(position, text.path)
+        if kind is Kind.EDIT:
+            first, ids, splices, hidden = values.decode(value)
+            graph, position_of = self._source.graph, self._source.position_of
+            edited = [position_of(node) or 0 for node in ids]
+            if first == text.first and all(edited) and graph.includes(graph.parents(position), edited):
+                return Edit(position, edited, splices, frozenset(filter(None, map(position_of, hidden))))
+        return Edit(position, [])
+
+    def _record(self, position: int, path: Path) -> tuple[Kind | None, bytes]:
+        ((_, operations, _),) = self._source.operations(position, position)
+        for kind, at, value in reversed(operations):
+            if kind in TEXTS and at == path:
+                return (None, b"") if value is None else (kind, value)
+        return None, b""

@@ -1,0 +1,1 @@
+"""The handles and states that users hold."""

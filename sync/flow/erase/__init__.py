@@ -1,0 +1,1 @@
+"""Finding what an erasure must remove. `history/erasure.py` removes it."""

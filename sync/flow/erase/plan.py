@@ -1,0 +1,63 @@
+"""From a wish to erase, to the warrants that do it and a report of what they cover."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import cast
+
+from ....proto.values import Path
+from ....proto.warrants import write_warrants
+from ...storage.flow_log import FlowStore
+from ...storage.store import Store
+from ..values import Offline
+
+
+@dataclass(frozen=True)
+class ErasedRecord:
+    node: str
+    path: Path
+    """Empty for a node's metadata."""
+    author: str
+
+
+@dataclass(frozen=True)
+class Erasure:
+    """What `erase` removed, or with `dry_run` would remove."""
+
+    records: tuple[ErasedRecord, ...]
+    refused: tuple[ErasedRecord, ...]
+    """Records that match, but that others wrote and this device may not erase."""
+    traces: bool = False
+    """Whether this folder's files may still hold old copies: a reader was in the way, or it must be compacted."""
+    unsearched: int = 0
+    """Large values that are not here and could not be fetched. They may hold the text: erase them by path."""
+
+
+def plan_erasure(
+    store: Store, flow: FlowStore, text: str | None, path: Path | None, fetch: bool
+) -> tuple[Erasure, list[bytes]]:
+    from .search import locate
+
+    certificate, own = store.own_certificate(), store.signer.key
+    any_author = own == store.fleet or bool(certificate and certificate.may_erase(flow.name))
+
+    def may_erase(author: bytes) -> bool:
+        return any_author or author == own
+
+    allowed: list[ErasedRecord] = []
+    refused: list[ErasedRecord] = []
+    targets, names, partly = [], {}, Offline(flow)
+    searched = flow if fetch else cast(FlowStore, partly)
+    for position, parts, paths in locate(searched, text=text, path=path, may_erase=may_erase):
+        node = flow.node(position)
+        author = node.header.author
+        if author not in names:
+            names[author] = store.author_name(author)
+        (allowed if may_erase(author) else refused).extend(
+            ErasedRecord(node.id.hex(), at, names[author]) for at in paths
+        )
+        if may_erase(author):
+            targets.append((node.id, parts))
+    shown = certificate.sealed if certificate and any_author else b""
+    erasure = Erasure(tuple(allowed), tuple(refused), unsearched=len(partly.missed))
+    return erasure, list(write_warrants(store.signer, shown, flow.name, targets))

@@ -1,0 +1,187 @@
+"""Which parts of which nodes an erasure must remove.
+
+A record whose key is erased is skipped, and supersedes nothing. So a key goes only with those of all the records that
+it could supersede go too: they are at or below its path, and match whenever it does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from ....proto import values
+from ....proto.errors import PeerError
+from ....proto.nodes import NodeKind
+from ....proto.records import Body, Form, Kind, Operation, holds_list, is_reference, read_reference
+from ....proto.values import Path
+from ...document.cells import TEXTS
+from ...storage.flow_log import FlowStore
+from .strings import Sought
+from .texts import TextHistory, Version
+
+_KEY, _VALUE = 0, 1
+_NO_SEED = bytes(16)
+
+
+class Target(NamedTuple):
+    position: int
+    parts: set[int]
+    """Indexes into the body's parts: 2n is the key of record n, and 2n + 1 its value."""
+    paths: list[Path]
+    """One for each record, in order. Empty for metadata, and for a record that makes no sense."""
+
+
+class Record(NamedTuple):
+    position: int
+    number: int
+    author: bytes
+    key: bytes | None
+    stored: bytes | None
+    """Its value, or a reference to chunks. None, like the key, once erased."""
+    operation: Operation | None
+    """None if every replica skips it."""
+
+    @property
+    def path(self) -> Path:
+        return self.operation.path if self.operation else ()
+
+
+def records(flow: FlowStore) -> Iterator[Record]:
+    """Every record that is not wholly erased, ancestors first: on any branch, undone or set aside."""
+    for span in flow.graph.in_order(flow.graph.unseen(flow.tips())):
+        for position, node in flow.sealed(*span):
+            body = flow.readable(node)[0]
+            if node.header.kind == NodeKind.ERASE:
+                continue
+            parts = body.parts if body.seed is not None else [part[1] if part[1:] else None for part in body.parts]
+            for number in range(len(parts) // 2):
+                key, stored = pair = parts[2 * number : 2 * number + 2]
+                if key is not None or stored is not None:
+                    operations = Body(_NO_SEED, pair).operations()[0]
+                    yield Record(position, number, node.header.author, key, stored, next(iter(operations), None))
+
+
+def content(flow: FlowStore, record: Record) -> Any:
+    """What a record's value says: for an edit, the strings that it inserts. What cannot be decoded comes as bytes."""
+    data = record.stored
+    if not data:
+        return None
+    try:
+        if is_reference(data):
+            reference = read_reference(data)
+            if reference.form == Form.NUMBERS:  # it holds no text and may not be here
+                return None
+            data = flow.chunks.join(reference.chunks)
+        value = values.decode_checked(data)
+    except PeerError:
+        return data
+    return [splice[2] for splice in value[2]] if record.operation and record.operation.kind is Kind.EDIT else value
+
+
+def segment_starts(flow: FlowStore) -> list[int]:
+    return [first for first, _ in flow.graph.unseen(flow.tips()).values()]
+
+
+def locate(
+    flow: FlowStore,
+    *,
+    text: str | None = None,
+    path: Path | None = None,
+    may_erase: Callable[[bytes], bool] | None = None,
+) -> list[Target]:
+    """The parts that hold `text`, or else those of `path`, or else all. The caller holds the database's lock.
+
+    `may_erase` tells by an author's key whether its records can go. Those that cannot are listed all the same, and the
+    keys and discards that supersede them are not, or their values would come back.
+    """
+    if text is not None:
+        found = list(_holding(flow, Sought(text)))
+    elif path is not None:
+        found = list(_at(flow, path))
+    else:
+        found = [_chosen(record, key=True) for record in records(flow)]
+    staying = [one for one in found if may_erase and not may_erase(one.author)]
+    covering = {one.path[:depth] for one in staying for depth in range(1, len(one.path) + 1)}
+    added = {(one.path, one.element) for one in staying if one.kind is Kind.ADD}
+    targets: dict[int, Target] = {}
+    for one in sorted(found, key=lambda one: (one.position, one.number)):
+        keeps_key = one.path in covering and may_erase is not None and may_erase(one.author)
+        if keeps_key and one.kind is Kind.DISCARD and (one.path, one.element) in added:
+            continue  # without its value it would discard nothing
+        if parts := {2 * one.number + part for part in one.parts if part == _VALUE or not keeps_key}:
+            target = targets.setdefault(one.position, Target(one.position, set(), []))
+            target.parts.update(parts)
+            target.paths.append(one.path)
+    return list(targets.values())
+
+
+class _Chosen(NamedTuple):
+    position: int
+    number: int
+    author: bytes
+    path: Path
+    parts: tuple[int, ...]
+    kind: Kind | None
+    element: bytes | None
+    """Of an add or a discard."""
+
+
+def _chosen(record: Record, key: bool) -> _Chosen:
+    parts = (_KEY,) * (key and record.key is not None) + (_VALUE,) * (record.stored is not None)
+    kind = record.operation.kind if record.operation else None
+    element = record.stored if kind in (Kind.ADD, Kind.DISCARD) else None
+    return _Chosen(record.position, record.number, record.author, record.path, parts, kind, element)
+
+
+def _at(flow: FlowStore, path: Path) -> Iterator[_Chosen]:
+    for record in records(flow):
+        if record.operation is None or not record.path:
+            continue
+        kind, here, stored = record.operation
+        if here[: len(path)] == path:
+            if len(here) > len(path) or kind is not Kind.DELETE:
+                yield _chosen(record, key=len(here) > len(path))
+        elif (
+            kind is Kind.SET
+            and path[: len(here)] == here
+            and stored
+            and not holds_list(stored)
+            and _contains(content(flow, record), path[len(here) :])
+        ):
+            yield _chosen(record, key=False)
+
+
+def _contains(value: Any, path: Path) -> bool:
+    for key in path:
+        if type(value) is not dict or key not in value:
+            return False
+        value = value[key]
+    return True
+
+
+def _holding(flow: FlowStore, sought: Sought) -> Iterator[_Chosen]:
+    history = TextHistory(flow, sought.reach)
+    versions: dict[Version, _Chosen] = {}
+    holders: set[Version] = set()
+    for record in records(flow):
+        operation = record.operation
+        if sought.in_value(record.path if operation else record.key):
+            yield _chosen(record, key=True)
+            continue
+        value = content(flow, record)
+        holds = sought.in_value(value)
+        if operation and operation.kind in TEXTS and record.stored:
+            version = Version(record.position, record.path)
+            if version in holders:  # a node's last text at a path is its version, so this one takes its place
+                yield versions[version]
+            versions[version] = _chosen(record, key=False)
+            if holds:
+                holders.add(version)
+            whole = values.decode(record.stored) if operation.kind is Kind.EDIT else value
+            for passage in history.add(version, operation.kind, whole):
+                holders |= history.sources(passage, sought.places)
+        elif holds:
+            yield _chosen(record, key=False)
+    for passage in history.merged(segment_starts(flow)):
+        holders |= history.sources(passage, sought.places)
+    yield from (versions[version] for version in history.built_on(holders))

@@ -1,0 +1,254 @@
+"""What reading a flow returns: a state, lazy views into it, and its conflicts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast, overload
+
+from ...proto.errors import Corrupted, Evicted
+from ...proto.names import is_key
+from ...proto.values import Path, show
+from ..document import reading
+from ..document.cells import Cell, Shape
+from ..document.source import DamagedCache, Source
+from ..graph.ancestry import Heads
+from ..storage.chunks import Absent
+from ..storage.flow_log import FlowStore
+from ..storage.store import Store
+from .values import Gathering
+
+ROOT = "root"
+"""The id of the state before the first node."""
+
+T = TypeVar("T")
+
+
+def state_id_of(flow: FlowStore, heads: Heads) -> str:
+    if len(heads) == 1:
+        return flow.id_of(heads[0]).hex()
+    return "+".join(sorted(flow.id_of(head).hex() for head in heads)) or ROOT
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One side of a conflict."""
+
+    value: Any
+    author: str
+    node: str
+
+
+class _Document:
+    """One state's cells, shared by its views. Large values and old list items are loaded on each read."""
+
+    def __init__(self, store: Store, flow: FlowStore, heads: Heads) -> None:
+        self.store, self.flow = store, flow
+        self.ids = sorted(map(flow.id_of, heads))
+        self._heads, self._revision, self._root = heads, flow.revision, flow.engine.root(heads)
+
+    @property
+    def root(self) -> Cell:
+        if self._revision != self.flow.revision:  # what has been erased since must not be read from memory
+            self.store.fetching(self.flow, self._load)
+        return self._root
+
+    def at(self, path: Path) -> Cell:
+        """As it is now: another process may have erased from it."""
+        self.store.refresh_if_open(self.flow)
+        return self.root.at(path)
+
+    def _load(self) -> None:
+        with self.flow.database.late_read():
+            self._heads = self.flow.positions(self.ids)
+            self._revision, self._root = self.flow.revision, self.flow.engine.root(self._heads)
+
+    def read(self, path: Path, reader: Callable[[Cell, Source], T], fetch: bool = True) -> T:
+        def attempt() -> T:
+            self.store.refresh_if_open(self.flow)
+            source = Gathering(self.flow)
+            found = reader(self.root.at(path), cast(Source, source))
+            if fetch and source.absent:
+                raise Absent(f"a large value of flow {self.flow.name!r} is not here", dict.fromkeys(source.absent))
+            return found
+
+        try:
+            return self.store.fetching(self.flow, attempt)
+        except Corrupted as error:
+            with self.flow.database.late_read():
+                self.store.refresh(self.flow)
+                if self._revision == self.flow.revision:
+                    if not isinstance(error, DamagedCache):
+                        raise
+                    self._root = self.flow.engine.rebuild(self._heads)
+            return self.store.fetching(self.flow, attempt)
+
+
+class DictView(Mapping[Any, Any]):
+    """A dict inside a state. It decodes only the keys that are read."""
+
+    def __init__(self, document: _Document, path: Path) -> None:
+        self._document = document
+        self._path = path
+
+    def __getitem__(self, key: Any) -> Any:
+        def read(cell: Cell, source: Source) -> Any:
+            if not cell.visible:
+                raise KeyError(key)
+            return reading.read(cell, source)
+
+        if not is_key(key):
+            raise KeyError(key)
+        return self._document.read((*self._path, key), read)
+
+    def __contains__(self, key: object) -> bool:
+        return is_key(key) and self._document.at((*self._path, key)).visible
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(reading.keys(self._document.at(self._path)))
+
+    def __len__(self) -> int:
+        return self._document.at(self._path).shown
+
+    def to_dict(self) -> dict[Any, Any]:
+        """A plain copy, which the caller may change."""
+        found = {}
+        for key in self:
+            with suppress(KeyError):  # it was erased meanwhile
+                found[key] = self[key]
+        return found
+
+    def view(self, *path: Any) -> Any:
+        """What is at `path`, without decoding it: a Mapping for a dict, a Sequence for a list, otherwise the value.
+
+        Raises KeyError if nothing is there.
+        """
+        if not path:
+            return self
+        if path[0] not in self:
+            raise KeyError(path[0])
+        here = (*self._path, path[0])
+        shape = self._document.root.at(here).options()[0].shape
+        if shape is Shape.DICT:
+            return DictView(self._document, here).view(*path[1:])
+        if len(path) == 1:
+            return ListView(self._document, here) if shape is Shape.LIST else self[path[0]]
+        value = self[path[0]]
+        for key in path[1:]:
+            if type(value) is not dict:
+                raise KeyError(key)
+            value = value[key]
+        return value
+
+    def __repr__(self) -> str:
+        return repr(self.to_dict())
+
+
+class ListView(Sequence[Any]):
+    """A list inside a state. Of its appended items, it loads only those that are read."""
+
+    def __init__(self, document: _Document, path: Path) -> None:
+        self._document = document
+        self._path = path
+        self._counted = -1, 0  # the flow's revision, and the length of the assigned list then
+
+    def _assigned(self) -> list[Any]:
+        def read(cell: Cell, source: Source) -> list[Any]:
+            return reading.assigned_list(cell.options()[0], source) if cell.visible else []
+
+        return self._document.read(self._path, read)
+
+    @property
+    def _assigned_count(self) -> int:
+        revision = self._document.flow.revision
+        if self._counted[0] != revision:
+            self._counted = revision, len(self._assigned())
+        return self._counted[1]
+
+    def __len__(self) -> int:
+        items = self._document.at(self._path).items
+        return self._assigned_count + (items.length if items else 0)
+
+    @overload
+    def __getitem__(self, index: int) -> Any: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Any]: ...
+    def __getitem__(self, index: int | slice) -> Any:
+        wanted = range(len(self))[index]
+        if isinstance(wanted, int):
+            return self._between(wanted, wanted + 1)[0]
+        if not wanted:
+            return []
+        return self._between(min(wanted[0], wanted[-1]), max(wanted[0], wanted[-1]) + 1)[:: wanted.step]
+
+    def __iter__(self) -> Iterator[Any]:
+        for start in range(0, len(self), 512):
+            yield from self[start : start + 512]
+
+    def __reversed__(self) -> Iterator[Any]:
+        for stop in range(len(self), 0, -64):
+            yield from reversed(self[max(stop - 64, 0) : stop])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, list | ListView) and self[:] == other[:]
+
+    def _between(self, start: int, stop: int) -> list[Any]:
+        count = self._assigned_count
+        bounds = max(start - count, 0), max(stop - count, 0)
+        appended = self._document.read(self._path, lambda cell, source: reading.appended(cell, source, *bounds))
+        return (self._assigned()[start:stop] if start < count else []) + appended
+
+    def __repr__(self) -> str:
+        return repr(self[:])
+
+
+class State(DictView):
+    """A flow's variables at one state. Only an erasure changes it, and every value read from it is a fresh copy."""
+
+    def __init__(self, store: Store, flow: FlowStore, heads: Heads) -> None:
+        super().__init__(_Document(store, flow, heads), ())
+        self._store = store
+        self._id = "+".join(node.hex() for node in self._document.ids) or ROOT
+
+    @property
+    def heads(self) -> tuple[str, ...]:
+        """The ids of the state's newest nodes."""
+        return () if self._id == ROOT else tuple(self._id.split("+"))
+
+    @property
+    def id(self) -> str:
+        """It means the same on every replica."""
+        return self._id
+
+    @property
+    def conflicts(self) -> dict[Path, list[Candidate]]:
+        """Each path with concurrent values. The first candidate is the one that the state shows.
+
+        A tensor that is not here and cannot be fetched shows as UNREADABLE.
+        """
+        try:
+            return self._conflicts(fetch=True)
+        except Evicted:
+            return self._conflicts(fetch=False)
+
+    def _conflicts(self, fetch: bool, below: Path = ()) -> dict[Path, list[Candidate]]:
+        flow = self._document.flow
+        if not self._document.root.suspect:
+            return {}
+
+        def candidate(value: Any, position: int) -> Candidate:
+            author = self._store.author_name(flow.header(position).author)
+            return Candidate(value if fetch else reading.without_unfetched(value), author, flow.id_of(position).hex())
+
+        def read(cell: Cell, source: Source) -> dict[Path, list[Candidate]]:
+            with flow.database.late_read():
+                return {
+                    path: [candidate(*one) for one in found] for path, found in reading.conflicts(cell, source, below)
+                }
+
+        return self._document.read(below, read, fetch)
+
+    def __repr__(self) -> str:
+        keys = ", ".join(show(key) for key in list(self)[:8]) + (", …" if len(self) > 8 else "")
+        return f"<State {'+'.join(head[:12] for head in self.heads) or ROOT} of {self._document.flow.name!r}: {keys}>"

@@ -1,0 +1,1 @@
+"""The rules for changing the log: write, admit, revoke, erase, compact and verify."""

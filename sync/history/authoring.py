@@ -1,0 +1,167 @@
+"""Making, signing and storing new nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from ...proto.errors import Evicted, LimitExceeded, Revoked, StorageError
+from ...proto.limits import FORMAT_VERSION, INLINE_BODY_BYTES, INLINE_VALUE_BYTES, MAX_GENERATION, MAX_PARENTS
+from ...proto.nodes import NODE, ORIGINS, Header, NodeKind, SealedNode, node_id
+from ...proto.parcels import wrap
+from ...proto.records import (
+    SEED_BYTES,
+    Body,
+    Form,
+    Kind,
+    Operation,
+    Reference,
+    can_grow,
+    extends,
+    is_reference,
+    read_reference,
+    split,
+    split_growing,
+)
+from ...proto.tensors import form_of
+from ..environment import Environment
+from ..graph.ancestry import Heads, top_generation
+from ..storage.flow_log import FlowStore, chunks_of
+from ..storage.store import Store
+from .erasure import Eraser
+
+_ERASE = Kind.ERASE
+_REVISING = NodeKind.REWIND, NodeKind.ERASE
+
+
+class Draft(NamedTuple):
+    kind: NodeKind
+    operations: Sequence[Operation] = ()
+    flags: int = 0
+    origin: int = ORIGINS.index("agent")
+
+
+def _referring(flow: FlowStore, operation: Operation, parts: list[bytes]) -> Operation:
+    """Store the parts of its value, and name them in its place."""
+    form = form_of(operation.value or b"") if operation.kind in (Kind.SET, Kind.APPEND) else Form.OTHER
+    return operation._replace(value=Reference(sum(map(len, parts)), form, flow.chunks.add(parts)).encode())
+
+
+class Outdated(Exception):
+    """Another process has revised the flow since the node was planned."""
+
+
+class Unstaged(Exception):
+    """An erasure or a compaction has swept away chunks that were stored ahead of their node."""
+
+
+class Author:
+    def __init__(self, store: Store, environment: Environment) -> None:
+        self._store, self._signer = store, store.signer
+        self._environment = environment
+        self.on_write: Callable[[str], None] = lambda flow: None
+        """Called inside each write's transaction."""
+
+    def write(self, flow: FlowStore, branch: str, base: Heads, draft: Draft, target: Heads = ()) -> int:
+        """Commit a node on `base`, with join nodes before it where needed. `target` is for a rewind."""
+        operations, revision = draft.operations, flow.revision
+        large: dict[int, list[bytes]] = {}
+        staged: list[bytes] = []
+        for n, (kind, _, value) in enumerate(operations):
+            if value and is_reference(value):
+                staged += read_reference(value).chunks
+            elif kind is _ERASE or (value and len(value) > INLINE_VALUE_BYTES and kind is not Kind.EDIT):
+                large[n] = self._parts(flow, base, operations[n])
+        with flow.database.write(flows=[flow.name]):
+            self._store.refresh(flow)
+            if flow.revision != revision:
+                raise Outdated
+            if self._signer.key in self._store.trust.revoked:
+                raise Revoked("this device's key is revoked: give it a new one with `flowstate rekey`")
+            if staged and not all(map(flow.chunks.has, staged)):
+                raise Unstaged
+            parents = base
+            if target or len(base) > MAX_PARENTS:
+                room = MAX_PARENTS // 2 if target else MAX_PARENTS
+                parents, target = self._fold(flow, branch, base, room), self._fold(flow, branch, target, room)
+            if large:
+                operations = [
+                    _referring(flow, one, large[n]) if n in large else one for n, one in enumerate(operations)
+                ]
+            self.on_write(flow.name)
+            if not flow.written_here:
+                flow.database.run(
+                    "INSERT INTO writers VALUES (?, ?) ON CONFLICT DO NOTHING", self._signer.key, flow.number
+                )
+                flow.written_here = True
+            position, size_bytes = self._add(flow, branch, {*parents, *target}, draft, operations, target)
+        if draft.kind not in _REVISING:
+            try:
+                flow.engine.wrote(base, position, operations, size_bytes)
+            except StorageError:
+                return position  # the node is committed, and the next read reports whatever is wrong
+        return position
+
+    def erase(self, flow: FlowStore, branch: str, base: Heads, warrants: Sequence[bytes]) -> int:
+        """Commit an erase node and carry it out, in one transaction."""
+        with flow.database.write(flows=[flow.name]):
+            draft = Draft(NodeKind.ERASE, [Operation(Kind.ERASE, (), warrant) for warrant in warrants])
+            position, eraser = self.write(flow, branch, base, draft), Eraser(self._store, flow)
+            eraser.honour(position)
+            eraser.finish()
+        return position
+
+    def _fold(self, flow: FlowStore, branch: str, heads: Heads, room: int) -> Heads:
+        while len(heads) > room:
+            groups = (set(heads[start : start + MAX_PARENTS]) for start in range(0, len(heads), MAX_PARENTS))
+            heads = tuple(self._add(flow, branch, group, Draft(NodeKind.JOIN), (), ())[0] for group in groups)
+        return heads
+
+    def _parts(self, flow: FlowStore, base: Heads, operation: Operation) -> list[bytes]:
+        """Assigning an ever longer list or text is common, and must not store all of it each time."""
+        value = operation.value or b""
+        writes = flow.engine.root(base).at(operation.path).writes if operation.kind is Kind.SET else ()
+        stored = writes[-1].value if writes else None
+        if stored and is_reference(stored) and can_grow(value):
+            with suppress(StorageError, Evicted):  # a damaged value can still be replaced
+                if extends(value, flow.value(stored) or stored):
+                    return split_growing(value)
+        return split(value)
+
+    def _add(
+        self,
+        flow: FlowStore,
+        branch: str,
+        parents: set[int],
+        draft: Draft,
+        operations: Sequence[Operation],
+        target: Heads,
+    ) -> tuple[int, int]:
+        ordered = sorted(parents, key=flow.id_of) if len(parents) > 1 else list(parents)
+        generation = top_generation(ordered) + 1
+        if generation > MAX_GENERATION:
+            raise LimitExceeded(f"flow {flow.name!r} has reached {MAX_GENERATION} generations")
+        body = Body.build(self._environment.random(SEED_BYTES), operations)
+        data = body.encode()
+        header = Header(
+            FORMAT_VERSION,
+            flow.name,
+            branch,
+            list(map(flow.id_of, ordered)),
+            generation,
+            self._signer.key,
+            wrap(int(self._environment.clock() * 1000)),
+            int(draft.kind),
+            sum(1 << n for n, parent in enumerate(ordered) if parent in target) if target else 0,
+            int(draft.flags),
+            draft.origin,
+            body.digest(),
+        )
+        node = node_id(header.encode())
+        if not operations and (known := flow.position_of(node)):  # it has no salt, so it repeats under a still clock
+            return known, len(data)
+        stored = data if len(data) <= INLINE_BODY_BYTES else flow.chunks.add(split(data))
+        if chunks := chunks_of(stored, body):
+            flow.chunks.use(chunks)
+        return flow.add([SealedNode(node, header, stored, self._signer.sign(NODE, node))], ordered), len(data)

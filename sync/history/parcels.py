@@ -1,0 +1,158 @@
+"""Filling parcels, the same in every direction."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...proto.limits import INLINE_BODY_BYTES, MAX_BATCH_BYTES, MAX_PACKED_RUNS_BYTES, MAX_RUN_NODES, MAX_WANTS
+from ...proto.nodes import SealedNode
+from ...proto.packing import compress, pack
+from ...proto.parcels import Parcel, Piece, Run, Want, body_bytes, continues
+from ...proto.records import may_refer
+from ..graph.ancestry import Spans
+from ..storage.flow_log import FlowStore
+from ..storage.store import Store
+
+_EAGER_BYTES = 64 << 10
+"""A value up to this size goes with its node unasked. A larger one may be there already, so the receiver asks."""
+_NODE_BYTES, _RUN_BYTES, _PIECE_BYTES = 50, 128, 64
+WHOLE_MESSAGE_BYTES = MAX_BATCH_BYTES - (4 << 10)
+_PACKED_NODES = 1024
+"""Each message costs its receiver a commit, during which its own writers wait. So: few messages, but no long one."""
+
+
+@dataclass
+class Offer:
+    parcel: Parcel = field(default_factory=Parcel.empty)
+    ends: list[int] = field(default_factory=list)
+    """The position of each run's last node."""
+    size_bytes: int = 0
+    more: bool = False
+    packed_runs: bytes | None = None
+
+    def on_wire(self) -> list[Any]:
+        return [self.parcel.certificates, self.parcel.pieces, self.packed_runs or self.parcel.runs]
+
+
+def offer_packed(store: Store, flow: FlowStore, fleet: bytes, spans: Spans, room_bytes: int) -> Offer | None:
+    """For a parcel that has the largest message to itself: more than `offer_nodes` gives, if it compresses to fit."""
+    offer = offer_nodes(store, flow, fleet, spans, MAX_PACKED_RUNS_BYTES, _PACKED_NODES)
+    if offer.size_bytes <= room_bytes:
+        return offer
+    runs = pack(offer.parcel.runs)
+    offer.packed_runs, offer.size_bytes = compress(runs), room_bytes
+    return offer if len(runs) <= MAX_PACKED_RUNS_BYTES and len(pack(offer.on_wire())) <= room_bytes else None
+
+
+def offer_nodes(
+    store: Store, flow: FlowStore, fleet: bytes, spans: Spans, room_bytes: int, most_nodes: float = math.inf
+) -> Offer:
+    """The first of the nodes in `spans` that fit; if there is any room, at least one run."""
+    offer = Offer(more=bool(spans) and room_bytes <= 0)
+    runs: list[list[SealedNode]] = []
+    authors: set[bytes] = set()
+    attached: set[bytes] = set()
+    run: list[SealedNode] = []  # the last, while it may grow
+    run_bytes = count = 0
+    for end, unit, bodies_bytes, refers in () if offer.more else _signed_units(flow, spans):
+        header, cost = unit[0].header, bodies_bytes + _NODE_BYTES * len(unit)
+        extends = (
+            0 < len(run) <= MAX_RUN_NODES - len(unit)
+            and run_bytes + bodies_bytes <= INLINE_BODY_BYTES
+            and continues(run[-1], unit[0])
+            and not (refers and _goes_alone(unit[0]))
+        )
+        sealed: list[bytes] = []
+        if not extends:
+            certificates = [] if header.author in authors else store.certificates(fleet, header.author)
+            sealed = [one.sealed for one in certificates if one.may_write(flow.name)][:1]
+            cost += _RUN_BYTES + len(header.branch.encode()) + 34 * len(header.parents) + sum(map(len, sealed))
+        eager, eager_bytes = [], 0
+        if refers:
+            eager = [piece for node in unit for piece in _eager_pieces(flow, node) if piece.chunk not in attached]
+            eager_bytes = sum(len(piece.data) + _PIECE_BYTES for piece in eager)
+        count += len(unit)
+        if offer.size_bytes + cost + eager_bytes > room_bytes or count > most_nodes:
+            if runs:
+                offer.more = True
+                break
+            eager, eager_bytes = [], 0
+        offer.size_bytes += cost + eager_bytes
+        if extends:
+            run += unit
+            run_bytes += bodies_bytes
+            offer.ends[-1] = end
+        else:
+            run, run_bytes = unit, bodies_bytes
+            runs.append(run)
+            offer.ends.append(end)
+            offer.parcel.certificates.extend(sealed)
+            authors.add(header.author)
+        if refers:
+            offer.parcel.pieces.extend(eager)
+            attached.update(piece.chunk for piece in eager)
+            run = [] if _goes_alone(unit[-1]) else run
+    offer.parcel.runs.extend(map(Run.of, runs))
+    return offer
+
+
+def _goes_alone(node: SealedNode) -> bool:
+    """Erasure can make a large body larger, and a run cannot be split later."""
+    return isinstance(node.body, list) and len(node.body) > 1
+
+
+def _signed_units(flow: FlowStore, spans: Spans) -> Iterator[tuple[int, list[SealedNode], int, bool]]:
+    """The shortest stretches that end in a signature, parents first.
+
+    Each with its last position, the size of its bodies, and whether any of them may need a chunk.
+    """
+    for first, last in flow.graph.in_order(spans):
+        unit, size_bytes, refers = [], 0, False
+        for position, node in flow.sealed(first, last):
+            _, _, body, signature = node
+            unit.append(node)
+            if isinstance(body, bytes) and not may_refer(body):
+                size_bytes += len(body)
+            else:
+                size_bytes, refers = size_bytes + body_bytes(body), True
+            if signature is not None:
+                yield position, unit, size_bytes, refers
+                unit, size_bytes, refers = [], 0, False
+        if unit:
+            raise flow.altered(unit[-1].id, "has lost its signature")
+
+
+def _eager_pieces(flow: FlowStore, node: SealedNode) -> Iterator[Piece]:
+    if isinstance(node.body, bytes) and may_refer(node.body):
+        room_bytes = 2 * _EAGER_BYTES
+        for reference in flow.body(node)[0].references():
+            small = len(reference.chunks) == 1 and reference.size <= min(_EAGER_BYTES, room_bytes)
+            if small and not reference.is_bulk:
+                data = flow.chunks.get(reference.chunks[0])
+                room_bytes -= len(data)
+                yield Piece(reference.chunks[0], len(data), 0, data)
+
+
+def offer_pieces(flow: FlowStore, wants: Sequence[Want], room_bytes: int) -> Offer:
+    """Those that are not here are passed over: they may have been erased since they were asked for."""
+    offer = Offer(more=True)
+    for chunk, offset in wants:
+        if offer.size_bytes >= room_bytes:
+            break
+        if not flow.chunks.has(chunk):
+            continue
+        data = flow.chunks.get(chunk)
+        offset = offset if offset < len(data) else 0
+        piece = Piece(chunk, len(data), offset, data[offset : offset + room_bytes - offer.size_bytes])
+        offer.parcel.pieces.append(piece)
+        offer.size_bytes += len(piece.data) + _PIECE_BYTES
+    return offer
+
+
+def still_wanted(wants: Sequence[Want], pieces: Sequence[Piece], reported: Sequence[Want]) -> list[Want]:
+    """What the receiver `reported` after `pieces` were sent, and then the earlier wants that no piece touched."""
+    touched = {piece.chunk for piece in pieces} | {want.chunk for want in reported}
+    return [*reported, *(want for want in wants if want.chunk not in touched)][:MAX_WANTS]

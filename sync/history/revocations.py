@@ -1,0 +1,132 @@
+"""The fleet's revocations, and which nodes they set aside.
+
+They are the state of a flow that only the fleet key writes. It marks each revoked key, and for each flow names that
+key's newest nodes as the aggregator knew them. Admitted are the members' nodes, those named, and all their ancestors.
+That depends on no order of arrival. The rest is set aside: stored and relayed, so that the operator can readmit it,
+but part of no branch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from hashlib import sha256
+
+from ...proto import values
+from ...proto.errors import Corrupted
+from ...proto.identity import flow_digest
+from ...proto.names import FLEET_FLOW, MAIN
+from ...proto.values import Path
+from ..document.cells import EMPTY
+from ..document.members import IS_SET
+from ..graph.ancestry import Spans, within
+from ..storage.flow_log import FlowStore
+from ..storage.heads import ASIDE
+
+
+def revoked_path(key: bytes) -> Path:
+    return "revoked", key
+
+
+def heads_path(key: bytes, flow: str) -> Path:
+    """Every member reads it, also one that may not know the flow's name."""
+    return "heads", key, sha256(flow.encode()).digest()[:16]
+
+
+class Trust:
+    def __init__(self, find_flow: Callable[[], FlowStore | None], had_any: Callable[[], bool]) -> None:
+        self._find_flow, self._had_any = find_flow, had_any
+        self._root = self._settled = EMPTY
+        self._covered: tuple[object, Spans] = None, {}
+        self.digest = b""
+        """Equal on two replicas that know the same revocations."""
+        self.revoked: frozenset[bytes] = frozenset()
+
+    def reload(self) -> None:
+        flow = self._find_flow()
+        tips = {head: flow.id_of(head) for head in flow.heads(MAIN)} if flow else {}
+        if not tips and self._had_any() and not self._find_flow():
+            raise Corrupted("the list of revocations was removed")
+        digest = flow_digest(FLEET_FLOW, tips.values())[:16] if tips else b""
+        if digest != self.digest:
+            self._root = flow.engine.root(tuple(sorted(tips))) if flow else EMPTY
+            self.revoked = frozenset(self._root.at(("revoked",)).children.keys())
+            self.digest = digest
+
+    def settle(self) -> list[bytes]:
+        """The revoked keys about which something is new since the last call."""
+        before, self._settled = self._settled, self._root
+        paths = ((key, path) for key in sorted(self.revoked) for path in (revoked_path(key), ("heads", key)))
+        return (
+            list({key: None for key, path in paths if before.at(path) is not self._root.at(path)})
+            if before is not self._root
+            else []
+        )
+
+    def unsettle(self) -> None:
+        self._settled = EMPTY
+
+    def named(self, key: bytes, flow: str) -> set[bytes]:
+        members = self._root.at(heads_path(key, flow)).members
+        return {values.decode(member) for member, _ in members.items() if member != IS_SET} if members else set()
+
+    def covers(self, flow: FlowStore, position: int, author: bytes) -> bool:
+        """Whether a node is a member's, or was known when its author was revoked or readmitted."""
+        if author not in self.revoked:
+            return True
+        named = sorted(filter(None, map(flow.position_of, self.named(author, flow.name))))
+        key = flow.number, flow.revision, named
+        if self._covered[0] != key:
+            self._covered = key, flow.graph.unseen(named)
+        return within(self._covered[1], position)
+
+    def frontier(self, flow: FlowStore, tips: Collection[int]) -> list[int]:
+        """The admitted nodes that are first met on the ways down from the tips."""
+        if not self.revoked:
+            return list(tips)
+        frontier, visited, waiting = [], set(), list(tips)
+        while waiting:
+            position = waiting.pop()
+            if position not in visited:
+                visited.add(position)
+                node = flow.node(position)
+                author = node.header.author
+                if author not in self.revoked or node.id in self.named(author, flow.name):
+                    frontier.append(position)
+                else:
+                    waiting += flow.graph.parents(position)
+        return frontier
+
+    def aside(self, flow: FlowStore) -> Spans:
+        return flow.graph.unseen(flow.heads(ASIDE), flow.head_table.admitted())
+
+    def heads(self, flow: FlowStore, tips: Collection[int], before: Mapping[int, str]) -> dict[int, str]:
+        """What the table of heads must hold. `before` are branches' heads from earlier, which spare a full walk."""
+        graph, frontier = flow.graph, self.frontier(flow, tips)
+        if not graph.includes(frontier, before):
+            before = {}
+        ends: dict[str, list[int]] = {}
+        for position, branch in before.items():
+            ends.setdefault(branch, []).append(position)
+        for _, last in graph.unseen(frontier, before).values():  # a segment has one branch
+            ends.setdefault(flow.header(last).branch, []).append(last)
+        heads = {head: branch for branch, some in ends.items() for head in graph.reduce(some, tips)}
+        return {**dict.fromkeys(tips, ASIDE), **heads}
+
+    def reconsider(self, flow: FlowStore, before: Mapping[int, str]) -> bool:
+        """Bring the heads in line, in the caller's transaction. Returns whether anything was newly set aside."""
+        tips = flow.tips()
+        heads = self.heads(flow, tips, before)
+        flow.head_table.replace({at: (flow.id_of(at), branch) for at, branch in heads.items()}, tips)
+        return not flow.graph.includes([at for at, branch in heads.items() if branch != ASIDE], before)
+
+
+def newest_by(flow: FlowStore, key: bytes) -> list[bytes]:
+    """The nodes of one author that are no ancestor of another of its nodes."""
+    newest = []
+    for first, last in flow.graph.unseen(flow.tips()).values():
+        for stop in range(last, first - 1, -256):
+            own = [at for at, _, header in flow.headers(max(first, stop - 255), stop) if header.author == key]
+            if own:
+                newest.append(own[-1])
+                break
+    return sorted(map(flow.id_of, flow.graph.reduce(newest)))

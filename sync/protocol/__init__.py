@@ -1,0 +1,1 @@
+"""Reconciliation between two replicas, as state machines that a network drives."""

@@ -1,0 +1,172 @@
+"""A device's side of exchanging nodes, flow by flow. No I/O but the store.
+
+For each flow the device remembers the tips of what it shares with the other side. It sends what lies beyond them, and
+names them in every request. They are only a guess: the reply says which of them are really there, so a
+restored or emptied aggregator is noticed and refilled.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...proto.errors import FlowStateError, LimitExceeded, MalformedMessage, PeerError
+from ...proto.limits import MAX_SYNC_TIPS
+from ...proto.messages import read_refusal
+from ...proto.packing import fields
+from ...proto.parcels import Parcel, Want, read_wants
+from ..graph.ancestry import GENERATION, Heads, top_generation
+from ..history.admission import Arrival
+from ..history.parcels import Offer, offer_pieces, still_wanted
+from ..storage.flow_log import FlowStore
+from ..storage.store import Store
+from .peer_state import Book
+from .read_ahead import ReadAhead
+
+_MAX_HINTS = 256
+_MAX_MISSES = 4
+
+
+@dataclass
+class Errand:
+    """One flow that may differ from the other side's copy, until an exchange shows that it does not."""
+
+    name: str
+    round: int
+    probing: bool = False
+    """The guess was wrong, so look for a common past before sending anything."""
+    owed: list[Want] = field(default_factory=list)
+    wanted: list[Want] = field(default_factory=list)
+    misses: int = 0
+    """Times that a chunk was asked for in vain. An erasure or a restore explains a few."""
+
+    @property
+    def mid_chunk(self) -> bool:
+        return any(wants and wants[0].offset for wants in (self.owed, self.wanted))
+
+
+class Exchange:
+    """One errand's part of one request and its reply."""
+
+    def __init__(self, store: Store, book: Book, ahead: ReadAhead, errand: Errand, room_bytes: int) -> None:
+        self.errand = errand
+        self._store, self._book = store, book
+        self.offer = Offer()
+        self._shared: Heads = ()
+        self._named: list[int] = []
+        self._pulls = True
+        shared_ids: list[bytes] = []
+        hint_ids: list[bytes] = []
+        with store.database.lock:
+            if flow := store.find(errand.name):
+                tips, self._shared = flow.tips(), book.shared(flow)
+                self._pulls = len(self._shared) <= MAX_SYNC_TIPS
+                shared = sorted(self._shared) if self._pulls else []
+                hints = _samples(flow, tuple(tips)) if errand.probing else []
+                self._named = shared + hints
+                shared_ids, hint_ids = list(map(flow.id_of, shared)), list(map(flow.id_of, hints))
+                room_bytes = max(room_bytes - 34 * len(self._named) - 40 * len(errand.wanted), 1)
+                if errand.probing:
+                    self.offer.more = True
+                elif errand.owed:
+                    self.offer = offer_pieces(flow, errand.owed, max(room_bytes, 1024))
+                    if not self.offer.size_bytes:
+                        errand.owed = self._missed(errand.owed)
+                if not errand.probing and not errand.owed:
+                    self.offer = ahead.offer(flow, flow.graph.unseen(tips, self._shared), room_bytes)
+                if not self._pulls and not self.offer.size_bytes and not errand.probing:
+                    raise LimitExceeded(
+                        f"flow {errand.name!r} has over {MAX_SYNC_TIPS} unmerged heads, and receives nothing "
+                        "until they are merged: read it and write to it, or merge its branches"
+                    )
+        self.request = [errand.name, shared_ids, hint_ids, self._pulls, errand.wanted, self.offer.on_wire()]
+        self.size_bytes = self.offer.size_bytes + 34 * len(self._named) + 40 * len(errand.wanted) + 4 * len(errand.name)
+
+    def read_reply(self, item: Any, by: str) -> Arrival:
+        item = fields(item, "a reply", list, int, list, list, bool, bytes, int, (list, type(None)))
+        self._known, self._held, wants, parcel, self._more, self._receipt, self.lacking, refusal = item
+        if refusal is None and (len(self._known) != len(self._named) or not 0 <= self._held <= len(self.offer.ends)):
+            raise MalformedMessage("a reply does not fit its request")
+        self._asked = read_wants(wants)
+        self._refusal = None if refusal is None else read_refusal(refusal, by)
+        self.arrival = Arrival(self.errand.name, Parcel.read(parcel))
+        self._served = bool(self.arrival.parcel.runs) or not self._more
+        return self.arrival
+
+    @property
+    def sent_nodes(self) -> int:
+        return sum(len(run.steps) for run in self.offer.parcel.runs[: self._held])
+
+    @property
+    def carried(self) -> bool:
+        return self.offer.size_bytes > 0 or self.arrival.parcel != Parcel.empty()
+
+    @property
+    def tips(self) -> int:
+        """How many the request had to name."""
+        return len(self._shared)
+
+    def conclude(self) -> bool:
+        """Note what the reply showed, in a transaction, once its nodes are committed. True if the flow was level."""
+        errand, arrival = self.errand, self.arrival
+        flow = self._store.find(errand.name)
+        if flow and self._was_evicted(flow):
+            return True
+        if flow and len(self._known) == len(self._named):
+            self._note_shared(flow)
+        if error := self._refusal or arrival.error:
+            raise error
+        errand.probing = not all(self._known[: len(self._shared) if self._pulls else 0])
+        if flow and errand.probing and self._book.confirms:
+            flow.chunks.doubt()
+        errand.owed = still_wanted(errand.owed, self.offer.parcel.pieces, self._asked)
+        if errand.wanted and not errand.probing and self._served and not arrival.parcel.pieces:
+            errand.wanted = self._missed(errand.wanted)
+        if arrival.ends or self._held:
+            errand.misses = 0
+        errand.wanted = still_wanted(errand.wanted, arrival.parcel.pieces, arrival.wants)
+        all_sent = self._held == len(self.offer.ends)
+        all_taken = len(arrival.ends) == len(arrival.parcel.runs)
+        if not all_taken and not errand.wanted:
+            raise self._stuck("nodes came without their parents")
+        if not all_sent and not errand.owed and not errand.probing:
+            if self._pulls:
+                raise self._stuck("the other side neither took the nodes nor asked for anything")
+            self._book.note(self._store.ensure(errand.name), (), b"")
+        return self._pulls and all_sent and all_taken and not (self._more or self.offer.more or errand.probing)
+
+    def _was_evicted(self, flow: FlowStore) -> bool:
+        """Since the request. The revision cannot tell, since an erasure raises it too, as when the flow comes back."""
+        positions = *self._named[:1], *self.offer.ends[:1], *self.arrival.ends[:1]
+        return flow.evicted and not all(flow.nodes.last(position >> 32) for position in positions)
+
+    def _missed(self, wants: list[Want]) -> list[Want]:
+        """The nodes are sent again, and say afresh what they need."""
+        self.errand.misses += 1
+        if self.errand.misses > _MAX_MISSES:
+            raise self._stuck(f"chunk {wants[0].chunk.hex()[:12]} is needed, and its sender does not have it")
+        return []
+
+    def _stuck(self, reason: str) -> FlowStateError:
+        return PeerError(f"flow {self.errand.name!r}: {reason}")
+
+    def _note_shared(self, flow: FlowStore) -> None:
+        confirmed = [position for position, known in zip(self._named, self._known, strict=True) if known]
+        confirmed += [*self.offer.ends[: self._held], *self.arrival.ends, *(() if self._pulls else self._shared)]
+        complete = len(self.arrival.ends) == len(self.arrival.parcel.runs)
+        self._book.note(flow, flow.graph.reduce(confirmed, flow.tips()), self._receipt if complete else b"")
+
+
+def _samples(flow: FlowStore, tips: Heads) -> list[int]:
+    """The nodes at distances 0, 1, 2, 4, 8… below the top. Whatever the depth, one of them is near the common past."""
+    top = top_generation(tips)
+    spans = flow.graph.unseen(tips)
+    levels = sorted({top, 1, *(top - (1 << power) for power in range(32) if 1 << power < top)})
+    samples = sorted(tips, key=lambda tip: -(tip & GENERATION))[: _MAX_HINTS // 4]
+    per_level = dict.fromkeys(levels, 0)
+    for number, (first, last) in spans.items():
+        for level in levels:
+            if first & GENERATION <= level <= last & GENERATION and per_level[level] < 5:
+                per_level[level] += 1
+                samples.append(number << 32 | level)
+    return list(dict.fromkeys(samples))[:_MAX_HINTS]

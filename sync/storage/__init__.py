@@ -1,0 +1,1 @@
+"""All SQL and files: tables, their migrations, keys and locks."""

@@ -1,0 +1,401 @@
+"""One SQLite connection that threads share, and the lock that processes take turns on.
+
+SQLite before 3.51.3 can corrupt a WAL database when one connection checkpoints while another writes. Checkpoints
+happen at commits, so every write runs under a lock on a file beside the database. (The one at close needs the whole
+database to itself anyway.)
+
+A forked child inherits SQLite's memory of the locks that it holds, but not the locks, and a connection that it opens
+then is unprotected. So connections are closed before a fork, and open again when they are next used.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import sqlite3
+import threading
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from ...proto.errors import Corrupted, DiskFull, StorageError, UpgradeRequired, UsageError
+from ...proto.limits import FORMAT_VERSION
+from ...proto.values import show
+from ..environment import Environment
+from .files import create_private, disk_error, out_of_room
+from .locks import claim_folder, take_lock
+from .vault import Vault
+
+FILE_NAME = "flowstate.db"
+LOCK_TIMEOUT_S = 60
+_KEPT_LOG_BYTES = 8 << 20
+_PAGES_AT_ONCE = 1024
+_FAILURES = sqlite3.Error, OverflowError, UnicodeDecodeError  # the last two come of damaged numbers and names
+_APPLICATION_ID = 0x466C5374
+_SYNCHRONOUS = {"full": "FULL", "normal": "NORMAL"}
+
+
+class Database:
+    """With `exclusive`, nobody else may have the folder open meanwhile."""
+
+    def __init__(
+        self,
+        folder: Path | None,
+        schema: Sequence[str],
+        durability: str,
+        environment: Environment,
+        vault: Vault,
+        *,
+        exclusive: bool = False,
+    ) -> None:
+        check_durability(durability)
+        self.vault = vault
+        self.random = environment.random
+        self.path = ":memory:" if folder is None else str(folder / FILE_NAME)
+        self.lock = threading.RLock()
+        self.closed = False
+        self.open_packs: dict[tuple[int, int], Any] = {}
+        """Kept here for the node tables, so that all flows share one bound on their memory."""
+        self.on_rollback: Callable[[], None] = lambda: None
+        self._synchronous, self._current_synchronous = _SYNCHRONOUS[durability], ""
+        self._connect = environment.connect
+        self._process = os.getpid()
+        self._writing = self._reopened = False
+        self._lock_file: int | None = None
+        self._epoch = 0
+        self._handles = _Handles()
+        self._release = weakref.finalize(self, self._handles.release)
+        with _forking:
+            _databases.add(self)
+        try:
+            if folder is not None:
+                self._handles.descriptors.append(claim_folder(folder, exclusive))
+                self._lock_file = os.open(folder / "flowstate.lock", os.O_RDWR | os.O_CREAT, 0o600)
+                self._handles.descriptors.append(self._lock_file)
+                create_private(self.path)
+            with self.lock:
+                self._prepare(schema)
+        except BaseException as error:
+            self._release()
+            if isinstance(error, OSError):
+                raise self._explain(error) from error
+            raise
+
+    @property
+    def _connection(self) -> sqlite3.Connection:
+        connection = self._handles.connection
+        if connection is None:
+            connection = self._handles.connection = self._connect(self.path)
+            self._epoch += 1
+            self._current_synchronous = ""
+            connection.execute(f"PRAGMA busy_timeout = {LOCK_TIMEOUT_S * 1000}")
+            connection.execute("PRAGMA secure_delete = ON")  # what is erased later may have been copied by now
+            connection.execute(f"PRAGMA journal_size_limit = {_KEPT_LOG_BYTES}")
+            connection.execute("PRAGMA fullfsync = ON")  # on macOS a plain fsync leaves the data in the drive's cache
+        return connection
+
+    def _prepare(self, schema: Sequence[str]) -> None:
+        # The turn shields a process that is creating the file, but a stuck writer must not keep readers out.
+        turn = self._lock_file is None or take_lock(self._lock_file, 1)
+        try:
+            if not turn and not self._version():
+                self._take_turn()
+            elif not turn:
+                return
+            if not self._version():
+                self.run("PRAGMA auto_vacuum = INCREMENTAL")
+                self.run("PRAGMA journal_mode = WAL")
+                self.run(f"PRAGMA synchronous = {self._synchronous}")
+                self.run("BEGIN IMMEDIATE")
+                for statement in schema:
+                    self.run(statement)
+                self.run(f"PRAGMA application_id = {_APPLICATION_ID}")
+                self.run(f"PRAGMA user_version = {FORMAT_VERSION}")
+                self.run("COMMIT")
+            self.run("PRAGMA journal_mode = WAL")  # a copy made by VACUUM INTO has lost it
+        finally:
+            self._end_turn()
+
+    def _version(self) -> int:
+        version: int = self.value("PRAGMA user_version")
+        if self.value("PRAGMA application_id") != _APPLICATION_ID and self.value("SELECT 1 FROM sqlite_master"):
+            raise Corrupted(f"{self.path} is not a FlowState database")
+        if version > FORMAT_VERSION:
+            raise UpgradeRequired(
+                f"{self.path} has format {version} and this release reads up to {FORMAT_VERSION}: upgrade FlowState"
+            )
+        return version
+
+    def foreign_commits(self) -> tuple[int, int]:
+        """It changes when another process commits."""
+        with self.lock:
+            return self.rows("PRAGMA data_version")[0][0], self._epoch
+
+    def rows(self, sql: str, *parameters: Any) -> list[Any]:
+        self._check_process()
+        with self.lock:
+            if self.closed and not self._reopened:
+                raise self._closed_error()
+            try:
+                return (self._handles.connection or self._connection).execute(sql, parameters).fetchall()
+            except _FAILURES as error:
+                raise self._explain(error) from error
+
+    def value(self, sql: str, *parameters: Any) -> Any:
+        rows = self.rows(sql, *parameters)
+        return rows[0][0] if rows else None
+
+    def run(self, sql: str, *parameters: Any) -> int:
+        """Run a statement while holding the lock; returns the number of rows changed."""
+        try:
+            return (self._handles.connection or self._connection).execute(sql, parameters).rowcount
+        except _FAILURES as error:
+            raise self._explain(error) from error
+
+    def run_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
+        try:
+            self._connection.executemany(sql, rows)
+        except _FAILURES as error:
+            raise self._explain(error) from error
+
+    def next_number(self, table: str) -> int:
+        """A row's number that was never used before, taken in the caller's transaction."""
+        self.run("INSERT INTO counters VALUES (?, 1) ON CONFLICT (name) DO UPDATE SET value = value + 1", table)
+        number: int = self.value("SELECT value FROM counters WHERE name = ?", table)
+        return number
+
+    def check_integrity(self) -> None:
+        problem = self.value("PRAGMA integrity_check(1)")
+        if problem != "ok":
+            raise Corrupted(f"{self.path} is damaged: {problem}")
+
+    def scrub(self) -> bool:
+        """Leave no trace of deleted rows in the files. False if a reader in another process is in the way."""
+        with self._maintenance():
+            return not self.value("PRAGMA wal_checkpoint(TRUNCATE)") > 0
+
+    def rewrite(self) -> None:
+        """SQLite leaves copies of the rows that it has moved in the gaps of live pages. Only this removes them."""
+        with self._maintenance():
+            self.run("VACUUM")
+
+    def shrink(self) -> None:
+        """Give free pages back to the file system, a few at a time so that writers get their turns."""
+        free = self.value("PRAGMA freelist_count")
+        while free:
+            with self._maintenance():
+                self._script(f"PRAGMA incremental_vacuum({_PAGES_AT_ONCE})")
+            before, free = free, self.value("PRAGMA freelist_count")
+            if free >= before:
+                break
+        self.scrub()
+
+    def used_bytes(self) -> int:
+        """What the file would take after `shrink`."""
+        with self.lock:
+            pages: int = self.value("PRAGMA page_count") - self.value("PRAGMA freelist_count")
+            return pages * int(self.value("PRAGMA page_size"))
+
+    def file_bytes(self) -> int:
+        """What it takes now, with its log."""
+        sizes = (os.path.getsize(name) for name in (self.path, self.path + "-wal") if os.path.exists(name))
+        with suppress(OSError):
+            return sum(sizes) if self._lock_file is not None else self.used_bytes()
+        return self.used_bytes()
+
+    def _script(self, sql: str) -> None:
+        try:
+            self._connection.executescript(sql)
+        except sqlite3.Error as error:
+            raise self._explain(error) from error
+
+    @contextmanager
+    def _maintenance(self) -> Iterator[None]:
+        with self.lock:
+            self.check_open()
+            self._take_turn()
+            try:
+                self.run("PRAGMA busy_timeout = 0")
+                yield
+            finally:
+                self._end_turn()
+                self.run(f"PRAGMA busy_timeout = {LOCK_TIMEOUT_S * 1000}")
+
+    @contextmanager
+    def write(self, durable: bool = True, flows: Collection[str] = ()) -> Iterator[None]:
+        """A transaction; inside another, part of that one. What can be worked out again need not be `durable`.
+
+        `flows` names those that it changes, for a database with several writers. The fleet's flow stands for all.
+        """
+        self._check_process()
+        with self.lock:
+            if self._writing:
+                yield
+                return
+            if self.closed:
+                raise self._closed_error()
+            synchronous = self._synchronous if durable else "NORMAL"
+            self._take_turn()
+            try:
+                self._writing = True
+                if synchronous != self._current_synchronous or self._handles.connection is None:
+                    self.run(f"PRAGMA synchronous = {synchronous}")
+                    self._current_synchronous = synchronous
+                self.run("BEGIN IMMEDIATE")
+                yield
+                self.run("COMMIT")
+            except BaseException:
+                with suppress(sqlite3.Error):
+                    self._connection.rollback()
+                self.on_rollback()
+                raise
+            finally:
+                self._writing = False
+                self._end_turn()
+
+    @contextmanager
+    def moment(self, flow: str) -> Iterator[None]:
+        """Reads that all see one state of `flow`, whatever other processes commit meanwhile."""
+        with self.lock:
+            self.check_open()
+            if self._writing:
+                yield
+                return
+            self.run("BEGIN")
+            try:
+                yield
+            finally:
+                with suppress(sqlite3.Error):
+                    self._connection.rollback()
+
+    @contextmanager
+    def late_read(self) -> Iterator[None]:
+        """Reading that may come after `close`: a state loads its large values only when they are asked for."""
+        self._check_process()
+        with self.lock:
+            if not self.closed or self._reopened:
+                yield
+                return
+            on_disk = self.path != ":memory:"
+            if on_disk:
+                try:
+                    uri = Path(self.path).as_uri() + "?mode=ro"
+                    self._handles.connection = sqlite3.connect(uri, uri=True, timeout=LOCK_TIMEOUT_S)
+                except sqlite3.Error as error:
+                    raise self._explain(error) from error
+            self._reopened = True
+            try:
+                yield
+            finally:
+                self._reopened = False
+                if on_disk:
+                    self._handles.disconnect()
+
+    def is_alone(self) -> bool:
+        """Whether nobody else has the folder open, just now."""
+        for descriptor in self._handles.descriptors[:1]:
+            alone = take_lock(descriptor, 0)
+            take_lock(descriptor, LOCK_TIMEOUT_S, fcntl.LOCK_SH)  # trying has given the shared lock up, either way
+            return alone
+        return True
+
+    def is_writing(self) -> bool:
+        """Whether this thread is inside a transaction."""
+        return self.is_locked() and self._writing
+
+    def is_locked(self) -> bool:
+        """Whether this thread holds the lock."""
+        return bool(self.lock._is_owned())  # type: ignore[attr-defined]
+
+    def check_open(self) -> None:
+        if self.closed and not self._reopened:
+            raise self._closed_error()
+        self._check_process()
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise UsageError("a replica cannot be used across a fork: open its folder again in the new process")
+
+    def _closed_error(self) -> UsageError:
+        return UsageError(f"the replica at {self.path.removesuffix('/' + FILE_NAME)} is closed")
+
+    def close(self) -> None:
+        with self.lock:
+            if not self.closed:
+                self.closed = True
+                if self._lock_file is not None:  # in memory there is nothing to reopen, so it lasts until collected
+                    self._release()
+
+    def _take_turn(self) -> None:
+        if self._lock_file is not None and not take_lock(self._lock_file, LOCK_TIMEOUT_S):
+            raise StorageError(f"another process has held the write lock of {self.path} for {LOCK_TIMEOUT_S} s")
+
+    def _end_turn(self) -> None:
+        if self._lock_file is not None:
+            fcntl.flock(self._lock_file, fcntl.LOCK_UN)
+
+    def _explain(self, error: Exception) -> StorageError:
+        if isinstance(error, OSError):
+            return disk_error(error, f"open {self.path}")
+        code = getattr(error, "sqlite_errorcode", 0)
+        if code & 0xFF == sqlite3.SQLITE_FULL or "disk is full" in str(error):
+            return DiskFull(f"the disk that holds {self.path} is full; nothing was written")
+        if code in (sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE) and out_of_room(self.path):
+            return DiskFull(f"{self.path} cannot grow: the disk is full or a size limit is reached")
+        if code & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB) or not isinstance(error, sqlite3.Error):
+            return Corrupted(f"{self.path} is damaged: {error}")
+        return StorageError(f"cannot use {self.path}: {error}")
+
+
+def check_durability(durability: str) -> None:
+    if not isinstance(durability, str) or durability not in _SYNCHRONOUS:
+        raise UsageError(f"durability must be 'full' or 'normal', not {show(durability)}")
+
+
+class _Handles:
+    """What must be closed even if the database is only forgotten."""
+
+    def __init__(self) -> None:
+        self.connection: sqlite3.Connection | None = None
+        self.descriptors: list[int] = []
+
+    def disconnect(self) -> None:
+        connection, self.connection = self.connection, None
+        if connection is not None:
+            with suppress(sqlite3.Error):
+                connection.close()
+
+    def release(self) -> None:
+        self.disconnect()
+        while self.descriptors:
+            os.close(self.descriptors.pop())
+
+
+_databases: weakref.WeakSet[Database] = weakref.WeakSet()
+_paused: list[Database] = []
+_forking = threading.RLock()
+
+
+def _before_fork() -> None:
+    _forking.acquire()
+    for database in list(_databases):
+        database.lock.acquire()
+        _paused.append(database)
+        if database.path != ":memory:" and not database._writing:
+            database._handles.disconnect()
+
+
+def _after_fork(in_child: bool) -> None:
+    while _paused:
+        database = _paused.pop()
+        if in_child and database.path != ":memory:":
+            database._release()  # its copy of the lock file would keep the lock alive if the parent died
+        database.lock.release()
+    _forking.release()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=lambda: _after_fork(False), after_in_child=lambda: _after_fork(True)
+)
