@@ -11,7 +11,7 @@ from uuid import UUID
 
 from .errors import InvalidValue
 from .limits import MAX_NAME_BYTES
-from .values import encode
+from .values import encode, plain_scalar
 
 MAIN = "main"
 FLEET_FLOW = "flowstate:fleet"
@@ -53,6 +53,13 @@ def literal_start(pattern: str) -> str:
 def is_key(key: Any, depth: int = 0) -> bool:
     """Whether `key` can be a step of a path. A dict with any other key is stored as one value."""
     return type(key) in _KEY_TYPES or (type(key) is tuple and depth < 4 and all(is_key(k, depth + 1) for k in key))
+
+
+def plain_key(key: Any, depth: int = 0) -> Any:
+    """A key or path with numpy's integers and strings as Python's, which a dict takes for the same keys."""
+    if type(key) is tuple:
+        return tuple([plain_key(step, depth + 1) for step in key]) if depth <= 4 else key
+    return key if type(key) in _KEY_TYPES else plain_scalar(key)
 
 
 def key_order(key: Any) -> tuple[int, Any]:

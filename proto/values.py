@@ -168,6 +168,17 @@ def numpy_of(kind: type) -> Any:
     return load("numpy") if kind.__module__ == "numpy" else None
 
 
+def plain_scalar(value: Any) -> Any:
+    """The int, float, str or bytes that equals a numpy scalar or 0-d array. Anything else comes back as it is."""
+    if numpy_of(type(value)) is None or getattr(value, "shape", None) != ():
+        return value
+    if isinstance(value, str | bytes):  # `item` would drop the NULs at its end
+        return "".join(value) if isinstance(value, str) else b"".join([value, b""])
+    if value.dtype.kind in "iu":
+        return int(value)
+    return float(value) if value.dtype.kind == "f" and float(value) == value else value
+
+
 def _is_numpy_scalar(numpy: Any, value: Any) -> bool:
     """Not of a subclass, such as `numpy.record`."""
     return isinstance(value, numpy.generic) and type(value) is numpy.dtype(value.dtype.char).type

@@ -7,10 +7,10 @@ from typing import Any
 
 from ...proto import values
 from ...proto.errors import InvalidValue, LimitExceeded
-from ...proto.limits import INLINE_VALUE_BYTES, MAX_DEPTH, MAX_EDITED_VERSIONS
-from ...proto.names import is_key, key_order
+from ...proto.limits import INLINE_VALUE_BYTES, MAX_BODY_BYTES, MAX_DEPTH, MAX_EDITED_VERSIONS, MAX_RECORDS
+from ...proto.names import is_key, key_order, plain_key
 from ...proto.records import Kind, Operation, is_amount, is_reference, read_reference
-from ...proto.values import Path, show, show_path
+from ...proto.values import Path, plain_scalar, show, show_path
 from . import reading
 from .cells import EMPTY, EMPTY_SET, TEXTS, Cell, Shape
 from .deltas import DELETE, Add, Append, Atomic, Discard, Increment, Stored, Text
@@ -27,7 +27,7 @@ _KEY_TYPES = "str, int, bytes, None, UUID, date, or a tuple of those"
 
 
 def as_path(key: Any) -> Path:
-    path = key if type(key) is tuple else (key,)
+    path: Path = plain_key(key if type(key) is tuple else (key,))
     if not path or not all(map(is_key, path)):
         raise InvalidValue(f"{show(key)} cannot be a path: each key must be a {_KEY_TYPES}")
     return path
@@ -42,7 +42,7 @@ def plan(root: Cell, delta: Mapping[Any, Any], source: Source) -> list[Operation
     for key, value in delta.items():
         path = (key,) if type(key) is str else as_path(key)
         if type(value) in _SCALARS and len(path) == 1:  # which replace whatever is there
-            planner.operations.append(Operation(_SET, path, values.encode(value, path)))
+            planner.emit(_SET, path, values.encode(value, path))
             started.add(path[0])
             continue
         if path[0] in started:  # so it must see what the earlier entries did
@@ -63,6 +63,7 @@ class _Planner:
     def __init__(self, source: Source) -> None:
         self.operations: list[Operation] = []
         self._source = source
+        self._inline_bytes = 0
         self._texts: dict[Path, bytes] = {}
 
     def as_assignment(self, operation: Operation) -> Operation:
@@ -78,21 +79,32 @@ class _Planner:
             if not self._holds(cell, path[:depth], Shape.DICT, path):
                 if value is DELETE or type(value) is Discard:
                     return
-                self._emit(Kind.DICT, path[:depth])
+                self.emit(Kind.DICT, path[:depth])
         child = cell.children.get(path[-1], EMPTY)
         if value is DELETE and len(path) > 1 and cell.shown == 1 and child.visible and _only_its_keys(cell):
-            self._emit(Kind.DICT, path[:-1])
+            self.emit(Kind.DICT, path[:-1])
         self._assign(child, path, value, named=True)
 
-    def _emit(self, kind: Kind, path: Path, value: bytes = b"") -> None:
+    def emit(self, kind: Kind, path: Path, value: bytes = b"") -> None:
+        """Stops as soon as the node is certain to be too large. `Body` makes the exact check."""
         self.operations.append(Operation(kind, path, value))
+        if len(value) <= INLINE_VALUE_BYTES:
+            self._inline_bytes += len(value)
+        # The marks of the dicts that are being walked may yet be taken back.
+        if len(self.operations) > MAX_RECORDS + MAX_DEPTH:
+            raise LimitExceeded(
+                f"one update writes too many records; the limit is {MAX_RECORDS}. "
+                "Split it, or wrap a large dict or set in Atomic"
+            )
+        if self._inline_bytes > MAX_BODY_BYTES:
+            raise LimitExceeded(f"one update writes too many bytes of records; the limit is {MAX_BODY_BYTES}. Split it")
 
     def _assign(self, cell: Cell, path: Path, value: Any, named: bool) -> bool:
         """Returns whether the result relies on something that is there already."""
         kind = type(value)
         if value is DELETE:
             if named or cell.visible:
-                self._emit(Kind.DELETE, path)
+                self.emit(Kind.DELETE, path)
             return False
         if kind is dict and all(map(is_key, value)):
             return self._assign_dict(cell, path, value, named)
@@ -100,7 +112,7 @@ class _Planner:
             self._accumulate(cell, path, value)
             return cell.visible
         if kind is Text:
-            return self._text(cell, path, value.text, named)
+            return self._text(cell, path, plain_scalar(value.text), named)
         plain = value.value if kind is Atomic else value
         data = value.reference if kind is Stored else values.encode(plain, path)
         if not named and self._unchanged(cell, data):
@@ -111,22 +123,23 @@ class _Planner:
             and all(map(values.is_element, value))
             and all(len(element) <= INLINE_VALUE_BYTES for element in elements)
         ):
-            self._emit(Kind.SET, path, EMPTY_SET)
-            self.operations += (Operation(Kind.ADD, path, element) for element in elements)
+            self.emit(Kind.SET, path, EMPTY_SET)
+            for element in elements:
+                self.emit(Kind.ADD, path, element)
         else:
-            self._emit(Kind.SET, path, data)
+            self.emit(Kind.SET, path, data)
         return False
 
     def _assign_dict(self, cell: Cell, path: Path, value: dict[Any, Any], named: bool) -> bool:
         if len(path) >= MAX_DEPTH:
             raise LimitExceeded(f"the dict at {show_path(path[:6])}… is over {MAX_DEPTH} levels deep, or holds itself")
         mark = len(self.operations)
-        self._emit(Kind.DICT, path)
+        self.emit(Kind.DICT, path)
         keeps = False
         for key, item in value.items():
             keeps |= self._assign(cell.children.get(key, EMPTY), (*path, key), item, named=False)
         for key in sorted((key for key, child in cell.children.items() if key not in value), key=key_order):
-            self._emit(Kind.DELETE, (*path, key))
+            self.emit(Kind.DELETE, (*path, key))
         if not named and len(self.operations) == mark + 1 and [one.shape for one in cell.options()] == [Shape.DICT]:
             self.operations.pop()
             return True
@@ -165,11 +178,27 @@ class _Planner:
         doing = f"apply {purpose.__name__}" if isinstance(purpose, type) else f"write {show_path(purpose)}"
         raise InvalidValue(f"cannot {doing}: {show_path(path)} holds a {held}{whole}. Assign it first")
 
+    def _numpy_number(self, cell: Cell, path: Path) -> bytes | None:
+        """The numpy number that the cell holds, encoded as Python's, since the format adds only to those.
+
+        Devices that increment it concurrently assign equal values, so all of their increments count.
+        """
+        options = cell.options()
+        stored = [write.value for shape, write in options if shape is Shape.VALUE and write and write.value]
+        if not any(is_amount(plain_scalar(values.decode(one))) for one in stored if not is_reference(one)):
+            return None
+        found = [plain_scalar(reading.read_option(cell, option, self._source)) for option in options]
+        if not all(reading.equal(one, found[0]) for one in found):
+            raise InvalidValue(
+                f"cannot apply Increment: {show_path(path)} is in conflict, and one side is a numpy number. "
+                "Resolve it first"
+            )
+        return values.encode(found[0])
+
     def _accumulate(self, cell: Cell, path: Path, change: Increment | Append | Add | Discard) -> None:
         items: tuple[Any, ...]
         if isinstance(change, Increment):
-            amount: Any = change.amount
-            amount = amount.item() if type(amount).__module__ == "numpy" and amount.ndim == 0 else amount
+            amount = plain_scalar(change.amount)
             if not is_amount(amount):
                 raise InvalidValue(
                     f"cannot increment {show_path(path)} by {show(amount)}: use an int or a finite float"
@@ -180,13 +209,15 @@ class _Planner:
         else:
             kind = Kind.ADD if isinstance(change, Add) else Kind.DISCARD
             shape, items, empty = Shape.SET, change.items, EMPTY_SET
-        if not self._holds(cell, path, shape, type(change)):
+        if kind is Kind.INCREMENT and (start := self._numpy_number(cell, path)) is not None:
+            self.emit(Kind.SET, path, start)
+        elif not self._holds(cell, path, shape, type(change)):
             if kind is Kind.DISCARD:
                 return
             if not items:
-                self._emit(Kind.SET, path, empty)
+                self.emit(Kind.SET, path, empty)
             elif cell.visible:
-                self._emit(Kind.DELETE, path)
+                self.emit(Kind.DELETE, path)
         for item in items:
             plain = item.value if type(item) is Atomic else item
             data = item.reference if type(item) is Stored else values.encode(plain, path)
@@ -194,10 +225,10 @@ class _Planner:
                 raise LimitExceeded(f"an element or amount for {show_path(path)} is over {INLINE_VALUE_BYTES} bytes")
             if shape is Shape.SET and not values.is_element(values.decode(data)):
                 raise InvalidValue(f"a {type(item).__name__} cannot be an element of the set at {show_path(path)}")
-            self._emit(kind, path, data)
+            self.emit(kind, path, data)
             if kind is Kind.DISCARD and cell.members:
                 for twin in sorted(cell.members.equal_to(data) - {data}):
-                    self._emit(kind, path, twin)
+                    self.emit(kind, path, twin)
 
     def _text(self, cell: Cell, path: Path, text: str, named: bool) -> bool:
         if type(text) is not str:
@@ -216,7 +247,7 @@ class _Planner:
                 edited = sorted(self._source.id_of(write.position) for write in versions)
                 edit = values.encode([shown.first, edited, [list(splice) for splice in changes], hidden])
                 if len(edit) <= _MAX_EDIT_BYTES:
-                    self._emit(Kind.EDIT, path, edit)
+                    self.emit(Kind.EDIT, path, edit)
                     return False
-        self._emit(Kind.TEXT, path, data)
+        self.emit(Kind.TEXT, path, data)
         return False

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, cast, overload
 
 from ...proto.errors import Corrupted, Evicted
-from ...proto.names import is_key
+from ...proto.names import is_key, plain_key
 from ...proto.values import Path, show
 from ..document import reading
 from ..document.cells import Cell, Shape
@@ -98,12 +98,12 @@ class DictView(Mapping[Any, Any]):
                 raise KeyError(key)
             return reading.read(cell, source)
 
-        if not is_key(key):
+        if not is_key(step := plain_key(key)):
             raise KeyError(key)
-        return self._document.read((*self._path, key), read)
+        return self._document.read((*self._path, step), read)
 
     def __contains__(self, key: object) -> bool:
-        return is_key(key) and self._document.at((*self._path, key)).visible
+        return is_key(step := plain_key(key)) and self._document.at((*self._path, step)).visible
 
     def __iter__(self) -> Iterator[Any]:
         return iter(reading.keys(self._document.at(self._path)))
@@ -128,7 +128,7 @@ class DictView(Mapping[Any, Any]):
             return self
         if path[0] not in self:
             raise KeyError(path[0])
-        here = (*self._path, path[0])
+        here = (*self._path, plain_key(path[0]))
         shape = self._document.root.at(here).options()[0].shape
         if shape is Shape.DICT:
             return DictView(self._document, here).view(*path[1:])
