@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from ...proto.errors import InvalidValue
-from ...proto.names import is_key
+from ...proto.names import is_key, plain_key
 from ...proto.values import Path, show
 
 Rests = frozenset[Path]
@@ -17,7 +17,7 @@ Rests = frozenset[Path]
 def parse(patterns: Iterable[str | Path]) -> Rests:
     parsed = []
     for pattern in patterns:
-        steps = tuple(pattern.split(".")) if type(pattern) is str else pattern
+        steps = tuple(pattern.split(".")) if type(pattern) is str else plain_key(pattern)
         if type(steps) is not tuple or not steps or not all(map(is_key, steps)) or "" in steps:
             raise InvalidValue(f"{show(pattern)} is not a path: write 'user.*.ssn', or a tuple of keys")
         parsed.append(steps)
@@ -27,7 +27,7 @@ def parse(patterns: Iterable[str | Path]) -> Rests:
 def after_key(rests: Rests, key: Any) -> Rests:
     if not rests:
         return rests
-    whole = _stepped(rests, key)
+    whole = _stepped(rests, plain_key(key))
     if not isinstance(key, str) or "." not in key:
         return whole
     for step in key.split("."):  # a flat key such as "user.dob", as logs and traces write them

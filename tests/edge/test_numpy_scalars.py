@@ -3,7 +3,7 @@ from datetime import date
 import numpy as np
 import pytest
 
-from flowstate.edge import DELETE, Increment, InvalidValue, Replica, Text
+from flowstate.edge import DELETE, Increment, InvalidValue, Redaction, Replica, Text
 
 
 @pytest.fixture
@@ -89,3 +89,11 @@ def test_a_numpy_key_is_the_python_key_that_it_equals(replica, given, plain):
 def test_a_numpy_string_is_a_text(replica):
     flow = replica.flow("f")
     assert flow.get(flow.update({"t": Text(np.str_("north"))})) == {"t": "north"}
+
+
+@pytest.mark.parametrize("pattern", ["pins.7", ("pins", 7), ("pins", np.int8(7))])
+def test_a_redacted_path_covers_its_numpy_key(pattern):
+    with Replica(":memory:", redact=Redaction([pattern])) as replica:
+        flow = replica.flow("f")
+        for delta in {("pins", np.int64(7)): 1234}, {"pins": {np.int64(7): 1234}}:
+            assert flow.get(flow.update(delta)) == {"pins": {7: "[redacted]"}}
