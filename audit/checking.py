@@ -26,7 +26,7 @@ from ..sync.environment import Environment
 from ..sync.flow.reader import FlowReader
 from ..sync.graph.ancestry import Heads
 from ..sync.storage.flow_log import FlowStore
-from ..sync.storage.schema import SCHEMA
+from ..sync.storage.schema import STORE_1, STORE_2
 from ..sync.storage.sqlite import Database
 from ..sync.storage.store import Store
 from ..sync.storage.vault import Vault
@@ -53,7 +53,9 @@ class Bundle:
         # SQLite keeps a database without a name in memory while it is small, and deletes its file even in a crash.
         self._connection = sqlite3.connect("", isolation_level=None, check_same_thread=False)
         environment = Environment(connect=lambda _: self._connection)
-        database = Database(None, (*SCHEMA, SHOWN_TABLE), "normal", environment, Vault(os.urandom(32), False))
+        database = Database(
+            None, [(*STORE_1, *STORE_2, SHOWN_TABLE)], "normal", environment, Vault(os.urandom(32), False)
+        )
         self._store = Store(database, Signer(os.urandom(32)), manifest.fleet)
         self._store.fetch = _not_in_bundle
         self._sections: dict[str, Section] = {}

@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, Any
 from ..proto import values
 from ..proto.errors import Corrupted, InvalidValue, LimitExceeded, NotAllowed, StorageError, UnknownFlow, UsageError
 from ..proto.identity import Certificate
-from ..proto.limits import FORMAT_VERSION, INLINE_BODY_BYTES, MAX_DEPTH
+from ..proto.limits import INLINE_BODY_BYTES, MAX_DEPTH
 from ..proto.names import FLEET_FLOW, MAIN, check_flow_name, check_name, is_key
 from ..proto.nodes import SealedNode
 from ..proto.parcels import continues
 from ..proto.records import SALT_BYTES, Body, chunk_id, split
 from ..proto.values import Path
+from ..proto.versions import BUNDLES
 from ..sync.document.source import DamagedCache
 from ..sync.flow.reader import FlowReader
 from ..sync.flow.state import state_id_of
@@ -59,7 +60,7 @@ class Writer:
         certificate, key = store.own_certificate(), store.signer.key
         self.store, self.fleet = store, store.fleet or key
         sealed = certificate.sealed if certificate else b""
-        manifest = Manifest(FORMAT_VERSION, self.fleet, key, sealed, time.time_ns() // 10**6, store.fleet is None)
+        manifest = Manifest(BUNDLES.newest, self.fleet, key, sealed, time.time_ns() // 10**6, store.fleet is None)
         self.frames = FrameWriter(write, store.signer, manifest, max_bytes)
         self.names: list[str] = []
         self.nodes = 0

@@ -11,10 +11,10 @@ from enum import IntEnum
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-from ..proto.errors import LimitExceeded, MalformedMessage, UpgradeRequired, UsageError
+from ..proto.errors import LimitExceeded, MalformedMessage, UsageError
 from ..proto.identity import SIGNATURE_BYTES, Signer, check_signature, read_certificate
-from ..proto.limits import FORMAT_VERSION
 from ..proto.packing import compress, decompress, fields, pack, unpack
+from ..proto.versions import BUNDLES
 
 MAGIC = b"flowstate bundle\x00"
 """A bundle's first bytes, and the domain of its signatures."""
@@ -112,8 +112,7 @@ class FrameReader:
         self.certificate = None if manifest.exporter == fleet else read_certificate(fleet, manifest.certificate)
         if self.certificate and (self.certificate.key != manifest.exporter or manifest.alone):
             raise InvalidBundle("it was not signed by a member of the fleet")
-        if manifest.version != FORMAT_VERSION:
-            raise UpgradeRequired(f"the bundle has format {manifest.version}: upgrade FlowState")
+        BUNDLES.check(manifest.version, "the bundle")
 
     def items(self) -> Iterator[tuple[Tag, list[Any]]]:
         while True:

@@ -17,7 +17,7 @@ from ..sync.environment import Environment
 from ..sync.storage.chunks import Held
 from ..sync.storage.heads import HeadTable, manifest
 from ..sync.storage.nodes import read_body, read_pack
-from ..sync.storage.schema import DEVICE_SCHEMA
+from ..sync.storage.schema import DEVICE_MIGRATIONS
 from ..sync.storage.sqlite import Database
 from ..sync.storage.vault import TAG_BYTES, Vault
 from .pages import Pages
@@ -51,7 +51,7 @@ class Remains:
     def __init__(self, pages: Pages, vault: Vault) -> None:
         self._vault = vault
         self._connection = sqlite3.connect("", isolation_level=None)
-        self._notes = Database(None, _NOTES, "normal", Environment(connect=lambda _: self._connection), vault)
+        self._notes = Database(None, [_NOTES], "normal", Environment(connect=lambda _: self._connection), vault)
         self.memberships: list[list[Any]] = []
         self.certificates: set[bytes] = set()
         self.follows: dict[tuple[bool, str], None] = {}
@@ -207,14 +207,18 @@ def _expand(data: bytes) -> bytes:
 
 
 def _shapes() -> dict[tuple[bool, int], list[tuple[str, list[str]]]]:
-    """The tables and their columns as SQLite stores them, by whether they have rowids and by their width."""
+    """The tables and their columns as SQLite stores them, by whether they have rowids and by their width.
+
+    A row keeps the width that its table had when it was written, so every version's counts.
+    """
     shapes: dict[tuple[bool, int], list[tuple[str, list[str]]]] = {}
     with closing(sqlite3.connect(":memory:")) as model:
-        model.executescript(";".join(DEVICE_SCHEMA))
-        for table in _TABLES:
-            columns = sorted(model.execute(f"PRAGMA table_info({table})"), key=lambda one: (not one[5], one[5]))
-            ((sql,),) = model.execute("SELECT sql FROM sqlite_master WHERE name = ?", [table])
-            shapes.setdefault(("WITHOUT ROWID" not in sql, len(columns)), []).append(
-                (table, [one[1] for one in columns])
-            )
+        for migration in DEVICE_MIGRATIONS:
+            model.executescript(";".join(migration))
+            for table in _TABLES:
+                for (sql,) in model.execute("SELECT sql FROM sqlite_master WHERE name = ?", [table]).fetchall():
+                    columns = sorted(model.execute(f"PRAGMA table_info({table})"), key=lambda one: (not one[5], one[5]))
+                    alike = shapes.setdefault(("WITHOUT ROWID" not in sql, len(columns)), [])
+                    if (shape := (table, [one[1] for one in columns])) not in alike:
+                        alike.append(shape)
     return shapes

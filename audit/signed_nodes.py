@@ -9,11 +9,10 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from ..proto import values
-from ..proto.errors import UpgradeRequired
-from ..proto.limits import FORMAT_VERSION
 from ..proto.nodes import ORIGINS, Flag, Header, NodeKind, time_of
 from ..proto.records import Body, Kind, is_reference
 from ..proto.values import Path
+from ..proto.versions import NODES
 from ..sync.document.json_form import to_json
 from .disclosure import records
 
@@ -81,8 +80,7 @@ def record_to_json(record: Record) -> dict[str, Any]:
 
 
 def check_readable(header: Header) -> None:
-    if header.version > FORMAT_VERSION:
-        raise UpgradeRequired(f"a node of {header.flow!r} has format {header.version}: upgrade FlowState")
+    NODES.check(header.version, f"a node of {header.flow!r}")
 
 
 def read_records(body: Body, large: Callable[[bytes, Any], Any], withheld: Container[int] = ()) -> list[Record]:

@@ -35,7 +35,7 @@ from ..sync.protocol.responder import Outgoing, Responder
 from ..sync.storage import files
 from ..sync.storage import key_file as keys
 from ..sync.storage.key_file import Keys, Secret
-from ..sync.storage.schema import SCHEMA
+from ..sync.storage.schema import STORE_1, STORE_2
 from ..sync.storage.sqlite import Database, check_durability
 from ..sync.storage.store import Store
 from .broker.roster import check_no_roster, start_roster
@@ -54,7 +54,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("flowstate.cloud")
 
-CLOUD_SCHEMA = (*SCHEMA, *MEMBERSHIP_TABLES, CONTACTS_TABLE, *NEWS_TABLES, CHANGES_TABLE)
+CLOUD_SCHEMA = (*STORE_1, *MEMBERSHIP_TABLES, CONTACTS_TABLE, *NEWS_TABLES, CHANGES_TABLE)
+"""As version 1 has it. Later changes are migrations."""
+CLOUD_MIGRATIONS = (CLOUD_SCHEMA, (*STORE_2,))
 _CHORES_S = 1.0
 
 
@@ -87,7 +89,7 @@ class Aggregator:
             self._server.on_reconnect = self._reconnected
         elif database is not None:
             raise UsageError(f"{folder} keeps its data in SQLite: move it with `flowstate cloud migrate` first")
-        opened = self._server or Database(folder, CLOUD_SCHEMA, durability, environment, self._keys.vault())
+        opened = self._server or Database(folder, CLOUD_MIGRATIONS, durability, environment, self._keys.vault())
         self._store = Store(opened, self._signer, self._signer.key)
         self._author = Author(self._store, environment)
         self._membership = Membership(self._store, self._author)
@@ -356,4 +358,4 @@ def _open_server(
     from .postgres.database import PostgresDatabase
 
     fleet = Signer(held.seed).key
-    return PostgresDatabase(address, fleet, CLOUD_SCHEMA, durability, environment, held.vault(), create=create)
+    return PostgresDatabase(address, fleet, CLOUD_MIGRATIONS, durability, environment, held.vault(), create=create)

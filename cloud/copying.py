@@ -20,7 +20,7 @@ from ..sync.storage import key_file as keys
 from ..sync.storage.files import flush
 from ..sync.storage.key_file import Secret
 from ..sync.storage.sqlite import FILE_NAME, Database
-from .aggregator import CLOUD_SCHEMA, Aggregator
+from .aggregator import CLOUD_MIGRATIONS, Aggregator
 from .broker.roster import ROSTER_FILE
 from .postgres.address import parse_database_url
 from .settings import KEY_FILE, SETTINGS_FILE, Settings, read_settings
@@ -47,7 +47,7 @@ def backup(aggregator: Aggregator, path: str | os.PathLike[str], *, key: bool = 
         os.close(os.open(draft / FILE_NAME, os.O_CREAT, 0o600))
         if aggregator._server is None:
             _copy_file(source, draft / FILE_NAME)
-        with closing(Database(draft, CLOUD_SCHEMA, "full", Environment(), source.vault)) as target:
+        with closing(Database(draft, CLOUD_MIGRATIONS, "full", Environment(), source.vault)) as target:
             if aggregator._server is not None:
                 from .postgres.copy import copy_out
 
@@ -89,7 +89,7 @@ def migrate(
         reason = "has lost its database" if settings.database is None else "is on PostgreSQL already"
         raise UsageError(f"{folder} {reason}: migrate a backup of it, or start with --empty")
     held = keys.read_keys(folder / KEY_FILE, keys.load_secret(secret))
-    opening = CLOUD_SCHEMA, "full", Environment(), held.vault()
+    opening = CLOUD_MIGRATIONS, "full", Environment(), held.vault()
     with ExitStack() as stack:
         source = stack.enter_context(closing(Database(folder, *opening, exclusive=True))) if has_data else None
         target = stack.enter_context(closing(PostgresDatabase(address, Signer(held.seed).key, *opening, create=True)))

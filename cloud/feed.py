@@ -14,9 +14,9 @@ from itertools import islice
 from typing import Any
 
 from ..proto.errors import InvalidValue
-from ..proto.limits import FORMAT_VERSION
 from ..proto.nodes import NodeKind, time_of
 from ..proto.packing import pack, unpack
+from ..proto.versions import NODES
 from ..sync.storage.store import Store
 
 CHANGES_TABLE = """CREATE TABLE changes (
@@ -115,7 +115,7 @@ class Feed:
                     node.hex(),
                     tuple(parent.hex() for parent in header.parents),
                     authors[header.author],
-                    NodeKind(header.kind).name.lower() if header.version <= FORMAT_VERSION else "unknown",
+                    NodeKind(header.kind).name.lower() if header.version <= NODES.newest else "unknown",
                     time_of(header.time_ms),
                     not store.trust.covers(flow, position, header.author),
                 )

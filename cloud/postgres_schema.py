@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
+from ..sync.storage.migrations import Migrations, statements_since
+
 PARTITIONS = 16
 _TYPES = {"INTEGER": "int8", "REAL": "float8", "BLOB": "bytea", "TEXT": 'text COLLATE "C"'}
 
@@ -69,11 +71,8 @@ def type_names(table: Table) -> list[str]:
 def statements(tables: Sequence[Table]) -> Iterator[str]:
     """What creates the tables in the first schema of the search path."""
     for table in tables:
-        parts = []
         yield f"CREATE SEQUENCE {table.name}_numbers"
-        for name, kind, required, default in table.columns:
-            default = f"nextval('{table.name}_numbers')" if name == table.numbered else default
-            parts.append(f'"{name}" {_TYPES[kind]}{" NOT NULL" * required}{f" DEFAULT {default}" if default else ""}')
+        parts = [_definition(table, column) for column in table.columns]
         for word, columns in [("PRIMARY KEY", table.key), *(("UNIQUE", columns) for columns in table.unique)]:
             if columns:  # a partitioned table's keys must hold the column that it is partitioned by
                 named = ["flow", *columns] if table.by_flow and "flow" not in columns else columns
@@ -84,8 +83,44 @@ def statements(tables: Sequence[Table]) -> Iterator[str]:
                 f"CREATE TABLE {table.name}_{number:02} PARTITION OF {table.name} "
                 f"FOR VALUES WITH (MODULUS {PARTITIONS}, REMAINDER {number})"
             )
-        for index in table.indexes:
-            yield f"CREATE INDEX ON {table.name} {index}"
-        for column in table.columns:
-            if column.name in ("body", "data"):  # statistics would keep samples of values that have been erased
-                yield f'ALTER TABLE {table.name} ALTER "{column.name}" SET STATISTICS 0'
+        yield from _indexes_and_statistics(table.name, table.indexes, table.columns)
+
+
+def migration_statements(migrations: Migrations, version: int) -> Iterator[str]:
+    """What brings the tables from `version` to the newest. Each of SQLite's statements is read by what it changes."""
+    done = statements_since(migrations[:version], 0)
+    before = {table.name: table for table in read_tables(done)}
+    for statement in statements_since(migrations, version):
+        done.append(statement)
+        after = {table.name: table for table in read_tables(done)}
+        if after == before:
+            yield statement  # it changes rows
+        for name in before.keys() - after.keys():
+            yield from (f"DROP TABLE {name}", f"DROP SEQUENCE {name}_numbers")
+        for name, table in after.items():
+            yield from _growth(before[name], table) if name in before else statements([table])
+        assert before.keys() <= after.keys() or after.keys() <= before.keys(), f"cannot rename a table: {statement}"
+        before = after
+
+
+def _growth(old: Table, new: Table) -> Iterator[str]:
+    kept = len(old.columns)
+    assert new.columns[:kept] == old.columns and set(old.indexes) <= set(new.indexes), f"{new.name} may only grow"
+    for column in new.columns[kept:]:
+        yield f"ALTER TABLE {new.name} ADD {_definition(new, column)}"
+    indexes = [index for index in new.indexes if index not in old.indexes]
+    yield from _indexes_and_statistics(new.name, indexes, new.columns[kept:])
+
+
+def _definition(table: Table, column: Column) -> str:
+    name, kind, required, default = column
+    default = f"nextval('{table.name}_numbers')" if name == table.numbered else default
+    return f'"{name}" {_TYPES[kind]}{" NOT NULL" * required}{f" DEFAULT {default}" if default else ""}'
+
+
+def _indexes_and_statistics(table: str, indexes: Sequence[str], columns: Sequence[Column]) -> Iterator[str]:
+    for index in indexes:
+        yield f"CREATE INDEX ON {table} {index}"
+    for column in columns:
+        if column.name in ("body", "data"):  # statistics would keep samples of values that have been erased
+            yield f'ALTER TABLE {table} ALTER "{column.name}" SET STATISTICS 0'

@@ -7,8 +7,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..proto.errors import Corrupted, UpgradeRequired, UsageError
-from ..proto.limits import FORMAT_VERSION
+from ..proto.errors import Corrupted, UsageError
+from ..proto.versions import SETTINGS
 from ..sync.nats.address import check_url
 from ..sync.storage import files
 
@@ -25,7 +25,7 @@ class Settings:
 
     def encode(self) -> bytes:
         fields = {name: value for name, value in vars(self).items() if value is not None}
-        return json.dumps({"format": FORMAT_VERSION, **fields}, indent=2).encode() + b"\n"
+        return json.dumps({"format": SETTINGS.newest, **fields}, indent=2).encode() + b"\n"
 
 
 def read_settings(folder: Path) -> Settings:
@@ -41,8 +41,7 @@ def read_settings(folder: Path) -> Settings:
         raise UsageError(f"there is no fleet in {folder}: create one with `flowstate cloud init`")
     try:
         found = json.loads(path.read_bytes())
-        if found["format"] > FORMAT_VERSION:
-            raise UpgradeRequired(f"{path} has format {found['format']}: upgrade FlowState")
+        SETTINGS.check(found["format"], str(path))
         check_url(found["nats"])
         if not isinstance(found.get("database"), str | None):
             raise TypeError('"database" must be a URL')

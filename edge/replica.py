@@ -26,7 +26,7 @@ from ..sync.storage import files
 from ..sync.storage.chunks import Held, last_chunk_number
 from ..sync.storage.flow_log import FlowStore
 from ..sync.storage.key_file import Keys, Secret, change_secret, load_secret
-from ..sync.storage.schema import DEVICE_SCHEMA
+from ..sync.storage.schema import DEVICE_MIGRATIONS
 from ..sync.storage.sqlite import Database, check_durability
 from ..sync.storage.store import Store
 from .checkpoints.policy import DEFAULT_THRESHOLD, Checkpoints, Policy
@@ -117,7 +117,9 @@ class Replica:
         )
         self._indexes = Indexes(folder / "indexes" if folder and secret is None else None)
         self._handles: WeakSet[FlowReader] = WeakSet()
-        database = Database(folder, DEVICE_SCHEMA, durability, environment, self._keys.vault(), exclusive=self._alone)
+        database = Database(
+            folder, DEVICE_MIGRATIONS, durability, environment, self._keys.vault(), exclusive=self._alone
+        )
         try:
             self._store = store = Store(database, Signer(self._keys.seed))
             store.on_new_flow, store.on_revised = self._note_flow, self._checkpoints.forget

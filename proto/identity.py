@@ -12,9 +12,10 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from .errors import ForgedMessage, MalformedMessage
-from .limits import FORMAT_VERSION, MAX_PATTERNS
+from .limits import MAX_PATTERNS
 from .names import FLEET_FLOW, is_name, matches
 from .packing import array_of, fields, pack, unpack
+from .versions import CERTIFICATES
 
 CERTIFICATE = b"flowstate certificate\x00"
 RECEIPT = b"flowstate receipt\x00"
@@ -87,7 +88,7 @@ class Certificate:
         cls, fleet: Signer, serial: int, name: str, key: bytes, allow: tuple[str, ...], may_erase: bool
     ) -> Certificate:
         erase = allow if may_erase else ()
-        sealed = fleet.seal(CERTIFICATE, [FORMAT_VERSION, serial, name, key, allow, allow, erase])
+        sealed = fleet.seal(CERTIFICATE, [CERTIFICATES.newest, serial, name, key, allow, allow, erase])
         return cls(serial, name, key, allow, allow, erase, sealed)
 
     def may_read(self, flow: str) -> bool:
@@ -104,8 +105,7 @@ class Certificate:
 def read_certificate(fleet: bytes, sealed: bytes) -> Certificate:
     item = unseal(fleet, CERTIFICATE, sealed, "a certificate (is it from another fleet?)")
     version, serial, name, key, *rights = fields(item, "a certificate", int, int, str, bytes, list, list, list)
-    if version != FORMAT_VERSION:
-        raise MalformedMessage(f"a certificate has format {version}: upgrade FlowState")
+    CERTIFICATES.check(version, "a certificate", MalformedMessage)
     read, write, erase = map(read_patterns, rights)
     return Certificate(serial, name, key, read, write, erase, sealed)
 

@@ -8,13 +8,14 @@ from hashlib import sha256
 
 from .errors import InvalidToken, PeerError
 from .identity import Signer, read_patterns, unseal
-from .limits import FORMAT_VERSION, MAX_TOKEN_CHARS
+from .limits import MAX_TOKEN_CHARS
 from .packing import fields, pack, unpack
+from .versions import TOKENS
 
 GRANT = b"flowstate grant\x00"
 ENROLMENT = b"flowstate enrolment\x00"
 SUCCESSION = b"flowstate succession\x00"
-_PREFIX = f"fs{FORMAT_VERSION}_"
+_PREFIX = f"fs{TOKENS.newest}_"
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """Every limit of the format and the protocol."""
 
-FORMAT_VERSION = 1
-
 # Names and values
 MAX_NAME_BYTES = 256
 MAX_KEY_BYTES = 4096

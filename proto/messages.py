@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from . import errors
 from .errors import FlowStateError, ForgedMessage, LimitExceeded, MalformedMessage, PeerError, ReplayedMessage
 from .identity import SIGNATURE_BYTES, Signer, check_signature
-from .limits import FORMAT_VERSION, MAX_MESSAGE_BYTES
+from .limits import MAX_MESSAGE_BYTES
 from .packing import compress, decompress, fields, pack, unpack
+from .versions import MESSAGES
 
 MESSAGE = b"flowstate message\x00"
 LINK_BYTES = 8
@@ -55,7 +56,7 @@ class Message(NamedTuple):
         return unpack(decompress(self.payload, MAX_MESSAGE_BYTES, "a message"), "a message's body")
 
     def seal(self, signer: Signer, fleet: bytes) -> bytes:
-        data = pack([FORMAT_VERSION, *self])
+        data = pack([MESSAGES.newest, *self])
         return data + signer.sign(MESSAGE, fleet + sha256(data).digest())
 
 
@@ -72,8 +73,7 @@ def open_message(data: bytes, fleet: bytes, receiver: bytes) -> Message:
         raise MalformedMessage(f"a message of {len(data)} bytes is over the limit of {MAX_MESSAGE_BYTES}")
     signed = data[:-SIGNATURE_BYTES]
     version, *rest = fields(unpack(signed, "a message"), "a message", int, int, *[bytes] * 7)
-    if version != FORMAT_VERSION:
-        raise MalformedMessage(f"a message has format {version} and this release speaks {FORMAT_VERSION}: upgrade")
+    MESSAGES.check(version, "a message", MalformedMessage)
     message = Message(*rest)
     if len(message.link) != LINK_BYTES or len(message.request) != REQUEST_ID_BYTES:
         raise MalformedMessage("a message has a link or request id of the wrong length")

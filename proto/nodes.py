@@ -8,9 +8,10 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from .errors import MalformedMessage
-from .limits import FORMAT_VERSION, MAX_GENERATION, MAX_PARENTS
+from .limits import MAX_GENERATION, MAX_PARENTS
 from .names import is_name
 from .packing import array_of, pack, unpack
+from .versions import NODES
 
 NODE = b"flowstate node\x00"
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -81,7 +82,7 @@ class Header(NamedTuple):
             self.version < 1 or min(self.kind, self.flags, self.origin) < 0 or not -(1 << 63) <= self.time_ms < 1 << 63
         ):
             problem = "version, kind, flag, origin or time"
-        elif self.version <= FORMAT_VERSION and (
+        elif self.version <= NODES.newest and (
             self.kind >= len(NodeKind)
             or self.flags > Flag.CHECKPOINT + Flag.NON_DETERMINISTIC
             or self.origin >= len(ORIGINS)

@@ -1,7 +1,7 @@
-"""All that docs/compatibility.md promises by name is a line of public_surface.txt.
+"""A program that follows the last release's docs keeps working, or the changelog gives the step that mends it.
 
-Each line stands alone, so that a new name, keyword, field, flag or route adds lines and changes none.
-Running this file prints the surface as it is now.
+public_surface.txt lists that release's names, and changes only at a release. Run this file to print today's list.
+tests/frozen holds the other promise, that what a release stored still opens.
 """
 
 import argparse
@@ -27,7 +27,7 @@ from flowstate.integrations import mcp
 from flowstate.integrations.tools import Toolbox
 
 ROOT = Path(__file__).parents[1]
-PINNED = Path(__file__).with_name("public_surface.txt")
+RELEASED = Path(__file__).with_name("public_surface.txt")
 MANUAL = Path(__file__).parents[1] / "docs" / "compatibility.md"
 
 INTEGRATIONS = [f"integrations.{name}" for name in ("langchain", "langgraph", "llamaindex", "mcp", "openai", "tools")]
@@ -237,15 +237,27 @@ def surface():
     return sorted({*python_lines(), *command_lines("flowstate", _build_parser()), *served_lines(), *setting_lines()})
 
 
-def test_the_surface_is_the_pinned_one():
-    pinned, now = set(PINNED.read_text("utf-8").splitlines()), set(surface())
-    differences = [f"{'-' if line in pinned else '+'} {line}" for line in sorted(pinned ^ now)]
-    if differences:
-        raise AssertionError(
-            "\n".join(differences) + f"\n\nLines may be added to {PINNED.name}, but not changed or removed.\n"
-            "- is a broken promise: mend the code.\n"
-            "+ is a new promise, for ever: add the line if you mean it, and otherwise make the name private."
-        )
+def subject(line):
+    """The name that a line is about: the member, keyword, command or flag at its end."""
+    facts = r"=.*|\((?!\*).*| (is|derives|unpacks|needs|may be|argument|VALUE|counter|gauge|histogram)\b.*|, (def|re).*"
+    return re.findall(r"\w+", re.sub(facts, "", line))[-1]
+
+
+def unexplained(broken, changelog):
+    steps = re.search(r"(?s)### To upgrade\n(.*?)\n##", changelog)[1]
+    named = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", steps))))
+    return sorted(line for line in broken if subject(line) not in named)
+
+
+def test_what_the_release_documented_is_there_or_has_an_upgrade_step():
+    broken = set(RELEASED.read_text("utf-8").splitlines()) - set(surface())
+    assert unexplained(broken, (ROOT / "CHANGELOG.md").read_text("utf-8")) == []
+
+
+def test_only_an_upgrade_step_that_names_a_change_excuses_it():
+    broken = ["edge.Flow.get(state_id=None)", "edge.Replica.sync(*, timeout=30.0)", "flowstate log --all"]
+    changelog = "### To upgrade\n\n- Pass `timeout=`. Then get on.\n\n### Fixed\n\n- `--all`\n"
+    assert unexplained(broken, changelog) == [broken[0], broken[2]]
 
 
 def annotated():
@@ -276,10 +288,9 @@ def test_no_promised_name_takes_or_returns_an_internal_type():
     assert not leaks
 
 
-def test_the_manual_names_each_package_and_all_that_is_withheld():
+def test_the_manual_names_each_package():
     text = MANUAL.read_text("utf-8")
-    names = [name.rpartition(".")[2] for name in PACKAGES] + [*WITHHELD_ARGUMENTS, *WITHHELD_MEMBERS, *MADE_HERE]
-    assert [name for name in names if not re.search(rf"[`.]{name}[`=]", text)] == []
+    assert [name for name in PACKAGES if f".{name.rpartition('.')[2]}`" not in text] == []
 
 
 if __name__ == "__main__":

@@ -15,9 +15,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...proto.errors import Corrupted, LimitExceeded, UpgradeRequired, UsageError
-from ...proto.limits import FORMAT_VERSION
+from ...proto.errors import Corrupted, LimitExceeded, UsageError
 from ...proto.names import check_name
+from ...proto.versions import ROSTERS
 from ...sync.storage import files
 from .files import replace_file
 
@@ -106,7 +106,7 @@ def update_roster(
 
 def _encode(roster: Roster) -> bytes:
     content = {
-        "format": FORMAT_VERSION,
+        "format": ROSTERS.newest,
         "devices": sorted(key.hex() for key in roster.devices),
         "revoked": sorted(key.hex() for key in roster.revoked),
         "invitations": {key.hex(): until for key, until in sorted(roster.invitations)},
@@ -120,8 +120,7 @@ def _encode(roster: Roster) -> bytes:
 def _read(path: Path) -> Roster | None:
     try:
         content = json.loads(path.read_bytes())
-        if content["format"] > FORMAT_VERSION:
-            raise UpgradeRequired(f"{path} has format {content['format']}: upgrade FlowState")
+        ROSTERS.check(content["format"], str(path))
         return Roster(
             frozenset(map(_key, content["devices"])),
             frozenset(map(_key, content["revoked"])),

@@ -26,13 +26,13 @@ import psycopg
 from psycopg.pq import TransactionStatus
 from psycopg.types.numeric import Int8BinaryDumper
 
-from ...proto.errors import Corrupted, DiskFull, StorageError, UpgradeRequired, UsageError
-from ...proto.limits import FORMAT_VERSION
+from ...proto.errors import Corrupted, DiskFull, StorageError, UsageError
 from ...proto.names import FLEET_FLOW
 from ...sync.environment import Environment
+from ...sync.storage.migrations import Migrations, check_version, statements_since
 from ...sync.storage.sqlite import Database, check_durability
 from ...sync.storage.vault import Vault
-from ..postgres_schema import read_tables, statements
+from ..postgres_schema import migration_statements, read_tables, statements
 from .address import PostgresAddress
 
 RETRY_S = 0.25
@@ -43,7 +43,7 @@ IDLE_TRANSACTION_S = 60
 
 # The URL overrides these.
 _CONNECTING = {
-    "application_name": "flowstate",
+    "application_name": "flowstate 2",  # with the version of its tables, so that a migration can tell who is connected
     "connect_timeout": "5",
     "keepalives_idle": "10",
     "keepalives_interval": "5",
@@ -86,7 +86,7 @@ class PostgresDatabase(Database):
         self,
         address: PostgresAddress,
         fleet: bytes,
-        schema: Sequence[str],
+        migrations: Migrations,
         durability: str,
         environment: Environment,
         vault: Vault,
@@ -97,7 +97,7 @@ class PostgresDatabase(Database):
         self.address, self.path, self.vault = address, address.label, vault
         self.random = environment.random
         self.namespace = f"flowstate_{fleet.hex()[:16]}"
-        self.tables = read_tables(schema)
+        self.tables = read_tables(statements_since(migrations, 0))
         self.lock = threading.RLock()
         self.closed = self._writing = self._reopened = False
         self.open_packs = {}
@@ -110,14 +110,14 @@ class PostgresDatabase(Database):
         self._held: set[str] = set()
         self._stamp, self._still, self._used_at = 0, False, 0.0
         try:
-            self._prepare_tables(create)
+            self._prepare_tables(migrations, create)
         except BaseException:
             self.close()
             raise
 
-    def _prepare_tables(self, create: bool) -> None:
-        found = "SELECT 1 FROM pg_tables WHERE schemaname = ? AND tablename = 'format'"
-        if not self.value(found, self.namespace):
+    def _prepare_tables(self, migrations: Migrations, create: bool) -> None:
+        version = self._version(migrations)
+        if not version:
             if not create:  # with a wrong URL, one aggregator of many would acknowledge into a database of its own
                 raise StorageError(
                     f"{self.path} does not hold this fleet: check the URL; if the data is lost, "
@@ -125,16 +125,33 @@ class PostgresDatabase(Database):
                 )
             if (encoding := self.value("SELECT current_setting('server_encoding')")) not in ("UTF8", "SQL_ASCII"):
                 raise UsageError(f"{self.path} has the encoding {encoding}, and names need UTF8")
+        if version < len(migrations):
             with self.write(flows=[FLEET_FLOW]):
-                if not self.value(found, self.namespace):
-                    made = self.value("SELECT 1 FROM pg_namespace WHERE nspname = ?", self.namespace)
-                    first = [] if made else [f"CREATE SCHEMA {self.namespace}"]
-                    last = f"CREATE TABLE format AS SELECT {FORMAT_VERSION} AS version"
-                    self.script(";".join([*first, *statements(self.tables), last]))
-        if (version := self.value("SELECT version FROM format")) > FORMAT_VERSION:
-            raise UpgradeRequired(
-                f"{self.path} has format {version} and this release reads up to {FORMAT_VERSION}: upgrade FlowState"
-            )
+                self._migrate(migrations)
+
+    def _migrate(self, migrations: Migrations) -> None:
+        version = self._version(migrations)  # another aggregator may have been first
+        if not version:
+            made = self.value("SELECT 1 FROM pg_namespace WHERE nspname = ?", self.namespace)
+            first = [] if made else [f"CREATE SCHEMA {self.namespace}"]
+            last = f"CREATE TABLE format AS SELECT {len(migrations)} AS version"
+            self.script(";".join([*first, *statements(self.tables), last]))
+        elif version < len(migrations):
+            older = """SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND usename = current_user
+                AND application_name ~ '^flowstate[ 0-9]*$' AND application_name != ?"""
+            if self.value(older, _CONNECTING["application_name"]):  # it would go on writing to the tables it knows
+                raise UsageError(
+                    f"{self.path} must be upgraded, and aggregators of an earlier release use it: stop them all"
+                )
+            last = f"UPDATE format SET version = {len(migrations)}"
+            self.script(";".join(["SET LOCAL statement_timeout = 0", *migration_statements(migrations, version), last]))
+
+    def _version(self, migrations: Migrations) -> int:
+        if not self.value("SELECT 1 FROM pg_tables WHERE schemaname = ? AND tablename = 'format'", self.namespace):
+            return 0
+        version: int = self.value("SELECT version FROM format")
+        check_version(migrations, version, self.path)
+        return version
 
     @contextmanager
     def cursor(self) -> Iterator[psycopg.Cursor[tuple[Any, ...]]]:

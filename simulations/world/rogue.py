@@ -12,13 +12,14 @@ from typing import Any
 
 from ...proto import messages, values
 from ...proto.identity import Signer
-from ...proto.limits import FORMAT_VERSION, MAX_BATCH_BYTES
+from ...proto.limits import MAX_BATCH_BYTES
 from ...proto.messages import LINK_BYTES, REQUEST_ID_BYTES, Message, MessageKind
 from ...proto.names import MAIN
 from ...proto.nodes import NODE, Header, NodeKind, SealedNode, node_id
 from ...proto.packing import pack, unpack
 from ...proto.parcels import Parcel, Piece, Run
 from ...proto.records import SALT_BYTES, SEED_BYTES, Body, Form, Kind, Reference, chunk_id
+from ...proto.versions import NODES
 from ...proto.warrants import write_warrants
 from ..ledger.record import CLOUD, Ledger
 
@@ -165,7 +166,7 @@ class Rogue:
     ) -> SealedNode:
         body = Body(self._random.randbytes(SEED_BYTES), parts)
         generation = 1 + max((self._ledger.headers[parent].generation for parent in parents), default=0)
-        header = Header(FORMAT_VERSION, flow, MAIN, parents, generation, self._signer.key, 0, 0, 0, 0, 1, body.digest())
+        header = Header(NODES.newest, flow, MAIN, parents, generation, self._signer.key, 0, 0, 0, 0, 1, body.digest())
         header = header._replace(**fields, **(lie or {}))
         node = node_id(header.encode())
         if header.author == self._signer.key:

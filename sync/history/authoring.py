@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ...proto.errors import Evicted, LimitExceeded, Revoked, StorageError
-from ...proto.limits import FORMAT_VERSION, INLINE_BODY_BYTES, INLINE_VALUE_BYTES, MAX_GENERATION, MAX_PARENTS
+from ...proto.limits import INLINE_BODY_BYTES, INLINE_VALUE_BYTES, MAX_GENERATION, MAX_PARENTS
 from ...proto.nodes import NODE, ORIGINS, Header, NodeKind, SealedNode, node_id
 from ...proto.parcels import wrap
 from ...proto.records import (
@@ -25,6 +25,7 @@ from ...proto.records import (
     split_growing,
 )
 from ...proto.tensors import form_of
+from ...proto.versions import NODES
 from ..environment import Environment
 from ..graph.ancestry import Heads, top_generation
 from ..storage.flow_log import FlowStore, chunks_of
@@ -145,7 +146,7 @@ class Author:
         body = Body.build(self._environment.random(SEED_BYTES), operations)
         data = body.encode()
         header = Header(
-            FORMAT_VERSION,
+            NODES.newest,
             flow.name,
             branch,
             list(map(flow.id_of, ordered)),

@@ -8,9 +8,10 @@ from __future__ import annotations
 from contextlib import suppress
 
 from ...proto.errors import ForgedMessage, PeerError
-from ...proto.limits import FORMAT_VERSION, INLINE_ERASED_BODY_BYTES
+from ...proto.limits import INLINE_ERASED_BODY_BYTES
 from ...proto.nodes import NodeKind, SealedNode
 from ...proto.records import Body, Kind, read_reference, split
+from ...proto.versions import NODES
 from ...proto.warrants import Warrant, read_warrant
 from ..storage.flow_log import FlowStore, chunks_of
 from ..storage.nodes import StoredBody
@@ -57,7 +58,7 @@ class Eraser:
     def honour(self, position: int) -> None:
         """Carry out the erase node at `position`. A revoked key's waits until the operator readmits it."""
         flow, node = self._flow, self._flow.node(position)
-        if node.header.version > FORMAT_VERSION:
+        if node.header.version > NODES.newest:
             return
         if not self._store.trust.covers(flow, position, node.header.author):
             sql = "INSERT INTO deferred_erasures VALUES (?, ?) ON CONFLICT DO NOTHING"

@@ -9,11 +9,11 @@ from functools import partial
 
 from ...proto.errors import Corrupted, PeerError
 from ...proto.identity import RECEIPT, check_signature, flow_digest
-from ...proto.limits import FORMAT_VERSION
 from ...proto.names import FLEET_FLOW
 from ...proto.nodes import NODE, NodeKind, SealedNode, node_id
 from ...proto.packing import array_of, fields, unpack
 from ...proto.parcels import continues
+from ...proto.versions import NODES
 from ..document.source import DamagedCache
 from ..graph.ancestry import size
 from ..storage.chunks import Absent, Held
@@ -185,7 +185,7 @@ class _Check:
                 self._chunks[chunk] += 1
         except (PeerError, Corrupted, Absent, TypeError) as error:
             raise flow.altered(node.id, f"was altered: {error}") from None
-        if node.header.version <= FORMAT_VERSION and (skipped := body.operations()[1]):
+        if node.header.version <= NODES.newest and (skipped := body.operations()[1]):
             log.warning(
                 "node %s of flow %r is genuine, but every replica skips %s", node.id.hex(), flow.name, skipped[0]
             )

@@ -11,13 +11,13 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from ...proto import values
-from ...proto.errors import Corrupted, PeerError, UpgradeRequired
+from ...proto.errors import Corrupted, PeerError
 from ...proto.importing import load
-from ...proto.limits import FORMAT_VERSION
 from ...proto.nodes import Header, NodeKind, SealedNode
 from ...proto.packing import pack, unpack
 from ...proto.records import Body, Operation, Reference, holds_list, is_reference, may_refer, read_reference
 from ...proto.tensors import layout
+from ...proto.versions import NODES
 from ..document.engine import Engine
 from ..flow.values import AtHand
 from ..graph.ancestry import Graph, Heads, Segment, Spans
@@ -183,10 +183,8 @@ class FlowStore:
         raise self.altered(node.id)
 
     def readable(self, node: SealedNode) -> tuple[Body, int]:
-        if node.header.version > FORMAT_VERSION:
-            raise UpgradeRequired(
-                f"node {node.id.hex()[:12]} of {self.name!r} has format {node.header.version}: upgrade FlowState"
-            )
+        if node.header.version > NODES.newest:
+            NODES.check(node.header.version, f"node {node.id.hex()[:12]} of {self.name!r}")
         return self.body(node, by_tag=True)
 
     def operations(self, first: int, last: int) -> Iterator[tuple[int, Sequence[Operation], int]]:

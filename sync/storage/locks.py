@@ -32,5 +32,5 @@ def claim_folder(folder: Path, exclusive: bool) -> int:
             raise UsageError(
                 f"{folder} is open elsewhere: close every replica, and stop every command, that uses it first"
             )
-        raise StorageError(f"{folder} is being repaired or given a new key: try again afterwards")
+        raise StorageError(f"{folder} is being upgraded, repaired or given a new key: try again afterwards")
     return descriptor

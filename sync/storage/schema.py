@@ -1,6 +1,10 @@
-"""The tables of a node store, on a device and in the aggregator. docs/format.md describes them."""
+"""The tables of a node store, on a device and in the aggregator, by version. docs/format.md describes them.
 
-SCHEMA = (
+PostgreSQL follows a migration that creates or drops a table, adds a column or an index, or changes rows with SQL that
+both databases take.
+"""
+
+STORE_1 = (
     "CREATE TABLE settings (name TEXT PRIMARY KEY, value BLOB NOT NULL) WITHOUT ROWID",
     "CREATE TABLE counters (name TEXT PRIMARY KEY, value INTEGER NOT NULL) WITHOUT ROWID",
     """CREATE TABLE flows (
@@ -47,8 +51,13 @@ SCHEMA = (
         device BLOB, id BLOB, previous BLOB NOT NULL, added BLOB NOT NULL, PRIMARY KEY (device, id)) WITHOUT ROWID""",
 )
 
-DEVICE_SCHEMA = (
-    *SCHEMA,
+STORE_2: tuple[str, ...] = ()
+
+_DEVICE_1 = (
+    *STORE_1,
     """CREATE TABLE follows (
         number INTEGER PRIMARY KEY, is_pattern INTEGER NOT NULL, text TEXT NOT NULL, UNIQUE (is_pattern, text))""",
 )
+_DEVICE_2 = (*STORE_2,)
+
+DEVICE_MIGRATIONS = (_DEVICE_1, _DEVICE_2)

@@ -20,16 +20,17 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ...proto.errors import Corrupted, DiskFull, StorageError, UpgradeRequired, UsageError
-from ...proto.limits import FORMAT_VERSION
+from ...proto.errors import Corrupted, DiskFull, StorageError, UsageError
 from ...proto.values import show
 from ..environment import Environment
 from .files import create_private, disk_error, out_of_room
 from .locks import claim_folder, take_lock
+from .migrations import Migrations, check_version, statements_since
 from .vault import Vault
 
 FILE_NAME = "flowstate.db"
 LOCK_TIMEOUT_S = 60
+_MIGRATION_WAIT_S = 3
 _KEPT_LOG_BYTES = 8 << 20
 _PAGES_AT_ONCE = 1024
 _FAILURES = sqlite3.Error, OverflowError, UnicodeDecodeError  # the last two come of damaged numbers and names
@@ -43,7 +44,7 @@ class Database:
     def __init__(
         self,
         folder: Path | None,
-        schema: Sequence[str],
+        migrations: Migrations,
         durability: str,
         environment: Environment,
         vault: Vault,
@@ -76,7 +77,7 @@ class Database:
                 self._handles.descriptors.append(self._lock_file)
                 create_private(self.path)
             with self.lock:
-                self._prepare(schema)
+                self._prepare(migrations, exclusive)
         except BaseException as error:
             self._release()
             if isinstance(error, OSError):
@@ -96,36 +97,56 @@ class Database:
             connection.execute("PRAGMA fullfsync = ON")  # on macOS a plain fsync leaves the data in the drive's cache
         return connection
 
-    def _prepare(self, schema: Sequence[str]) -> None:
+    def _prepare(self, migrations: Migrations, exclusive: bool) -> None:
         # The turn shields a process that is creating the file, but a stuck writer must not keep readers out.
         turn = self._lock_file is None or take_lock(self._lock_file, 1)
         try:
-            if not turn and not self._version():
+            if not turn and not self._version(migrations):
                 self._take_turn()
-            elif not turn:
-                return
-            if not self._version():
+                turn = True
+            if not self._version(migrations):
                 self.run("PRAGMA auto_vacuum = INCREMENTAL")
                 self.run("PRAGMA journal_mode = WAL")
-                self.run(f"PRAGMA synchronous = {self._synchronous}")
-                self.run("BEGIN IMMEDIATE")
-                for statement in schema:
-                    self.run(statement)
-                self.run(f"PRAGMA application_id = {_APPLICATION_ID}")
-                self.run(f"PRAGMA user_version = {FORMAT_VERSION}")
-                self.run("COMMIT")
-            self.run("PRAGMA journal_mode = WAL")  # a copy made by VACUUM INTO has lost it
+                self._migrate(migrations)
+            if turn:
+                self.run("PRAGMA journal_mode = WAL")  # a copy made by VACUUM INTO has lost it
         finally:
             self._end_turn()
+        if self._version(migrations) < len(migrations):
+            if exclusive:
+                self._migrate(migrations)
+            else:
+                self._migrate_alone(migrations)
 
-    def _version(self) -> int:
+    def _migrate_alone(self, migrations: Migrations) -> None:
+        """A process of an earlier release would go on writing to the tables as it knows them, so none may be there."""
+        folder = self._handles.descriptors[0]
+        for _ in range(_MIGRATION_WAIT_S * 10):
+            if take_lock(folder, 0.1):
+                self._migrate(migrations)
+            if self._version(migrations) == len(migrations):  # by us, or by a process that started at the same time
+                if take_lock(folder, LOCK_TIMEOUT_S, fcntl.LOCK_SH):
+                    return
+                break
+        raise UsageError(
+            f"{self.path} must be upgraded, and another process has it open: "
+            "stop the programs and commands that run the earlier release on it"
+        )
+
+    def _migrate(self, migrations: Migrations) -> None:
+        self.run(f"PRAGMA synchronous = {self._synchronous}")
+        self.run("BEGIN IMMEDIATE")
+        for statement in statements_since(migrations, self._version(migrations)):
+            self.run(statement)
+        self.run(f"PRAGMA application_id = {_APPLICATION_ID}")
+        self.run(f"PRAGMA user_version = {len(migrations)}")
+        self.run("COMMIT")
+
+    def _version(self, migrations: Migrations) -> int:
         version: int = self.value("PRAGMA user_version")
         if self.value("PRAGMA application_id") != _APPLICATION_ID and self.value("SELECT 1 FROM sqlite_master"):
             raise Corrupted(f"{self.path} is not a FlowState database")
-        if version > FORMAT_VERSION:
-            raise UpgradeRequired(
-                f"{self.path} has format {version} and this release reads up to {FORMAT_VERSION}: upgrade FlowState"
-            )
+        check_version(migrations, version, self.path)
         return version
 
     def foreign_commits(self) -> tuple[int, int]:

@@ -14,7 +14,7 @@ import pytest
 from shared_fleet import SharedFleet
 
 from flowstate.cloud import Aggregator, Copied, backup, migrate, postgres_schema
-from flowstate.cloud.aggregator import CLOUD_SCHEMA
+from flowstate.cloud.aggregator import CLOUD_MIGRATIONS
 from flowstate.cloud.postgres import copy as postgres_copy
 from flowstate.cloud.postgres import database as postgres_module
 from flowstate.cloud.postgres.address import parse_database_url
@@ -38,7 +38,7 @@ def test_the_tables_are_sqlites_and_each_statement_about_a_flow_reads_one_partit
     monkeypatch.setattr(postgres_schema, "PARTITIONS", 3)
     with SharedFleet(tmp_path, postgres.url) as fleet, closing(sqlite3.connect(":memory:")) as model:
         database, a, b = fleet.first._server, fleet.device("a"), fleet.device("b")
-        model.executescript(";".join(CLOUD_SCHEMA))
+        model.executescript(";".join(sum(CLOUD_MIGRATIONS, ())))
         for (table,) in model.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall():
             with database.cursor() as cursor:
                 ours = [column.name for column in cursor.execute(f"SELECT * FROM {table}").description]
