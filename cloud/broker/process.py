@@ -14,10 +14,14 @@ import socket
 import subprocess
 import threading
 import time
+from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from ...proto.errors import FlowStateError, NetworkError, UsageError
 from ...sync.nats.address import parse_url
+from ...sync.storage.files import disk_error
+from ...sync.storage.locks import take_lock
 from .config import Endpoint
 from .folder import BrokerFolder, Needs
 
@@ -99,6 +103,28 @@ def _open_endpoint(url: str) -> Endpoint:
     return endpoint
 
 
+@contextlib.contextmanager
+def _sole_owner(folder: Path, url: str) -> Iterator[None]:
+    """A second owner would rewrite the configuration under the first one's server. The lock file holds its address."""
+    path = folder.with_name(f"{folder.name}.lock")  # outside, since the folder may be deleted and written again
+    with contextlib.ExitStack() as stack:
+        try:
+            lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+            stack.callback(os.close, lock)
+            if not take_lock(lock, PORT_WAIT_S):
+                theirs = os.read(lock, 1024).decode(errors="replace") or "URL"
+                raise UsageError(
+                    f"another `serve` runs this fleet's broker from {folder}: stop it, "
+                    f"or share its broker with --nats {theirs} and no --listen"
+                )
+            os.ftruncate(lock, 0)
+            with contextlib.suppress(OSError):  # a full disk costs only the hint
+                os.write(lock, url.encode())
+        except OSError as error:
+            raise disk_error(error, f"lock {path}") from error
+        yield
+
+
 class LocalBroker:
     """Open to all at the loopback address `url`, or else as `folder` says, and reached from here at `url`."""
 
@@ -121,6 +147,7 @@ class LocalBroker:
         self._reloaded = threading.Event()
         self._rest_until = 0.0
         self._complaint = ""
+        self._owning = contextlib.ExitStack()
 
     @property
     def pid(self) -> int | None:
@@ -132,17 +159,12 @@ class LocalBroker:
         if self._supervisor is not None:
             return self
         self._stopping.clear()
-        if self._folder is not None:
-            self._folder.refresh()
-        give_up_at = time.monotonic() + PORT_WAIT_S
-        while True:
-            try:
-                process = self._launch()
-                break
-            except NetworkError:
-                if time.monotonic() > give_up_at:
-                    raise
-                time.sleep(MIN_RESTART_S)
+        with contextlib.ExitStack() as stack:
+            if self._folder is not None:
+                stack.enter_context(_sole_owner(self._folder.path, self.url))
+                self._folder.refresh()
+            process = self._launch_once_the_port_is_free()
+            self._owning = stack.pop_all()
         where = self.url if self._folder is None else f"{self._bind}, with TLS and logins"
         _log.info("started nats-server at %s (pid %d)", where, process.pid)
         self._supervisor = threading.Thread(target=self._supervise, args=[process], name="flowstate-broker")
@@ -187,12 +209,23 @@ class LocalBroker:
         supervisor.join(STOP_S)
         self._process.kill()
         supervisor.join(STOP_S)
+        self._owning.close()
 
     def __enter__(self) -> Self:
         return self.start()
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+
+    def _launch_once_the_port_is_free(self) -> subprocess.Popen[bytes]:
+        give_up_at = time.monotonic() + PORT_WAIT_S
+        while True:
+            try:
+                return self._launch()
+            except NetworkError:
+                if time.monotonic() > give_up_at:
+                    raise
+                time.sleep(MIN_RESTART_S)
 
     def _launch(self) -> subprocess.Popen[bytes]:
         binary = find_nats_server()

@@ -7,9 +7,10 @@ import pytest
 from servers import accepts, free_port, wait_until
 from wire import BareClient
 
-from flowstate.cloud import Aggregator
+from flowstate.cloud import Aggregator, Service
 from flowstate.cloud.broker import process as broker_module
 from flowstate.cloud.broker.process import LocalBroker, own_broker
+from flowstate.edge import Replica
 from flowstate.proto.errors import NetworkError, UsageError
 
 
@@ -114,3 +115,20 @@ def test_a_fleets_own_broker_is_open_only_at_a_plain_loopback_address(
 def test_an_address_that_would_be_open_or_useless_to_other_machines_is_refused(tmp_path, fleets, listen, cause):
     with Aggregator.create(tmp_path, nats=fleets, managed=True) as aggregator, pytest.raises(UsageError, match=cause):
         own_broker(aggregator, listen=listen)
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "127.0.0.2"])
+def test_a_second_service_leaves_the_first_ones_broker_alone_and_can_share_it(tmp_path, port, host, monkeypatch):
+    monkeypatch.setattr(broker_module, "PORT_WAIT_S", 0)
+    url, elsewhere = f"tls://127.0.0.1:{port}", f"{host}:{free_port()}"
+    with Aggregator.create(tmp_path / "fleet", url, managed=True) as one, Aggregator(tmp_path / "fleet") as other:
+        with Service(one), Replica(tmp_path / "robot") as robot:
+            written = {path: path.read_bytes() for path in (one.folder / "broker").iterdir()}
+            with pytest.raises(UsageError, match=f"runs this fleet's broker.*--nats {url}"):
+                Service(other, listen=elsewhere).start().stop()
+            assert {path: path.read_bytes() for path in written} == written
+            with Service(other, nats=url) as second:
+                assert second.wait_connected(20)
+                robot.join(one.invite(), name="robot")
+        with Service(other, listen=elsewhere) as successor:
+            assert successor.wait_connected(20)
