@@ -62,6 +62,14 @@ def plain_key(key: Any, depth: int = 0) -> Any:
     return key if type(key) in _KEY_TYPES else plain_scalar(key)
 
 
+def with_plain_keys(value: dict[Any, Any]) -> dict[Any, Any] | None:
+    """The dict with steps of a path for its keys, or None if it must be stored as one value."""
+    if all(map(is_key, value)):
+        return value
+    plain = {plain_key(key): item for key, item in value.items()}
+    return plain if all(map(is_key, plain)) else None
+
+
 def key_order(key: Any) -> tuple[int, Any]:
     """Dicts are read in this order, which depends on the keys alone and so is the same on every replica."""
     return (0, key) if type(key) is str else (1, key) if type(key) is int else (2, encode(key))

@@ -22,7 +22,11 @@ def pack(item: Any) -> bytes:
         packer = _local.packer
     except AttributeError:
         packer = _local.packer = msgpack.Packer(unicode_errors="surrogatepass", buf_size=4096)
-    packed: bytes = packer.pack(item)
+    try:
+        packed: bytes = packer.pack(item)
+    except BaseException:
+        _local.__dict__.pop("packer", None)  # its buffer may have grown
+        raise
     if len(packed) > 1 << 20:
         del _local.packer  # it would keep its grown buffer for ever
     return packed

@@ -44,11 +44,17 @@ def is_streamed(value: Any) -> bool:
     return numpy is not None and type(value) in (numpy.ndarray, numpy.memmap) and value.nbytes > STREAMED_BYTES
 
 
+def check_streamed(array: Any, path: values.Path) -> int:
+    """Returns the array's size."""
+    if array.nbytes > (most := MAX_TENSOR_BYTES - CHUNK_BYTES):
+        raise LimitExceeded(f"the array at {values.show_path(path)} takes {array.nbytes} bytes; the limit is {most}")
+    return int(array.nbytes)
+
+
 def array_parts(array: Any, path: values.Path) -> Iterator[bytes]:
     """The first part is the description alone, so that equal data shares chunks whatever its shape."""
     numpy = load("numpy")
-    if array.nbytes > (most := MAX_TENSOR_BYTES - CHUNK_BYTES):
-        raise LimitExceeded(f"the array at {values.show_path(path)} takes {array.nbytes} bytes; the limit is {most}")
+    check_streamed(array, path)
     empty = msgpack.unpackb(values.encode(numpy.empty(0, array.dtype), path)).data  # which checks the dtype
     description = empty[1 : -len(pack([0]) + pack(b""))]
     head = b"\x93" + description + pack(list(array.shape)) + b"\xc6" + array.nbytes.to_bytes(4)

@@ -7,6 +7,7 @@ anything that the data names.
 from __future__ import annotations
 
 import sys
+from contextlib import suppress
 from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
 from functools import cache, partial
@@ -20,31 +21,46 @@ from .errors import InvalidValue, LimitExceeded, MalformedMessage
 from .importing import load
 from .limits import MAX_DEPTH, MAX_VALUE_BYTES
 from .packing import pack
+from .sizes import CONTAINERS, Gauge, TooLarge
 
 Path = tuple[Any, ...]
 
 _BIG_INT, _TUPLE, _SET, _DATETIME, _DATE, _DECIMAL, _UUID, _ARRAY, _NUMPY_SCALAR = range(1, 10)
 _PLAIN = frozenset({type(None), bool, float, str, bytes})
 _LEAVES = _PLAIN | {int}
-_CONTAINERS = frozenset({list, dict, tuple, set})
+_SHOWN_BYTES = 1 << 16
 _MICROSECOND = timedelta(microseconds=1)
 _OWN_FAULTS = MemoryError, RecursionError, ImportError, OSError  # another machine would accept the value
 
 
 def show(value: Any) -> str:
     """The start of a value's repr, for an error message."""
-    try:
-        return repr(value)[:80]
-    except (ValueError, RecursionError):  # Python refuses to print an int of thousands of digits
-        return f"<{type(value).__name__} too large to show>"
+    if type(value) in (str, bytes):
+        return repr(value[:80])[:80]
+    with suppress(TooLarge, ValueError, RecursionError):  # Python refuses to print an int of thousands of digits
+        if type(value) not in CONTAINERS or Gauge().measure(value) <= _SHOWN_BYTES:
+            return repr(value)[:80]
+    return f"<{type(value).__name__} too large to show>"
 
 
 def show_path(path: Path) -> str:
     return "".join(f"[{show(key)}]" for key in path) or "the top level"
 
 
+def measure(value: Any, path: Path = (), gauge: Gauge | None = None) -> int:
+    """About the size that `encode` would give, at little cost. Raises LimitExceeded if that is certainly too much."""
+    try:
+        return (gauge or Gauge()).measure(value)
+    except TooLarge as error:
+        place = show_path((*path, *reversed(error.keys))[:12])
+        raise LimitExceeded(f"cannot store the value at {place}: {error}") from None
+
+
 def encode(value: Any, path: Path = ()) -> bytes:
-    """Raises InvalidValue, naming the place below `path`, for anything that could not come back as it is."""
+    """Raises InvalidValue, naming the place below `path`, for anything that could not come back as it is.
+
+    It finds a value too large only by encoding it, so `measure` what a user has passed first.
+    """
     kind = type(value)
     try:
         data = pack(value if kind in _PLAIN or (kind is int and 0 <= value < 1 << 64) else _lower(value, 0, False))
@@ -93,7 +109,7 @@ def is_element(value: Any) -> bool:
         return all(map(is_element, value))
     if kind.__module__ == "numpy":
         return kind.__name__ != "ndarray" and value.dtype.kind in "biufcSU"
-    return kind not in _CONTAINERS and not (kind is Decimal and value.is_snan())
+    return kind not in CONTAINERS and not (kind is Decimal and value.is_snan())
 
 
 def canonical(value: Any) -> bytes:
@@ -118,7 +134,7 @@ def _lower(value: Any, depth: int, sort: bool) -> Any:
         if -(1 << 63) <= value < 1 << 64:
             return value
         return ExtType(_BIG_INT, value.to_bytes(value.bit_length() // 8 + 1, "big", signed=True))
-    if kind not in _CONTAINERS:
+    if kind not in CONTAINERS:
         return _lower_leaf(value)
     if depth >= MAX_DEPTH:
         raise _Refusal(f"it is nested more than {MAX_DEPTH} levels deep, or holds itself", LimitExceeded)
@@ -274,7 +290,7 @@ _HOOKS = [partial(_raise_extension, depth) for depth in range(MAX_DEPTH + 2)]
 
 def _check(value: Any, depth: int) -> None:
     kind = type(value)
-    if kind in _CONTAINERS:
+    if kind in CONTAINERS:
         if depth >= MAX_DEPTH:
             raise ValueError("nested too deeply")
         for item in (*value, *value.values()) if kind is dict else value:

@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Iterable
 from datetime import datetime
 from decimal import Decimal
+from heapq import nsmallest
 from typing import Any
 from zlib import crc32
 
@@ -136,7 +137,7 @@ def _say(value: Any, out: list[str]) -> None:
     elif kind is bytes:
         out.append(f"bytes-{crc32(value)}")
     elif kind is set:
-        out += sorted(map(str, value))[:SAMPLE_ITEMS]
+        out += nsmallest(SAMPLE_ITEMS, (words_of(item).text for item in value))
     elif getattr(value, "ndim", 0):
         out.append("tensor")
     else:

@@ -16,7 +16,7 @@ import msgpack
 
 from ...proto.errors import InvalidValue, LimitExceeded
 from ...proto.limits import MAX_DEPTH
-from ...proto.values import Path, numpy_of, show
+from ...proto.values import Path, measure, numpy_of, show
 from ...sync.document.deltas import DELETE, Add, Append, Atomic, Discard, Text
 from . import paths as redaction_paths
 from .detectors import DETECTORS, Detector, Find
@@ -112,6 +112,7 @@ class Redaction:
 
     def _meta(self, meta: dict[Any, Any]) -> dict[Any, Any]:
         """A node's metadata as it will be stored. To `paths` it lies under the key "meta"."""
+        measure(meta, ("meta",))
         redacted = self._walk(meta, self._root.below("meta"))
         return {} if type(meta) is dict and type(redacted) is not dict else redacted
 
@@ -120,6 +121,7 @@ class Redaction:
 
         It does not look inside what a flow cannot store, such as an OrderedDict or a dataclass.
         """
+        measure(value)
         place = self._root
         for key in path if isinstance(path, tuple | list) else (path,):
             place = place if () in place.rests else place.below(key)

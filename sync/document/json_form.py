@@ -90,6 +90,8 @@ def _array_from_json(form: Any) -> Any:
     numpy = load("numpy")
     dtype = numpy.lib.format.descr_to_dtype(from_json(form["dtype"]))
     if "data" in form:
+        if dtype.kind not in "biuf":  # an item of any other type can take gigabytes, whatever its text
+            raise ValueError('only numbers can be given as "data": use "bytes"')
         return numpy.array(from_json(form["data"]), dtype).reshape(form["shape"])
     return numpy.frombuffer(b64decode(form["bytes"], validate=True), dtype).reshape(form["shape"])
 

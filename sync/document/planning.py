@@ -8,11 +8,12 @@ from typing import Any
 from ...proto import values
 from ...proto.errors import InvalidValue, LimitExceeded
 from ...proto.limits import INLINE_VALUE_BYTES, MAX_BODY_BYTES, MAX_DEPTH, MAX_EDITED_VERSIONS, MAX_RECORDS
-from ...proto.names import is_key, key_order, plain_key
+from ...proto.names import is_key, key_order, plain_key, with_plain_keys
 from ...proto.records import Kind, Operation, is_amount, is_reference, read_reference
 from ...proto.values import Path, plain_scalar, show, show_path
 from . import reading
 from .cells import EMPTY, EMPTY_SET, TEXTS, Cell, Shape
+from .delta_checks import too_many_records
 from .deltas import DELETE, Add, Append, Atomic, Discard, Increment, Stored, Text
 from .replay import Replay
 from .source import Source
@@ -92,10 +93,7 @@ class _Planner:
             self._inline_bytes += len(value)
         # The marks of the dicts that are being walked may yet be taken back.
         if len(self.operations) > MAX_RECORDS + MAX_DEPTH:
-            raise LimitExceeded(
-                f"one update writes too many records; the limit is {MAX_RECORDS}. "
-                "Split it, or wrap a large dict or set in Atomic"
-            )
+            raise too_many_records()
         if self._inline_bytes > MAX_BODY_BYTES:
             raise LimitExceeded(f"one update writes too many bytes of records; the limit is {MAX_BODY_BYTES}. Split it")
 
@@ -106,8 +104,8 @@ class _Planner:
             if named or cell.visible:
                 self.emit(Kind.DELETE, path)
             return False
-        if kind is dict and all(map(is_key, value)):
-            return self._assign_dict(cell, path, value, named)
+        if kind is dict and (entries := with_plain_keys(value)) is not None:
+            return self._assign_dict(cell, path, entries, named)
         if kind in (Increment, Append, Add, Discard):
             self._accumulate(cell, path, value)
             return cell.visible
@@ -117,6 +115,8 @@ class _Planner:
         data = value.reference if kind is Stored else values.encode(plain, path)
         if not named and self._unchanged(cell, data):
             return True
+        if kind is set and len(value) > MAX_RECORDS:
+            raise too_many_records()
         elements = sorted(values.encode(element, path) for element in value) if kind is set else None
         if (
             elements is not None

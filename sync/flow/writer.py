@@ -9,12 +9,13 @@ from dataclasses import replace
 from typing import Any, overload
 
 from ...proto import values
-from ...proto.errors import Evicted, InvalidValue, StorageError, UnknownFlow, UnknownState, UsageError
+from ...proto.errors import Evicted, InvalidValue, LimitExceeded, StorageError, UnknownFlow, UnknownState, UsageError
 from ...proto.names import MAIN, check_name
 from ...proto.nodes import ORIGINS, Flag, NodeKind
 from ...proto.records import Kind, Operation
 from ...proto.values import Path
 from ..document.cells import EMPTY_SET, TEXTS
+from ..document.delta_checks import check_delta
 from ..document.deltas import Atomic, Text
 from ..document.planning import as_path, plan
 from ..document.source import DamagedCache
@@ -28,6 +29,7 @@ from .reader import FlowReader, fetching
 from .state import Candidate, State, state_id_of
 
 Delta = Mapping[Any, Any]
+MAX_SOUGHT_CHARS = 1 << 20
 _STAGING_ATTEMPTS = 3
 
 
@@ -119,6 +121,7 @@ class FlowWriter(FlowReader):
         state_id, delta = (None, first) if second is None else (first, second)
         if origin not in ORIGINS:
             raise InvalidValue(f"origin must be one of {', '.join(ORIGINS)}, not {values.show(origin)}")
+        check_delta(delta)
         delta, records = self._redacted(delta), self._meta(meta)
         rest = records, checkpoint, ORIGINS.index(origin), non_deterministic
         if "numpy" not in sys.modules or not has_large_array(delta):
@@ -210,6 +213,8 @@ class FlowWriter(FlowReader):
             raise UsageError("erase takes exactly one of a text, path= and everything=True")
         if text is not None and (type(text) is not str or len(text.strip()) < 2):
             raise InvalidValue("the text to erase must be a str of at least two characters")
+        if text is not None and len(text) > MAX_SOUGHT_CHARS:
+            raise LimitExceeded(f"the text to erase is over {MAX_SOUGHT_CHARS} characters: give a part of it, or path=")
         path = None if path is None else as_path(path)
         try:
             erasure = self._erase(text, path, dry_run, fetch=True)
@@ -238,6 +243,7 @@ class FlowWriter(FlowReader):
             return []
         if type(meta) is not dict:
             raise InvalidValue(f"meta must be a dict, not a {type(meta).__name__}")
+        values.measure(meta, ("meta",))
         return [Operation(Kind.META, (), values.encode(meta, ("meta",)))]
 
     def _is_checkpoint(self, base: Heads, operations: list[Operation], given: bool | None) -> bool:

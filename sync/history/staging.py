@@ -8,7 +8,7 @@ from typing import Any
 
 from ...proto.errors import FlowStateError
 from ...proto.limits import MAX_DEPTH
-from ...proto.names import is_key
+from ...proto.names import with_plain_keys
 from ...proto.records import Reference
 from ...proto.tensors import array_parts, form_of, is_streamed
 from ...proto.values import Path
@@ -42,7 +42,7 @@ class Staging:
             self._flow.chunks.drop_unused(self._chunks)
 
     def _replaced(self, value: Any, path: Path) -> Any:
-        if type(value) is dict and len(path) < MAX_DEPTH and all(map(is_key, value)):
+        if type(value) is dict and len(path) < MAX_DEPTH and with_plain_keys(value) is not None:
             return {key: self._replaced(item, (*path, key)) for key, item in value.items()}
         if type(value) is Append:
             return Append(*(self._store(item, path) if is_streamed(item) else item for item in value.items))

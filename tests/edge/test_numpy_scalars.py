@@ -97,3 +97,11 @@ def test_a_redacted_path_covers_its_numpy_key(pattern):
         flow = replica.flow("f")
         for delta in {("pins", np.int64(7)): 1234}, {"pins": {np.int64(7): 1234}}:
             assert flow.get(flow.update(delta)) == {"pins": {7: "[redacted]"}}
+
+
+def test_a_dict_with_numpy_keys_merges_key_by_key(replica):
+    replica.flow("f").update({"counts": dict(zip(*np.unique([3, 3, 8], return_counts=True), strict=True))})
+    one, two = replica.flow("f"), replica.flow("f")
+    one.update({("counts", np.int64(3)): Increment(1)})
+    two.update({"counts": {np.int64(3): np.int64(2), np.int64(8): Increment(5)}})
+    assert repr(one.get()["counts"]) == "{3: 3, 8: 6}" and not one.get().conflicts
