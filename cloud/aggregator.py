@@ -42,6 +42,7 @@ from .broker.roster import check_no_roster, start_roster
 from .cluster_events import NEWS_TABLES, News
 from .device_status import CONTACTS_TABLE, Contacts
 from .feed import CHANGES_TABLE, Committed, Feed
+from .feed_states import FEED_STATE_TABLES
 from .gate import Door, Request
 from .listeners import Listeners
 from .membership import MEMBERSHIP_TABLES, Device, Logins, Membership
@@ -56,7 +57,7 @@ log = logging.getLogger("flowstate.cloud")
 
 CLOUD_SCHEMA = (*STORE_1, *MEMBERSHIP_TABLES, CONTACTS_TABLE, *NEWS_TABLES, CHANGES_TABLE)
 """As version 1 has it. Later changes are migrations."""
-CLOUD_MIGRATIONS = (CLOUD_SCHEMA, (*STORE_2,))
+CLOUD_MIGRATIONS = (CLOUD_SCHEMA, (*STORE_2, *FEED_STATE_TABLES))
 _CHORES_S = 1.0
 
 
@@ -195,6 +196,7 @@ class Aggregator:
         with self._store.database.lock:
             for key in self._membership.keys_of(device):
                 self._membership.revoke(key)
+            self._await_standbys()
 
     def set_aside(self, device: str) -> dict[str, int]:
         """For each flow, how many of a revoked device's nodes have come in since and are not admitted."""
@@ -290,6 +292,8 @@ class Aggregator:
                     outcome, moved = responder.serve(request, responder.member(request))
                     if moved and request.kind == MessageKind.CHUNKS:
                         self._storage_error = None
+                if request.kind not in (MessageKind.FOLLOW, MessageKind.COMPARE):  # which acknowledge nothing
+                    self._await_standbys()
             except FlowStateError as error:
                 self._note(outcome := error)
                 level = logging.DEBUG if isinstance(error, OtherRevocations) else logging.WARNING
@@ -318,6 +322,10 @@ class Aggregator:
         # A server that was away is asked again by the health check, which need not wait for a device to write.
         if isinstance(error, StorageError if self._server is None else DiskFull):
             self._storage_error = error
+
+    def _await_standbys(self) -> None:
+        if self._server is not None:
+            self._server.await_standbys()
 
     def _reconnected(self) -> None:
         log.info("connected to %s again", self.database_path)

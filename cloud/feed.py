@@ -10,14 +10,15 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..proto.errors import InvalidValue
 from ..proto.nodes import NodeKind, time_of
 from ..proto.packing import pack, unpack
 from ..proto.versions import NODES
+from ..sync.graph.ancestry import Spans
 from ..sync.storage.store import Store
+from .feed_states import FeedHeads
 
 CHANGES_TABLE = """CREATE TABLE changes (
     number INTEGER PRIMARY KEY, name TEXT NOT NULL, first INTEGER NOT NULL, last INTEGER NOT NULL,
@@ -25,6 +26,8 @@ CHANGES_TABLE = """CREATE TABLE changes (
 """A span of nodes. `number` is that of its last node in the feed. `mark` is random and part of each cursor, so a
 restored database, which may give the same numbers to other nodes, knows that a cursor is not its own."""
 MAX_PAGE = 1000
+MAX_PAGE_STATE_BYTES = 4 << 20
+"""A state's id grows with its heads, so a page ends early once its ids take this much."""
 _FLOWS_AT_ONCE = 32
 _LOCK = "\0changes"
 
@@ -36,6 +39,8 @@ class Committed:
     flow: str
     branch: str
     node: str
+    state: str
+    """The merged state of the flow's branch, with this node and all before it in the feed. Read this one."""
     parents: tuple[str, ...]
     author: str
     kind: str
@@ -46,6 +51,16 @@ class Committed:
 
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "parents": list(self.parents), "time": self.time.isoformat()}
+
+
+class _Span(NamedTuple):
+    """A row of `changes`."""
+
+    number: int
+    name: str
+    first: int
+    last: int
+    mark: bytes
 
 
 class Feed:
@@ -59,11 +74,15 @@ class Feed:
         with self._database.lock:
             self._store.refresh()
             number = 0 if after is None else self._number_of(after)
+        self._number_up_to(number + limit)
+        return self._read(number, limit)
+
+    def _number_up_to(self, number: int) -> None:
         looked = False
         while True:
             with self._database.lock:  # and no longer, since requests wait for it
-                if self._length() >= number + limit or (looked and not self._waiting):
-                    return list(islice(self._read(number, limit), limit))
+                if self._length() >= number or (looked and not self._waiting):
+                    return
                 if not self._waiting:
                     self._waiting, looked = self._store.unsent(), True
                 some, self._waiting = self._waiting[:_FLOWS_AT_ONCE], self._waiting[_FLOWS_AT_ONCE:]
@@ -71,10 +90,11 @@ class Feed:
                     self._extend(some)
 
     def _number_of(self, cursor: str) -> int:
-        found = re.fullmatch(r"([1-9][0-9]{0,17})-[0-9a-f]{12}", cursor) if isinstance(cursor, str) else None
+        found = re.fullmatch(r"([1-9][0-9]{0,17})-([0-9a-f]{12})", cursor) if isinstance(cursor, str) else None
         if found is None:
             raise InvalidValue(f"{cursor!r:.80} is not a cursor of the change feed")
-        if [change.cursor for change in self._read(int(found[1]) - 1, 1)] != [cursor]:
+        sql = "SELECT mark FROM changes WHERE number >= ? ORDER BY number LIMIT 1"
+        if self._database.value(sql, int(found[1])) != bytes.fromhex(found[2]):
             raise InvalidValue(
                 f"the feed has no change {cursor}: it is another fleet's, or the database was restored. "
                 "Read it again from the start, and skip the nodes that you have"
@@ -97,15 +117,38 @@ class Feed:
                 database.run("UPDATE heads SET unsent = 0 WHERE flow = ? AND unsent = 1", flow.number)
             database.run_many("INSERT INTO changes VALUES (?, ?, ?, ?, ?)", rows)
 
-    def _read(self, after: int, limit: int) -> Iterator[Committed]:
-        store, authors, end = self._store, dict[bytes, str](), after + limit
+    def _read(self, after: int, limit: int) -> list[Committed]:
         sql = "SELECT number, name, first, last, mark FROM changes WHERE number > ? ORDER BY number LIMIT ?"
-        for number, name, first, last, mark in self._database.rows(sql, after, limit):
-            if number - (last - first) > end:
-                return
-            flow = store.ensure(name)
-            offset = number - last
-            for position, node, header in flow.headers(max(first, after + 1 - offset), min(last, end - offset)):
+        spans = map(_Span._make, self._database.rows(sql, after, limit))
+        wanted = [span for span in spans if span.number - (span.last - span.first) <= after + limit]
+        heads = {name: self._heads_before(name, after + 1) for name in sorted({span.name for span in wanted})}
+        page, size_bytes = [], 0
+        with self._database.lock:
+            for change in self._items(wanted, heads, after + 1, after + limit):
+                page.append(change)
+                if (size_bytes := size_bytes + len(change.state)) > MAX_PAGE_STATE_BYTES:
+                    break
+            for one in heads.values():
+                one.save()
+        return page
+
+    def _heads_before(self, name: str, item: int) -> FeedHeads:
+        with self._database.lock:
+            heads = FeedHeads(self._store.ensure(name), item)
+        while True:
+            with self._database.lock:
+                if heads.catch_up():
+                    return heads
+                heads.save()
+
+    def _items(self, spans: list[_Span], heads: dict[str, FeedHeads], start: int, end: int) -> Iterator[Committed]:
+        store, authors, aside = self._store, dict[bytes, str](), dict[str, Spans]()
+        for number, name, first, last, mark in spans:
+            flow, offset = store.ensure(name), number - last
+            if name not in aside:
+                aside[name] = store.trust.aside(flow) if store.trust.revoked else {}
+            concurrent = heads[name].add(number, first, last)
+            for position, node, header in flow.headers(max(first, start - offset), min(last, end - offset)):
                 if header.author not in authors:
                     authors[header.author] = store.author_name(header.author)
                 yield Committed(
@@ -113,6 +156,7 @@ class Feed:
                     name,
                     header.branch,
                     node.hex(),
+                    heads[name].state_id(concurrent, position, node, aside[name]),
                     tuple(parent.hex() for parent in header.parents),
                     authors[header.author],
                     NodeKind(header.kind).name.lower() if header.version <= NODES.newest else "unknown",

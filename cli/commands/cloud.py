@@ -115,7 +115,8 @@ def register(commands: Commands) -> None:
         "changes",
         _changes,
         "list every node of the fleet once, parents first",
-        details="Each line starts with a cursor. Keep the last that you have dealt with, and go on with --after.",
+        details="Each line starts with a cursor, and ends with the state to read. Keep the last cursor that\n"
+        "you have dealt with, and go on with --after.",
         example="flowstate cloud changes fleet --watch --json",
     )
     parser.add_folder("the aggregator's folder")
@@ -291,7 +292,11 @@ def _changes(args: Args) -> None:
                 if args.json:
                     say_json(change.to_json(), stream=True)
                 else:
-                    say(f"{change.cursor}  {change.kind}  {change.flow}  {change.branch}  {change.author}", flush=True)
+                    state = "+".join(head[:12] for head in change.state.split("+"))
+                    say(
+                        "  ".join([change.cursor, change.kind, change.flow, change.branch, change.author, state]),
+                        flush=True,
+                    )
                 cursor = change.cursor
-            if len(page) < MAX_PAGE and (not args.watch or stop.wait(_WATCH_S)):
+            if not page and (not args.watch or stop.wait(_WATCH_S)):
                 return

@@ -4,7 +4,8 @@ Rules:
 - A write locks the flows that it names until it commits, so that what it reads of them stays true. Writes to other
   flows go on. Naming the fleet's own flow locks them all.
 - A lost connection fails the call that finds out, and the whole of its transaction. The next call connects again and
-  drops every cache, since the server may have come back without its last commits.
+  drops every cache, since the server may have come back without its last commits. A server that has turned
+  read-only counts as lost: libpq looks for the primary only when it connects.
 """
 
 from __future__ import annotations
@@ -40,6 +41,10 @@ RETRY_S = 0.25
 LOCK_TIMEOUT_S = 20
 IDLE_TRANSACTION_S = 60
 """The server ends a transaction that says nothing for this long, so a frozen aggregator gives up its flows."""
+
+STANDBY_WAIT_S = 2
+"""A commit that has waited this long for a synchronous standby makes the database unhealthy."""
+_READ_ONLY = "25006"
 
 # The URL overrides these.
 _CONNECTING = {
@@ -109,6 +114,7 @@ class PostgresDatabase(Database):
         self._failure: tuple[float, StorageError | None] = -math.inf, None
         self._held: set[str] = set()
         self._stamp, self._still, self._used_at = 0, False, 0.0
+        self._wait_cancelled = False
         try:
             self._prepare_tables(migrations, create)
         except BaseException:
@@ -165,7 +171,7 @@ class PostgresDatabase(Database):
             try:
                 yield self._cursor or self._open()
             except psycopg.Error as error:
-                if self._cursor is not None and self._cursor.connection.closed:
+                if self._cursor is not None and (self._cursor.connection.closed or error.sqlstate == _READ_ONLY):
                     self._disconnect()
                 raise explain(self.address, error) from None
 
@@ -191,6 +197,7 @@ class PostgresDatabase(Database):
         try:
             for kind in (int, bool):
                 connection.adapters.register_dumper(kind, Int8BinaryDumper)
+            connection.add_notice_handler(self._on_notice)
             # An acknowledgement means committed, whatever the server's default. A stricter setting stays.
             unsafe = connection.execute("SHOW synchronous_commit").fetchall() == [("off",)]
             connection.execute(
@@ -205,6 +212,10 @@ class PostgresDatabase(Database):
         cursor = self._cursor = connection.cursor()
         self.on_reconnect()
         return cursor
+
+    def _on_notice(self, notice: psycopg.errors.Diagnostic) -> None:
+        # A commit whose wait for the standby was cancelled succeeds, with a warning in the server's language.
+        self._wait_cancelled |= notice.source_function == "SyncRepWaitForLSN"
 
     def _disconnect(self) -> None:
         cursor, self._cursor = self._cursor, None
@@ -268,6 +279,24 @@ class PostgresDatabase(Database):
             finally:
                 self._writing, self._held = False, set()
 
+    def await_standbys(self) -> None:
+        """Return once the synchronous standbys, if there are any, have all that was written or read here so far.
+
+        Finding a row does not show that. A commit that was waiting for a standby becomes visible when the primary
+        restarts or its session ends, and a retry then has nothing to write. So this commits a write of its own, which
+        comes later in the log. It also fails on an old primary, whose rows may be stale.
+        """
+        name = "'standby ' || pg_backend_pid()"
+        with self.lock:
+            self._wait_cancelled = False
+            self.script(
+                f"""INSERT INTO counters SELECT {name}, 0
+                    WHERE {self._durable} AND current_setting('synchronous_standby_names') != '';
+                DELETE FROM counters WHERE name = {name}"""
+            )
+            if self._wait_cancelled:
+                raise StorageError(f"the wait for a synchronous standby of {self.path} was cancelled")
+
     @contextmanager
     def moment(self, flow: str) -> Iterator[None]:
         with self.write(durable=False, flows=[flow]):
@@ -329,15 +358,21 @@ class PostgresDatabase(Database):
                 self._reopened = False
                 self._disconnect()
 
-    def answers(self) -> bool:
-        """On a connection of its own, so that it never queues behind a write."""
+    def trouble(self) -> str | None:
+        """Why it cannot take a write now. On a connection of its own, so that it never queues behind one."""
+        sql = f"""SELECT current_setting('transaction_read_only')::bool, EXISTS (
+                SELECT FROM pg_stat_activity WHERE usename = current_user AND datname = current_database()
+                AND wait_event = 'SyncRep' AND query_start < now() - interval '{STANDBY_WAIT_S} s')
+            FROM {self.namespace}.format"""
         try:
             with closing(connect(self.address)) as connection:
-                sql = f"SET statement_timeout = '2s'; SELECT 1 FROM {self.namespace}.format"
-                connection.execute(sql.encode(), prepare=False)
+                connection.execute("SET statement_timeout = '2s'", prepare=False)
+                ((read_only, waits),) = connection.execute(sql.encode(), prepare=False).fetchall()
         except psycopg.Error:
-            return False
-        return True
+            return "PostgreSQL cannot be reached, has no server that takes writes, or has lost the fleet's tables"
+        if read_only:
+            return "PostgreSQL is read-only"
+        return "PostgreSQL waits for a synchronous standby" if waits else None
 
     def check_integrity(self) -> None:
         """Pages and indexes are the server's to check, with pg_amcheck."""

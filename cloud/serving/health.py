@@ -23,22 +23,23 @@ FRESH_S = 1.0
 def database_check(aggregator: Aggregator) -> Callable[[], Awaitable[str]]:
     """Its answer is OK, or what is wrong. That names no path, since anyone who reaches the port may ask."""
     server = aggregator._server
-    return _FileCheck(aggregator.database_path) if server is None else _ServerCheck(server.answers)
+    return _FileCheck(aggregator.database_path) if server is None else _ServerCheck(server.trouble)
 
 
 class _ServerCheck:
     """However many ask, the server sees one connection at a time, and at most one a second."""
 
-    def __init__(self, answers: Callable[[], bool]) -> None:
-        self._answers, self._turn = answers, asyncio.Lock()
-        self._well, self._checked_at = False, -math.inf
+    def __init__(self, trouble: Callable[[], str | None]) -> None:
+        self._trouble, self._turn = trouble, asyncio.Lock()
+        self._answer, self._checked_at = OK, -math.inf
 
     async def __call__(self) -> str:
         async with self._turn:
             if time.monotonic() > self._checked_at + FRESH_S:
-                self._well = await asyncio.to_thread(self._answers)
+                trouble = await asyncio.to_thread(self._trouble)
+                self._answer = trouble or OK
                 self._checked_at = time.monotonic()
-        return OK if self._well else "PostgreSQL cannot be reached, or has lost the fleet's tables"
+        return self._answer
 
 
 class _FileCheck:

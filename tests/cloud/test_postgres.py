@@ -126,10 +126,12 @@ def test_it_rides_out_a_crash_that_loses_commits_and_the_devices_refill_it(fleet
         write(b, "new")
         with pytest.raises(FlowStateError, match="its database cannot be used right now"):
             b.sync(timeout=1)
-        assert fleet.second._poll() == [] and not database.answers()
+        assert fleet.second._poll() == [] and database.trouble()
     finally:
         postgres.start()
-    assert database.answers() and [subject for subject, _ in fleet.second._poll()] == [fleet.second._announce()[0][0]]
+    assert not database.trouble() and [subject for subject, _ in fleet.second._poll()] == [
+        fleet.second._announce()[0][0]
+    ]
     b.sync(), a.sync()
     for cloud in fleet.serving:
         assert [cloud.flow(name).get()["n"] for name in ("kept", "lost", "new")] == [2, 1, 1]
@@ -265,7 +267,7 @@ def test_a_fleet_whose_tables_are_lost_starts_empty_and_is_refilled(fleet, postg
     write(a := fleet.device("a"))
     a.sync()
     fleet.first._server.script(f"DROP SCHEMA {fleet.first._server.namespace} CASCADE")
-    assert not fleet.first._server.answers()
+    assert fleet.first._server.trouble()
     assert migrate(fleet.folder, postgres.url, empty=True) == Copied(0, 0, 0)
     fleet.serving = [fleet.open()]
     a.sync()

@@ -31,9 +31,9 @@ def quick_folder():
 class PostgresServer:
     """FlowState's role is no superuser, and owns its database."""
 
-    def __init__(self, parent=None):
-        self._parent = parent or quick_folder()
-        self.port, self.password = free_port(), f"pw{secrets.token_hex(8)}"
+    def __init__(self, parent=None, standby_of=None):
+        self._parent, self._primary = parent or quick_folder(), standby_of
+        self.port, self.password = free_port(), standby_of.password if standby_of else f"pw{secrets.token_hex(8)}"
         self.url = self.url_of("fleet")
         self._admin = f"postgresql://admin:{self.password}@127.0.0.1:{self.port}/postgres"
         self._settings = {"listen_addresses": "127.0.0.1", "unix_socket_directories": "", "port": self.port}
@@ -60,11 +60,15 @@ class PostgresServer:
                 os.chown(path, self._user["user"], self._user["group"])
             options = ["-U", "admin", "--pwfile", password, "-A", "scram-sha-256", "-E", "UTF8", "--locale=C", "-N"]
             command = [find_program("initdb"), "-D", self.folder / "data", *options]
+            if self._primary:
+                options = ["-d", self._primary._admin, "-R", "-N", "-c", "fast"]
+                command = [find_program("pg_basebackup"), "-D", self.folder / "data", *options]
             done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, **self._user)
             assert done.returncode == 0, done.stderr
             self.start()
-            self.administer(f"CREATE ROLE flowstate LOGIN PASSWORD '{self.password}'")
-            self.administer("CREATE DATABASE fleet OWNER flowstate")
+            if not self._primary:
+                self.administer(f"CREATE ROLE flowstate LOGIN PASSWORD '{self.password}'")
+                self.administer("CREATE DATABASE fleet OWNER flowstate")
         except BaseException:
             self.__exit__()
             raise
@@ -78,6 +82,11 @@ class PostgresServer:
         with psycopg.connect(self._admin, autocommit=True) as connection:
             cursor = connection.execute(sql)
             return cursor.fetchall() if cursor.description else None
+
+    def configure(self, name, value):
+        self.administer(f"ALTER SYSTEM SET {name} = '{value}'")
+        self.administer("SELECT pg_reload_conf()")
+        wait_until(lambda: self.administer(f"SHOW {name}") == [(value,)], 20, f"PostgreSQL to take {name}")
 
     def start(self):
         options = [f"--{name}={value}" for name, value in self._settings.items()]

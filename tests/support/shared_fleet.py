@@ -11,11 +11,11 @@ from flowstate.sync.environment import Environment
 
 
 class SharedFleet(ExitStack):
-    def __init__(self, root, database, secret=None):
+    def __init__(self, root, database, secret=None, durability="normal"):
         super().__init__()
         self.root, self.folder, self.now = root, root / "cloud", 1_800_000_000.0
         self.environment = Environment(clock=lambda: self.now)
-        self._options = {"durability": "normal", "secret": secret, "environment": self.environment}
+        self._options = {"durability": durability, "secret": secret, "environment": self.environment}
         self._random = random.Random(1)
         self.first = self.enter_context(
             Aggregator.create(self.folder, "nats://127.0.0.1:1", database=database, **self._options)
