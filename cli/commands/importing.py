@@ -50,12 +50,14 @@ def _import(args: Args) -> None:
                     memory.add(message)
                     progress.update(done := done + 1)
                 calls = sum(len(message.get("tool_calls") or ()) for message in run.messages)
-                imported.append((name, len(run.messages), calls))
+                imported.append((name, len(run.messages), calls, run.notes))
     if args.json:
-        say_json([dict(zip(("flow", "messages", "tool_calls"), row, strict=True)) for row in imported])
+        say_json([dict(zip(("flow", "messages", "tool_calls", "notes"), row, strict=True)) for row in imported])
     else:
-        for name, messages, calls in imported:
+        for name, messages, calls, notes in imported:
             say(f"imported {plural(messages, 'message')} with {plural(calls, 'tool call')} into {name}")
+            for note, times in notes.items():
+                say(f"  {note}: {times:,}")
 
 
 def _flow_names(flow: str, runs: list[Transcript]) -> list[str]:

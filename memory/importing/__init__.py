@@ -1,1 +1,1 @@
-"""Reads recorded agent runs."""
+"""Reads recorded agent runs. `transcripts.py` holds the table of formats, and each format has a module of its own."""

@@ -86,11 +86,11 @@ def test_real_files_import_with_every_result_beside_its_call(tmp_path, name, mes
         (b"[" * 100_000, "line 1: nested too deeply"),
         ({"messages": [user("a"), 5]}, "message 2: expected a chat message"),
         ([user("a"), {"role": "user", "text": "b"}], "item 2: the message has no content"),
-        ({"name": "a package"}, "found an object with name"),
+        ({"name": "a package"}, "found an object with name. These formats are read: ChatGPT"),
         ({"steps": [{"source": "agent", "tool_calls": 3}]}, "step 1: tool_calls"),
         (
             [{"messages": RUN}, {"messages": [{"role": "assistant", "tool_calls": [1]}]}],
-            "item 2, message 1: tool call 1",
+            "item 2, message 1, tool call 1",
         ),
     ],
     ids=range(11),
@@ -108,7 +108,7 @@ def test_several_runs_get_a_flow_each_and_nothing_is_imported_twice_by_accident(
     file.write_text("\n".join(json.dumps({"id": name, "messages": RUN}) for name in "ab"))
     command = ["import", str(tmp_path / "device"), "runs", str(file)]
     assert main([*command, "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)[1] == {"flow": "runs/b", "messages": 5, "tool_calls": 2}
+    assert json.loads(capsys.readouterr().out)[1] == {"flow": "runs/b", "messages": 5, "tool_calls": 2, "notes": {}}
     assert main(command) == main([*command, "--run", "3"]) == 2
     assert main([*command, "--run", "2"]) == main([*command, "--run", "1", "--append"]) == 0
     with Replica(tmp_path / "device") as replica:
