@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Literal
 
-from ..proto.errors import InvalidValue, LimitExceeded
+from ..proto.errors import DiskFull, InvalidValue, LimitExceeded
 from ..proto.limits import MAX_FOLLOWED_PATTERNS, MAX_FOLLOWS
 from ..proto.names import FLEET_FLOW, matches
+from ..sync.storage.relayed import held_for_others, is_relayed, relayed_names, unmark_relayed
 from ..sync.storage.store import Store
 
 Tensors = Literal["all", "on-demand"]
@@ -34,6 +36,9 @@ class Following:
                         f"a replica follows at most {MAX_FOLLOWS} flows and {MAX_FOLLOWED_PATTERNS} patterns"
                     )
                 database.run("INSERT INTO follows (is_pattern, text) VALUES (?, ?)", is_pattern, text)
+            for name in relayed_names(database) if is_pattern else [text]:
+                if (not is_pattern or matches(name, [text])) and unmark_relayed(database, name):
+                    store.ensure(name).chunks.set_on_demand(self._is_on_demand(name))
             names = [name for name in store.names() if matches(name, [text])] if is_pattern and tensors else []
             for flow in map(store.ensure, names if is_pattern else [text]):
                 if tensors is not None:
@@ -43,15 +48,44 @@ class Following:
                 store.set_setting("on demand", [[text, tensors == "on-demand"], *others])
         return True
 
+    def names(self) -> list[str]:
+        """Of the flows that are this device's own concern."""
+        with self._database.moment(FLEET_FLOW):
+            relayed = relayed_names(self._database)
+            return [name for name in self._store.names() if name not in relayed]
+
+    def count(self) -> int:
+        sql = "SELECT count(*) FROM flows WHERE name != ? AND name NOT IN (SELECT name FROM relayed)"
+        return int(self._database.value(sql, FLEET_FLOW))
+
     def note_new(self, name: str) -> None:
-        """In the transaction that makes a flow. One that a peer or a bundle brought would otherwise always differ."""
-        if name != FLEET_FLOW and not matches(name, self._patterns()) and not self._is_full():
-            self._database.run("INSERT OR IGNORE INTO follows (is_pattern, text) VALUES (0, ?)", name)
+        """In the transaction that makes a flow. One that a bundle brought would otherwise always differ."""
+        database = self._database
+        self._store.set_setting("flows", (self._store.setting("flows") or 0) + 1)  # so that its removal shows
+        if name == FLEET_FLOW:
+            return
+        relayed = is_relayed(database, name)
+        if not relayed and not matches(name, self._patterns()) and not self._is_full():
+            database.run("INSERT OR IGNORE INTO follows (is_pattern, text) VALUES (0, ?)", name)
+        if relayed or self._is_on_demand(name):
+            database.run("UPDATE flows SET on_demand = 1 WHERE name = ?", name)
+
+    def forget_dropped(self) -> None:
+        """Remove the names of the flows that were relayed and dropped. Only on opening, and with nobody else there."""
+        store, database = self._store, self._database
+        if not relayed_names(database) or not database.is_alone():
+            return
+        with suppress(DiskFull), database.write(durable=False):
+            for name in relayed_names(database).difference(held_for_others(database)):
+                database.run("DELETE FROM partial_chunks WHERE flow = (SELECT id FROM flows WHERE name = ?)", name)
+                store.set_setting(
+                    "flows", store.setting("flows") - database.run("DELETE FROM flows WHERE name = ?", name)
+                )
+                unmark_relayed(database, name)
+
+    def _is_on_demand(self, name: str) -> bool:
         choices = self._store.setting("on demand") or ()  # the newest first
-        if name != FLEET_FLOW and next(
-            (on_demand for pattern, on_demand in choices if matches(name, [pattern])), False
-        ):
-            self._database.run("UPDATE flows SET on_demand = 1 WHERE name = ?", name)
+        return next((bool(on_demand) for pattern, on_demand in choices if matches(name, [pattern])), False)
 
     def _patterns(self) -> list[str]:
         return [str(text) for (text,) in self._database.rows("SELECT text FROM follows WHERE is_pattern = 1")]

@@ -26,6 +26,7 @@ from ..sync.storage import files
 from ..sync.storage.chunks import Held, last_chunk_number
 from ..sync.storage.flow_log import FlowStore
 from ..sync.storage.key_file import Keys, Secret, change_secret, load_secret
+from ..sync.storage.relayed import is_relayed
 from ..sync.storage.schema import DEVICE_MIGRATIONS
 from ..sync.storage.sqlite import Database, check_durability
 from ..sync.storage.store import Store
@@ -122,13 +123,15 @@ class Replica:
         )
         try:
             self._store = store = Store(database, Signer(self._keys.seed))
-            store.on_new_flow, store.on_revised = self._note_flow, self._checkpoints.forget
             store.clear_indexes = self.clear_indexes
             self._following = Following(store)
+            store.on_new_flow, store.on_revised = self._following.note_new, self._checkpoints.forget
             self._author = Author(store, environment)
             self._watchers = Watchers(database, environment)
             promote_successor(store)
             store.setting("flows")  # it fails at once if the key file is another folder's
+            if not self._alone:  # asking whether it is alone would give up the exclusive lock
+                self._following.forget_dropped()
             self._syncer = Syncer(store, nats, environment, self._changed, uplink_bytes_per_s)
             store.fetch = self._syncer.fetch
             store.finish_erasure()
@@ -200,7 +203,7 @@ class Replica:
             if create and self._following.add(name, False, tensors):
                 self._syncer.wake()
             flow = self._store.find(name)
-            if flow is None:
+            if flow is None or (not create and is_relayed(self._store.database, name)):
                 raise UnknownFlow(f"there is no flow {name!r} here")
 
         def open_handle() -> Flow:
@@ -213,7 +216,7 @@ class Replica:
 
     def flows(self) -> list[str]:
         """The names of the flows that were opened here or have arrived."""
-        return self._store.names()
+        return self._following.names()
 
     def follow(self, *patterns: str, tensors: Tensors | None = None) -> None:
         """From now on, also receive every flow whose name matches one of these case-sensitive globs.
@@ -256,7 +259,7 @@ class Replica:
             key=self.key,
             fleet=membership.fleet.hex() if membership else None,
             nats=membership.nats if membership else None,
-            flows=store.database.value("SELECT count(*) FROM flows WHERE name != ?", FLEET_FLOW),
+            flows=self._following.count(),
             nodes=count_nodes(store),
             unacknowledged=backlog(store),
             live=self._syncer.live,
@@ -328,10 +331,6 @@ class Replica:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _note_flow(self, name: str) -> None:
-        self._store.set_setting("flows", (self._store.setting("flows") or 0) + 1)  # so that its removal shows
-        self._following.note_new(name)
 
     def _compact(
         self, max_bytes: int | None, idle_s: float, progress: Progress | None, orphans_until: int | None

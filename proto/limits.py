@@ -55,3 +55,9 @@ MAX_BYTES_PER_S = 64 << 20
 MIN_UPLINK_BYTES_PER_S = 500
 MAX_GUESTS = 256
 """Devices that one device serves while the aggregator is away."""
+RELAY_AFTER_S = 60.0
+"""How long the aggregator must be away before a hub passes on flows that it does not follow. A restart takes less."""
+CARRY_AFTER_S = 600.0
+"""The same, before a hub takes unacknowledged work that no other guest follows, to carry it up."""
+MAX_CARRIED_BYTES = 64 << 20
+"""Of such work, in one outage."""

@@ -87,7 +87,7 @@ class Fleet:
         self._closed = False
         self._ledger.note = lambda name, event: self._hosts[name].note(event)
         self._broker.on_change = lambda name: self._hosts[name].note_state()
-        self._broker.on_delivery = lambda name: invariants.check_acknowledgements(self._device(name), self._ledger)
+        self._broker.on_delivery = lambda name: invariants.check_delivery(self._device(name), self._ledger, self.now)
         # Faults cause warnings by the thousand. They still reach any handler that the user has set up.
         self._muffler = logging.NullHandler()
         logging.getLogger("flowstate").addHandler(self._muffler)

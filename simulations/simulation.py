@@ -186,6 +186,7 @@ class Simulation(Fleet):
             original.secret,
             original.options,
         )
+        host.opened, host.patterns = set(original.opened), set(original.patterns)
         self._ledger.wiped[new_name] |= self._ledger.wiped[name]  # what the original evicted, the copy lacks too
         host.note("cloned", f"from {name}")
         self._reinstall(host, original.backup())

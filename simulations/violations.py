@@ -16,6 +16,7 @@ AUTHENTICITY = "every node is its author's"
 COUNTERS = "counters add up"
 NO_SILENT_LOSS = "no concurrent write disappears without a conflict"
 ONLY_COPY = "compaction never drops the only copy"
+ONLY_ITS_OWN = "a device keeps only the flows that it asked for"
 ERASURE = "what was erased is gone, and stays gone"
 NOTHING_ELSE = "an erasure takes nothing else"
 REVOCATION = "a revocation sets aside the same nodes everywhere, and no member's"
@@ -30,6 +31,7 @@ INVARIANTS = (
     COUNTERS,
     NO_SILENT_LOSS,
     ONLY_COPY,
+    ONLY_ITS_OWN,
     ERASURE,
     NOTHING_ELSE,
     REVOCATION,

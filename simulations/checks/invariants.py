@@ -10,11 +10,11 @@ from ...proto.errors import Evicted, StorageError, UnknownFlow
 from ...sync.flow.reader import FlowReader
 from ..ledger.record import CLOUD, Ledger
 from ..observing import ELSEWHERE, awaited_chunks, held_chunks, is_evicted, is_unreadable, observed, shown
-from ..violations import ACKNOWLEDGEMENT, AUTHENTICITY, CONVERGENCE, DURABILITY, ONLY_COPY, SILENCE
+from ..violations import ACKNOWLEDGEMENT, AUTHENTICITY, CONVERGENCE, DURABILITY, ONLY_COPY, ONLY_ITS_OWN, SILENCE
 from ..world.hosts import DeviceHost, Host
 from ..world.wires import MAX_HELD_BACK_S, UP
 from .merge_rules import broken_rules, spell
-from .settling import members, settle, synced_flows
+from .settling import links, members, settle, synced_flows
 
 if TYPE_CHECKING:
     from ..fleet import Fleet
@@ -25,8 +25,10 @@ MAX_IDLE_REQUESTS = 5
 """From one device in that time: the heartbeats, whose gaps double."""
 
 
-def check_acknowledgements(host: DeviceHost, ledger: Ledger) -> None:
+def check_delivery(host: DeviceHost, ledger: Ledger, now: float) -> None:
     """Run after every message that a device receives."""
+    if any(link.error is None for link in links(host)):
+        host.in_touch_s = now
     unsent = {flow: len(nodes) for flow, nodes in ledger.never_uploaded[host.name].items() if nodes}
     if unsent and host.up and host.replica:
         admitted = host.replica.status().unacknowledged
@@ -47,6 +49,7 @@ def check(fleet: Fleet) -> None:
     synced.update({name: synced_flows(fleet._device(name), ledger) for name in members(fleet)})
     handles = _bring_back(fleet, synced)
     _check_chunks(fleet)
+    _check_nothing_is_relayed(fleet)
     found: defaultdict[str, set[str]] = defaultdict(set)
     for name in fleet.cloud.flows():
         for branch in fleet.cloud.flow(name).branches():
@@ -93,6 +96,15 @@ def _bring_back(fleet: Fleet, synced: dict[str, list[str]]) -> defaultdict[str, 
     if fleet.now != start_s:
         settle(fleet, SETTLE_S)
     return handles
+
+
+def _check_nothing_is_relayed(fleet: Fleet) -> None:
+    """A revoked device cannot learn that the aggregator has what it holds for others."""
+    for host in map(fleet._device, members(fleet)):
+        held = {flow for flow, nodes in fleet._ledger.held[host.name].items() if nodes}
+        held.update(fleet[host.name].flows(), (flow for flow, _ in held_chunks(host.store.database.rows)))
+        for flow in sorted(flow for flow in held if not host.asked_for(flow)):
+            fleet._ledger.violate(ONLY_ITS_OWN, f"{host.name} still has {flow!r}, which it never opened or followed")
 
 
 def _check_chunks(fleet: Fleet) -> None:

@@ -52,7 +52,7 @@ def _stays_away(host: Host) -> bool:
     return host.disk.full or (not host.up and host.down_s == math.inf)
 
 
-def _links(host: DeviceHost) -> list[SiteLink]:
+def links(host: DeviceHost) -> list[SiteLink]:
     return [one.machine for one in host.port.connections if isinstance(one.machine, SiteLink)]
 
 
@@ -66,11 +66,11 @@ def _unsettled(fleet: Fleet) -> Iterator[str]:
         if not host.up:
             yield f"{host.name} is down"
         elif host.port.site or (not cloud.up and _stays_away(cloud)):
-            sites[host.port.site] += [host] * (host.peers and bool(_links(host)))
+            sites[host.port.site] += [host] * (host.peers and bool(links(host)))
         elif not cloud.up:
             yield "the aggregator is down"
         elif host.name in member_names and not cloud.disk.full:
-            for link in _links(host):
+            for link in links(host):
                 trouble = link.error or next(iter(link.blocked.values()), None)
                 why = f" ({trouble})" if trouble else ""
                 if not link.idle:
@@ -85,38 +85,34 @@ def _unsettled_site(hosts: list[DeviceHost], ledger: Ledger) -> Iterator[str]:
     revoked = {key for host in hosts for key in ledger.revocations.revoked(host.name)}
     hosts = [host for host in hosts if ledger.keys[host.name] not in revoked]
     evicted = {flow for host in hosts for flow in host.store.names() if is_evicted(host.store, flow)}
-    sql = "SELECT name FROM flows WHERE on_demand"  # as a hub, such a device passes on no tensors
-    thin = {flow for host in hosts for (flow,) in host.store.database.rows(sql)}
     # Devices with the same rights always share a hub. It is enough to compare each with the first that has the flow.
     first: dict[tuple[object, str], DeviceHost] = {}
     for host in hosts:
         for flow in FLEET_FLOW, *host.store.names():
-            if ledger.held[host.name][flow]:
+            if ledger.held[host.name][flow] and host.asked_for(flow):
                 first.setdefault((_rights(host), flow), host)
                 first.setdefault((("*",), flow), host)
     for host in hosts if hosts[1:] else ():
-        if not all(link.site_idle for link in _links(host)):
+        if not all(link.site_idle for link in links(host)):
             yield f"{host.name} is still busy with its peers"
         for (rights, flow), other in first.items():
             if other is host or rights != _rights(host) or flow in evicted:
                 continue
             if flow == FLEET_FLOW or (flow in synced_flows(host, ledger, other.name) and matches(flow, _rights(other))):
-                yield from _differences(host, other, [flow], ledger, with_chunks=flow not in thin)
+                yield from _differences(host, other, [flow], ledger)
 
 
 def _rights(host: DeviceHost) -> tuple[str, ...]:
-    return _links(host)[0]._rights.read
+    return links(host)[0]._rights.read
 
 
-def _differences(
-    host: DeviceHost, other: Host, flows: list[str], ledger: Ledger, with_chunks: bool = True
-) -> Iterator[str]:
+def _differences(host: DeviceHost, other: Host, flows: list[str], ledger: Ledger) -> Iterator[str]:
     name = "the aggregator" if other.name == CLOUD else other.name
     for flow in FLEET_FLOW, *flows:
         here, there = ledger.held[host.name][flow], ledger.held[other.name][flow]
         if here != there:
             yield f"{host.name} lacks {len(there - here)} nodes of {flow!r}, and {name} {len(here - there)} of its"
-    for one, another in ((host, other), (other, host)) if with_chunks else ():
+    for one, another in (host, other), (other, host):
         awaited = {chunk for chunk in awaited_chunks(one.store.database.rows) if chunk[0] in flows}
         if awaited and (there_now := awaited & held_chunks(another.store.database.rows)):
             yield f"{one.name} waits for {len(there_now)} chunks that {another.name} holds"

@@ -14,11 +14,13 @@ from typing import Any, cast
 
 from ...edge import Replica
 from ...proto.errors import DiskFull, Evicted, PeerError
+from ...proto.names import FLEET_FLOW, is_name, matches
 from ...sync.environment import Attachment, Environment
 from ...sync.storage.store import Store
 from ..ledger.record import CLOUD, Ledger
 from ..observing import Chunk, held_chunks, held_nodes
 from ..scheduler import Event, Task
+from ..violations import ONLY_ITS_OWN
 from .disks import Disk
 from .network import Broker
 from .rogue import Rogue
@@ -30,6 +32,8 @@ BROKER_URL = "nats://simulated.invalid:4222"
 DATABASE = "flowstate.db"
 _BOOT_RETRY_S = 5.0
 _POLL_S = 0.1
+_RESTART_S = 59.0
+"""An outage of the aggregator that must make no device hold the flows of others."""
 
 
 @dataclass(frozen=True)
@@ -187,6 +191,11 @@ class DeviceHost(Host):
         super().__init__(*arguments)
         self.live, self.peers = live, True
         self.options: dict[str, Any] = {}
+        self.opened: set[str] = {FLEET_FLOW}
+        self.patterns: set[str] = set()
+        """With `opened`, all that its programs have ever asked for."""
+        self.in_touch_s = 0.0
+        """When it last booted, or was seen to be in touch with the aggregator."""
         self.replica: WitnessedReplica | None = None
         self._rogue: Attachment | None = None
         self._is_rogue = False
@@ -198,6 +207,22 @@ class DeviceHost(Host):
     def store(self) -> Store:
         assert self.replica is not None
         return self.replica._store
+
+    def asked_for(self, flow: str) -> bool:
+        return flow in self.opened or matches(flow, sorted(self.patterns))
+
+    def _note_asked(self, flows: list[str], patterns: list[str]) -> None:
+        self.opened.update(filter(is_name, flows))
+        self.patterns.update(patterns)
+
+    def _committed(self, nodes: list[tuple[bytes, bytes]]) -> None:
+        super()._committed(nodes)
+        for flow in sorted({self._ledger.headers[node].flow for node, _ in nodes}):
+            if not self.asked_for(flow):
+                self._broker.faults["flow relayed by a hub"] += 1
+                if (away_s := self._scheduler.now - self.in_touch_s) < _RESTART_S:
+                    detail = f"{self.name} took {flow!r} after only {away_s:.1f} s without the aggregator"
+                    self._ledger.violate(ONLY_ITS_OWN, detail)
 
     def spawn(self, agent: Callable[[Replica], object]) -> None:
         self._agents.append(agent)
@@ -238,6 +263,7 @@ class DeviceHost(Host):
         self.replica = WitnessedReplica(
             self.folder, self.name, self._ledger, secret=self.secret, environment=self._environment(), **self.options
         )
+        self.replica._on_asked, self.in_touch_s = self._note_asked, self._scheduler.now
         self.replica._on_live = lambda **how: vars(self).update(how)
         if self.live and self.replica.name is not None:
             self.replica.start_sync(peers=self.peers)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 from ...cloud import Aggregator
 from ...edge import Compaction, Erasure, Flow, Replica, State
 from ...proto.limits import MAX_PARENTS
-from ...proto.names import MAIN
+from ...proto.names import MAIN, is_name
 from ...proto.nodes import NodeKind
 from ...sync.document.planning import as_path
 from ...sync.flow.writer import FlowWriter
@@ -29,10 +29,16 @@ class WitnessedReplica(Replica):
         super().__init__(folder, durability="normal", **options)
         self._machine, self._ledger = machine, ledger
         self._on_live: Callable[..., None] = lambda **how: None
+        self._on_asked: Callable[[list[str], list[str]], None] = lambda flows, patterns: None
         ledger.keys[machine] = bytes.fromhex(self.key)
 
     def flow(self, name: str, **options: Any) -> Flow:
+        self._on_asked([name] if options.get("create", True) else [], [])
         return _witnessed(super().flow(name, **options), self._machine, self._ledger)
+
+    def follow(self, *patterns: str, **options: Any) -> None:
+        self._on_asked([], [pattern for pattern in patterns if is_name(pattern)])
+        super().follow(*patterns, **options)
 
     def start_sync(self, *, peers: bool = True) -> None:
         super().start_sync(peers=peers)

@@ -12,7 +12,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from ...proto.errors import Corrupted, Evicted, NotAllowed, UpgradeRequired
-from ...proto.identity import flow_digest
 from ...proto.nodes import NodeKind, SealedNode
 from ...proto.parcels import body_bytes
 from ...proto.records import is_reference, read_reference
@@ -20,13 +19,13 @@ from ..document.cells import Cell
 from ..flow.state import State
 from ..graph.ancestry import size
 from ..protocol.peer_state import shared_tips
-from ..protocol.range_digests import DIGEST_BYTES
 from ..storage.chunks import Held
 from ..storage.flow_log import FlowStore
-from ..storage.heads import Eviction, manifest
 from ..storage.nodes import PACK_BYTES, PACK_NODES
+from ..storage.relayed import is_relayed
 from ..storage.store import Store
 from .authoring import Author, Draft, Outdated
+from .eviction import evict_flow
 from .verification import Progress, acknowledged_tips
 
 log = logging.getLogger("flowstate.compact")
@@ -35,7 +34,6 @@ _LEAST_PACK_NODES = 4
 _QUICK_REPLAY_NODES = 512
 """A flow of no more needs no snapshots."""
 _CHUNKS_AT_ONCE = 32
-_FLOW_TABLES = "packs", "segments", "heads", "chunks", "partial_chunks", "writers", "erasures", "deferred_erasures"
 
 
 @dataclass
@@ -100,7 +98,8 @@ class Compactor:
         """After evicting, since a flow with a new node is neither idle nor acknowledged."""
         for name in self.store.names():
             with self._flow(name) as flow:
-                self._join(flow)
+                if not is_relayed(self.store.database, name):
+                    self._join(flow)
 
     def _join(self, flow: FlowStore) -> None:
         with suppress(Evicted, NotAllowed, Outdated), self.store.database.lock:
@@ -189,7 +188,8 @@ class Compactor:
                 self.store.clear_indexes()
                 with database.write():
                     if self._may_evict(flow):
-                        self._evict_flow(flow)
+                        evict_flow(self.store, flow)
+                        self.evicted_flows.append(name)
             yield True
 
     def _may_evict(self, flow: FlowStore) -> bool:
@@ -200,22 +200,6 @@ class Compactor:
         # The receipt is the aggregator's signed word. Since then, it may have been found to have lost something.
         confirmed = sorted(flow.tips().values()) == acknowledged_tips(flow, self.store.fleet)
         return confirmed and not flow.graph.unseen(flow.tips(), shared_tips(flow))
-
-    def _evict_flow(self, flow: FlowStore) -> None:
-        database, tips = self.store.database, sorted(flow.tips().values())
-        database.run("DELETE FROM chunk_data WHERE number IN (SELECT number FROM chunks WHERE flow = ?)", flow.number)
-        lines = flow.graph.unseen(flow.tips()).values()
-        for table in "nodes", "packed":  # which have no index by flow
-            database.run_many(f"DELETE FROM {table} WHERE position BETWEEN ? AND ?", lines)
-        for table in _FLOW_TABLES:
-            database.run(f"DELETE FROM {table} WHERE flow = ?", flow.number)
-        sql = """UPDATE flows SET evicted = ?, manifest = ?, shared = NULL, receipt = NULL, lacking = 0, audited = 0
-                 WHERE id = ?"""
-        evicted = Eviction(flow_digest(flow.name, tips)[:DIGEST_BYTES], tips).seal(database.vault, flow.name)
-        database.run(sql, evicted, manifest(database.vault, flow.number, flow.name, 0, 0), flow.number)
-        flow.revise()
-        self.store.on_revised()
-        self.evicted_flows.append(flow.name)
 
 
 def _assigned_chunks(cell: Cell) -> Iterator[bytes]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ...proto.errors import (
     Corrupted,
+    DiskFull,
     FlowStateError,
     ForgedMessage,
     MalformedMessage,
@@ -53,6 +54,8 @@ class BulkErrand:
         self.name, self.round, self.only = name, round_number, only
         self.done = self.mid_chunk = False
         self.error: FlowStateError | None = None
+        self.no_room: DiskFull | None = None
+        """Why wanted chunks cannot be stored. Sending goes on."""
         self.moved = 0
         """Pieces so far, in either direction."""
         self._again = 0  # the round that needs another pass
@@ -97,6 +100,8 @@ class BulkErrand:
         return Asked(body, [number for number, _ in wanted], len(wanted) < most and all_offered)
 
     def _wanted(self, flow: FlowStore, most: int) -> list[tuple[int, bytes]]:
+        if self.no_room:
+            return []
         if self.only is None:
             return [
                 row for row in flow.chunks.listed(Held.WANTED, self._wanted_to, most) if row[0] <= (self._last or 0)
@@ -125,11 +130,10 @@ class BulkErrand:
         pieces = read_pieces(pieces)
         if (asked.numbers and not settled and not pieces) or (page and page_end <= after) or not 0 <= mark < 1 << 62:
             raise MalformedMessage("a reply makes no progress")
-        with store.database.write(durable=False):  # the other side has it too
+        if pieces:
+            self._keep(store, partner, pieces, Held.SENT if book.confirms else Held.UNSENT)
+        with store.database.write(durable=False):
             flow = store.ensure(self.name)
-            for piece in pieces:
-                if flow.chunks.state(piece.chunk) in (Held.WANTED, Held.ELSEWHERE):
-                    flow.chunks.receive(partner, piece, Held.SENT if book.confirms else Held.UNSENT)
             found = [chunk for chunk in page if flow.chunks.has(chunk)]
             for chunk in found if book.confirms else ():
                 flow.chunks.move(chunk, Held.SENT, Held.UNSENT)
@@ -155,6 +159,16 @@ class BulkErrand:
             self.done, self.round = self.done or not self._again, self._again or self.round
             self._offered_to, self._wanted_to, self._again, self._last = 0, 0, 0, None
         return bool(sent or pieces)
+
+    def _keep(self, store: Store, partner: bytes, pieces: list[Piece], state: Held) -> None:
+        try:
+            with store.database.write(durable=False):  # the other side has it too
+                flow = store.ensure(self.name)
+                for piece in pieces:
+                    if flow.chunks.state(piece.chunk) in (Held.WANTED, Held.ELSEWHERE):
+                        flow.chunks.receive(partner, piece, state)
+        except DiskFull as error:
+            self.no_room = error
 
 
 def answer_chunks(store: Store, asker: Certificate, room_bytes: int, body: list[Any]) -> tuple[list[Any], bool]:

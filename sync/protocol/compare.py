@@ -10,6 +10,7 @@ from ...proto.limits import MAX_FLOWS_PER_MESSAGE
 from ...proto.names import is_name
 from ...proto.packing import fields
 from ..storage.heads import Eviction
+from ..storage.relayed import relayed_names
 from ..storage.store import Store
 from .follows import extend_scope
 from .peer_state import Book
@@ -52,7 +53,8 @@ class Survey:
         for name, (digest, _) in self._evicted().items() if self._book.confirms else ():
             if digest:
                 digests.setdefault(name, digest)
-        return Inventory({name: digest for name, digest in digests.items() if self._may_use(name)})
+        relayed = relayed_names(self._store.database)  # which are in no scope, and so would always differ
+        return Inventory({name: one for name, one in digests.items() if name not in relayed and self._may_use(name)})
 
     def questions(self, inventory: Inventory) -> list[list[bytes]]:
         return [[prefix, inventory.digest(prefix)] for prefix in self.ranges[:MAX_FLOWS_PER_MESSAGE]]

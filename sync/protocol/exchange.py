@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...proto.errors import FlowStateError, LimitExceeded, MalformedMessage, PeerError
+from ...proto.errors import DiskFull, FlowStateError, LimitExceeded, MalformedMessage, PeerError
 from ...proto.limits import MAX_SYNC_TIPS
 from ...proto.messages import read_refusal
 from ...proto.packing import fields
@@ -19,6 +19,7 @@ from ..graph.ancestry import GENERATION, Heads, top_generation
 from ..history.admission import Arrival
 from ..history.parcels import Offer, offer_pieces, still_wanted
 from ..storage.flow_log import FlowStore
+from ..storage.relayed import is_relayed
 from ..storage.store import Store
 from .peer_state import Book
 from .read_ahead import ReadAhead
@@ -39,6 +40,8 @@ class Errand:
     wanted: list[Want] = field(default_factory=list)
     misses: int = 0
     """Times that a chunk was asked for in vain. An erasure or a restore explains a few."""
+    no_room: DiskFull | None = None
+    """Why what the other side has cannot be stored. Sending goes on."""
 
     @property
     def mid_chunk(self) -> bool:
@@ -55,6 +58,7 @@ class Exchange:
         self._shared: Heads = ()
         self._named: list[int] = []
         self._pulls = True
+        self._sends_only = errand.no_room is not None or is_relayed(store.database, errand.name)
         shared_ids: list[bytes] = []
         hint_ids: list[bytes] = []
         with store.database.lock:
@@ -79,7 +83,8 @@ class Exchange:
                         f"flow {errand.name!r} has over {MAX_SYNC_TIPS} unmerged heads, and receives nothing "
                         "until they are merged: read it and write to it, or merge its branches"
                     )
-        self.request = [errand.name, shared_ids, hint_ids, self._pulls, errand.wanted, self.offer.on_wire()]
+        pulls = self._pulls and not self._sends_only
+        self.request = [errand.name, shared_ids, hint_ids, pulls, errand.wanted, self.offer.on_wire()]
         self.size_bytes = self.offer.size_bytes + 34 * len(self._named) + 40 * len(errand.wanted) + 4 * len(errand.name)
 
     def read_reply(self, item: Any, by: str) -> Arrival:
@@ -87,11 +92,18 @@ class Exchange:
         self._known, self._held, wants, parcel, self._more, self._receipt, self.lacking, refusal = item
         if refusal is None and (len(self._known) != len(self._named) or not 0 <= self._held <= len(self.offer.ends)):
             raise MalformedMessage("a reply does not fit its request")
+        self._more &= not self._sends_only
         self._asked = read_wants(wants)
         self._refusal = None if refusal is None else read_refusal(refusal, by)
         self.arrival = Arrival(self.errand.name, Parcel.read(parcel))
         self._served = bool(self.arrival.parcel.runs) or not self._more
         return self.arrival
+
+    def discard_arrival(self, error: DiskFull) -> None:
+        """There is no room for what the reply brought. What it acknowledged still counts."""
+        if self.arrival.parcel.runs or self.arrival.parcel.pieces:
+            self.arrival, self._receipt = Arrival(self.errand.name, Parcel.empty()), b""
+            self.errand.no_room, self.errand.wanted = error, []
 
     @property
     def sent_nodes(self) -> int:
@@ -138,7 +150,8 @@ class Exchange:
     def _was_evicted(self, flow: FlowStore) -> bool:
         """Since the request. The revision cannot tell, since an erasure raises it too, as when the flow comes back."""
         positions = *self._named[:1], *self.offer.ends[:1], *self.arrival.ends[:1]
-        return flow.evicted and not all(flow.nodes.last(position >> 32) for position in positions)
+        sql = "SELECT 1 FROM segments WHERE id = ?"
+        return bool(flow.revision) and not all(flow.database.value(sql, position >> 32) for position in positions)
 
     def _missed(self, wants: list[Want]) -> list[Want]:
         """The nodes are sent again, and say afresh what they need."""

@@ -100,6 +100,10 @@ class Followers:
                 return
             del self._listeners[oldest]
 
+    def scope_of(self, device: bytes, link: bytes) -> Scope | None:
+        listener = self._listeners.get((device, link))
+        return listener.scope if listener else None
+
     def to_tell(self, flows: Sequence[str], now: float) -> Iterator[tuple[Listener, list[str]]]:
         for listener in self._listeners.values():
             if now - listener.heard_at <= LEASE_S:

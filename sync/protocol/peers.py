@@ -1,7 +1,8 @@
 """A link that goes on among the devices of one broker while the aggregator is away. No I/O but the store.
 
-One of them stands in as a hub, with the aggregator's own code and rules. It gives no receipts, so everything stays
-unacknowledged, and whichever device reaches the aggregator first carries up all that it holds.
+One of them stands in as a hub, with the aggregator's own code and rules, for the flows that `relay` lets it take. It
+gives no receipts, so everything stays unacknowledged, and whichever device reaches the aggregator first carries up all
+that it holds.
 """
 
 from __future__ import annotations
@@ -20,7 +21,9 @@ from ...proto.messages import Busy, Message, MessageKind
 from ...proto.packing import fields
 from ..storage.store import Store
 from .election import Peer, best
-from .followers import LEASE_S
+from .followers import LEASE_S, Followers
+from .guest import GuestLink
+from .relay import Relay
 from .requests import is_passing
 from .responder import Outgoing, Responder
 from .session import Link
@@ -48,6 +51,8 @@ class SiteLink(Link):
         self._self = Peer(certificate, self.link)
         self._now = 0.0
         self._responder = Responder(store, fleet, certificate, lambda: self._now)
+        self._relay = self._responder.relay = Relay(store, self._responder.followers)
+        self._last_follow = 0
         self._outbox: list[Outgoing] = []
         self._known: dict[Peer, float] = {}  # those who said HELLO, each with when it may be chosen
         self._hubs: dict[Peer, Link] = {}
@@ -116,7 +121,7 @@ class SiteLink(Link):
     def poll_peers(self, now: float) -> list[Outgoing]:
         self._now = now
         try:
-            self._follow_the_aggregator()
+            self._follow_the_aggregator(now)
             self._drop_lost_hubs(now)
             self._guests = {guest: heard for guest, heard in self._guests.items() if now - heard[1] <= LEASE_S}
             if self._choice_stale:
@@ -133,7 +138,7 @@ class SiteLink(Link):
         outbox, self._outbox = self._outbox, []
         return outbox
 
-    def _follow_the_aggregator(self) -> None:
+    def _follow_the_aggregator(self, now: float) -> None:
         away = (
             self.live
             and self.with_peers
@@ -148,6 +153,11 @@ class SiteLink(Link):
                 self._hubs.clear()
                 self._briefing.clear()
                 self._guests.clear()
+                self._responder.followers = Followers(self._store.database)
+            ended = self._relay
+            self._relay = self._responder.relay = Relay(self._store, self._responder.followers, now if away else inf)
+            if not away:
+                ended.end()
 
     def _drop_lost_hubs(self, now: float) -> None:
         for peer, link in list(self._hubs.items()):
@@ -188,7 +198,7 @@ class SiteLink(Link):
             self._hello_at = now  # it is the best again, and must say so
 
     def _link_to(self, peer: Peer) -> Link:
-        link = Link(self._store, self.fleet, self._rights, self._random, peer, self.link)
+        link = GuestLink(self._store, self.fleet, self._rights, self._random, peer, self.link, self._now)
         link.live, link.on_nodes = True, self._arrived
         return link
 
@@ -263,3 +273,7 @@ class SiteLink(Link):
             tips = set(self._store.unsent_tips())
             self._outbox += self._responder.notices(sorted({name for name, _ in tips - self._told}))
             self._told = tips
+            last_follow = self._store.database.value("SELECT max(number) FROM follows")
+            if last_follow != self._last_follow:
+                self._last_follow = last_follow
+                self._outbox += self._responder.notices(self._relay.newly_needed(now))

@@ -31,6 +31,7 @@ from .followers import Followers, Listener, Scope
 from .push import Pushing
 from .range_digests import Inventory, marked
 from .read_ahead import ReadAhead
+from .relay import Relay
 
 Outgoing = tuple[str, bytes]
 """A subject, and the message to publish there."""
@@ -52,6 +53,8 @@ class Responder:
     def __init__(self, store: Store, fleet: bytes, own: Certificate | None, clock: Callable[[], float]) -> None:
         self._store, self._fleet, self._own, self._clock = store, fleet, own, clock
         self.followers = Followers(store.database)
+        self.relay = Relay(store, self.followers) if own else None
+        """Decides which flows a device takes. The aggregator takes all."""
         self.read_ahead = ReadAhead(store, fleet)
         self._pushing = Pushing(store, fleet)
         self._answered: dict[bytes, None] = {}
@@ -87,12 +90,14 @@ class Responder:
             scope_id, live, added = fields(request.body(), "a request to follow", bytes, bool, list)
             scope = self.followers.extend(device.key, scope_id, added)
             self._listen(request, device, scope, live)
-            return [scope is not None], []
+            return [scope is not None], self.relay.newly_needed(self._clock(), request) if self.relay else []
         if request.kind == MessageKind.COMPARE:
             return self._compare(request, device), []
         body = fields(request.body(), "a request for chunks", str, int, list, list, list, int)
+        usable = is_name(body[0]) and self._may_use(device, body[0])
+        wanted = usable and self.relay is not None and self.relay.pass_on(body[0], read_wants(body[4]))
         reply, complete = answer_chunks(self._store, device, _room(body[1]), body)
-        return reply, body[:1] if complete else []
+        return reply, body[:1] if complete or wanted else []
 
     def answer(self, request: Message, outcome: list[Any] | FlowStateError) -> Outgoing:
         refused = isinstance(outcome, FlowStateError)
@@ -175,13 +180,17 @@ class Responder:
         for arrival in arrivals:
             if not self._may_use(device, arrival.flow):
                 arrival.error = NotAllowed(f"{device.name!r} may not use the flow {arrival.flow!r}")
+            elif self.relay:
+                share_bytes = len(request.payload) // len(arrivals)
+                arrival.error = self.relay.refusal(request, arrival.flow, arrival.parcel, share_bytes, self._clock())
+        refused = {arrival.flow for arrival in arrivals if arrival.error}
         accept(self._store, self._fleet, device.key, [arrival for arrival in arrivals if arrival.error is None])
         replies, room_bytes, spare_wants = [], _room(asked_bytes), MAX_WANTS
         for entry in entries:
             arrival = entry.arrival
             known: list[bool] = []
             offer, receipt, lacking = Offer(more=True), b"", 0
-            if self._may_use(device, arrival.flow):
+            if arrival.flow not in refused:
                 try:
                     # A refused parcel does not stop the asker from receiving.
                     known, offer, receipt, lacking = self._offer(entry, room_bytes)

@@ -16,7 +16,7 @@ from math import inf
 from typing import Any
 
 from ...proto import messages
-from ...proto.errors import Corrupted, FlowStateError, MalformedMessage, NotAllowed, PeerError, UsageError
+from ...proto.errors import Corrupted, DiskFull, FlowStateError, MalformedMessage, NotAllowed, PeerError, UsageError
 from ...proto.identity import Certificate
 from ...proto.limits import MAX_FLOWS_PER_MESSAGE
 from ...proto.messages import Message, MessageKind, OtherRevocations
@@ -24,7 +24,9 @@ from ...proto.names import FLEET_FLOW, is_name
 from ...proto.packing import array_of, fields
 from ...proto.parcels import Parcel, check_one_packed
 from ..history.admission import Arrival, accept
+from ..history.eviction import drop_relayed
 from ..storage.chunks import Held
+from ..storage.relayed import held_for_others, is_relayed
 from ..storage.store import Store
 from .chunk_exchange import BulkErrand
 from .compare import ScopeLost, Survey
@@ -91,6 +93,8 @@ class Link(Requester):
         self._errands: dict[str, Errand] = {}
         self._bulk: dict[str, BulkErrand] = {}
         self._audit_at: dict[str, float] = {}
+        self._no_room: dict[str, DiskFull] = {}  # the flows that only send, for the rest of the round
+        self._carried_up: set[str] = set()  # relayed flows whose nodes the aggregator has acknowledged
         self._noticed: set[str] = set()
         self._pushed: set[str] = set()
         self._revocations: Errand | None = None
@@ -171,7 +175,10 @@ class Link(Requester):
             self._pushed.add(names[0])
             self._quicken(now)
         else:
-            self._noticed.update(names)
+            self._note_moved(names)
+
+    def _note_moved(self, names: list[str]) -> None:
+        self._noticed.update(names)
 
     def _take_pushed(self, name: str, item: Any, trust: bytes, now: float) -> bool:
         """False unless it was all new, and is stored. Whatever is wrong shows again in the exchange that follows."""
@@ -210,6 +217,7 @@ class Link(Requester):
         if self._demanded > self._round or due:
             self._start_round(now)
         self._gather_errands(now)
+        self._drop_carried()
         if self._revocations:
             return self._exchange_request([self._revocations])
         while self.fetches and self.fetches[0].done:
@@ -228,14 +236,22 @@ class Link(Requester):
         self._check_level(now)
         return request
 
+    def _drop_carried(self) -> None:
+        for name in sorted(self._carried_up.difference(self._errands, self._bulk)):
+            self._carried_up.remove(name)
+            if name not in self.blocked:
+                drop_relayed(self._store, name)
+
     def _start_round(self, now: float) -> None:
         self._round += 1
         self._survey.ranges, self._compare_at, self._written, self.blocked = [b""], inf, True, {}
-        self._followed_last = False
+        self._followed_last, self._no_room = False, {}
         self._asked.clear()  # an answer from before a round proves nothing about it
         while self.restoring:
             name = self.restoring.popleft()
             self._errands.setdefault(name, Errand(name, self._round))
+        for name in held_for_others(self._store.database) if self._book.confirms else ():
+            self._add_errand(name, self._round)
         sql = "SELECT name FROM flows WHERE id IN (SELECT DISTINCT flow FROM chunks WHERE state IN (?, ?)) ORDER BY id"
         for (name,) in self._store.database.rows(sql, int(Held.UNSENT), int(Held.WANTED)):
             self._add_bulk(name, self._round, None, now)
@@ -264,8 +280,15 @@ class Link(Requester):
                     f"the flow {name!r} stays on this device: its invitation allows only {list(self._rights.write)}"
                 )
         elif name not in self.blocked and not (flow and flow.evicted and not flow.tips()):
-            errand = self._errands.setdefault(name, Errand(name, round_number))
-            errand.round = min(errand.round, round_number)
+            if name not in self._errands:
+                self._errands[name] = Errand(
+                    name, round_number, self._asks_first(name), no_room=self._no_room.get(name)
+                )
+            self._errands[name].round = min(self._errands[name].round, round_number)
+
+    def _asks_first(self, name: str) -> bool:
+        """Whether to find out what the other side has before sending. Of a relayed flow it has nearly all."""
+        return is_relayed(self._store.database, name)
 
     def _add_bulk(self, name: str, round_number: int, theirs: int | None, now: float) -> None:
         """`theirs` is the fingerprint of what the other side lacks, if it has just said."""
@@ -291,7 +314,7 @@ class Link(Requester):
             self._heartbeat_s = min(MAX_HEARTBEAT_S, 2 * self._heartbeat_s)
         level = min([self._compared_round, *(errand.round - 1 for errand in self._bulk.values())])
         if level > self._level_round:
-            self.on_outcome(next(iter(self.blocked.values()), None), True)
+            self.on_outcome(next(iter([*self.blocked.values(), *self._no_room.values()]), None), True)
             self._level_round = level
 
     def _follow_request(self) -> Request | None:
@@ -371,7 +394,16 @@ class Link(Requester):
             raise MalformedMessage("a reply does not fit its request")
         check_one_packed(body, 3)
         arrivals = [one.read_reply(item, self._partner_name) for one, item in zip(exchanges, body, strict=True)]
-        accept(self._store, self.fleet, self._partner, arrivals)
+        try:
+            accept(self._store, self.fleet, self._partner, arrivals)
+        except DiskFull as error:
+            if exchanges[0].errand is self._revocations:
+                raise
+            for exchange in exchanges:
+                exchange.discard_arrival(error)
+                if exchange.errand.no_room:
+                    self._no_room[exchange.errand.name] = error
+            arrivals = []
         self._store.finish_erasure()
         own = [exchange for exchange in exchanges if exchange.errand.name != FLEET_FLOW]
         received, sent = sum(one.arrival.new_nodes for one in own), sum(one.sent_nodes for one in own)
@@ -388,15 +420,20 @@ class Link(Requester):
         for exchange, outcome in zip(exchanges, outcomes, strict=True):
             errand = exchange.errand
             if isinstance(outcome, FlowStateError):
-                self._block(errand.name, outcome)
+                self._refused_flow(errand.name, outcome, now)
             elif outcome and errand is self._revocations:
                 self._revocations = None
             elif outcome and not self._late:  # a late answer may predate a write or a notice
                 self._errands.pop(errand.name, None)
                 self._mismatches = 0
+                if self._book.confirms and is_relayed(self._store.database, errand.name):
+                    self._carried_up.add(errand.name)
             elif exchange.carried and errand.name in self._errands and not errand.mid_chunk:
                 self._errands[errand.name] = self._errands.pop(errand.name)  # it was served, so others go first
         return bool(self._errands) and any(exchange.carried for exchange in exchanges)
+
+    def _refused_flow(self, name: str, error: FlowStateError, now: float) -> None:
+        self._block(name, error)
 
     def _conclude(self, exchange: Exchange, now: float) -> bool | FlowStateError:
         try:
@@ -415,6 +452,8 @@ class Link(Requester):
         carried = errand.take(self._store, self._book, self._partner, request, body)
         if errand.error:
             self._block(errand.name, errand.error)
+        if errand.no_room and errand.only is None:
+            self._no_room[errand.name] = errand.no_room
         if carried:
             self._quicken(now)
         if self._bulk.get(errand.name) is errand and (errand.done or not errand.mid_chunk):

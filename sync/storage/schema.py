@@ -58,6 +58,9 @@ _DEVICE_1 = (
     """CREATE TABLE follows (
         number INTEGER PRIMARY KEY, is_pattern INTEGER NOT NULL, text TEXT NOT NULL, UNIQUE (is_pattern, text))""",
 )
-_DEVICE_2 = (*STORE_2,)
+_DEVICE_2 = (
+    *STORE_2,
+    "CREATE TABLE relayed (name TEXT PRIMARY KEY) WITHOUT ROWID",
+)
 
 DEVICE_MIGRATIONS = (_DEVICE_1, _DEVICE_2)
