@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import hmac
+import secrets
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
+from ..proto.errors import InvalidValue
 from ..proto.names import check_name
 from ..proto.nodes import Flag, NodeKind
 from ..proto.records import Operation
+from ..sync.flow.erase.derived import SALT, SALT_BYTES
 from ..sync.flow.reader import FlowReader, fetching
 from ..sync.flow.writer import Delta, FlowWriter
 from ..sync.graph.ancestry import Heads
@@ -18,6 +24,8 @@ from .watching import Change, Watch
 
 if TYPE_CHECKING:
     from .replica import Replica
+
+_salt_nodes: WeakKeyDictionary[FlowStore, bytes] = WeakKeyDictionary()  # one serves all of a process's handles
 
 
 class Flow(FlowWriter):
@@ -59,6 +67,81 @@ class Flow(FlowWriter):
         self._replica._syncer.membership()
         return verify_flow(self._store, self._flow, progress)
 
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Commit the block's writes through this handle together, or none of them.
+
+        The whole replica waits for the block, so do nothing in it but read and write: no network, and no other lock.
+        """
+        with self._lock:
+            self._catch_up()
+            base = self._base
+            try:
+                with self._flow.database.write(flows=[self.name]):
+                    yield
+            except BaseException:
+                self._replica._checkpoints.forget()
+                self._move_base(base)
+                raise
+
+    @fetching
+    def undo(self, node_ids: Iterable[str]) -> str:
+        """Abandon these updates as a rewind would, and let all else stand, in one transaction. Returns the new base.
+
+        The result is the same as if the others' writes had arrived only after the rewind.
+        """
+        if isinstance(node_ids, str):
+            raise InvalidValue("undo takes a list of node ids, not one")
+        graph = self._flow.graph
+        runs: dict[int, Heads] = {}  # by the last node of each, the parents of its first
+        headers = {position: self._flow.header(position) for position in map(self._position, node_ids)}
+        for position, header in sorted(headers.items(), key=lambda pair: pair[1].generation):
+            if header.kind != NodeKind.UPDATE or not graph.includes(self._flow.heads(self._branch), (position,)):
+                raise InvalidValue(f"the node {self._flow.id_of(position).hex()} is no update of this branch")
+            parents = tuple(graph.parents(position))
+            runs[position] = runs.pop(parents[0], parents) if len(parents) == 1 else parents
+        with self.transaction():
+            # A rewind undoes only what it has seen. So each unbroken run gets one of its own, on the run's last node.
+            heads = list(self._base)
+            for last, before in runs.items():
+                self._write((last,), Draft(NodeKind.REWIND), graph.reduce(before))
+                heads += self._base
+            self._move_base(graph.reduce(heads))
+        return self.base
+
+    @fetching
+    def digest(self, data: bytes) -> list[int]:
+        """A salted hash of `data` to store in this flow, for `matches`. Every erasure takes the salts, so that no
+        digest can confirm a guess afterwards. A new salt is written as a node without changes.
+        """
+        node = _salt_nodes.get(self._flow, b"")
+        if (secret := self._secret(node)) is None:
+            meta = super()._meta({SALT: secrets.token_bytes(SALT_BYTES)})
+            node = _salt_nodes[self._flow] = bytes.fromhex(self._write(self._base, Draft(NodeKind.UPDATE, meta)))
+            secret = self._secret(node)
+        assert secret is not None
+        # Numbers, which no redaction's detector reads.
+        return [int.from_bytes(part, "big") for part in (node, _mac(secret, b""), _mac(secret, b"=" + data))]
+
+    @fetching
+    def matches(self, digest: Sequence[int], data: bytes) -> bool | None:
+        """Whether `digest` is of `data`. None if nobody can tell: after an erasure, or under another redaction key."""
+        match digest:
+            case [int(node), int(check), int(expected)] if 0 <= node < 1 << 256:
+                secret = self._secret(node.to_bytes(32, "big"))
+                if secret is not None and int.from_bytes(_mac(secret, b""), "big") == check:
+                    return int.from_bytes(_mac(secret, b"=" + data), "big") == expected
+        return None
+
+    def _secret(self, node: bytes) -> bytes | None:
+        """Under a redaction the salt alone must not do: the data may be just what the flow was not to hold."""
+        if not (position := node and self._flow.position_of(node)):
+            return None
+        salt = self._describe(self._flow.node(position), False).meta.get(SALT)
+        if type(salt) is not bytes:
+            return None
+        return salt if self._replica.redaction is None else self._replica.redaction.keyed(salt)
+
     def _redacted(self, delta: Delta) -> Delta:
         policy = self._replica.redaction
         return delta if policy is None else policy._delta(delta)
@@ -79,3 +162,7 @@ class Flow(FlowWriter):
         elif draft.kind is NodeKind.REWIND:
             self._replica._checkpoints.forget(self)
         self._replica._wrote()
+
+
+def _mac(secret: bytes, data: bytes) -> bytes:
+    return hmac.digest(secret, data, "sha256")[:8]

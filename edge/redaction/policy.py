@@ -127,6 +127,10 @@ class Redaction:
             place = place if () in place.rests else place.below(key)
         return self._walk(value, place)
 
+    def keyed(self, data: bytes) -> bytes:
+        """A hash of `data` that only holders of the tags' key can work out."""
+        return hmac.digest(self._key, b"\0" + data, "sha256")
+
     def packed(self, data: bytes) -> bytes:
         """A msgpack document with its strings redacted, also inside extensions that hold msgpack, as LangGraph's do."""
         try:

@@ -10,7 +10,8 @@ from ...proto import values
 from ...proto.records import Kind
 from ...proto.values import Path
 from ...sync.document.cells import TEXTS
-from ...sync.flow.erase.search import content, records, segment_starts
+from ...sync.flow.erase.search import segment_starts
+from ...sync.flow.erase.stored import content, records
 from ...sync.flow.erase.strings import leaves, unpacked, windows
 from ...sync.flow.erase.texts import Passage, TextHistory, Version
 from ...sync.storage.flow_log import FlowStore

@@ -1,0 +1,62 @@
+"""A flow's records as they are stored, for a search that must miss none."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ....proto import values
+from ....proto.errors import PeerError
+from ....proto.nodes import NodeKind
+from ....proto.records import Body, Form, Kind, Operation, is_reference, read_reference
+from ....proto.values import Path
+from ...storage.flow_log import FlowStore
+
+_NO_SEED = bytes(16)
+
+
+class Record(NamedTuple):
+    position: int
+    number: int
+    author: bytes
+    key: bytes | None
+    stored: bytes | None
+    """Its value, or a reference to chunks. None, like the key, once erased."""
+    operation: Operation | None
+    """None if every replica skips it."""
+
+    @property
+    def path(self) -> Path:
+        return self.operation.path if self.operation else ()
+
+
+def records(flow: FlowStore) -> Iterator[Record]:
+    """Every record that is not wholly erased, ancestors first: on any branch, undone or set aside."""
+    for span in flow.graph.in_order(flow.graph.unseen(flow.tips())):
+        for position, node in flow.sealed(*span):
+            body = flow.readable(node)[0]
+            if node.header.kind == NodeKind.ERASE:
+                continue
+            parts = body.parts if body.seed is not None else [part[1] if part[1:] else None for part in body.parts]
+            for number in range(len(parts) // 2):
+                key, stored = pair = parts[2 * number : 2 * number + 2]
+                if key is not None or stored is not None:
+                    operations = Body(_NO_SEED, pair).operations()[0]
+                    yield Record(position, number, node.header.author, key, stored, next(iter(operations), None))
+
+
+def content(flow: FlowStore, record: Record) -> Any:
+    """What a record's value says: for an edit, the strings that it inserts. What cannot be decoded comes as bytes."""
+    data = record.stored
+    if not data:
+        return None
+    try:
+        if is_reference(data):
+            reference = read_reference(data)
+            if reference.form == Form.NUMBERS:  # it holds no text and may not be here
+                return None
+            data = flow.chunks.join(reference.chunks)
+        value = values.decode_checked(data)
+    except PeerError:
+        return data
+    return [splice[2] for splice in value[2]] if record.operation and record.operation.kind is Kind.EDIT else value
