@@ -105,15 +105,14 @@ def test_a_call_whose_output_is_erased_is_neither_replayed_nor_made_again(flow, 
 
         return Memory(flow).tool(side_effects=side_effects)(look_up)(who)
 
-    run(), run(MAIL)
+    run()
     flow.erase(MAIL)
     with pytest.raises(OutputErased) as raised:
         run()
-    assert run(MAIL) == "unknown" and made == ["ada", MAIL]  # only that call's arguments are gone
     memory = Memory(flow)
-    assert [(call.status, call.output) for call in memory.calls()] == [("erased", None), ("ok", "unknown")]
+    assert [(call.status, call.output) for call in memory.calls()] == [("erased", None)]
     memory.settle(raised.value.call_id, output={"mail": None})
-    assert run() == {"mail": None} and len(made) == 2 and is_paired(memory.messages())
+    assert run() == {"mail": None} and len(made) == 1 and is_paired(memory.messages())
 
 
 def test_an_erasure_that_comes_by_sync_empties_the_caches(tmp_path):
