@@ -53,7 +53,7 @@ def _open(reader: FlowReader, state: State, key: str) -> memory.Memory:
 
 def _show(step: memory.Step, chars: int = _STEP_CHARS, **more: Any) -> Step:
     message = step.message or {}
-    answers = message.get("name") or message.get("tool_call_id") if step.role in ("tool", "function") else None
+    answers = message.get("name") or step.results[0].call_id if step.results else None
     return Step(
         id=clip(step.id, 80),
         kind=step.kind,
@@ -112,7 +112,7 @@ class Memories:
         messages = []
         for number, message in enumerate(context.messages):
             shown = _show(memory.Step(str(number), "message", "agent", message), len(context.text))
-            digest = message.get("name") == "memory"
+            digest = context.steps[number] is None
             messages.append(shown.model_copy(update={"origin": None, "kind": "memory" if digest else "message"}))
         return Context(tokens=context.tokens, budget=budget, text=visible(context.text), messages=messages)
 

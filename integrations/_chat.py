@@ -5,7 +5,6 @@ reasoning, signatures, attachments and ids.
 """
 
 import json
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -56,17 +55,9 @@ def tool_call(call_id: str | None, name: str, arguments: object) -> Message:
 
 def bounded_messages(memory: Memory, budget: int) -> list[Message]:
     """The context's messages. One that the context shows unchanged comes back as stored, with its original."""
-    shown = memory.context(budget=budget).messages
-    stored = defaultdict(list)
-    for message in memory.messages(limit=2 * len(shown) + 16):  # the context can leave some out between those shown
-        stored[_wording(message)].append(message)
-    restored = [(stored[_wording(message)] or [message]).pop() for message in reversed(shown)]
-    return restored[::-1]
-
-
-def _wording(message: Message) -> str:
-    calls = [
-        (call.get("id"), call["function"]["name"], call["function"].get("arguments"))
-        for call in message.get("tool_calls") or ()
-    ]
-    return repr((message["role"], message.get("content") or "", message.get("tool_call_id"), calls))
+    context = memory.context(budget=budget)
+    shown = []
+    for message, step in zip(context.messages, context.steps, strict=True):
+        stored = step.message if step and step.message else {}
+        shown.append(stored if stored and all(stored.get(name) == message[name] for name in message) else message)
+    return shown

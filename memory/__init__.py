@@ -1,7 +1,15 @@
 """An agent's memory on a flow: a small context that keeps the facts, recorded tool calls, and recall."""
 
 from .context.builder import Context
-from .errors import InvalidTranscript, ModelError, OutcomeUnknown, OutputErased, OutputNotStored, SummaryRejected
+from .errors import (
+    BudgetTooSmall,
+    InvalidTranscript,
+    ModelError,
+    OutcomeUnknown,
+    OutputErased,
+    OutputNotStored,
+    SummaryRejected,
+)
 from .importing.transcripts import Transcript, read_transcripts
 from .memory import Memory
 from .messages.steps import ERASED, Step
@@ -15,6 +23,7 @@ from .tree import Subgoal
 
 __all__ = [
     "ERASED",
+    "BudgetTooSmall",
     "Context",
     "Hit",
     "InvalidTranscript",

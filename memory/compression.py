@@ -3,17 +3,18 @@
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
-from .context.builder import is_system
+from .context.plan import kept_verbatim
 from .errors import SummaryRejected
 from .log import Draft
-from .messages.steps import Step, check_text, least_trusted, pair
+from .messages.steps import Step, check_text, is_request, least_trusted, pair
 from .messages.words import CountTokens
 from .summaries import Summariser, SummaryRequest, Validator, extract, validate
 
 WINDOW_STEPS = 64  # beyond this many on the path, the older half is summarised
 MAX_SUMMARIES = 4  # side by side; then all but the newest become one
-MAX_PINNED = 4  # system messages, and hints
+MAX_PINNED = 4  # hints
 ATTEMPTS = 2
 
 _logger = logging.getLogger("flowstate.memory")
@@ -40,6 +41,8 @@ class Compressor:
 
     @staticmethod
     def summary(draft: Draft, steps: Sequence[Step], text: str, goal: str | None) -> Step:
+        requests = [step.id if is_request(step) else step.details.get("request") for step in steps]
+        more: dict[str, Any] = {"request": next(filter(None, reversed(requests)), None), "goal": goal}
         return draft.step(
             "summary",
             least_trusted(["agent", *(step.origin for step in steps)]),
@@ -48,8 +51,7 @@ class Compressor:
             on_path=False,
             covers=[step.id for step in steps],
             at=steps[0].details.get("at", steps[0].id),
-            chars=sum(len(step.text) for step in steps),
-            **({} if goal is None else {"goal": goal}),
+            **{name: value for name, value in more.items() if value is not None},
         )
 
     def tidy(self, draft: Draft) -> None:
@@ -75,11 +77,12 @@ class Compressor:
     @staticmethod
     def _unpinned(path: Sequence[Step]) -> list[Step]:
         pinned = [step for step in path if step.kind == "subgoal"]
-        pinned += [step for step in path if step.role == "user" and step.origin == "user"][:1]  # the task
+        pinned += [step for step in path if is_request(step)][:1]  # the task
         pinned += [step for step in path if step.kind == "hint"][-MAX_PINNED:]
-        systems = [step for step in path if is_system(step)]
-        pinned += systems[:1] + systems[1 - MAX_PINNED :]
+        pinned += kept_verbatim(path)
         ids = {step.id for step in pinned}
+        for turn in pair(path) if any(step.neutral.compaction for step in pinned) else ():
+            ids.update(step.id for step in turn.steps if turn.step.id in ids)  # a compaction may come with calls
         return [step for step in path if step.id not in ids]
 
     @staticmethod

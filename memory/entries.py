@@ -9,7 +9,9 @@ from itertools import chain, pairwise
 from typing import Any
 
 from ..edge import InvalidValue
-from .messages.steps import ERASED, KINDS, ORIGINS, Message, Step, check_message
+from .messages.formats import check_stored, outline
+from .messages.neutral import ERASED
+from .messages.steps import KINDS, ORIGINS, Step
 
 ENTRIES = 2  # for each step
 
@@ -18,9 +20,11 @@ def encode(step: Step) -> list[dict[str, Any]]:
     about = {"id": step.id, "kind": step.kind, "origin": step.origin, "device": step.device, **step.details}
     if step.non_deterministic:
         about["non_deterministic"] = True
-    stand_in = {**about, "erased": True, "outline": _outline(step.message) if step.message else ERASED}
+    stand_in = {**about, "erased": True, "outline": outline(step.message) if step.message else ERASED}
     if about.get("goal"):
         stand_in["goal"] = ERASED
+    if step.neutral.signed:
+        stand_in["after"] = ERASED
     if "call" in about:
         stand_in["call"] = {**step.details["call"], "arguments": {}}
     if "outcome" in about:
@@ -29,22 +33,6 @@ def encode(step: Step) -> list[dict[str, Any]]:
     if step.erased:  # carried across a revision
         return [{"_": stand_in}] * ENTRIES
     return [{"_": stand_in}, {"says": step.note if step.message is None else step.message, "_": about}]
-
-
-def _outline(message: Message) -> Message:
-    outline = {"role": message["role"], "content": ERASED}
-    if "tool_call_id" in message:
-        outline["tool_call_id"] = message["tool_call_id"]
-    if calls := message.get("tool_calls"):
-        outline["tool_calls"] = [
-            {
-                "id": call.get("id"),
-                "type": "function",
-                "function": {"name": call["function"]["name"], "arguments": "{}"},
-            }
-            for call in calls
-        ]
-    return outline
 
 
 def decode(record: object) -> Step | None:
@@ -63,7 +51,7 @@ def decode(record: object) -> Step | None:
     if kind != "message":
         return Step(step_id, kind, origin, None, says, flagged, str(device), details) if isinstance(says, str) else None
     try:
-        return Step(step_id, kind, origin, check_message(says), "", flagged, str(device), details)
+        return Step(step_id, kind, origin, check_stored(says), "", flagged, str(device), details)
     except InvalidValue:
         return None
 
@@ -72,9 +60,10 @@ _DETAILS: dict[str, type] = {
     "base": str,  # the state that the step was written on
     "covers": list,  # a summary's steps
     "at": str,  # the first of them, whose place the summary takes
-    "chars": int,  # their length
+    "request": str,  # the newest of the user's messages among them
     "goal": str,  # of a summary that closed a subgoal; automatic summaries have none
     "key": str,  # the caller's name for a message, which is recorded once
+    "after": str,  # for signed thinking, a checksum of the context that the model had been given
     "call": dict,
     "outcome": dict,
 }

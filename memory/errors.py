@@ -16,6 +16,20 @@ class SummaryRejected(UsageError):
         return "the summary was rejected: " + "; ".join(self.problems)
 
 
+class BudgetTooSmall(UsageError):
+    """The system messages, the user's request and a little of the newest turn take `needed` tokens."""
+
+    def __init__(self, budget: int, needed: int) -> None:
+        super().__init__(budget, needed)
+        self.budget, self.needed = budget, needed
+
+    def __str__(self) -> str:
+        return (
+            f"a budget of {self.budget} tokens cannot hold the system messages, the user's request and the newest "
+            f"turn; raise it to at least {self.needed}, and well beyond that to leave room for earlier work"
+        )
+
+
 class _Unsettled(UsageError):
     def __init__(self, name: str, call_id: str) -> None:
         super().__init__(name, call_id)

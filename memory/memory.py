@@ -4,17 +4,20 @@ import copy
 import inspect
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, ParamSpec, TypeVar, overload
 
 from ..edge import Flow, InvalidValue, LimitExceeded, Redacted, UsageError
 from . import tree
 from .compression import Compressor
-from .context.builder import MIN_BUDGET, Builder, Context, is_system, list_conflicts
+from .context.builder import MIN_BUDGET, Builder, Context, checksum, list_conflicts
+from .context.window import window
 from .errors import SummaryRejected
 from .log import Draft, Log
-from .messages.steps import ROLE_ORIGINS, Message, Origin, Step, check_message, check_origin, check_text, least_trusted
+from .messages.formats import check_format, check_message, read, to_data, translate
+from .messages.neutral import Format, Message
+from .messages.steps import Origin, Step, check_origin, check_text, is_system, least_trusted, origin_of, pair
 from .messages.words import CountTokens, estimate_tokens
 from .recall.index import Embedder, Hit, Recall
 from .recorder import tools
@@ -26,7 +29,6 @@ from .summaries import Summariser, Validator, validate
 P = ParamSpec("P")
 R = TypeVar("R")
 
-CHARS_PER_TOKEN = 4  # only to guess whether a summary's steps would fit again
 MAX_HITS = 1000
 
 
@@ -65,6 +67,8 @@ class Memory:
         self._log = Log(check_text("the key", key))
         self._builder, self._revision = Builder(self.count_tokens), flow.revision
         self._compressor = Compressor(summariser, validator or validate, self.count_tokens)
+        self._summarised_by_model = summariser is not None
+        self._given: str | None = None  # the checksum of a context that no message has followed yet
         self._recall = Recall(flow, key, embedder)
         self._recorder = tools.Recorder(self._edit, self._compressor.tidy, self._recall.find)
 
@@ -80,13 +84,13 @@ class Memory:
                 self._log, self._builder, self._revision = Log(self.key), Builder(self.count_tokens), revision
             yield self._log.at(self.flow.peek())
 
-    def add(self, message: Mapping[str, Any], *, origin: Origin | None = None) -> Step:
-        """Records one OpenAI-style chat message. Its origin follows from its role unless given."""
+    def add(self, message: object, *, origin: Origin | None = None) -> Step:
+        """Records a chat message or a Responses item, as a dict or an SDK's object. Its role gives its origin."""
         return self.extend([message], origin=origin)[0]
 
     def extend(
         self,
-        messages: Iterable[Mapping[str, Any]],
+        messages: Iterable[object],
         *,
         origin: Origin | None = None,
         keys: Iterable[str | None] | None = None,
@@ -101,41 +105,51 @@ class Memory:
         if len(names) != len(checked):
             raise InvalidValue(f"there are {len(checked)} messages but {len(names)} keys")
         with self._edit() as draft:
-            steps = []
+            steps: list[Step] = []
             for message, name in zip(checked, names, strict=True):
                 if name is None or not draft.has_key(name):
                     details: dict[str, Any] = {} if name is None else {"key": name}
-                    steps.append(draft.step("message", given or ROLE_ORIGINS[message["role"]], message, **details))
+                    if read(message).signed:
+                        details |= self._binding(message, follows_context=not steps)
+                    steps.append(draft.step("message", given or origin_of(message), message, **details))
                     self._compressor.tidy(draft)
             if steps:
                 draft.commit()
+                self._given = None
             return steps
 
-    def as_stored(self, message: Mapping[str, Any]) -> Message:
-        """The message as `add` would keep it, after the replica's redaction. Writes nothing."""
-        return as_stored(self.flow.replica, self.key, dict(message))
+    def _binding(self, message: Message, *, follows_context: bool) -> dict[str, str]:
+        """What signed thinking was made after, where that is known. Redaction may have broken its signature."""
+        if read(self.as_stored(message)).thinking != read(message).thinking:
+            return {"after": "redacted"}
+        return {"after": self._given} if self._given and follows_context else {}
 
-    def context(self, budget: int = 2000) -> Context:
-        """What the model should see now, in at most `budget` tokens. Writes nothing."""
+    def as_stored(self, message: object) -> Message:
+        """The message as `add` would keep it, after the replica's redaction. Writes nothing."""
+        return as_stored(self.flow.replica, self.key, to_data(message))
+
+    def context(self, budget: int = 2000, *, format: Format | None = None) -> Context:
+        """What the model should see now, in at most `budget` tokens. Writes nothing, and raises BudgetTooSmall.
+
+        Messages keep the shape that they were added in. With a `format`, those of another are translated to it.
+        """
         _check_count("the budget", budget, MIN_BUDGET)
         with self._read() as log:
-            path, opened = log.path(), set()
-            chars = sum(len(step.text) for step in path)
-            while folded := [s for s in path if s.kind == "summary" and "goal" not in s.details and s.id not in opened]:
-                chars += folded[-1].details.get("chars", 0) - len(folded[-1].text)
-                if chars > budget * CHARS_PER_TOKEN:
-                    break
-                opened.add(folded[-1].id)
-                path = log.ordered(s for s in path + log.restored(log.covered(folded[-1])) if s.id not in opened)
-            return self._builder.build(path, list_conflicts(self.flow, log.state, log.key), budget)
+            conflicts = list_conflicts(self.flow, log.state, log.key)
+            steps = window(log, budget, summarised_by_model=self._summarised_by_model)
+            context = self._builder.build(steps, conflicts, budget, check_format(format))
+            self._given = f"{checksum(context.messages):08x}"
+            return context
 
     def steps(self, limit: int | None = None) -> list[Step]:
         """Every step that is in effect, compressed ones too, oldest first; with `limit`, the newest so many."""
         return self._newest(limit, lambda step: True)
 
-    def messages(self, limit: int | None = None) -> list[Message]:
-        """The whole transcript, exactly as it was added; with `limit`, the newest so many messages."""
-        return [step.message for step in self._newest(limit, _is_spoken) if step.message]
+    def messages(self, limit: int | None = None, *, format: Format | None = None) -> list[Message]:
+        """The whole transcript, as it was added or translated to `format`; with `limit`, the newest so many added."""
+        added = [step.message for step in self._newest(limit, _is_spoken) if step.message]
+        target = check_format(format)
+        return [one for message in added for one in translate(message, target)] if target else added
 
     def _newest(self, limit: int | None, wanted: Callable[[Step], bool]) -> list[Step]:
         _check_count("the limit", 0 if limit is None else limit, 0)
@@ -151,7 +165,7 @@ class Memory:
             raise UsageError(f"this memory has no step {step_id!r}")
         return copy.deepcopy(step)
 
-    def pop(self, *, leaving: Mapping[str, Any] | None = None) -> Message | None:
+    def pop(self, *, leaving: object = None) -> Message | None:
         """Takes back the newest message, and puts `leaving` in its place. A summary of it gives way to its steps."""
         replacement = None if leaving is None else check_message(leaving)
         with self._edit() as draft:
@@ -166,9 +180,7 @@ class Memory:
                 draft.path = [step for step in draft.path if step.id != newest.id]
                 draft.remove(newest)
                 if replacement:
-                    draft.step(
-                        "message", least_trusted([newest.origin, ROLE_ORIGINS[replacement["role"]]]), replacement
-                    )
+                    draft.step("message", least_trusted([newest.origin, origin_of(replacement)]), replacement)
                 draft.commit()
                 return newest.message
         return None
@@ -217,8 +229,11 @@ class Memory:
             opened = [at for at, step in enumerate(draft.path) if step.kind == "subgoal"]
             closed = [at + 1 for at, step in enumerate(draft.path) if "goal" in step.details]
             steps = [step for step in draft.path[(opened or closed or [0])[-1] :] if not is_system(step)]
-            if steps and steps[-1].calls:
-                steps.pop()  # a model that asks for this in a tool call is still waiting for the result
+            turns = [turn for turn in pair(steps) if not turn.step.neutral.compaction]
+            if turns and any(exchange.result is None for exchange in turns[-1].exchanges):
+                turns.pop()  # a model that asks for this in a tool call is still waiting for the result
+            covered = {step.id for turn in turns for step in turn.steps}
+            steps = [step for step in steps if step.id in covered]
             if not steps:
                 raise UsageError("there is nothing to compress: no subgoal is open and no step has been added since")
             goal, evidence = steps[0].note if opened else "", draft.log.leaves(steps)

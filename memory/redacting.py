@@ -8,21 +8,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..edge import Redaction, Replica
+from .messages import responses
+from .messages.attachments import ATTACHMENTS
+from .messages.parts import MAX_DEPTH, TEXTS, THINKING
 
 Path = tuple[Any, ...]
 
 _STRUCTURE = ("role", "type", "id", "tool_call_id")
-_CALL_STRUCTURE = (*_STRUCTURE, "name", "call_id", "tool_use_id", "tool_id", "tool_name")
+_SEALED = ("signature", "encrypted_content", "encrypted_index")  # only the provider can read or check these
+_CALL_STRUCTURE = (*_STRUCTURE, "name", "call_id", "tool_use_id", "tool_id", "tool_name", "extra_content")
 _CALLS = ("tool_calls", "invalid_tool_calls", "tool_call_chunks", "function_call")
 # Only parts of known types: a tool's content may be a list of its own records, with a `type` and an `id` of theirs.
-_CALL_PARTS = ("tool_use", "server_tool_use", "tool_result", "tool_call", "function_call")
-_ATTACHMENTS = ("image", "image_url", "input_image", "file", "input_file", "document", "audio", "input_audio", "video")
-_PARTS = (
-    *("text", "input_text", "output_text", "refusal", "reasoning", "reasoning_text", "summary_text", "thinking"),
-    *_ATTACHMENTS,
-)
+_CALL_PARTS = ("tool_use", "server_tool_use", "tool_result", "web_search_tool_result", "tool_call", "function_call")
+_PARTS = (*TEXTS, *THINKING, *ATTACHMENTS, "web_search_result", "compaction")
 _BASE64 = re.compile(r"(?:data:[\w.+/-]{1,128};base64,)?[A-Za-z0-9+/]{256,}+={0,2}")  # longer than a number or a key
-_ITEM_STRUCTURE = (*_STRUCTURE, "call_id", "approval_request_id", "server_label", "status", "encrypted_content")
 
 
 def redact_call(policy: Redaction, call: Any, path: Path) -> Any:
@@ -31,13 +30,15 @@ def redact_call(policy: Redaction, call: Any, path: Path) -> Any:
         return policy.value(call, path)
     redacted = {}
     for name, value in call.items():
-        redact = redact_call if name == "function" else Redaction.value
+        redact = redact_call if name in ("function", "custom") else Redaction.value
         redacted[name] = value if name in _CALL_STRUCTURE else redact(policy, value, (*path, name))
     return redacted
 
 
 def redact_message(policy: Redaction, message: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    """A chat message as it would be stored at `path`, with its role, its ids and its tools' names left alone."""
+    """A message as it would be stored at `path`, with its role, its ids and its tools' names left alone."""
+    if responses.is_item(message):
+        return _redact_item(policy, message, path)
     is_result = message.get("role") in ("tool", "function") or message.get("tool_call_id")
     kept = (*_STRUCTURE, "name") if is_result else _STRUCTURE  # any other message's name is a person's
     redacted = {}
@@ -49,10 +50,10 @@ def redact_message(policy: Redaction, message: Mapping[str, Any], path: Path) ->
         elif name == "langchain" and isinstance(value, Mapping):  # the same message in that framework's form
             value = redact_message(policy, value, path)
         elif name == "openai_agents" and isinstance(value, list):  # and as that one's items
-            value = [_redact_item(policy, item, path) for item in value]
+            value = [(redact_message if isinstance(i, Mapping) else Redaction.value)(policy, i, path) for i in value]
         elif name == "additional_kwargs":
             value = _redact_extras(policy, value, (*path, name))
-        elif name == "content":
+        elif name in ("content", "thinking_blocks"):
             value = _redact_content(policy, value, (*path, name))
         else:
             value = policy.value(value, (*path, name))
@@ -75,18 +76,22 @@ def _redact_extras(policy: Redaction, extras: Any, path: Path) -> Any:
 
 
 def _redact_content(policy: Redaction, content: Any, path: Path) -> Any:
-    redacted = policy.value(content, path)
-    if type(redacted) not in (list, tuple):
-        return redacted
-    return type(redacted)(map(_with_structure, content, redacted))
+    return _with_structure(content, policy.value(content, path), 0)
 
 
-def _with_structure(part: Any, redacted: Any) -> Any:
+def _with_structure(part: Any, redacted: Any, depth: int) -> Any:
+    if type(redacted) in (list, tuple) and depth <= MAX_DEPTH:
+        return type(redacted)(_with_structure(*both, depth + 1) for both in zip(part, redacted, strict=False))
     if not isinstance(redacted, dict):
         return redacted
     kind = part.get("type")
-    kept = _CALL_STRUCTURE if kind in _CALL_PARTS else ("type", "id") if kind in _PARTS else ()
-    redacted = _with_base64(part, redacted) if kind in _ATTACHMENTS else redacted
+    kept: Path = _CALL_STRUCTURE if kind in _CALL_PARTS else ("type", "id", *_SEALED) if kind in _PARTS else ()
+    if kind == "redacted_thinking":
+        kept = (*kept, "data")
+    elif kind in ATTACHMENTS:
+        redacted = _with_base64(part, redacted)
+    elif kind in _CALL_PARTS and "content" in redacted:
+        redacted = redacted | {"content": _with_structure(part["content"], redacted["content"], depth + 1)}
     return redacted | {name: part[name] for name in kept if name in part}
 
 
@@ -98,14 +103,14 @@ def _with_base64(original: Any, redacted: Any) -> Any:
     return original if is_encoded and redacted != "[redacted]" else redacted
 
 
-def _redact_item(policy: Redaction, item: Any, path: Path) -> Any:
-    """An item of OpenAI's Responses API. Only the API can read `encrypted_content`, and it refuses a changed one."""
-    if not isinstance(item, Mapping):
-        return policy.value(item, path)
-    kept = _ITEM_STRUCTURE if item.get("type", "message") == "message" else (*_ITEM_STRUCTURE, "name")
-    return {
+def _redact_item(policy: Redaction, item: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    kept = (*responses.STRUCTURE, *_SEALED)
+    redacted = {
         name: value if name in kept else _redact_content(policy, value, (*path, name)) for name, value in item.items()
     }
+    if item.get("type") == "image_generation_call" and "result" in item:
+        redacted["result"] = _with_base64(item["result"], redacted["result"])
+    return redacted
 
 
 def as_stored(replica: Replica, key: str, message: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, SystemMessage, ToolCall, ToolMessage
 
-from ...memory import ERASED, Memory, OutcomeUnknown, OutputErased, OutputNotStored
+from ...memory import ERASED, BudgetTooSmall, Memory, OutcomeUnknown, OutputErased, OutputNotStored
 from .._chat import Message, text_of
 from .messages import from_stored, stored_id, to_stored
 from .outcomes import Outcome, ToolError, answer, from_output, is_whole, to_output
@@ -76,7 +76,10 @@ class Conversation:
     def _is_in_force(self, instructions: Sequence[BaseMessage]) -> bool:
         """Whether these are the newest system messages. The context has those at hand, however old they are."""
         texts = [self._as_stored(message)["content"] for message in instructions]
-        context = self.memory.context(budget=sum(4 * self.memory.count_tokens(text) + 64 for text in texts))
+        try:
+            context = self.memory.context()
+        except BudgetTooSmall as error:
+            context = self.memory.context(2 * error.needed)
         shown = [message["content"] for message in context.messages if message["role"] in ("system", "developer")]
         return Counter(map(text_of, shown[-len(texts) :])) == Counter(texts)
 

@@ -1,77 +1,53 @@
-"""Builds what the model is shown: system messages, a digest of earlier work, and the recent turns word for word.
+"""Builds what the model is shown: digests of earlier work, and the turns since then as they were added.
 
-Whatever the budget and the token counter, the text fits the budget, and every tool call is followed by its result.
+Whatever the budget and the token counter, a context fits the budget and is one that its provider accepts. The system
+prompt is whole and the user's request is there, or BudgetTooSmall is raised.
 """
 
 import copy
+import json
+import zlib
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
 from ...edge import DELETE, Flow, State
-from ..messages.steps import Message, Step, Turn, as_text, content_text, pair
+from ..errors import BudgetTooSmall
+from ..messages.neutral import Format, Message, as_text
+from ..messages.steps import Step, is_system, pair
 from ..messages.words import CountTokens, fit, shorten
 from . import excerpts
 from .digest import Digest
-from .lines import UNKNOWN, Line, Part, indent, lines_of, marks, title
+from .plan import Layer, Plan, Planner
+from .shown import Entry, Shown, cost, note, render, unsigned
+
+__all__ = ["is_system"]
 
 MIN_BUDGET = 16
 HEADING = "Earlier, in excerpts:"
-SYSTEM_SHARE = 0.5  # of the budget, at most, unless there is room to spare
 CONFLICT_SHARE = 0.2
 MAX_CONFLICTS = 20
 CONFLICT_CHARS = 160
-PAST_TOKENS = 700  # of earlier facts, which even the newest tool output does not push out
-RECENT_SHARE = 0.45  # of what is left, for whole turns
 
 
 @dataclass(frozen=True)
 class Context:
-    """`messages` for a chat API, the same as plain `text`, and the count of that text's `tokens`."""
+    """`messages` for the provider, and the same as plain `text`. `tokens` counts that text, attachments and thinking.
+
+    `steps` has, for each message, the step that it shows; or None for one that the memory wrote.
+    """
 
     messages: list[Message]
     text: str
     tokens: int
+    steps: list[Step | None] = field(default_factory=list, repr=False)
 
 
-def render(messages: Sequence[Message]) -> str:
-    out = []
+def checksum(messages: Iterable[Message], before: int = 0) -> int:
+    """Of a run of messages, to find out whether a model was given these."""
     for message in messages:
-        content = content_text(message.get("content"))
-        if message.get("name") == "memory":
-            out.append(content)
-        elif content or not message.get("tool_calls"):
-            out.append(f"{message['role']}: {indent(content)}")
-        for call in message.get("tool_calls") or ():
-            out.append(indent(f"called {call['function']['name']} {call['function']['arguments']}"))
-    return "\n".join(out)
-
-
-def _note(text: str) -> Message:
-    # Not a system message: it quotes tools, and must not lend them the system's authority.
-    return {"role": "user", "name": "memory", "content": text}
-
-
-def is_system(step: Step) -> bool:
-    return step.role in ("system", "developer") and step.origin == "user"
-
-
-def _message(step: Step, content: str | None = None) -> Message:
-    """A step as a chat message, with `content` in place of its own if given."""
-    mark, text = marks(step), step.content if content is None else content
-    if step.message is None:
-        return _note(" ".join(filter(None, [title(step), mark])) + ":\n " + indent(text))
-    message: Message = {"role": step.role, "content": step.message.get("content") if content is None else content}
-    if mark:
-        message["content"] = f"{mark} {text}"
-    if step.role in ("system", "developer") and not is_system(step):
-        message["role"] = "user"
-    if isinstance(step.message.get("name"), str) and step.message["name"] != "memory":
-        message["name"] = step.message["name"]
-    if message["content"] is None and not step.calls:
-        message["content"] = ""
-    return message
+        before = zlib.crc32(json.dumps(message, default=repr, skipkeys=True).encode(), before)
+    return before
 
 
 def list_conflicts(flow: Flow, state: State, key: str) -> list[str]:
@@ -88,165 +64,129 @@ def list_conflicts(flow: Flow, state: State, key: str) -> list[str]:
     return lines + ([f"and {len(conflicts) - MAX_CONFLICTS} more"] if len(conflicts) > MAX_CONFLICTS else [])
 
 
-class Shown:
-    """A turn, and what has been worked out about it. Kept from one context to the next."""
-
-    def __init__(self, turn: Turn, count: CountTokens) -> None:
-        self.turn, self._count = turn, count
-        self.chars = sum(len(step.text) for step in turn.steps)
-
-    @cached_property
-    def lines(self) -> list[Line]:
-        return lines_of(self.turn, self._count)
-
-    @cached_property
-    def whole(self) -> list[Message]:
-        return self._messages({})
-
-    @cached_property
-    def _tokens(self) -> int:
-        return self._count(render(self.whole)) + 1
-
-    def tokens(self, budget: int) -> int:
-        """What the whole turn costs. A text far over the budget is not worth counting."""
-        return self._tokens if self.chars <= budget * 64 else budget + self.chars
-
-    def _messages(self, cuts: dict[str | int, str]) -> list[Message]:
-        """`cuts` replaces contents, by step id, and arguments, by the number of their call."""
-        step = self.turn.step
-        first = _message(step, cuts.get(step.id))
-        if step.role in ("tool", "function"):  # no call to answer, and chat APIs refuse such a result
-            return [_note("tool: " + indent(content_text(first["content"])))]
-        messages, used = [first], set()
-        for number, (call, result) in enumerate(zip(step.calls, self.turn.results, strict=True)):
-            call_id = call.id if call.id and call.id not in used else f"call_{step.id}_{number}"
-            used.add(call_id)
-            function = {"name": call.name, "arguments": cuts.get(number, call.arguments)}
-            first.setdefault("tool_calls", []).append({"id": call_id, "type": "function", "function": function})
-            content = _message(result, cuts.get(result.id))["content"] if result else UNKNOWN
-            messages.append({"role": "tool", "tool_call_id": call_id, "content": content})
-        return messages
-
-    def cut(self, budget: int) -> list[Message]:
-        """The turn within `budget`: its short texts whole, its long ones cut alike. Empty if that cannot be done."""
-        step = self.turn.step
-        texts: list[tuple[str | int, Step, str]] = [(one.id, one, one.content) for one in self.turn.steps]
-        texts += [(number, step, call.arguments) for number, call in enumerate(step.calls)]
-        texts.sort(key=lambda entry: len(entry[2]))
-        room = budget - self._count(render(self._messages({key: "" for key, _, _ in texts})))
-        while room > 0:
-            cuts, left = {}, room
-            for done, (key, source, text) in enumerate(texts):
-                share = left // (len(texts) - done)
-                if len(text) > share * 64 or self._count(indent(text)) > share:
-                    text = cuts[key] = self._shorter(source, text, share, arguments=isinstance(key, int))
-                left -= self._count(indent(text))
-            messages = self._messages(cuts)
-            over = self._count(render(messages)) - budget
-            if over <= 0:
-                return messages
-            room -= max(over, room // 20)
-        return []
-
-    def _shorter(self, step: Step, text: str, budget: int, *, arguments: bool) -> str:
-        pointer = f" [shortened; in full in step {step.id}]"
-        room = budget - self._count(pointer) - (8 + budget // 10 if arguments else 0)
-        excerpt = ""
-        if room > 0 and (arguments or step.role != "assistant"):
-            spoken = step.origin == "user"
-            part = Part("user", excerpts.request(text), "") if spoken else Part("output", excerpts.data(text), "")
-            part.measure(self._count)
-            excerpt = Digest([[Line([part])]], [0], self._count).write(room, request_budget=room)
-        text = (excerpt or fit(text, room, self._count)) + pointer
-        return as_text({"excerpt": text.strip()}) if arguments else text.strip()  # arguments have to remain JSON
+def _format_of(steps: Sequence[Step]) -> Format:
+    """That of the newest call or result that the application added, or else of its newest message with only one."""
+    added = [s for s in steps if len(s.neutral.formats) == 1 and not {"call", "outcome"} & s.details.keys()]
+    telling = [step for step in added if step.calls or step.results] or added
+    return next(iter(telling[-1].neutral.formats)) if telling else "chat"
 
 
 class Builder:
     def __init__(self, count: CountTokens) -> None:
         self._count = count
-        self._shown: dict[tuple[str, ...], Shown] = {}
+        self._shown: dict[object, Shown] = {}
+        self._layers: dict[object, list[Entry]] = {}
 
-    def show(self, steps: Sequence[Step]) -> list[Shown]:
-        fresh = {}
+    def build(
+        self, steps: Sequence[Step], conflicts: Sequence[str], budget: int, format: Format | None = None
+    ) -> Context:
+        target = format or _format_of(steps)
+        turns, room = self._show(steps, target, format is not None), budget
+        while True:  # the parts are counted apart, and a counter need not add up
+            try:
+                entries = self._arrange(turns, conflicts, room)
+            except BudgetTooSmall as error:
+                raise BudgetTooSmall(budget, error.needed + budget - room) from None
+            if target == "responses":  # an output may come long after its call, and stays where it came
+                entries = _in_order(entries, steps)
+            text = render(entries)
+            tokens = (self._count(text) if text else 0) + sum(entry.unseen_tokens(self._count) for entry in entries)
+            if tokens <= budget:
+                messages, shown = copy.deepcopy([entry.message for entry in entries]), [e.step for e in entries]
+                return Context(messages, text, tokens, shown)
+            room -= max(min(tokens - budget, room // 4), (budget - room) // 2, 1)
+
+    def _show(self, steps: Sequence[Step], target: Format, strict: bool) -> list[Shown]:
+        fresh: dict[object, Shown] = {}
         for turn in pair(steps):
-            key = tuple(step.id for step in turn.steps)
-            known = self._shown.get(key)
-            same = known and [step.text for step in known.turn.steps] == [step.text for step in turn.steps]
-            fresh[key] = known if known and same else Shown(turn, self._count)
+            key = (target, strict, *((step.id, step.erased, step.note) for step in turn.steps))
+            fresh[key] = self._shown.get(key) or Shown(turn, self._count, target, strict=strict)
         self._shown = fresh
         return list(fresh.values())
 
-    def build(self, steps: Sequence[Step], conflicts: Sequence[str], budget: int) -> Context:
-        turns = self.show(steps)
-        room = budget
-        while True:  # the parts are counted apart, and a counter need not add up
-            messages = self._arrange(turns, conflicts, room) if room > 0 else []
-            text = render(messages)
-            tokens = self._count(text) if text else 0
-            if tokens <= budget:
-                return Context(copy.deepcopy(messages), text, tokens)
-            room -= max(tokens - budget, (budget - room) // 2)
-
-    def _cost(self, messages: Sequence[Message]) -> int:
-        return self._count(render(messages)) + 1 if messages else 0
-
-    def _arrange(self, turns: list[Shown], conflicts: Sequence[str], budget: int) -> list[Message]:
-        systems = [shown for shown in turns if is_system(shown.turn.step)]
-        turns = [shown for shown in turns if not is_system(shown.turn.step)]
-        needed = sum(shown.tokens(budget) for shown in turns)
-        newest = turns[-1].tokens(budget) if turns else 0
-        room = max(int(budget * SYSTEM_SHARE), budget - needed, min(budget - 4 * newest, int(budget * 0.75)))
-        head: list[Message] = []
-        for shown in reversed(systems):
-            fitted = shown.whole if shown.tokens(budget) <= room else shown.cut(room - 1)
-            head, room = fitted + head, room - self._cost(fitted)
+    def _arrange(self, turns: list[Shown], conflicts: Sequence[str], budget: int) -> list[Entry]:
+        warning = []
         if conflicts:
             listed = "\n ".join(["Open conflicts, to resolve before relying on these values:", *conflicts])
-            room = max(int(budget * CONFLICT_SHARE), budget - needed - self._cost(head) - 2)
-            head += [_note(text)] if (text := fit(listed, room, self._count)) else []
-        room = budget - self._cost(head)
-        if needed <= room:
-            return head + [message for shown in turns for message in shown.whole]
-        return head + self._squeeze(turns, room)
+            if sum(shown.tokens(budget) for shown in turns) + self._count(listed) >= budget:
+                listed = fit(listed, int(budget * CONFLICT_SHARE), self._count)
+            warning = [note(listed)] if listed else []
+        taken = cost(warning, self._count)
+        try:
+            plan = Planner(turns, budget - taken, self._count).plan()
+        except BudgetTooSmall as error:
+            raise BudgetTooSmall(
+                budget, int(error.needed / (1 - CONFLICT_SHARE * bool(conflicts))) + 2 * bool(conflicts)
+            ) from None
+        entries, fresh = list[Entry](), dict[object, list[Entry]]()
+        for layer in plan.layers:
+            key = (layer, budget, *turns[: layer.made_at + 1], render(entries))
+            fresh[key] = self._layers.get(key) or self._digest(turns, layer, render(entries), budget)
+            entries += fresh[key]
+        self._layers = fresh
+        return self._with_turns(entries, warning, turns, plan)
 
-    def _squeeze(self, turns: list[Shown], budget: int) -> list[Message]:
-        *earlier, newest = turns
+    def _digest(self, turns: list[Shown], layer: Layer, before: str, budget: int) -> list[Entry]:
         ages, followers = [], Counter[str]()
-        for shown in reversed(turns):  # by device, so that work done apart is as fresh on both sides
+        for shown in reversed(
+            turns[: layer.made_at + 1]
+        ):  # by device, so that work done apart is as fresh on both sides
             ages.append(followers[shown.turn.step.device])
             followers[shown.turn.step.device] += 1
         ages.reverse()
+        standing = {at: unsigned(turns[at].within(limit)) for at, limit in layer.pinned}
+        lines = [[] if at in standing else turns[at].lines for at in range(layer.start, layer.end)]
+        if layer.aside is not None:
+            standing[layer.aside] = turns[layer.aside].aside
+        places = sorted(standing)
+        after = [shown.whole for shown in turns[layer.end : layer.made_at + 1] if shown.tokens(budget) <= budget // 2]
+        visible = "\n".join([before, *map(render, (*standing.values(), *after))])
+        steps = (shown.turn.step for shown in reversed(turns[: layer.made_at + 1]))
+        asked = next((step.content for step in steps if step.role == "user"), "")
+        room = layer.tokens - self._count(HEADING) - 2
+        digest = Digest(lines, ages[layer.start : layer.end], self._count)
+        sections = digest.sections(room, [at + 1 - layer.start for at in places], shown=visible, asked=asked)
+        entries, headed = [], HEADING in before
+        for text, at in zip(sections, [*places, None], strict=True):
+            if text:
+                entries.append(note(text if headed else f"{HEADING}\n{text}"))
+                headed = True
+            entries += [] if at is None else standing[at]
+        return [Entry(entry.message, entry.text, entry.step) for entry in entries]
 
-        def digest(end: int) -> Digest:
-            return Digest([shown.lines for shown in earlier[:end]], ages[:end], self._count)
+    @staticmethod
+    def _with_turns(entries: list[Entry], warning: list[Entry], turns: list[Shown], plan: Plan) -> list[Entry]:
+        """Appends the turns after the digests.
 
-        everything = digest(len(earlier))
-        requests = min(everything.request_tokens, int(budget * 0.6))
-        # A long tool output yields to the user's words and to some of the past. What somebody said yields to nothing.
-        past = min(int((budget - requests) * 0.55), PAST_TOKENS)
-        reserved = min(everything.tokens, requests + past, int(budget * 0.65))
-        is_data = bool(newest.turn.results) or newest.turn.step.role not in ("user", "assistant")
-        room = budget - reserved if is_data or newest.tokens(budget) > budget else budget
-        recent = newest.whole if newest.tokens(budget) <= room else newest.cut(room - 1) or newest.cut(budget - 1)
-        if not recent:
-            return self._last_resort(newest.turn, budget)
-        spent, end = self._cost(recent), len(earlier)
-        share = max(int((budget - requests - PAST_TOKENS * 0.4) * RECENT_SHARE), budget - everything.tokens)
-        while end and spent + earlier[end - 1].tokens(budget) <= share:
-            end -= 1
-            spent += earlier[end].tokens(budget)
-            recent = earlier[end].whole + recent
-        room = budget - spent - self._count(HEADING) - 2
-        asked = next((shown.turn.step.content for shown in reversed(turns) if shown.turn.step.role == "user"), "")
-        rest = everything if end == len(earlier) else digest(end)
-        text = rest.write(room, shown=render(recent), asked=asked) if room > 0 else ""
-        return [_note(f"{HEADING}\n{text}"), *recent] if text else recent
+        Signed thinking is valid only after the very messages that the model was given. Where those have changed it
+        is left out; and a turn in progress, which is refused without its thinking, is then told as text.
+        """
+        spoke = [at for at, shown in enumerate(turns) if shown.turn.step.role == "user"]
+        made_at = plan.layers[-1].made_at if plan.layers else -1
+        changed, summed, before = False, 0, 0
+        for at in range(plan.start, len(turns) + 1):
+            shown = turns[at] if at < len(turns) else None
+            if warning and not (shown and is_system(shown.turn.step) and not plan.layers):
+                prompt = next((n for n, e in enumerate(entries) if not (e.step and is_system(e.step))), len(entries))
+                entries[prompt:prompt], warning, changed = warning, [], True
+            if shown is None:
+                break
+            own = shown.within(plan.limits.get(at))
+            if shown.signed or "after" in shown.turn.step.details:
+                before, summed = checksum((entry.message for entry in entries[summed:]), before), len(entries)
+                given, finished = shown.turn.step.details.get("after"), bool(spoke) and at < spoke[-1]
+                valid = (at > made_at and not changed) if given is None else given == f"{before:08x}"
+                if not valid or (finished and plan.layers):
+                    in_progress = not finished and bool(shown.turn.exchanges)
+                    own = shown.within(plan.limits.get(at), as_text=True) if in_progress else unsigned(own)
+                    changed |= at > made_at and not valid
+            entries += own
+        return entries
 
-    def _last_resort(self, turn: Turn, budget: int) -> list[Message]:
-        """Too little room for the turn's own shape, so it is told as one line of text."""
-        last = turn.steps[-1]
-        label = title(last) + (" [untrusted]" if last.origin == "untrusted" else "")
-        told = f"{label}: {excerpts.one_line(last.text[: budget * 16])}"
-        pointer = f" [step {last.id}]"
-        text = fit(told, budget - self._count(pointer), self._count)
-        return [_note(text + pointer if text else fit(pointer.strip(), budget, self._count))]
+
+def _in_order(entries: list[Entry], steps: Sequence[Step]) -> list[Entry]:
+    places = {step.id: at for at, step in enumerate(steps)}
+    order = [-1]
+    for entry in entries:
+        order.append(places.get(entry.place, order[-1]))
+    return [entries[at] for at in sorted(range(len(entries)), key=lambda at: order[at + 1])]

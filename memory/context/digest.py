@@ -5,6 +5,7 @@ budget goes greedily to the pieces that say most for their tokens: the recent on
 not shown yet, above all one that the agent or the user has used.
 """
 
+import bisect
 import heapq
 import re
 from collections import defaultdict
@@ -12,7 +13,7 @@ from collections.abc import Sequence
 
 from ..messages.words import CountTokens, identifiers, words
 from .excerpts import Tables
-from .lines import MENTIONS, TROUBLE, UNKNOWN, WORTH, Line, Part, stems
+from .lines import MENTIONS, PENDING, TROUBLE, UNKNOWN, WORTH, Line, Part, stems
 
 FADE_TURNS = 12  # after which a mention counts half
 LISTING_FACTS = 25
@@ -37,11 +38,17 @@ def _is_echo(line: Line, part: Part, index: int) -> bool:
 
 def _is_verdict(output: Part) -> bool:
     pieces = output.excerpt.pieces
-    return bool(pieces) and (pieces[0] == UNKNOWN or TROUBLE.search(pieces[0]) is not None)
+    return bool(pieces) and (pieces[0] in (UNKNOWN, PENDING) or TROUBLE.search(pieces[0]) is not None)
 
 
 def _heading_cost(heading: tuple[str, ...]) -> int:
     return sum(map(len, heading)) // 4
+
+
+def required_tokens(lines: Sequence[Sequence[Line]]) -> int:
+    """About what it takes to say all that is pinned and all that the user said."""
+    wanted = [line for own in lines for line in own if line.parts[0].kind in ("user", "pinned")]
+    return sum(line.cost + sum(line.parts[0].costs) for line in wanted)
 
 
 Pick = tuple[Line, Part, int]
@@ -53,6 +60,7 @@ class Digest:
     def __init__(self, lines: Sequence[Sequence[Line]], ages: Sequence[float], count: CountTokens) -> None:
         self._count = count
         self._ages = {line: age for own, age in zip(lines, ages, strict=True) for line in own}
+        self._turns = {line: number for number, own in enumerate(lines) for line in own}
         self._weights = self._weigh()
         parts = [part for line in self._ages for part in line.parts]
         self._argued = {word for part in parts if part.kind == "call" for word in part.keys if word}
@@ -132,17 +140,32 @@ class Digest:
                 known |= said | part.facts[index]
         return pinned + ranked
 
-    def write(self, budget: int, *, shown: str = "", asked: str = "", request_budget: int | None = None) -> str:
-        """At most `budget` tokens. The reader has `shown` already, and is working on what was last `asked`."""
+    def write(self, budget: int, *, request_budget: int | None = None) -> str:
+        """At most `budget` tokens, of which the user's words get `request_budget` before anything else."""
+        return self.sections(budget, (), request_budget=request_budget)[0]
+
+    def sections(
+        self, budget: int, breaks: Sequence[int], *, shown: str = "", asked: str = "", request_budget: int | None = None
+    ) -> list[str]:
+        """As `write`, in one text up to each turn in `breaks` and one for the rest.
+
+        The reader has `shown` already, and is working on what was last `asked`.
+        """
         share = int(budget * USER_SHARE) if request_budget is None else request_budget
         known, topics = identifiers(shown), stems(asked[:1000])
         room = int((budget - min(share, self.request_tokens)) * MENTION_SHARE)
         room = min(room, sum(len(fact) // 3 for fact in self._loose - known))
         room = room if room >= MIN_MENTION_TOKENS and self.tokens > budget else 0
-        text = self._excerpts(budget - room, share, set(known), topics)
+        picks = self._excerpts(budget - room, share, set(known), topics)
+        sections: list[list[Pick]] = [[] for _ in range(len(breaks) + 1)]
+        for pick in picks:
+            sections[bisect.bisect_right(breaks, self._turns[pick[0]])].append(pick)
+        texts = list(map(self._render, sections))
+        text = "\n".join(filter(None, texts))
         if room and (mentions := self._mentions(budget - self._count(text) - 2, known | identifiers(text))):
-            return f"{text}\n{mentions}"
-        return text
+            last = max((at for at, text in enumerate(texts) if text), default=0)
+            texts[last] = f"{texts[last]}\n{mentions}".lstrip("\n")
+        return texts
 
     def _mentions(self, budget: int, known: set[str]) -> str:
         """Names whose sentences did not fit, so that the agent can still spell them and ask `recall` about them."""
@@ -153,16 +176,16 @@ class Digest:
                 budget -= cost
         return MENTIONS + ", ".join(found) if found else ""
 
-    def _excerpts(self, budget: int, share: int, known: set[str], topics: frozenset[str]) -> str:
+    def _excerpts(self, budget: int, share: int, known: set[str], topics: frozenset[str]) -> list[Pick]:
         # Pieces cost a little less together than apart, so choose too many and drop the last until the text fits.
         picks = self._choose(int(budget * 1.15), share, known, topics)
-        low, high, best = 0, len(picks), ""
+        low, high = 0, len(picks)
         middle = high
         while low < high:
             text = self._render(picks[:middle])
             tokens = self._count(text)
             if tokens <= budget:
-                low, best = middle, text
+                low = middle
                 if tokens >= budget * 0.985:
                     break
             else:
@@ -173,7 +196,7 @@ class Digest:
                 cost = picks[at][1].costs[picks[at][2]]
                 spare, guess = (min(spare + cost, 0), at) if spare < 0 else (max(spare - cost, 0), at + 1)
             middle = min(max(guess, low + 1), high)
-        return best
+        return picks[:low]
 
     def _candidates(self) -> list[Pick]:
         requests, said, candidates = set(self._first), set(), []

@@ -8,12 +8,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ..messages.steps import ORIGINS, ROLE_ORIGINS, Step, Turn
+from ..messages.steps import ORIGINS, ROLE_ORIGINS, Exchange, Step, Turn
 from ..messages.words import CountTokens, identifiers
 from . import excerpts
 from .excerpts import Excerpt, Tables
 
 UNKNOWN = "[outcome unknown: no result was recorded]"
+PENDING = "[still running: no result yet]"
 MENTIONS = "Also mentioned: "
 
 # What a piece is worth for being there at all, and for each identifier that it is first to show.
@@ -109,7 +110,7 @@ class Line:
         return indent("".join(p.before + p.excerpt.write(chosen.get(p, ())) + p.after for p in shown))
 
 
-def _label(step: Step, name: str) -> str:
+def label(step: Step, name: str) -> str:
     return " ".join(filter(None, [name, marks(step)])) + ": "
 
 
@@ -127,34 +128,47 @@ def _summary_lines(text: str, heading: tuple[str, ...]) -> Iterator[tuple[str, t
         stack += [(block, heading) for block in reversed(_SUMMARY_LINE.split(quoted))]
 
 
+def _said(step: Step) -> Line:
+    said = step.neutral.said
+    if step.role == "assistant":
+        return Line([Part("said", excerpts.prose(said), label(step, "assistant"))])
+    if step.origin == "user" or (step.results and step.origin == "tool"):  # the user's words may come with results
+        return Line([Part("user", excerpts.request(said), label(step, "user" if step.results else title(step)))])
+    return Line([Part("output", excerpts.data(said), label(step, title(step)))])
+
+
+def _exchange(exchange: Exchange) -> Line:
+    call, result = exchange.call, exchange.result
+    name = " ".join(filter(None, ["called", marks(exchange.asked_in), excerpts.one_line(call.name)[:100]]))
+    arguments = excerpts.data("" if call.arguments.strip() == "{}" else call.arguments)
+    arrow = " ".join(filter(None, [" ->", marks(exchange.answered_in) if exchange.answered_in else ""])) + " "
+    output = excerpts.data(result.told.strip() or "(nothing)" if result else PENDING if call.may_wait else UNKNOWN)
+    return Line([Part("call", arguments, name + "(", ")", True), Part("output", output, arrow)])
+
+
 def lines_of(turn: Turn, count: CountTokens) -> list[Line]:
     step, lines = turn.step, []
     if step.kind == "summary":
-        quoted = _summary_lines(step.note, (_label(step, title(step)).rstrip(),))
+        quoted = _summary_lines(step.note, (label(step, title(step)).rstrip(),))
         for text, heading in itertools.islice(quoted, excerpts.MAX_PIECES):
             if text.startswith(MENTIONS):
                 lines.append(Line([Part("names", excerpts.listing(text.removeprefix(MENTIONS)), MENTIONS)], heading))
                 continue
-            label = re.match(r"\s*(user|assistant|called [^\s(]+)(?:: |(?=\())", text)
-            name = label.group(1) if label else ""
-            rest = text[label.end() :] if label else text
+            speaker = re.match(r"\s*(user|assistant|called [^\s(]+)(?:: |(?=\())", text)
+            name = speaker.group(1) if speaker else ""
+            rest = text[speaker.end() :] if speaker else text
             excerpt = excerpts.request(rest) if name == "user" else excerpts.summary_line(rest)
-            part = Part("user" if name == "user" else "summary", excerpt, label.group().lstrip() if label else "", "")
+            part = Part(
+                "user" if name == "user" else "summary", excerpt, speaker.group().lstrip() if speaker else "", ""
+            )
             lines.append(Line([part], heading))
     elif step.kind != "message":
-        lines.append(Line([Part("pinned", excerpts.prose(step.note), _label(step, title(step)))]))
-    elif step.role == "assistant":
-        lines.append(Line([Part("said", excerpts.prose(step.content), _label(step, "assistant"))]))
-    elif step.origin == "user":
-        lines.append(Line([Part("user", excerpts.request(step.content), _label(step, title(step)))]))
+        lines.append(Line([Part("pinned", excerpts.prose(step.note), label(step, title(step)))]))
     else:
-        lines.append(Line([Part("output", excerpts.data(step.content), _label(step, title(step)))]))
-    for call, result in zip(step.calls, turn.results, strict=True):
-        name = " ".join(filter(None, ["called", marks(step), excerpts.one_line(call.name)[:100]]))
-        arguments = excerpts.data("" if call.arguments.strip() == "{}" else call.arguments)
-        arrow = " ".join(filter(None, [" ->", marks(result) if result else ""])) + " "
-        output = excerpts.data(result.content.strip() or "(nothing)" if result else UNKNOWN)
-        lines.append(Line([Part("call", arguments, name + "(", ")", True), Part("output", output, arrow)]))
+        lines += [_said(one) for one in turn.steps if one.neutral.said and not one.results]
+        lines += map(_exchange, turn.exchanges)
+        lines += [Line([Part("output", excerpts.data(stray.told), label(one, "tool"))]) for one, stray in turn.strays]
+        lines += [_said(one) for one in turn.steps if one.neutral.said and one.results]
     for line in lines:
         line.trusted = all(one.origin != "untrusted" for one in turn.steps)
         line.cost = count("".join(part.before + part.after for part in line.parts)) + 3

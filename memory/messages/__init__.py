@@ -1,1 +1,1 @@
-"""Messages and steps, and how their words and tokens are counted."""
+"""Providers' messages, the neutral form that they are read through, steps, and how words and tokens are counted."""

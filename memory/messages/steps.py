@@ -1,16 +1,19 @@
 """A step: one immutable entry of the memory, and the checks on what goes into it."""
 
-import json
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
 from ...edge import InvalidValue
+from .formats import check_message, read
+from .neutral import ERASED, FORMATS, Call, Message, Neutral, Result, as_text
+from .parts import content_text
+
+__all__ = ["ERASED", "Message", "as_text", "check_message", "content_text"]
 
 Origin = Literal["user", "agent", "tool", "untrusted"]
-Message = dict[str, Any]
 
 ORIGINS: tuple[Origin, ...] = ("user", "agent", "tool", "untrusted")  # most trusted first
 ROLE_ORIGINS: dict[str, Origin] = {
@@ -21,12 +24,16 @@ ROLE_ORIGINS: dict[str, Origin] = {
     "tool": "tool",
     "function": "tool",
 }
-ERASED = "[erased]"
 KINDS = ("message", "subgoal", "summary", "hint")
 
 
 def least_trusted(origins: Iterable[Origin]) -> Origin:
     return max(origins, key=ORIGINS.index, default="agent")
+
+
+def origin_of(message: Message) -> Origin:
+    """The origin that follows from a message's role."""
+    return ROLE_ORIGINS[read(message).role]
 
 
 def check_origin(origin: object) -> Origin:
@@ -42,60 +49,6 @@ def check_text(what: str, text: object) -> str:
     return text
 
 
-def check_message(message: object) -> Message:
-    """Raises InvalidValue unless this is an OpenAI-style chat message."""
-    if not isinstance(message, Mapping):
-        raise InvalidValue(f"a message must be a dict with a role, not {type(message).__name__}")
-    role, content, calls = message.get("role"), message.get("content"), message.get("tool_calls")
-    if not isinstance(role, str) or role not in ROLE_ORIGINS:
-        raise InvalidValue(f"a message's role must be one of {', '.join(ROLE_ORIGINS)}, not {role!r:.40}")
-    if not isinstance(content, str | list | None):
-        raise InvalidValue(f"a message's content must be text, a list of parts or None, not {type(content).__name__}")
-    if isinstance(content, list) and not all(isinstance(part, str | Mapping) for part in content):
-        raise InvalidValue("each part of a message's content must be text or a dict")
-    if not isinstance(message.get("tool_call_id"), str | None):
-        raise InvalidValue("tool_call_id must be a string")
-    if not isinstance(calls, list | None):
-        raise InvalidValue(f"tool_calls must be a list, not {type(calls).__name__}")
-    for number, call in enumerate(calls or (), 1):
-        function = call.get("function") if isinstance(call, Mapping) else None
-        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-            raise InvalidValue(f"tool call {number} needs a function with a name")
-        if not isinstance(call.get("id"), str | None):
-            raise InvalidValue(f"the id of tool call {number} must be a string")
-    return dict(message)
-
-
-def as_text(value: object) -> str:
-    """Any stored value, as a model should read it."""
-    if isinstance(value, str):
-        return value
-    try:
-        return json.dumps(value, ensure_ascii=False, default=str)
-    except (TypeError, ValueError, RecursionError):
-        with suppress(ValueError, RecursionError):
-            return repr(value)
-        return f"<{type(value).__name__}>"
-
-
-def content_text(content: object) -> str:
-    if not isinstance(content, list):
-        return "" if content is None else as_text(content)
-    return "\n".join(
-        part if isinstance(part, str) else as_text(part.get("text") or f"[{part.get('type', 'attachment')}]")
-        for part in content
-    )
-
-
-@dataclass(frozen=True)
-class Call:
-    """A tool call as a message states it."""
-
-    id: str
-    name: str
-    arguments: str
-
-
 @dataclass(frozen=True)
 class Step:
     """A message, the opening of a subgoal, a summary, or a hint left by an abandoned branch."""
@@ -109,9 +62,14 @@ class Step:
     device: str = ""
     details: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)  # bookkeeping: see entries.py
 
+    @cached_property
+    def neutral(self) -> Neutral:
+        return read(self.message) if self.message else Neutral("", frozenset(FORMATS), self.note)
+
     @property
     def role(self) -> str | None:
-        return str(self.message["role"]) if self.message else None
+        """As in a chat: "tool" for whatever holds results, "assistant" for a model's Responses items."""
+        return self.neutral.role or None
 
     @property
     def erased(self) -> bool:
@@ -121,15 +79,15 @@ class Step:
     @cached_property
     def content(self) -> str:
         """The text without the tool calls."""
-        return content_text(self.message.get("content")) if self.message else self.note
+        return "\n".join(filter(None, [*(result.told for result in self.results), self.neutral.said]))
 
-    @cached_property
+    @property
     def calls(self) -> tuple[Call, ...]:
-        stated = self.message.get("tool_calls") if self.message and self.role == "assistant" else None
-        return tuple(
-            Call(call.get("id") or "", call["function"]["name"], as_text(call["function"].get("arguments", "{}")))
-            for call in stated or ()
-        )
+        return self.neutral.calls
+
+    @property
+    def results(self) -> tuple[Result, ...]:
+        return self.neutral.results
 
     @cached_property
     def text(self) -> str:
@@ -141,16 +99,66 @@ class Step:
         return {name: getattr(self, name) for name in fields}
 
 
-@dataclass
+def is_system(step: Step) -> bool:
+    return step.role in ("system", "developer") and step.origin == "user"
+
+
+def is_request(step: Step) -> bool:
+    """Whether the user said it."""
+    return step.role == "user" and step.origin == "user"
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """A call, and its result if one was recorded."""
+
+    asked_in: Step
+    call: Call
+    answered_in: Step | None = None
+    result: Result | None = None
+
+
+@dataclass(eq=False)
 class Turn:
-    """A step with the results of the calls that it makes. A turn is shown, summarised and dropped as one."""
+    """One message, or one response of a model with the results of its calls. It is shown and summarised as one."""
 
     step: Step
-    results: list[Step | None]
+    later: list[Step | None]
 
     @property
     def steps(self) -> list[Step]:
-        return [self.step, *(result for result in self.results if result)]
+        return [self.step, *filter(None, self.later)]
+
+    @cached_property
+    def exchanges(self) -> list[Exchange]:
+        found: list[Exchange] = []
+        waiting = defaultdict[tuple[str, str], list[int]](list)
+        for step in self.steps:
+            for result in step.results:
+                if slots := waiting[result.kind, result.call_id]:
+                    at = slots.pop(0)
+                    found[at] = replace(found[at], answered_in=step, result=result)
+            for call in step.calls:
+                waiting[call.kind, call.id].append(len(found))
+                found.append(Exchange(step, call))
+        return found
+
+    @cached_property
+    def strays(self) -> list[tuple[Step, Result]]:
+        """The results that answer no call."""
+        matched = {id(exchange.result) for exchange in self.exchanges}
+        return [(step, result) for step in self.steps for result in step.results if id(result) not in matched]
+
+
+def _continues(before: Step, step: Step) -> bool:
+    """Whether two Responses items are of one response. The API refuses reasoning without the items after it."""
+    if not (before.neutral.item and step.neutral.item and before.role == step.role == "assistant"):
+        return False
+    if before.neutral.compaction or step.neutral.compaction:
+        return False
+    if before.neutral.item == "message" == step.neutral.item:
+        return "id" in (step.message or {}) and (before.message or {}).get("phase") == "commentary"
+    return not (before.neutral.item == "message" and step.neutral.item == "reasoning")
 
 
 def pair(steps: Iterable[Step]) -> list[Turn]:
@@ -158,18 +166,28 @@ def pair(steps: Iterable[Step]) -> list[Turn]:
 
     Real runs reuse call ids, so a result answers the nearest call before it that has its id and no result yet.
     """
-    turns: dict[str, Turn] = {}
-    waiting: dict[str, tuple[Turn, list[int]]] = {}
-    for step in steps:
-        answers = (step.message or {}).get("tool_call_id") or ""
-        if step.role == "tool" and answers in waiting and waiting[answers][1]:
-            turn, slots = waiting[answers]
-            turn.results[slots.pop(0)] = step
-            turns[turn.step.id] = turns.pop(turn.step.id)
-            continue
-        turn = turns[step.id] = Turn(step, [None] * len(step.calls))
-        for slot, call in enumerate(step.calls):
-            if call.id not in waiting or waiting[call.id][0] is not turn:
-                waiting[call.id] = (turn, [])
-            waiting[call.id][1].append(slot)
-    return list(turns.values())
+    steps = list(steps)
+    joined = list(range(len(steps)))  # for each step, a later one of its turn, or itself
+
+    def last(at: int) -> int:
+        while joined[at] != at:
+            joined[at] = joined[joined[at]]
+            at = joined[at]
+        return at
+
+    waiting: dict[tuple[str, str], list[int]] = {}
+    callers: dict[str, int] = {}
+    for at, step in enumerate(steps):
+        earlier = [at - 1] if at and _continues(steps[at - 1], step) else []
+        earlier += [callers[step.neutral.caller]] if step.neutral.caller in callers else []
+        earlier += [slots.pop() for result in step.results if (slots := waiting.get((result.kind, result.call_id)))]
+        for other in earlier:
+            joined[last(other)] = at
+        for call in step.calls:
+            slots = waiting.get((call.kind, call.id), [])
+            waiting[call.kind, call.id] = [*(slot for slot in slots if last(slot) == at), at]
+            callers.update({call.id: at} if call.may_wait and call.id else {})
+    groups = defaultdict[int, list[Step]](list)
+    for at, step in enumerate(steps):
+        groups[last(at)].append(step)
+    return [Turn(groups[at][0], list(groups[at][1:])) for at in sorted(groups)]

@@ -10,7 +10,10 @@ _CANDIDATE = re.compile(r"[^\W_](?:[\w./@-]*[^\W_])?")
 _MARK = re.compile(r"[\d_/@]|^[A-Z]{5,8}$|[a-z][A-Z]|[a-z]{2}\.[a-z]{2}")
 _WORD = re.compile(r"\w{3,}")
 _NUMBER = re.compile(r"\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?")
-_TOKEN = re.compile(r" ?(?:[A-Z]?[a-z]{1,5}|[A-Z]{1,2}|[0-9]{1,2}|[!-~])|.", re.DOTALL)
+_TOKEN = re.compile(
+    r" ?(?:[A-Z]?[a-z]{1,5}|[A-Z]{1,2}|[0-9]{1,2}|[!-~]|[\u0370-\u1cff]{1,2}|[\u3040-\ud7ff])|.", re.DOTALL
+)
+_ASTRAL = re.compile(r"[\U00010000-\U0010ffff]")
 
 
 def identifiers(text: str) -> set[str]:
@@ -33,8 +36,11 @@ def numbers(text: str) -> dict[Decimal, str]:
 
 
 def estimate_tokens(text: str) -> int:
-    """A count that needs no vocabulary and errs on the high side: a byte outside ASCII counts as a whole token."""
-    return len(_TOKEN.findall(text)) + len(text.encode("utf-8", "replace")) - len(text)
+    """A count that needs no vocabulary, and errs on the high side of today's tokenizers.
+
+    A Chinese, Japanese or Korean character is a token, as are two letters of another non-Latin script. An emoji is two.
+    """
+    return len(_TOKEN.findall(text)) + (0 if text.isascii() else len(_ASTRAL.findall(text)))
 
 
 def shorten(text: str, limit_chars: int) -> str:

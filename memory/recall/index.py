@@ -6,6 +6,7 @@ vectors but no text: a hit is read from its signed node.
 
 import re
 import sqlite3
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -32,10 +33,12 @@ EXCERPT_CHARS = 300
 _SCHEMA = (
     "CREATE TABLE IF NOT EXISTS progress (name TEXT PRIMARY KEY, value) WITHOUT ROWID",
     "CREATE TABLE IF NOT EXISTS steps (row INTEGER PRIMARY KEY, id TEXT UNIQUE, node TEXT, live INTEGER)",
-    "CREATE VIRTUAL TABLE IF NOT EXISTS words USING fts5(text, content='', tokenize='porter unicode61')",
+    "CREATE VIRTUAL TABLE IF NOT EXISTS words USING fts5(text, content='', "
+    "tokenize='porter unicode61 remove_diacritics 2')",
     "CREATE TABLE IF NOT EXISTS vectors (row INTEGER, vector BLOB)",
 )
 _UNSPACED = re.compile(r"([\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af])")  # scripts written without spaces
+_ACCENTED = re.compile(r"[\u00c0-\u024f\u1e00-\u1eff]")
 _ESCAPE = re.compile(r"\\u([0-9a-fA-F]{4})|\\[nrt]")
 
 
@@ -54,7 +57,7 @@ def _is_sought(step: Step) -> bool:
 
 def _plain(text: str) -> str:
     text = _ESCAPE.sub(lambda match: chr(int(match.group(1), 16)) if match.group(1) else " ", text)
-    return text.encode("utf-8", "replace").decode().replace("\0", " ")
+    return unicodedata.normalize("NFKC", text.encode("utf-8", "replace").decode().replace("\0", " "))
 
 
 def _terms(query: str) -> list[str]:
@@ -63,12 +66,19 @@ def _terms(query: str) -> list[str]:
     return list(dict.fromkeys(found + pairs))[:MAX_TERMS]
 
 
+def _without_accents(text: str) -> str:
+    """Character for character, so that places stay the same."""
+    return _ACCENTED.sub(lambda match: unicodedata.normalize("NFD", match.group())[0], text)
+
+
 def _excerpt(text: str, terms: Sequence[str]) -> str:
     """The stretch that holds most of the query."""
+    text = unicodedata.normalize("NFC", text)
+    bare = _without_accents(text)
     places = [
         (match.start(), term)
         for term in terms
-        for match, _ in zip(re.finditer(re.escape(term), text, re.IGNORECASE), range(8), strict=False)
+        for match, _ in zip(re.finditer(re.escape(_without_accents(term)), bare, re.IGNORECASE), range(8), strict=False)
     ]
     reach = EXCERPT_CHARS * 2 // 3
 
@@ -83,7 +93,7 @@ def _excerpt(text: str, terms: Sequence[str]) -> str:
 class Recall:
     def __init__(self, flow: Flow, key: str, embedder: Embedder | None) -> None:
         self._flow, self._key, self._embedder = flow, key, embedder
-        self._name = f"recall/1/{flow.name!a}/{flow.branch_name!a}/{key!a}"
+        self._name = f"recall/2/{flow.name!a}/{flow.branch_name!a}/{key!a}"
 
     def search(self, log: Log, query: str, limit: int, abandoned: bool) -> list[Hit]:
         terms, depth, floor = _terms(query), max(limit, CANDIDATES), int(not abandoned)

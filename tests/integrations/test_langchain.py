@@ -196,7 +196,7 @@ def test_a_turn_does_not_read_the_whole_conversation(flow, book, monkeypatch):
     Memory(flow).extend([{"role": "system", "content": prompt}, *[{"role": "user", "content": "Hm."}] * 150])
     monkeypatch.setattr(Memory, "messages", lambda *a, **k: read.append(messages(*a, **k)) or read[-1])
     model = Scripted(script=[calls("book", {"city": "Rome"}), "Done."])
-    middleware = [FlowStateMiddleware(flow, budget=200)]
+    middleware = [FlowStateMiddleware(flow, budget=1000)]
     agent = create_agent(model, [book], middleware=middleware)
     agent.invoke({"messages": [("system", prompt), ("user", "Rome."), ("user", "Book it.")]}, THREAD)
     assert max(map(len, read)) < 100

@@ -1,11 +1,11 @@
-import json
 import random
 
 import pytest
 from chat import assistant, calling, chatter, result, user
+from providers import check_chat
 
 from flowstate.edge import Append, InvalidValue, Replica, UsageError
-from flowstate.memory import Memory
+from flowstate.memory import BudgetTooSmall, Memory
 from flowstate.memory.messages.words import estimate_tokens
 from flowstate.simulations import Simulation
 
@@ -26,7 +26,9 @@ def random_message(rng):
     return rng.choice(
         [
             user(text),
-            user([{"type": "text", "text": text}, {"type": "image_url", "image_url": {"url": "data:,"}}]),
+            user(
+                [{"type": "text", "text": text}, {"type": "image_url", "image_url": {"url": "data:,", "detail": "low"}}]
+            ),
             assistant(text),
             {"role": "system", "content": text},
             calling("look", rng.choice(["c1", "c2"]), q=text),
@@ -37,20 +39,6 @@ def random_message(rng):
     )
 
 
-def assert_a_chat_api_accepts(messages):
-    waiting = []
-    for message in messages:
-        if message["role"] == "tool":
-            assert message["tool_call_id"] == waiting.pop(0)
-        else:
-            assert not waiting
-            waiting = [call["id"] for call in message.get("tool_calls", ())]
-            assert len(set(waiting)) == len(waiting)
-            for call in message.get("tool_calls", ()):
-                assert isinstance(json.loads(call["function"]["arguments"]), dict)
-    assert not waiting
-
-
 @pytest.mark.parametrize("counter", COUNTERS)
 def test_any_conversation_fits_any_budget_with_calls_beside_their_results(flow, counter):
     rng, count = random.Random(counter), COUNTERS[counter]
@@ -59,11 +47,15 @@ def test_any_conversation_fits_any_budget_with_calls_beside_their_results(flow, 
         added.append(random_message(rng))
         memory.add(added[-1], origin=rng.choice([None, None, None, "untrusted"]))
         budget = rng.choice([16, 30, 80, 200, 600, 2500])
-        context = memory.context(budget)
-        assert 0 < context.tokens == count(context.text) <= budget
-        assert_a_chat_api_accepts(context.messages)
+        try:
+            context = memory.context(budget)
+        except BudgetTooSmall as error:
+            assert error.needed > budget
+            context = memory.context(budget := 2 * error.needed)
+        assert 0 < count(context.text) <= context.tokens <= budget
+        check_chat(context.messages)
     assert memory.messages() == added
-    assert Memory(flow, count).context(900) == memory.context(900)
+    assert Memory(flow, count).context(budget) == context
 
 
 def test_a_history_that_fits_is_sent_as_it_is_even_after_it_was_compressed(memory):
@@ -182,7 +174,7 @@ def test_the_work_of_a_turn_does_not_grow_with_the_history(flow):
     counted = []
     rng, work = random.Random(1), []
     memory = Memory(flow, lambda text: counted.append(len(text)) or len(text) // 4)
-    for steps in (300, 1200):
+    for steps in (500, 1500):
         memory.extend(user(f"Track ORD-{rng.randrange(10**6)} please.") for _ in range(steps))
         counted.clear()
         Memory(flow, memory.count_tokens).context(500)

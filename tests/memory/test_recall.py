@@ -84,3 +84,10 @@ def test_a_broken_embedder_is_named(flow, tmp_path):
         Memory(flow, embedder=lambda batch: [1.0, 2.0]).recall("x")
     with pytest.raises(ModelError, match="cannot load"):
         MiniLM(tmp_path)
+
+
+@pytest.mark.parametrize("stored", ["Montr\u00e9al", "Montre\u0301al"])
+@pytest.mark.parametrize("query", ["Montr\u00e9al", "Montre\u0301al", "montreal"])
+def test_an_accent_matches_however_it_is_written(memory, stored, query):
+    memory.add(user("Other matters come first. " * 40 + f"The depot is in {stored}."))
+    assert "Montr\u00e9al" in memory.recall(query)[0].excerpt

@@ -152,8 +152,10 @@ def test_the_users_words_outlast_any_depth_of_summaries(memory):
     for _ in range(5):
         memory.compress()
     lines = memory.context(5000).text.splitlines()
-    assert [line for line in lines if "wish" in line] == [f"     user: Mind wish number {n}." for n in range(12)]
-    assert "untrusted" in lines[0] and all("untrusted" in line for line in lines if "money" in line)
+    request, *quoted = (line for line in lines if "wish" in line)
+    assert request == "user: Mind wish number 11."
+    assert quoted == [f"     user: Mind wish number {n}." for n in range(12)]
+    assert "untrusted" in lines[1] and all("untrusted" in line for line in lines if "money" in line)
 
 
 def test_a_request_that_two_devices_carry_across_their_revisions_is_there_once():
