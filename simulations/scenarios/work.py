@@ -31,14 +31,16 @@ _PLACEHOLDER = re.compile(r"\{(device|step|time)\}")
 
 
 def read_work(table: Table, names: list[str], duration_s: float) -> Callable[[Simulation], None]:
-    table.allow("devices", "flow", "at", "every", "until", "delete", "rewind", "erase", "erase_path", *_OPERATIONS)
+    when = "at", "every", "until", "siblings"
+    table.allow("devices", "flow", *when, "delete", "rewind", "erase", "erase_path", *_OPERATIONS)
     flow, at_s = table.text("flow"), table.seconds("at", 0, most=duration_s)
     every_s = table.seconds("every", 0, least=0.001)
     until_s = min(table.seconds("until", duration_s, least=at_s), duration_s)
     if "until" in table.items and not every_s:
         table.fail("until", "needs the key 'every' beside it")
-    if every_s and len(names) * (until_s - at_s) / every_s > MAX_WRITES:
-        table.fail("every", f"makes more than {MAX_WRITES:,} writes")
+    siblings = table.whole("siblings", 1, MAX_WRITES, 1)
+    if len(names) * siblings * ((until_s - at_s) / every_s if every_s else 1) > MAX_WRITES:
+        table.fail("every" if every_s else "siblings", f"makes more than {MAX_WRITES:,} writes")
     rewind = table.whole("rewind", 0, MAX_WRITES, 0)
     writes: list[tuple[str, tuple[str, ...], Any]]
     writes = [("delete", tuple(path.split(".")), None) for path in table.texts("delete", [])]
@@ -66,7 +68,11 @@ def read_work(table: Table, names: list[str], duration_s: float) -> Callable[[Si
                 if own:
                     handle.rewind("+".join(own[0].parents) or "root")
             if writes:
+                base = handle.base
                 handle.update(_delta(writes, words, sim.random.randbytes))
+                for _ in range(siblings - 1):
+                    steps[0] += 1
+                    handle.update(base, _delta(writes, {**words, "step": steps[0]}, sim.random.randbytes))
             for _, erasure in erasures:
                 _erase(handle, erasure, words)
         except (DiskFull, Evicted, Revoked, UnknownFlow):

@@ -259,11 +259,18 @@ class FlowWriter(FlowReader):
         if state_id is None:
             raise UnknownState("a state id is a str, not None")
         heads = self._state(state_id)
-        if heads != self._base and not self._flow.graph.includes(self._flow.heads(self._branch), heads):
+        if heads != self._base and not self._in_branch(heads):
             raise UnknownState(
                 f"the state {state_id} is not part of the branch {self._branch!r}: merge its branch first"
             )
         return heads
+
+    def _in_branch(self, heads: Heads) -> bool:
+        """A member's node is part of the branch that it was written to, which spares reading all of its heads."""
+        flow, revoked = self._flow, self._store.trust.revoked
+        if all(header.branch == self._branch and header.author not in revoked for header in map(flow.header, heads)):
+            return True
+        return flow.graph.includes(flow.heads(self._branch), heads)
 
     def _plan(self, base: Heads, delta: Delta) -> list[Operation]:
         source = self._flow.at_hand

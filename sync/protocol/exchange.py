@@ -7,10 +7,12 @@ restored or emptied aggregator is noticed and refilled.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...proto.errors import DiskFull, FlowStateError, LimitExceeded, MalformedMessage, PeerError
+from ...proto.errors import DiskFull, FlowStateError, MalformedMessage, PeerError
+from ...proto.identity import RECEIPT, check_signature, flow_digest
 from ...proto.limits import MAX_SYNC_TIPS
 from ...proto.messages import read_refusal
 from ...proto.packing import fields
@@ -23,6 +25,7 @@ from ..storage.relayed import is_relayed
 from ..storage.store import Store
 from .peer_state import Book
 from .read_ahead import ReadAhead
+from .sweep import Sweep
 
 _MAX_HINTS = 256
 _MAX_MISSES = 4
@@ -42,6 +45,12 @@ class Errand:
     """Times that a chunk was asked for in vain. An erasure or a restore explains a few."""
     no_room: DiskFull | None = None
     """Why what the other side has cannot be stored. Sending goes on."""
+    sweep: Sweep | None = None
+    """With too many tips to name, it first sends all that it has, and then receives in a sweep."""
+    idle_sweeps: int = 0
+    """Those that broke off since the last new node."""
+    again: int | None = None
+    """The round that needs another errand, since it asked when the sweep had begun."""
 
     @property
     def mid_chunk(self) -> bool:
@@ -58,34 +67,42 @@ class Exchange:
         self._shared: Heads = ()
         self._named: list[int] = []
         self._pulls = True
+        self._sweep: Sweep | None = None
         self._sends_only = errand.no_room is not None or is_relayed(store.database, errand.name)
         shared_ids: list[bytes] = []
         hint_ids: list[bytes] = []
+        after: list[bytes] = []
         with store.database.lock:
             if flow := store.find(errand.name):
                 tips, self._shared = flow.tips(), book.shared(flow)
                 self._pulls = len(self._shared) <= MAX_SYNC_TIPS
+                may_sweep = not (self._pulls or self._sends_only or errand.probing)
                 shared = sorted(self._shared) if self._pulls else []
                 hints = _samples(flow, tuple(tips)) if errand.probing else []
+                if not may_sweep or errand.sweep is None:
+                    errand.sweep = None
+                    named_bytes = 34 * len(shared + hints) + 40 * len(errand.wanted)
+                    self._fill_offer(flow, tips, ahead, max(room_bytes - named_bytes, 1))
+                if may_sweep and not self.offer.size_bytes:
+                    self._sweep = errand.sweep = errand.sweep or Sweep(self._shared, MAX_SYNC_TIPS)
+                    self._pulls, shared = True, self._sweep.named
+                    after = [flow.id_of(self._sweep.last)] if self._sweep.last else []
                 self._named = shared + hints
                 shared_ids, hint_ids = list(map(flow.id_of, shared)), list(map(flow.id_of, hints))
-                room_bytes = max(room_bytes - 34 * len(self._named) - 40 * len(errand.wanted), 1)
-                if errand.probing:
-                    self.offer.more = True
-                elif errand.owed:
-                    self.offer = offer_pieces(flow, errand.owed, max(room_bytes, 1024))
-                    if not self.offer.size_bytes:
-                        errand.owed = self._missed(errand.owed)
-                if not errand.probing and not errand.owed:
-                    self.offer = ahead.offer(flow, flow.graph.unseen(tips, self._shared), room_bytes)
-                if not self._pulls and not self.offer.size_bytes and not errand.probing:
-                    raise LimitExceeded(
-                        f"flow {errand.name!r} has over {MAX_SYNC_TIPS} unmerged heads, and receives nothing "
-                        "until they are merged: read it and write to it, or merge its branches"
-                    )
         pulls = self._pulls and not self._sends_only
-        self.request = [errand.name, shared_ids, hint_ids, pulls, errand.wanted, self.offer.on_wire()]
+        self.request = [errand.name, shared_ids, hint_ids, pulls, errand.wanted, self.offer.on_wire(), *after]
         self.size_bytes = self.offer.size_bytes + 34 * len(self._named) + 40 * len(errand.wanted) + 4 * len(errand.name)
+
+    def _fill_offer(self, flow: FlowStore, tips: Iterable[int], ahead: ReadAhead, room_bytes: int) -> None:
+        errand = self.errand
+        if errand.probing:
+            self.offer.more = True
+        elif errand.owed:
+            self.offer = offer_pieces(flow, errand.owed, max(room_bytes, 1024))
+            if not self.offer.size_bytes:
+                errand.owed = self._missed(errand.owed)
+        if not errand.probing and not errand.owed:
+            self.offer = ahead.offer(flow, flow.graph.unseen(tips, self._shared), room_bytes)
 
     def read_reply(self, item: Any, by: str) -> Arrival:
         item = fields(item, "a reply", list, int, list, list, bool, bytes, int, (list, type(None)))
@@ -139,13 +156,37 @@ class Exchange:
         errand.wanted = still_wanted(errand.wanted, arrival.parcel.pieces, arrival.wants)
         all_sent = self._held == len(self.offer.ends)
         all_taken = len(arrival.ends) == len(arrival.parcel.runs)
+        if flow and self._sweep:
+            return self._conclude_sweep(flow, self._sweep, all_taken)
         if not all_taken and not errand.wanted:
             raise self._stuck("nodes came without their parents")
         if not all_sent and not errand.owed and not errand.probing:
             if self._pulls:
                 raise self._stuck("the other side neither took the nodes nor asked for anything")
             self._book.note(self._store.ensure(errand.name), (), b"")
-        return self._pulls and all_sent and all_taken and not (self._more or self.offer.more or errand.probing)
+        sent = all_sent and not (self.offer.more or errand.probing)
+        if sent and not self._pulls and not self._sends_only and flow:
+            errand.sweep = Sweep(self._book.shared(flow), MAX_SYNC_TIPS)  # now, or a busy writer would never receive
+        return sent and (self._pulls or self._sends_only) and all_taken and not self._more
+
+    def _conclude_sweep(self, flow: FlowStore, sweep: Sweep, all_taken: bool) -> bool:
+        errand = self.errand
+        if errand.sweep is not sweep:  # the answer is late
+            return False
+        sweep.advance(self.arrival.ends)
+        errand.idle_sweeps *= not self.arrival.new_nodes
+        if errand.probing or not (all_taken or errand.wanted):  # the other side has lost nodes, or gained parents
+            errand.sweep, errand.idle_sweeps = None, errand.idle_sweeps + 1
+            if errand.idle_sweeps > _MAX_MISSES:
+                raise self._stuck("nodes came without their parents")
+            return False
+        if self._more or not all_taken:
+            return False
+        errand.sweep = None
+        if flow.graph.includes(sweep.held, sweep.shared):
+            return True
+        self._book.note(flow, flow.graph.reduce(sweep.held, flow.tips()), b"")  # so that the rest is sent again
+        return False
 
     def _was_evicted(self, flow: FlowStore) -> bool:
         """Since the request. The revision cannot tell, since an erasure raises it too, as when the flow comes back."""
@@ -165,9 +206,17 @@ class Exchange:
 
     def _note_shared(self, flow: FlowStore) -> None:
         confirmed = [position for position, known in zip(self._named, self._known, strict=True) if known]
-        confirmed += [*self.offer.ends[: self._held], *self.arrival.ends, *(() if self._pulls else self._shared)]
+        unchecked = self._shared if not self._pulls or (self._sweep and all(self._known)) else ()
+        confirmed += [*self.offer.ends[: self._held], *self.arrival.ends, *unchecked]
+        shared = flow.graph.reduce(confirmed, flow.tips())
         complete = len(self.arrival.ends) == len(self.arrival.parcel.runs)
-        self._book.note(flow, flow.graph.reduce(confirmed, flow.tips()), self._receipt if complete else b"")
+        if complete and self._sweep and self._receipt:
+            try:  # a sweep may have missed nodes that the receipt covers
+                digest = flow_digest(flow.name, map(flow.id_of, shared))
+                check_signature(self._store.fleet or b"", self._receipt, RECEIPT, digest, "a receipt")
+            except PeerError:
+                complete = False
+        self._book.note(flow, shared, self._receipt if complete else b"")
 
 
 def _samples(flow: FlowStore, tips: Heads) -> list[int]:

@@ -32,6 +32,7 @@ from .push import Pushing
 from .range_digests import Inventory, marked
 from .read_ahead import ReadAhead
 from .relay import Relay
+from .sweep import spans_after
 
 Outgoing = tuple[str, bytes]
 """A subject, and the message to publish there."""
@@ -45,6 +46,8 @@ class _Entry(NamedTuple):
     pulls: bool
     wants: list[Want]
     arrival: Arrival
+    after: bytes | None
+    """In a sweep, the last node that the asker was given."""
 
 
 class Responder:
@@ -220,6 +223,8 @@ class Responder:
             return known, pieces, b"", lacking
         tips = flow.tips()
         spans = flow.graph.unseen(tips, [*filter(None, positions), *entry.arrival.ends])
+        if entry.after and (reached := flow.position_of(entry.after)):
+            spans = spans_after(flow.graph, spans, reached)
         offer = self.read_ahead.offer(flow, spans, room_bytes)
         level = tips and not offer.more and self._own is None
         return (
@@ -235,9 +240,10 @@ def _room(asked_bytes: int) -> int:
 
 
 def _read_entry(item: Any) -> _Entry:
-    name, shared, hints, pulls, wants, parcel = fields(item, "an exchange", str, list, list, bool, list, list)
+    name, shared, hints, pulls, wants, parcel = fields(item[:6], "an exchange", str, list, list, bool, list, list)
+    (after,) = array_of(item[6:], "the place in a sweep", bytes, 1, 32) or [None]
     if not is_name(name):
         raise MalformedMessage("an exchange names an impossible flow")
     for ids in shared, hints:
         array_of(ids, "the nodes named in an exchange", bytes, MAX_SYNC_TIPS, 32)
-    return _Entry(shared, hints, pulls, read_wants(wants), Arrival(name, Parcel.read(parcel)))
+    return _Entry(shared, hints, pulls, read_wants(wants), Arrival(name, Parcel.read(parcel)), after)

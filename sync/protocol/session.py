@@ -284,7 +284,10 @@ class Link(Requester):
                 self._errands[name] = Errand(
                     name, round_number, self._asks_first(name), no_room=self._no_room.get(name)
                 )
-            self._errands[name].round = min(self._errands[name].round, round_number)
+            errand = self._errands[name]
+            errand.round = min(errand.round, round_number)
+            if errand.sweep:
+                errand.again = round_number if errand.again is None else min(errand.again, round_number)
 
     def _asks_first(self, name: str) -> bool:
         """Whether to find out what the other side has before sending. Of a relayed flow it has nearly all."""
@@ -428,6 +431,8 @@ class Link(Requester):
                 self._mismatches = 0
                 if self._book.confirms and is_relayed(self._store.database, errand.name):
                     self._carried_up.add(errand.name)
+                if errand.again is not None:
+                    self._add_errand(errand.name, errand.again)
             elif exchange.carried and errand.name in self._errands and not errand.mid_chunk:
                 self._errands[errand.name] = self._errands.pop(errand.name)  # it was served, so others go first
         return bool(self._errands) and any(exchange.carried for exchange in exchanges)

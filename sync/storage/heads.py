@@ -92,14 +92,15 @@ class HeadTable:
                  WHERE flow = ? AND position = ? AND tip = 1 AND branch = ?"""
         return bool(self._database.run(sql, new, node, self._tag(new, node, branch), self._flow, old, branch))
 
-    def start_line(self, end: int, node: bytes, branch: str, retired: Iterable[int], parents: Iterable[int]) -> None:
-        self.check()
+    def start_line(self, end: int, node: bytes, branch: str, retired: Collection[int], parents: Iterable[int]) -> None:
+        """It reads no other row. The count in the manifest is carried on, so a removed row still shows."""
         database, flow = self._database, self._flow
         database.run_many("DELETE FROM heads WHERE flow = ? AND position = ?", [(flow, head) for head in retired])
         sql = "UPDATE heads SET tip = 0, unsent = 0 WHERE flow = ? AND position = ?"
         database.run_many(sql, [(flow, parent) for parent in parents])
         self._insert(end, node, branch, tip=True, unsent=True)
-        self._recount(1)
+        segments, heads = self._stored_counts()
+        self._set_counts(segments + 1, heads + 1 - len(retired))
 
     def replace(self, heads: Mapping[int, tuple[bytes, str]], tips: Collection[int]) -> None:
         """`heads` gives each row's id and branch."""
@@ -109,11 +110,14 @@ class HeadTable:
         database.run("DELETE FROM heads WHERE flow = ?", self._flow)
         for position, (node, branch) in heads.items():
             self._insert(position, node, branch, position in tips, position in tips and position not in sent)
-        self._recount(0)
+        self._set_counts(self.segments(), len(heads))
 
     def segments(self) -> int:
         """How many the manifest says there are."""
-        return self._counts(self._database.value("SELECT manifest FROM flows WHERE id = ?", self._flow))[0]
+        return self._stored_counts()[0]
+
+    def _stored_counts(self) -> tuple[int, int]:
+        return self._counts(self._database.value("SELECT manifest FROM flows WHERE id = ?", self._flow))
 
     def _counts(self, stored: object) -> tuple[int, int]:
         segments, heads = (
@@ -123,10 +127,9 @@ class HeadTable:
             raise Corrupted(f"the manifest of flow {self._name!r} was altered")
         return segments, heads
 
-    def _recount(self, new_segments: int) -> None:
+    def _set_counts(self, segments: int, heads: int) -> None:
         database = self._database
-        heads = database.value("SELECT count(*) FROM heads WHERE flow = ?", self._flow)
-        counted = manifest(database.vault, self._flow, self._name, self.segments() + new_segments, heads)
+        counted = manifest(database.vault, self._flow, self._name, segments, heads)
         database.run("UPDATE flows SET manifest = ? WHERE id = ?", counted, self._flow)
 
     def _insert(self, position: int, node: bytes, branch: str, tip: bool, unsent: bool) -> None:

@@ -18,7 +18,6 @@ from flowstate.edge import (
     Increment,
     InvalidToken,
     InvalidValue,
-    LimitExceeded,
     MalformedMessage,
     NetworkError,
     NotAllowed,
@@ -33,7 +32,6 @@ from flowstate.proto.records import Kind, Operation
 from flowstate.proto.versions import Versions
 from flowstate.sync.environment import Environment
 from flowstate.sync.history import authoring
-from flowstate.sync.protocol import exchange
 from flowstate.sync.storage.key_file import read_keys
 
 
@@ -110,21 +108,6 @@ def test_a_restored_aggregator_gets_little_more_than_it_lost(fleet):
     b.sync()
     assert 20 <= a.sync().sent <= 40
     assert len(fleet.cloud.flow("f").get()["log"]) == len(flow.get()["log"]) == 501
-
-
-def test_a_flow_with_too_many_heads_says_so_and_recovers_once_merged(fleet, monkeypatch):
-    monkeypatch.setattr(exchange, "MAX_SYNC_TIPS", 10)
-    flow = fleet.device("a").flow("f")
-    for n in range(12):
-        flow.update("root", {n: n})
-    flow.replica.sync()
-    fleet.device("b").flow("f").update({"b": 1})
-    fleet._replicas[1].sync()
-    with pytest.raises(LimitExceeded, match="unmerged heads"):
-        flow.replica.sync()
-    flow.update(flow.get().id, {})
-    flow.replica.sync()
-    assert len(flow.get()) == 13
 
 
 def test_a_narrow_invitation_neither_reads_nor_writes_other_flows(fleet):
