@@ -25,7 +25,7 @@ _SECTIONS: dict[str, tuple[str, ...]] = {
     "getting started": ("demo", "simulate", "completion"),
     "joining and running a fleet": ("syncing", "cloud", "devices", "broker"),
     "looking into flows": ("reading", "ui"),
-    "changing flows": ("writing", "importing", "mcp"),
+    "changing flows": ("writing", "importing", "threads", "mcp"),
     "looking after a folder": ("health", "compacting", "secret"),
     "bundles and repair": ("auditing",),
     "personal data": ("privacy",),
@@ -45,7 +45,7 @@ def _build_parser() -> Parser:
         for module in modules:
             import_module(".demo.command" if module == "demo" else f".commands.{module}", __name__).register(commands)
         added = list(parser.subcommands.items())[earlier:]
-        lines += "", f"{title}:", *(f"  {name:<10}  {child.summary}" for name, child in added)
+        lines += "", f"{title}:", *(f"  {name:<14}  {child.summary}" for name, child in added)
     parser.usage, parser.description = "%(prog)s [-h] [--version] COMMAND ...", "\n".join(lines)
     return parser
 

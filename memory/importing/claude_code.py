@@ -23,6 +23,14 @@ def read(records: list[Record]) -> list[Transcript]:
     for record in records:
         if not record.has("type"):
             raise record.expected("an entry of a Claude Code log")
+        if (
+            isinstance(record.get("message"), dict)
+            and record.child("message").has("content")
+            and not recognises(record)
+        ):
+            raise record.error(
+                f"the type of a message's entry must be user or assistant, not {record.get('type')!r:.40}"
+            )
         entry_id = record.text("uuid") or (record.where if recognises(record) else "")
         if not entry_id or entry_id in parents:
             continue

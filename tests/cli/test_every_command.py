@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 from commands import COMMANDS, attempt, invite, refused, run, run_json, strict_json
+from langgraph.checkpoint.base import empty_checkpoint
+from langgraph.checkpoint.sqlite import SqliteSaver
 from manual import assert_documented
 from servers import NatsServer
 
@@ -44,6 +46,7 @@ LINES = {
     "resolve": "{device} {flow} k --take {node}",
     "rewind": "{device} {flow} root",
     "import": "{device} {flow}-2 run.json",
+    "import-threads": "{device} {root}/threads.sqlite",
     "status": "{device}",
     "verify": "{device}",
     "compact": "{device}",
@@ -67,7 +70,7 @@ ELSEWHERE = {
     "secret change": "{device} secret",
 }
 WITH_A_FOLDER = [name for name, parser in COMMANDS.items() if any(one.dest == "folder" for one in parser._actions)]
-MAKE_A_FOLDER = {"cloud init", "join", "import", "key", "mcp"}
+MAKE_A_FOLDER = {"cloud init", "join", "import", "import-threads", "key", "mcp"}
 REFILL_A_DATABASE = {"cloud serve", "cloud invite", "cloud broker-config", "cloud certify", "load", "repair"}
 ONLY_READ = ["flows", "show", "log", "diff", "conflicts", "status", "verify", "export", "check", "scan", "erase"]
 ONLY_READ += ["cloud devices", "cloud changes", "cloud readmit"]
@@ -98,6 +101,8 @@ def _template(tmp_path_factory):
         run("key", "encrypted device", "--secret-file", "secret")
         run("cloud", "init", "encrypted fleet", "--nats", broker.url, "--secret-file", "secret")
         Path("run.json").write_text('[{"role": "user", "content": "hi"}]')
+        with SqliteSaver.from_conn_string("threads.sqlite") as saver:
+            saver.put({"configurable": {"thread_id": CONTROLS, "checkpoint_ns": ""}}, empty_checkpoint(), {}, {})
         names = {"token": invite(), "key": run("key", "spare").strip(), "node": node, "fleet_key": fleet_key}
         for folder in ("device", "fleet"):
             os.rename(folder, NAMES[folder])

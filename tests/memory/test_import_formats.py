@@ -275,6 +275,11 @@ def test_claude_code_keeps_parallel_calls_and_what_was_compacted_and_gives_a_sub
     assert (run.name, subagent.name, said(subagent)) == ("s", "scout", [("tool", "Look at the gate.")])
 
 
+def test_a_claude_code_message_of_an_unknown_type_is_not_passed_over(tmp_path):
+    with pytest.raises(InvalidTranscript, match="item 2: the type of a message's entry"):
+        read_transcripts(save(tmp_path, [entry("a", None, "user", ASK), entry("b", "a", "Assistant", DONE)]))
+
+
 def test_codex_leaves_out_turns_that_were_rolled_back_and_says_so(tmp_path):
     setting = "<environment_context>/</environment_context>"
     items = [
