@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property, wraps
@@ -23,6 +23,7 @@ from ..storage.flow_log import FlowStore
 from ..storage.store import Store
 from .state import ROOT, State
 
+_NO_LOCK = nullcontext()
 _ID = re.compile(r"[0-9a-f]{6,64}")
 
 P = ParamSpec("P")
@@ -109,11 +110,19 @@ class Node:
 
 def fetching(method: Callable[Concatenate[Reader, P], T]) -> Callable[Concatenate[Reader, P], T]:
     """Run a method under the lock, on the flow as it is now. What it finds evicted is fetched, without the lock."""
+    return _guarded(method, writes=False)
 
+
+def writing(method: Callable[Concatenate[Reader, P], T]) -> Callable[Concatenate[Reader, P], T]:
+    """Like `fetching`, and one at a time from its first read to its commit."""
+    return _guarded(method, writes=True)
+
+
+def _guarded(method: Callable[Concatenate[Reader, P], T], writes: bool) -> Callable[Concatenate[Reader, P], T]:
     @wraps(method)
     def call(self: Reader, /, *args: P.args, **kwargs: P.kwargs) -> T:
         def attempt() -> T:
-            with self._lock:
+            with self._store.database.update_lock() if writes else _NO_LOCK, self._lock:
                 while True:
                     self._catch_up()
                     revision = self._flow.revision

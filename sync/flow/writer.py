@@ -25,7 +25,7 @@ from ..history.staging import Staging, has_large_array
 from ..storage.flow_log import FlowStore
 from ..storage.store import Store
 from .erase.plan import Erasure, plan_erasure
-from .reader import FlowReader, fetching
+from .reader import FlowReader, fetching, writing
 from .state import Candidate, State, state_id_of
 
 Delta = Mapping[Any, Any]
@@ -137,7 +137,7 @@ class FlowWriter(FlowReader):
             staging.abandon()
             raise
 
-    @fetching
+    @writing
     def _update(
         self, state_id: str | None, delta: Delta, meta: list[Operation], checkpoint: bool | None, origin: int, odd: bool
     ) -> str:
@@ -149,7 +149,7 @@ class FlowWriter(FlowReader):
         flags = (Flag.CHECKPOINT if checkpoint else 0) + (Flag.NON_DETERMINISTIC if odd else 0)
         return self._write(base, Draft(NodeKind.UPDATE, operations, flags, origin))
 
-    @fetching
+    @writing
     def rewind(self, state_id: str, *, meta: dict[Any, Any] | None = None) -> str:
         """Write a node whose values are those of an earlier state. It undoes only what the base holds."""
         return self._write(self._base, Draft(NodeKind.REWIND, self._meta(meta)), self._own_state(state_id))
@@ -191,7 +191,7 @@ class FlowWriter(FlowReader):
         elif at is not None and not self._flow.graph.includes(handle._base, start):
             raise UsageError(f"the branch {name!r} exists already, and does not come from the state {at}")
 
-    @fetching
+    @writing
     def merge(self, branch: str) -> str:
         """Bring a branch's nodes, its rewinds included, into the base. Returns the id of the resulting state."""
         other = self._flow.heads(check_name(branch, "branch name"))
@@ -223,7 +223,7 @@ class FlowWriter(FlowReader):
         clean = self._store.finish_erasure() and self._store.setting("fragments") is None
         return replace(erasure, traces=not (clean or dry_run))
 
-    @fetching
+    @writing
     def _erase(self, text: str | None, path: Path | None, dry_run: bool, fetch: bool) -> Erasure:
         erasure, warrants = plan_erasure(self._store, self._flow, text, path, fetch)
         if not dry_run:

@@ -4,6 +4,10 @@ SQLite before 3.51.3 can corrupt a WAL database when one connection checkpoints 
 happen at commits, so every write runs under a lock on a file beside the database. (The one at close needs the whole
 database to itself anyway.)
 
+A thread takes that turn only while it holds the threads' lock, and gives the threads' lock up while it waits, so that
+reads go on. So at the start of a transaction, another thread may have acted since the last statement, as another
+process may.
+
 A forked child inherits SQLite's memory of the locks that it holds, but not the locks, and a connection that it opens
 then is unprotected. So connections are closed before a fork, and open again when they are next used.
 """
@@ -14,9 +18,10 @@ import fcntl
 import os
 import sqlite3
 import threading
+import time
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +35,8 @@ from .vault import Vault
 
 FILE_NAME = "flowstate.db"
 LOCK_TIMEOUT_S = 60
+_OPTIONAL_WAIT_S = 0.05
+_POLL_S = 0.0005
 _MIGRATION_WAIT_S = 3
 _KEPT_LOG_BYTES = 8 << 20
 _PAGES_AT_ONCE = 1024
@@ -40,6 +47,9 @@ _SYNCHRONOUS = {"full": "FULL", "normal": "NORMAL"}
 
 class Database:
     """With `exclusive`, nobody else may have the folder open meanwhile."""
+
+    _updating: AbstractContextManager[object] = nullcontext()
+    _optional = _crowded = False
 
     def __init__(
         self,
@@ -56,6 +66,7 @@ class Database:
         self.random = environment.random
         self.path = ":memory:" if folder is None else str(folder / FILE_NAME)
         self.lock = threading.RLock()
+        self._updating, self._pause = threading.Lock(), threading.Condition(self.lock)
         self.closed = False
         self.open_packs: dict[tuple[int, int], Any] = {}
         """Kept here for the node tables, so that all flows share one bound on their memory."""
@@ -277,6 +288,22 @@ class Database:
                 self._end_turn()
 
     @contextmanager
+    def optional_write(self, flow: str) -> Iterator[None]:
+        """A transaction for a cache, in the middle of a read. It raises StorageError rather than wait long."""
+        with self.lock:
+            self._optional = True
+            try:
+                with self.write(durable=False, flows=[flow]):
+                    yield
+            finally:
+                self._optional = False
+
+    def update_lock(self) -> AbstractContextManager[object]:
+        """To be taken before `lock`, so that no handle's write starts while another is waiting for its turn."""
+        self._check_process()
+        return nullcontext() if self.is_locked() else self._updating
+
+    @contextmanager
     def moment(self, flow: str) -> Iterator[None]:
         """Reads that all see one state of `flow`, whatever other processes commit meanwhile."""
         with self.lock:
@@ -350,8 +377,20 @@ class Database:
                     self._release()
 
     def _take_turn(self) -> None:
-        if self._lock_file is not None and not take_lock(self._lock_file, LOCK_TIMEOUT_S):
-            raise StorageError(f"another process has held the write lock of {self.path} for {LOCK_TIMEOUT_S} s")
+        if self._lock_file is None:
+            return
+        if self._optional:  # a long read comes here many times, and waits only once
+            self._crowded = not take_lock(self._lock_file, 0 if self._crowded else _OPTIONAL_WAIT_S)
+            if self._crowded:
+                raise StorageError(f"another process holds the write lock of {self.path}")
+            return
+        deadline = time.monotonic() + LOCK_TIMEOUT_S
+        while not take_lock(self._lock_file, 0):
+            if time.monotonic() >= deadline:
+                raise StorageError(f"another process has held the write lock of {self.path} for {LOCK_TIMEOUT_S} s")
+            self._pause.wait(_POLL_S)
+            if self.closed:
+                raise self._closed_error()
 
     def _end_turn(self) -> None:
         if self._lock_file is not None:

@@ -58,7 +58,7 @@ class SnapshotStore:
         stored = vault.seal(b"snapshot" + key, compress(data))
         row = key, top_generation(heads), heads[0] if len(heads) == 1 else None, stored
         try:
-            with database.write(durable=False, flows=[self._name]):
+            with database.optional_write(self._name):
                 if database.value("SELECT revision FROM flows WHERE id = ?", self._flow) != self._revision:
                     return False  # another process has erased something that it may hold
                 for page, content in pages.items():
@@ -73,7 +73,7 @@ class SnapshotStore:
 
     def drop(self) -> None:
         try:
-            with self._database.write(durable=False, flows=[self._name]):
+            with self._database.optional_write(self._name):
                 self.delete_all()
             self._trusted = True
         except (StorageError, UsageError):
