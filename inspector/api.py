@@ -12,8 +12,9 @@ from ..audit import export_state
 from ..memory.context.builder import MIN_BUDGET
 from ..sync.document.json_form import to_json
 from ..sync.flow.reader import FlowReader
+from ..sync.flow.threads.view import open_state, root_for
 from ..sync.graph.ancestry import GENERATION
-from . import conflicts, differences, history, models, nodes
+from . import conflicts, differences, history, models, nodes, threads
 from .fleet import Fleet
 from .memories import Memories
 from .previews import PAGE_ENTRIES, Previewer, descend, exact
@@ -106,13 +107,15 @@ def routes(source: Source) -> APIRouter:
         limit: Limit = PAGE_ENTRIES,
     ) -> models.Value:
         """A preview of a state, or of part of it."""
-        found, keys = reader.get(state), read_path(path)
-        return Previewer(set(found._conflicts(fetch=False))).page(descend(found, keys), keys, start, limit)
+        (found, thread), keys = open_state(reader, state), read_path(path)
+        value = descend(root_for(keys, found, thread), keys)
+        return Previewer(set(found._conflicts(fetch=False))).page(value, keys, start, limit)
 
     @api.get("/state/exact", tags=["states"])
     def get_exact_value(reader: FlowReader = flow_parameter, state: StateId = None, path: At = "") -> ExactJSON:
         """A state, or part of it, whole and exact, as `flowstate show --json` writes values."""
-        value = descend(reader.get(state), read_path(path))
+        keys = read_path(path)
+        value = descend(root_for(keys, *open_state(reader, state)), keys)
         return ExactJSON(to_json(exact(value)))
 
     @api.get("/diff", tags=["states"])
@@ -137,8 +140,11 @@ def routes(source: Source) -> APIRouter:
         start: Annotated[int | None, Query(ge=0, description="By default the last page")] = None,
         limit: Limit = 100,
     ) -> models.MemoryTree:
-        """The steps of an agent's memory under their subgoals, oldest first."""
-        return memories.tree(reader, reader.get(state), key, start, limit)
+        """The steps of an agent's memory under their subgoals, or the messages of a LangGraph thread, oldest first."""
+        found, thread = open_state(reader, state)
+        if thread:
+            return threads.conversation(thread, key, start, limit)
+        return memories.tree(reader, found, key, start, limit)
 
     @api.get("/context", tags=["states"])
     def get_context(

@@ -11,6 +11,7 @@ from ..edge import DELETE
 from ..proto.values import Path
 from ..sync.document.reading import equal
 from ..sync.flow.reader import FlowReader
+from ..sync.flow.threads.view import compare, is_checkpoint_id
 from .models import Change, Diff, Line
 from .previews import Previewer
 from .text import is_bookkeeping, path_text, visible
@@ -20,8 +21,8 @@ _LEAD_CHARS = 60
 
 
 def diff(reader: FlowReader, before: str, after: str | None, start: int, limit: int) -> Diff:
-    before, after = reader.get(before).id, reader.get(after).id
-    found = sorted(reader.diff(before, after).items(), key=lambda item: is_bookkeeping(item[0]))
+    before, after = (at if at and is_checkpoint_id(at) else reader.get(at).id for at in (before, after))
+    found = sorted(compare(reader, before, after).items(), key=lambda item: is_bookkeeping(item[0]))
     previewer = Previewer()
     return Diff(
         before=before,

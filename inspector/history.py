@@ -8,6 +8,7 @@ import numpy
 
 from ..sync.flow.reader import FlowReader
 from ..sync.flow.state import State
+from ..sync.flow.threads.view import root_for, view_of
 from ..sync.graph.ancestry import GENERATION, within
 from .models import Edge, Graph, Lane, Point, Row, Series
 from .nodes import Standing, describe
@@ -111,7 +112,7 @@ def series(source: Source, reader: FlowReader, path: str, first: int, last: int,
         with source.lock:  # taken for each state, so that other requests and sync get their turns
             state = State(source.store, flow, (position,))
         try:
-            point.value = as_number(descend(state, keys))
+            point.value = as_number(descend(root_for(keys, state, view_of(state)), keys))
         except UnknownPath:
             continue
     return Series(path=path_text(keys), nodes=len(inside), points=[point for _, point in points])

@@ -18,10 +18,11 @@ from ..proto.warrants import read_warrant
 from ..sync.document.reading import stored_value
 from ..sync.flow import reader as reading
 from ..sync.flow.reader import FlowReader
+from ..sync.flow.threads.view import Operations, messages_written, summarise
 from ..sync.graph.ancestry import GENERATION, Spans, within
 from ..sync.graph.rewinds import Undone
 from ..sync.storage.flow_log import FlowStore
-from . import memories
+from . import memories, threads
 from .models import Node, NodeDetail, Record, Records, Signature, Step
 from .outline import headers
 from .previews import Previewer, UnknownPath, brief, unavailable, unopened
@@ -119,6 +120,12 @@ def _steps(node: reading.Node, max_bytes: int) -> list[Step]:
     return list(steps.values())
 
 
+def _thread_entries(node: reading.Node) -> Operations:
+    entries = (r for r in _records(node) if r.kind is Kind.APPEND and r.path[0] == "events")
+    small = (r for r in islice(entries, PAGE_RECORDS) if _size_bytes(r) <= _LOADED_FOR_SUMMARY_BYTES)
+    return (("append", record.path, _load(node, record)[1]) for record in small)
+
+
 def _size_text(record: Operation) -> str:
     return f"({_size_bytes(record) / 1000:,.0f} kB)"
 
@@ -135,6 +142,8 @@ def _summary(node: reading.Node) -> str:
     with suppress(NetworkError):
         if steps := _steps(node, _LOADED_FOR_SUMMARY_BYTES):
             return clip(memories.headline(steps[0]), _SUMMARY_CHARS)
+        if line := summarise(node, _thread_entries(node)):
+            return clip(line, _SUMMARY_CHARS)
     records = _records(node)
     # A dict's mark says nothing that its leaves do not, unless it has none.
     above = {r.path[:depth] for r in records for depth in range(1, len(r.path))}
@@ -183,6 +192,8 @@ def detail(source: Source, reader: FlowReader, node_id: str) -> NodeDetail:
             found.records = _page(node, 0, PAGE_RECORDS)
             with suppress(NetworkError):
                 found.steps = _steps(node, _LOADED_FOR_NODE_BYTES)
+                written = messages_written(node, _thread_entries(node))[-PAGE_RECORDS:]
+                found.steps += [threads.as_step(number, message) for number, message in enumerate(written)]
             if node.meta:
                 found.meta = Previewer().page(node.meta)
             if type(tool := node.meta.get("tool")) is dict:

@@ -20,6 +20,7 @@ from ..display.states import (
     say_values,
     short,
 )
+from ..display.threads import is_conversation, say_thread, say_turns
 from ..display.values import Path, format_path, is_absent, parse_path, path_to_json, stand_in, to_json
 from ..folders import glance, is_evicted, open_either
 from ..mistakes import Mistake
@@ -131,10 +132,16 @@ def _flows(args: Args) -> None:
 
 
 def _show(args: Args) -> None:
+    from ...sync.flow.threads.view import open_state, root_for
+
     path = () if args.path is None else parse_path(args.path)
     with open_either(args.folder) as holder:
-        state = glance(holder, args.flow, args.branch, whole=args.json, fetch=args.fetch).get(args.state)
-        value, inside = _follow(state, path)
+        state, thread = open_state(
+            glance(holder, args.flow, args.branch, whole=args.json, fetch=args.fetch), args.state
+        )
+        if thread and not args.json:  # a long message is a large value
+            state, thread = open_state(glance(holder, args.flow, args.branch, whole=True, fetch=args.fetch), args.state)
+        value, inside = _follow(root_for(path, state, thread), path)
         if inside and (tensor := stand_in(value)) and tensor.here:  # a dict that is stored whole, with an array in it
             value, inside = _follow(glance(holder, args.flow, args.branch, whole=True).get(state.id), path)
         if inside and stand_in(value):
@@ -152,14 +159,22 @@ def _show(args: Args) -> None:
                     "flow": args.flow,
                     "state": state.id,
                     "heads": list(state.heads),
-                    "values": to_json(value),
+                    "values": to_json(state.to_dict() if thread else value),
+                    **({"thread": to_json(value)} if thread else {}),
                     "conflicts": conflicts_to_json(state),
                 }
             )
         elif not path:
             conflicts = f", {plural(len(state.conflicts), 'conflict')}" if state.conflicts else ""
             say(Styled(f"# {args.flow} at {short(state.id)}{conflicts}", "yellow"))
-            say_values(value, state.conflicts)
+            if thread:
+                say_thread(value)
+            else:
+                say_values(value, state.conflicts)
+        elif thread and is_conversation(value):
+            say_turns(value)
+        elif thread and type(value) is dict and value:
+            say_thread(value)
         elif isinstance(value, Mapping) and value:
             say_values(value, state.conflicts, path)
         else:
@@ -168,10 +183,10 @@ def _show(args: Args) -> None:
             warn(f"{format_path(path)} is in conflict, so this value is provisional; see `flowstate conflicts`")
 
 
-def _follow(state: State, path: Path) -> tuple[Any, Path]:
+def _follow(state: Mapping[Any, Any], path: Path) -> tuple[Any, Path]:
     """The value as far down the path as there is one, and the rest of the path."""
     if not path:
-        return state.to_dict(), ()
+        return state.to_dict() if hasattr(state, "to_dict") else state, ()
     value: Any = state
     for depth, key in enumerate(path):
         if not isinstance(value, Mapping) or key not in value:
@@ -209,9 +224,13 @@ def _say_diagram(nodes: Sequence[Node], language: str) -> None:
 
 
 def _diff(args: Args) -> None:
+    from ...sync.flow.threads.view import compare, open_state
+
     with open_either(args.folder) as holder:
         flow = glance(holder, args.flow, args.branch, whole=args.json)
-        _say_differences(flow.diff(args.before, args.after), args.json)
+        if not args.json and (open_state(flow, args.after)[1] or open_state(flow, args.before)[1]):
+            flow = glance(holder, args.flow, args.branch, whole=True)
+        _say_differences(compare(flow, args.before, args.after), args.json)
 
 
 def _say_differences(differences: Mapping[Path, tuple[Any, Any]], as_json: bool) -> None:
@@ -225,6 +244,8 @@ def _say_differences(differences: Mapping[Path, tuple[Any, Any]], as_json: bool)
         return
     for path, (before, after) in differences.items():
         place = format_path(path)
+        if is_absent(before) and is_conversation(after):
+            before = []
         if type(before) is list and type(after) is list and _starts_with(after, before):
             for index in range(len(before), len(after)):
                 say(Styled(f"+ {place}[{index}]: {format_value(after[index])}", "green"))

@@ -139,6 +139,7 @@ def node_to_json(node: Node) -> dict[str, Any]:
         "operations": [
             {"kind": kind, "path": path_to_json(path), "value": to_json(value)} for kind, path, value in node.operations
         ],
+        **({"thread": line} if (line := _thread_summary(node)) else {}),
     }
 
 
@@ -164,6 +165,8 @@ def summarise(node: Node) -> str:
         return "erase records of earlier nodes"
     if node.kind != "update":
         return node.kind
+    if line := _thread_summary(node):
+        return line
     operations = list(node.operations)
     # A dict's own record says nothing that its leaves do not.
     above = {path[:depth] for _, path, _ in operations for depth in range(1, len(path))}
@@ -177,6 +180,12 @@ def summarise(node: Node) -> str:
     if len(operations) > _SHOWN_OPERATIONS:
         parts.append(f"and {len(operations) - _SHOWN_OPERATIONS:,} more")
     return ", ".join(parts) or ("nothing is left" if node.erased else "no change")
+
+
+def _thread_summary(node: Node) -> str:
+    from ...sync.flow.threads.view import summarise
+
+    return summarise(node, node.operations)
 
 
 def _has_unlisted_leaves(node: Node, at: Path) -> bool:

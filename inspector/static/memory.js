@@ -6,7 +6,7 @@ import { move } from "./route.js";
 
 const PAGE_STEPS = 100, CLAMPED_CHARS = 360, CLAMPED_LINES = 5;
 const NO_MEMORY = () => empty("No agent memory in this state", "A flow that is written through ", h("code", null, "Memory"), ", or made by ",
-  h("code", null, "flowstate import"), ", shows its steps here.");
+  h("code", null, "flowstate import"), ", shows its steps here, and a LangGraph thread its messages.");
 
 /** JSON on one line is indented, token by token: parsing and printing it would change its numbers. */
 function indented(content) {
@@ -35,6 +35,7 @@ function text(content, cut, whole, tag = "div.said") {
 export function stepCard(step, whole) {
   const style = { "--depth": Math.min(step.depth, 8) };
   if (step.kind === "subgoal") return h("div.subgoal", { style }, badge("subgoal", "accent"), h("bdi", null, step.text), step.open && badge("open"));
+  if (step.kind === "turn") return h("div.subgoal", { style }, badge(step.text, "accent"));
   const who = step.kind === "message" ? step.role : step.kind;
   return h("article.step", { style, "data-who": who },
     h("header", null, h("strong", null, who), step.result_of && h("code.dim", null, step.result_of),
