@@ -28,7 +28,7 @@ _DECOY_KINDS = {
 def records(body: Body) -> Iterator[tuple[int, Operation | None]]:
     """The index of each record's value, and its operation. None where that is invalid, or its key is erased."""
     for index in range(1, len(body.parts), 2):
-        found = Body(body.seed, body.parts[index - 1 : index + 1]).operations()[0]
+        found = body._replace(parts=body.parts[index - 1 : index + 1]).operations()[0]
         yield index, found[0] if found else None
 
 

@@ -121,10 +121,11 @@ class Disclosed(FlowStore):
         return heads
 
     def operations(self, first: int, last: int) -> Iterator[tuple[int, Sequence[Operation], int]]:
-        sql = "SELECT body, withheld FROM shown WHERE flow = ? AND position = ?"
+        sql = "SELECT header, body, withheld FROM shown WHERE flow = ? AND position = ?"
         for position in range(first, last + 1):
-            ((data, withheld),) = self.database.rows(sql, self.number, position)
-            yield position, self._decoys.operations(Body.decode(data), set(unpack(withheld, "it"))), len(data)
+            ((header, data, withheld),) = self.database.rows(sql, self.number, position)
+            body = Body.decode(data, Header.decode(header).version)
+            yield position, self._decoys.operations(body, set(unpack(withheld, "it"))), len(data)
 
     def shown(self) -> Iterator[tuple[bytes, Header, Body, set[int], bool]]:
         """Parents first, in whatever order the exporter put them."""
@@ -132,8 +133,15 @@ class Disclosed(FlowStore):
         spans = self.graph.in_order(self.graph.unseen(self.tips()))
         chosen = (position for *_, position in sorted(self._chosen.values()))
         for position in chain(chosen, *(range(first, last + 1) for first, last in spans)):
-            ((header, body, withheld, revoked),) = self.database.rows(sql, self.number, position)
-            yield node_id(header), Header.decode(header), Body.decode(body), set(unpack(withheld, "it")), bool(revoked)
+            ((encoded, data, withheld, revoked),) = self.database.rows(sql, self.number, position)
+            header = Header.decode(encoded)
+            yield (
+                node_id(encoded),
+                header,
+                Body.decode(data, header.version),
+                set(unpack(withheld, "it")),
+                bool(revoked),
+            )
 
     def is_revoked(self, position: int) -> bool:
         sql = "SELECT revoked FROM shown WHERE flow = ? AND position = ?"

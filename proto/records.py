@@ -29,6 +29,7 @@ from .limits import (
 from .names import is_key
 from .packing import array_of, check_arrays, fields, pack, unpack
 from .values import Path
+from .versions import NODES
 
 SEED_BYTES = SALT_BYTES = 16
 _REFERENCE = b"\xc1"  # the one byte that never starts a msgpack value
@@ -73,6 +74,19 @@ class Operation(NamedTuple):
     path: Path
     value: bytes | None
     """An encoded value or a reference to chunks; empty where the kind has none, and None once erased."""
+
+
+class TextEdit(NamedTuple):
+    """The value of an EDIT record. A version of a text is named by its node's id."""
+
+    first: bytes
+    edited: list[bytes]
+    splices: list[tuple[int, int, str]]
+    """Position, characters removed, and text inserted."""
+    hidden: list[bytes]
+    """The versions that were undone for its writer."""
+    by_words: bool = False
+    """Whether it conflicts with a concurrent edit at the same place. Those of node version 1 are mixed with it."""
 
 
 class Reference(NamedTuple):
@@ -161,6 +175,8 @@ class Body(NamedTuple):
     """Key, value, key, value… Without the seed each is [salt, bytes], or [digest] where it was erased."""
     warrants: Sequence[bytes] = ()
     """Without the seed: the chunks that allow what is left out."""
+    version: int = NODES.newest
+    """Of its node. A record that came with a later version is skipped, as the release of that version skips it."""
 
     @classmethod
     def build(cls, seed: bytes, operations: Sequence[Operation]) -> Body:
@@ -175,7 +191,7 @@ class Body(NamedTuple):
         return cls(seed, parts)
 
     @classmethod
-    def decode(cls, data: bytes) -> Body:
+    def decode(cls, data: bytes, version: int = NODES.newest) -> Body:
         if len(data) > INLINE_BODY_BYTES:
             check_arrays(data, "a node's body", (2, 2 * MAX_RECORDS, 2))
         seed, parts = fields(unpack(data, "a node's body"), "a node's body", (bytes, list), list)
@@ -189,7 +205,7 @@ class Body(NamedTuple):
                 array_of(part, "a record", bytes, 2)
                 if not part or len(part[0]) != (32 if len(part) == 1 else SALT_BYTES):
                     raise MalformedMessage("a record has a salt or digest of the wrong length")
-        return cls(seed, parts, warrants)
+        return cls(seed, parts, warrants, version)
 
     def encode(self) -> bytes:
         data = pack([self.warrants if self.seed is None else self.seed, self.parts])
@@ -210,7 +226,7 @@ class Body(NamedTuple):
         if self.seed is not None:
             parts = [[salt, part] for salt, part in zip(_salts(self.seed, len(parts)), parts, strict=True)]
         parts = [[sha256(p[0] + p[1]).digest()] if n in erased and p[1:] else p for n, p in enumerate(parts)]
-        return Body(None, parts, sorted({*self.warrants, *warrants}))
+        return Body(None, parts, sorted({*self.warrants, *warrants}), self.version)
 
     def erased(self) -> set[int]:
         """The indexes of the parts that are left out."""
@@ -246,6 +262,8 @@ class Body(NamedTuple):
                 kind, path = _decode_key(key)
                 if value is not None:
                     _check_value(kind, value)
+                    if self.version == 1 and _first_version(kind, value) > 1:
+                        raise MalformedMessage(f"{kind.name} cannot take this value in a node of version 1")
                 operations.append(Operation(kind, path, value))
             except MalformedMessage as error:
                 skipped.append(f"record {index // 2}: {error}")
@@ -319,8 +337,18 @@ def is_amount(value: Any) -> bool:
     return type(value) is int or (type(value) is float and math.isfinite(value))
 
 
+def node_version(operations: Sequence[Operation]) -> int:
+    """The lowest that has all these records."""
+    return max([_first_version(kind, value) for kind, _, value in operations if kind is _EDIT and value], default=1)
+
+
+def _first_version(kind: Kind, value: bytes) -> int:
+    return 2 if kind is _EDIT and not value.startswith(_FOUR_FIELDS) else 1
+
+
 def _is_edit(value: Any) -> bool:
-    """[id of the first version, versions edited, [[position, removed, inserted], …], undone versions]"""
+    if type(value) is list and len(value) == 5 and value[4] is True:
+        value = value[:4]
     first, edited, splices, hidden = fields(value, "an edit", bytes, list, list, list)
     array_of(hidden, "an edit's undone versions", bytes, MAX_EDITED_VERSIONS, 32)
     array_of(edited, "an edit's versions", bytes, MAX_EDITED_VERSIONS, 32)
@@ -342,5 +370,7 @@ _FITS: dict[Kind, Callable[[Any], bool]] = {
     Kind.EDIT: _is_edit,
     Kind.ERASE: lambda value: False,  # a warrant is always a chunk
 }
+_EDIT = Kind.EDIT
+_FOUR_FIELDS = b"\x94", b"\xdc\0\4", b"\xdd\0\0\0\4"
 _TAKE_ANY = (Kind.SET, Kind.APPEND)
 _PATHLESS = (Kind.META, Kind.ERASE)

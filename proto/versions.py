@@ -21,7 +21,7 @@ class Versions(NamedTuple):
             raise error(f"{what} has format {version} and this release reads from {self.oldest}: upgrade its writer")
 
 
-NODES = Versions(1, 1)
+NODES = Versions(1, 2)
 """A node takes the lowest version that has all its kinds of record, so that older releases read as much as they can."""
 MESSAGES = Versions(1, 1)
 CERTIFICATES = Versions(1, 1)

@@ -48,7 +48,12 @@ def decode(data: bytes) -> Cell:
 
 
 def _raise(item: list[Any]) -> Cell:
-    writes = tuple([Write(at, _KINDS[kind], value, first, tuple(hidden)) for at, kind, value, first, hidden in item[0]])
+    writes = tuple(
+        [
+            Write(at, _KINDS[kind], value, first, tuple(hidden), *rest)
+            for at, kind, value, first, hidden, *rest in item[0]
+        ]
+    )
     if len(item) == 1:
         return Cell(writes)
     _, total, items, members, lowered = item

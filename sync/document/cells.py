@@ -28,11 +28,13 @@ class Write(NamedTuple):
     position: int
     kind: Kind
     value: bytes | None
-    """None reads as absent. Concurrent versions of one text all hold their merged text."""
+    """None reads as absent. Concurrent versions of one text all hold their merged text, if they have one."""
     first: bytes = b""
     """Of a text: the id of the node that assigned it."""
     hidden: tuple[int, ...] = ()
     """Of a text: the versions in its past that are undone."""
+    unmerged: bool = False
+    """Of a text: its versions conflict, so this is one of several whole texts. A version may have two."""
 
 
 class Total(NamedTuple):
@@ -171,7 +173,7 @@ class Cell:
         for write in live:
             if write.kind is Kind.SET:
                 options.append(Option(shape_of(write.value or b""), write))
-            elif write.kind in TEXTS and write.first not in texts:
+            elif write.kind in TEXTS and (write.unmerged or write.first not in texts):
                 texts.add(write.first)
                 options.append(Option(Shape.VALUE, write))
         deletions = [Option(Shape.DELETED, write) for write in live if write.kind is Kind.DELETE and options]

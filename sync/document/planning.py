@@ -18,6 +18,7 @@ from .deltas import DELETE, Add, Append, Atomic, Discard, Increment, Stored, Tex
 from .replay import Replay
 from .source import Source
 from .text.diff import close_splices
+from .text.words import by_words
 
 _NONE, _EMPTY_LIST = values.encode(None), values.encode([])
 _UNWRITTEN = (1 << 63) - 1  # the position of the node being planned: after every other
@@ -241,11 +242,13 @@ class _Planner:
                 return True
             versions = [write for write in cell.writes if write.first == shown.first and write.value is not None]
             old = reading.read(cell, self._source)
-            editable = type(old) is str and max(len(versions), len(shown.hidden)) <= MAX_EDITED_VERSIONS
+            few = max(len(versions), len(shown.hidden)) <= MAX_EDITED_VERSIONS
+            editable = type(old) is str and few and not shown.unmerged
             if editable and (changes := close_splices(old, text)) is not None:
                 hidden = sorted(map(self._source.id_of, shown.hidden))
                 edited = sorted(self._source.id_of(write.position) for write in versions)
-                edit = values.encode([shown.first, edited, [list(splice) for splice in changes], hidden])
+                splices = [list(splice) for splice in by_words(old, text, changes)]
+                edit = values.encode([shown.first, edited, splices, hidden, True])
                 if len(edit) <= _MAX_EDIT_BYTES:
                     self.emit(Kind.EDIT, path, edit)
                     return False

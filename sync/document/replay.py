@@ -7,7 +7,7 @@ from fractions import Fraction
 from typing import Any
 
 from ...proto import values
-from ...proto.records import Kind, Operation
+from ...proto.records import Kind, Operation, TextEdit
 from ...proto.values import Path
 from .cells import DICTS, EMPTY, TEXTS, Cell, Total, Write
 from .items import NO_ITEMS
@@ -99,10 +99,10 @@ def text_write(source: Source, position: int, kind: Kind, value: bytes | None) -
 
 def edited(source: Source, write: Write, versions: Sequence[Write], edit: bytes) -> Write:
     """`write` with its text, if the edit was made on exactly these versions, which its node must have seen."""
-    _, ids, splices, hidden = values.decode(edit)
+    _, ids, splices, hidden, _ = TextEdit(*values.decode(edit))
     if (
         len(versions) <= len(ids)
-        and all(version.position != write.position for version in versions)
+        and all(version.position != write.position and not version.unmerged for version in versions)
         and {source.id_of(version.position) for version in versions} == set(ids)
         and set(map(source.id_of, versions[0].hidden)) == set(hidden)
     ):

@@ -20,12 +20,12 @@ from ...proto.records import (
     can_grow,
     extends,
     is_reference,
+    node_version,
     read_reference,
     split,
     split_growing,
 )
 from ...proto.tensors import form_of
-from ...proto.versions import NODES
 from ..environment import Environment
 from ..graph.ancestry import Heads, top_generation
 from ..storage.flow_log import FlowStore, chunks_of
@@ -146,7 +146,7 @@ class Author:
         body = Body.build(self._environment.random(SEED_BYTES), operations)
         data = body.encode()
         header = Header(
-            NODES.newest,
+            node_version(operations),
             flow.name,
             branch,
             list(map(flow.id_of, ordered)),

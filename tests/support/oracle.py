@@ -1,9 +1,12 @@
 """The definition of a state, as docs/format.md gives it, with no shortcut. It shares no merge code with the product."""
 
 import math
+from collections import defaultdict
 from fractions import Fraction
 from functools import cache
 from typing import NamedTuple
+
+from three_way_oracle import Char, Conflict, three_way
 
 from flowstate.edge import DELETE
 from flowstate.proto import values
@@ -63,7 +66,7 @@ class Oracle:
             if header.kind == 1:
                 before, wanted = self.in_effect(header.parents), self.in_effect(header.target_ids())
                 self.flips[node] = before - wanted, wanted - before
-        self.weave = cache(self.weave)
+        self.weave, self.view, self.merges = cache(self.weave), cache(self.view), {}
 
     def age(self, node):
         return self.headers[node].generation, node
@@ -162,8 +165,14 @@ class Oracle:
                 candidates.append(on_top(op.value, op.node))
             elif op.kind in TEXTS and self.readable(op):
                 group = [o for o in here if o.kind in TEXTS and self.first(o) == self.first(op) and self.readable(o)]
-                view = frozenset().union(*map(self.view, group))
-                candidates.append("".join(char for char, *_ in self.visible(view, path, view & self.effect)))
+                undone = self.headers.keys() - self.effect
+                if (merged := self.merged(group, undone)) is not None:
+                    readings = [merged]
+                elif (own := self.merged([op], undone)) is not None:
+                    readings = [own]
+                else:
+                    readings = [self.visible(self.view(op), path, view) for view in self.rewound(op, undone)[1:]]
+                candidates += ("".join(char.text for char in reading) for reading in readings)
         deleted = bool(candidates) and any(op.kind is Kind.DELETE and self.contested(op) for op in here)
         for name, present, empty in ("number", amounts, 0), ("list", appends, []), ("set", adds, set()):
             if present and name not in used:
@@ -214,28 +223,67 @@ class Oracle:
                     and self.readable(one)
                     for one in self.edited(op)
                 )
-                and all(
-                    at + removed
-                    <= len(self.visible(before := self.view(op) - {op.node}, op.path, before - set(op.value[3])))
-                    for at, removed, _ in op.value[2]
-                )
+                and (seen := self.merged(self.edited(op), set(op.value[3]))) is not None
+                and all(at + removed <= len(seen) for at, removed, _ in op.value[2])
             )
         return known[op]
 
     def weave(self, view, path):
-        """[character, who inserted it, who removed it] for every character, in order."""
-        chars = []
+        """Every character in order, and the nodes that removed each."""
+        chars, removers = [], defaultdict(set)
         for node in sorted(view, key=self.age):
             op = self.version(node, path)
-            before = self.view(op) - {node}
-            before -= set(op.value[3] if op.kind is Kind.EDIT else ())
-            seen = [char for char in chars if char[1] in before and not char[2] & before]
-            for at, removed, inserted in [(0, 0, op.value)] if op.kind is Kind.TEXT else op.value[2]:
+            if op.kind is Kind.TEXT:
+                chars = [Char(text, node, n) for n, text in enumerate(op.value)]
+                continue
+            seen, before = self.merged(self.edited(op), set(op.value[3])), self.view(op) - {node}
+            for char in set(self.visible(before, path, before - set(op.value[3]))) - set(seen):
+                removers[char].add(node)
+            for at, removed, inserted in op.value[2]:
                 for char in seen[at : at + removed]:
-                    char[2].add(node)
-                place = next(n + 1 for n, char in enumerate(chars) if char is seen[at - 1]) if at else 0
-                chars[place:place] = [[char, node, set()] for char in inserted]
-        return chars
+                    removers[char].add(node)
+                after = at + (self.by_words(op) and removed > 1)
+                place = chars.index(seen[after - 1]) + 1 if after else 0
+                chars[place:place] = [Char(text, node, (at, n)) for n, text in enumerate(inserted)]
+        return chars, removers
 
     def visible(self, view, path, standing):
-        return [char for char in self.weave(view, path) if char[1] in standing and not char[2] & standing]
+        chars, removers = self.weave(view, path)
+        return [char for char in chars if char.node in standing and not removers[char] & standing]
+
+    def by_words(self, op):
+        return op.kind is Kind.EDIT and len(op.value) == 5
+
+    def rewound(self, op, undone):
+        """For a version and the rewinds that its writer had not seen: the shared start, the version, the rewinds."""
+        view = self.view(op)
+        written, standing = view - set(op.value[3] if op.kind is Kind.EDIT else ()) | {op.node}, view - undone
+        flipped = written ^ standing
+        later = {node for node in view - flipped if self.view(self.version(node, op.path)) & flipped}
+        return written - later, written, standing - later
+
+    def merged(self, versions, undone):
+        """The characters of some versions together. None if they conflict."""
+        key = frozenset(versions), frozenset(undone)
+        if key not in self.merges:
+            self.merges[key] = self.merge(sorted(key[0], key=lambda op: self.age(op.node)), key[1])
+        return self.merges[key]
+
+    def merge(self, versions, undone):
+        path, view = versions[0].path, frozenset().union(*map(self.view, versions))
+        chars, left_out, together = self.weave(view, path)[0], set(), set()
+
+        def reading(nodes, less=()):
+            return {char for char in self.visible(view, path, nodes) if char not in less}
+
+        try:
+            for op in versions if any(map(self.by_words, versions)) else ():
+                own, standing = three_way(chars, *map(reading, self.rewound(op, undone))), self.view(op) - undone
+                if together:
+                    own |= three_way(
+                        chars, reading(together & standing), reading(together, left_out), reading(standing, own)
+                    )
+                left_out, together = left_out | own, together | standing
+        except Conflict:
+            return None
+        return [char for char in self.visible(view, path, view - undone) if char not in left_out]

@@ -1,16 +1,20 @@
 """Writing and moving nodes below the public API, as a faulty member or an odd delivery order would."""
 
 import random
+from contextlib import contextmanager
+from unittest.mock import patch
 
 from flowstate.edge import Replica
-from flowstate.proto import messages
+from flowstate.proto import messages, values
 from flowstate.proto.identity import Signer
 from flowstate.proto.messages import MessageKind
 from flowstate.proto.nodes import NodeKind
 from flowstate.proto.parcels import Piece
+from flowstate.proto.records import Kind
+from flowstate.sync.document import planning
 from flowstate.sync.environment import Environment
 from flowstate.sync.history.admission import Arrival, accept
-from flowstate.sync.history.authoring import Draft
+from flowstate.sync.history.authoring import Author, Draft
 from flowstate.sync.history.parcels import offer_nodes, offer_pieces
 from flowstate.sync.storage.flow_log import chunks_of
 from flowstate.sync.storage.key_file import read_keys
@@ -28,6 +32,22 @@ def write_raw(flow, operations):
         draft = Draft(NodeKind.UPDATE, operations)
         flow._move_base((flow.replica._author.write(flow._flow, flow.branch_name, flow._base, draft),))
     return flow.base
+
+
+@contextmanager
+def edits_of_version_1():
+    """Meanwhile a Text is stored as release 0.1.0 stored it: by characters, and with no conflicts."""
+    write = Author.write
+
+    def as_released(author, flow, branch, base, draft, *rest, **options):
+        operations = [
+            one._replace(value=values.encode(values.decode(one.value)[:4])) if one.kind is Kind.EDIT else one
+            for one in draft.operations
+        ]
+        return write(author, flow, branch, base, draft._replace(operations=operations), *rest, **options)
+
+    with patch.object(Author, "write", as_released), patch.object(planning, "by_words", lambda _, __, found: found):
+        yield
 
 
 def copy_nodes(source, target, rng=None, most=None):

@@ -2,10 +2,12 @@
 
 import os
 import random
+import re
+from contextlib import nullcontext
 
 import pytest
 from oracle import Oracle, canonical
-from raw_nodes import copy_nodes, seeded_replica, write_raw
+from raw_nodes import copy_nodes, edits_of_version_1, seeded_replica, write_raw
 
 from flowstate.edge import DELETE, Add, Append, Atomic, Discard, Increment, InvalidValue, Text, UnknownFlow
 from flowstate.proto import values
@@ -52,7 +54,12 @@ def erase(monkeypatch):
 
 
 def edited(rng, text):
-    text = text if type(text) is str else "one two é😀 four"
+    text = text if type(text) is str else "one two é😀 four\nfive 6 seven\neight nine\n"
+    if rng.random() < 0.7:  # among few words and lines, so that writers often make equal edits
+        parts = re.findall(r"\s*\S+|\s+", text) if rng.random() < 0.6 else text.splitlines(keepends=True)
+        at = rng.choice([0, len(parts), rng.randint(0, len(parts))])
+        parts[at : at + rng.randrange(2)] = rng.choice([[], [" go"], [" 7"], ["stop\n"], ["stop\n", "wait\n"]])
+        return "".join(parts)
     for _ in range(rng.randint(1, 2)):
         at = rng.randint(0, len(text))
         text = text[:at] + rng.choice(["", "x", " new ", "ß"]) + text[at + rng.randint(0, 3) :]
@@ -104,6 +111,7 @@ def nonsense(rng, flow):
         [rng.choice(ids[-3:])],
         [[rng.randrange(20), rng.randrange(3), "!"]],
         rng.sample(ids, rng.randrange(2)),
+        *[True] * rng.randrange(2),
     ]
     choices = {Kind.EDIT: edit, Kind.TEXT: "some text", Kind.INCREMENT: 5, Kind.SET: 3, Kind.APPEND: 4, Kind.ADD: 1}
     kinds = [rng.choice([kind for kind in Kind if kind is not Kind.ERASE]) for _ in range(rng.randint(1, 3))]
@@ -120,6 +128,7 @@ def random_history(seed, mix, faulty, erase=None):
     flows = [replica.flow("f") for replica in replicas]
     paths = PATHS if mix in ("everything", "dicts", "counters", "sets") else PATHS[1:3]
     rewinding, syncing, seen = rng.choice([0, 0.05, 0.2]), rng.choice([0.15, 0.4]), []
+    of_version_1 = rng.choice([0, 0, 0.5, 1])
     for _ in range(rng.randint(20, 80)):
         n = rng.randrange(len(flows))
         flow, roll = flows[n], rng.random()
@@ -152,7 +161,8 @@ def random_history(seed, mix, faulty, erase=None):
                 p: CHANGES[rng.choice(MIXES[mix])](rng, value_at(base, p)) for p in rng.sample(paths, rng.randint(1, 2))
             }
             try:
-                after = flow.get(flow.update(base.id, delta))
+                with edits_of_version_1() if rng.random() < of_version_1 else nullcontext():
+                    after = flow.get(flow.update(base.id, delta))
             except InvalidValue:
                 continue
             path, value = list(delta.items())[-1]

@@ -9,6 +9,7 @@ from flowstate.edge import Text
 from flowstate.sync.document.text import diff as module
 from flowstate.sync.document.text.diff import splices
 from flowstate.sync.document.text.weave import spliced
+from flowstate.sync.document.text.words import by_words
 
 PIECES = {
     "prose": lambda rng, n: f"w{int(rng.paretovariate(0.4)) % 5000} ",
@@ -16,7 +17,7 @@ PIECES = {
     "table": lambda rng, n: f"{rng.randrange(3)}{',' if n % 8 else chr(10)}",
     "checklist": lambda rng, n: f"- [ ] step {n}\n",
     "chinese": lambda rng, n: chr(0x4E00 + rng.randrange(300)),
-    "one long word": lambda rng, n: rng.choice("acgt"),
+    "long words": lambda rng, n: "".join(rng.choices("acgt", k=40)) + " ",
 }
 
 
@@ -35,11 +36,12 @@ def test_splices_give_the_new_text_ascend_and_never_touch(monkeypatch, short_edi
     for _ in range(1500):
         alphabet = rng.choice(["a ", "ab \n", "abcdefg  .", "a中\0 "])
         old, new = ("".join(rng.choices(alphabet, k=rng.randrange(30))) for _ in range(2))
-        found, end = splices(old, new), -1
-        assert spliced(old, found) == new
-        for at, removed, inserted in found:
-            assert at > end and (removed or inserted)
-            end = at + removed
+        for found in splices(old, new), by_words(old, new, splices(old, new)):
+            assert spliced(old, found) == new
+            end = -1
+            for at, removed, inserted in found:
+                assert at > end and (removed or inserted)
+                end = at + removed
 
 
 @pytest.mark.parametrize(("length", "edits"), [(300, 3), (6000, 3), (6000, 150)])

@@ -8,7 +8,7 @@ from heapq import heappop, heappush
 from typing import NamedTuple
 
 from ....proto import values
-from ....proto.records import Kind
+from ....proto.records import Kind, TextEdit
 from ....proto.values import Path
 from ...graph.ancestry import GENERATION, NEVER, Heads
 from ...graph.rewinds import Undone
@@ -54,14 +54,20 @@ class Weaver:
             return cell  # such an edit has no value to begin with
         woven = self._woven(_Text(path, first, origin), versions, heads)
         weave = woven.weave
-        standing, hidden = weave.without(weave.view(versions), woven.undone)
-        value = values.encode(weave.read(standing))
-
-        def settled(write: Write) -> Write:
-            readable = weave.views[write.position] is not None
-            return write._replace(value=value if readable else None, hidden=hidden if readable else ())
-
-        return cell.with_writes(tuple(settled(write) if write.first == first else write for write in cell.writes))
+        readable = [version for version in versions if weave.views[version] is not None]
+        hidden = weave.without(weave.view(readable), woven.undone)[1]
+        merged = weave.merged(readable, woven.undone)
+        value = values.encode(merged)
+        writes: list[Write] = []
+        for write in cell.writes:
+            if write.first != first:
+                writes.append(write)
+            elif write.position not in readable:
+                writes.append(Write(write.position, write.kind, None, first))
+            elif not writes or (writes[-1].position, writes[-1].first) != (write.position, first):
+                own = [value] if merged is not None else map(values.encode, weave.apart(write.position, woven.undone))
+                writes += (Write(write.position, write.kind, text, first, hidden, merged is None) for text in own)
+        return cell.with_writes(tuple(writes))
 
     def _woven(self, text: _Text, versions: list[int], heads: Heads) -> _Woven:
         """A weave that knows `versions`, and which of its own are undone at `heads`."""
@@ -70,7 +76,7 @@ class Weaver:
         while woven is None:
             kind, value = self._record(text.origin, text.path)
             assigned = values.decode(self._source.value(value) or values.encode(None)) if kind is Kind.TEXT else None
-            weave = Weave(text.origin, assigned if type(assigned) is str else None)
+            weave = Weave(text.origin, assigned if type(assigned) is str else None, self._source.graph.older)
             woven = self._extended(_Woven(weave, (text.origin,), set()), text, versions, heads, keep)
             keep *= 4 if woven is None else 1
         self._weaves[text] = woven, keep
@@ -114,7 +120,7 @@ class Weaver:
                 return None
             if any(weave.views[version] for version in edit.edited) and not weave.suits(edit.hidden):
                 return None
-            weave.add(edit, graph.older)
+            weave.add(edit)
             if alone:
                 weave.collapse(edit)
             else:
@@ -143,20 +149,22 @@ class Weaver:
             writes = self._root_at((position,)).at(text.path).writes
         finally:
             self._asking = False
+        edit = self._edit(position, text)
         for write in writes:
-            if (write.position, write.first, write.kind) == (position, text.first, Kind.EDIT) and write.value:
-                weave = Weave.at(position, values.decode(write.value), write.hidden)
+            own = (write.position, write.first, write.kind) == (position, text.first, Kind.EDIT)
+            if own and write.value and edit.hidden == set(write.hidden):  # or it is not the text that was written
+                weave = Weave.at(edit, values.decode(write.value), self._source.graph.older)
                 return _Woven(weave, (position,), set(write.hidden))
         return None
 
     def _edit(self, position: int, text: _Text) -> Edit:
         kind, value = self._record(position, text.path)
         if kind is Kind.EDIT:
-            first, ids, splices, hidden = values.decode(value)
+            first, ids, splices, hidden, by_words = TextEdit(*values.decode(value))
             graph, position_of = self._source.graph, self._source.position_of
             edited = [position_of(node) or 0 for node in ids]
             if first == text.first and all(edited) and graph.includes(graph.parents(position), edited):
-                return Edit(position, edited, splices, frozenset(filter(None, map(position_of, hidden))))
+                return Edit(position, edited, splices, frozenset(filter(None, map(position_of, hidden))), by_words)
         return Edit(position, [])
 
     def _record(self, position: int, path: Path) -> tuple[Kind | None, bytes]:

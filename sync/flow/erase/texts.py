@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ....proto import values
-from ....proto.records import Kind
+from ....proto.records import Kind, TextEdit
 from ....proto.values import Path
 from ...document.cells import TEXTS, Write
 from ...document.source import DamagedCache
@@ -61,7 +61,7 @@ class TextHistory:
             self._edits[version] = _Edit((), None)
             self._remember(version, value if type(value) is str else None)
             return []
-        _, ids, changes, hidden = value
+        _, ids, changes, hidden, _ = TextEdit(*value)
         named = (Version(self._flow.position_of(node) or 0, version.path) for node in ids)
         edited = [one for one in named if one in self._edits and one != version]
         plain = len(edited) == len(ids) == 1 and not hidden
@@ -110,7 +110,7 @@ class TextHistory:
                     key = path, tuple((write.position, write.hidden) for write in group)
                     if (len(group) > 1 or group[0].hidden) and key not in seen:
                         seen.add(key)
-                        if text := self._read(group[0]):
+                        for text in filter(None, map(self._read, group if group[0].unmerged else group[:1])):
                             yield Passage([Version(write.position, path) for write in group], text, 0, len(text))
 
     def sources(self, passage: Passage, places: Callable[[str], Iterator[Place]]) -> set[Version]:
