@@ -5,6 +5,7 @@ A write is live when no rewind undid it and nobody who had read it wrote over it
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
@@ -64,8 +65,26 @@ def broken_rules(nodes: Sequence[Node], state: State) -> Iterator[tuple[str, str
         # An Atomic dict above may hold a value of its own at this path.
         shadowed = any(type(write.value) is dict for prefix in above[:-1] for write in assignments.get(prefix, ()))
         exact = len(certain) == len(live) and path not in below and not shadowed
+        texts_only = all(write.kind in ("text", "edit") for write in live)
+        if exact and texts_only and path[0] != ROGUE_KEY and (made_up := _words(shown) - _written_words(nodes, path)):
+            yield NO_SILENT_LOSS, f"at {'.'.join(map(str, path))}: nobody wrote the word {min(made_up)!r}"
         for invariant, reason in _judge(ancestry, certain, shown, exact):
             yield invariant, f"at {'.'.join(map(str, path))}: {reason}"
+
+
+def _written_words(nodes: Sequence[Node], path: Path) -> set[str]:
+    """An edit stores the words that it changes whole."""
+    texts = []
+    for kind, at, value, _ in (record for node in nodes for record in records(node)):
+        if tuple(at) == path:
+            texts += [splice[2] for splice in value] if kind == "edit" and type(value) is list else [value]
+    return _words(texts)
+
+
+def _words(texts: Sequence[Any]) -> set[str]:
+    """Those in Latin letters, which are not too long to be words."""
+    found = (word for text in texts if type(text) is str for word in re.findall("[0-9A-Za-zÀ-ÖØ-öø-ÿ]+", text))
+    return {word for word in found if len(word) <= 100}
 
 
 def _unread(ancestry: Ancestry, writes: list[_Write], by: list[_Write]) -> list[_Write]:

@@ -147,7 +147,8 @@ class _Storm:
     def edit(self, flow: Flow) -> None:
         text = flow.get(flow.base).get("notes") or ""
         at = self.random.randint(0, len(text))
-        flow.update({"notes": Text(f"{text[:at]}é{self._serial}{text[at + self.random.randrange(3) :]}")})
+        added = self.random.choice((f"é{self._serial}", f" é{self._serial} ", " done\n"))
+        flow.update({"notes": Text(text[:at] + added + text[at + self.random.randrange(3) :])})
 
     def reset(self, flow: Flow) -> None:
         key, value = self.random.choice((("n", 0), ("log", []), ("tags", set()), ("x", Atomic({"k": self._serial}))))

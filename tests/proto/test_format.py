@@ -20,7 +20,7 @@ from flowstate.proto.packing import compress, decompress
 from flowstate.proto.records import Body, Kind, Operation
 
 NO_CHARACTER = msgpack.packb(msgpack.ExtType(9, msgpack.packb(["<U1", [], b"\xff" * 4])))
-PUBLISHED = json.loads(vectors.FILE.read_text())
+PUBLISHED, PUBLISHED_2 = (json.loads(file.read_text()) for file in (vectors.FILE, vectors.FILE_2))
 
 
 def digest(data):
@@ -53,6 +53,7 @@ def test_the_library_writes_the_published_bytes():
     made, fleet = vectors.make(), bytes.fromhex(PUBLISHED["conversation"]["fleet_key"])
     for part in "values", "nodes", "states":
         assert made[part] == PUBLISHED[part]
+    assert vectors.described(*vectors.texts()) == PUBLISHED_2
     # Versions of zstd may compress differently, so messages are compared opened.
     ours, theirs = (
         [read_message(fleet, bytes.fromhex(m)) for m in v["conversation"]["messages"]] for v in (made, PUBLISHED)
@@ -61,16 +62,17 @@ def test_the_library_writes_the_published_bytes():
 
 
 def test_the_published_nodes_follow_the_page():
-    for node in PUBLISHED["nodes"]:
+    for node in PUBLISHED["nodes"] + PUBLISHED_2["nodes"]:
         node_id, header, body, signature = (bytes.fromhex(node[part]) for part in ("id", "header", "body", "signature"))
         assert digest(b"flowstate node\0" + header) == node_id
         assert msgpack.unpackb(header)[11] == records_digest(body)
         verify(msgpack.unpackb(header)[5], signature, "node", node_id)
 
 
-def test_the_published_states_are_the_naive_replay():
-    oracle = Oracle(vectors.history()[0])
-    for state in PUBLISHED["states"]:
+@pytest.mark.parametrize(("history", "published"), [(vectors.history, PUBLISHED), (vectors.texts, PUBLISHED_2)])
+def test_the_published_states_are_the_naive_replay(history, published):
+    oracle = Oracle(history()[0])
+    for state in published["states"]:
         found, conflicts = oracle.state(state["id"])
         assert {key: vectors.plain(value) for key, value in found.items()} == state["values"]
         assert {".".join(path): list(map(vectors.plain, one)) for path, one in conflicts.items()} == state["conflicts"]

@@ -7,6 +7,7 @@ from flowstate.edge import Flow, Increment
 from flowstate.simulations import BrokenInvariant, Simulation, violations
 from flowstate.simulations.runner import run_seeds
 from flowstate.sync.document import cells
+from flowstate.sync.document.text import three_way
 from flowstate.sync.flow.reader import FlowReader
 from flowstate.sync.history import lines
 from flowstate.sync.protocol import session as link
@@ -53,6 +54,10 @@ def round_every_sum(patch):
     patch.setattr(cells.Total, "on", lambda self, base: round(on(self, base), 6))
 
 
+def mix_edits_of_one_word(patch):
+    patch.setattr(three_way, "repeats", lambda *readings: frozenset())
+
+
 def never_rest(patch):
     patch.setattr(link, "MAX_HEARTBEAT_S", 2.0)
 
@@ -62,6 +67,7 @@ def never_rest(patch):
     [
         (acknowledge_before_commit, violations.ACKNOWLEDGEMENT),
         (last_write_wins, violations.NO_SILENT_LOSS),
+        (mix_edits_of_one_word, violations.NO_SILENT_LOSS),
         (trust_the_cursor, violations.CONVERGENCE),
         (round_every_sum, violations.COUNTERS),
         (never_rest, violations.SILENCE),

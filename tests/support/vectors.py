@@ -1,4 +1,4 @@
-"""Makes the format's test vectors. Running it rewrites docs/format-vectors.json."""
+"""Makes the format's test vectors. Running it rewrites those of format 2; format 1's are frozen."""
 
 import json
 import random
@@ -11,7 +11,7 @@ from uuid import UUID
 
 import numpy as np
 from direct_network import DirectFleet
-from raw_nodes import copy_nodes, seeded_replica
+from raw_nodes import copy_nodes, edits_of_version_1, seeded_replica
 
 from flowstate.edge import DELETE, Add, Append, Discard, Increment, Text
 from flowstate.proto import values
@@ -24,6 +24,10 @@ VALUES = [
 ]
 
 
+FILE_2 = FILE.with_name("format-2-vectors.json")
+
+
+@edits_of_version_1()
 def history():
     """Two writers apart, a merge, and a rewind against a later write."""
     one, other = (seeded_replica(seed, clock=lambda: 1_767_225_600.0).flow("trip") for seed in "ab")
@@ -49,6 +53,27 @@ def history():
     return one, [*(node.id for node in one.history()), merged, one.get().id]
 
 
+def texts():
+    """Equal edits, lines added at one place, an edit of their merge, a conflict, and a rewind against an edit."""
+    flow, states = seeded_replica("c", clock=lambda: 1_767_225_600.0).flow("notes"), []
+
+    def apart(*sides):
+        start = flow.get().id
+        for side in sides:
+            flow.update(start, {"note": Text(side)}, checkpoint=False)
+        states.append(flow.get().id)
+        return flow.get()["note"]
+
+    apart("dose 10 mg\n")
+    merged = apart("give 100 mg\nat noon\n", "dose 100 mg\nwith food\n")
+    apart(merged.replace("100", "150"), merged.replace("100", "200"))
+    apart("pay 100")
+    apart("pay 150")
+    flow.rewind(states[-2])
+    flow.update(states[-1], {"note": Text("pay 155")}, checkpoint=False)
+    return flow, [*states, flow.get().id]
+
+
 def conversation(folder):
     environment = Environment(clock=lambda: 1_767_225_600.0, random=random.Random(1).randbytes)
     with closing(DirectFleet(folder, environment)) as fleet:
@@ -65,12 +90,15 @@ def plain(value):
 
 
 def make():
-    flow, states = history()
-    nodes = [next(flow._flow.sealed(at, at))[1] for at in (flow._position(node.id) for node in flow.history())]
     with tempfile.TemporaryDirectory() as folder:
         talk = conversation(Path(folder))
+    encoded = [{"python": ascii(value), "hex": values.encode(value).hex()} for value in VALUES]
+    return {"values": encoded, **described(*history()), "conversation": talk}
+
+
+def described(flow, states):
+    nodes = [next(flow._flow.sealed(at, at))[1] for at in (flow._position(node.id) for node in flow.history())]
     return {
-        "values": [{"python": ascii(value), "hex": values.encode(value).hex()} for value in VALUES],
         "nodes": [
             {"id": n.id.hex(), "header": n.header.encode().hex(), "body": n.body.hex(), "signature": n.signature.hex()}
             for n in nodes
@@ -85,9 +113,8 @@ def make():
             }
             for state in map(flow.get, states)
         ],
-        "conversation": talk,
     }
 
 
 if __name__ == "__main__":
-    FILE.write_text(json.dumps(make(), indent=1) + "\n")
+    FILE_2.write_text(json.dumps(described(*texts()), indent=1) + "\n")

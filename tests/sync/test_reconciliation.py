@@ -29,7 +29,6 @@ from flowstate.proto import messages, values
 from flowstate.proto.identity import Signer
 from flowstate.proto.limits import MAX_MESSAGE_BYTES
 from flowstate.proto.records import Kind, Operation
-from flowstate.proto.versions import Versions
 from flowstate.sync.environment import Environment
 from flowstate.sync.history import authoring
 from flowstate.sync.storage.key_file import read_keys
@@ -244,7 +243,7 @@ def test_signed_nonsense_is_skipped_and_reported_alike(fleet):
 def test_a_node_of_a_newer_format_is_relayed_but_not_read(fleet, monkeypatch):
     a, b = fleet.device("a"), fleet.device("b")
     old = a.flow("f").update({"k": 1})
-    monkeypatch.setattr(authoring, "NODES", Versions(1, 99))
+    monkeypatch.setattr(authoring, "node_version", lambda operations: 99)
     a.flow("f").update({"k": 2})
     flow = b.flow("f")
     assert a.sync().sent == b.sync().received == b.verify() == 2

@@ -77,6 +77,13 @@ class TextHistory:
         before = self._text(edited[0])
         text = None if before is None else spliced(before, changes)
         self._remember(version, text)
+        if before is not None:  # an edit writes a whole word again, but its letters came from the edits before
+            exact = [
+                (at + n, gone, added)
+                for at, count, new in changes
+                for n, gone, added in splices(before[at : at + count], new)
+            ]
+            self._edits[version] = _Edit(edited, exact)
         return [Passage([version], text, *place) for place in self._around(changes)] if text else []
 
     def _around(self, changes: Splices) -> list[Place]:
