@@ -25,6 +25,7 @@ from ..proto.errors import (
     WrongSecret,
 )
 from ..proto.importing import load as _load
+from ..proto.values import check_size
 from ..sync.document.deltas import DELETE, UNREADABLE, Add, Append, Atomic, Discard, Increment, Text
 from ..sync.flow.erase.plan import ErasedRecord, Erasure
 from ..sync.flow.reader import Difference, Node
@@ -95,4 +96,5 @@ __all__ = [
     "UsageError",
     "Watch",
     "WrongSecret",
+    "check_size",
 ]

@@ -6,12 +6,13 @@ Cancelling a call does not take it back: a write is then either whole or absent,
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import functools
 import inspect
 import os
 import threading
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Concatenate, Generic, Literal, ParamSpec, TypeVar
 
 from ..proto.errors import UsageError
@@ -28,6 +29,7 @@ from .watching import POLL_S, Change, Watch, log
 P = ParamSpec("P")
 R = TypeVar("R")
 T = TypeVar("T")
+_WRITER_THREADS = 4  # writes take turns, but one may be fetching an evicted flow
 
 
 class _Wrapper(Generic[T]):
@@ -58,6 +60,16 @@ def _awaitable(
             return method(self._wrapped(), *args, **kwargs)
 
         return await (_in_own_thread(work) if networked else asyncio.to_thread(work))
+
+    functools.update_wrapper(call, method)
+    return call
+
+
+def _writing(
+    method: Callable[Concatenate[Flow, P], R],
+) -> Callable[Concatenate[AsyncFlow, P], Coroutine[Any, Any, R]]:
+    async def call(self: AsyncFlow, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return await self._replica._write(lambda: method(self._flow, *args, **kwargs))
 
     functools.update_wrapper(call, method)
     return call
@@ -100,18 +112,18 @@ class AsyncFlow(_Wrapper[Flow]):
 
     get = _awaitable(Flow.get)
     peek = _awaitable(Flow.peek)
-    rewind = _awaitable(Flow.rewind)
-    undo = _awaitable(Flow.undo)
+    rewind = _writing(Flow.rewind)
+    undo = _writing(Flow.undo)
     digest = _awaitable(Flow.digest)
     matches = _awaitable(Flow.matches)
-    resolve = _awaitable(Flow.resolve)
+    resolve = _writing(Flow.resolve)
     history = _awaitable(Flow.history)
     checkpoints = _awaitable(Flow.checkpoints)
     node = _awaitable(Flow.node)
     diff = _awaitable(Flow.diff)
     branches = _awaitable(Flow.branches)
-    merge = _awaitable(Flow.merge)
-    erase = _awaitable(Flow.erase)
+    merge = _writing(Flow.merge)
+    erase = _writing(Flow.erase)
     verify = _awaitable(Flow.verify)
 
     async def update(
@@ -127,12 +139,11 @@ class AsyncFlow(_Wrapper[Flow]):
     ) -> str:
         """`update(delta)` or `update(state_id, delta)`. See `Flow.update`."""
         update: Callable[..., str] = self._flow.update
-        return await asyncio.to_thread(
-            update, first, second, checkpoint=checkpoint, meta=meta, origin=origin, non_deterministic=non_deterministic
-        )
+        options = {"checkpoint": checkpoint, "meta": meta, "origin": origin, "non_deterministic": non_deterministic}
+        return await self._replica._write(lambda: update(first, second, **options))
 
     async def branch(self, name: str, at: str | None = None) -> AsyncFlow:
-        return AsyncFlow(await asyncio.to_thread(self._flow.branch, name, at), self._replica)
+        return AsyncFlow(await self._replica._write(lambda: self._flow.branch(name, at)), self._replica)
 
     async def watch(self, callback: Callable[[Change], object]) -> Watch:
         """Like `Flow.watch`, but `callback` runs on this event loop, and may be a coroutine function."""
@@ -208,6 +219,11 @@ class AsyncReplica(_Wrapper[Replica]):
         self._replica: Replica | None = None
         self._opening = threading.Lock()
         self._closed = False
+        self._writers: ThreadPoolExecutor | None = ThreadPoolExecutor(_WRITER_THREADS, "flowstate-write")
+
+    async def _write(self, work: Callable[[], R]) -> R:
+        """Writes may wait long for another process. In the loop's small pool, they would hold up reads."""
+        return await asyncio.get_running_loop().run_in_executor(self._writers, contextvars.copy_context().run, work)
 
     def _wrapped(self) -> Replica:
         with self._opening:
@@ -270,6 +286,9 @@ class AsyncReplica(_Wrapper[Replica]):
         await asyncio.shield(self._start_closing())
 
     def _start_closing(self) -> asyncio.Future[None]:
+        writers, self._writers = self._writers, None
+        if writers:
+            writers.shutdown(wait=False)
         return asyncio.get_running_loop().run_in_executor(None, self._close)
 
     def _close(self) -> None:

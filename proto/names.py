@@ -11,7 +11,7 @@ from uuid import UUID
 
 from .errors import InvalidValue
 from .limits import MAX_NAME_BYTES
-from .values import encode, plain_scalar
+from .values import encode, plain_scalar, show
 
 MAIN = "main"
 FLEET_FLOW = "flowstate:fleet"
@@ -30,7 +30,7 @@ def is_name(name: object) -> bool:
 def check_name(name: str, what: str) -> str:
     if not is_name(name):
         raise InvalidValue(
-            f"{name!r:.80} cannot be a {what}: use text of 1 to {MAX_NAME_BYTES} bytes without control characters"
+            f"{show(name)} cannot be a {what}: use text of 1 to {MAX_NAME_BYTES} bytes without control characters"
         )
     return name
 

@@ -6,6 +6,7 @@ once, however often it is met.
 
 from __future__ import annotations
 
+import math
 from decimal import Decimal
 from itertools import chain
 from typing import Any
@@ -68,8 +69,8 @@ class Gauge:
             )
 
     def _container(self, value: Any, depth: int) -> int:
-        if depth >= MAX_DEPTH:
-            raise TooLarge(f"it is nested more than {MAX_DEPTH} levels deep, or holds itself")
+        if depth >= MAX_DEPTH:  # encoding refuses it, as soon as it gets here
+            return 1
         self._containers += 1
         is_dict = type(value) is dict
         if len(value) >= _LONG and not is_dict:
@@ -95,4 +96,8 @@ class Gauge:
             return sum(len(window.encode(errors="surrogatepass")) for window in windows) + 1
         if kind is Decimal:
             return len(str(value))
-        return int(getattr(value, "nbytes", 0)) + 1 if kind.__module__ == "numpy" else 1
+        if kind.__module__ != "numpy" or not hasattr(value, "nbytes"):
+            return 1
+        if not value.size and value.dtype.kind in "SUV":  # a search makes a list of each row, even an empty one
+            self._repeat(math.prod(filter(None, value.shape)))
+        return int(value.nbytes) + 1

@@ -56,6 +56,14 @@ def measure(value: Any, path: Path = (), gauge: Gauge | None = None) -> int:
         raise LimitExceeded(f"cannot store the value at {place}: {error}") from None
 
 
+def check_size(value: Any) -> None:
+    """Raise LimitExceeded if the value is too large to store, quickly even if it holds one object many times.
+
+    `update` does this itself. Call it before work of your own on a value, such as turning it into JSON.
+    """
+    measure(value)
+
+
 def encode(value: Any, path: Path = ()) -> bytes:
     """Raises InvalidValue, naming the place below `path`, for anything that could not come back as it is.
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from ...edge import InvalidValue, LimitExceeded
+from ...edge import InvalidValue, LimitExceeded, check_size
 from .._extras import needs_extra
 from .catalogue import Schema
 
@@ -30,8 +30,10 @@ def read_arguments(given: object, schema: Schema) -> dict[str, Any]:
 
 
 def _parse(given: object) -> dict[str, Any]:
+    given = dict(given) if isinstance(given, Mapping) else given
+    check_size(given)
     try:
-        text = given if isinstance(given, str) else json.dumps(dict(given) if isinstance(given, Mapping) else given)
+        text = given if isinstance(given, str) else json.dumps(given)
         if len(text) > MAX_ARGUMENT_CHARS:
             raise LimitExceeded(f"the arguments are over {MAX_ARGUMENT_CHARS:,} characters; split the call")
         arguments = json.loads(text.strip() or "{}", parse_constant=_refuse, parse_float=_finite)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ...edge import InvalidValue
+from ...edge import InvalidValue, check_size
 from . import chat, responses
 from .neutral import FORMATS, Format, Message, Neutral
 
@@ -13,6 +13,7 @@ MAX_OBJECT_DEPTH = 6  # at which an SDK's objects are looked for inside a dict
 
 
 def to_data(message: object) -> Message:
+    check_size(dict(message) if isinstance(message, Mapping) else message)
     data = _plain(message, 0)
     if not isinstance(data, Mapping):
         raise InvalidValue(f"a message must be a dict with a role, not {type(message).__name__}")

@@ -16,6 +16,8 @@ PROGRAM = """
 import resource
 import numpy as np
 from flowstate.edge import *
+from flowstate.integrations.tools import Toolbox
+from flowstate.memory import Memory
 
 def doubled(depth, wrap):
     value = 0
@@ -34,6 +36,7 @@ VALUES = {
     "lists that would just fit in bytes": doubled(26, lambda v: [v, v]),
     "tuples": doubled(40, lambda v: (v, v)),
     "dicts": doubled(40, lambda v: {"a": v, "b": v}),
+    "empty rows": np.empty((1 << 40, 0), "S1"),
     "a view": np.broadcast_to(0.0, 1 << 40),
 }
 WAYS = {
@@ -47,6 +50,7 @@ WAYS = {
     "meta": lambda flow, v: flow.update({}, meta={"k": v}),
     "meta of a rewind": lambda flow, v: flow.rewind("root", meta={"k": v}),
     "Redaction.value": lambda flow, v: Redaction().value(v),
+    "a message": lambda flow, v: Memory(flow).add({"role": "user", "content": [{"type": "data", "data": v}]}),
 }
 DELTAS = {
     "many items": {"k": Append(*[MIB] * 1500)},
@@ -76,6 +80,8 @@ for redact in None, Redaction():
             for way, write in WAYS.items():
                 refused((name, way), LimitExceeded, write, flow, value)
             refused((name, "Increment"), InvalidValue, flow.update, {"k": Increment(value)})
+            refused((name, "a name"), InvalidValue, replica.flow, value)
+            assert "the limit is" in str(Toolbox(replica).call("flowstate_update", {"changes": value}))
         for name, delta in DELTAS.items():
             if not (redact and name == "many inline bytes"):  # redaction may shorten them, so it must read them
                 refused(name, LimitExceeded, flow.update, delta)

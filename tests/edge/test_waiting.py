@@ -1,5 +1,6 @@
 """What goes on while another process holds the folder's write lock."""
 
+import asyncio
 import fcntl
 import sqlite3
 import threading
@@ -8,7 +9,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from flowstate.edge import Append, Increment, Replica, UsageError
+from flowstate.edge import Append, AsyncReplica, Increment, Replica, UsageError
 
 PATIENCE_S = 20  # a read that waits for the lock takes a minute
 
@@ -58,9 +59,24 @@ def test_reads_go_on_while_updates_wait(tmp_path):
             assert pool.submit(read_everything, replica, flow).result(PATIENCE_S) == 1
             assert not any(one.done() for one in [*updates, following])
         following.result()
+        written = [one.result() for one in updates]
         # One after the other, as without the wait: the second update does not conflict with the first.
-        assert [node.id for node in flow.history()[1:]] == [one.result() for one in updates]
+        assert [node.id for node in flow.history()[1:]] == written
         assert read_everything(replica, flow) == 3
+
+
+def test_awaited_reads_go_on_while_more_updates_wait_than_the_loop_has_threads(tmp_path):
+    async def main():
+        async with AsyncReplica(tmp_path, durability="normal") as replica:
+            flow = await replica.flow("f")
+            with locked(tmp_path):
+                updates = asyncio.gather(*(flow.update({"n": Increment(1)}) for _ in range(40)))
+                await asyncio.sleep(0)
+                assert await asyncio.wait_for(flow.peek(), PATIENCE_S) == {}
+            await updates
+            assert await flow.get() == {"n": 40}
+
+    asyncio.run(main())
 
 
 def test_a_read_does_not_wait_to_fill_the_cache_of_states(tmp_path):
