@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hmac
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -14,12 +14,15 @@ from ..proto.names import check_name
 from ..proto.nodes import Flag, NodeKind
 from ..proto.records import Operation
 from ..sync.flow.erase.derived import SALT, SALT_BYTES
+from ..sync.flow.erase.plan import sign_warrants
 from ..sync.flow.reader import FlowReader, fetching
 from ..sync.flow.writer import Delta, FlowWriter
 from ..sync.graph.ancestry import Heads
 from ..sync.history.authoring import Draft
 from ..sync.history.verification import Progress, verify_flow
 from ..sync.storage.flow_log import FlowStore
+from .redaction.policy import Redacted, Redaction
+from .redaction.streams import Streams
 from .watching import Change, Watch
 
 if TYPE_CHECKING:
@@ -142,9 +145,36 @@ class Flow(FlowWriter):
             return None
         return salt if self._replica.redaction is None else self._replica.redaction.keyed(salt)
 
-    def _redacted(self, delta: Delta) -> Delta:
+    def _submit(self, state_id: str | None, delta: Delta, write: Callable[[str | None, Delta], str]) -> str:
         policy = self._replica.redaction
-        return delta if policy is None else policy._delta(delta)
+        if policy is None:
+            return write(state_id, delta)
+        if type(delta) is Redacted or not isinstance(delta, Mapping):
+            return write(state_id, policy._delta(delta))
+        streams, joined = self._join_pieces(policy, state_id, delta)
+        if not streams.targets:
+            node = write(state_id, policy._delta(joined))
+        else:
+            with self.transaction():
+                streams, joined = self._join_pieces(policy, state_id, delta)  # another thread may have written
+                if warrants := sign_warrants(self._store, self._flow, streams.targets):
+                    self._check_writable()
+                    self._move_base((self._author.erase(self._flow, self._branch, streams.base, warrants),))
+                    state_id = None
+                node = write(state_id, policy._delta(joined))
+            self._wrote(Draft(NodeKind.ERASE))
+            if not self._flow.database.is_writing():  # otherwise the next sync, erasure or opening does it
+                self._store.finish_erasure()
+        with self._lock:
+            streams.written()
+        return node
+
+    @fetching
+    def _join_pieces(self, policy: Redaction, state_id: str | None, delta: Delta) -> tuple[Streams, Delta]:
+        streams = Streams(
+            policy, self._store, self._flow, self._base if state_id is None else self._own_state(state_id)
+        )
+        return streams, streams.joined(delta)
 
     def _meta(self, meta: dict[Any, Any] | None) -> list[Operation]:
         policy = self._replica.redaction

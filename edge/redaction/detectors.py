@@ -140,9 +140,16 @@ def _labelled(label: str, shape: str) -> Callable[[str, str], bool]:
     return lambda key, value: bool(shaped().fullmatch(value) and named().search(key[-40:]))
 
 
+_CARD_LABEL = _lazy(r"(?:card|(?<![a-z])(?:cc|pan))[ _-]?(?:number|num|no)?s?\Z", re.I)
+
+
+def _labelled_card(key: str, value: str) -> bool:
+    return value.isdigit() and (0, len(value)) in _cards(value) and bool(_CARD_LABEL().search(key[-40:]))
+
+
 DETECTORS = {
     "email": Detector(_emails),
     "phone": Detector(_phones, _labelled(_PHONE_LABEL, _PHONE_SHAPE)),
-    "card": Detector(_cards),
+    "card": Detector(_cards, _labelled_card),
     "api_key": Detector(_keys, _labelled(_KEY_LABEL, _KEY_SHAPE)),
 }

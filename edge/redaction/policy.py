@@ -9,7 +9,7 @@ import hmac
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import msgpack
@@ -26,6 +26,7 @@ REDACTED = "[redacted]"
 MIN_KEY_BYTES = 16
 
 _NAME = re.compile(r"[a-z][a-z_]{0,31}")
+_TAG = re.compile(r"\[([a-z_]+):[a-z]{12}\]")
 _ESCAPE = re.compile(r"\\[\\nrt]|\x1b\[[0-9;]*+[mK]")
 _CONTROL = re.compile(
     r"[\x00-\x08\x0b\x0c\x0e-\x1a\x1c-\x1f]|\x1b(?!\[[0-9;]*+[mK])"
@@ -33,6 +34,7 @@ _CONTROL = re.compile(
 _JSON_START = re.compile(r'\s*+[\[{"]')
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[\[\]{}]|[^\s,:\[\]{}"]++')
 _MAX_LEVELS = 3 * MAX_DEPTH  # above any path with a value below it
+_LEAST_NUMBER, _MOST_NUMBER = 10**6, 10**19
 _MAX_QUOTED = 4
 """JSON in a string in JSON, and so on. Deeper than this it is searched as plain text."""
 
@@ -67,6 +69,7 @@ class Redaction:
     What is written at or below one of `paths` becomes "[redacted]". What one of the `detectors` finds in a string
     becomes its name, as in "[email]". `custom` adds detectors by name: a regular expression, or a function from a text
     to (start, stop) pairs. With a secret `key`, equal data gets an equal tag on every device: "[email:kqzhwmbtrela]".
+    Without one, an update is refused if a finding is in a path or a set's element, which later updates must name again.
     """
 
     def __init__(
@@ -89,12 +92,70 @@ class Redaction:
         self._detectors |= {name: _custom(name, find) for name, find in (custom or {}).items()}
         self._tags_values = key is not None
         self._key = key or os.urandom(32)
+        # Without a key, tags mean nothing to another process. They all start alike, so that they can be told.
+        self._mark = "" if key else _letters(self.keyed(b"mark")[:4])
+        self._passing_tag = re.compile(rf"\[[a-z_]+:{self._mark}[a-z]{{8}}\]")
         self._placeholder = re.compile(rf"\[(?:{'|'.join(['redacted', *self._detectors])})(?::[a-z]{{12}})?\]")
 
     def _delta(self, delta: Mapping[Any, Any]) -> Mapping[Any, Any]:
         """The delta as it will be stored."""
-        if type(delta) is Redacted or not isinstance(delta, Mapping):
+        if not isinstance(delta, Mapping):
             return delta
+        redacted = delta if type(delta) is Redacted else self._entries(delta)
+        if self._mark and redacted is not delta:
+            self._check_names(dict(redacted), 0)
+        return redacted
+
+    def _check_names(self, value: Any, level: int) -> None:
+        kind = type(value)
+        if kind is dict and level < MAX_DEPTH:
+            for key, item in value.items():
+                self._check_name(key)
+                self._check_names(item, level + 1)
+        elif kind in (set, Add, Discard):
+            for element in value if kind is set else value.items:
+                self._check_name(element)
+
+    def _check_name(self, name: Any) -> None:
+        if type(name) is tuple:
+            for part in name:
+                self._check_name(part)
+        elif (type(name) is str and self._passing_tag.search(name)) or (
+            type(name) is bytes and self._mark.encode() in name
+        ):
+            raise _needs_key(name)
+
+    def _check_distinct(self, before: Container[Any], after: Iterable[Any]) -> None:
+        """Keys or elements that were read back with their tags must not get a twin under another tag."""
+        tagged = [name for name in after if type(name) is str and ":" in name and _TAG.search(name)]
+        earlier = [name for name in tagged if name in before and not self._passing_tag.search(name)]
+        for name in tagged if earlier else ():
+            self._check_name(name)
+
+    def key(self, key: Any) -> Any:
+        """A key or a set's element as it is stored: use it to look one up. Raises InvalidValue if that needs `key=`."""
+        stored = self._walk(key, self._root.key())
+        if self._mark:
+            self._check_name(stored)
+        return stored
+
+    def keeps(self, path: Path) -> bool:
+        """False if all that is written at this path becomes "[redacted]"."""
+        return () not in self._place(path).rests
+
+    def replacements(self, text: str, path: Path = ()) -> list[tuple[int, int, str]]:
+        """(start, stop, placeholder) for each finding in a text at this path."""
+        place = self._place(path)
+        found = [] if () in place.rests else self._find(text, place.label)
+        return [(start, stop, self._name(text[start:stop], name, place)) for start, stop, name in found]
+
+    def _place(self, path: Path) -> _Place:
+        place = self._root
+        for key in path if isinstance(path, tuple | list) else (path,):
+            place = place if () in place.rests else place.below(key)
+        return place
+
+    def _entries(self, delta: Mapping[Any, Any]) -> dict[Any, Any]:
         redacted: dict[Any, Any] = {}
         for key, value in delta.items():
             path, place, keys = key if type(key) is tuple else (key,), self._root, []
@@ -122,10 +183,7 @@ class Redaction:
         It does not look inside what a flow cannot store, such as an OrderedDict or a dataclass.
         """
         measure(value)
-        place = self._root
-        for key in path if isinstance(path, tuple | list) else (path,):
-            place = place if () in place.rests else place.below(key)
-        return self._walk(value, place)
+        return self._walk(value, self._place(path))
 
     def keyed(self, data: bytes) -> bytes:
         """A hash of `data` that only holders of the tags' key can work out."""
@@ -172,13 +230,21 @@ class Redaction:
             return value if value is None or value is DELETE else REDACTED
         if kind is str:
             return self._string(value, place)
+        if kind is int and place.label and _LEAST_NUMBER <= value < _MOST_NUMBER:
+            return self._number(value, place)
         if place.level > _MAX_LEVELS:
             raise LimitExceeded(f"a value is nested more than {MAX_DEPTH} levels deep, or holds itself")
         if kind is dict:
-            return {self._walk(key, place.key()): self._walk(item, place.below(key)) for key, item in value.items()}
+            entries = {self._walk(key, place.key()): self._walk(item, place.below(key)) for key, item in value.items()}
+            if self._mark:
+                self._check_distinct(value, entries)
+            return entries
         if kind in (list, tuple, set):
             inner = place.item(kind is set)
-            return kind(self._walk(item, inner) for item in value)
+            items = kind(self._walk(item, inner) for item in value)
+            if self._mark and kind is set:
+                self._check_distinct(value, items)
+            return items
         if kind in (Append, Add, Discard):
             inner = place.item(kind is not Append)
             return kind(*(self._walk(item, inner) for item in value.items))
@@ -196,6 +262,13 @@ class Redaction:
         if numpy and kind in (numpy.ndarray, numpy.memmap, numpy.str_, numpy.bytes_, numpy.void):
             return self._array(numpy, value, place)
         return value
+
+    def _number(self, number: int, place: _Place) -> int | str:
+        """Only under a key that says what it is, since one long id in ten passes for a card."""
+        for name, (_, labelled) in self._detectors.items():
+            if labelled and name in ("phone", "card") and labelled(place.label, str(number)):
+                return self._name(str(number), name, place)
+        return number
 
     def _array(self, numpy: Any, value: Any, place: _Place) -> Any:
         """Strings and the fields of records. A field is like a key, and is blanked where a path names it."""
@@ -278,7 +351,19 @@ class Redaction:
     def _tag(self, data: str, name: str) -> str:
         """Letters, which no detector takes for a number. Keyed, since a phone number's plain hash is soon guessed."""
         digest = hmac.digest(self._key, f"{name}:{data}".encode(errors="surrogatepass"), "sha256")
-        return "".join(chr(ord("a") + byte % 26) for byte in digest[:12])
+        return (self._mark + _letters(digest))[:12]
+
+
+def _letters(data: bytes) -> str:
+    return "".join(chr(ord("a") + byte % 26) for byte in data)
+
+
+def _needs_key(name: str | bytes) -> InvalidValue:
+    shown = _TAG.sub(r"[\1]", name) if isinstance(name, str) else "a bytes value"
+    return InvalidValue(
+        f"a key or a set's element holds personal data ({shown:.80}), and without a key its tag would differ after a "
+        "restart and on other devices. Pass Redaction(key=…) with the same secret of 16 bytes or more everywhere"
+    )
 
 
 def _replaced(text: str, spans: list[tuple[int, int, str]], by: Callable[[str, str], str]) -> str:

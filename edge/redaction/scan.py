@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...proto import values
-from ...proto.records import Kind
+from ...proto.records import Kind, Operation
 from ...proto.values import Path
 from ...sync.document.cells import TEXTS
 from ...sync.flow.erase.search import segment_starts
@@ -15,10 +15,12 @@ from ...sync.flow.erase.stored import content, records
 from ...sync.flow.erase.strings import leaves, unpacked, windows
 from ...sync.flow.erase.texts import Passage, TextHistory, Version
 from ...sync.storage.flow_log import FlowStore
+from . import pieces
 from .policy import Redaction, _Place
 
 _REACH = 4096
 """The longest finding that is seen across the edge of an edit, or of a piece of a large binary value."""
+_MAX_COMPARED_CHARS = 1 << 20
 
 Found = tuple[str, str]
 """A detector's name, and the text that it found."""
@@ -51,6 +53,8 @@ class Scanner(Redaction):
                 finding.data[found[1]] = finding.nodes[flow.id_of(position).hex()] = None
 
         history = TextHistory(flow, _REACH)
+        versions: dict[Path, str] = {}
+        ends: dict[Path, str] = {}
         for record in records(flow):
             position, path, operation = record.position, record.path, record.operation
             value, passages = content(flow, record), []
@@ -61,6 +65,9 @@ class Scanner(Redaction):
                 None if passages else value, path
             ):
                 note(position, path, found)
+            text = passages[-1].whole if passages else value
+            for found in self._in_pieces(operation, text, versions, ends) if operation else ():
+                note(position, path, found, again=False)
             for passage in passages:
                 for found in self._within(passage):
                     note(position, path, found, again=False)
@@ -76,6 +83,36 @@ class Scanner(Redaction):
         self._found = []
         self.value(value, path)
         return self._found
+
+    def _in_pieces(
+        self, operation: Operation, text: Any, versions: dict[Path, str], ends: dict[Path, str]
+    ) -> Iterator[Found]:
+        """What appended items hold together, and what a version held of something that the next one redacted.
+
+        `versions` has each path's latest text, and `ends` the end of each list.
+        """
+        kind, path, _ = operation
+        earlier, end = versions.pop(path, None), ends.pop(path, "")
+        if type(text) is not str:
+            return
+        if kind is Kind.APPEND:
+            joined, found = end + text, self._find(end + text)
+            whole = self._find(text)
+            # A finding that grows with each item is reported as it grows, as in a text that is edited.
+            for start, stop, name in () if whole else pieces.crossing([end, text], found):
+                if start > 0 or len(end) < pieces.JOINED_CHARS:
+                    yield name, joined[start:stop]
+            ends[path] = text[whole[-1][1] :][-pieces.JOINED_CHARS :] if whole else joined[-pieces.JOINED_CHARS :]
+        elif kind in (Kind.SET, *TEXTS):
+            if len(text) <= _MAX_COMPARED_CHARS:
+                versions[path] = text
+            if (
+                earlier
+                and "[" in text
+                and (piece := pieces.replaced_piece(earlier, text))
+                and piece[0] in self._detectors
+            ):
+                yield piece
 
     def _within(self, passage: Passage) -> Iterator[Found]:
         text = passage.whole[passage.start : passage.stop]

@@ -122,8 +122,10 @@ class FlowWriter(FlowReader):
         if origin not in ORIGINS:
             raise InvalidValue(f"origin must be one of {', '.join(ORIGINS)}, not {values.show(origin)}")
         check_delta(delta)
-        delta, records = self._redacted(delta), self._meta(meta)
-        rest = records, checkpoint, ORIGINS.index(origin), non_deterministic
+        rest = self._meta(meta), checkpoint, ORIGINS.index(origin), non_deterministic
+        return self._submit(state_id, delta, lambda state_id, delta: self._stage(state_id, delta, *rest))
+
+    def _stage(self, state_id: str | None, delta: Delta, *rest: Any) -> str:
         if "numpy" not in sys.modules or not has_large_array(delta):
             return self._update(state_id, delta, *rest)
         self._check_writable()
@@ -235,8 +237,9 @@ class FlowWriter(FlowReader):
             self._wrote(Draft(NodeKind.ERASE))
         return erasure
 
-    def _redacted(self, delta: Delta) -> Delta:
-        return delta
+    def _submit(self, state_id: str | None, delta: Delta, write: Callable[[str | None, Delta], str]) -> str:
+        """A device redacts the delta first."""
+        return write(state_id, delta)
 
     def _meta(self, meta: dict[Any, Any] | None) -> list[Operation]:
         if meta is None:

@@ -118,3 +118,16 @@ def test_erase_fails_and_says_why_where_the_device_may_not(fleet, folder):
     result = attempt("erase", fleet.folder / "two", "trip", "--path", "card")
     assert result.status == 1
     assert result.out.startswith("This device may not erase 1 record by one;")
+
+
+def test_scan_finds_pieces(fleet):
+    with fleet.device("one") as device:
+        flow = device.flow("chat")
+        for text in "Card 4111 1111", f"Card {CARD[:-1]}", "Card [card].":  # as a policy used to store a stream
+            flow.update({"reply": Text(text)})
+        for piece in "Mail ada.love", "lace@exam", "ple.org today":
+            flow.update({"tokens": Append(piece)})
+        flow.update({"state": "pending"})
+        flow.update({"state": "[email]"})
+    found = json.loads(attempt("scan", fleet.folder / "one", "--reveal", "--json").out)["findings"]
+    assert [(one["path"], one["found"]) for one in found] == [(["reply"], [CARD[:-1]]), (["tokens"], [MAIL])]

@@ -40,7 +40,7 @@ def test_every_kind_of_delta_is_redacted_and_the_callers_is_not_changed():
 
 
 def test_keys_and_elements_that_differed_still_differ():
-    policy = Redaction()
+    policy = Redaction(key=KEY)
     delta = policy._delta({("users", ADA): 1, "users": {BOB: 2}, "in": Add(ADA, BOB), "out": Discard(ADA), "s": {BOB}})
     ada, bob = delta["in"].items
     assert ada != bob
@@ -74,6 +74,12 @@ def test_tags_agree_between_policies_only_under_one_key():
 )
 def test_paths(pattern, delta, expected):
     assert Redaction([pattern])._delta(delta) == expected
+
+
+def test_a_number_is_redacted_under_a_key_that_says_what_it_is():
+    card = 4111111111111111
+    given = {"phone": 4155550123, "cardNumber": card, "cards": [card], "order": card, "card": 12345678, "tel": 112}
+    assert Redaction().value(given) == {**given, "phone": "[phone]", "cardNumber": "[card]", "cards": ["[card]"]}
 
 
 def test_paths_reach_metadata():
@@ -172,7 +178,7 @@ def test_a_replica_with_a_policy_stores_none_of_it(tmp_path):
     mail = "ada.lovelace.byron@analytical-engine.example"
     with Replica(tmp_path, redact=Redaction(["**.pin"])) as replica:
         flow = replica.flow("trip")
-        first = flow.update({"to": mail, "note": Text(mail), ("users", mail): Add(mail)}, meta={"by": mail})
+        first = flow.update({"to": mail, "note": Text(mail), "users": Append({mail: {mail}})}, meta={"by": mail})
         flow.update({"note": Text(f"{flow.get()['note']}, {mail}"), "large": "word " * 9000 + mail})
         assert flow.get()["note"] == "[email], [email]"
         flow.rewind(first, meta={"by": mail})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import cast
 
@@ -33,20 +34,30 @@ class Erasure:
     """Large values that are not here and could not be fetched. They may hold the text: erase them by path."""
 
 
+def erasable_authors(store: Store, flow: FlowStore) -> Callable[[bytes], bool]:
+    """Tells by an author's key whether this store may erase its records."""
+    certificate, own = store.own_certificate(), store.signer.key
+    any_author = own == store.fleet or bool(certificate and certificate.may_erase(flow.name))
+    return lambda author: any_author or author == own
+
+
+def sign_warrants(store: Store, flow: FlowStore, targets: Mapping[bytes, set[int]]) -> list[bytes]:
+    """For these parts of these nodes."""
+    certificate = store.own_certificate()
+    shown = certificate.sealed if certificate and certificate.may_erase(flow.name) else b""
+    return list(write_warrants(store.signer, shown, flow.name, targets.items()))
+
+
 def plan_erasure(
     store: Store, flow: FlowStore, text: str | None, path: Path | None, fetch: bool
 ) -> tuple[Erasure, list[bytes]]:
     from .search import locate
 
-    certificate, own = store.own_certificate(), store.signer.key
-    any_author = own == store.fleet or bool(certificate and certificate.may_erase(flow.name))
-
-    def may_erase(author: bytes) -> bool:
-        return any_author or author == own
-
+    may_erase = erasable_authors(store, flow)
     allowed: list[ErasedRecord] = []
     refused: list[ErasedRecord] = []
-    targets, names, partly = [], {}, Offline(flow)
+    targets: dict[bytes, set[int]] = {}
+    names, partly = {}, Offline(flow)
     searched = flow if fetch else cast(FlowStore, partly)
     for position, parts, paths in locate(searched, text=text, path=path, may_erase=may_erase):
         node = flow.node(position)
@@ -57,7 +68,6 @@ def plan_erasure(
             ErasedRecord(node.id.hex(), at, names[author]) for at in paths
         )
         if may_erase(author):
-            targets.append((node.id, parts))
-    shown = certificate.sealed if certificate and any_author else b""
+            targets.setdefault(node.id, set()).update(parts)
     erasure = Erasure(tuple(allowed), tuple(refused), unsearched=len(partly.missed))
-    return erasure, list(write_warrants(store.signer, shown, flow.name, targets))
+    return erasure, sign_warrants(store, flow, targets)
