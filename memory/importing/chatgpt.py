@@ -3,7 +3,7 @@
 from itertools import groupby
 from typing import Any
 
-from ..messages.steps import as_text
+from ..messages.neutral import as_text
 from .conversation import Conversation, Transcript, call
 from .records import Record
 

@@ -47,7 +47,7 @@ def _begin(conversation: Conversation, session: Record) -> None:
 def _roll_back(conversation: Conversation, event: Record) -> None:
     if not isinstance(turns := event.get("num_turns"), int) or turns < 0:
         raise event.error("num_turns must be a whole number")
-    starts = [at for at, message in enumerate(conversation.messages) if message["role"] == "user"]
+    starts = [at for at, message in enumerate(conversation.messages) if message.get("role") == "user"]
     if turns and starts:
         cut = starts[-turns:][0]
         conversation.leave_out("message that was taken back", len(conversation.messages) - cut)

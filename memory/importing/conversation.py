@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...edge import InvalidValue
-from ..messages.steps import Message, as_text, check_message
+from ..messages.formats import check_message
+from ..messages.neutral import Message, as_text
 from .records import Record, embedded
 
 MAX_DEPTH = 32
@@ -131,6 +132,14 @@ class Conversation:
         if own:
             self.add(record, "user", own)
 
+    def keep(self, item: Record) -> None:
+        """Adds a Responses item as it came."""
+        _check_depth(item, item.value, MAX_DEPTH)
+        try:
+            self.messages.append(check_message(item.value))
+        except InvalidValue as error:
+            raise item.error(str(error)) from None
+
     def unknown(self, noun: str, kind: str, value: object) -> str:
         """The value as JSON text, for what we do not know how to read."""
         self.notes[f"{noun} of unknown type {kind[:40]!r}, kept as JSON text"] += 1
@@ -173,20 +182,18 @@ class Conversation:
         fields: dict[str, Any],
         paired: bool = True,
     ) -> None:
+        for made in calls:
+            self._calls += 1
+            made["id"] = made.get("id") or f"call_{self._calls}"
         try:
             message = check_message(
                 {"role": role, "content": content, **fields, **({"tool_calls": calls} if calls else {})}
             )
         except InvalidValue as error:
             raise record.error(str(error)) from None
-        if role == "tool":
-            if paired:
-                self._pair(message)
-        elif calls:
-            for made in calls:
-                self._calls += 1
-                made["id"] = made.get("id") or f"call_{self._calls}"
-        if join and role == "assistant" and self.messages and self.messages[-1]["role"] == role:
+        if role == "tool" and paired:
+            self._pair(message)
+        if join and role == "assistant" and self.messages and self.messages[-1].get("role") == role:
             message = _merged(self.messages.pop(), message)
         if role == "assistant":
             self._waiting = list(message.get("tool_calls", ()))

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from ..messages.steps import as_text
+from ..messages.neutral import as_text
 from .conversation import Conversation, Transcript, call
 from .records import Record
 
+_ROLES = {"user": "user", "agent": "assistant", "environment": "tool"}
 _CONTROL = (
     *("null", "change_agent_state", "agent_state_changed", "initialize", "recall", "condensation_request"),
     *("ConversationStateUpdateEvent", "CondensationRequest", "PauseEvent", "InterruptEvent", "TokenEvent"),
@@ -42,8 +43,11 @@ def _add_action(conversation: Conversation, event: Record, calls: dict[str, str]
     """`calls` gets the id of the call, under the id of its event."""
     action, args, about = event.text("action"), event.child("args"), event.child("tool_call_metadata")
     if action in ("message", "system"):
-        role = "system" if action == "system" else "user" if event.get("source") == "user" else "assistant"
-        conversation.add(event, role, [args.text("content"), *_images(args)])
+        if (source := event.text("source")) not in _ROLES:
+            raise event.error(f"an event's source must be one of {', '.join(_ROLES)}, not {source!r:.40}")
+        conversation.add(
+            event, "system" if action == "system" else _ROLES[source], [args.text("content"), *_images(args)]
+        )
     elif action == "condensation":
         if args.get("summary"):
             conversation.add(event, "assistant", args.text("summary"))

@@ -10,7 +10,9 @@ _OUTPUTS = ("output", "outputs", "result", "results", "error")
 
 def recognises(record: Record) -> bool:
     kind = record.get("type")
-    is_item = isinstance(kind, str) and (kind == "reasoning" or kind.endswith(("_call", "_call_output")))
+    is_item = isinstance(kind, str) and (
+        kind in ("reasoning", "compaction") or kind.endswith(("_call", "_call_output"))
+    )
     return (is_item and not record.has("role")) or record.get("object") == "response"
 
 
@@ -42,6 +44,9 @@ def add_item(conversation: Conversation, item: Record) -> None:
     elif kind.endswith("_output"):
         output = item.get("output") if item.has("output") else item.without(*_BOOKKEEPING)
         conversation.result(item, item.first("call_id", "id"), [output] if _is_block(output) else output)
+    elif kind == "compaction":  # the only record of what it replaced
+        conversation.keep(item)
+        conversation.notes["encrypted compaction, kept but not read"] += 1
     elif item.has("encrypted_content"):
         conversation.leave_out(f"encrypted item of type {kind[:40]!r}")
     else:

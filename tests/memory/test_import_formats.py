@@ -312,6 +312,13 @@ def test_every_kind_of_responses_call_is_paired(tmp_path):
     assert results == {"a": "applied", "b": '[{"stdout": "gate"}]', "c": "Error: down"}
 
 
+def test_a_compaction_is_kept_as_it_came(tmp_path):
+    items = [{"type": "compaction", "id": "cmp_1", "encrypted_content": "00"}, user(ASK)]
+    assert main(["import", str(tmp_path / "device"), "run", str(save(tmp_path, items))]) == 0
+    with Replica(tmp_path / "device") as replica:
+        assert Memory(replica.flow("run")).messages() == items
+
+
 def test_letta_keeps_memory_blocks_and_a_heartbeat_is_not_the_users(tmp_path):
     beat = json.dumps({"type": "heartbeat", "reason": "timer"})
     agent = {"system": "Guard.", "core_memory": [{"label": "human", "value": "Ada"}], "messages": [user(text(beat))]}
