@@ -2,12 +2,15 @@
 
 from .context.builder import Context
 from .errors import (
+    AmbiguousCall,
     BudgetTooSmall,
     InvalidTranscript,
+    KeyReused,
     ModelError,
     OutcomeUnknown,
     OutputErased,
     OutputNotStored,
+    RepeatedCall,
     SummaryRejected,
 )
 from .importing.transcripts import Transcript, read_transcripts
@@ -15,7 +18,7 @@ from .memory import Memory
 from .messages.steps import ERASED, Step
 from .recall.embedding import MiniLM
 from .recall.index import Hit
-from .recorder.tools import ToolCall
+from .recorder.calls import ToolCall
 from .redacting import redact_call, redact_message
 from .revision import Revision
 from .summaries import OpenAISummariser, SummaryRequest
@@ -23,10 +26,12 @@ from .tree import Subgoal
 
 __all__ = [
     "ERASED",
+    "AmbiguousCall",
     "BudgetTooSmall",
     "Context",
     "Hit",
     "InvalidTranscript",
+    "KeyReused",
     "Memory",
     "MiniLM",
     "ModelError",
@@ -34,6 +39,7 @@ __all__ = [
     "OutcomeUnknown",
     "OutputErased",
     "OutputNotStored",
+    "RepeatedCall",
     "Revision",
     "Step",
     "Subgoal",

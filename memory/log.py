@@ -3,9 +3,9 @@
     log       every step, appended and never changed (entries.py)
     _path     the ids of the steps in the context, as keys. Compressing swaps some for their summary's
     _removed  the ids of steps that were taken back
-    _calls    for each recorded call's name and arguments, the ids of its attempts and outcomes
-    _keyed    the same for each call's name and key, with a hash of its arguments. It outlives the steps that it names
     _keys     for each key that a message was added with, the ids of its steps
+
+Tool calls are listed beside these (recorder/filing.py).
 
 Each part merges without conflict, and `_path` stays small, so no operation but a listing reads the whole log. A key
 that starts with an underscore is bookkeeping, which automatic checkpoints ignore. A step's id starts with its place
@@ -23,6 +23,7 @@ from .messages.steps import Message, Origin, Step, least_trusted
 from .redacting import as_stored
 from .summaries import SummaryRequest, extract
 
+UPGRADED = "_upgraded"  # a later release has written to a memory in which 0.1 recorded calls
 PAGE = 128
 MAX_REWRITTEN_DEPTH = 64
 MAX_CACHED_STEPS = 4096
@@ -239,6 +240,8 @@ class Draft:
     def commit(self, *, checkpoint: bool | None = None, meta: dict[str, Any] | None = None) -> str:
         key, before, after = self.log.key, set(self.log.path_ids()), {step.id for step in self.path}
         delta = dict(self.delta)
+        if self.log.view("_calls") is not None and not self.log.view(UPGRADED):
+            delta[key, UPGRADED] = True
         if self.new:
             delta[key, "log"] = Append(*(entry for step in self.new for entry in encode(step)))
         delta.update({(key, "_path", step_id): DELETE for step_id in sorted(before - after)})

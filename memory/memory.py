@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any, Literal, ParamSpec, TypeVar, overload
 
 from ..edge import Flow, InvalidValue, LimitExceeded, Redacted, UsageError
-from . import tree
+from . import revision, tree
 from .compression import Compressor
 from .context.builder import MIN_BUDGET, Builder, Context, checksum, list_conflicts
 from .context.window import window
@@ -20,10 +20,12 @@ from .messages.neutral import Format, Message
 from .messages.steps import Origin, Step, check_origin, check_text, is_system, least_trusted, origin_of, pair
 from .messages.words import CountTokens, estimate_tokens
 from .recall.index import Embedder, Hit, Recall
-from .recorder import tools
-from .recorder.tools import Tool, ToolCall
+from .recorder.calls import Options, ToolCall, begin_call, describe, end_call, recorded
+from .recorder.filing import OPEN, check_name
+from .recorder.recorder import Recorder
+from .recorder.tools import Tool, wrap
 from .redacting import as_stored
-from .revision import Revision, leave_hint, lost_between, outlives
+from .revision import Revision
 from .summaries import Summariser, Validator, validate
 
 P = ParamSpec("P")
@@ -45,6 +47,7 @@ class Memory:
     """Everything is kept in the flow, under `key`, so a new Memory on the same flow goes on where the last one stopped.
 
     A write builds on the flow's present state, and so moves the handle's base there. Threads may share a Memory.
+    `run` names one piece of work: a Memory with the same name gets the recorded outputs of its tool calls.
     """
 
     def __init__(
@@ -57,6 +60,7 @@ class Memory:
         embedder: Embedder | None = None,
         restore: Callable[[Revision], object] | None = None,
         key: str = "memory",
+        run: str | None = None,
     ) -> None:
         if not hasattr(flow, "peek") or inspect.iscoroutinefunction(flow.update):
             raise UsageError(f"a Memory needs a Flow, from Replica.flow(name), not {type(flow).__name__}")
@@ -70,7 +74,8 @@ class Memory:
         self._summarised_by_model = summariser is not None
         self._given: str | None = None  # the checksum of a context that no message has followed yet
         self._recall = Recall(flow, key, embedder)
-        self._recorder = tools.Recorder(self._edit, self._compressor.tidy, self._recall.find)
+        self.run = None if run is None else check_name("a run's name", run)
+        self._recorder = Recorder(flow, self.run, self._edit, self._compressor.tidy, self._recall.find)
 
     @contextmanager
     def _edit(self) -> Iterator[Draft]:
@@ -80,8 +85,9 @@ class Memory:
     @contextmanager
     def _read(self) -> Iterator[Log]:
         with self._lock:
-            if (revision := self.flow.revision) != self._revision:  # so no erased text stays in a cache
-                self._log, self._builder, self._revision = Log(self.key), Builder(self.count_tokens), revision
+            if (revised := self.flow.revision) != self._revision:  # so no erased text stays in a cache
+                self._log, self._builder, self._revision = Log(self.key), Builder(self.count_tokens), revised
+                self._recorder.forget()
             yield self._log.at(self.flow.peek())
 
     def add(self, message: object, *, origin: Origin | None = None) -> Step:
@@ -186,10 +192,10 @@ class Memory:
         return None
 
     def clear(self) -> None:
-        """Starts afresh. The flow's history keeps the old steps, as abandoned ones, and calls' keys stay used."""
+        """Starts afresh. The flow's history keeps the old steps, as abandoned ones, and runs and keys stay used."""
         with self._read() as log:
             if len(log):
-                empty: dict[Any, Any] = {(log.key, name): {} for name in ("_path", "_removed", "_calls", "_keys")}
+                empty: dict[Any, Any] = {(log.key, name): {} for name in ("_path", "_removed", "_keys", OPEN)}
                 empty[log.key, "log"] = []
                 self.flow.update(log.state.id, Redacted(empty))
 
@@ -212,10 +218,10 @@ class Memory:
         side_effects: bool = False,
     ) -> Step:
         """Records an action and what was observed, and returns the observation's step."""
-        options = tools.Options("act", side_effects, non_deterministic, check_origin(origin))
+        options = Options("act", side_effects, non_deterministic, check_origin(origin))
         with self._edit() as draft:
-            start = tools.begin_call(draft, options, {"action": check_text("an action", action)})
-            end = tools.end_call(draft, start, observation, None, None)
+            start = begin_call(draft, options, {"action": check_text("an action", action)})
+            end = end_call(draft, start, observation, None, None)
             self._compressor.tidy(draft)
             draft.commit()
             return end
@@ -288,70 +294,25 @@ class Memory:
             return problems
 
     def revise(self, to: str | None = None, hint: str = "") -> Revision:
-        """Rewinds the whole flow to the start of a subgoal, or to just before a step, and resumes from there.
+        """Undoes this agent's work since the start of a subgoal, or since just before a step, and resumes there.
 
         `to` is the id of a subgoal, a summary or a step; by default the open subgoal, or else the last one closed.
         """
         if not isinstance(hint, str):
             raise InvalidValue(f"a hint must be a string, not {type(hint).__name__}")
         with self._read() as log:
-            target = self._boundary(log, to)
-            boundary = target.details.get("base", "")
-            lost, effects = lost_between(log, Log(log.key).at(self.flow.get(boundary)))
-            lost = [step for step in lost if not log.is_removed(step.id)]
-            before = list(itertools.takewhile(lambda step: step.id != target.id, lost))
-            same_node = [s for s in before if (s.details.get("base"), s.device) == (boundary, target.device)]
-            flawed = [step for step in lost if step not in same_node]
-            self._rewind(boundary)
-            draft = Draft(self.flow, self._log)
-            for step in same_node + ([target] if target.kind == "subgoal" else []):
-                draft.carry(step)
-            for step in flawed:
-                if step.kind == "hint":
-                    draft.carry(step)
-            left = leave_hint(draft, hint, flawed, effects, self.count_tokens)
-            for step in flawed:
-                if step.kind != "hint" and outlives(step):
-                    draft.carry(step)
-            self._compressor.tidy(draft)
-            revision = Revision(draft.commit(checkpoint=True), left.note, [tools.describe(*call) for call in effects])
+            target = revision.boundary(log, to, self.flow.replica.key[:8])
+            revised = revision.revise(self.flow, log, target, hint, self.count_tokens)
+            self._recorder.forget()
         if self._restore:
-            self._restore(revision)
-        return revision
-
-    @staticmethod
-    def _boundary(log: Log, to: str | None) -> Step:
-        if to is None:
-            path = log.path()
-            choices = [s for s in path if s.kind == "subgoal"] or [s for s in path if "goal" in s.details]
-            if not choices:
-                raise UsageError("there is no subgoal to revise; give the id of the first step to abandon")
-            to = choices[-1].id
-        step = log.get(to)
-        if step and step.kind == "summary":
-            step = log.get(step.details.get("at"))
-        elif step and "outcome" in step.details:
-            step = log.get(step.details["outcome"].get("of"))
-        if step is None or log.is_removed(step.id):
-            raise UsageError(f"{to!r} is not a step on the active path")
-        return step
-
-    def _rewind(self, state_id: str) -> None:
-        """Calls' keys are first written on top of the old state, so that no crash can leave a rewind without them."""
-        while True:
-            past = Log(self.key).at(self.flow.get(state_id))
-            present = Log(self.key).at(self.flow.get())  # a rewind undoes only what its handle has read
-            if not (keys := tools.keyed_since(present, past)):
-                break
-            state_id = self.flow.update(past.state.id, Redacted(keys), checkpoint=False)
-        self.flow.rewind(state_id)
+            self._restore(revised)
+        return revised
 
     def rewind(self, state_id: str) -> list[ToolCall]:
-        """Rewinds the flow, and returns the abandoned calls with side effects: the world is not rewound."""
-        with self._read() as log:
-            _, effects = lost_between(log, Log(log.key).at(self.flow.get(state_id)))
-            self._rewind(state_id)
-            return [tools.describe(*call) for call in effects]
+        """Rewinds the whole flow, and returns the abandoned calls with side effects: the world is not rewound."""
+        with self._read():
+            self._recorder.forget()
+            return revision.rewind(self.flow, self.key, state_id)
 
     def recall(self, query: str, *, limit: int = 5, abandoned: bool = False) -> list[Hit]:
         """The past steps that best match `query`, best first. With `abandoned`, those of abandoned branches too."""
@@ -394,23 +355,27 @@ class Memory:
         replay: bool = True,
         in_context: bool = True,
     ) -> Any:
-        """Decorates a function, so that its calls are recorded, and answered from the record when a run resumes.
+        """Decorates a function, so that its calls are recorded, and answered from the record in a run or under a key.
 
-        The decorated function raises OutcomeUnknown if a recorded call with side effects never finished,
-        OutputNotStored if its output could not be kept, and OutputErased if a call's output is gone.
+        With side effects, the decorated function raises RepeatedCall rather than repeat an earlier Memory's call, and
+        OutcomeUnknown, OutputNotStored or OutputErased where an earlier call has no output to give.
         """
         name = "" if name is None else check_text("a tool's name", name)
-        options = tools.Options(name, side_effects, non_deterministic, check_origin(origin), replay, in_context)
+        options = Options(name, side_effects, non_deterministic, check_origin(origin), replay, in_context)
         if function is None:
-            return lambda function: tools.wrap(function, self._recorder, options)
-        return tools.wrap(function, self._recorder, options)
+            return lambda function: wrap(function, self._recorder, options)
+        return wrap(function, self._recorder, options)
+
+    def calls_with_key(self, name: str, key: str) -> list[ToolCall]:
+        """The calls of a tool that were made under a key, abandoned ones too, oldest first."""
+        return self._recorder.under_key(check_text("a tool's name", name), check_name("a key", key))
 
     def calls(self) -> list[ToolCall]:
         """The calls recorded by `tool` and `grow` that are in effect, oldest first."""
-        return [tools.describe(*call) for call in tools.recorded(self.steps())]
+        return [describe(*call) for call in recorded(self.steps())]
 
     def settle(self, call_id: str, *, output: object = None, error: str | None = None) -> None:
         """Records the outcome of a call that has none to replay. After an `error` it is made again when due."""
         error = None if error is None else check_text("an error", error)
-        with self._read() as log:
-            self._recorder.settle(log, self.steps(), call_id, output, error)
+        with self._lock:
+            self._recorder.settle(self.steps(), call_id, output, error)

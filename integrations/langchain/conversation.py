@@ -12,7 +12,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, SystemMessage, ToolCall, ToolMessage
 
-from ...memory import ERASED, BudgetTooSmall, Memory, OutcomeUnknown, OutputErased, OutputNotStored
+from ...memory import ERASED, BudgetTooSmall, KeyReused, Memory, OutcomeUnknown, OutputErased, OutputNotStored
 from .._chat import Message, text_of
 from .messages import from_stored, stored_id, to_stored
 from .outcomes import Outcome, ToolError, answer, from_output, is_whole, to_output
@@ -22,6 +22,7 @@ _UNKNOWN = (
     "Outcome unknown: this call was started before and may have taken effect, so it was not made again. "
     "Check whether it did before you repeat it."
 )
+_REFUSALS = (KeyReused, OutcomeUnknown, OutputErased, OutputNotStored)
 _GONE = "This call was made before and its output was erased or could not be kept, so it was not made again."
 
 
@@ -102,40 +103,58 @@ class Conversation:
                     break
         return results
 
-    def call(self, call: ToolCall, key: str, run: Callable[[], Outcome]) -> Outcome:
+    def call(self, call: ToolCall, keys: Sequence[str], run: Callable[[], Outcome]) -> Outcome:
         """Run a tool, unless the record holds this very call already."""
         outcomes: list[Outcome] = []
+        began: list[str] = []
 
         def attempt(**arguments: Any) -> Any:
+            began.append(key)
             outcomes.append(run())
-            return to_output(outcomes[0], call)
+            return to_output(outcomes[0], call, self._redacted)
 
-        try:
-            output = self._recorded(attempt, call, key)(**_arguments(call))
-        except ToolError:
-            return outcomes[0]
-        except (OutcomeUnknown, OutputErased, OutputNotStored) as error:
-            return _not_repeated(call, error)
+        for key in keys:
+            try:
+                output = self._recorded(attempt, call, key)(**_arguments(call))
+                break
+            except ToolError:
+                return outcomes[0]
+            except _REFUSALS as error:
+                if began:  # the tool's own, from a call that it records itself
+                    raise
+                if not isinstance(error, KeyReused) or key == keys[-1]:
+                    return _not_repeated(call, error)
         if outcomes:
             return outcomes[0]
         return run() if self._runs_again(call, output) else from_output(output, call)
 
-    async def acall(self, call: ToolCall, key: str, run: Callable[[], Awaitable[Outcome]]) -> Outcome:
+    async def acall(self, call: ToolCall, keys: Sequence[str], run: Callable[[], Awaitable[Outcome]]) -> Outcome:
         outcomes: list[Outcome] = []
+        began: list[str] = []
 
         async def attempt(**arguments: Any) -> Any:
+            began.append(key)
             outcomes.append(await run())
-            return to_output(outcomes[0], call)
+            return to_output(outcomes[0], call, self._redacted)
 
-        try:
-            output = await self._recorded(attempt, call, key)(**_arguments(call))
-        except ToolError:
-            return outcomes[0]
-        except (OutcomeUnknown, OutputErased, OutputNotStored) as error:
-            return _not_repeated(call, error)
+        for key in keys:
+            try:
+                output = await self._recorded(attempt, call, key)(**_arguments(call))
+                break
+            except ToolError:
+                return outcomes[0]
+            except _REFUSALS as error:
+                if began:
+                    raise
+                if not isinstance(error, KeyReused) or key == keys[-1]:
+                    return _not_repeated(call, error)
         if outcomes:
             return outcomes[0]
         return await run() if self._runs_again(call, output) else from_output(output, call)
+
+    def _redacted(self, output: Any) -> Any:
+        policy = self.memory.flow.replica.redaction
+        return policy.value(output, (self.memory.key, "log", "says", "content")) if policy else output
 
     def _runs_again(self, call: ToolCall, output: Any) -> bool:
         return call["name"] in self._repeatable and not is_whole(output)

@@ -33,7 +33,10 @@ from .messages import from_stored
 from .outcomes import Outcome
 
 MAX_OPEN_THREADS = 256
+MAX_EDITS = 64  # different arguments with which one tool call is run
 THREAD_PREFIX = "langchain/"
+
+_NOBODY = AIMessage("", id="")
 
 
 class RecordedState(AgentState[Any]):
@@ -83,7 +86,7 @@ class FlowStateMiddleware(AgentMiddleware[RecordedState, Any, Any]):
         conversation = self._record(request.state)
         if self._is_own(request):
             return handler(_keyed(request))
-        return conversation.call(request.tool_call, _call_key(request), lambda: handler(request))
+        return conversation.call(request.tool_call, _keys(conversation, request), lambda: handler(request))
 
     async def awrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Outcome]]
@@ -91,7 +94,8 @@ class FlowStateMiddleware(AgentMiddleware[RecordedState, Any, Any]):
         conversation = await asyncio.to_thread(self._record, request.state)
         if self._is_own(request):
             return await handler(_keyed(request))
-        return await conversation.acall(request.tool_call, _call_key(request), lambda: handler(request))
+        keys = await asyncio.to_thread(_keys, conversation, request)
+        return await conversation.acall(request.tool_call, keys, lambda: handler(request))
 
     def after_agent(self, state: RecordedState, runtime: Runtime[Any]) -> dict[str, Any]:
         self._record(state)
@@ -164,8 +168,24 @@ def _keyed(request: ToolCallRequest) -> ToolCallRequest:
     return request.override(tool_call={**call, "args": {**call["args"], "idempotency_key": _call_key(request)}})
 
 
+def _asking(request: ToolCallRequest) -> AIMessage:
+    return next((message for message in reversed(request.state["messages"]) if isinstance(message, AIMessage)), _NOBODY)
+
+
 def _call_key(request: ToolCallRequest) -> str:
-    """Models reuse call ids and reviewers edit arguments, so the asking message and the arguments count too."""
-    asking = next((message.id for message in reversed(request.state["messages"]) if isinstance(message, AIMessage)), "")
-    identity = [asking, request.tool_call["id"], request.tool_call["args"]]
-    return hashlib.sha256(json.dumps(identity, sort_keys=True, default=repr).encode()).hexdigest()
+    """Models reuse call ids, so the asking message counts too. The arguments do not: a key outlasts their erasure."""
+    call, asking = request.tool_call, _asking(request)
+    namesakes = [other["args"] for other in asking.tool_calls if other["id"] == call["id"]]
+    identity = [asking.id, call["id"], namesakes.index(call["args"]) if call["args"] in namesakes else 0]
+    # Letters, in which no redaction's detector finds anything.
+    return "".join(chr(ord("a") + byte % 26) for byte in hashlib.sha256(json.dumps(identity).encode()).digest()[:18])
+
+
+def _keys(conversation: Conversation, request: ToolCallRequest) -> list[str]:
+    """The keys to try in turn: a call whose arguments were edited after it had run is another call."""
+    identity = [_asking(request).id, request.tool_call["id"], request.tool_call["args"]]
+    old = hashlib.sha256(json.dumps(identity, sort_keys=True, default=repr).encode()).hexdigest()  # of release 0.1
+    if any(call.status != "error" for call in conversation.memory.calls_with_key(request.tool_call["name"], old)):
+        return [old]
+    key = _call_key(request)
+    return [f"{key}/{edit}" for edit in range(MAX_EDITS)]

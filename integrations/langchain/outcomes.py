@@ -4,7 +4,9 @@ A message is kept as its content, which is text or a list. A Command is kept as 
 """
 
 import json
+import re
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolCall, ToolMessage, convert_to_messages
@@ -15,17 +17,26 @@ from .messages import as_data, from_stored, stored_id, to_stored
 Outcome = ToolMessage | Command[Any]
 
 _NOT_KEPT = "This call was made before, so it was not made again. Its change to the agent's state could not be kept."
+_NO_ANSWER = re.compile(
+    r"Timeout\w*[(:]|timed out|Connection(Reset|Aborted)?Error|BrokenPipe|[Cc]onnection (reset|lost)"
+)
 
 
 class ToolError(Exception):
     """Carries an error message through the recorder, which takes only an exception for a failure."""
 
 
-def to_output(outcome: Outcome, call: ToolCall) -> Any:
+class ToolTimeout(ToolError, TimeoutError):
+    """An error message that tells of a time-out or a broken connection, after which the outcome is unknown."""
+
+
+def to_output(outcome: Outcome, call: ToolCall, redacted: Callable[[Any], Any]) -> Any:
     if not isinstance(outcome, ToolMessage):
-        return _describe(outcome, call)
+        described = _describe(outcome, call)
+        # A checksum of what redaction takes out would confirm a guess at it.
+        return described if is_whole(redacted(described)) else {"content": described["content"]}
     if outcome.status == "error":
-        raise ToolError(outcome.text)
+        raise (ToolTimeout if _NO_ANSWER.search(outcome.text) else ToolError)(outcome.text)
     return as_data(outcome.content)
 
 

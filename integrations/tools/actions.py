@@ -53,9 +53,11 @@ class Actions:
 
     def rewind(self, state_id: str) -> Answer:
         before = self._memory.steps()
-        abandoned = self._memory.rewind(state_id)
-        # The request that made the model go back must not go with the steps that it undoes.
-        self._memory.extend(_lost_requests(before, self._memory.steps()))
+        self._flow.get(state_id)  # a mistake is refused before the transaction, whose failure empties every cache
+        with self._flow.transaction():
+            abandoned = self._memory.rewind(state_id)
+            # The request that made the model go back must not go with the steps that it undoes.
+            self._memory.extend(_lost_requests(before, self._memory.steps()))
         return self._went_back(abandoned)
 
     def begin(self, goal: str) -> Answer:

@@ -2,6 +2,7 @@
 
 import gc
 import random
+import re
 import subprocess
 import sys
 import threading
@@ -103,7 +104,7 @@ def test_a_call_whose_output_is_erased_is_neither_replayed_nor_made_again(flow, 
             made.append(name)
             return {"mail": MAIL} if name == "ada" else "unknown"
 
-        return Memory(flow).tool(side_effects=side_effects)(look_up)(who)
+        return Memory(flow, run="r").tool(side_effects=side_effects)(look_up)(who)
 
     run()
     flow.erase(MAIL)
@@ -181,7 +182,7 @@ def test_redaction_reaches_what_was_said_and_nothing_that_holds_it_together(tmp_
     with Replica(tmp_path, durability="normal", redact=policy) as replica:
 
         def run():
-            memory = Memory(replica.flow("f"), summariser=summarise)
+            memory = Memory(replica.flow("f"), summariser=summarise, run="r")
             return memory, memory.tool(name="log_in")(lambda who, pin: {"pin": pin, "ok": True})(MAIL, "opensesame")
 
         memory, first = run()
@@ -193,3 +194,50 @@ def test_redaction_reaches_what_was_said_and_nothing_that_holds_it_together(tmp_
         assert len(memory.context(20_000).messages) == 77 and heard and "quillzebrowski" not in str(heard)
         memory.recall("email")
         assert not traces(tmp_path, "quillzebrowski") and not traces(tmp_path, "opensesame")
+
+
+@pytest.mark.parametrize("how", [{}, {"run": "r"}, {"key": "k"}])
+def test_a_call_whose_arguments_are_erased_leaves_no_trace_of_them_and_is_not_made_again(tmp_path, how):
+    """What stays is the same whichever PIN it was, but for random ids, so nothing in it can confirm a guess."""
+    made, left = [], []
+
+    def run(flow, pin):
+        memory = Memory(flow, run=how.get("run"))
+        unlock = memory.tool(name="unlock")(lambda pin: made.append(pin) or "open")
+        return memory, unlock.with_key(how["key"]) if "key" in how else unlock
+
+    with Replica(tmp_path, durability="normal") as replica, pytest.MonkeyPatch.context() as patch:
+        patch.setattr("secrets.token_hex", lambda size: "0" * 2 * size)
+        patch.setattr("time.perf_counter", lambda: 0.0)
+        for pin in ("482913", "771020"):
+            flow = replica.flow(pin[0])
+            run(flow, pin)[1](pin)
+            flow.erase(pin)
+            left.append(re.sub("[0-9a-f]{64}", "", str([(node.operations, node.meta) for node in flow.history()])))
+        patch.undo()
+        assert left[0] == left[1] and "unlock" in left[0]
+        memory, unlock = run(flow, pin)
+        if "key" not in how:
+            with pytest.raises(OutputErased) as raised:
+                unlock(pin)
+            memory.settle(raised.value.call_id, output="open")
+        assert unlock(pin) == "open" and len(made) == 2
+
+
+def test_calls_that_differ_only_in_what_is_redacted_are_different_calls(tmp_path):
+    with Replica(tmp_path, durability="normal", redact=Redaction(key=SECRET)) as replica:
+        flow, sent = replica.flow("f"), []
+
+        def send(to):
+            sent.append(to)
+            return len(sent)
+
+        def tool():
+            return Memory(flow, run=f"for {MAIL}").tool(name="send")(send)
+
+        assert [tool()(to) for to in (MAIL, "bob@example.com", MAIL, "bob@example.com")] == [1, 2, 1, 2]
+        assert [tool().with_key(key)("x") for key in (MAIL, "bob@example.com", MAIL)] == [3, 4, 3]
+        assert not traces(tmp_path, "quillzebrowski")
+        flow.erase("anything")
+        with pytest.raises(OutputErased):
+            tool()(MAIL)

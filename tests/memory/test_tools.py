@@ -42,9 +42,9 @@ def test_a_call_is_recorded_whole(memory, book):
 
 
 def test_a_resumed_run_gets_each_recorded_output_in_turn_and_then_goes_on(flow, book, made):
-    first = Memory(flow).tool(book)
+    first = Memory(flow, run="r").tool(book)
     outputs = [first("Kyoto"), first("Kyoto"), first("Nara")]
-    again = Memory(flow).tool(book)
+    again = Memory(flow, run="r").tool(book)
     assert [again(city="Kyoto"), again("Kyoto", 1), again("Nara")] == outputs
     assert len(made) == 3
     assert again("Kyoto")["booking_id"] == "HB-400"
@@ -59,9 +59,9 @@ def test_a_key_makes_a_call_happen_once(flow, book, made):
 
 def test_a_failure_is_recorded_and_tried_again(flow, book):
     with pytest.raises(LookupError):
-        Memory(flow).tool(book)("Atlantis")
-    assert Memory(flow).tool(book)("Atlantis") == Memory(flow).tool(book)("Atlantis")
-    outcomes = [(call.status, call.error) for call in Memory(flow).calls()]
+        Memory(flow, run="r").tool(book)("Atlantis")
+    assert Memory(flow, run="r").tool(book)("Atlantis") == Memory(flow, run="r").tool(book)("Atlantis")
+    outcomes = [(call.status, call.error) for call in Memory(flow, run="r").calls()]
     assert outcomes == [("error", "LookupError: no such city"), ("ok", None)]
 
 
@@ -93,9 +93,9 @@ def test_an_interrupted_call_without_side_effects_is_simply_made_again(flow):
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        Memory(flow).tool(name="look", side_effects=False)(interrupted)()
-    assert Memory(flow).tool(name="look", side_effects=False)(lambda: "seen")() == "seen"
-    assert [(call.status, call.repeatable) for call in Memory(flow).calls()] == [
+        Memory(flow, run="r").tool(name="look", side_effects=False)(interrupted)()
+    assert Memory(flow, run="r").tool(name="look", side_effects=False)(lambda: "seen")() == "seen"
+    assert [(call.status, call.repeatable) for call in Memory(flow, run="r").calls()] == [
         ("outcome unknown", False),
         ("ok", True),
     ]
@@ -115,9 +115,9 @@ def test_a_non_deterministic_call_is_no_checkpoint_and_never_repeatable(memory, 
 
 def test_replay_can_be_turned_off_and_a_call_kept_out_of_the_context(flow, book, made):
     for _ in range(2):
-        Memory(flow).tool(replay=False, in_context=False)(book)("Kyoto")
-    assert len(made) == len(Memory(flow).calls()) == 2
-    assert Memory(flow).context().messages == Memory(flow).messages() == []
+        Memory(flow, run="r").tool(replay=False, in_context=False)(book)("Kyoto")
+    assert len(made) == len(Memory(flow, run="r").calls()) == 2
+    assert Memory(flow, run="r").context().messages == Memory(flow, run="r").messages() == []
 
 
 def test_a_rewind_lists_the_side_effects_that_it_abandons(memory, book, made):
@@ -137,11 +137,11 @@ def test_async_tools_and_threads_are_recorded(flow, book, made):
     big, other = np.zeros(5000), np.zeros(5000)
     other[2500] = 1  # their reprs are equal
     for array in (big, other, other):
-        assert np.array_equal(asyncio.run(Memory(flow).tool(double)(array)), array * 2)
+        assert np.array_equal(asyncio.run(Memory(flow, run="r").tool(double)(array)), array * 2)
     assert len(made) == 2
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(Memory(flow).tool(book), ["Kyoto"] * 12))
-    assert [call.status for call in Memory(flow).calls()] == ["ok"] * 14
+        list(pool.map(Memory(flow, run="r").tool(book), ["Kyoto"] * 12))
+    assert [call.status for call in Memory(flow, run="r").calls()] == ["ok"] * 14
 
 
 def test_an_async_tool_does_not_write_on_the_event_loop(memory, monkeypatch):
@@ -165,20 +165,20 @@ def test_an_array_in_an_output_does_not_trouble_the_context(memory):
 
 def test_what_cannot_be_stored_never_leads_to_a_second_call(flow, book, made):
     with pytest.raises(InvalidValue):
-        Memory(flow).tool(book)(object())
+        Memory(flow, run="r").tool(book)(object())
     assert made == []
-    assert Memory(flow).tool(name="odd")(lambda: sys)() is sys
-    odd = Memory(flow).tool(name="odd")(lambda: made.append("again"))
+    assert Memory(flow, run="r").tool(name="odd")(lambda: sys)() is sys
+    odd = Memory(flow, run="r").tool(name="odd")(lambda: made.append("again"))
     with pytest.raises(OutputNotStored) as caught:
         odd()
-    assert [call.status for call in Memory(flow).calls()] == ["not stored"]
-    Memory(flow).settle(caught.value.call_id, output="sys")
+    assert [call.status for call in Memory(flow, run="r").calls()] == ["not stored"]
+    Memory(flow, run="r").settle(caught.value.call_id, output="sys")
     assert odd() == "sys" and made == []
 
 
 def test_a_call_without_side_effects_is_made_again_if_its_output_was_not_stored(flow):
     for _ in range(2):
-        assert Memory(flow).tool(name="look", side_effects=False)(lambda: sys)() is sys
+        assert Memory(flow, run="r").tool(name="look", side_effects=False)(lambda: sys)() is sys
 
 
 def test_an_output_that_cannot_be_stored_does_not_escape_redaction():
@@ -277,26 +277,13 @@ def test_a_key_outlives_the_steps_of_its_call(memory, book, made, go_back):
     assert made == ["Kyoto"] and not memory.flow.get().conflicts
 
 
-@pytest.mark.parametrize("rewound", [False, True])
-def test_a_key_outlives_a_crash_in_the_middle_of_a_revision(memory, book, made, monkeypatch, rewound):
-    def crash(state_id):
-        if rewound:
-            rewind(state_id)
-        raise KeyboardInterrupt
+@pytest.mark.parametrize("go_back", GOING_BACK.values(), ids=GOING_BACK)
+def test_a_run_that_went_back_resumes_without_acting_again(flow, book, made, go_back):
+    def work():
+        memory, state = Memory(flow, run="r"), flow.get().id
+        memory.begin("Book")
+        first = memory.tool(book)("Kyoto")
+        go_back(memory, state)
+        return first, memory.tool(book)("Kyoto")
 
-    memory.begin("Book")
-    first, rewind = memory.tool(book).with_key("a")("Kyoto"), memory.flow.rewind
-    monkeypatch.setattr(memory.flow, "rewind", crash)
-    with pytest.raises(KeyboardInterrupt):
-        memory.revise()
-    assert Memory(memory.flow).tool(book).with_key("a")("Kyoto") == first and made == ["Kyoto"]
-
-
-def test_erasing_the_lists_of_calls_leaves_no_hash_of_their_arguments(memory, book):
-    memory.tool(book)("Kyoto"), memory.tool(book).with_key("a")("Nara")
-    state = memory.flow.get()["memory"]
-    hashes = [*state["_calls"], *state["_keyed"], *(entries[0][2] for entries in state["_keyed"].values())]
-    for table in ("_calls", "_keyed"):
-        memory.flow.erase(path=("memory", table))
-    left = str([node.operations for node in memory.flow.history()])
-    assert "Kyoto" in left and not any(one in left for one in hashes)
+    assert work() == work() and made == ["Kyoto", "Kyoto"]
