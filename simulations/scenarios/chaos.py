@@ -146,7 +146,7 @@ class _Storm:
 
     def edit(self, flow: Flow) -> None:
         text = flow.get(flow.base).get("notes") or ""
-        at = self.random.randint(0, len(text))
+        at = self.random.choice((len(text), self.random.randint(0, len(text))))
         added = self.random.choice((f"é{self._serial}", f" é{self._serial} ", " done\n"))
         flow.update({"notes": Text(text[:at] + added + text[at + self.random.randrange(3) :])})
 

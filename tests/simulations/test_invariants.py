@@ -3,7 +3,7 @@
 import pytest
 
 from flowstate.cloud import aggregator
-from flowstate.edge import Flow, Increment
+from flowstate.edge import Flow, Increment, Text
 from flowstate.simulations import BrokenInvariant, Simulation, violations
 from flowstate.simulations.runner import run_seeds
 from flowstate.sync.document import cells
@@ -54,10 +54,6 @@ def round_every_sum(patch):
     patch.setattr(cells.Total, "on", lambda self, base: round(on(self, base), 6))
 
 
-def mix_edits_of_one_word(patch):
-    patch.setattr(three_way, "repeats", lambda *readings: frozenset())
-
-
 def never_rest(patch):
     patch.setattr(link, "MAX_HEARTBEAT_S", 2.0)
 
@@ -67,7 +63,6 @@ def never_rest(patch):
     [
         (acknowledge_before_commit, violations.ACKNOWLEDGEMENT),
         (last_write_wins, violations.NO_SILENT_LOSS),
-        (mix_edits_of_one_word, violations.NO_SILENT_LOSS),
         (trust_the_cursor, violations.CONVERGENCE),
         (round_every_sum, violations.COUNTERS),
         (never_rest, violations.SILENCE),
@@ -93,6 +88,16 @@ def test_a_skipped_signature_check_is_caught(monkeypatch):
         sim.go_rogue("b")
         sim.run(120)
         assert violations.AUTHENTICITY in broken(sim)
+
+
+def test_a_merge_that_makes_up_a_word_is_caught(monkeypatch):
+    monkeypatch.setattr(three_way, "repeats", lambda *readings: frozenset())
+    with Simulation(["a"]) as sim:
+        flow = sim["a"].flow("f")
+        start = flow.update({"t": Text("Pay 100")})
+        for text in "Pay 150", "Pay 200":
+            flow.update(start, {"t": Text(text)})
+        assert broken(sim) == {violations.NO_SILENT_LOSS}
 
 
 def test_a_write_that_returns_without_being_stored_is_caught(monkeypatch):
