@@ -7,6 +7,7 @@ from .aggregator import Aggregator
 from .copying import Copied, backup, migrate
 from .feed import Committed
 from .membership import Device
+from .restores import Restore
 
 if TYPE_CHECKING:
     from .service import Service
@@ -22,4 +23,4 @@ else:
         return Service
 
 
-__all__ = ["Aggregator", "Committed", "Copied", "Device", "Service", "backup", "migrate"]
+__all__ = ["Aggregator", "Committed", "Copied", "Device", "Restore", "Service", "backup", "migrate"]

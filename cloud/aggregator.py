@@ -7,6 +7,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..proto import messages
@@ -16,6 +17,7 @@ from ..proto.errors import (
     FlowStateError,
     InvalidValue,
     LimitExceeded,
+    Revoked,
     StorageError,
     UnknownFlow,
     UsageError,
@@ -23,20 +25,21 @@ from ..proto.errors import (
 from ..proto.identity import Certificate, Signer
 from ..proto.invitations import Grant, Invitation
 from ..proto.limits import MAX_PATTERNS
-from ..proto.messages import LINK_BYTES, Message, MessageKind, OtherRevocations
+from ..proto.messages import LINK_BYTES, Message, MessageKind, OtherRevocations, Withheld
 from ..proto.names import FLEET_FLOW, MAIN, check_flow_name, check_name
+from ..proto.packing import fields
 from ..sync.environment import Environment
 from ..sync.flow.writer import FlowWriter
 from ..sync.history.admission import Arrival
 from ..sync.history.authoring import Author
 from ..sync.history.verification import Progress, verify_store
 from ..sync.nats.address import check_url
-from ..sync.protocol.responder import Outgoing, Responder
+from ..sync.protocol.responder import Hold, Outgoing, Responder
 from ..sync.storage import files
 from ..sync.storage import key_file as keys
 from ..sync.storage.key_file import Keys, Secret
 from ..sync.storage.schema import STORE_1, STORE_2
-from ..sync.storage.sqlite import Database, check_durability
+from ..sync.storage.sqlite import FILE_NAME, Database, check_durability
 from ..sync.storage.store import Store
 from .broker.roster import check_no_roster, start_roster
 from .cluster_events import NEWS_TABLES, News
@@ -45,9 +48,11 @@ from .feed import CHANGES_TABLE, Committed, Feed
 from .feed_states import FEED_STATE_TABLES
 from .gate import Door, Request
 from .listeners import Listeners
-from .membership import MEMBERSHIP_TABLES, Device, Logins, Membership
+from .membership import MEMBERSHIP_TABLES, Device, Logins, Membership, is_whole_key
 from .notices import Notices
 from .postgres.address import parse_database_url
+from .restore_signs import file_identity, forget_progress
+from .restores import HELD_UNTIL, LOST, REPORTS_TABLE, Restore, Restores, Standing, set_place
 from .settings import DATABASE_VARIABLE, KEY_FILE, SETTINGS_FILE, Settings, read_settings
 
 if TYPE_CHECKING:
@@ -57,14 +62,16 @@ log = logging.getLogger("flowstate.cloud")
 
 CLOUD_SCHEMA = (*STORE_1, *MEMBERSHIP_TABLES, CONTACTS_TABLE, *NEWS_TABLES, CHANGES_TABLE)
 """As version 1 has it. Later changes are migrations."""
-CLOUD_MIGRATIONS = (CLOUD_SCHEMA, (*STORE_2, *FEED_STATE_TABLES))
+CLOUD_MIGRATIONS = (CLOUD_SCHEMA, (*STORE_2, *FEED_STATE_TABLES, REPORTS_TABLE))
 _CHORES_S = 1.0
+_REMINDER_S = 600.0
 
 
 class Aggregator:
     """A fleet's folder: its key, its settings and its node store. Threads may share it, and processes the folder.
 
-    The key is the fleet. A database that is lost or restored is filled again by the devices.
+    The key is the fleet. A database that is lost or restored is filled again by the devices, and hands
+    nothing out meanwhile: see `restore_status`.
     For a fleet on PostgreSQL, `database`, or else FLOWSTATE_DATABASE, replaces the URL in its settings.
     """
 
@@ -90,6 +97,7 @@ class Aggregator:
             self._server.on_reconnect = self._reconnected
         elif database is not None:
             raise UsageError(f"{folder} keeps its data in SQLite: move it with `flowstate cloud migrate` first")
+        lost = self._server is None and not os.path.exists(folder / FILE_NAME)
         opened = self._server or Database(folder, CLOUD_MIGRATIONS, durability, environment, self._keys.vault())
         self._store = Store(opened, self._signer, self._signer.key)
         self._author = Author(self._store, environment)
@@ -101,7 +109,10 @@ class Aggregator:
         self._responder.followers = self._listeners = Listeners(opened)
         self._notices = Notices(self._store, self._responder, self._listeners)
         self._news = News(opened, self._listeners, environment.random)
-        self._author.on_write = self._news.wrote
+        self._author.on_write = self._wrote
+        place = self._server.identity if self._server else lambda: file_identity(opened.path)
+        self._restores = Restores(self._store, folder, place, environment)
+        self._announced_hold, self._reminded_at = b"", -math.inf
         self._feed = Feed(self._store)
         self._chores_at = -math.inf
         self._counts: Counter[str] = Counter()
@@ -111,6 +122,8 @@ class Aggregator:
         self._subject = messages.request_subject(self._signer.key)
         self.database_path = opened.path
         """The file, or the PostgreSQL URL without its login."""
+        if lost:
+            set_place(self._store, LOST)
 
     @classmethod
     def create(
@@ -150,7 +163,12 @@ class Aggregator:
         start_roster(folder)
         if not keys.create_keys(folder / KEY_FILE, new):
             raise taken
-        return cls(folder, durability=durability, secret=secret, environment=environment, database=database)
+        forget_progress(folder)
+        if database is None:
+            files.create_private(str(folder / FILE_NAME))  # or it would count as lost
+        aggregator = cls(folder, durability=durability, secret=secret, environment=environment, database=database)
+        aggregator._restores.standing()  # which notes the database's place
+        return aggregator
 
     def invite(
         self,
@@ -171,7 +189,10 @@ class Aggregator:
         check_url(nats := nats or self.nats)
         seed, expires = self._environment.random(32), math.ceil(self._environment.clock() + expires_s)
         grant = Grant(Signer(seed).key, patterns, bool(may_erase), uses, expires)
-        self._membership.invited(grant, self._environment.clock())
+        with self._store.database.lock:
+            self._restores.standing()  # first, or noticing a restore would void this one too
+            self._membership.invited(grant, self._environment.clock())
+            self._restores.committed()
         return Invitation(self._signer.key, nats, seed, grant.seal(self._signer)).to_token()
 
     def flows(self) -> list[str]:
@@ -191,11 +212,19 @@ class Aggregator:
         with self._store.database.lock:
             return self._membership.devices(self._contacts.all(self._environment.clock()))
 
-    def revoke(self, device: str) -> None:
-        """Refuse a device from now on, by its name or key. What it wrote and the aggregator holds stays admitted."""
+    def revoke(self, device: str, *, unseen: bool = False) -> None:
+        """Refuse a device from now on, by its name or key. What it wrote and the aggregator holds stays admitted.
+
+        `unseen` is for one that a restore has forgotten: give its whole key, or its name, which none may then have.
+        """
         with self._store.database.lock:
-            for key in self._membership.keys_of(device):
+            self._restores.standing()
+            for key in self._membership.keys_of(device, unseen=unseen):
                 self._membership.revoke(key)
+            if unseen and not is_whole_key(device):
+                self._restores.revoke_name(device)
+            self._restores.recount()
+            self._restores.count()
             self._await_standbys()
 
     def set_aside(self, device: str) -> dict[str, int]:
@@ -210,6 +239,19 @@ class Aggregator:
             counts = self._membership.readmit(self._membership.keys_of(device), only)
         self._store.finish_erasure()
         return counts
+
+    def restore_status(self) -> Restore | None:
+        """None, unless the database was restored and the aggregator still hands nothing out.
+
+        That lasts until most members have synced, and so brought back the revocations and erasures that they know.
+        """
+        with self._store.database.lock:
+            return self._restores.status()
+
+    def confirm_restore(self) -> None:
+        """Hand data out again without waiting for the members. Repeat later revocations and erasures first."""
+        with self._store.database.lock:
+            self._restores.confirm()
 
     def change_secret(self, secret: Secret) -> None:
         """From now on only this secret opens the folder."""
@@ -229,7 +271,11 @@ class Aggregator:
         return self._feed.page(after, limit)
 
     def close(self) -> None:
-        self._store.database.close()
+        try:
+            with suppress(FlowStateError), self._store.database.lock:
+                self._restores.count()
+        finally:
+            self._store.database.close()
 
     def __enter__(self) -> Aggregator:
         return self
@@ -241,7 +287,8 @@ class Aggregator:
 
     def _logins(self) -> Logins:
         with self._store.database.lock:
-            return self._membership.logins(self._environment.clock())
+            restored_s = self._restores.standing().noticed_s
+            return self._membership.logins(self._environment.clock())._replace(restored_s=restored_s)
 
     def _announce(self) -> list[Outgoing]:
         """What to publish on reaching the broker, so that live devices register again."""
@@ -260,11 +307,16 @@ class Aggregator:
         try:
             with self._store.database.lock:
                 heard = self._news.exchange(now)
-                outgoing += self._announce() if heard.missed else []
+                changed = self._watch_hold(now)
+                outgoing += self._announce() if heard.missed or changed else []
                 if chores or FLEET_FLOW in heard.flows:
                     self._store.refresh()
                     self._listeners.expire(now)
-                outgoing += self._notices.at_once(heard.flows) + self._notices.next_part(now)
+                outgoing += self._notices.at_once(self._to_tell(heard.flows)) + self._notices.next_part(now)
+                if heard.flows:
+                    self._restores.committed()
+                if chores:
+                    self._restores.count()
             if chores:
                 self._chores_at = now
                 self._store.finish_erasure(look=True)
@@ -272,6 +324,28 @@ class Aggregator:
             log.warning("%s", error)
         self._counts["notices"] += len(outgoing)
         return outgoing
+
+    def _watch_hold(self, now: float) -> bool:
+        """Whether a hold has begun or ended since the last call, so that live devices should compare again."""
+        hold = self._heed(self._restores.standing()).hold
+        changed, self._announced_hold = hold != self._announced_hold, hold
+        if hold and (changed or not 0 <= now - self._reminded_at < _REMINDER_S):
+            self._reminded_at = now
+            if status := self._restores.status():
+                log.warning("%s", status)
+            self._restores.recount()  # in case a crash came between a report and its count
+        elif changed:
+            log.info("the aggregator hands data out again")
+        return changed
+
+    def _heed(self, standing: Standing) -> Standing:
+        error = Withheld(f"it was restored: {HELD_UNTIL}")
+        self._responder.hold = Hold(standing.hold, error) if standing.hold else None
+        return standing
+
+    def _to_tell(self, moved: list[str]) -> list[str]:
+        """A notice can carry nodes."""
+        return [flow for flow in moved if flow == FLEET_FLOW] if self._responder.hold else moved
 
     def _handle(self, data: bytes) -> list[Outgoing]:
         """Take one request, commit what it brings, and return the subjects and messages to publish.
@@ -286,12 +360,7 @@ class Aggregator:
         outcome: list[Any] | FlowStateError
         with self._store.database.lock if self._server is None else self._server.one_request():
             try:
-                if request.kind == MessageKind.ENROL:
-                    outcome = self._enrol(request)
-                else:
-                    outcome, moved = responder.serve(request, responder.member(request))
-                    if moved and request.kind == MessageKind.CHUNKS:
-                        self._storage_error = None
+                outcome, moved = self._serve(admitted)
                 if request.kind not in (MessageKind.FOLLOW, MessageKind.COMPARE):  # which acknowledge nothing
                     self._await_standbys()
             except FlowStateError as error:
@@ -301,11 +370,44 @@ class Aggregator:
                 if self._server is not None and isinstance(error, StorageError) and not isinstance(error, Corrupted):
                     outcome = StorageError("its database cannot be used right now")  # a device is not told where
             self._news.moved(moved)
+            moved = self._to_tell(moved)
             notices = self._notices.at_once(moved, request) if self._news.polled else responder.notices(moved, request)
             self._counts["notices"] += len(notices)
             outgoing = [*notices, responder.answer(request, outcome)]
         self._store.finish_erasure()
         return outgoing
+
+    def _serve(self, admitted: Request) -> tuple[list[Any], list[str]]:
+        """The reply's body, and the flows that have moved."""
+        request, restores = admitted.message, self._restores
+        standing = self._heed(restores.standing())
+        if request.kind == MessageKind.ENROL:
+            return self._enrol(request), []
+        if admitted.account == request.sender and self._membership.has_forgotten(request.sender):
+            standing = self._heed(restores.suspect("it had forgotten a device"))
+        device = self._responder.member(request)
+        if device.name in standing.revoked_names:
+            self._membership.revoke(device.key)
+            restores.recount()
+            raise Revoked(f"the key of {device.name!r} is revoked; its work stays on the device")
+        if request.kind == MessageKind.REPORT:
+            self._responder.check_trust(request)
+            restores.report(device.key, *fields(request.body(), "a report after a restore", bytes))
+            self._heed(restores.recount())
+            return [], []
+        reply, moved = self._responder.serve(request, device)
+        if FLEET_FLOW in moved:
+            restores.suspect("it had forgotten a revocation")
+            self._heed(restores.recount())
+        if moved:
+            restores.committed()
+            if request.kind == MessageKind.CHUNKS:
+                self._storage_error = None
+        return reply, moved
+
+    def _wrote(self, flow: str) -> None:
+        self._news.wrote(flow)
+        self._restores.committed()
 
     def _read_ahead(self) -> list[Outgoing]:
         """For an idle moment after an answer."""
@@ -331,10 +433,12 @@ class Aggregator:
         log.info("connected to %s again", self.database_path)
         self._news.lose_track()
         self._membership.forget()
+        self._restores.reconnected()
         self._store.database.on_rollback()
 
     def _enrol(self, request: Message) -> list[Any]:
         certificate = self._membership.enrol(request.sender, request.body(), self._environment.clock())
+        self._restores.committed()
         name, key = certificate.name, certificate.key.hex()[:12]
         log.info("enrolled %r with key %s, for %s", name, key, list(certificate.write), extra={"device": name})
         return [certificate.sealed]
@@ -348,7 +452,7 @@ class Aggregator:
     def _arrived(self, device: Certificate, arrivals: list[Arrival]) -> None:
         for arrival in arrivals:
             about = {"device": device.name, "flow": arrival.flow, "nodes": arrival.new_nodes}
-            if arrival.error is not None:
+            if arrival.error is not None and not isinstance(arrival.error, Withheld):
                 log.warning("refused flow %r from %r: %s", arrival.flow, device.name, arrival.error, extra=about)
             self._note(arrival.error)
             if arrival.new_nodes:

@@ -20,9 +20,12 @@ from ..sync.storage import key_file as keys
 from ..sync.storage.files import flush
 from ..sync.storage.key_file import Secret
 from ..sync.storage.sqlite import FILE_NAME, Database
+from ..sync.storage.store import Store
 from .aggregator import CLOUD_MIGRATIONS, Aggregator
 from .broker.roster import ROSTER_FILE
 from .postgres.address import parse_database_url
+from .restore_signs import file_identity
+from .restores import BACKUP, LOST, read_standing, set_place
 from .settings import KEY_FILE, SETTINGS_FILE, Settings, read_settings
 
 MOVED_FILE = f"{FILE_NAME}.moved"
@@ -53,6 +56,7 @@ def backup(aggregator: Aggregator, path: str | os.PathLike[str], *, key: bool = 
 
                 copy_out(aggregator._server, target)
             target.check_integrity()
+            set_place(Store(target, aggregator._signer), BACKUP)
             copied = _count(target)
         flush(draft / FILE_NAME)
         for name in [KEY_FILE] * key + [ROSTER_FILE]:
@@ -93,16 +97,21 @@ def migrate(
     with ExitStack() as stack:
         source = stack.enter_context(closing(Database(folder, *opening, exclusive=True))) if has_data else None
         target = stack.enter_context(closing(PostgresDatabase(address, Signer(held.seed).key, *opening, create=True)))
+        moved = Store(target, Signer(held.seed))
         if source is None:
             check_empty(target)
+            set_place(moved, LOST)
         else:
             source.check_integrity()
             source.scrub()
-            with closing(_reader(source)) as reader:
+            with closing(_reader(source)) as reader, target.write(flows=[FLEET_FLOW]):
                 try:
                     copy_in(reader, target)
                 except sqlite3.Error as error:
                     raise source._explain(error) from error
+                standing = read_standing(moved)
+                if standing is None or standing.place == file_identity(source.path):  # a copy stays a copy
+                    set_place(moved, target.identity())
         copied = _count(target)
         files.replace(folder / SETTINGS_FILE, replace(settings, database=database).encode())
     try:

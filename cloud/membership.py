@@ -23,6 +23,7 @@ from ..sync.history.revocations import heads_path, newest_by, revoked_path
 from ..sync.storage.flow_log import FlowStore
 from ..sync.storage.store import AGGREGATOR_NAME, Store
 from .device_status import Contact
+from .restores import read_standing
 
 MEMBERSHIP_TABLES = (
     "CREATE TABLE invitations (key BLOB PRIMARY KEY, expires INTEGER NOT NULL) WITHOUT ROWID",
@@ -54,6 +55,8 @@ class Logins(NamedTuple):
     devices: frozenset[bytes]
     invitations: frozenset[bytes]
     revoked: frozenset[bytes]
+    restored_s: int = 0
+    """When the latest restore was noticed. The database may lack devices that enrolled before then."""
 
 
 class Membership:
@@ -91,6 +94,8 @@ class Membership:
                         return certificate
             if now > grant.expires_s:
                 raise InvalidToken("the invitation has expired: ask for a new one")
+            if not database.value("SELECT 1 FROM invitations WHERE key = ?", grant.key):
+                raise InvalidToken("the invitation is void, since the aggregator was restored: ask for a new one")
             if database.value("SELECT count(*) FROM enrolments WHERE invitation = ?", grant.key) >= grant.uses:
                 raise InvalidToken(f"the invitation is used up (it allowed {grant.uses}): ask for a new one")
             if former != device and former in self._members_named(name):
@@ -103,6 +108,8 @@ class Membership:
             self._check_not_revoked(device)
             if check_name(name, "device name") == AGGREGATOR_NAME or self._members_named(name) - {device}:
                 raise InvalidValue(f"another device is already named {name!r}: choose another name")
+            if (standing := read_standing(self._store)) and name in standing.revoked_names:
+                raise InvalidValue(f"every device named {name!r} is revoked: choose another name")
             held = self._store.certificates(self._fleet.key, device)
             if held and not (_includes(allow, held[0].write) and _includes(allow * may_erase, held[0].erase)):
                 raise InvalidValue(
@@ -134,11 +141,25 @@ class Membership:
         revoked = self._store.trust.revoked
         return Logins(self._all_keys() - revoked, frozenset(key for (key,) in rows), revoked)
 
-    def keys_of(self, device: str) -> list[bytes]:
-        """By name, or by the start of a key in hexadecimal. A name can have had several keys."""
+    def has_forgotten(self, key: bytes) -> bool:
+        """For a key that the fleet has certified."""
+        if self._database.value("SELECT 1 FROM certificates WHERE key = ?", key):
+            return False
+        self._store.refresh()
+        return key not in self._store.trust.revoked
+
+    def keys_of(self, device: str, *, unseen: bool = False) -> list[bytes]:
+        """By name, or by the start of a key in hexadecimal. A name can have had several keys.
+
+        With `unseen`, the database need not know it, and a whole key stands for itself.
+        """
         self._store.refresh()
         keys = self._named(check_name(device, "device name"))
+        if unseen and is_whole_key(device):
+            return [bytes.fromhex(device)]
         if re.fullmatch(r"[0-9a-fA-F]{8,64}", device):
+            if unseen and not keys:
+                raise UsageError(f"{device} may be the start of a key: give all its 64 digits")
             starting = {key for key in self._all_keys() if key.hex().startswith(device.lower())}
             if len(starting) > 1:
                 raise UsageError(f"several keys start with {device}: give more digits")
@@ -148,13 +169,17 @@ class Membership:
             if keys and starting - keys:
                 raise UsageError(f"{device} is one device's name and the start of another's key: give the whole key")
             keys = keys or starting
-        if not keys:
-            raise UsageError(f"the fleet has no device {device!r}: see `flowstate cloud devices`")
+        if not keys and not unseen:
+            restored = (standing := read_standing(self._store)) is not None and standing.noticed_s > 0
+            hint = "; `revoke --unseen` takes one that enrolled after the backup" * restored
+            raise UsageError(f"the fleet has no device {device!r}: see `flowstate cloud devices`{hint}")
         return sorted(keys)
 
     def revoke(self, key: bytes) -> None:
         with self._database.write(flows=[FLEET_FLOW]):
             self._store.refresh()
+            if key == self._fleet.key:
+                raise UsageError("that is the fleet's own key, and no device's")
             if key not in self._store.trust.revoked:
                 self._name_heads(key, None)  # first, so that no replica sets aside what it would take back
                 self._write({revoked_path(key): True})
@@ -219,6 +244,10 @@ class Membership:
         if count != self._keys[0]:
             self._keys = count, frozenset(key for (key,) in self._database.rows("SELECT key FROM certificates"))
         return self._keys[1]
+
+
+def is_whole_key(device: str) -> bool:
+    return re.fullmatch(r"[0-9a-fA-F]{64}", device) is not None
 
 
 def _includes(patterns: Collection[str], others: Collection[str]) -> bool:

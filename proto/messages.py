@@ -29,6 +29,7 @@ class MessageKind(IntEnum):
     ANNOUNCE = 8
     CHUNKS = 9
     HELLO = 10
+    REPORT = 11
 
 
 REQUESTS = (MessageKind.FOLLOW, MessageKind.COMPARE, MessageKind.EXCHANGE, MessageKind.CHUNKS)
@@ -49,7 +50,8 @@ class Message(NamedTuple):
     """The sender's. Empty from the aggregator; when enrolling, the invitation's key, whose inbox gets the answer."""
     payload: bytes
     trust: bytes = b""
-    """In a request: the digest of the revocations that the sender knows."""
+    """In a request: the digest of the revocations that the sender knows. In the aggregator's reply: the id of a restore
+    for which it waits for REPORTs. Devices of the first release ignore that, and send none."""
 
     def body(self) -> Any:
         """Decompress only once the sender is known to be entitled to the effort."""
@@ -87,10 +89,15 @@ class OtherRevocations(PeerError):
     """The two sides know different revocations, and must exchange those before anything else."""
 
 
+class Withheld(PeerError):
+    """The aggregator was restored, and hands nothing out yet. It has taken what it was sent."""
+
+
 # A refusal names its cause by one of these words, never by anything that would be imported.
 _CAUSES: dict[str, type[FlowStateError]] = {
     "token": errors.InvalidToken,
     "trust": OtherRevocations,
+    "restored": Withheld,
     "revoked": errors.Revoked,
     "not-allowed": errors.NotAllowed,
     "limit": LimitExceeded,

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import sqlite3
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from hashlib import sha256
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..proto.errors import Evicted
@@ -73,6 +75,14 @@ def awaited_chunks(query: Query) -> set[Chunk]:
 
 def held_nodes(query: Query) -> set[bytes]:
     return {node for (node,) in query("SELECT id FROM nodes UNION ALL SELECT id FROM packed")}
+
+
+def certified_keys(database: Path) -> set[bytes]:
+    """In a database that is not running, and that may be missing or empty."""
+    if database.exists():
+        with closing(sqlite3.connect(database)) as connection, suppress(sqlite3.OperationalError):
+            return {key for (key,) in connection.execute("SELECT key FROM certificates")}
+    return set()
 
 
 def shown(state: State) -> dict[Any, Any]:

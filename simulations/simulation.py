@@ -17,6 +17,7 @@ from .checks.settling import settle
 from .files import suggest
 from .fleet import Fleet, check_seconds
 from .ledger.record import CLOUD
+from .observing import certified_keys
 from .report.outcome import Report, build_report
 from .report.units import show_time
 from .violations import BrokenInvariant
@@ -268,7 +269,10 @@ class Simulation(Fleet):
         return [(name, self.now + n * gap_s, self.now + last_s + turns[name] * gap_s) for n, name in enumerate(order)]
 
     def _reinstall(self, host: Host, backup: Backup) -> None:
+        before = self._ledger.nodes_of(host.name)
         host.install(backup)
+        if host is self._cloud:
+            self._ledger.restores.restored(before, certified_keys(host.folder / DATABASE))
         host.boot()
 
     def _stop_flapping(self, name: str) -> None:

@@ -20,6 +20,7 @@ ONLY_ITS_OWN = "a device keeps only the flows that it asked for"
 ERASURE = "what was erased is gone, and stays gone"
 NOTHING_ELSE = "an erasure takes nothing else"
 REVOCATION = "a revocation sets aside the same nodes everywhere, and no member's"
+RESTORE = "a restored aggregator hands nothing out before it has caught up"
 NO_ERROR = "nothing raises an unexpected error"
 INVARIANTS = (
     CONVERGENCE,
@@ -35,6 +36,7 @@ INVARIANTS = (
     ERASURE,
     NOTHING_ELSE,
     REVOCATION,
+    RESTORE,
     NO_ERROR,
 )
 

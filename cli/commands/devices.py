@@ -1,4 +1,4 @@
-"""`flowstate cloud devices`, `revoke` and `readmit`: who is in the fleet. The aggregator may be running."""
+"""`flowstate cloud devices`, `revoke`, `readmit` and `confirm`: who is in the fleet. The aggregator may be running."""
 
 from __future__ import annotations
 
@@ -37,6 +37,9 @@ def register(commands: Commands) -> None:
     )
     parser.add_folder(_FOLDER_HELP)
     parser.add_argument("device", metavar="DEVICE", help=_DEVICE_HELP)
+    parser.add_argument(
+        "--unseen", action="store_true", help="a restore has forgotten it: give its whole key, or retire its name"
+    )
 
     parser = cloud.add(
         "readmit",
@@ -50,10 +53,22 @@ def register(commands: Commands) -> None:
     parser.add_argument("--flow", metavar="FLOW", action="append", help="only in this flow; can be repeated")
     parser.add_argument("--dry-run", action="store_true", help="list the work, and admit nothing")
 
+    parser = cloud.add(
+        "confirm",
+        _confirm,
+        "let a restored aggregator hand data out again",
+        details="Repeat the revocations and erasures from after the backup first. Without this\n"
+        "command, it waits until most members have synced and so brought them back.",
+        example="flowstate cloud confirm fleet",
+    )
+    parser.add_folder(_FOLDER_HELP)
+
 
 def _devices(args: Args) -> None:
     with open_aggregator(args.folder, with_data=True) as aggregator:
         listed = [(device, _set_aside(aggregator, device)) for device in aggregator.devices()]
+        if restore := aggregator.restore_status():
+            warn(f"Note that {restore}.")
     if args.json:
         say_json([device_to_json(device) | {"set_aside": aside} for device, aside in listed])
         return
@@ -97,7 +112,7 @@ def device_to_json(device: Device) -> dict[str, Any]:
 def _revoke(args: Args) -> None:
     with open_aggregator(args.folder, with_data=True) as aggregator:
         members = {device.key for device in aggregator.devices() if not device.revoked}
-        aggregator.revoke(args.device)
+        aggregator.revoke(args.device, unseen=args.unseen)
         revoked = [device for device in aggregator.devices() if device.revoked and device.key in members]
     if args.json:
         say_json({"revoked": list(map(device_to_json, revoked))})
@@ -107,7 +122,20 @@ def _revoke(args: Args) -> None:
         if device.backlog:
             say(f"It last reported {plural(device.backlog, 'node')} that it had yet to send.")
     if not revoked:
-        say(f"{args.device} was revoked already.")
+        say(f"{args.device} is refused from now on." if args.unseen else f"{args.device} was revoked already.")
+
+
+def _confirm(args: Args) -> None:
+    with open_aggregator(args.folder, with_data=True) as aggregator:
+        restore = aggregator.restore_status()
+        aggregator.confirm_restore()
+    if args.json:
+        say_json({"confirmed": restore is not None})
+    elif restore is None:
+        say("The aggregator holds nothing back.")
+    else:
+        reported = f"{restore.reported:,} of {plural(restore.members, 'member')} had synced since the restore"
+        say(f"The aggregator hands data out again. {reported}.")
 
 
 def _readmit(args: Args) -> None:

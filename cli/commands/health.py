@@ -93,6 +93,7 @@ def _aggregator_status(aggregator: Aggregator, as_json: bool) -> None:
     from ...sync.nats.address import redact
 
     nats, flows, devices = redact(aggregator.nats), len(aggregator.flows()), aggregator.devices()
+    restore = aggregator.restore_status()
     if as_json:
         say_json(
             {
@@ -103,6 +104,7 @@ def _aggregator_status(aggregator: Aggregator, as_json: bool) -> None:
                 "database": aggregator.database_path,
                 "flows": flows,
                 "devices": list(map(device_to_json, devices)),
+                "restore": restore and vars(restore) | {"noticed": restore.noticed.isoformat()},
             }
         )
         return
@@ -120,6 +122,7 @@ def _aggregator_status(aggregator: Aggregator, as_json: bool) -> None:
             ["database", aggregator.database_path],
             ["holds", plural(flows, "flow")],
             ["devices", f"{', '.join(members)}; see `flowstate cloud devices`" if devices else "none yet"],
+            *([["held", str(restore)]] if restore else []),
         ]
     )
 

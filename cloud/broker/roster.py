@@ -42,11 +42,16 @@ class Roster:
     sites: frozenset[str] = frozenset()
     removed_sites: frozenset[str] = frozenset()
     recovery_until: int = 0
+    restored_s: int = 0
+    """The restore that it last opened the recovery login for. It may be as old as the database, and lack devices."""
 
     def updated(self, logins: Logins, now: float) -> Roster:
         revoked = self.revoked | logins.revoked
         invitations = {key: until or int(now) + INVITATION_GRACE_S for key, until in self.invitations}
         invitations |= dict.fromkeys(logins.invitations, 0)
+        recovery_until = self.recovery_until
+        if logins.restored_s not in (0, self.restored_s):
+            recovery_until = max(recovery_until, logins.restored_s + RECOVERY_S)
         return replace(
             self,
             devices=(self.devices | logins.devices) - revoked,
@@ -54,7 +59,8 @@ class Roster:
             invitations=frozenset(
                 (key, until) for key, until in invitations.items() if key not in revoked and not 0 < until <= now
             ),
-            recovery_until=self.recovery_until if self.recovery_until > now else 0,
+            recovery_until=recovery_until if recovery_until > now else 0,
+            restored_s=logins.restored_s,
         )
 
     def with_site(self, name: str) -> Roster:
@@ -94,7 +100,7 @@ def update_roster(
         fcntl.flock(lock, fcntl.LOCK_EX)
         stored = _read(path)
         lost = stored is None and not logins.devices
-        roster = edit(stored or Roster(recovery_until=int(now) + RECOVERY_S if lost else 0)).updated(logins, now)
+        roster = edit((stored or Roster(recovery_until=int(now) + RECOVERY_S if lost else 0)).updated(logins, now))
         if roster != stored:
             replace_file(path, _encode(roster))
     finally:
@@ -113,6 +119,7 @@ def _encode(roster: Roster) -> bytes:
         "sites": sorted(roster.sites),
         "removed_sites": sorted(roster.removed_sites),
         "recovery_until": roster.recovery_until,
+        "restored_s": roster.restored_s,
     }
     return json.dumps(content, indent=1).encode() + b"\n"
 
@@ -128,6 +135,7 @@ def _read(path: Path) -> Roster | None:
             frozenset(check_name(name, "site name") for name in content["sites"]),
             frozenset(check_name(name, "site name") for name in content["removed_sites"]),
             int(content["recovery_until"]),
+            int(content.get("restored_s", 0)),
         )
     except FileNotFoundError:
         return None

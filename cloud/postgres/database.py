@@ -358,6 +358,11 @@ class PostgresDatabase(Database):
                 self._reopened = False
                 self._disconnect()
 
+    def identity(self) -> bytes:
+        """The same on a physical standby, and another once the tables are loaded from a dump, here or elsewhere."""
+        sql = "SELECT system_identifier, 'settings'::regclass::oid::int8 FROM pg_control_system()"
+        return b"postgres %d %d" % self.rows(sql)[0]
+
     def trouble(self) -> str | None:
         """Why it cannot take a write now. On a connection of its own, so that it never queues behind one."""
         sql = f"""SELECT current_setting('transaction_read_only')::bool, EXISTS (

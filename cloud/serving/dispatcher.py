@@ -25,6 +25,7 @@ from ..aggregator import Aggregator
 from ..broker.process import LocalBroker
 from ..feed import Committed
 from ..gate import Door, RateLimit, Request
+from ..restores import HELD_UNTIL
 from .fair_queue import FairQueue, Waiting
 from .health import OK, database_check
 from .metrics import OUTCOMES, Metrics
@@ -79,7 +80,8 @@ class Dispatcher:
         elif database == OK and (error := self._aggregator._storage_error) is not None:
             database = f"the last write failed with {type(error).__name__}"
         broker = "the service is stopping" if self._stopping else OK if self.connected.is_set() else self._away
-        return {"broker": broker, "database": database}
+        restore = {"restore": HELD_UNTIL} if self._aggregator._responder.hold else {}
+        return {"broker": broker, "database": database, **restore}
 
     def metrics(self) -> bytes:
         return self._metrics.render()

@@ -5,18 +5,24 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from ...proto.errors import DiskFull
 from ...proto.names import FLEET_FLOW, matches
 from ...sync.protocol.peers import SiteLink
 from ..ledger.record import CLOUD, Ledger
 from ..observing import awaited_chunks, held_chunks, is_evicted
+from ..scheduler import Crashed
 from ..violations import CONVERGENCE
 from ..world.hosts import DeviceHost, Host
 from ..world.network import Site
 
 if TYPE_CHECKING:
     from ..fleet import Fleet
+
+OPERATOR_S = 120.0
+"""After so long in vain, the operator confirms a restore that most members have not reported on."""
 
 
 def settle(fleet: Fleet, timeout_s: float) -> bool:
@@ -26,6 +32,11 @@ def settle(fleet: Fleet, timeout_s: float) -> bool:
         reason = next(_unsettled(fleet), None)
         if reason is None:
             return True
+        if fleet.now - start_s >= OPERATOR_S and fleet._cloud.up:
+            with suppress(DiskFull, Crashed):
+                if fleet.cloud.restore_status():
+                    fleet.cloud.confirm_restore()
+                    fleet._cloud.note("restore confirmed")
         if fleet.now - start_s >= timeout_s:
             fleet._ledger.violate(CONVERGENCE, f"after {timeout_s:g} s, {reason.replace(str(fleet._root), '')}")
             return False

@@ -11,6 +11,7 @@ from ..observing import Chunk
 from ..scheduler import Scheduler
 from ..violations import AUTHENTICITY, CAUSALITY, ONLY_COPY, Violation
 from .erasures import Erasures
+from .restores import Restores
 from .revocations import Revocations
 
 CLOUD = "cloud"
@@ -42,6 +43,7 @@ class Ledger:
         """What a restore or an eviction took from each machine, whether or not another had a copy."""
         self.wiped_chunks: set[Chunk] = set()
         self.erasures, self.revocations = Erasures(self), Revocations(self)
+        self.restores = Restores(self, CLOUD)
         self.note: Callable[[str, str], None] = lambda machine, event: None
         self.backlog: dict[str, list[tuple[float, int]]] = {}
         """How many nodes each device holds that the aggregator lacks, and under "cloud" how many it lacks in all."""
@@ -91,7 +93,7 @@ class Ledger:
 
     def removed(self, machine: str, left: set[bytes]) -> None:
         """The machine has itself deleted all its nodes but these."""
-        if gone := self._nodes_of(machine) - left:
+        if gone := self.nodes_of(machine) - left:
             if unsafe := gone if machine == CLOUD else gone - self._uploaded:
                 self.violate(ONLY_COPY, f"{machine} dropped node {min(unsafe).hex()[:12]}, which no aggregator had")
             self._hold(machine, left)
@@ -99,12 +101,12 @@ class Ledger:
             self._note_backlog(machine)
 
     def _hold(self, machine: str, nodes: set[bytes]) -> None:
-        gone = self._nodes_of(machine) - nodes
+        gone = self.nodes_of(machine) - nodes
         held = self.held[machine] = defaultdict(set)
         for node in nodes:
             held[self.headers[node].flow].add(node)
         self.wiped[machine] |= gone
-        self._destroyed |= gone.difference(*map(self._nodes_of, list(self.held)))
+        self._destroyed |= gone.difference(*map(self.nodes_of, list(self.held)))
 
     def replaced(self, machine: str, nodes: set[bytes], lost_chunks: set[Chunk]) -> None:
         """The machine's disk was exchanged for one that holds these nodes."""
@@ -113,15 +115,15 @@ class Ledger:
         self.repaired()
         for device in [name for name in self.held if name != CLOUD] if machine == CLOUD else [machine]:
             self._waiting[device], self.never_uploaded[device] = set(), defaultdict(set)
-            self._note_waiting(device, list(self._nodes_of(device)))
+            self._note_waiting(device, list(self.nodes_of(device)))
         self._waiting[CLOUD] = set().union(*(nodes for name, nodes in self._waiting.items() if name != CLOUD))
         self._note_backlog(CLOUD)
 
     def destroyed_writes(self) -> set[bytes]:
         """A backup, or a message still on its way, can bring one back."""
-        return (self._destroyed & self.writes.keys()).difference(*map(self._nodes_of, list(self.held)))
+        return (self._destroyed & self.writes.keys()).difference(*map(self.nodes_of, list(self.held)))
 
-    def _nodes_of(self, machine: str) -> set[bytes]:
+    def nodes_of(self, machine: str) -> set[bytes]:
         return set().union(*self.held[machine].values())
 
     def _note_waiting(self, device: str, nodes: list[bytes]) -> None:

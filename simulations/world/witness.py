@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from ...cloud import Aggregator
 from ...edge import Compaction, Erasure, Flow, Replica, State
+from ...proto.errors import UsageError
+from ...proto.identity import SIGNATURE_BYTES, Signer
+from ...proto.invitations import Invitation
 from ...proto.limits import MAX_PARENTS
+from ...proto.messages import Message
 from ...proto.names import MAIN, is_name
 from ...proto.nodes import NodeKind
+from ...proto.packing import unpack
 from ...sync.document.planning import as_path
 from ...sync.flow.writer import FlowWriter
 from ..ledger.erasures import Order
@@ -68,7 +73,27 @@ class WitnessedAggregator(Aggregator):
     def flow(self, name: str, branch: str = MAIN) -> FlowWriter:
         return _witnessed(super().flow(name, branch), CLOUD, self._ledger)
 
-    def revoke(self, device: str) -> None:
+    def invite(self, *arguments: Any, **options: Any) -> str:
+        token = super().invite(*arguments, **options)
+        self._ledger.restores.invitations.add(Signer(Invitation.from_token(token).seed).key)
+        return token
+
+    def confirm_restore(self) -> None:
+        self._ledger.restores.confirmed()  # first, since a crash may come just after the commit
+        super().confirm_restore()
+
+    def close(self) -> None:
+        with suppress(Crashed):  # a simulated machine only ever stops by losing power
+            super().close()
+
+    def _handle(self, data: bytes) -> list[tuple[str, bytes]]:
+        outgoing = super()._handle(data)
+        self._ledger.restores.answered(_opened(data), [_opened(message) for _, message in outgoing])
+        return outgoing
+
+    def revoke(self, device: str, *, unseen: bool = False) -> None:
+        if unseen:
+            raise UsageError("a simulation revokes a forgotten device once it is back: use the simulation's `revoke`")
         with self._ruling(device, None, revokes=True):
             super().revoke(device)
 
@@ -91,6 +116,11 @@ class WitnessedAggregator(Aggregator):
 
 
 _RULINGS = {True: "revoked", False: "set-aside work readmitted"}
+
+
+def _opened(data: bytes) -> Message:
+    """For one whose signature has been checked, or was just made."""
+    return Message(*unpack(data[:-SIGNATURE_BYTES], "a message")[1:])
 
 
 class _WitnessedWriter(FlowWriter):

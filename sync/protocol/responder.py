@@ -19,7 +19,7 @@ from ...proto.errors import (
 )
 from ...proto.identity import RECEIPT, Certificate, flow_digest, read_certificate
 from ...proto.limits import MAX_BATCH_BYTES, MAX_FLOWS_PER_MESSAGE, MAX_SYNC_TIPS, MAX_WANTS, MIN_BATCH_BYTES
-from ...proto.messages import REQUEST_ID_BYTES, Message, MessageKind, OtherRevocations, refusal
+from ...proto.messages import REQUEST_ID_BYTES, Message, MessageKind, OtherRevocations, Withheld, refusal
 from ...proto.names import FLEET_FLOW, is_name, literal_start
 from ...proto.packing import array_of, fields, pack
 from ...proto.parcels import Parcel, Want, check_one_packed, read_wants
@@ -40,6 +40,13 @@ Outgoing = tuple[str, bytes]
 _REMEMBERED_REQUESTS = 65_536
 
 
+class Hold(NamedTuple):
+    """After a restore the aggregator takes work in, and hands out only the revocations."""
+
+    restore: bytes
+    refusal: Withheld
+
+
 class _Entry(NamedTuple):
     shared: list[bytes]
     hints: list[bytes]
@@ -58,6 +65,7 @@ class Responder:
         self.followers = Followers(store.database)
         self.relay = Relay(store, self.followers) if own else None
         """Decides which flows a device takes. The aggregator takes all."""
+        self.hold: Hold | None = None
         self.read_ahead = ReadAhead(store, fleet)
         self._pushing = Pushing(store, fleet)
         self._answered: dict[bytes, None] = {}
@@ -88,7 +96,7 @@ class Responder:
         """The reply's body, and the flows that have moved."""
         if request.kind == MessageKind.EXCHANGE:
             return self._exchange(request, device)
-        self._check_trust(request)
+        self.check_trust(request)
         if request.kind == MessageKind.FOLLOW:
             scope_id, live, added = fields(request.body(), "a request to follow", bytes, bool, list)
             scope = self.followers.extend(device.key, scope_id, added)
@@ -97,10 +105,20 @@ class Responder:
         if request.kind == MessageKind.COMPARE:
             return self._compare(request, device), []
         body = fields(request.body(), "a request for chunks", str, int, list, list, list, int)
+        if self.hold and body[4]:
+            return self._take_chunks_only(device, body, self.hold.refusal)
         usable = is_name(body[0]) and self._may_use(device, body[0])
         wanted = usable and self.relay is not None and self.relay.pass_on(body[0], read_wants(body[4]))
         reply, complete = answer_chunks(self._store, device, _room(body[1]), body)
         return reply, body[:1] if complete or wanted else []
+
+    def _take_chunks_only(self, device: Certificate, body: list[Any], why: Withheld) -> tuple[list[Any], list[str]]:
+        """A refusal ends the device's turn, so it comes only once the device has no more to send."""
+        name, room_bytes, offers, pieces, wants, after = body
+        if not offers and not pieces and after < 0:
+            return [[], [], 0, [], 0, 0, refusal(why)], []
+        reply, complete = answer_chunks(self._store, device, _room(room_bytes), [*body[:4], [], after])
+        return [*reply[:2], len(wants), *reply[3:]], [name] if complete else []
 
     def answer(self, request: Message, outcome: list[Any] | FlowStateError) -> Outgoing:
         refused = isinstance(outcome, FlowStateError)
@@ -133,9 +151,11 @@ class Responder:
         message = Message(kind, signer.key, receiver, link, request, certificate, messages.payload(body))
         if kind in (MessageKind.HELLO, MessageKind.NOTICE):
             message = message._replace(trust=self._store.trust.digest)
+        elif kind == MessageKind.REPLY and self.hold:
+            message = message._replace(trust=self.hold.restore)
         return message.seal(signer, self._fleet)
 
-    def _check_trust(self, request: Message) -> None:
+    def check_trust(self, request: Message) -> None:
         if request.trust != self._store.trust.digest:
             raise OtherRevocations("the two sides know different revocations")
 
@@ -179,7 +199,7 @@ class Responder:
         entries = [_read_entry(item) for item in items]
         arrivals = [entry.arrival for entry in entries]
         if [arrival.flow for arrival in arrivals] != [FLEET_FLOW]:
-            self._check_trust(request)
+            self.check_trust(request)
         for arrival in arrivals:
             if not self._may_use(device, arrival.flow):
                 arrival.error = NotAllowed(f"{device.name!r} may not use the flow {arrival.flow!r}")
@@ -219,12 +239,17 @@ class Responder:
         known, lacking = [position is not None for position in positions], flow.chunks.lacking()
         if not entry.pulls or not all(known[: len(entry.shared)]) or room_bytes <= 0:
             return known, Offer(more=True), b"", lacking
-        if (pieces := offer_pieces(flow, entry.wants, room_bytes)).size_bytes:
+        hold = None if flow.name == FLEET_FLOW else self.hold
+        if not hold and (pieces := offer_pieces(flow, entry.wants, room_bytes)).size_bytes:
             return known, pieces, b"", lacking
         tips = flow.tips()
         spans = flow.graph.unseen(tips, [*filter(None, positions), *entry.arrival.ends])
         if entry.after and (reached := flow.position_of(entry.after)):
             spans = spans_after(flow.graph, spans, reached)
+        if hold and spans:
+            if entry.arrival.parcel == Parcel.empty() and not entry.hints:  # only now, as a refusal ends its turn
+                entry.arrival.error = hold.refusal
+            return known, Offer(more=True), b"", lacking
         offer = self.read_ahead.offer(flow, spans, room_bytes)
         level = tips and not offer.more and self._own is None
         return (

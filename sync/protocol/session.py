@@ -19,7 +19,7 @@ from ...proto import messages
 from ...proto.errors import Corrupted, DiskFull, FlowStateError, MalformedMessage, NotAllowed, PeerError, UsageError
 from ...proto.identity import Certificate
 from ...proto.limits import MAX_FLOWS_PER_MESSAGE
-from ...proto.messages import Message, MessageKind, OtherRevocations
+from ...proto.messages import Message, MessageKind, OtherRevocations, Withheld
 from ...proto.names import FLEET_FLOW, is_name
 from ...proto.packing import array_of, fields
 from ...proto.parcels import Parcel, check_one_packed
@@ -102,6 +102,9 @@ class Link(Requester):
         self._unfollowed = True  # there may be follows that the other side has not heard of
         self._followed_last = self._bulk_last = self._cloned = False
         self._reported_sent = 0
+        self._restore = self._report_due = self._reported = (
+            b""  # ids of restores: as the latest reply has it, and so on
+        )
         self._quiet_until, self._confirm_at = -inf, inf
         self._data_version: object = None
         self._heartbeat_s, self._compare_at = FIRST_HEARTBEAT_S, inf
@@ -133,6 +136,11 @@ class Link(Requester):
             with self._store.database.lock:
                 self._read_ahead.work()
         return super().poll(now)
+
+    def take(self, message: Message, size_bytes: int, now: float) -> None:
+        if message.kind == MessageKind.REPLY and message.sender == self.fleet and message.request in self._asked:
+            self._restore = message.trust
+        super().take(message, size_bytes, now)
 
     def connected(self, now: float) -> None:
         super().connected(now)
@@ -216,6 +224,7 @@ class Link(Requester):
         due = self.live and now >= self._compare_at and self._compared_round >= self._round
         if self._demanded > self._round or due:
             self._start_round(now)
+        self._retry_withheld()
         self._gather_errands(now)
         self._drop_carried()
         if self._revocations:
@@ -224,6 +233,10 @@ class Link(Requester):
             self.fetches.popleft()
         if self.fetches:
             return self._bulk_request(self.fetches[0])
+        if self._report_due and self._is_compared():
+            if all(isinstance(error, Withheld | NotAllowed) for error in self.blocked.values()):
+                return Request(MessageKind.REPORT, [self._report_due], self._on_report)
+            self._report_due = b""  # something could not be sent
         # Follows and bulk take turns with the rest, or a device that keeps busy would never get to one of them.
         request = None if self._followed_last else self._follow_request()
         request = request or (self._compare_request() if self._survey.ranges else None)
@@ -236,6 +249,20 @@ class Link(Requester):
         self._check_level(now)
         return request
 
+    def _on_report(self, body: Any, now: float) -> None:
+        """A restored aggregator has been told that it now has all that this device holds."""
+        self._reported, self._report_due = self._report_due, b""
+
+    def _retry_withheld(self) -> None:
+        for name, error in [] if self._restore else list(self.blocked.items()):
+            if isinstance(error, Withheld):
+                del self.blocked[name]
+                self._add_errand(name, self._round)
+
+    def _is_blocked(self, name: str) -> bool:
+        """A flow that is only withheld can still be sent."""
+        return name in self.blocked and not isinstance(self.blocked[name], Withheld)
+
     def _drop_carried(self) -> None:
         for name in sorted(self._carried_up.difference(self._errands, self._bulk)):
             self._carried_up.remove(name)
@@ -245,7 +272,7 @@ class Link(Requester):
     def _start_round(self, now: float) -> None:
         self._round += 1
         self._survey.ranges, self._compare_at, self._written, self.blocked = [b""], inf, True, {}
-        self._followed_last, self._no_room = False, {}
+        self._followed_last, self._no_room, self._report_due = False, {}, b""
         self._asked.clear()  # an answer from before a round proves nothing about it
         while self.restoring:
             name = self.restoring.popleft()
@@ -279,7 +306,7 @@ class Link(Requester):
                 self.blocked[name] = NotAllowed(
                     f"the flow {name!r} stays on this device: its invitation allows only {list(self._rights.write)}"
                 )
-        elif name not in self.blocked and not (flow and flow.evicted and not flow.tips()):
+        elif not self._is_blocked(name) and not (flow and flow.evicted and not flow.tips()):
             if name not in self._errands:
                 self._errands[name] = Errand(
                     name, round_number, self._asks_first(name), no_room=self._no_room.get(name)
@@ -296,7 +323,7 @@ class Link(Requester):
     def _add_bulk(self, name: str, round_number: int, theirs: int | None, now: float) -> None:
         """`theirs` is the fingerprint of what the other side lacks, if it has just said."""
         flow = self._store.find(name)
-        if flow is None or name in self.blocked or not self._may_use(name):
+        if flow is None or self._is_blocked(name) or not self._may_use(name):
             return
         audited = self._book.audited(name)
         if theirs == 0 and audited:
@@ -309,9 +336,11 @@ class Link(Requester):
             if audit:
                 self._audit_at[name] = now + _AUDIT_EVERY_S
 
+    def _is_compared(self) -> bool:
+        return not self._survey.ranges and all(errand.round > self._round for errand in self._errands.values())
+
     def _check_level(self, now: float) -> None:
-        compared = not self._survey.ranges and all(errand.round > self._round for errand in self._errands.values())
-        if compared and self._compared_round < self._round:
+        if self._is_compared() and self._compared_round < self._round:
             self._compared_round = self._round
             self._compare_at = min(self._compare_at, now + self._heartbeat_s * (1 - self._jitter() / 8))
             self._heartbeat_s = min(MAX_HEARTBEAT_S, 2 * self._heartbeat_s)
@@ -365,6 +394,7 @@ class Link(Requester):
             self._add_errand(name, round_number)
         self._mismatches = 0
         if report is not None:
+            self._report_due = b"" if self._restore == self._reported else self._restore
             report_seen(self._store, report, cloned)
             if cloned and not self._cloned:
                 log.warning("this device's key is in use in two places: give each its own with `flowstate rekey`")
@@ -442,7 +472,9 @@ class Link(Requester):
 
     def _conclude(self, exchange: Exchange, now: float) -> bool | FlowStateError:
         try:
-            level = exchange.conclude()
+            level: bool | Withheld = exchange.conclude()
+        except Withheld as error:
+            level = error
         except (PeerError, UsageError, Corrupted) as error:
             return error
         self._add_bulk(exchange.errand.name, exchange.errand.round, exchange.lacking, now)
@@ -455,7 +487,9 @@ class Link(Requester):
 
     def _on_bulk(self, errand: BulkErrand, request: Any, body: Any, now: float) -> bool:
         carried = errand.take(self._store, self._book, self._partner, request, body)
-        if errand.error:
+        if isinstance(errand.error, Withheld):
+            self.blocked.setdefault(errand.name, errand.error)  # its nodes may still be on their way up
+        elif errand.error:
             self._block(errand.name, errand.error)
         if errand.no_room and errand.only is None:
             self._no_room[errand.name] = errand.no_room
@@ -477,6 +511,7 @@ class Link(Requester):
         if name == FLEET_FLOW:
             raise error  # nothing else may move until the revocations agree
         self._errands.pop(name, None)
-        self._bulk.pop(name, None)
+        if not isinstance(error, Withheld):
+            self._bulk.pop(name, None)
         self.blocked[name] = error
         self.on_outcome(error, False)

@@ -8,6 +8,7 @@ import pytest
 from process_fleet import ProcessFleet, flowstate, health
 from servers import NatsServer, wait_until
 
+from flowstate.cloud import Aggregator
 from flowstate.edge import NetworkError, Replica
 
 
@@ -98,6 +99,10 @@ def test_idle_live_devices_refill_an_aggregator_that_lost_what_it_had_acknowledg
         if loss == "restored":
             shutil.copytree(backup, busy.cloud, dirs_exist_ok=True)
         busy.serve()
+        with Aggregator(busy.cloud) as cloud:
+            assert cloud.restore_status()
+            cloud.confirm_restore()
+            busy.token = cloud.invite(uses=10)
         watcher = busy.join("watcher")
         flow = watcher.flow("shared")
         watcher.start_sync()

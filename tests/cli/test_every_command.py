@@ -31,6 +31,7 @@ LINES = {
     "cloud init": "{fleet}-2",
     "cloud invite": "{fleet}",
     "cloud backup": "{fleet} {fleet}-2",
+    "cloud confirm": "{fleet}",
     "cloud changes": "{fleet}",
     "cloud devices": "{fleet}",
     "cloud revoke": "{fleet} {name}",
@@ -166,10 +167,13 @@ def test_piped_output_is_plain_whatever_is_stored_and_json_is_as_documented(line
     for number, flags in enumerate(forms):
         shutil.copytree(".", f"../{Path.cwd().name}-{number}")
         with contextlib.chdir(f"../{Path.cwd().name}-{number}"), contextlib.ExitStack() as stack:
+            words = line(command)
             if command in ("join", "sync", "rekey", "repair"):
-                service = Service(stack.enter_context(Aggregator(NAMES["fleet"])))
-                assert stack.enter_context(service).wait_connected(20)
-            result = attempt(*line(command), *flags)
+                aggregator = stack.enter_context(Aggregator(NAMES["fleet"]))
+                aggregator.confirm_restore()  # it is a copy, whose invitations are void
+                words = [aggregator.invite() if word.startswith("fs1_") else word for word in words]
+                assert stack.enter_context(Service(aggregator)).wait_connected(20)
+            result = attempt(*words, *flags)
         assert result.status == (command == "scan") and (result.out or result.err) and is_plain(result), result
         for document in (result.out.splitlines() or [""]) if flags else ():
             assert_documented(command, strict_json(document))

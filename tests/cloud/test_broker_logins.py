@@ -107,17 +107,18 @@ def test_a_revoked_device_is_dropped_at_once_and_for_good_while_the_others_stay_
     assert not fleet.admits(fleet.signer("stolen"))
 
 
-def test_devices_and_open_invitations_outlive_the_database_and_the_server(fleet):
+def test_devices_outlive_the_database_and_the_server_and_an_invitation_is_told_that_it_is_void(fleet):
     token = fleet.aggregator.invite(uses=2)
     device = fleet.device("a", token)
     device.flow("log").update({"n": 1})
     device.sync()
     fleet.lose("flowstate.db*", "broker/*")
-    assert fleet.admits(fleet.signer("a")) and not fleet.admits(Login.for_recovery(fleet.key).signer)
+    assert fleet.admits(fleet.signer("a"))
     os.kill(fleet.service._broker.pid, signal.SIGKILL)
     device.sync()
     assert fleet.aggregator.flow("log").get()["n"] == 1
-    fleet.device("b", token).sync()
+    with pytest.raises(InvalidToken, match="void"):
+        fleet.device("b", token)
 
 
 def test_devices_return_to_a_fleet_of_which_only_the_key_and_settings_are_left(fleet, caplog):

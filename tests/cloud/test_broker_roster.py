@@ -1,18 +1,18 @@
 import json
 import random
 import threading
-from types import SimpleNamespace
 
 import pytest
 
 from flowstate.cloud.broker.roster import INVITATION_GRACE_S, RECOVERY_S, Roster, start_roster, update_roster
+from flowstate.cloud.membership import Logins
 from flowstate.proto.errors import Corrupted, UpgradeRequired
 
 KEYS = [bytes([number]) * 32 for number in range(12)]
 
 
 def logins(devices=(), invitations=(), revoked=()):
-    return SimpleNamespace(devices=frozenset(devices), invitations=frozenset(invitations), revoked=frozenset(revoked))
+    return Logins(devices=frozenset(devices), invitations=frozenset(invitations), revoked=frozenset(revoked))
 
 
 @pytest.mark.parametrize("seed", range(3))

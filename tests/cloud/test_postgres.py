@@ -88,7 +88,7 @@ def test_a_frozen_aggregator_loses_its_locks_and_its_transaction(tmp_path, postg
             with suppress(StorageError):
                 store.set_setting("lost", 1)
             store.set_setting("on a new connection", 1)
-        assert store.database.rows("SELECT name FROM settings") == []
+        assert store.database.rows("SELECT name FROM settings") == [("restores",)]
 
 
 def test_a_commit_does_not_pass_for_done_after_an_error_that_was_swallowed(fleet):

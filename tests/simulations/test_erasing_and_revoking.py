@@ -153,6 +153,7 @@ def work_after_a_revocation(sim):
     sim.cut("witness")
     sim.cut("member")
     sim.restore("cloud", backup)
+    sim.cloud.confirm_restore()  # too early
     sim.add_device("unaware").flow("f")
     sim["thief"].flow("f").update({"built on": 1})
     sim.settle()

@@ -27,9 +27,12 @@ class SharedFleet(ExitStack):
     def open(self, folder=None):
         return self.enter_context(Aggregator(folder or self.folder, **self._options))
 
-    def device(self, name, **invitation):
+    def replica(self, name):
         environment = replace(Environment(), network=self)
-        replica = self.enter_context(Replica(self.root / name, durability="normal", environment=environment))
+        return self.enter_context(Replica(self.root / name, durability="normal", environment=environment))
+
+    def device(self, name, **invitation):
+        replica = self.replica(name)
         replica.join(self.serving[0].invite(**invitation), name=name)
         return replica
 

@@ -103,6 +103,7 @@ def test_a_restored_aggregator_gets_little_more_than_it_lost(fleet):
     fleet.cloud.close()
     shutil.move(fleet.folder / "backup", fleet.cloud.database_path)
     fleet.cloud = Aggregator(fleet.folder / "cloud")
+    fleet.cloud.confirm_restore()
     b.flow("f").update({"log": Append("b")})
     b.sync()
     assert 20 <= a.sync().sent <= 40

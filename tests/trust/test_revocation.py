@@ -127,6 +127,7 @@ def test_an_emptied_aggregator_gets_its_revocations_back_from_any_member(fleet, 
     fleet.cloud.close()
     (fleet.folder / "cloud" / "flowstate.db").unlink()
     fleet.cloud = Aggregator(fleet.folder / "cloud")
+    fleet.cloud.confirm_restore()  # too early
     thief.sync()  # nobody has told it yet
     member.sync()
     with pytest.raises(Revoked):

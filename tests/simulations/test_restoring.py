@@ -1,0 +1,71 @@
+"""The invariant on restores, with the bugs that it must catch."""
+
+from contextlib import suppress
+
+import pytest
+
+from flowstate.cloud.restores import Restores
+from flowstate.edge import InvalidToken
+from flowstate.simulations import Simulation, violations
+from flowstate.sync.protocol.session import Link
+
+PIN = "493817"
+
+
+def restore_behind_a_revocation_and_an_erasure(sim):
+    sim["a"].flow("f").update({"pin": PIN})
+    sim.settle()
+    token, backup = sim.cloud.invite(), sim.backup("cloud")
+    sim.revoke("thief")
+    sim["a"].flow("f").erase(PIN)
+    sim.settle()
+    sim.cut("a"), sim.cut("b")
+    sim.restore("cloud", backup)
+    loot = sim["thief"].flow("f")
+    sim.run(70)
+    stolen = loot.get().get("pin")
+    with suppress(InvalidToken):
+        sim.add_device("intruder", join=False).join(token, name="intruder")
+    sim.heal()
+    sim.run(70)
+    return stolen
+
+
+def details(sim):
+    return [one.detail for one in sim._ledger.violations if one.invariant == violations.RESTORE]
+
+
+def test_members_that_come_back_end_the_hold_without_an_operator():
+    with Simulation(["a", "b", "thief"]) as sim:
+        assert restore_behind_a_revocation_and_an_erasure(sim) is None
+        assert sim.cloud.restore_status() is None and sim.cloud.flow("f").get() == {}
+        sim.check()
+
+
+def test_a_restore_that_goes_unnoticed_is_caught(monkeypatch):
+    monkeypatch.setattr(Restores, "_sign", lambda self, standing: None)
+    with Simulation(["a", "b", "thief"]) as sim:
+        assert restore_behind_a_revocation_and_an_erasure(sim) == PIN
+        assert details(sim)[:2] == [
+            "it handed out 'f' when 1 of 3 members had reported",
+            "a device enrolled with an invitation from before the restore",
+        ]
+
+
+@pytest.mark.parametrize("planted", [False, True])
+def test_a_member_that_reports_before_it_has_sent_its_erasures_is_caught(monkeypatch, planted):
+    with Simulation(["a"]) as sim:
+        sim["a"].flow("f").update({"pin": PIN})
+        sim.settle()
+        backup = sim.backup("cloud")
+        sim["a"].flow("f").erase(PIN)
+        sim.settle()
+        if planted:
+            monkeypatch.setattr(Link, "_add_errand", lambda self, name, round_number: None)
+        sim.restore("cloud", backup)
+        sim.run(10)
+        monkeypatch.undo()
+        sim.cut("a")
+        flow = sim.add_device("new").flow("f")
+        sim.run(10)
+        assert ("pin" in flow.get()) == bool(details(sim)) == planted
