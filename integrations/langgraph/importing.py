@@ -12,7 +12,6 @@ from langgraph.checkpoint.serde.types import _TranscriptRef, _TranscriptWrite
 from ...edge import InvalidValue, MalformedMessage, UsageError
 from .reading import address
 from .saver import FlowStateSaver
-from .thread import flow_name
 
 Progress = Callable[[int, int], object]
 
@@ -194,8 +193,8 @@ class _Copy:
             yield
 
     def _has_erasures(self) -> bool:
-        flow = self._saver._replica.flow(flow_name(self._saver._prefix, self._thread_id), create=False)
-        return any(node.erased for node in flow.history())
+        with self._saver._existing(self._thread_id) as thread:
+            return thread is not None and any(node.erased for node in thread.flow.history())
 
     def _note_transcripts(self, ns: str, values: Mapping[str, Any]) -> None:
         for value in values.values():

@@ -72,8 +72,10 @@ def read_entry(life: Any, entry: Any) -> list[Event]:
         if type(life) is not str or any(list(map(type, fields)) != _TYPES[kind] for kind, fields in rows):
             return []
         events: list[Event] = [_KINDS[kind](life, *fields) for kind, fields in rows]
-        if not all(map(_is_sound, events)) or version <= FORMAT:
-            return list(filter(_is_sound, events))
+        if not all(map(_is_sound, events)):
+            return []
+        if version <= FORMAT:
+            return events
     except NONSENSE:
         return []
     raise UpgradeRequired(f"this thread was written in format {version}; upgrade FlowState to read it")
@@ -144,7 +146,8 @@ class Graph:
             line.append(batches[tip])
             tip = batches[tip].after
         tasks: dict[str, dict[int, tuple[Batch, str, bytes]]] = {}
-        for batch in [*reversed(line), *sorted(batch for batch in batches.values() if child and batch.child == child)]:
+        late = sorted(batch for batch in batches.values() if child and batch.child in (child, position[0]))
+        for batch in [*reversed(line), *late]:
             slots = tasks.setdefault(batch.task, {})
             if child and any(slot >= 0 for slot, _, _ in batch.writes):  # a task that ran again
                 slots.clear()

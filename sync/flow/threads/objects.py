@@ -13,7 +13,8 @@ CLASS = "__class__"
 MAX_DEPTH = 64
 NONSENSE = ValueError, TypeError, LookupError, AttributeError, RecursionError
 
-_ARRAY, _SNAPSHOT = 6, 7  # LangGraph's extension types; those below them are (module, class, arguments)
+_NAMED = (0, 1, 2, 3, 4, 5, 32)  # the extension types that hold (module, class, content)
+_ARRAY, _SNAPSHOT, _BIG_INT, _SCALAR = 6, 7, 33, 34
 _ROLES = {
     "human": "user",
     "ai": "assistant",
@@ -23,7 +24,7 @@ _ROLES = {
     "remove": "remove",
 }
 _CHAT_ROLES = ("user", "assistant", "developer", *_ROLES)
-_AS_TEXT = ("datetime.datetime", "decimal.Decimal", "uuid.UUID")
+_PLAIN = ("builtins.tuple", "datetime.datetime", "decimal.Decimal", "uuid.UUID")
 
 
 def unpack(data: bytes, depth: int = 0) -> Any:
@@ -41,13 +42,18 @@ def unpack(data: bytes, depth: int = 0) -> Any:
 def _object(code: int, content: Any) -> Any:
     if code == _SNAPSHOT:
         return content
-    if code == _ARRAY:
+    if code == _BIG_INT:
+        return int(content[0])
+    if code in (_ARRAY, _SCALAR):
         dtype, shape, order, data = content
-        return numpy.frombuffer(data, dtype).reshape(shape, order=order)
-    if code > _SNAPSHOT:
+        if type(dtype) is not str:  # records
+            return {CLASS: "numpy.ndarray", "dtype": dtype, "shape": shape, "data": data}
+        array = numpy.frombuffer(data, dtype).reshape(shape, order=order)
+        return array if code == _ARRAY and array.dtype.kind in "biufc" else _as_lists(array)
+    if code not in _NAMED:
         return {CLASS: f"extension {code}", "value": content}
     module, name, fields, *_ = content
-    if f"{module}.{name}" in _AS_TEXT:
+    if f"{module}.{name}" in _PLAIN:
         return fields
     if type(fields) is not dict:
         return {CLASS: f"{module}.{name}", "value": fields}
@@ -56,6 +62,11 @@ def _object(code: int, content: Any) -> Any:
     if {"type", "content", "additional_kwargs"} <= fields.keys():  # an application may subclass the messages
         return _message(fields)
     return {CLASS: f"{module}.{name}", **fields}
+
+
+def _as_lists(array: Any) -> Any:
+    """Dates, texts and complex numbers become text, which any reader can show."""
+    return (array if array.dtype.kind in "biuf" else array.astype(str)).tolist()
 
 
 def _message(fields: dict[str, Any]) -> dict[str, Any]:

@@ -23,7 +23,7 @@ _CHECKPOINT_ID = re.compile(r"[0-9a-f]{8}-[0-9a-f-]+")
 _TRIGGERS = ("branch:", "join:", "start:")
 _SPECIAL = {"__start__": "input", "__interrupt__": "interrupt", "__resume__": "answer", "__error__": "error"}
 _SPECIAL |= {"__pregel_tasks": "sends", "__return__": "result"}
-_STORED = ("events", "values", "deleted", "thread")
+_STORED = ("events", "values", "deleted", "erased", "thread")
 _REMOVE_ALL = "__remove_all__"
 _PHRASE_CHARS = 80
 
