@@ -67,9 +67,11 @@ _TYPES = (
 
 def read_entry(life: Any, entry: Any) -> list[Event]:
     """Empty for what is no entry of a thread."""
+    if type(life) is not str or type(entry) is not bytes:
+        return []
     try:
         version, rows = msgpack.unpackb(entry, use_list=False, unicode_errors="surrogatepass")
-        if type(life) is not str or any(list(map(type, fields)) != _TYPES[kind] for kind, fields in rows):
+        if not rows or any(list(map(type, fields)) != _TYPES[kind] for kind, fields in rows):
             return []
         events: list[Event] = [_KINDS[kind](life, *fields) for kind, fields in rows]
         if not all(map(_is_sound, events)):

@@ -20,6 +20,7 @@ from .objects import CLASS, as_json, as_messages, calls_of, speaker, text_of
 from .parts import OVERWRITE, Parts
 
 _CHECKPOINT_ID = re.compile(r"[0-9a-f]{8}-[0-9a-f-]+")
+_LIFE = re.compile("[0-9a-f]{12}")  # so that nothing of another flow's `events` is loaded
 _TRIGGERS = ("branch:", "join:", "start:")
 _SPECIAL = {"__start__": "input", "__interrupt__": "interrupt", "__resume__": "answer", "__error__": "error"}
 _SPECIAL |= {"__pregel_tasks": "sends", "__return__": "result"}
@@ -33,7 +34,8 @@ Operations = Iterable[tuple[str, Path, Any]]
 def _lists(state: State) -> Iterator[tuple[Any, Sequence[Any]]]:
     events = state.view("events") if "events" in state else None
     for life in events if isinstance(events, Mapping) else ():
-        entries = state.view("events", life) if hasattr(events, "view") else None
+        is_life = type(life) is str and _LIFE.fullmatch(life) and hasattr(events, "view")
+        entries = state.view("events", life) if is_life else None
         if isinstance(entries, Sequence) and not isinstance(entries, str | bytes | tuple):
             yield life, entries
 
@@ -95,7 +97,7 @@ class ThreadView:
         values = {name: read(ref) for name, ref in saved.channels.items()}
         values |= {name: _entries(read(ref), head) for name, (_, head, ref) in saved.transcripts.items()}
         counters = metadata.pop("counters_since_delta_snapshot", None)
-        replayed = [name for name in counters if name not in values] if type(counters) is dict else []
+        replayed = [str(name) for name in counters if name not in values] if type(counters) is dict else []
         values |= {name: self._replay(graph, saved, name) for name in replayed}
         shown = {
             "checkpoint": saved.id,
