@@ -1,7 +1,6 @@
 import os
 import subprocess
 import sys
-from collections import Counter
 
 import pytest
 
@@ -46,9 +45,15 @@ FAULTS = {
 
 
 def test_three_dozen_seeds_pass_and_really_cause_each_kind_of_fault():
-    outcomes = list(run_seeds("chaos", range(1, 37), jobs=1))
-    assert [(outcome.seed, outcome.violations) for outcome in outcomes if outcome.violations] == []
-    assert set(sum((Counter(outcome.faults) for outcome in outcomes), Counter())) >= FAULTS
+    """Any change to a run moves the rarest faults to other seeds, so it goes on until it has seen them all."""
+    unseen = set(FAULTS)
+    for seed in range(1, 150):
+        [outcome] = run_seeds("chaos", range(seed, seed + 1), jobs=1)
+        assert not outcome.violations, seed
+        unseen -= set(outcome.faults)
+        if seed >= 36 and not unseen:
+            break
+    assert not unseen
 
 
 @pytest.mark.parametrize("hash_seed", ["1", "2"])
