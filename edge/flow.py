@@ -15,7 +15,7 @@ from ..proto.nodes import Flag, NodeKind
 from ..proto.records import Operation
 from ..sync.flow.erase.derived import SALT, SALT_BYTES
 from ..sync.flow.erase.plan import sign_warrants
-from ..sync.flow.reader import FlowReader, fetching
+from ..sync.flow.reader import FlowReader, fetching, writing
 from ..sync.flow.writer import Delta, FlowWriter
 from ..sync.graph.ancestry import Heads
 from ..sync.history.authoring import Draft
@@ -48,7 +48,7 @@ class Flow(FlowWriter):
     def replica(self) -> Replica:
         return self._replica
 
-    @fetching
+    @writing
     def branch(self, name: str, at: str | None = None) -> Flow:
         """A handle on the branch of this name. A new branch starts from the state `at`, or else from the base."""
         handle = Flow(self._replica, self._flow, check_name(name, "branch name"))
@@ -76,7 +76,7 @@ class Flow(FlowWriter):
 
         The whole replica waits for the block, so do nothing in it but read and write: no network, and no other lock.
         """
-        with self._lock:
+        with self._store.database.update_lock(), self._lock:
             self._catch_up()
             base = self._base
             try:
@@ -87,7 +87,7 @@ class Flow(FlowWriter):
                 self._move_base(base)
                 raise
 
-    @fetching
+    @writing
     def undo(self, node_ids: Iterable[str]) -> str:
         """Abandon these updates as a rewind would, and let all else stand, in one transaction. Returns the new base.
 
@@ -112,7 +112,7 @@ class Flow(FlowWriter):
             self._move_base(graph.reduce(heads))
         return self.base
 
-    @fetching
+    @writing
     def digest(self, data: bytes) -> list[int]:
         """A salted hash of `data` to store in this flow, for `matches`. Every erasure takes the salts, so that no
         digest can confirm a guess afterwards. A new salt is written as a node without changes.

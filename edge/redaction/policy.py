@@ -16,6 +16,7 @@ import msgpack
 
 from ...proto.errors import InvalidValue, LimitExceeded
 from ...proto.limits import MAX_DEPTH
+from ...proto.tensors import check_streamed, is_streamed
 from ...proto.values import Path, measure, numpy_of, show
 from ...sync.document.deltas import DELETE, Add, Append, Atomic, Discard, Text
 from . import paths as redaction_paths
@@ -182,7 +183,7 @@ class Redaction:
 
         It does not look inside what a flow cannot store, such as an OrderedDict or a dataclass.
         """
-        measure(value)
+        (check_streamed if is_streamed(value) else measure)(value, ())
         return self._walk(value, self._place(path))
 
     def keyed(self, data: bytes) -> bytes:

@@ -15,7 +15,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from ...edge import DELETE, Append, Flow, InvalidValue, UsageError
+from ...edge import DELETE, Append, Flow, InvalidValue, UsageError, check_size
 from ..errors import AmbiguousCall, KeyReused, OutcomeUnknown, OutputErased, OutputNotStored, RepeatedCall
 from ..log import UPGRADED, Draft, Log
 from ..messages.steps import Step
@@ -214,12 +214,13 @@ class Recorder:
 
     def returned(self, attempt: Attempt, output: object, began: float) -> None:
         duration_s = time.perf_counter() - began
+        printable = False
         try:
+            check_size(output)
+            printable = self._flow.replica.redaction is None  # no path of a redaction can reach into a repr
             self._finish(attempt, output, None, duration_s)
         except InvalidValue:  # the call did happen, so its caller gets the output and the record says what it can
-            # No path of a redaction can reach into a repr.
-            redacts = self._flow.replica.redaction is not None
-            told = f"<{type(output).__name__}>" if redacts else shorten(repr(output), MAX_ERROR_CHARS)
+            told = shorten(repr(output), MAX_ERROR_CHARS) if printable else f"<{type(output).__name__}>"
             self._finish(attempt, told, None, duration_s, lost=True)
 
     def raised(self, attempt: Attempt, error: BaseException, handled: BaseException | None, began: float) -> None:

@@ -3,7 +3,7 @@
 from enum import Enum, auto
 from typing import Any
 
-from ...edge import Flow, InvalidValue
+from ...edge import Flow, InvalidValue, check_size
 from ..log import Draft
 from ..messages.steps import Step
 from .calls import Options, stored_arguments
@@ -28,6 +28,7 @@ class Request:
     ) -> None:
         self._flow, self._owner = flow, owner
         self.name, self.side_effects = options.name, options.side_effects
+        check_size(arguments)
         try:
             self._given = signature(arguments)
             stored = signature(stored_arguments(draft, arguments)) if draft.policy else self._given

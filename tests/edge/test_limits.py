@@ -50,6 +50,7 @@ WAYS = {
     "meta": lambda flow, v: flow.update({}, meta={"k": v}),
     "meta of a rewind": lambda flow, v: flow.rewind("root", meta={"k": v}),
     "Redaction.value": lambda flow, v: Redaction().value(v),
+    "a tool's argument": lambda flow, v: Memory(flow).tool(lambda given: None, name="t")(v),
     "a message": lambda flow, v: Memory(flow).add({"role": "user", "content": [{"type": "data", "data": v}]}),
 }
 DELTAS = {
@@ -87,6 +88,8 @@ for redact in None, Redaction():
                 refused(name, LimitExceeded, flow.update, delta)
         refused("a search", LimitExceeded, flow.erase, "x" * (2 << 20))
         assert flow.get().id == "root"
+        memory = Memory(replica.flow("calls"))
+        assert memory.tool(lambda: VALUES["lists"], name="t")() is VALUES["lists"]  # the call did happen
 """
 
 
