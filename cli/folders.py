@@ -32,12 +32,14 @@ def check_device(folder: str, *, create: bool = False) -> None:
         _check_database(folder, "run `flowstate repair DIR`")
 
 
-def open_device(folder: str, *, create: bool = False, **options: Any) -> Replica:
-    """`options` are those of Replica."""
+def open_device(folder: str, *, create: bool = False, as_program: bool = False, **options: Any) -> Replica:
+    """`options` are those of Replica. Only `as_program` does opening a flow count as a use of it."""
     check_device(folder, create=create)
     from ..edge import Replica
 
-    return Replica(folder, create=create, **options)
+    replica = Replica(folder, create=create, **options)
+    replica._handles.count_as_use = as_program
+    return replica
 
 
 def open_aggregator(folder: str, *, with_data: bool = False) -> Aggregator:

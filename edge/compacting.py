@@ -1,4 +1,4 @@
-"""Keeping a device's folder within a size: on request, or by itself under a quota."""
+"""Keeping a device's folder within a size: on request, or by itself under a quota or when its disk runs low."""
 
 from __future__ import annotations
 
@@ -7,14 +7,17 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from math import inf
 from pathlib import Path
+from typing import NamedTuple
 
-from ..proto.errors import FlowStateError, InvalidValue
+from ..proto.errors import DiskFull, FlowStateError, InvalidValue
 from ..proto.values import show
 from ..sync.environment import Environment
 from ..sync.history.compaction import Compactor
 from ..sync.history.verification import Progress
 from ..sync.storage.chunks import Held
+from ..sync.storage.room import RESERVE_FILE, Purpose
 from ..sync.storage.sqlite import Database
 
 log = logging.getLogger("flowstate.compact")
@@ -23,8 +26,8 @@ IDLE_S = 3600.0
 QUOTA_TARGET = 0.8
 """The share of the quota that automatic compaction aims for, so that it need not run after every write."""
 _CHECK_EVERY_S = 0.5
+_PAUSE_S = 0.05
 _RETRY_S = 30.0
-_FAILED = 1 << 62
 
 
 @dataclass(frozen=True)
@@ -34,13 +37,18 @@ class Compaction:
     bytes_before: int
     bytes_after: int
     excess_bytes: int
-    """How far the folder is still over `max_bytes`: the rest is unacknowledged, or belongs to flows in use."""
+    """How far the folder is still over `max_bytes`. The last three fields then say which flows had to stay."""
     joined: int
     packed_nodes: int
     evicted_chunks: int
     evicted_flows: tuple[str, ...]
     skipped_flows: tuple[str, ...]
     """Damaged, or of a newer format."""
+    unacknowledged_flows: tuple[str, ...] = ()
+    open_flows: tuple[str, ...] = ()
+    """A program has a handle on each, in this process or another."""
+    recent_flows: tuple[str, ...] = ()
+    """Used or changed within `idle_s`."""
 
 
 def check_bytes(count: int | None, what: str) -> None:
@@ -52,7 +60,7 @@ def _bytes_in(folder: Path) -> int:
     total = 0
     for path in folder.rglob("*"):
         with suppress(OSError):  # it may have gone meanwhile
-            total += path.stat().st_size if path.is_file() else 0
+            total += path.stat().st_size if path.is_file() and path.name != RESERVE_FILE else 0
     return total
 
 
@@ -78,67 +86,142 @@ def compact(
     if max_bytes is not None:
         database.shrink()
         compactor.evict(max_bytes - (measure() - database.used_bytes()), idle_s)
+    _relieve_disk(compactor, idle_s)
     if thorough:
         compactor.join()
-        store.clear_fragments()
+        with suppress(DiskFull):  # it needs room for a second copy, and `traces` goes on saying so
+            store.clear_fragments()
     database.shrink()
     if thorough and max_bytes is not None and measure() > max_bytes:
         store.clear_indexes()
     after = measure()
     excess = 0 if max_bytes is None else max(after - max_bytes, 0)
     done = compactor.joined, compactor.packed_nodes, compactor.evicted_chunks, tuple(compactor.evicted_flows)
-    return Compaction(before, after, excess, *done, tuple(sorted(compactor.skipped)))
+    kept = compactor.kept(idle_s) if excess else ()
+    return Compaction(before, after, excess, *done, tuple(sorted(compactor.skipped)), *kept)
 
 
-class Quota:
-    """Compacts in the background when the database outgrows its quota. No write waits for it, and none is refused."""
+def _relieve_disk(compactor: Compactor, idle_s: float) -> None:
+    """What is in use goes only when the device's own writes would fail otherwise."""
+    database = compactor.store.database
+    if (space := database.space()) and space.is_crowded:
+        compactor.evict(space.limit(Purpose.RECEIVED) - space.own_room * 3 // 4, idle_s)
+        if database.used_bytes() > (writable := space.limit(Purpose.OWN) - space.own_room // 2):
+            compactor.evict_to_write(writable - space.own_room // 4)
+
+
+class _Stuck(NamedTuple):
+    """How things stood after a compaction that freed too little."""
+
+    used_bytes: int
+    at_s: float
+    sent_chunks: int
+    unsent_flows: int
+
+
+class AutoCompaction:
+    """Compacts in the background when the database outgrows its quota or crowds its disk. No write waits for it.
+
+    `run` takes the size to aim for, or None if only the disk is short.
+    """
 
     def __init__(
-        self, database: Database, quota_bytes: int, run: Callable[[int], Compaction], environment: Environment
+        self,
+        database: Database,
+        quota_bytes: int | None,
+        run: Callable[[int | None], Compaction],
+        environment: Environment,
     ) -> None:
         self._database, self._quota_bytes, self._run, self._environment = database, quota_bytes, run, environment
-        self._stuck: tuple[int, float] | None = None  # the size that could not be reduced, and when
+        self._stuck: _Stuck | None = None
         self._pending = False
-        self._closed = threading.Event()
-        self._thread = (
-            None if environment.defer else threading.Thread(target=self._watch, name="flowstate-quota", daemon=True)
-        )
-        if self._thread:
-            self._thread.start()
+        self._closed, self._due = threading.Event(), threading.Event()
+        self._running = threading.Lock()
+        self._thread: threading.Thread | None = None
+        if database.room:
+            database.room.on_crowded = self._hurry
+        if quota_bytes is not None:
+            self._start()
 
     def wake(self) -> None:
-        if self._environment.defer and not self._pending:
+        """After a change. A thread would notice it by itself."""
+        if self._environment.defer and self._quota_bytes is not None and not self._pending:
             self._pending = True
             self._environment.defer(self._check)
+
+    def make_room(self) -> bool:
+        """Now, if the disk is crowded. Returns whether it is low but has room for received data again."""
+        if self._is_crowded():
+            self._check()
+        return (space := self._database.space()) is not None and not space.is_crowded
 
     def close(self) -> None:
         """Its next step finds the database closed."""
         self._closed.set()
+        self._due.set()
+
+    def _hurry(self) -> None:
+        self._due.set()
+        self._start()
+
+    def _start(self) -> None:
+        if self._thread is None and self._environment.defer is None:
+            self._thread = threading.Thread(target=self._watch, name="flowstate-compact", daemon=True)
+            self._thread.start()
 
     def _watch(self) -> None:
-        while not self._closed.wait(_CHECK_EVERY_S):
+        while not self._closed.wait(_PAUSE_S):
+            self._due.wait(_CHECK_EVERY_S)
+            self._due.clear()
             self._check()
 
-    def _is_worth_trying(self, used: int, now: float) -> bool:
-        if self._stuck is None or used > 1.1 * self._stuck[0] or abs(now - self._stuck[1]) > _RETRY_S:
+    def _is_crowded(self) -> bool:
+        return (space := self._database.space()) is not None and space.is_crowded
+
+    def _progress(self) -> _Stuck:
+        value = self._database.value
+        sent_chunks = value("SELECT count(*) FROM chunks WHERE state = ?", int(Held.SENT))
+        unsent_flows = value("SELECT count(DISTINCT flow) FROM heads WHERE unsent = 1")
+        return _Stuck(self._database.used_bytes(), self._environment.clock(), sent_chunks, unsent_flows)
+
+    def _is_worth_trying(self) -> bool:
+        if (then := self._stuck) is None:
             return True
-        sql = "SELECT 1 FROM chunks WHERE state = ? LIMIT 1"
-        return self._stuck[0] < _FAILED and bool(self._database.value(sql, int(Held.SENT)))
+        now = self._progress()
+        confirmed = now.sent_chunks > then.sent_chunks or now.unsent_flows < then.unsent_flows
+        self._stuck = then._replace(sent_chunks=now.sent_chunks, unsent_flows=now.unsent_flows)
+        space = self._database.space()
+        grown = now.used_bytes - then.used_bytes > min(then.used_bytes // 10, space.own_room // 4 if space else inf)
+        return confirmed or grown or abs(now.at_s - then.at_s) > _RETRY_S
 
     def _check(self) -> None:
         self._pending = False
-        try:
-            used, now = self._database.used_bytes(), self._environment.clock()
-            if used <= self._quota_bytes:
+        with self._running, suppress(FlowStateError):  # it may be closed by now
+            try:
+                self._compact_if_needed()
+            except FlowStateError as error:
+                if not self._closed.is_set():
+                    log.warning("automatic compaction failed: %s", error)
+                    self._stuck = self._progress()
+
+    def _compact_if_needed(self) -> None:
+        database, quota_bytes = self._database, self._quota_bytes
+        target = (
+            int(quota_bytes * QUOTA_TARGET) if quota_bytes is not None and database.used_bytes() > quota_bytes else None
+        )
+        if target is None and not self._is_crowded():
+            self._stuck = None
+            if quota_bytes is not None and database.file_bytes() > quota_bytes:
+                database.shrink()
+        elif self._is_worth_trying():
+            before = self._progress()  # what is confirmed while it runs is worth another try
+            done = self._run(target)
+            over_quota = quota_bytes is not None and done.bytes_after > quota_bytes
+            if not (over_quota or self._is_crowded()):
                 self._stuck = None
-                if self._database.file_bytes() > self._quota_bytes:
-                    self._database.shrink()
-            elif self._is_worth_trying(used, now):
-                after = self._run(int(self._quota_bytes * QUOTA_TARGET)).bytes_after
-                if after > self._quota_bytes and self._stuck is None:
-                    log.warning("%s is over its quota: the rest is unacknowledged or in use", self._database.path)
-                self._stuck = (self._database.used_bytes(), now) if after > self._quota_bytes else None
-        except FlowStateError as error:
-            if not self._closed.is_set():
-                log.warning("automatic compaction failed: %s", error)
-                self._stuck = _FAILED, self._environment.clock()
+                return
+            if self._stuck is None:
+                trouble = "is over its quota" if over_quota else "is running out of disk"
+                log.warning("%s %s: the rest is unacknowledged or in use", database.path, trouble)
+            sent_chunks = before.sent_chunks - done.evicted_chunks
+            self._stuck = before._replace(used_bytes=database.used_bytes(), sent_chunks=sent_chunks)

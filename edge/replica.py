@@ -9,14 +9,12 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Literal
-from weakref import WeakSet
 
 from ..proto.errors import Corrupted, InvalidValue, NetworkError, NotAllowed, UnknownFlow, UsageError
 from ..proto.identity import Signer
 from ..proto.limits import MIN_UPLINK_BYTES_PER_S
 from ..proto.names import FLEET_FLOW, MAIN, check_flow_name, check_name
 from ..sync.environment import Environment
-from ..sync.flow.reader import FlowReader
 from ..sync.history.authoring import Author
 from ..sync.history.compaction import Compactor
 from ..sync.history.verification import Progress, count_nodes, verify_store
@@ -24,18 +22,18 @@ from ..sync.nats.address import check_url
 from ..sync.protocol.device_report import backlog
 from ..sync.storage import files
 from ..sync.storage.chunks import Held, last_chunk_number
-from ..sync.storage.flow_log import FlowStore
 from ..sync.storage.key_file import Keys, Secret, change_secret, load_secret
-from ..sync.storage.relayed import is_relayed
+from ..sync.storage.relayed import is_relayed, relayed_names
 from ..sync.storage.schema import DEVICE_MIGRATIONS
 from ..sync.storage.sqlite import Database, check_durability
 from ..sync.storage.store import Store
 from .checkpoints.policy import DEFAULT_THRESHOLD, Checkpoints, Policy
 from .checkpoints.similarity import Embedder
-from .compacting import IDLE_S, Compaction, Quota, check_bytes, compact
+from .compacting import IDLE_S, AutoCompaction, Compaction, check_bytes, compact
 from .flow import Flow
 from .folder import KEY_FILE, adopt_keys, device_keys, next_keys, promote_successor
 from .following import Following, Tensors, check_tensors
+from .handles import Handles
 from .indexes import Indexes
 from .redaction.policy import Redaction
 from .syncing import Syncer, SyncReport
@@ -78,7 +76,8 @@ class Replica:
     `checkpoint_embedder`, from a list of texts to their vectors, then compares text in place of hashed words.
     `secret` encrypts a new folder and opens it later. The default is in FLOWSTATE_SECRET or FLOWSTATE_SECRET_FILE.
     `redact` is applied to every update before anything is stored.
-    Over `quota_bytes` it compacts by itself. `uplink_bytes_per_s` caps what it sends to the aggregator.
+    Over `quota_bytes`, or low on disk, it compacts by itself.
+    `uplink_bytes_per_s` caps what it sends to the aggregator.
     """
 
     _alone = False
@@ -110,16 +109,14 @@ class Replica:
         if rate is not None and not (isinstance(rate, int | float) and rate >= MIN_UPLINK_BYTES_PER_S):
             raise InvalidValue(f"uplink_bytes_per_s must be {MIN_UPLINK_BYTES_PER_S} or more, not {rate!r:.80}")
         self._redaction, self._clock = redact, environment.clock
-        self._quota: Quota | None = None
         self._folder = folder = None if path == ":memory:" else files.folder_path(path)
         secret = load_secret(secret)
         self._keys = (
             device_keys(folder, create, secret, environment) if folder else Keys.new(environment.random, secret)
         )
         self._indexes = Indexes(folder / "indexes" if folder and secret is None else None)
-        self._handles: WeakSet[FlowReader] = WeakSet()
         database = Database(
-            folder, DEVICE_MIGRATIONS, durability, environment, self._keys.vault(), exclusive=self._alone
+            folder, DEVICE_MIGRATIONS, durability, environment, self._keys.vault(), exclusive=self._alone, reserve=True
         )
         try:
             self._store = store = Store(database, Signer(self._keys.seed))
@@ -135,11 +132,11 @@ class Replica:
             self._syncer = Syncer(store, nats, environment, self._changed, uplink_bytes_per_s)
             store.fetch = self._syncer.fetch
             store.finish_erasure()
-            if quota_bytes is not None:
-                earlier = last_chunk_number(database)
-                self._quota = Quota(
-                    database, quota_bytes, lambda size: self._compact(size, IDLE_S, None, earlier), environment
-                )
+            self._handles, earlier = Handles(store, folder, environment.clock), last_chunk_number(database)
+            self._auto_compaction = AutoCompaction(
+                database, quota_bytes, lambda size: self._compact(size, IDLE_S, None, earlier), environment
+            )
+            self._syncer.make_room = self._auto_compaction.make_room
         except BaseException:
             database.close()
             raise
@@ -210,7 +207,10 @@ class Replica:
             with self._store.database.lock:
                 self._store.refresh(flow)
                 flow.check_here()
-                return Flow(self, flow, MAIN)
+                handle = Flow(self, flow, MAIN)
+                self._store.refresh(flow)  # another process may have evicted it before the handle counted
+                flow.check_here()
+                return handle
 
         return self._store.fetching(flow, open_handle)
 
@@ -281,6 +281,7 @@ class Replica:
         with self._store.database.moment(FLEET_FLOW):
             if (self._store.setting("flows") or 0) != self._store.database.value("SELECT count(*) FROM flows"):
                 raise Corrupted(f"a flow was removed from {self._store.database.path}")
+            relayed_names(self._store.database)
         return verify_store(self._store, progress)
 
     def compact(
@@ -289,7 +290,7 @@ class Replica:
         """Give disk back. Every state still reads the same, and what only this device has is never dropped.
 
         History is packed. While the folder is over `max_bytes`, what the aggregator has confirmed is evicted: tensors,
-        and, if nobody else has the folder open, whole flows with no handle and no node newer than `idle_s`.
+        and whole flows that no process has open, and that were neither used nor changed within `idle_s`.
         Those are fetched again when they are read. `progress` is called with the flows done, and their total.
         """
         check_bytes(max_bytes, "max_bytes")
@@ -319,12 +320,12 @@ class Replica:
 
     def close(self) -> None:
         """Stop syncing and watching. It does not wait for the network: what is unsent stays for next time."""
-        if self._quota:
-            self._quota.close()
+        self._auto_compaction.close()
         self._syncer.close()
         self._watchers.close()
         self._indexes.close()
         self._store.database.close()
+        self._handles.close()
 
     def __enter__(self) -> Replica:
         return self
@@ -339,11 +340,8 @@ class Replica:
             membership = self._syncer.known_membership
             return membership is None or membership.certificate.may_write(flow)
 
-        def is_open(flow: FlowStore) -> bool:
-            return any(handle._flow is flow for handle in self._handles)
-
         self._syncer.membership()
-        compactor = Compactor(self._store, self._author, may_write, is_open, self._clock())
+        compactor = Compactor(self._store, self._author, may_write, self._handles.use, self._clock())
         try:
             return compact(compactor, self._folder, max_bytes, idle_s, progress, orphans_until)
         finally:
@@ -352,8 +350,7 @@ class Replica:
 
     def _changed(self) -> None:
         self._watchers.wake()
-        if self._quota:
-            self._quota.wake()
+        self._auto_compaction.wake()
 
     def _check_writable(self, flow: str) -> None:
         membership = self._syncer.known_membership

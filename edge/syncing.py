@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import NamedTuple
 
 from ..proto.errors import (
     Corrupted,
+    DiskFull,
     Evicted,
     FlowStateError,
     InvalidToken,
@@ -86,6 +88,8 @@ class Syncer:
         self._latest_error: str | None = ""
         self._noted_at = -math.inf
         self.live = False
+        self.make_room: Callable[[], bool] = lambda: False
+        """Called after each `sync`. Says whether a low disk can take received data again."""
         self.membership()
 
     @property
@@ -171,13 +175,24 @@ class Syncer:
                 return link.is_level(number) or self._failure is not earlier
 
             self._noted_at = -math.inf
-            number = link.demand_round()
-            attachment.wake()
-            left_s = timeout_s
-            while progress and left_s > _PROGRESS_S and not self._closed and not attachment.wait(ended, _PROGRESS_S):
-                left_s -= _PROGRESS_S
-                progress(report())
-            attachment.wait(ended, left_s)
+            left_s, deadline = timeout_s, time.monotonic() + timeout_s
+            reached = None
+            while True:
+                number = link.demand_round()
+                attachment.wake()
+                while (
+                    progress and left_s > _PROGRESS_S and not self._closed and not attachment.wait(ended, _PROGRESS_S)
+                ):
+                    left_s -= _PROGRESS_S
+                    progress(report())
+                attachment.wait(ended, left_s)
+                # What was just acknowledged can be evicted, for the next write and for what could not be received.
+                has_room = not self._closed and self.make_room()
+                starved = self._failure is not earlier and isinstance(self._failure, DiskFull)
+                left_s = deadline - time.monotonic()
+                if not (starved and has_room and left_s > 0) or reached == (reached := self._reached(link)):
+                    break
+                earlier = self._failure
         if self._failure is not None and self._failure is not earlier:
             raise self._failure
         if not link.is_level(number):
@@ -185,6 +200,11 @@ class Syncer:
             self._note(error)
             raise error
         return report()
+
+    def _reached(self, link: Link) -> tuple[int, int]:
+        """It changes when nodes or chunks are stored."""
+        awaited = self._store.database.value("SELECT count(*) FROM chunks WHERE state = ?", int(Held.WANTED))
+        return link.nodes_received, awaited
 
     def fetch(self, flow: FlowStore, chunks: list[bytes]) -> None:
         """Bring bulk chunks, or with none named, an evicted flow. It waits for as long as something arrives."""

@@ -61,3 +61,10 @@ CARRY_AFTER_S = 600.0
 """The same, before a hub takes unacknowledged work that no other guest follows, to carry it up."""
 MAX_CARRIED_BYTES = 64 << 20
 """Of such work, in one outage."""
+
+# A device's disk
+MIN_RESERVE_BYTES = 1 << 20
+MAX_RESERVE_BYTES = 16 << 20
+"""An eighth of the room, within these two, is kept for opening, sending and evicting."""
+MAX_OWN_ROOM_BYTES = 256 << 20
+"""A quarter of the room, up to this, is kept from received data for the device's own writes."""

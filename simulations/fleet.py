@@ -300,8 +300,8 @@ class Fleet:
 
 
 def _allow_open_files(machines: int) -> None:
-    """Each machine keeps four files open, and the usual soft limits are 256 and 1,024."""
-    wanted, (soft, hard) = 4 * machines + 128, resource.getrlimit(resource.RLIMIT_NOFILE)
+    """Each machine keeps five files open, and the usual soft limits are 256 and 1,024."""
+    wanted, (soft, hard) = 5 * machines + 128, resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft != resource.RLIM_INFINITY and soft < wanted:
         if hard != resource.RLIM_INFINITY and hard < wanted:
             raise UsageError(f"{machines} machines need {wanted} open files, and `ulimit -Hn` allows {hard}")

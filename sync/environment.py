@@ -6,10 +6,12 @@ Production uses the defaults. The simulator hands in its own, and so runs the sa
 from __future__ import annotations
 
 import os
+import shutil
 import sqlite3
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 from ..proto.identity import Signer
@@ -74,6 +76,10 @@ def _open_sqlite(path: str) -> sqlite3.Connection:
     return sqlite3.connect(path, isolation_level=None, check_same_thread=False)
 
 
+def _free_bytes(folder: Path) -> int:
+    return shutil.disk_usage(folder).free
+
+
 @dataclass(frozen=True)
 class Environment:
     clock: Callable[[], float] = time.time
@@ -84,3 +90,5 @@ class Environment:
     """None means NATS."""
     defer: Callable[[Callable[[], None]], None] | None = None
     """Runs watchers' callbacks later, outside any call to the library. None means a thread."""
+    free_bytes: Callable[[Path], int] = _free_bytes
+    """What is left on the disk that holds a folder."""

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..arguments import Args, Commands, duration, size
-from ..display.output import format_bytes, plural, say, say_json, warn
+from ..display.output import format_bytes, format_names, plural, say, say_json, warn
 from ..display.progress import Progress
 from ..folders import is_aggregator, open_aggregator, open_device
 from ..mistakes import Mistake
 
 if TYPE_CHECKING:
+    from ...edge import Compaction
     from ...sync.storage.store import Store
 
 
@@ -37,7 +38,7 @@ def register(commands: Commands) -> None:
         metavar="DURATION",
         type=duration,
         default="1h",
-        help="a flow is idle once its newest node is this old (default: 1h)",
+        help="a flow is idle once it was last used or changed this long ago (default: 1h)",
     )
 
 
@@ -59,9 +60,18 @@ def _compact(args: Args) -> int:
         skipped = f"{plural(len(done.skipped_flows), 'flow')}, first {done.skipped_flows[0]!r}"
         warn(f"Skipped {skipped}: damaged, or of a newer format. `flowstate verify` says which.")
     if done.excess_bytes:
-        excess = format_bytes(done.excess_bytes)
-        warn(f"It is still {excess} over: the rest is unacknowledged or not idle. Sync first, or lower --idle.")
+        warn(f"It is still {format_bytes(done.excess_bytes)} over. {_why_over(done)}")
     return int(done.excess_bytes > 0 or traces)
+
+
+def _why_over(done: Compaction) -> str:
+    causes = (
+        (done.unacknowledged_flows, "Unacknowledged", "sync first"),
+        (done.open_flows, "Open in a program", "close the handles, or stop it"),
+        (done.recent_flows, "Used or changed lately", "lower --idle"),
+    )
+    found = [f"{cause}: {format_names(names)}; {remedy}." for names, cause, remedy in causes if names]
+    return " ".join(found) or "The rest is the folder's own tables and its smallest flows: raise --max-bytes."
 
 
 def _compact_aggregator(args: Args) -> int:

@@ -68,7 +68,7 @@ def _mcp(args: Args) -> None:
         if not token:
             raise Mistake("--http needs a bearer token", f"set {TOKEN_VARIABLE}, say to `openssl rand -hex 32`")
         check_token(token)
-    with open_device(args.folder, create=not args.read_only, nats=args.nats) as replica:
+    with open_device(args.folder, create=not args.read_only, as_program=True, nats=args.nats) as replica:
         target = replica if args.flow is None else replica.flow(args.flow)
         toolbox = Toolbox(target, read_only=args.read_only, require_keys=bool(args.http), snapshots=args.snapshots)
         if replica.name is not None:

@@ -32,6 +32,8 @@ BROKER_URL = "nats://simulated.invalid:4222"
 DATABASE = "flowstate.db"
 _BOOT_RETRY_S = 5.0
 _POLL_S = 0.1
+_FREE_BYTES = 1 << 40
+"""The real disk must have no say in a run. A simulated one fills at a stroke."""
 _RESTART_S = 59.0
 """An outage of the aggregator that must make no device hold the flows of others."""
 
@@ -154,7 +156,9 @@ class Host:
 
     def _environment(self) -> Environment:
         network = None if self.name == CLOUD else self._broker.network(self.name)
-        return Environment(self.clock, self._random.randbytes, self.disk.connect, network, self._defer)
+        return Environment(
+            self.clock, self._random.randbytes, self.disk.connect, network, self._defer, lambda _: _FREE_BYTES
+        )
 
     def _plan(self, event: Event | None) -> None:
         if self._next_step:

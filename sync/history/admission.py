@@ -21,9 +21,11 @@ from ...proto.records import Body
 from ..graph.ancestry import top_generation
 from ..storage.flow_log import FlowStore, chunks_of
 from ..storage.heads import Eviction
+from ..storage.room import Purpose
 from ..storage.sqlite import Database
 from ..storage.store import Store
 from .erasure import Eraser, apply_revocations
+from .eviction import delete_leftovers
 from .lines import Line, joined
 
 _ERASE = NodeKind.ERASE
@@ -51,6 +53,7 @@ def accept(store: Store, fleet: bytes, sender: bytes, arrivals: Sequence[Arrival
     if with_pieces := [arrival for arrival in arrivals if arrival.parcel.pieces]:
         with database.write(flows=[arrival.flow for arrival in with_pieces]):
             for arrival in with_pieces:
+                _spend(database, arrival)
                 _take_pieces(store.ensure(arrival.flow), sender, arrival)
     admissions = [_Admission(store, fleet, sender, one) for one in arrivals if one.parcel.runs and not one.error]
     ready = [admission for admission in admissions if admission.lines]
@@ -63,6 +66,12 @@ def accept(store: Store, fleet: bytes, sender: bytes, arrivals: Sequence[Arrival
                     flow.chunks.expect(sender, want.chunk)
 
 
+def _spend(database: Database, arrival: Arrival) -> None:
+    """Revocations are upkeep: until they have arrived, nothing can be sent."""
+    if arrival.flow != FLEET_FLOW:
+        database.spend_on(Purpose.RECEIVED)
+
+
 def _commit(database: Database, ready: list[_Admission]) -> None:
     nested = database.is_writing()
     while ready:
@@ -70,6 +79,7 @@ def _commit(database: Database, ready: list[_Admission]) -> None:
         try:
             with database.write(flows=[admission.arrival.flow for admission in ready]):
                 for current in ready:
+                    _spend(database, current.arrival)
                     current.commit()
             return
         except Corrupted as error:  # one damaged flow must not hold up the others
@@ -141,6 +151,8 @@ class _Admission:
         store, arrival = self._store, self.arrival
         self._flow = flow = store.ensure(arrival.flow)
         store.refresh(flow)
+        if flow.evicted:
+            delete_leftovers(store, flow, None)
         for certificate in self._authors.values():
             store.add_certificate(certificate)
         self._eraser, self._doubtful = Eraser(store, flow), False

@@ -29,6 +29,7 @@ from ...proto.tensors import form_of
 from ..environment import Environment
 from ..graph.ancestry import Heads, top_generation
 from ..storage.flow_log import FlowStore, chunks_of
+from ..storage.room import Purpose
 from ..storage.store import Store
 from .erasure import Eraser
 
@@ -90,6 +91,7 @@ class Author:
                 operations = [
                     _referring(flow, one, large[n]) if n in large else one for n, one in enumerate(operations)
                 ]
+            flow.database.spend_on(Purpose.UPKEEP if draft.kind is NodeKind.ERASE else Purpose.OWN)
             self.on_write(flow.name)
             if not flow.written_here:
                 flow.database.run(

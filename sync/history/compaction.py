@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 
-from ...proto.errors import Corrupted, Evicted, NotAllowed, UpgradeRequired
+from ...proto.errors import Corrupted, DiskFull, Evicted, NotAllowed, UpgradeRequired
 from ...proto.nodes import NodeKind, SealedNode
 from ...proto.parcels import body_bytes
 from ...proto.records import is_reference, read_reference
@@ -19,13 +19,14 @@ from ..document.cells import Cell
 from ..flow.state import State
 from ..graph.ancestry import size
 from ..protocol.peer_state import shared_tips
-from ..storage.chunks import Held
+from ..storage.chunks import Held, last_chunk_number
 from ..storage.flow_log import FlowStore
+from ..storage.flow_use import FlowUse
 from ..storage.nodes import PACK_BYTES, PACK_NODES
-from ..storage.relayed import is_relayed
+from ..storage.relayed import is_relayed, relayed_names
 from ..storage.store import Store
 from .authoring import Author, Draft, Outdated
-from .eviction import evict_flow
+from .eviction import evict_flow, finish_evictions
 from .verification import Progress, acknowledged_tips
 
 log = logging.getLogger("flowstate.compact")
@@ -34,6 +35,8 @@ _LEAST_PACK_NODES = 4
 _QUICK_REPLAY_NODES = 512
 """A flow of no more needs no snapshots."""
 _CHUNKS_AT_ONCE = 32
+_SMALL_FLOWS_SHARE = 0.1
+"""Of the limit, for the smallest flows that a program has ever opened. Evicting a device's settings gains nothing."""
 
 
 @dataclass
@@ -41,7 +44,7 @@ class Compactor:
     store: Store
     author: Author
     may_write: Callable[[str], bool]
-    is_open: Callable[[FlowStore], bool]
+    use: FlowUse
     now_s: float
     joined: int = 0
     packed_nodes: int = 0
@@ -58,23 +61,28 @@ class Compactor:
         except (Corrupted, UpgradeRequired) as error:
             log.warning("flow %r is left as it is: %s", name, error)
             self.skipped.add(name)
+        except DiskFull as error:  # the next flow may need less room, and makes some
+            log.info("flow %r is left for later: %s", name, error)
 
     def drop_orphans(self, last_number: int) -> None:
         """Old chunks whose node never came, as when a process died while it stored an array."""
         sql = "SELECT name, chunks.id FROM chunks JOIN flows ON flows.id = flow WHERE uses < 1 AND number <= ?"
         with self.store.database.write(durable=False):
+            self.store.database.skip_zeroing()
             for name, chunk in self.store.database.rows(sql, last_number):
                 self.store.ensure(name).chunks.drop_unused([chunk])
 
     def tidy(self, thorough: bool, progress: Progress | None) -> None:
         """What costs nothing later. Only if `thorough` does it make small packs, or disturb transfers."""
         names, database = self.store.names(), self.store.database
+        finish_evictions(self.store)
         for done, name in enumerate(names, 1):
             with self._flow(name) as flow:
                 self._pack(flow, _LEAST_PACK_NODES if thorough else PACK_NODES)
                 if thorough:
                     with database.write(durable=False):
                         self.store.refresh(flow)
+                        database.skip_zeroing()
                         flow.chunks.drop_unused()
                         if size(flow.graph.unseen(flow.tips())) <= _QUICK_REPLAY_NODES:
                             flow.snapshots.delete_all()
@@ -83,15 +91,41 @@ class Compactor:
                 progress(done, len(names))
 
     def evict(self, max_bytes: int, idle_s: float) -> None:
-        """Until the database fits: old snapshots, tensors of the past, idle flows, and then tensors of the present."""
-
-        def fits() -> bool:
-            return self.store.database.used_bytes() <= max_bytes
-
-        if not fits():
+        """Until the database fits: old snapshots, tensors of the past, idle flows, and the other tensors not in use."""
+        if not self._fits(max_bytes):
             self._thin_snapshots()
-        for step in (self._past_chunks(), self._idle_flows(idle_s), self._chunks(set())):
-            while not fits() and next(step, False):
+        self._until_it_fits(
+            max_bytes,
+            self._chunks(lambda flow: True),
+            self._idle_flows(max_bytes, idle_s),
+            self._chunks(lambda flow: self._is_in_use(flow, idle_s)),
+        )
+
+    def evict_to_write(self, max_bytes: int) -> None:
+        """For a disk on which writes are about to fail: any flow with no handle, and then any tensor."""
+        self._until_it_fits(max_bytes, self._idle_flows(max_bytes, 0), self._chunks(lambda flow: False))
+
+    def kept(self, idle_s: float) -> tuple[tuple[str, ...], ...]:
+        """The flows that could not be evicted: those unacknowledged, those open, and those used or changed lately."""
+        unacknowledged, opened, recent = list[str](), list[str](), list[str]()
+        for name in self.store.names():
+            with self._flow(name) as flow, self.store.database.lock:
+                if flow.evicted or not flow.tips():
+                    continue
+                if not self._is_acknowledged(flow):
+                    unacknowledged.append(name)
+                elif self._is_open(flow):
+                    opened.append(name)
+                elif self._idle_s(flow) < idle_s:
+                    recent.append(name)
+        return tuple(unacknowledged), tuple(opened), tuple(recent)
+
+    def _fits(self, max_bytes: int) -> bool:
+        return self.store.database.used_bytes() <= max_bytes
+
+    def _until_it_fits(self, max_bytes: int, *steps: Iterator[bool]) -> None:
+        for step in steps:
+            while not self._fits(max_bytes) and next(step, False):
                 pass
 
     def join(self) -> None:
@@ -123,78 +157,107 @@ class Compactor:
                 self.store.refresh(flow)
                 if flow.revision != revision:
                     return
-                nodes, full = self._next_pack(flow, spans)
+                nodes, full = self._next_pack(flow, spans, min(database.rows_at_once() or PACK_NODES, PACK_NODES))
                 if full or len(nodes) >= least_nodes:
                     flow.nodes.pack(nodes)
                     self.packed_nodes += len(nodes)
 
     @staticmethod
-    def _next_pack(flow: FlowStore, spans: list[tuple[int, int]]) -> tuple[dict[int, SealedNode], bool]:
+    def _next_pack(flow: FlowStore, spans: list[tuple[int, int]], most: int) -> tuple[dict[int, SealedNode], bool]:
         nodes, size_bytes = {}, 0
         while spans:
             for position, node in flow.nodes.warm(*spans[-1]):
                 nodes[position] = node
                 size_bytes += body_bytes(node.body)
-                if len(nodes) >= PACK_NODES or size_bytes >= PACK_BYTES:
+                if len(nodes) >= most or size_bytes >= PACK_BYTES:
                     return nodes, True
             spans.pop()
         return nodes, False
 
     def _thin_snapshots(self) -> None:
-        with self.store.database.write(durable=False):
+        with suppress(DiskFull), self.store.database.write(durable=False):
+            self.store.database.skip_zeroing()
             self.store.database.run(
                 """DELETE FROM snapshots WHERE generation <
                    (SELECT max(generation) FROM snapshots AS others WHERE others.flow = snapshots.flow)"""
             )
 
-    def _past_chunks(self) -> Iterator[bool]:
-        present: set[bytes] = set()
-        sql = "SELECT name FROM flows WHERE id IN (SELECT DISTINCT flow FROM chunks WHERE state = ?)"
-        for (name,) in self.store.database.rows(sql, int(Held.SENT)):
-            with self._flow(name) as flow, self.store.database.lock:
-                for branch in flow.branches():
-                    present.update(_assigned_chunks(flow.engine.root(flow.heads(branch))))
-        yield from self._chunks(present)
-
-    def _chunks(self, spared: set[bytes]) -> Iterator[bool]:
-        """The oldest first."""
-        database = self.store.database
+    def _chunks(self, keeps_present: Callable[[FlowStore], bool]) -> Iterator[bool]:
+        """The oldest first, but for those in the present state of some flows."""
+        database, spared = self.store.database, set[bytes]()
+        after, last = 0, last_chunk_number(database)  # a later one may be in a present state that was not looked at
+        sql = "SELECT name FROM flows WHERE id IN (SELECT DISTINCT flow FROM chunks WHERE state IN (?, ?, ?))"
+        for (name,) in database.rows(sql, int(Held.SENT), int(Held.UNSENT), int(Held.WANTED)):
+            with self._flow(name) as flow, database.lock:
+                for branch in flow.branches() if keeps_present(flow) else ():
+                    spared.update(_present_chunks(flow, flow.engine.root(flow.heads(branch))))
         sql = """SELECT number, name, chunks.id FROM chunks JOIN flows ON flows.id = flow
-                 WHERE +state = ? AND number > ? ORDER BY number LIMIT ?"""
-        after = 0
-        while rows := database.rows(sql, int(Held.SENT), after, _CHUNKS_AT_ONCE):
+                 WHERE +state = ? AND number > ? AND number <= ? ORDER BY number LIMIT ?"""
+        while rows := database.rows(sql, int(Held.SENT), after, last, self._chunks_at_once()):
             after = rows[-1][0]
             with database.write(durable=False):
+                database.skip_zeroing()
                 reading = {chunk for read in list(self.store.being_read.values()) for some in read for chunk in some}
                 for number, name, chunk in rows:
                     if chunk not in spared and chunk not in reading:
                         self.evicted_chunks += self.store.ensure(name).chunks.evict(number)
             yield True
 
-    def _idle_flows(self, idle_s: float) -> Iterator[bool]:
+    def _chunks_at_once(self) -> int:
+        return min(self.store.database.rows_at_once() or _CHUNKS_AT_ONCE, _CHUNKS_AT_ONCE)
+
+    def _idle_flows(self, max_bytes: int, idle_s: float) -> Iterator[bool]:
         """The longest idle first."""
-        database, idle = self.store.database, []
+        database, relayed = self.store.database, relayed_names(self.store.database)
+        idle, sizes = {}, {}
         for name in self.store.names():
             with self._flow(name) as flow, database.lock:
-                ages_s = [self.now_s - flow.header(tip).time_ms / 1000 for tip in flow.tips()]
-                if ages_s and all(abs(age_s) >= idle_s for age_s in ages_s):  # a writer's clock may be years ahead
-                    idle.append((-min(ages_s), name))
-        for _, name in sorted(idle):
+                if flow.tips() and name not in relayed and (found_s := self._idle_s(flow)) >= idle_s:
+                    idle[name] = found_s
+                    if self.use.last_use(flow.number) is not None:
+                        sizes[name] = _stored_bytes(flow)
+        spare_bytes = max_bytes * _SMALL_FLOWS_SHARE
+        for name in sorted(sizes, key=lambda name: (sizes[name], idle[name])):
+            if (spare_bytes := spare_bytes - sizes[name]) >= 0:
+                del idle[name]
+        for name in sorted(idle, key=lambda name: -idle[name]):
             with self._flow(name) as flow:
-                with database.lock:
-                    if not self._may_evict(flow):
-                        continue
-                # No erasure reaches an evicted flow, so its words must go first. This cannot be done under the lock.
-                self.store.clear_indexes()
-                with database.write():
-                    if self._may_evict(flow):
-                        evict_flow(self.store, flow)
-                        self.evicted_flows.append(name)
+                self._evict_if_idle(flow, idle_s)
             yield True
 
-    def _may_evict(self, flow: FlowStore) -> bool:
-        if self.is_open(flow) or not self.store.database.is_alone():
-            return False
+    def _evict_if_idle(self, flow: FlowStore, idle_s: float) -> None:
+        database = self.store.database
+        with database.lock:
+            if self._is_open(flow) or not self._is_acknowledged(flow):
+                return
+        # No erasure reaches an evicted flow, so its words must go first. This cannot be done under the lock.
+        self.store.clear_indexes()
+        with ExitStack() as until_committed, database.write():
+            self.store.refresh(flow)
+            unopened = until_committed.enter_context(self.use.unless_open(flow.number))
+            if not (unopened and self._is_acknowledged(flow) and self._idle_s(flow) >= idle_s):
+                return
+            evict_flow(self.store, flow)
+        self.evicted_flows.append(flow.name)
+        finish_evictions(self.store)
+
+    def _is_open(self, flow: FlowStore) -> bool:
+        with self.use.unless_open(flow.number) as unopened:
+            return not unopened
+
+    def _is_in_use(self, flow: FlowStore, idle_s: float) -> bool:
+        if self._is_open(flow):
+            self.use.note_use(flow.number, self.now_s)  # a program that loses power cannot note it
+            return True
+        used_s = self.use.last_use(flow.number)
+        return used_s is not None and abs(self.now_s - used_s) < idle_s
+
+    def _idle_s(self, flow: FlowStore) -> float:
+        """Since it last changed, or a program last had it open. A clock may have been years ahead."""
+        times_s = [*(flow.header(tip).time_ms / 1000 for tip in flow.tips()), self.use.last_use(flow.number)]
+        return min((abs(self.now_s - time_s) for time_s in times_s if time_s is not None), default=0)
+
+    def _is_acknowledged(self, flow: FlowStore) -> bool:
         if flow.evicted or flow.chunks.listed(Held.UNSENT, 0, 1):
             return False
         # The receipt is the aggregator's signed word. Since then, it may have been found to have lost something.
@@ -202,9 +265,23 @@ class Compactor:
         return confirmed and not flow.graph.unseen(flow.tips(), shared_tips(flow))
 
 
-def _assigned_chunks(cell: Cell) -> Iterator[bytes]:
-    for write in cell.writes:
-        if write.value and is_reference(write.value):
-            yield from read_reference(write.value).chunks
+def _stored_bytes(flow: FlowStore) -> int:
+    """Roughly, with 100 bytes for a node's id, signature and entries in indexes."""
+    database, lines = flow.database, flow.graph.unseen(flow.tips())
+    sql = "SELECT total(length(header) + length(body)) FROM nodes WHERE position BETWEEN ? AND ?"
+    total = 100 * size(lines) + sum(database.value(sql, *line) for line in lines.values())
+    total += database.value("SELECT total(length(data)) FROM packs WHERE flow = ?", flow.number)
+    sql = "SELECT total(length(data)) FROM chunks JOIN chunk_data USING (number) WHERE chunks.flow = ?"
+    return int(total + database.value(sql, flow.number))
+
+
+def _present_chunks(flow: FlowStore, cell: Cell) -> Iterator[bytes]:
+    """Of what is assigned, and of the last item of each list. Earlier items are a log, which must not pin the disk."""
+    values = [write.value for write in cell.writes]
+    if cell.items and (length := cell.items.length):
+        values += (value for page in cell.items.values(flow, length - 1, length) for value in page)
+    for value in values:
+        if value and is_reference(value):
+            yield from read_reference(value).chunks
     for child in cell.children.values():
-        yield from _assigned_chunks(child)
+        yield from _present_chunks(flow, child)

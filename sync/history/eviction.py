@@ -1,4 +1,8 @@
-"""Taking a whole flow off a device: one that is idle, or one that it relayed for others."""
+"""Taking a whole flow off a device: one that is idle, or one that it relayed for others.
+
+One transaction makes the flow evicted. Deleting rows takes room in SQLite's log, so on a disk that is nearly full the
+rows that it leaves over go a few at a time. A setting lists them meanwhile, and they go before any node comes back.
+"""
 
 from __future__ import annotations
 
@@ -9,30 +13,69 @@ from ..storage.heads import Eviction, manifest
 from ..storage.relayed import is_relayed
 from ..storage.store import Store
 
-_FLOW_TABLES = "packs", "segments", "heads", "chunks", "partial_chunks", "writers", "erasures", "deferred_erasures"
+_SMALL_TABLES = "segments", "heads", "writers", "erasures", "deferred_erasures"
+_LEFTOVERS = "leftovers"
 
 
 def evict_flow(store: Store, flow: FlowStore) -> None:
-    """In the caller's transaction. An idle flow keeps its tips, which tell when all of it is back."""
+    """In the caller's transaction, which `finish_evictions` must follow. The tips tell when all of it is back."""
     database, tips = store.database, sorted(flow.tips().values())
-    database.run("DELETE FROM chunk_data WHERE number IN (SELECT number FROM chunks WHERE flow = ?)", flow.number)
-    lines = flow.graph.unseen(flow.tips()).values()
-    for table in "nodes", "packed":  # which have no index by flow
-        database.run_many(f"DELETE FROM {table} WHERE position BETWEEN ? AND ?", lines)
-    for table in _FLOW_TABLES:
+    database.skip_zeroing()
+    lines = sorted(flow.graph.unseen(flow.tips()).values())
+    _note_leftovers(store, flow.name, lines)
+    for table in _SMALL_TABLES:
         database.run(f"DELETE FROM {table} WHERE flow = ?", flow.number)
     sql = """UPDATE flows SET evicted = ?, manifest = ?, shared = NULL, receipt = NULL, lacking = 0, audited = 0
              WHERE id = ?"""
     evicted = Eviction(flow_digest(flow.name, tips)[:DIGEST_BYTES], tips).seal(database.vault, flow.name)
-    empty = manifest(database.vault, flow.number, flow.name, 0, 0)
-    database.run(sql, None if is_relayed(database, flow.name) else evicted, empty, flow.number)
+    database.run(sql, evicted, manifest(database.vault, flow.number, flow.name, 0, 0), flow.number)
     flow.revise()
+    delete_leftovers(store, flow, database.rows_at_once())
     store.on_revised()
+
+
+def finish_evictions(store: Store) -> None:
+    database = store.database
+    while leftovers := store.setting(_LEFTOVERS):
+        with database.write(durable=False):
+            delete_leftovers(store, store.ensure(leftovers[0][0]), database.rows_at_once())
+
+
+def delete_leftovers(store: Store, flow: FlowStore, most_rows: int | None) -> None:
+    """In the caller's transaction. With `most_rows`, some may be left still."""
+    database = store.database
+    lines = next((lines for name, lines in store.setting(_LEFTOVERS) or () if name == flow.name), None)
+    if lines is None:
+        return
+    database.skip_zeroing()
+    # Nodes have no index by flow, and chunks' data is found through their list.
+    rows = [(table, "position BETWEEN ? AND ?", line) for line in lines for table in ("nodes", "packed")]
+    rows.append(("chunk_data", "number IN (SELECT number FROM chunks WHERE flow = ?)", [flow.number]))
+    rows += [(table, "flow = ?", [flow.number]) for table in ("chunks", "partial_chunks", "packs")]
+    left = most_rows or 1 << 62
+    for table, condition, parameters in rows:
+        sql = f"DELETE FROM {table} WHERE rowid IN (SELECT rowid FROM {table} WHERE {condition} LIMIT ?)"
+        left -= database.run(sql, *parameters, left)
+        if not left:
+            return
+    _note_leftovers(store, flow.name, None)
+    if is_relayed(database, flow.name):  # nobody waits for it to come back
+        database.run("UPDATE flows SET evicted = NULL WHERE id = ?", flow.number)
+    flow.forget()
+
+
+def _note_leftovers(store: Store, name: str, lines: list[tuple[int, int]] | None) -> None:
+    entries = [entry for entry in store.setting(_LEFTOVERS) or () if entry[0] != name]
+    if entries := entries + ([] if lines is None else [[name, lines]]):
+        store.set_setting(_LEFTOVERS, entries)
+    else:
+        store.database.run("DELETE FROM settings WHERE name = ?", _LEFTOVERS)
 
 
 def drop_relayed(store: Store, name: str) -> None:
     """Drop a flow that was held for others, unless it has gained a node that the aggregator lacks, or a follower."""
     database = store.database
+    finish_evictions(store)
     with database.write(durable=False):
         flow = store.find(name)
         if flow is None or not is_relayed(database, name):
@@ -40,3 +83,4 @@ def drop_relayed(store: Store, name: str) -> None:
         if database.value("SELECT 1 FROM heads WHERE flow = ? AND unsent = 1", flow.number):
             return
         evict_flow(store, flow)
+    finish_evictions(store)

@@ -39,6 +39,7 @@ class Staging:
 
     def abandon(self) -> None:
         with suppress(FlowStateError), self._flow.database.write(durable=False, flows=[self._flow.name]):
+            self._flow.database.skip_zeroing()
             self._flow.chunks.drop_unused(self._chunks)
 
     def _replaced(self, value: Any, path: Path) -> Any:

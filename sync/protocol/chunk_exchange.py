@@ -27,6 +27,7 @@ from ...proto.parcels import Piece, Want, read_pieces, read_wants
 from ..history.parcels import offer_pieces
 from ..storage.chunks import Held, last_chunk_number
 from ..storage.flow_log import FlowStore
+from ..storage.room import Purpose
 from ..storage.store import Store
 from .peer_state import Book
 
@@ -163,12 +164,13 @@ class BulkErrand:
     def _keep(self, store: Store, partner: bytes, pieces: list[Piece], state: Held) -> None:
         try:
             with store.database.write(durable=False):  # the other side has it too
+                store.database.spend_on(Purpose.RECEIVED if self.only is None else Purpose.OWN)
                 flow = store.ensure(self.name)
                 for piece in pieces:
                     if flow.chunks.state(piece.chunk) in (Held.WANTED, Held.ELSEWHERE):
                         flow.chunks.receive(partner, piece, state)
         except DiskFull as error:
-            self.no_room = error
+            self.no_room, self.error = error, None if self.only is None else error
 
 
 def answer_chunks(store: Store, asker: Certificate, room_bytes: int, body: list[Any]) -> tuple[list[Any], bool]:
@@ -194,6 +196,7 @@ def _answer(store: Store, asker: Certificate, room_bytes: int, body: list[Any]) 
     completed = False
     if pieces:
         with store.database.write(flows=[name]):
+            store.database.spend_on(Purpose.RECEIVED)
             for piece in pieces:
                 if flow.chunks.state(piece.chunk) == Held.WANTED:
                     completed |= flow.chunks.receive(asker.key, piece) is None

@@ -15,6 +15,7 @@ from ...proto.limits import CHUNK_BYTES
 from ...proto.packing import compress, decompress
 from ...proto.parcels import Piece
 from ...proto.records import SALT_BYTES, chunk_id
+from .room import Purpose
 from .sqlite import Database
 
 MAX_PARTIAL_CHUNKS = 512
@@ -69,6 +70,7 @@ class Chunks:
                 chunk = chunk_id(data := self._database.random(SALT_BYTES) + part)
                 stored = self._vault.conceal(chunk, compress(data))
                 with self._database.write(durable=False):  # the node's own commit flushes it
+                    self._database.spend_on(Purpose.OWN)
                     self._insert(chunk, content, stored, Held.UNSENT)
             ids.append(chunk)
         return ids

@@ -5,15 +5,23 @@ A flow that is dropped keeps its empty row and its mark, since another process m
 
 from __future__ import annotations
 
+from ...proto.errors import Corrupted
 from .sqlite import Database
 
 
 def is_relayed(database: Database, name: str) -> bool:
-    return bool(database.value("SELECT 1 FROM relayed WHERE name = ?", name))
+    return bool(_checked(database, database.rows("SELECT name, tag FROM relayed WHERE name = ?", name)))
 
 
 def relayed_names(database: Database) -> set[str]:
-    return {name for (name,) in database.rows("SELECT name FROM relayed")}
+    return _checked(database, database.rows("SELECT name, tag FROM relayed"))
+
+
+def _checked(database: Database, rows: list[tuple[str, bytes]]) -> set[str]:
+    """A mark hides its flow, so nobody without the folder's key may add one."""
+    if any(tag != database.vault.tag(b"relayed", str(name).encode()) for name, tag in rows):
+        raise Corrupted(f"the list of relayed flows in {database.path} was altered")
+    return {name for name, _ in rows}
 
 
 def held_for_others(database: Database) -> list[str]:
@@ -27,7 +35,8 @@ def held_for_others(database: Database) -> list[str]:
 
 def mark_relayed(database: Database, name: str) -> None:
     """In the caller's transaction, before the flow is made."""
-    database.run("INSERT INTO relayed VALUES (?) ON CONFLICT DO NOTHING", name)
+    tag = database.vault.tag(b"relayed", name.encode())
+    database.run("INSERT INTO relayed VALUES (?, ?) ON CONFLICT DO NOTHING", name, tag)
 
 
 def unmark_relayed(database: Database, name: str) -> bool:

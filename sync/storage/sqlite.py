@@ -31,6 +31,7 @@ from ..environment import Environment
 from .files import create_private, disk_error, out_of_room
 from .locks import claim_folder, take_lock
 from .migrations import Migrations, check_version, statements_since
+from .room import Purpose, Room, Space
 from .vault import Vault
 
 FILE_NAME = "flowstate.db"
@@ -41,12 +42,15 @@ _MIGRATION_WAIT_S = 3
 _KEPT_LOG_BYTES = 8 << 20
 _PAGES_AT_ONCE = 1024
 _FAILURES = sqlite3.Error, OverflowError, UnicodeDecodeError  # the last two come of damaged numbers and names
+_NO_ROOM_KEPT = nullcontext()
 _APPLICATION_ID = 0x466C5374
 _SYNCHRONOUS = {"full": "FULL", "normal": "NORMAL"}
 
 
 class Database:
-    """With `exclusive`, nobody else may have the folder open meanwhile."""
+    """With `exclusive`, nobody else may have the folder open meanwhile. With `reserve`, it never fills its disk."""
+
+    room: Room | None = None
 
     _updating: AbstractContextManager[object] = nullcontext()
     _optional = _crowded = False
@@ -60,6 +64,7 @@ class Database:
         vault: Vault,
         *,
         exclusive: bool = False,
+        reserve: bool = False,
     ) -> None:
         check_durability(durability)
         self.vault = vault
@@ -86,9 +91,13 @@ class Database:
                 self._handles.descriptors.append(claim_folder(folder, exclusive))
                 self._lock_file = os.open(folder / "flowstate.lock", os.O_RDWR | os.O_CREAT, 0o600)
                 self._handles.descriptors.append(self._lock_file)
+                if reserve:
+                    self.room = Room(Path(self.path), environment.free_bytes, weakref.proxy(self))
                 create_private(self.path)
             with self.lock:
                 self._prepare(migrations, exclusive)
+                if self.room:
+                    self.room.keep_reserve(self.room.measure())
         except BaseException as error:
             self._release()
             if isinstance(error, OSError):
@@ -203,6 +212,25 @@ class Database:
         if problem != "ok":
             raise Corrupted(f"{self.path} is damaged: {problem}")
 
+    def space(self) -> Space | None:
+        """None unless it keeps a reserve, and its disk is low."""
+        with self.lock:
+            return self.room.measure() if self.room else None
+
+    def rows_at_once(self) -> int | None:
+        """How many rows a transaction has the room to change. None if there is no need to count."""
+        return space.rows_at_once if (space := self.space()) else None
+
+    def spend_on(self, purpose: Purpose) -> None:
+        """Say what the transaction under way is for. One that does not is upkeep, and may use the reserve."""
+        if self.room:
+            self.room.purpose = purpose
+
+    def skip_zeroing(self) -> None:
+        """For a transaction that deletes what nobody has erased. On a low disk, zeroing it would not fit in the log."""
+        if self.room:
+            self.room.skip_zeroing()
+
     def scrub(self) -> bool:
         """Leave no trace of deleted rows in the files. False if a reader in another process is in the way."""
         with self._maintenance():
@@ -211,6 +239,7 @@ class Database:
     def rewrite(self) -> None:
         """SQLite leaves copies of the rows that it has moved in the gaps of live pages. Only this removes them."""
         with self._maintenance():
+            self.value("PRAGMA wal_checkpoint(TRUNCATE)")  # if the disk fills, nothing may be left to copy
             self.run("VACUUM")
 
     def shrink(self) -> None:
@@ -218,7 +247,7 @@ class Database:
         free = self.value("PRAGMA freelist_count")
         while free:
             with self._maintenance():
-                self._script(f"PRAGMA incremental_vacuum({_PAGES_AT_ONCE})")
+                self._script(f"PRAGMA incremental_vacuum({min(self.rows_at_once() or _PAGES_AT_ONCE, _PAGES_AT_ONCE)})")
             before, free = free, self.value("PRAGMA freelist_count")
             if free >= before:
                 break
@@ -250,7 +279,8 @@ class Database:
             self._take_turn()
             try:
                 self.run("PRAGMA busy_timeout = 0")
-                yield
+                with self.room or _NO_ROOM_KEPT:
+                    yield
             finally:
                 self._end_turn()
                 self.run(f"PRAGMA busy_timeout = {LOCK_TIMEOUT_S * 1000}")
@@ -275,14 +305,18 @@ class Database:
                 if synchronous != self._current_synchronous or self._handles.connection is None:
                     self.run(f"PRAGMA synchronous = {synchronous}")
                     self._current_synchronous = synchronous
-                self.run("BEGIN IMMEDIATE")
-                yield
-                self.run("COMMIT")
-            except BaseException:
-                with suppress(sqlite3.Error):
-                    self._connection.rollback()
-                self.on_rollback()
-                raise
+                with self.room or _NO_ROOM_KEPT:
+                    try:
+                        self.run("BEGIN IMMEDIATE")
+                        yield
+                        if self.room:
+                            self.room.check()
+                        self.run("COMMIT")
+                    except BaseException:
+                        with suppress(sqlite3.Error):
+                            self._connection.rollback()
+                        self.on_rollback()
+                        raise
             finally:
                 self._writing = False
                 self._end_turn()

@@ -8,6 +8,7 @@ from ...proto.errors import PeerError, StorageError, UsageError
 from ...proto.packing import compress, decompress, pack, unpack
 from ..document.source import DamagedCache
 from ..graph.ancestry import GENERATION, Heads, top_generation
+from .room import Purpose
 from .sqlite import Database
 from .vault import TAG_BYTES
 
@@ -58,6 +59,9 @@ class SnapshotStore:
         stored = vault.seal(b"snapshot" + key, compress(data))
         row = key, top_generation(heads), heads[0] if len(heads) == 1 else None, stored
         try:
+            space, size_bytes = database.space(), len(stored) + sum(map(len, pages.values()))
+            if space and space.used + size_bytes > space.limit(Purpose.RECEIVED):
+                return False  # a cache must not take the room for the device's own writes
             with database.optional_write(self._name):
                 if database.value("SELECT revision FROM flows WHERE id = ?", self._flow) != self._revision:
                     return False  # another process has erased something that it may hold

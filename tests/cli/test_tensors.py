@@ -1,5 +1,6 @@
 import argparse
 import re
+from pathlib import Path
 
 import numpy
 import pytest
@@ -103,8 +104,10 @@ def test_compact_evicts_only_what_the_aggregator_has_and_reading_says_so(served,
     write("a", "f", {"map": noise(2_000_000)})
     shown = run("show", "a", "f")
     unsent = attempt("compact", "a", "--max-bytes", "1MB")
-    assert unsent.status == 1 and "Sync first" in unsent.err and run("show", "a", "f") == shown
+    assert unsent.status == 1 and "Unacknowledged: f; sync first" in unsent.err and run("show", "a", "f") == shown
     run("sync", "a")
+    assert "Used or changed lately: f" in attempt("compact", "a", "--max-bytes", "1MB").err
+    Path("a/flowstate.use").unlink()  # as if no program had opened it
     done = run_json("compact", "a", "--max-bytes", "1MB")
     assert done["bytes_after"] < 1_000_000 < done["bytes_before"] and done["evicted_flows"] == []
     assert "not here, 2.0 MB" in run("show", "a", "f")

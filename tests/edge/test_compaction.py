@@ -126,8 +126,6 @@ def test_an_idle_flow_is_evicted_stays_away_and_returns_whole(fleet):
     a.sync()
     a.flow("unsent").update({"n": 1})
     held, state = a.flow("open"), a.flow("idle").get()
-    with Replica(fleet.folder / "a"):
-        assert a.compact(max_bytes=0, idle_s=0).evicted_flows == ()
     assert a.compact(max_bytes=0).evicted_flows == ()
     assert a.compact(max_bytes=0, idle_s=0).evicted_flows == ("idle",)
     b.flow("idle").update({"log": Append("more")})

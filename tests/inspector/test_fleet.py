@@ -163,7 +163,9 @@ def test_looking_at_a_compacted_device_fetches_nothing(fleet, inspect):
     ids = [held.update({"n": n}) for n in range(300)]
     node = held.update({"scan": numpy.random.default_rng(1).random((20_000, 4))})
     device.sync()
+    held.update({"n": 300})  # unacknowledged, so the flow itself stays
     before = api.get("graph", flow="held", start=250)["rows"], api.get("graph", flow="idle")["total"]
+    del held  # or its present tensor would stay
     assert device.compact(max_bytes=0, idle_s=0).evicted_flows == ("idle",)
 
     asked = len(fleet.requests)

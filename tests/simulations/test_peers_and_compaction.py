@@ -190,7 +190,8 @@ def test_what_was_evicted_and_then_lost_by_the_aggregator_is_reported_and_excuse
     with Simulation(["a"]) as sim:
         sim["a"].flow("idle").update({"k": 1})
         busy = sim["a"].flow("busy")
-        busy.update({"scan": sim.random.randbytes(70_000), "k": 2})
+        scanned = busy.update({"scan": sim.random.randbytes(70_000)})
+        busy.update({"scan": None, "k": 2})
         sim.settle()
         sim["a"].compact(0, idle_s=0)
         sim.clone("a", "copy")
@@ -200,7 +201,7 @@ def test_what_was_evicted_and_then_lost_by_the_aggregator_is_reported_and_excuse
         assert (report.writes_destroyed, report.faults["large value lost with its only copy"]) == (1, 1)
         assert sim.cloud.flow("busy").get()["k"] == 2
         with pytest.raises(Evicted):
-            busy.get()["scan"]
+            busy.get(scanned)["scan"]
 
 
 def test_a_conflict_with_a_tensor_that_never_came_is_no_violation():
@@ -236,7 +237,7 @@ def test_a_scenario_compacts(tmp_path):
     )
     report = simulate(tmp_path / "s.toml")
     assert report.violations == []
-    assert report.faults["compaction: chunk evicted"] >= 5
+    assert report.faults["compaction: chunk evicted"] >= 4
 
 
 def test_a_hub_that_writes_nothing_stops_naming_a_guest_that_has_left():

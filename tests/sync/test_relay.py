@@ -7,7 +7,7 @@ import pytest
 from servers import NatsServer, wait_until
 
 from flowstate.cloud import Aggregator, Service
-from flowstate.edge import Append, Replica, UnknownFlow
+from flowstate.edge import Append, Corrupted, Replica, UnknownFlow
 from flowstate.simulations import BrokenInvariant, Simulation, violations
 from flowstate.sync.protocol import relay, session
 
@@ -162,3 +162,13 @@ def test_a_hub_that_takes_or_keeps_too_much_is_caught(monkeypatch, module, name,
         with pytest.raises(BrokenInvariant) as caught:
             sim.check()
         assert violations.ONLY_ITS_OWN in {one.invariant for one in caught.value.violations}
+
+
+def test_a_flow_cannot_be_hidden_as_relayed_without_the_folders_key(tmp_path):
+    with Replica(tmp_path) as replica:
+        replica.flow("f").update({"k": 1})
+        with closing(sqlite3.connect(tmp_path / "flowstate.db")) as database, database:
+            database.execute("INSERT INTO relayed VALUES ('f', x'00')")
+        for call in replica.flows, replica.verify:
+            with pytest.raises(Corrupted, match="relayed"):
+                call()
