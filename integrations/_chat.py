@@ -1,8 +1,4 @@
-"""What the chat adapters share. A framework's message is kept as an OpenAI-style one, with the original beside it.
-
-The plain form is what the context, recall and other frameworks read. The original carries what that form cannot:
-reasoning, signatures, attachments and ids.
-"""
+"""What the chat adapters share."""
 
 import json
 from collections.abc import Callable
@@ -51,13 +47,3 @@ def text_of(content: object) -> str:
 
 def tool_call(call_id: str | None, name: str, arguments: object) -> Message:
     return {"id": call_id or "", "type": "function", "function": {"name": name, "arguments": as_text(arguments)}}
-
-
-def bounded_messages(memory: Memory, budget: int) -> list[Message]:
-    """The context's messages. One that the context shows unchanged comes back as stored, with its original."""
-    context = memory.context(budget=budget)
-    shown = []
-    for message, step in zip(context.messages, context.steps, strict=True):
-        stored = step.message if step and step.message else {}
-        shown.append(stored if stored and all(stored.get(name) == message[name] for name in message) else message)
-    return shown

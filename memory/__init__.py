@@ -1,5 +1,6 @@
 """An agent's memory on a flow: a small context that keeps the facts, recorded tool calls, and recall."""
 
+from .asynchronous import AsyncMemory
 from .context.builder import Context
 from .errors import (
     AmbiguousCall,
@@ -27,6 +28,7 @@ from .tree import Subgoal
 __all__ = [
     "ERASED",
     "AmbiguousCall",
+    "AsyncMemory",
     "BudgetTooSmall",
     "Context",
     "Hit",

@@ -5,6 +5,7 @@ import inspect
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, Literal, ParamSpec, TypeVar, overload
 
@@ -12,6 +13,7 @@ from ..edge import Flow, InvalidValue, LimitExceeded, Redacted, UsageError
 from . import revision, tree
 from .compression import Compressor
 from .context.builder import MIN_BUDGET, Builder, Context, checksum, list_conflicts
+from .context.old_items import unwrapped
 from .context.window import window
 from .errors import SummaryRejected
 from .log import Draft, Log
@@ -63,18 +65,21 @@ class Memory:
         run: str | None = None,
     ) -> None:
         if not hasattr(flow, "peek") or inspect.iscoroutinefunction(flow.update):
-            raise UsageError(f"a Memory needs a Flow, from Replica.flow(name), not {type(flow).__name__}")
+            remedy = "; use AsyncMemory" if hasattr(flow, "blocking") else ""
+            raise UsageError(f"a Memory needs a Flow, from Replica.flow(name), not {type(flow).__name__}{remedy}")
         self.flow, self.key = flow, key
         self.count_tokens = count_tokens or estimate_tokens
         self._restore = restore
         self._lock = threading.RLock()
         self._log = Log(check_text("the key", key))
-        self._builder, self._revision = Builder(self.count_tokens), flow.revision
+        self._builder = Builder(self.count_tokens)
+        self._revision: int | None = None
         self._compressor = Compressor(summariser, validator or validate, self.count_tokens)
         self._summarised_by_model = summariser is not None
         self._given: str | None = None  # the checksum of a context that no message has followed yet
         self._recall = Recall(flow, key, embedder)
         self.run = None if run is None else check_name("a run's name", run)
+        self._worker = ThreadPoolExecutor(1, "flowstate-recorder")  # its thread starts with the first awaited call
         self._recorder = Recorder(flow, self.run, self._edit, self._compressor.tidy, self._recall.find)
 
     @contextmanager
@@ -143,6 +148,7 @@ class Memory:
         with self._read() as log:
             conflicts = list_conflicts(self.flow, log.state, log.key)
             steps = window(log, budget, summarised_by_model=self._summarised_by_model)
+            steps = list(unwrapped(steps)) if format == "responses" else steps
             context = self._builder.build(steps, conflicts, budget, check_format(format))
             self._given = f"{checksum(context.messages):08x}"
             return context
@@ -172,12 +178,13 @@ class Memory:
         return copy.deepcopy(step)
 
     def pop(self, *, leaving: object = None) -> Message | None:
-        """Takes back the newest message, and puts `leaving` in its place. A summary of it gives way to its steps."""
-        replacement = None if leaving is None else check_message(leaving)
+        """Takes back the newest message, and puts `leaving`, a message or a list of them, in its place."""
+        left = [] if leaving is None else leaving if isinstance(leaving, list) else [leaving]
+        replacements = [check_message(message) for message in left]
         with self._edit() as draft:
             log = draft.log
             for newest in self._newest(1, _is_spoken):
-                while newest not in draft.path:
+                while newest not in draft.path:  # a summary of it gives way to its steps
                     holders = (step for step in reversed(draft.path) if newest in log.leaves([step]))
                     if (summary := next(holders, None)) is None:
                         break
@@ -185,7 +192,7 @@ class Memory:
                     draft.remove(summary)
                 draft.path = [step for step in draft.path if step.id != newest.id]
                 draft.remove(newest)
-                if replacement:
+                for replacement in replacements:
                     draft.step("message", least_trusted([newest.origin, origin_of(replacement)]), replacement)
                 draft.commit()
                 return newest.message
@@ -363,8 +370,8 @@ class Memory:
         name = "" if name is None else check_text("a tool's name", name)
         options = Options(name, side_effects, non_deterministic, check_origin(origin), replay, in_context)
         if function is None:
-            return lambda function: wrap(function, self._recorder, options)
-        return wrap(function, self._recorder, options)
+            return lambda function: wrap(function, self._recorder, options, self._worker)
+        return wrap(function, self._recorder, options, self._worker)
 
     def calls_with_key(self, name: str, key: str) -> list[ToolCall]:
         """The calls of a tool that were made under a key, abandoned ones too, oldest first."""

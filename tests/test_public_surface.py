@@ -41,6 +41,7 @@ RETURNED = {
     "cloud.Aggregator.flow()": "sync.flow.writer.FlowWriter",
     "edge.State.view(dict)": "sync.flow.state.DictView",
     "edge.State.view(list)": "sync.flow.state.ListView",
+    "memory.AsyncMemory.tool()": "memory.asynchronous.AsyncTool",
     "memory.Memory.tool()": "memory.recorder.tools.Tool",
     "memory.Step.calls[]": "memory.messages.steps.Call",
     "simulations.BrokenInvariant.violations[]": "simulations.violations.Violation",

@@ -8,8 +8,8 @@ from pydantic import BeforeValidator, Field, PrivateAttr
 
 from ...edge import Flow, UsageError
 from ...memory import Memory
-from .._chat import MemoryFactory, as_text, bounded_messages, check_budget, check_flow
-from .messages import from_stored, to_stored
+from .._chat import MemoryFactory, as_text, check_budget, check_flow
+from .messages import bounded_messages, to_stored
 
 _BLOCKS = {
     "text",
@@ -50,7 +50,7 @@ class FlowStateMemory(BaseMemory):
 
     def load_memory_variables(self, inputs: dict[str, Any]) -> dict[str, Any]:
         if self.return_messages:
-            return {self.memory_key: [from_stored(message) for message in bounded_messages(self._memory, self.budget)]}
+            return {self.memory_key: bounded_messages(self._memory, self.budget)}
         return {self.memory_key: self._memory.context(budget=self.budget).text}
 
     def save_context(self, inputs: dict[str, Any], outputs: dict[str, Any]) -> None:

@@ -76,11 +76,13 @@ class Conversation:
 
     def _is_in_force(self, instructions: Sequence[BaseMessage]) -> bool:
         """Whether these are the newest system messages. The context has those at hand, however old they are."""
-        texts = [self._as_stored(message)["content"] for message in instructions]
+        texts = [text_of(self._as_stored(message)["content"]) for message in instructions]
+        # Of its own: the memory takes its last context for the one that the model was given.
+        reader = Memory(self.memory.flow, self.memory.count_tokens, key=self.memory.key)
         try:
-            context = self.memory.context()
+            context = reader.context(format="chat")
         except BudgetTooSmall as error:
-            context = self.memory.context(2 * error.needed)
+            context = reader.context(2 * error.needed, format="chat")
         shown = [message["content"] for message in context.messages if message["role"] in ("system", "developer")]
         return Counter(map(text_of, shown[-len(texts) :])) == Counter(texts)
 
@@ -178,10 +180,10 @@ def _not_repeated(call: ToolCall, error: Exception) -> ToolMessage:
 
 def _retold(messages: Iterable[Message], stored: list[Message]) -> int:
     """How many leading messages repeat the transcript, as when a caller keeps the history itself, without ids."""
-    transcript = ((message["role"], message.get("content") or "") for message in stored)
+    transcript = ((message.get("role"), text_of(message.get("content"))) for message in stored)
     count = 0
     for index, message in enumerate(messages):
-        forms = (message["role"], message["content"]), (message["role"], ERASED)
+        forms = (message["role"], text_of(message["content"])), (message["role"], ERASED)
         if not any(one in forms for one in transcript):  # consumes it, so the order must match
             break
         if message["role"] != "user":  # a user may well say the same thing twice

@@ -25,11 +25,11 @@ from langgraph.types import Command
 
 from ...edge import Flow, InvalidValue, Replica, UsageError
 from ...memory import Memory
-from .._chat import MemoryFactory, bounded_messages, check_budget
+from .._chat import MemoryFactory, check_budget
 from ..tools import Toolbox
 from ..tools.catalogue import PREFIX, TOOLS, object_of
 from .conversation import Conversation
-from .messages import from_stored
+from .messages import bounded_messages
 from .outcomes import Outcome
 
 MAX_OPEN_THREADS = 256
@@ -112,7 +112,7 @@ class FlowStateMiddleware(AgentMiddleware[RecordedState, Any, Any]):
     def _bounded(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
         # The model's answer is recorded only when it is acted on, by which time a reviewer may have edited it.
         conversation = self._record({**request.state, "messages": request.messages})
-        messages: list[Any] = [from_stored(message) for message in bounded_messages(conversation.memory, self._budget)]
+        messages: list[Any] = bounded_messages(conversation.memory, self._budget)
         return request.override(messages=messages)
 
     def _is_own(self, request: ToolCallRequest) -> bool:
@@ -188,4 +188,4 @@ def _keys(conversation: Conversation, request: ToolCallRequest) -> list[str]:
     if any(call.status != "error" for call in conversation.memory.calls_with_key(request.tool_call["name"], old)):
         return [old]
     key = _call_key(request)
-    return [f"{key}/{edit}" for edit in range(MAX_EDITS)]
+    return [key + "+" * edits for edits in range(MAX_EDITS)]

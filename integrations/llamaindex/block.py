@@ -8,7 +8,7 @@ from llama_index.core.memory import BaseMemoryBlock
 from pydantic import BeforeValidator, Field, PrivateAttr
 
 from ...edge import Flow
-from ...memory import Memory
+from ...memory import BudgetTooSmall, Memory
 from .._chat import MIN_BUDGET, MemoryFactory, check_budget, check_flow
 from .messages import id_of, to_chat
 
@@ -46,7 +46,10 @@ class FlowStateMemoryBlock(BaseMemoryBlock[list[ChatMessage]]):
 
     async def atruncate(self, content: list[ChatMessage], tokens_to_truncate: int) -> list[ChatMessage] | None:
         had = sum(self._memory.count_tokens(message.content or "") for message in content)
-        return await asyncio.to_thread(self._account, had - tokens_to_truncate, "") or None
+        try:
+            return await asyncio.to_thread(self._account, had - tokens_to_truncate, "") or None
+        except BudgetTooSmall:  # LlamaIndex needs the room for the recent history, which has the current request
+            return None
 
     def _account(self, budget: int, query: str) -> list[ChatMessage]:
         count = self._memory.count_tokens
@@ -59,6 +62,8 @@ class FlowStateMemoryBlock(BaseMemoryBlock[list[ChatMessage]]):
             line = f"\nrelated, from {hit.step.origin}: {excerpt}"
             if excerpt not in " ".join(text.split()) and count(matches + line) <= min(budget // 3, budget - MIN_BUDGET):
                 matches += line
-        if matches:
-            text = self._memory.context(budget=budget - count(matches)).text
+        try:
+            text = self._memory.context(budget=budget - count(matches)).text if matches else text
+        except BudgetTooSmall:
+            matches = ""
         return [ChatMessage(role="user", content=f"{HEADING}\n{text}{matches}")]

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import io
+import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -53,15 +54,23 @@ class Snapshots:
                 raise UsageError(f"that step is not among the newest {SEARCHED_NODES:,} nodes of this branch")
             window = min(8 * window, SEARCHED_NODES)
         found, near = {entries[place][0]}, 4 * MAX_LISTED
-        if answered := (step.message or {}).get("tool_call_id"):
-            before = reversed(entries[max(place - near, 0) : place])
-            found.update([node for node, entry in before if answered in _calls(entry)][:1])
+        earlier, later = entries[max(place - near, 0) : place][::-1], entries[place : place + near]
+        for result in step.results:
+            asking = (n for n, entry in earlier if any(c.id == result.call_id for c in self._step(entry).calls))
+            found.update(itertools.islice(asking, 1))
         for call in step.calls:
-            after = entries[place : place + near]
-            found.update([node for node, entry in after if _says(entry).get("tool_call_id") == call.id][:1])
+            answering = (n for n, entry in later if any(r.call_id == call.id for r in self._step(entry).results))
+            found.update(itertools.islice(answering, 1))
         ids = [node.id for node in nodes if node.id in found]
         with _narrowing():
             return self._answer("nodes", ids, audit.export_nodes, ids, [(self._memory.key, "log")])
+
+    def _step(self, entry: dict[str, Any]) -> Step:
+        """Other writers share the flow, so an entry may be no step. It then has neither calls nor results."""
+        try:
+            return self._memory.step(entry["_"].get("id"))
+        except UsageError:
+            return Step("", "message", "untrusted")
 
     def _entries(self, node: Node) -> Iterable[dict[str, Any]]:
         appended = (value for _, path, value in node.operations if path == (self._memory.key, "log"))
@@ -105,12 +114,3 @@ def _narrowing() -> Iterator[None]:
         yield
     except LimitExceeded as error:
         raise LimitExceeded(f"{error}; ask for a narrower path, or tell the user to run `flowstate export`") from None
-
-
-def _says(entry: dict[str, Any]) -> dict[str, Any]:
-    return entry["says"] if isinstance(entry.get("says"), dict) else {}
-
-
-def _calls(entry: dict[str, Any]) -> list[Any]:
-    calls = _says(entry).get("tool_calls")
-    return [call.get("id") for call in calls if isinstance(call, dict)] if isinstance(calls, list) else []

@@ -119,7 +119,10 @@ class Recorder:
 
     def under_key(self, name: str, key: str) -> list[ToolCall]:
         with self._edit() as draft:
-            slot = BY_KEY, name, filing.as_key(draft.policy, key)
+            try:
+                slot = BY_KEY, name, filing.as_key(draft.policy, key)
+            except InvalidValue:  # the redaction refuses this key, so only release 0.1 can have used it
+                slot = BY_KEY, name, ""
             return [describe(*pair) for pair in self._under_key(draft.log, slot, key)]
 
     def _check_erased_old_keys(self, log: Log, request: Request) -> None:

@@ -1,11 +1,13 @@
 """Wraps a function, so that each of its calls goes through the recorder."""
 
 import asyncio
+import contextvars
 import functools
 import inspect
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -36,12 +38,20 @@ def _is_receiver(function: object, name: str, value: object) -> bool:
     return any(kind.__qualname__ == owner for kind in (value if isinstance(value, type) else type(value)).__mro__)
 
 
-def wrap(function: Callable[P, R], recorder: Recorder, options: Options) -> Tool[P, R]:
-    signature = inspect.signature(function)
-    inner: Any = function
-    while isinstance(inner, functools.partial):
-        inner = inner.func
-    bodies = (inner, type(inner).__call__)
+def _bodies(function: Any) -> tuple[Any, Any]:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function, type(function).__call__
+
+
+def is_async(function: object) -> bool:
+    return any(map(inspect.iscoroutinefunction, _bodies(function)))
+
+
+def wrap(function: Callable[P, R], recorder: Recorder, options: Options, worker: Executor) -> Tool[P, R]:
+    """`worker` does the writing for an `async def`."""
+    signature, bodies = inspect.signature(function), _bodies(function)
+    inner = bodies[0]
     if any(inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body) for body in bodies):
         raise UsageError("a generator has no output to record; return a list")
     is_named = bool(options.name)
@@ -58,8 +68,9 @@ def wrap(function: Callable[P, R], recorder: Recorder, options: Options) -> Tool
             told = is_named and receiver is None
             return recorder.start(options, dict(arguments), key, lambda: None if told else owner_of(function, receiver))
 
-        calling = _awaiting if any(map(inspect.iscoroutinefunction, bodies)) else _blocking
-        return functools.wraps(function)(calling(function, recorder, start))
+        if is_async(function):
+            return functools.wraps(function)(_awaiting(function, recorder, start, worker))
+        return functools.wraps(function)(_blocking(function, recorder, start))
 
     tool: Tool[P, R] = keyed(None)
     tool.with_key = lambda key: keyed(check_name("a key", key))
@@ -94,8 +105,11 @@ def _blocking(function: Any, recorder: Recorder, start: _Start) -> Any:
     return call
 
 
-def _awaiting(function: Any, recorder: Recorder, start: _Start) -> Any:
+def _awaiting(function: Any, recorder: Recorder, start: _Start, worker: Executor) -> Any:
     """Writing waits for the disk and perhaps a summariser, so it runs in a thread, which no cancellation stops."""
+
+    def in_thread(work: Callable[..., Any], *arguments: Any) -> "asyncio.Future[Any]":
+        return asyncio.get_running_loop().run_in_executor(worker, contextvars.copy_context().run, work, *arguments)
 
     async def finish(attempt: Attempt, write: Callable[..., None], *arguments: Any) -> None:
         def work() -> None:
@@ -104,10 +118,10 @@ def _awaiting(function: Any, recorder: Recorder, start: _Start) -> Any:
             finally:
                 recorder.ended(attempt)
 
-        await asyncio.shield(asyncio.to_thread(work))
+        await asyncio.shield(in_thread(work))
 
     async def call(*args: Any, **kwargs: Any) -> Any:
-        starting, handled = asyncio.ensure_future(asyncio.to_thread(start, args, kwargs)), sys.exc_info()[1]
+        starting, handled = in_thread(start, args, kwargs), sys.exc_info()[1]
         try:
             attempt, began = await asyncio.shield(starting), time.perf_counter()
         except asyncio.CancelledError:  # the function has not begun, so the outcome is known

@@ -389,5 +389,5 @@ def test_the_classic_memory_tells_content_blocks_from_data_and_a_function_from_t
     memory = FlowStateMemory(flow=flow)
     memory.save_context({"input": [{"type": "hotel"}]}, {"output": [{"type": "text", "text": "Noted.", "index": 0}]})
     memory.save_context({"input": FunctionMessage("H-17", name="book")}, {"output": "Done."})
-    assert said(flow) == ['[{"type": "hotel"}]', "Noted.", "H-17", "Done."]
+    assert [step.text for step in memory.memory.steps()] == ['[{"type": "hotel"}]', "Noted.", "H-17", "Done."]
     assert [step.origin for step in memory.memory.steps()] == ["user", "agent", "tool", "agent"]

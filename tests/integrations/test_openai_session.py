@@ -134,8 +134,8 @@ def test_a_budget_bounds_the_input_and_keeps_reasoning_with_its_calls(replica):
     assert model.last_call.input[-6:-1] == newest
 
 
-@pytest.mark.parametrize(("lines", "kind"), [(1, "shell_call"), (500, "function_call")])
-def test_a_shells_output_is_a_tools_and_still_answers_its_call_when_cut(replica, lines, kind):
+@pytest.mark.parametrize("lines", [1, 500])
+def test_a_shells_output_is_a_tools_and_still_answers_its_call_when_cut(replica, lines):
     session = FlowStateSession("trip", replica, budget=300)
     shell = ShellTool(executor=lambda request: "booked H-17\n" * lines)
     call = {"type": "shell_call", "id": "sh_1", "call_id": "c", "status": "completed", "action": {"commands": ["book"]}}
@@ -144,21 +144,27 @@ def test_a_shells_output_is_a_tools_and_still_answers_its_call_when_cut(replica,
     assert (output.role, output.origin) == ("tool", "tool")
     asyncio.run(session.pop_item())
     *_, asked, answered = asyncio.run(session.get_items())
-    assert (asked["type"], answered["type"], answered["call_id"]) == (kind, f"{kind}_output", asked["call_id"])
+    assert (asked["type"], answered["type"], answered["call_id"]) == (
+        "shell_call",
+        "shell_call_output",
+        asked["call_id"],
+    )
     assert "book" in json.dumps(asked) and "H-17" in json.dumps(answered)
 
 
-def test_pictures_do_not_use_up_the_budget(replica):
-    picture = "iVBORw0K" * 2000
+def test_a_picture_counts_as_a_picture_and_not_as_its_base64(replica):
+    picture = "iVBORw0K" * 20_000
+    screenshot = {"type": "computer_screenshot", "image_url": f"data:image/png;base64,{picture}"}
     items = [
         {"role": "user", "content": "Show me."},
         {"type": "computer_call", "call_id": "c", "action": {"type": "screenshot"}},
-        {"type": "computer_call_output", "call_id": "c", "output": {"image_url": f"data:image/png;base64,{picture}"}},
+        {"type": "computer_call_output", "call_id": "c", "output": screenshot},
         {"type": "image_generation_call", "id": "ig_1", "status": "completed", "result": picture},
     ]
-    session = FlowStateSession("trip", replica, budget=300)
+    session = FlowStateSession("trip", replica, budget=5000)
     asyncio.run(session.add_items(items))
     assert asyncio.run(session.get_items()) == items
+    assert "iVBORw0K" not in str(asyncio.run(FlowStateSession("trip", replica, budget=300).get_items()))
 
 
 def test_it_continues_a_conversation_that_plain_messages_began(replica):

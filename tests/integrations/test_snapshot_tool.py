@@ -1,6 +1,8 @@
 import asyncio
 import base64
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -91,7 +93,30 @@ def test_after_a_long_history_the_answer_proves_the_writes_and_a_file_the_state(
 
 
 def test_an_idempotency_key_that_redaction_would_change_is_known_after_a_restart():
-    with Replica(":memory:", redact=Redaction()) as replica:
+    with Replica(":memory:", redact=Redaction(key=bytes(16))) as replica:
         call = {"changes": [{"op": "increment", "path": ["n"], "value": 1}], "idempotency_key": "pay-jane@example.com"}
         answers = [Toolbox(replica.flow("f")).call("flowstate_update", call).data for _ in range(2)]
         assert answers[1]["repeated"] and replica.flow("f").get()["n"] == 1
+        assert "jane" not in str([node.meta for node in replica.flow("f").history()])
+    for policy, remedy in (Redaction(), "key="), (Redaction(["meta"]), "narrower paths"):
+        with Replica(":memory:", redact=policy) as replica:
+            assert remedy in Toolbox(replica.flow("f")).call("flowstate_update", call).data["error"]
+
+
+def test_toolboxes_that_race_for_a_key_apply_it_once_and_an_erasure_leaves_the_key_but_no_digest(replica):
+    ready, flow = threading.Barrier(4), replica.flow("f")
+
+    def call(toolbox, key, pin="482913"):
+        changes = [{"op": "increment", "path": ["n"], "value": 1}, {"op": "set", "path": ["pin"], "value": pin}]
+        return toolbox.call("flowstate_update", {"changes": changes, "idempotency_key": key})
+
+    def race(toolbox):
+        for key in "abcdef":
+            ready.wait()
+            assert not call(toolbox, key).is_error
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(race, [Toolbox(replica.flow("f")) for _ in range(4)]))
+    assert flow.get()["n"] == 6 and call(Toolbox(flow), "a", "000000").is_error
+    flow.erase("482913")
+    assert all(call(Toolbox(flow), "a", guess).data["repeated"] for guess in ("482913", "000000"))
