@@ -15,6 +15,7 @@ from ..proto.errors import UsageError
 from ..proto.identity import Signer
 from ..proto.names import FLEET_FLOW
 from ..sync.environment import Environment
+from ..sync.history.verification import verify_store
 from ..sync.storage import files
 from ..sync.storage import key_file as keys
 from ..sync.storage.files import flush
@@ -27,8 +28,6 @@ from .postgres.address import parse_database_url
 from .restore_signs import file_identity
 from .restores import BACKUP, LOST, read_standing, set_place
 from .settings import KEY_FILE, SETTINGS_FILE, Settings, read_settings
-
-MOVED_FILE = f"{FILE_NAME}.moved"
 
 
 @dataclass(frozen=True)
@@ -77,7 +76,7 @@ def backup(aggregator: Aggregator, path: str | os.PathLike[str], *, key: bool = 
 def migrate(
     path: str | os.PathLike[str], database: str, *, empty: bool = False, secret: Secret | None = None
 ) -> Copied:
-    """Move a stopped fleet from its folder to PostgreSQL, wholly or not at all. The old file stays, renamed.
+    """Move a stopped fleet from its folder to PostgreSQL, wholly or not at all, and delete the old file.
 
     `empty` is for a fleet whose data is lost: it gets empty tables, which its devices refill.
     """
@@ -97,7 +96,8 @@ def migrate(
     with ExitStack() as stack:
         source = stack.enter_context(closing(Database(folder, *opening, exclusive=True))) if has_data else None
         target = stack.enter_context(closing(PostgresDatabase(address, Signer(held.seed).key, *opening, create=True)))
-        moved = Store(target, Signer(held.seed))
+        signer = Signer(held.seed)
+        moved = Store(target, signer, signer.key)
         if source is None:
             check_empty(target)
             set_place(moved, LOST)
@@ -112,13 +112,14 @@ def migrate(
                 standing = read_standing(moved)
                 if standing is None or standing.place == file_identity(source.path):  # a copy stays a copy
                     set_place(moved, target.identity())
+                verify_store(moved, None)
         copied = _count(target)
         files.replace(folder / SETTINGS_FILE, replace(settings, database=database).encode())
     try:
         if has_data:
-            os.replace(folder / FILE_NAME, folder / MOVED_FILE)
+            os.unlink(folder / FILE_NAME)  # no later erasure would reach it
     except OSError as error:
-        raise files.disk_error(error, f"rename {folder / FILE_NAME}, though the fleet has moved") from error
+        raise files.disk_error(error, f"delete {folder / FILE_NAME}, though the fleet has moved") from error
     return copied
 
 

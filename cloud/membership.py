@@ -13,11 +13,12 @@ from ..proto.errors import Corrupted, InvalidToken, InvalidValue, PeerError, Rev
 from ..proto.identity import Certificate, check_signature
 from ..proto.invitations import ENROLMENT, SUCCESSION, Grant
 from ..proto.names import FLEET_FLOW, MAIN, check_name
+from ..proto.nodes import NodeKind
 from ..proto.packing import fields, pack
 from ..proto.values import Path
 from ..sync.document.deltas import Add
 from ..sync.flow.writer import FlowWriter
-from ..sync.history.authoring import Author
+from ..sync.history.authoring import Author, Draft
 from ..sync.history.erasure import apply_revocations
 from ..sync.history.revocations import heads_path, newest_by, revoked_path
 from ..sync.storage.flow_log import FlowStore
@@ -200,14 +201,22 @@ class Membership:
             if not revoked:
                 raise UsageError("that device is not revoked, so none of its work is set aside")
             counts = {name: count for name, count in self.set_aside(revoked).items() if flows is None or name in flows}
+            before = {flow: flow.head_table.admitted() for flow in map(self._store.ensure, counts)}
             for key in sorted(revoked):
                 self._name_heads(key, flows)
             apply_revocations(self._store)
+            for flow, known in before.items():
+                self._join_readmitted(flow, known)
         return counts
 
     def forget(self) -> None:
         """The database may have come back without its last certificates."""
         self._keys = -1, frozenset()
+
+    def _join_readmitted(self, flow: FlowStore, before: Collection[int]) -> None:
+        """A new node on each branch that has changed, or the change feed would never tell of its new state."""
+        for branch in sorted({branch for head, branch in flow.head_table.admitted().items() if head not in before}):
+            self._author.write(flow, branch, flow.heads(branch), Draft(NodeKind.JOIN))
 
     def _name_heads(self, key: bytes, only: Collection[str] | None) -> None:
         def entries() -> Iterator[tuple[Path, Add]]:

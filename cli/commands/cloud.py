@@ -167,7 +167,8 @@ def _init(args: Args) -> None:
     if args.nats is not None and args.listen is not None:
         raise Mistake("--nats names a broker that you run, and --listen one that `serve` runs", "give one of them")
     managed, database = args.nats is None, _database(args)
-    nats = args.nats or (f"nats://127.0.0.1:{free_port()}" if args.listen is None else listen_url(args.listen))
+    # On loopback too, or every user of this machine could read what passes.
+    nats = args.nats or listen_url(f"127.0.0.1:{free_port()}" if args.listen is None else args.listen)
     with Aggregator.create(args.folder, nats=nats, managed=managed, database=database) as aggregator:
         fleet, where = aggregator.fleet, aggregator.database_path
     if args.json:
@@ -261,7 +262,7 @@ def _backup(args: Args) -> None:
 
 
 def _migrate(args: Args) -> None:
-    from ...cloud.copying import MOVED_FILE, migrate
+    from ...cloud.copying import migrate
 
     if (database := _database(args)) is None:
         raise Mistake("there is no database to move to", "give --database URL, or set FLOWSTATE_DATABASE")
@@ -271,8 +272,7 @@ def _migrate(args: Args) -> None:
     elif args.empty:
         say("Made empty tables. Serve the fleet, and its devices refill them.")
     else:
-        say(f"Moved {_amounts(copied)} to PostgreSQL. Check them: flowstate verify {shlex.quote(args.folder)}")
-        say(f"Then delete {Path(args.folder, MOVED_FILE)}, which later erasures do not reach.")
+        say(f"Moved {_amounts(copied)} to PostgreSQL, and verified them there.")
 
 
 def _amounts(copied: Copied) -> str:

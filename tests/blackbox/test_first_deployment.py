@@ -12,7 +12,7 @@ from flowstate.edge import Replica
 
 
 def broker_of(served):
-    port, pid = re.findall(r"started nats-server at \S+:(\d+) \(pid (\d+)\)", served.log)[-1]
+    port, pid = re.findall(r"started nats-server at \S+:(\d+), with TLS and logins \(pid (\d+)\)", served.log)[-1]
     return int(port), int(pid)
 
 

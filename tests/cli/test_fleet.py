@@ -14,7 +14,7 @@ from servers import NatsServer, accepts, free_port, wait_until
 
 def test_init_and_serve_are_a_whole_deployment_that_comes_back_on_its_port(tmp_path):
     fleet = run_json("cloud", "init", "fleet")
-    port, http = int(fleet["nats"].removeprefix("nats://127.0.0.1:")), free_port()
+    port, http = int(fleet["nats"].removeprefix("tls://127.0.0.1:")), free_port()
     write("a", "trip", {"x": 1})
     with Background(tmp_path / "first", "cloud", "serve", "fleet", "--http", f"127.0.0.1:{http}") as serve:
         serve.expect("serving fleet")

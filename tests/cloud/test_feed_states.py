@@ -85,6 +85,9 @@ def test_the_feed_of_the_first_release_has_states_which_leave_out_what_is_set_as
         assert [change.state for change in changes] == list(naive_states(changes, {aside}))
         for (name, branch), state in {(change.flow, change.branch): change.state for change in changes}.items():
             assert fleet.flow(name, branch).get().id == state
+        fleet.readmit("stolen")
+        [told] = fleet.changes(changes[-1].cursor)
+        assert told.state == fleet.flow("revocation").get().id and aside in told.parents
 
 
 def test_reading_the_newest_item_takes_as_many_statements_in_an_old_flow_as_in_a_young_one(tmp_path):

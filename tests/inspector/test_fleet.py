@@ -131,7 +131,7 @@ def test_set_aside_work_is_shown_apart_until_it_is_readmitted(fleet, inspect):
 
     assert seen() == ({"honest": False, "stolen": True}, 1, 0)
     fleet.cloud.readmit("stolen")
-    assert seen() == ({"honest": False, "stolen": False}, 0, 1)
+    assert seen() == ({"cloud": False, "honest": False, "stolen": False}, 0, 1)
 
 
 def test_what_is_erased_is_gone_from_every_answer(fleet, inspect):

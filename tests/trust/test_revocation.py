@@ -82,7 +82,7 @@ def test_later_work_leaves_every_base_and_can_be_readmitted(fleet, stolen):
     member.sync()
     assert log_of(member) == log_of(fleet.cloud) == ["after", "before", "mine"]
     assert not any(node.revoked for node in member.flow("f").history())
-    assert (fleet.cloud.set_aside("thief"), member.verify(), fleet.cloud.verify()) == ({}, 3, 3)
+    assert (fleet.cloud.set_aside("thief"), member.verify(), fleet.cloud.verify()) == ({}, 4, 4)
     with pytest.raises(UsageError, match="not revoked"):
         fleet.cloud.readmit("member")
 
