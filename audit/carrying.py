@@ -10,6 +10,7 @@ from ..proto.parcels import Parcel, Piece, Run
 from ..sync.graph.ancestry import Spans
 from ..sync.history.admission import Arrival, accept
 from ..sync.history.parcels import offer_nodes
+from ..sync.history.recovery import take_pieces
 from ..sync.storage.chunks import Held
 from ..sync.storage.flow_log import FlowStore
 from ..sync.storage.store import Store
@@ -62,11 +63,10 @@ def deliver(
 
 
 def deliver_bulk(store: Store, flow: FlowStore, supply: Supply, state: Held = Held.WANTED) -> None:
-    """A node is admitted without the chunks of its tensors, so those follow."""
+    """A node is admitted without the chunks of its tensors, so those follow, as do records that a revoked key erased."""
     after = 0
     while wanted := flow.chunks.listed(state, after, MAX_WANTS):
         with store.database.write(flows=[flow.name]):
-            for _, chunk in wanted:
-                if data := supply(chunk):
-                    flow.chunks.receive(store.signer.key, Piece(chunk, len(data), 0, data))
+            pieces = (Piece(chunk, len(data), 0, data) for _, chunk in wanted if (data := supply(chunk)))
+            take_pieces(store, flow, store.signer.key, pieces, Held.UNSENT)
         after = wanted[-1][0]

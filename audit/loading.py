@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ..edge import Replica
@@ -13,6 +14,7 @@ from ..proto.identity import Certificate, public_key
 from ..proto.limits import MAX_PATTERNS, MAX_WANTS
 from ..proto.names import FLEET_FLOW, check_name
 from ..sync.graph.ancestry import Spans
+from ..sync.history import recovery
 from ..sync.nats.address import check_url
 from ..sync.protocol.peer_state import AggregatorBook
 from ..sync.storage.chunks import Held
@@ -84,9 +86,7 @@ def _pour(bundle: Bundle, store: Store, name: str) -> int:
     if not source.tips():
         return 0
 
-    def supply(chunk: bytes) -> bytes | None:
-        return source.chunks.get(chunk) if source.chunks.has(chunk) else None
-
+    supply = partial(recovery.supply, source)
     target = store.ensure(name)
     parcels = runs_of(bundle._store, source, fleet, _lacking(source, target))
     new_nodes = sum(deliver(store, fleet, name, one.runs, one.certificates, supply) for one in parcels)

@@ -23,7 +23,6 @@ from .limits import (
 )
 from .nodes import NodeKind, SealedNode
 from .packing import array_of, decompress, fields, unpack
-from .records import SALT_BYTES
 
 _MANY = MAX_MESSAGE_BYTES // 32
 _REWIND = NodeKind.REWIND
@@ -79,6 +78,8 @@ def body_bytes(body: bytes | list[bytes]) -> int:
 
 
 class Piece(NamedTuple):
+    """Of a chunk, or of a node's body that is wanted under the node's id."""
+
     chunk: bytes
     size: int
     offset: int
@@ -133,7 +134,7 @@ def read_pieces(item: Any) -> list[Piece]:
 def _read_piece(item: Any) -> Piece:
     piece = Piece(*fields(item, "a piece", bytes, int, int, bytes))
     end = piece.offset + len(piece.data)
-    if len(piece.chunk) != 32 or not 0 <= piece.offset < end <= piece.size <= CHUNK_BYTES + SALT_BYTES:
+    if len(piece.chunk) != 32 or not 0 <= piece.offset < end <= piece.size <= MAX_ERASED_BODY_BYTES:
         raise MalformedMessage("a piece lies outside its chunk")
     return piece
 

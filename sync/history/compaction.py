@@ -19,7 +19,7 @@ from ..document.cells import Cell
 from ..flow.state import State
 from ..graph.ancestry import size
 from ..protocol.peer_state import shared_tips
-from ..storage.chunks import Held, last_chunk_number
+from ..storage.chunks import Held, Incomplete, last_chunk_number
 from ..storage.flow_log import FlowStore
 from ..storage.flow_use import FlowUse
 from ..storage.nodes import PACK_BYTES, PACK_NODES
@@ -58,7 +58,7 @@ class Compactor:
         flow = self.store.ensure(name)
         try:
             yield flow
-        except (Corrupted, UpgradeRequired) as error:
+        except (Corrupted, Incomplete, UpgradeRequired) as error:
             log.warning("flow %r is left as it is: %s", name, error)
             self.skipped.add(name)
         except DiskFull as error:  # the next flow may need less room, and makes some

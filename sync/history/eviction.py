@@ -13,7 +13,7 @@ from ..storage.heads import Eviction, manifest
 from ..storage.relayed import is_relayed
 from ..storage.store import Store
 
-_SMALL_TABLES = "segments", "heads", "writers", "erasures", "deferred_erasures"
+_SMALL_TABLES = "segments", "heads", "writers", "erasures", "deferred_erasures", "warrants", "incomplete"
 _LEFTOVERS = "leftovers"
 
 

@@ -15,6 +15,7 @@ from ...proto.records import may_refer
 from ..graph.ancestry import Spans
 from ..storage.flow_log import FlowStore
 from ..storage.store import Store
+from .recovery import supply
 
 _EAGER_BYTES = 64 << 10
 """A value up to this size goes with its node unasked. A larger one may be there already, so the receiver asks."""
@@ -142,9 +143,8 @@ def offer_pieces(flow: FlowStore, wants: Sequence[Want], room_bytes: int) -> Off
     for chunk, offset in wants:
         if offer.size_bytes >= room_bytes:
             break
-        if not flow.chunks.has(chunk):
+        if (data := supply(flow, chunk)) is None:
             continue
-        data = flow.chunks.get(chunk)
         offset = offset if offset < len(data) else 0
         piece = Piece(chunk, len(data), offset, data[offset : offset + room_bytes - offer.size_bytes])
         offer.parcel.pieces.append(piece)

@@ -25,6 +25,7 @@ from ...proto.names import is_name
 from ...proto.packing import array_of, fields
 from ...proto.parcels import Piece, Want, read_pieces, read_wants
 from ..history.parcels import offer_pieces
+from ..history.recovery import can_supply, take_pieces
 from ..storage.chunks import Held, last_chunk_number
 from ..storage.flow_log import FlowStore
 from ..storage.room import Purpose
@@ -62,6 +63,7 @@ class BulkErrand:
         self._again = 0  # the round that needs another pass
         self._audit_after: int | None = None  # how far the other side's list has been read; None if it need not be
         self._owed: dict[bytes, int | None] = {}  # with the offset to go on from, once the other side has given it
+        self._bodies_sent: set[bytes] = set()  # one that lacks what the other side does stays wanted there
         self._offered_to = self._wanted_to = 0
         self._last: int | None = None  # a pass ends there, however fast new chunks are written
 
@@ -77,7 +79,7 @@ class BulkErrand:
         with store.database.lock:
             flow, fresh = store.ensure(self.name), []
             self._last = last = last_chunk_number(store.database) if self._last is None else self._last
-            self._owed = {chunk: offset for chunk, offset in self._owed.items() if flow.chunks.has(chunk)}
+            self._owed = {chunk: offset for chunk, offset in self._owed.items() if can_supply(flow, chunk)}
             offering = self.only is None and book.confirms
             topped_up = offering and len(self._owed) < _OFFERS
             if topped_up:
@@ -135,7 +137,9 @@ class BulkErrand:
             self._keep(store, partner, pieces, Held.SENT if book.confirms else Held.UNSENT)
         with store.database.write(durable=False):
             flow = store.ensure(self.name)
-            found = [chunk for chunk in page if flow.chunks.has(chunk)]
+            found = [chunk for chunk in page if can_supply(flow, chunk) and chunk not in self._bodies_sent]
+            ends = (piece.chunk for piece in sent if piece.offset + len(piece.data) == piece.size)
+            self._bodies_sent |= (bodies := {chunk for chunk in ends if not flow.chunks.has(chunk)})
             for chunk in found if book.confirms else ():
                 flow.chunks.move(chunk, Held.SENT, Held.UNSENT)
             for chunk, offset in zip(offers, offsets, strict=True):
@@ -144,7 +148,7 @@ class BulkErrand:
             if after >= 0 and not found and len(page) < _ids_in(room_bytes):
                 book.note_audited(flow, mark)
         for chunk, offset in zip(offers, offsets, strict=True):
-            if offset < 0:
+            if offset < 0 or (not offset and chunk in self._bodies_sent):
                 self._owed.pop(chunk, None)
             elif chunk in self._owed:
                 self._owed[chunk] = offset
@@ -154,6 +158,8 @@ class BulkErrand:
             self._audit_after = page_end if len(page) >= _ids_in(room_bytes) else None
         elif not mark:
             self._audit_after = None
+        if bodies and mark and self._audit_after is None:
+            self._audit_after = 0  # the other side may now want their chunks
         self.moved += len(sent) + len(pieces)
         self.mid_chunk = any(self._owed.values()) or any(one.offset + len(one.data) < one.size for one in pieces)
         if asked.exhaustive and settled == len(asked.numbers) and not self._owed and self._audit_after is None:
@@ -166,9 +172,10 @@ class BulkErrand:
             with store.database.write(durable=False):  # the other side has it too
                 store.database.spend_on(Purpose.RECEIVED if self.only is None else Purpose.OWN)
                 flow = store.ensure(self.name)
-                for piece in pieces:
-                    if flow.chunks.state(piece.chunk) in (Held.WANTED, Held.ELSEWHERE):
-                        flow.chunks.receive(partner, piece, state)
+                absent = (one for one in pieces if flow.chunks.state(one.chunk) in (Held.WANTED, Held.ELSEWHERE))
+                recovering = bool(flow.incomplete)
+                if take_pieces(store, flow, partner, absent, state) and recovering:
+                    self.renew(self.round, audit=False)  # a body that has come back may need chunks of its own
         except DiskFull as error:
             self.no_room, self.error = error, None if self.only is None else error
 
@@ -197,9 +204,8 @@ def _answer(store: Store, asker: Certificate, room_bytes: int, body: list[Any]) 
     if pieces:
         with store.database.write(flows=[name]):
             store.database.spend_on(Purpose.RECEIVED)
-            for piece in pieces:
-                if flow.chunks.state(piece.chunk) == Held.WANTED:
-                    completed |= flow.chunks.receive(asker.key, piece) is None
+            wanted = (piece for piece in pieces if flow.chunks.state(piece.chunk) == Held.WANTED)
+            completed = take_pieces(store, flow, asker.key, wanted, Held.UNSENT)
     given, settled = _give(flow, wants, room_bytes)
     page = flow.chunks.listed(Held.WANTED, after, _ids_in(room_bytes)) if 0 <= after < 1 << 62 else []
     offsets, mark = [_offset(flow, asker.key, chunk) for chunk in offers], flow.chunks.lacking()

@@ -279,6 +279,9 @@ class Link(Requester):
             self._errands.setdefault(name, Errand(name, self._round))
         for name in held_for_others(self._store.database) if self._book.confirms else ():
             self._add_errand(name, self._round)
+        self._add_unfinished_bulk(now)
+
+    def _add_unfinished_bulk(self, now: float) -> None:
         sql = "SELECT name FROM flows WHERE id IN (SELECT DISTINCT flow FROM chunks WHERE state IN (?, ?)) ORDER BY id"
         for (name,) in self._store.database.rows(sql, int(Held.UNSENT), int(Held.WANTED)):
             self._add_bulk(name, self._round, None, now)
@@ -456,6 +459,7 @@ class Link(Requester):
                 self._refused_flow(errand.name, outcome, now)
             elif outcome and errand is self._revocations:
                 self._revocations = None
+                self._add_unfinished_bulk(now)  # what a revoked key erased here is wanted now
             elif outcome and not self._late:  # a late answer may predate a write or a notice
                 self._errands.pop(errand.name, None)
                 self._mismatches = 0

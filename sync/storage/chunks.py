@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import IntEnum
 from hashlib import sha256
 
-from ...proto.errors import Corrupted, Evicted, ForgedMessage, PeerError
+from ...proto.errors import Corrupted, Evicted, ForgedMessage, MalformedMessage, PeerError
 from ...proto.limits import CHUNK_BYTES
 from ...proto.packing import compress, decompress
 from ...proto.parcels import Piece
@@ -34,6 +34,8 @@ class Held(IntEnum):
     """Not here, and fetched only when it is read."""
 
 
+_NEEDED = b""
+"""In place of the content's key, for a chunk that is wanted even where bulk ones stay away."""
 _PIN = f", state = {Held.PINNED.value}"
 
 
@@ -43,6 +45,10 @@ class Absent(Evicted):
     def __init__(self, message: str, chunks: Iterable[bytes] = ()) -> None:
         super().__init__(message)
         self.chunks = list(chunks)
+
+
+class Incomplete(Absent):
+    """A node lacks records that a revoked key erased. `chunks` is what would bring them back."""
 
 
 def last_chunk_number(database: Database) -> int:
@@ -150,6 +156,22 @@ class Chunks:
                 if database.value("SELECT 1 FROM flows WHERE id = ? AND on_demand = 0 AND evicted IS NULL", self._flow):
                     self.move(chunk, Held.ELSEWHERE, Held.WANTED)
 
+    def need(self, chunk: bytes) -> None:
+        """Count one more use of it, and want it, whether or not the flow's bulk chunks stay away."""
+        here = self.has(chunk)
+        self.use({chunk: not here}, acknowledged=True)
+        if not here:
+            self.move(chunk, Held.ELSEWHERE, Held.WANTED)
+            self._database.run("UPDATE chunks SET content = ? WHERE flow = ? AND id = ?", _NEEDED, self._flow, chunk)
+
+    def needed(self) -> list[bytes]:
+        sql = "SELECT id FROM chunks WHERE flow = ? AND content = ? ORDER BY number"
+        return [chunk for (chunk,) in self._database.rows(sql, self._flow, _NEEDED)]
+
+    def is_needed(self, chunk: bytes) -> bool:
+        sql = "SELECT 1 FROM chunks WHERE flow = ? AND id = ? AND content = ?"
+        return bool(self._database.value(sql, self._flow, chunk, _NEEDED))
+
     def release(self, chunks: Iterable[bytes]) -> None:
         sql = "UPDATE chunks SET uses = uses - 1 WHERE flow = ? AND id = ?"
         self._database.run_many(sql, [(self._flow, chunk) for chunk in chunks])
@@ -179,6 +201,8 @@ class Chunks:
         while listed := self.listed(before, 0, 1024):
             for _, chunk in listed:
                 self.move(chunk, before, after)
+        for chunk in self.needed():
+            self.move(chunk, Held.ELSEWHERE, Held.WANTED)
 
     def drop_unused(self, among: Iterable[bytes] | None = None) -> bool:
         """Of all chunks, unfinished ones too, or of those `among`. Returns whether there were any."""
@@ -225,6 +249,19 @@ class Chunks:
         """Take a piece. Returns how much of its chunk is here, or None once all is."""
         if self.has(piece.chunk):
             return None
+        if piece.size > CHUNK_BYTES + SALT_BYTES:
+            raise MalformedMessage("a piece lies outside its chunk")
+        data = self.assemble(sender, piece)
+        if isinstance(data, int):
+            return data
+        if chunk_id(data) != piece.chunk:
+            raise ForgedMessage(f"chunk {piece.chunk.hex()[:12]} does not match its id")
+        content = self._content_key(memoryview(data)[SALT_BYTES:])
+        self._insert(piece.chunk, content, self._vault.conceal(piece.chunk, compress(data)), state)
+        return None
+
+    def assemble(self, sender: bytes, piece: Piece) -> bytes | int:
+        """The whole of what the piece is part of, unchecked, or else how much of it is here."""
         database, data = self._database, self.partial(sender, piece.chunk)
         if not piece.offset <= len(data) < piece.offset + len(piece.data):
             return len(data)
@@ -234,11 +271,7 @@ class Chunks:
         if len(data) < piece.size:
             self._keep_partial(sender, piece.chunk, data)
             return len(data)
-        if chunk_id(data) != piece.chunk:
-            raise ForgedMessage(f"chunk {piece.chunk.hex()[:12]} does not match its id")
-        content = self._content_key(memoryview(data)[SALT_BYTES:])
-        self._insert(piece.chunk, content, self._vault.conceal(piece.chunk, compress(data)), state)
-        return None
+        return data
 
     def _insert(self, chunk: bytes, content: bytes, stored: bytes, state: Held) -> None:
         database = self._database

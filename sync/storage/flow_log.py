@@ -1,13 +1,13 @@
 """One flow's nodes, heads, chunks and caches.
 
 Nodes are only ever added, parents first. A node without a signature is always followed, in its own segment, by the run
-that covers it. What is cached stays true until the flow's revision changes: by an erasure, by nodes being set aside, or
-by the flow's eviction.
+that covers it. What is cached stays true until the flow's revision changes: by an erasure, by nodes being set aside,
+by the flow's eviction, or by a node's becoming incomplete or whole again.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from ...proto import values
@@ -21,7 +21,7 @@ from ...proto.versions import NODES
 from ..document.engine import Engine
 from ..flow.values import AtHand
 from ..graph.ancestry import Graph, Heads, Segment, Spans
-from .chunks import Absent, Chunks
+from .chunks import Absent, Chunks, Incomplete
 from .heads import ASIDE, HeadTable
 from .nodes import NodeTable, StoredBody
 from .sqlite import Database
@@ -75,6 +75,23 @@ class FlowStore:
         self._positions: dict[bytes, int] = {}
         self._decoded: dict[int, tuple[int, Sequence[Operation], int]] = {}  # a merge reads its nodes twice
         self._decoded_bytes = 0
+        self._incomplete: dict[int, None] | None = None
+
+    @property
+    def incomplete(self) -> Collection[int]:
+        """The nodes that lack records which a revoked key erased, in order. Replaying one raises."""
+        if self._incomplete is None:
+            sql = "SELECT position FROM incomplete WHERE flow = ? ORDER BY position"
+            self._incomplete = {position: None for (position,) in self.database.rows(sql, self.number)}
+        return self._incomplete
+
+    def lacks_records(self, position: int) -> Incomplete:
+        return Incomplete(
+            f"node {self.id_of(position).hex()[:12]} of flow {self.name!r} lacks records that a revoked key erased. "
+            "Sync brings them back from whoever has them. If nobody does, give them up with "
+            "`flowstate erase --missing` on the aggregator",
+            self.chunks.needed(),
+        )
 
     def revise(self) -> None:
         """In the caller's transaction: past states may read differently from now on, in every process."""
@@ -191,7 +208,10 @@ class FlowStore:
         while first <= last and (known := self._decoded.get(first)):
             yield known
             first += 1
+        incomplete = self.incomplete
         for position, node in self.sealed(first, last):
+            if position in incomplete:
+                raise self.lacks_records(position)
             body, size_bytes = self.readable(node)
             decoded = position, body.operations()[0], size_bytes
             self._decoded_bytes += size_bytes

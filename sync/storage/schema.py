@@ -51,7 +51,14 @@ STORE_1 = (
         device BLOB, id BLOB, previous BLOB NOT NULL, added BLOB NOT NULL, PRIMARY KEY (device, id)) WITHOUT ROWID""",
 )
 
-STORE_2: tuple[str, ...] = ()
+STORE_2 = (
+    """CREATE TABLE warrants (
+        flow INTEGER, id BLOB, erase_node INTEGER, key BLOB NOT NULL,
+        PRIMARY KEY (flow, id, erase_node)) WITHOUT ROWID""",
+    "CREATE TABLE incomplete (flow INTEGER, position INTEGER, body BLOB, PRIMARY KEY (flow, position)) WITHOUT ROWID",
+    "CREATE TABLE unlisted_warrants (flow INTEGER, PRIMARY KEY (flow)) WITHOUT ROWID",
+    "INSERT INTO unlisted_warrants SELECT DISTINCT flow FROM chunks WHERE state = 0",  # a warrant is a pinned chunk
+)
 
 _DEVICE_1 = (
     *STORE_1,

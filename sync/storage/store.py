@@ -15,7 +15,7 @@ from ...proto.identity import Certificate, Signer, flow_digest, read_certificate
 from ...proto.names import FLEET_FLOW, is_name
 from ...proto.packing import pack, unpack
 from ..history.revocations import Trust
-from .chunks import Absent
+from .chunks import Absent, Incomplete
 from .flow_log import FlowStore
 from .heads import manifest
 from .sqlite import Database
@@ -50,6 +50,8 @@ class Store:
         """Called in the transaction that makes one."""
         self.on_revised: Callable[[], None] = lambda: None
         """Called under the lock when values that are held in memory may have been erased."""
+        self.on_incomplete: Callable[[FlowStore], None] = lambda flow: None
+        """Called in a transaction that leaves the flow with incomplete nodes."""
         self.clear_indexes: Callable[[], None] = lambda: None
         self.fetch: Callable[[FlowStore, list[bytes]], None] = _nobody_to_ask
         """Brings bulk chunks, or with none named, an evicted flow. Raises Evicted."""
@@ -184,7 +186,12 @@ class Store:
                         raise
                     fetched.append(absent.chunks)
                     self.being_read[id(fetched)] = fetched
-                    self.fetch(flow, absent.chunks)
+                    try:
+                        self.fetch(flow, absent.chunks)
+                    except Evicted as error:
+                        if isinstance(absent, Incomplete):
+                            raise absent from error
+                        raise
         finally:
             if fetched:
                 del self.being_read[id(fetched)]

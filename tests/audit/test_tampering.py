@@ -80,7 +80,7 @@ def test_a_changed_byte_in_any_column_is_caught_or_harmless(site, name, tmp_path
             faults.append((table, column, repr(error)))
     assert faults == []
     # The other kind of folder has rows there. The aggregator's last two only tell other processes what has moved.
-    assert untouched <= (
+    assert untouched - {"incomplete", "unlisted_warrants", "warrants"} <= (
         {"scopes", "relayed"}
         if name == "bob"
         else {"packed", "packs", "settings", "changes", "feed_heads", "news", "restore_reports"}

@@ -8,6 +8,7 @@ from typing import cast
 
 from ....proto.values import Path
 from ....proto.warrants import write_warrants
+from ...history.recovery import missing_parts
 from ...storage.flow_log import FlowStore
 from ...storage.store import Store
 from ..values import Offline
@@ -17,7 +18,7 @@ from ..values import Offline
 class ErasedRecord:
     node: str
     path: Path
-    """Empty for a node's metadata."""
+    """Empty for a node's metadata, and for a record that a revoked key had erased here."""
     author: str
 
 
@@ -31,7 +32,7 @@ class Erasure:
     traces: bool = False
     """Whether this folder's files may still hold old copies: a reader was in the way, or it must be compacted."""
     unsearched: int = 0
-    """Large values that are not here and could not be fetched. They may hold the text: erase them by path."""
+    """Large values and records that are not here and could not be fetched. They may hold the text."""
 
 
 def erasable_authors(store: Store, flow: FlowStore) -> Callable[[bytes], bool]:
@@ -49,9 +50,9 @@ def sign_warrants(store: Store, flow: FlowStore, targets: Mapping[bytes, set[int
 
 
 def plan_erasure(
-    store: Store, flow: FlowStore, text: str | None, path: Path | None, fetch: bool
+    store: Store, flow: FlowStore, text: str | None, path: Path | None, fetch: bool, only_missing: bool = False
 ) -> tuple[Erasure, list[bytes]]:
-    from .search import locate
+    from .search import Target, locate
 
     may_erase = erasable_authors(store, flow)
     allowed: list[ErasedRecord] = []
@@ -59,7 +60,13 @@ def plan_erasure(
     targets: dict[bytes, set[int]] = {}
     names, partly = {}, Offline(flow)
     searched = flow if fetch else cast(FlowStore, partly)
-    for position, parts, paths in locate(searched, text=text, path=path, may_erase=may_erase):
+    selective = text is not None or path is not None
+    if flow.incomplete and selective and fetch:
+        raise flow.lacks_records(min(flow.incomplete))  # what comes back later must not escape the search
+    found = [] if only_missing else locate(searched, text=text, path=path, may_erase=may_erase)
+    for position, parts in () if selective else missing_parts(store, flow, flow.incomplete):
+        found.append(Target(position, parts, [()] * len({part // 2 for part in parts})))
+    for position, parts, paths in found:
         node = flow.node(position)
         author = node.header.author
         if author not in names:
@@ -69,5 +76,5 @@ def plan_erasure(
         )
         if may_erase(author):
             targets.setdefault(node.id, set()).update(parts)
-    erasure = Erasure(tuple(allowed), tuple(refused), unsearched=len(partly.missed))
+    erasure = Erasure(tuple(allowed), tuple(refused), unsearched=len(partly.missed) + selective * len(flow.incomplete))
     return erasure, sign_warrants(store, flow, targets)

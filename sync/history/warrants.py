@@ -1,0 +1,51 @@
+"""The warrants that a flow's nodes were shortened by, and which of them are in force.
+
+A warrant is in force unless its signer is revoked. Then it takes an erase node that the aggregator knew or readmitted.
+"""
+
+from __future__ import annotations
+
+from ...proto.nodes import NodeKind, SealedNode
+from ...proto.records import Body
+from ...proto.warrants import Warrant, read_warrant
+from ..storage.flow_log import FlowStore
+from ..storage.store import Store
+
+_CACHED = 64
+
+
+class Warrants:
+    """For one flow and one transaction. A warrant goes by the id of its chunk."""
+
+    def __init__(self, store: Store, flow: FlowStore) -> None:
+        self._store, self._flow, self._database = store, flow, store.database
+        self._read: dict[bytes, Warrant] = {}
+
+    def get(self, chunk: bytes) -> Warrant:
+        """Raises PeerError unless it is genuine."""
+        if chunk not in self._read:
+            if len(self._read) >= _CACHED:
+                self._read.clear()
+            sealed = bytes(self._flow.chunks.content(chunk))
+            self._read[chunk] = read_warrant(sealed, self._store.fleet, self._flow.name)
+        return self._read[chunk]
+
+    def parts(self, chunk: bytes, node: SealedNode, body: Body) -> set[int]:
+        """Those that it erases from this node."""
+        if node.header.kind == NodeKind.ERASE:
+            return set()
+        return self.get(chunk).parts(node.id, node.header.author, len(body.parts))
+
+    def note(self, chunk: bytes, erase_node: int = 0) -> None:
+        """List it under its signer, with the position of the erase node by which it was carried out, if any."""
+        sql = "INSERT INTO warrants VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING"
+        self._database.run(sql, self._flow.number, chunk, erase_node, self.get(chunk).key)
+
+    def in_force(self, chunk: bytes) -> bool:
+        sql = "SELECT 1 FROM warrants WHERE flow = ? AND id = ? AND erase_node != 0 LIMIT 1"
+        revoked = self.get(chunk).key in self._store.trust.revoked
+        return not revoked or bool(self._database.value(sql, self._flow.number, chunk))
+
+    def missing(self, node: SealedNode, body: Body) -> set[int]:
+        """The parts that the body lacks, and that no warrant in force erases."""
+        return body.erased().difference(*(self.parts(one, node, body) for one in body.warrants if self.in_force(one)))
