@@ -84,3 +84,4 @@ def drop_relayed(store: Store, name: str) -> None:
             return
         evict_flow(store, flow)
     finish_evictions(store)
+    database.shrink()  # no erasure reaches the flow here any more, so nothing of it may stay in the log

@@ -61,6 +61,8 @@ class Relay:
             return held
         if self._carried_bytes >= MAX_CARRIED_BYTES or not (held or now - self._away_since >= CARRY_AFTER_S):
             return False
+        if (space := self._database.space()) and space.is_crowded:
+            return False
         self._carried.add(name)
         self._carried_bytes += brought_bytes
         return True

@@ -90,6 +90,7 @@ def test_a_hub_passes_on_what_two_guests_share_and_drops_it_once_acknowledged(se
         sim.heal(hub)
         sim.run(30)
         assert (sim.cloud.flow("pair").get()["scan"], stored(sim.folder(hub))) == (scan, [hub])
+        assert not any(scan[1000:1032] in path.read_bytes() for path in sim.folder(hub).glob("flowstate.db*"))
         sim.heal()
         pair.update({"later": 1})
         sim.check()
