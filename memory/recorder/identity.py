@@ -21,6 +21,8 @@ MAX_OWNER_PARTS = 10_000  # of one object; a larger one is the same only as itse
 MAX_OWNER_DEPTH = 12
 MAX_HELD_OBJECTS = 256
 _REMEMBERED_DEPTH = 2
+_OPAQUE = "?"  # starts the digest of what cannot be looked into, such as an open connection, or holds such a thing
+_HEAP_TYPE = 1 << 9
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Event, threading.Semaphore)
 
@@ -138,10 +140,12 @@ class _Reader:
         parts = self._parts
         try:
             reading = self._inside(value, depth)
-        except _TooLarge:
+        except Exception:  # it is too large, or a proxy that refuses to be looked into
             if depth > 0:
                 raise
             self._parts, reading = parts, (token_hex(16), False)
+        if depth == 0 and reading[0].startswith(_OPAQUE) and not reading[1]:
+            reading = token_hex(16), False  # nothing readable tells it from another, so it is the same only as itself
         if depth < _REMEMBERED_DEPTH:
             _first.put(value, reading)
         return reading
@@ -152,14 +156,15 @@ class _Reader:
         self._open.add(id(value))
         try:
             label, children, ordered = _contents(value)
-            if children is None:  # only its own process can tell it from another, as for an open connection
-                return token_hex(16) if depth == 0 else label, False
+            if children is None:
+                return _OPAQUE + label, False
             below = depth if isinstance(value, FunctionType | CellType) else depth + 1
             readings = [self.read(child, below) for child in children]
         finally:
             self._open.discard(id(value))
         texts = [text for text, _ in readings]
-        return _hash(f"{label}({','.join(texts if ordered else sorted(texts))})"), any(data for _, data in readings)
+        digest = _hash(f"{label}({','.join(texts if ordered else sorted(texts))})")
+        return _OPAQUE * any(text.startswith(_OPAQUE) for text in texts) + digest, any(data for _, data in readings)
 
 
 def _contents(value: Any) -> tuple[str, list[Any] | None, bool]:
@@ -195,9 +200,6 @@ def _contents(value: Any) -> tuple[str, list[Any] | None, bool]:
         return f"{kind.__name__}{sorted(map(str, fields))}", [fields[name] for name in sorted(fields, key=str)], True
     shown = repr(value)
     return kind.__name__, None if " at 0x" in shown else [shown], True
-
-
-_HEAP_TYPE = 1 << 9
 
 
 def _content(cell: CellType) -> object:

@@ -56,7 +56,8 @@ class Recorder:
         self._id = secrets.token_hex(6)
         self._running: set[str] = set()
         self._done: set[str] = set()  # the run's calls whose outcome this Memory's caller has had
-        self._settled: dict[str, str | None] = {}  # outputs that it has yet to get, each with the request of the time
+        # Calls outside a run whose outcome it has yet to get, each with what the user had last said then.
+        self._awaited: dict[str, str | None] = {}
         self.forget()
 
     def forget(self) -> None:
@@ -93,6 +94,8 @@ class Recorder:
                     about = {"name": options.name, "call": step.id, "status": "started"}
                     draft.commit(checkpoint=False, meta={"tool": about})
                 self._running.add(step.id)
+                if guarded and not slot:
+                    self._awaited[step.id] = self._recent.request
                 return Attempt(step, slot)
 
     def _by_key(self, log: Log, request: Request, slot: Slot, key: str) -> ToolCall | None:
@@ -157,24 +160,26 @@ class Recorder:
     def _unnamed(self, draft: Draft, request: Request) -> ToolCall | None:
         log, unsettled = draft.log, Calls()
         recent = self._recent.at(log)
-        self._settled = {call: said for call, said in self._settled.items() if said == self._recent.request}
-        for call_id in (*filing.keys_at(log, OPEN), *self._settled):
+        self._awaited = {call: said for call, said in self._awaited.items() if said == self._recent.request}
+        for call_id in (*filing.keys_at(log, OPEN), *self._awaited):
             if start := self._anywhere(log, call_id):
                 unsettled.add(start)
-        if self._settled:
-            unsettled.ends.update(_newest_outcomes(log, self._settled))
+        if self._awaited:
+            unsettled.ends.update(_newest_outcomes(log, self._awaited))
         for calls in (unsettled, recent):
             for start, end in self._like(log, request, calls):
                 if (likeness := request.likeness(start)) is Likeness.OTHER_ARGUMENTS:
                     continue
-                if start.id in self._settled and likeness in (Likeness.SAME, Likeness.ERASED):
-                    del self._settled[start.id]
-                    return _answer(describe(start, end))
+                if start.id in self._awaited and likeness in (Likeness.SAME, Likeness.ERASED):
+                    call = _answer(describe(start, end))
+                    del self._awaited[start.id]
+                    return call
                 if likeness is Likeness.ERASED and _is_settled(end):
                     continue
                 if likeness is not Likeness.SAME:
                     raise _doubt(request, start, end, likeness)
                 if status_of(end) == "outcome unknown":
+                    self._awaited[start.id] = self._recent.request
                     raise OutcomeUnknown(request.name, start.id)
                 if answer := self._resume_old(draft, request):
                     return answer
@@ -240,8 +245,10 @@ class Recorder:
     ) -> None:
         with self._edit() as draft:
             self._write_outcome(draft, attempt, end_call(draft, attempt.start, output, error, duration_s, **more))
-            if attempt.slot and attempt.slot[0] == RUNS and not more.get("unknown"):
-                self._done.add(attempt.start.id)
+            if not more.get("unknown"):
+                self._awaited.pop(attempt.start.id, None)
+                if attempt.slot and attempt.slot[0] == RUNS:
+                    self._done.add(attempt.start.id)
 
     def _write_outcome(self, draft: Draft, attempt: Attempt, end: Step) -> None:
         start, key, status = attempt.start, draft.log.key, status_of(end)
@@ -273,9 +280,10 @@ class Recorder:
                 shown = True
             end = end_call(draft, pair[0], output, error, None, shown=shown, settled=True)
             self._write_outcome(draft, Attempt(pair[0], slot), end)
-            if error is None and self._run is None:
+            self._awaited.pop(call_id, None)
+            if error is None and self._run is None and slot is None:
                 self._recent.at(log)
-                self._settled[call_id] = self._recent.request
+                self._awaited[call_id] = self._recent.request
 
 
 def _binds(start: Step, end: Step | None) -> bool:
@@ -305,10 +313,12 @@ def _is_filed_by_hash(log: Log, call_id: str) -> bool:
 def _newest_outcomes(log: Log, call_ids: Iterable[str]) -> dict[str, object]:
     wanted, found = set(call_ids), dict[str, object]()
     for step in log.newest_first():
-        if (start_id := str(step.details.get("outcome", {}).get("of"))) in wanted:
-            found.setdefault(start_id, step.id)
-            if len(found) == len(wanted):
-                break
+        start_id = str(step.details["outcome"].get("of")) if "outcome" in step.details else step.id
+        if start_id in wanted:
+            wanted.remove(start_id)
+            found[start_id] = None if start_id == step.id else step.id
+        if not wanted:
+            break
     return found
 
 

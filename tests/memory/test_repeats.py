@@ -169,14 +169,15 @@ def test_methods_of_different_classes_are_different_tools(flow):
     assert [Memory(flow).tool(kind().send).with_key("k")("hi")[0] for kind in (Email, Sms)] == ["e", "s"]
 
 
-def test_what_cannot_be_looked_into_is_the_same_only_as_itself(flow):
+@pytest.mark.parametrize("held_by", [lambda db: db, Account])
+def test_what_cannot_be_looked_into_is_the_same_only_as_itself(flow, held_by):
     def insert(db):
-        return Memory(flow, run="r").tool(lambda: db.total_changes)()
+        return Memory(flow, run="r").tool(lambda: type(db).__name__)()
 
     with closing(sqlite3.connect(":memory:")) as one, closing(sqlite3.connect(":memory:")) as other:
-        insert(one), insert(one)
+        assert insert(first := held_by(one)) == insert(first)
         with pytest.raises(AmbiguousCall):
-            insert(other)
+            insert(held_by(other))
 
 
 RESUMING = """
@@ -226,6 +227,19 @@ def test_after_a_time_out_a_charge_is_not_made_again_until_it_is_settled(flow, h
     memory.settle(raised.value.call_id, output="RC-1001")
     assert tool(memory)(5) == "RC-1001" and DONE == [5]
     assert "RC-1001" in memory.context().text and "outcome unknown" not in memory.context().text
+
+
+def test_a_retry_gets_the_output_that_another_memory_has_settled(flow):
+    @Memory(flow).tool
+    def charge():
+        valve("charged")
+        raise ConnectionResetError
+
+    with pytest.raises(ConnectionResetError):
+        charge()
+    operator = Memory(flow)
+    operator.settle(operator.calls()[0].id, output="RC-1001")
+    assert charge() == "RC-1001" and DONE == ["charged"]
 
 
 def with_urllib(url):
