@@ -266,6 +266,7 @@ class AsyncReplica(_Wrapper[Replica]):
         )
 
     flows = _awaitable(Replica.flows)
+    versions = _awaitable(Replica.versions)
     follow = _awaitable(Replica.follow)
     join = _awaitable(Replica.join, networked=True)
     sync = _awaitable(Replica.sync, networked=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -27,6 +27,7 @@ from ..sync.storage.relayed import is_relayed, relayed_names
 from ..sync.storage.schema import DEVICE_MIGRATIONS
 from ..sync.storage.sqlite import Database, check_durability
 from ..sync.storage.store import Store
+from ..sync.storage.versions import FlowVersions
 from .checkpoints.policy import DEFAULT_THRESHOLD, Checkpoints, Policy
 from .checkpoints.similarity import Embedder
 from .compacting import IDLE_S, AutoCompaction, Compaction, check_bytes, compact
@@ -123,6 +124,7 @@ class Replica:
             store.clear_indexes = self.clear_indexes
             self._following = Following(store)
             store.on_new_flow, store.on_revised = self._following.note_new, self._checkpoints.forget
+            self._versions = FlowVersions(database)
             self._author = Author(store, environment)
             self._watchers = Watchers(database, environment)
             promote_successor(store)
@@ -217,6 +219,14 @@ class Replica:
     def flows(self) -> list[str]:
         """The names of the flows that were opened here or have arrived."""
         return self._following.names()
+
+    def versions(self, flows: str | Iterable[str], *, revised: bool = False) -> Mapping[str, str | None]:
+        """For the flows with this prefix, or these names, a text that changes whenever the flow does here.
+
+        It opens no flow, and gives None for one that is evicted. With `revised`, of a prefix it gives only the flows
+        whose `revision` is above 0.
+        """
+        return self._versions.under(flows, revised) if isinstance(flows, str) else self._versions.of(flows)
 
     def follow(self, *patterns: str, tensors: Tensors | None = None) -> None:
         """From now on, also receive every flow whose name matches one of these case-sensitive globs.

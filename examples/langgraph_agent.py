@@ -23,7 +23,8 @@ def assistant(state):
 
 def agent(replica):
     builder = StateGraph(MessagesState).add_node(assistant).add_edge(START, "assistant")
-    return builder.compile(checkpointer=FlowStateSaver(replica))
+    saver = FlowStateSaver(replica)
+    return saver.attach(builder.compile(checkpointer=saver))
 
 
 def show(title, graph):
@@ -46,10 +47,8 @@ def main():
         phone.invoke({"messages": ["Vegan meals"]}, TRIP)
         sim.heal()
         sim.settle()
-        print(f"Continued apart: {len(saver.heads(TRIP))} heads")
-        saver.merge(laptop, TRIP)
+        show("Continued apart, and merged", laptop)
         sim.settle()
-        show("Merged", phone)
 
         laptop.invoke({"messages": ["Book the hotel"]}, TRIP)
         sim.settle()

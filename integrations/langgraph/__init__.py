@@ -4,10 +4,11 @@ from .._extras import needs_extra
 
 with needs_extra("langgraph"):
     from .approvals import Answer, ApprovalConflict
+    from .classes import TypeNotAllowed
     from .heads import Head
+    from .importing import ImportedThread, ThreadsNotImported, import_threads
     from .merging import ChannelConflict, MergeConflict
     from .saver import FlowStateSaver
-    from .serializer import TypeNotAllowed
     from .store import FlowStateStore
 
 __all__ = [
@@ -17,6 +18,9 @@ __all__ = [
     "FlowStateSaver",
     "FlowStateStore",
     "Head",
+    "ImportedThread",
     "MergeConflict",
+    "ThreadsNotImported",
     "TypeNotAllowed",
+    "import_threads",
 ]

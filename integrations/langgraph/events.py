@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from ...edge import InvalidValue, MalformedMessage, UpgradeRequired
 from .values import Ref
 
-FORMAT = 1
+FORMAT = 2  # in 1, the addresses of parts were unsalted
 
 # A checkpoint and the last batch written on it (b"" for none). Task ids are deterministic, so two devices
 # can give one checkpoint two different sets of writes, and the checkpoint's id alone does not name a state.
@@ -44,7 +44,7 @@ class Batch(NamedTuple):
     checkpoint: str
     after: bytes
     advances: bool  # False where the thread had already left the checkpoint
-    child: str  # the checkpoint that overtook these writes on their way to the saver
+    child: str  # the checkpoint that overtook these writes on their way here; `checkpoint` itself for all its children
     replaces: tuple[Position, ...]
     task: str
     path: str

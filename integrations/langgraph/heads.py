@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import islice, pairwise
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
@@ -11,6 +12,7 @@ from langchain_core.runnables import RunnableConfig
 from ...edge import InvalidValue, UnknownState
 from . import approvals
 from .events import Batch, Event, Position
+from .lineage import Lineage
 from .merging import Graph, Merge, MergeConflict, state_channels
 from .reading import Reader, address
 from .recording import Recorder, Target
@@ -49,6 +51,34 @@ def _commit(thread: Thread, events: list[tuple[str, Event]]) -> None:
     thread.commit(added)
 
 
+def _is_remembering(ns: str) -> bool:
+    """A subgraph compiled with checkpointer=True keeps its state between turns, under a name without a task's id."""
+    return bool(ns) and ":" not in ns
+
+
+def _only_in_others(root: Lineage, own: str, heads: list[Position]) -> set[str]:
+    return {checkpoint for head in heads for checkpoint in root.contributors(head[0])} - root.contributors(own)
+
+
+def _outside(lineage: Lineage, foreign: set[str], device: bytes) -> Position | None:
+    """The latest position of a subgraph that did not run under these checkpoints of the graph."""
+    heads = lineage.heads(device)
+    found = [head for head in heads if lineage.checkpoints[head[0]].under not in foreign]
+    for head in () if found else heads:
+        steps = pairwise(lineage.ancestors(head[0]))
+        found += islice(((parent.id, child.consumed) for child, parent in steps if parent.under not in foreign), 1)
+    return found[0] if found else None
+
+
+def latest_in_subgraph(thread: Thread, ns: str, under: str, device: bytes) -> Position | None:
+    """While a thread has several heads, a subgraph remembers only what happened on the way to the one that runs it."""
+    root = thread.namespaces[""]
+    foreign: set[str] = set()
+    if _is_remembering(ns) and len(ends := root.heads(device)) > 1:
+        foreign = _only_in_others(root, under if under in root.checkpoints else ends[0][0], ends)
+    return _outside(thread.namespaces[ns], foreign, device)
+
+
 def choose(thread: Thread, recorder: Recorder, head: Head) -> None:
     ns = Target.of(head.config).ns
     lineage = thread.namespaces[ns]
@@ -57,16 +87,20 @@ def choose(thread: Thread, recorder: Recorder, head: Head) -> None:
         raise UnknownState(f"thread {thread.id!r} has moved on from that head; call heads() again")
     if len(heads) > 1:
         events: list[tuple[str, Event]] = [_keep(thread, recorder, ns, head._position, heads)]
-        # Subgraphs follow the device whose head was chosen.
-        for inner, ends in _diverged(thread, lineage.end(head._position).writer).items():
-            if inner != ns and (not ns or inner.startswith(f"{ns}|")):
-                events.append(_keep(thread, recorder, inner, ends[0], ends))
+        # Subgraphs follow the head that was chosen, or else its device.
+        writer = lineage.end(head._position).writer
+        given_up = set() if ns else _only_in_others(lineage, head._position[0], heads)
+        for name, inner in thread.namespaces.items():
+            if name != ns and (not ns or name.startswith(f"{ns}|")) and (ends := inner.heads(writer)):
+                if _is_remembering(name):
+                    events.append(_keep(thread, recorder, name, _outside(inner, given_up, writer) or ("", b""), ends))
+                elif len(ends) > 1:
+                    events.append(_keep(thread, recorder, name, ends[0], ends))
         _commit(thread, events)
 
 
 def merge(reader: Reader, recorder: Recorder, graph: Graph, resolve: Mapping[str, Any]) -> None:
     thread = reader.thread
-    # A subgraph compiled with checkpointer=True keeps its state between turns, under its bare name.
     graphs = {
         "": graph,
         **{ns: inner for ns, inner in graph.get_subgraphs(recurse=True) if isinstance(inner, type(graph))},

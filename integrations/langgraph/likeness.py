@@ -39,16 +39,25 @@ def likenesses(items: Sequence[Any]) -> list[bytes | None]:
         return [None] if len(items) == 1 else [likenesses([item])[0] for item in items]
 
 
+def message_of(cls: Any, fields: dict[str, Any]) -> BaseModel:
+    """A message with all of its fields, which were validated when it was first made."""
+    message: BaseModel = cls.__new__(cls)
+    _set_fields(message, fields)
+    _set_assigned(message, set(fields))
+    _set_extra(message, {})
+    _set_private(message, None)
+    return message
+
+
 class Template:
     """Makes new copies of an item that was validated once. Every turn reads the whole conversation again."""
 
-    __slots__ = ("_assigned", "_cls", "_rest", "_texts", "size")
+    __slots__ = ("_cls", "_rest", "_texts", "size")
 
     def __init__(self, item: Any, likeness: bytes) -> None:
         self._cls: Any = type(item)
         self.size = len(likeness)
-        self._assigned = frozenset(item.model_fields_set) if self._cls in MESSAGES else None
-        fields = {"": item} if self._cls is str else item if self._assigned is None else item.__dict__
+        fields = {"": item} if self._cls is str else item if self._cls is dict else item.__dict__
         # Nothing can change a text, so the copies share it and only the rest is unpacked again.
         self._texts = {name: value for name, value in fields.items() if type(value) is str}
         self._rest = ormsgpack.packb({**fields, **dict.fromkeys(self._texts)})
@@ -58,11 +67,4 @@ class Template:
             return self._texts[""]
         fields = ormsgpack.unpackb(self._rest)
         fields.update(self._texts)
-        if self._assigned is None:
-            return fields
-        message = self._cls.__new__(self._cls)
-        _set_fields(message, fields)
-        _set_assigned(message, set(self._assigned))
-        _set_extra(message, {})
-        _set_private(message, None)
-        return message
+        return fields if self._cls is dict else message_of(self._cls, fields)

@@ -47,12 +47,14 @@ class Lineage:
         self.hidden: set[str] = set()
         self.batches: dict[str, dict[bytes, Batch]] = {}
         self.transcript_heads: dict[str, int] = {}
+        self.parents: set[str] = set()  # of any checkpoint, also those that are not here yet
         self._ends: set[Position] = set()
         self._passed: set[Position] = set()
 
     def add(self, event: Saved | Batch) -> None:
         if isinstance(event, Saved):
             self.checkpoints[event.id] = event
+            self.parents.add(event.parent)
             for transcript, head, _ in event.transcripts.values():
                 self.transcript_heads[transcript] = max(head, self.transcript_heads.get(transcript, 0))
             self._advance((event.id, b""), [(event.parent, event.consumed), *event.replaces])
@@ -103,8 +105,10 @@ class Lineage:
 
     def line_into(self, child: Saved) -> list[Batch]:
         """The parent's batches from which a checkpoint was made."""
-        overtaken = [batch for batch in self.batches.get(child.parent, {}).values() if batch.child == child.id]
-        return self.line((child.parent, child.consumed)) + sorted(overtaken)
+        batches = self.batches.get(child.parent, {}).values()
+        overtaken = [batch for batch in batches if batch.child in (child.id, child.parent)]
+        line = self.line((child.parent, child.consumed))
+        return line + sorted(batch for batch in overtaken if batch not in line)
 
     def end(self, position: Position) -> Saved | Batch:
         return self.batches.get(position[0], {}).get(position[1]) or self.checkpoints[position[0]]
@@ -158,12 +162,16 @@ class Namespaces(dict[str, Lineage]):
     """A thread's lineages: "" for the graph itself, and one for each run of a subgraph."""
 
     clock = 0
+    first_clock = 1 << 48
+    highest_id = ""
 
     def __missing__(self, ns: str) -> Lineage:
         return Lineage()
 
     def add(self, event: Event) -> None:
-        self.clock = max(self.clock, event.clock)
+        self.clock, self.first_clock = max(self.clock, event.clock), min(self.first_clock, event.clock)
+        if isinstance(event, Saved):
+            self.highest_id = max(self.highest_id, event.id)
         if isinstance(event, Hidden):
             for ns, checkpoint in event.checkpoints:
                 self._open(ns).hidden.add(checkpoint)
@@ -174,7 +182,9 @@ class Namespaces(dict[str, Lineage]):
         self[ns] = self[ns]
         return self[ns]
 
-    def order(self, saved: Saved) -> tuple[int, int, str]:
+    def order(self, saved: Saved) -> tuple[int, str, int, str]:
         """Causal order. A subgraph's checkpoint can reach the saver before the one that it ran under."""
         outer = self[""].checkpoints.get(saved.under)
-        return max(saved.clock, outer.clock if outer else 0), saved.clock if outer else 0, saved.id
+        if outer is None:
+            return saved.clock, saved.id, 0, saved.id
+        return max(saved.clock, outer.clock), outer.id, saved.clock, saved.id

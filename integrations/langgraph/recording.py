@@ -13,7 +13,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.types import _TranscriptRef, _TranscriptWrite
 from langgraph.constants import START
 
-from ...edge import InvalidValue
+from ...edge import InvalidValue, UsageError
 from . import transcripts
 from .events import Batch, Position, Saved
 from .reading import Reader
@@ -144,12 +144,38 @@ class Recorder:
             saved = earlier._replace(header=saved.header, metadata=saved.metadata, channels=saved.channels)
         else:
             saved = saved._replace(consumed=cursor.tip, replaces=tuple(leaves))
+            if target.run is None:
+                saved = self._placed(reader, saved, metadata)
         if saved != earlier:
             thread.commit({life: [saved]})
         cursor.child = saved.id
         made = target._replace(checkpoint=saved.id)
         if made not in self._cursors:
-            self._remember(self._cursors, made, _Cursor(lineage.position(saved.id, self.device)[1]))
+            tip, is_left = lineage.position(saved.id, self.device)[1], (saved.id, b"") in saved.replaces
+            child = saved.id if is_left and saved.id in lineage.parents else ""
+            self._remember(self._cursors, made, _Cursor(tip, at_head=not is_left, child=child))
+
+    def _placed(self, reader: Reader, saved: Saved, metadata: Mapping[str, Any]) -> Saved:
+        """Other savers list a thread newest first, so a copy brings children before their parents.
+
+        There the highest id is the latest. The others are its past, or branches that time travel left.
+        """
+        spaces = reader.thread.namespaces
+        lineage = spaces[saved.ns]
+        heads = lineage.heads(self.device)
+        is_parent, is_older = saved.id in lineage.parents, bool(heads) and saved.id < heads[0][0]
+        if saved.parent == saved.id or (is_older and not (saved.parent or is_parent)):
+            step = reader.metadata(lineage.checkpoints[heads[0][0]]).get("step", 0) if heads else 0
+            if saved.parent or metadata.get("step", 0) < step:
+                raise InvalidValue(
+                    f"checkpoint {saved.id!r} was put without its parent. To copy one, "
+                    "pass its parent_config to put(), or the thread and namespace if it has none"
+                )
+        if not is_parent and (not saved.parent or saved.parent in lineage.checkpoints):
+            return saved
+        clock = spaces.first_clock if is_parent or saved.id < spaces.highest_id else saved.clock
+        replaces = [(saved.id, b"")] if is_parent or is_older else heads[:1]
+        return saved._replace(clock=clock, replaces=tuple(replaces))
 
     def describe(
         self,
@@ -167,6 +193,7 @@ class Recorder:
         earlier, before = lineage.checkpoints.get(checkpoint["id"]), lineage.checkpoints.get(parent)
         life = thread.life_for(ns, earlier.id if earlier else parent, self.device)
         values = thread.values[life]
+        self._build_on(thread, life, ns, parent)
         versions = reader.header(before).get("channel_versions", {}) if before else {}
         channels, pointers = {}, {}
         for name, value in checkpoint["channel_values"].items():
@@ -175,12 +202,12 @@ class Recorder:
             )
             if isinstance(value, _TranscriptRef | _TranscriptWrite):
                 pointers[name] = value
-            elif same and before and name in before.channels:
+            elif same and before and name in before.channels and values.may_repeat(before.channels[name]):
                 channels[name] = before.channels[name]
             else:
                 try:
                     channels[name] = values.write(value, serde, _path(name))
-                except InvalidValue as error:
+                except UsageError as error:
                     raise type(error)(f"channel {name!r}: {error}") from error
         if earlier:
             transcripts.check_replay(thread, earlier, pointers, serde)
@@ -198,11 +225,21 @@ class Recorder:
             replaces=(),
             merged=(),
             under=(metadata.get("parents") or {}).get("", ""),
-            header=values.write_inline(header, serde),
-            metadata=values.write_inline(own, serde, values.write(given, serde, ("meta",)) if given else None),
+            header=values.write_inline(header),
+            metadata=values.write_inline(own, values.write(given, serde, ("meta",)) if given else None),
             channels=channels,
             transcripts=transcripts.write(thread, ns, parent, near, pointers, changed, values, serde),
         )
+
+    def _build_on(self, thread: Thread, life: str, ns: str, checkpoint: str) -> None:
+        """A subgraph starts from the state of the graph around it."""
+        lineage = thread.namespaces[ns]
+        if checkpoint not in lineage.checkpoints:
+            lineage = thread.namespaces[""]
+            checkpoint = next(iter(lineage.heads(self.device)), ("",))[0]
+        if (saved := lineage.checkpoints.get(checkpoint)) and thread.values_of(saved) is thread.values[life]:
+            written = [ref for batch in lineage.batches.get(checkpoint, {}).values() for _, _, ref in batch.writes]
+            thread.values[life].build_on([*saved.channels.values(), *written])
 
     def put_writes(
         self,
@@ -219,6 +256,7 @@ class Recorder:
             return
         cursor = self._cursor(thread, target)
         life = thread.life_for(target.ns, target.checkpoint, self.device)
+        self._build_on(thread, life, target.ns, target.checkpoint)
         rows = tuple(
             (WRITES_IDX_MAP.get(channel, slot), channel, thread.values[life].write(value, serde, _path(channel)))
             for slot, (channel, value) in enumerate(writes)

@@ -2,12 +2,9 @@
 
 import asyncio
 import builtins
-import glob
-import threading
-from collections import OrderedDict
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any
+from itertools import islice
+from typing import Any, TypeVar
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -21,19 +18,22 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.types import _Transcript, _TranscriptRef
 
-from ...edge import AsyncReplica, Erasure, InvalidValue, Replica, UnknownFlow
-from . import approvals, heads, transcripts
+from ...edge import AsyncReplica, Erasure, InvalidValue, NotAllowed, Replica
+from . import approvals, heads, listing, resuming, transcripts
 from .approvals import ApprovalConflict
-from .events import Hidden, Saved
+from .events import Hidden, Position, Saved
 from .grouping import Call, Queue
 from .heads import Head
-from .merging import Graph, next_version
+from .merging import Graph, MergeConflict, annotations, fits, next_version
 from .reading import Reader, address
 from .recording import Recorder, Target
 from .serializer import AllowListSerializer
-from .thread import MAX_PREFIX_BYTES, Thread, blocking, flow_name, log, thread_id_of
+from .thread import MAX_PREFIX_BYTES, Thread, blocking, log
+from .threads import Threads
 
-OPEN_THREADS = 32
+AnyGraph = TypeVar("AnyGraph", bound=Graph)
+
+_RESUME = "__flowstate_resume"  # carries a run's resume from the event loop to the thread that reads
 
 
 class FlowStateSaver(BaseCheckpointSaver[int]):
@@ -54,67 +54,82 @@ class FlowStateSaver(BaseCheckpointSaver[int]):
         replica = blocking(replica)
         if not (isinstance(prefix, str) and prefix.isprintable() and 0 < len(prefix.encode()) <= MAX_PREFIX_BYTES):
             raise InvalidValue(f"the prefix must be printable text of 1 to {MAX_PREFIX_BYTES} bytes")
-        super().__init__(serde=AllowListSerializer(allow))
-        self._replica, self._prefix, self._follow = replica, prefix, follow
+        serde = AllowListSerializer(allow)
+        super().__init__(serde=serde)
         # LangGraph makes shallow copies of a saver, which share these.
-        self._lock = threading.RLock()
-        self._threads: OrderedDict[str, Thread] = OrderedDict()
+        self._replica, self._classes = replica, serde.classes
+        self._threads = Threads(replica, prefix, follow, serde)
+        self._existing, self._open = self._threads.existing, self._threads.open
+        self._graphs: builtins.list[Graph] = []
         self._recorder = Recorder(bytes.fromhex(replica.key)[:8])
         self._queue = Queue(self._recorder)
-        if follow:
-            replica.follow(glob.escape(prefix) + "*")
 
-    def _thread(self, thread_id: str, *, create: bool) -> Thread | None:
-        if (thread := self._threads.pop(thread_id, None)) is None:
-            try:
-                flow = self._replica.flow(flow_name(self._prefix, thread_id), create=create or not self._follow)
-            except UnknownFlow:
-                return None
-            thread = Thread(thread_id, flow)
-        self._threads[thread_id] = thread
-        if len(self._threads) > OPEN_THREADS:
-            self._threads.popitem(last=False)
-        thread.refresh()
-        return thread
+    def attach(self, graph: AnyGraph) -> AnyGraph:
+        """Hand the saver a graph that was compiled with it, and get the graph back.
 
-    @contextmanager
-    def _existing(self, thread_id: object) -> Iterator[Thread | None]:
-        with self._lock:
-            yield self._thread(str(thread_id), create=False)
+        From then on the classes in its schemas are allowed, and a thread's idle heads are merged when it is read,
+        unless that needs a decision.
+        """
+        self._saver_of(graph, "attach")
+        with self._threads.lock:
+            self._classes.allow_mentioned(annotations(graph))
+            # One that was built anew, as for each request, takes the place of the last.
+            self._graphs[:] = [each for each in self._graphs if each.channels.keys() != graph.channels.keys()]
+            self._graphs.append(graph)
+        return graph
 
-    @contextmanager
-    def _open(self, thread_id: object) -> Iterator[Thread]:
-        with self._lock:
-            thread = self._thread(str(thread_id), create=True)
-            assert thread is not None
-            yield thread
+    def _saver_of(self, graph: Graph, doing: str) -> "FlowStateSaver":
+        saver = getattr(graph, "checkpointer", None)
+        if not isinstance(saver, FlowStateSaver) or saver._threads is not self._threads:
+            raise InvalidValue(f"{doing} takes a graph that was compiled with this saver")
+        return saver
 
-    def _thread_ids(self) -> Iterator[str]:
-        for name in self._replica.flows():
-            if name.startswith(self._prefix):
-                found = thread_id_of(self._prefix, self._replica.flow(name, create=False))
-                if found is not None:
-                    yield found
+    def _settle(self, thread: Thread) -> None:
+        """Merge the heads if an attached graph can, or else say once that there are several."""
+        device = self._recorder.device
+        ends, reason = thread.namespaces[""].heads(device), "see heads(), and attach() the graph to have them merged"
+        if len(ends) > 1 and thread.unmerged != (attempt := (ends, len(self._graphs))):
+            thread.unmerged = attempt
+            reader = Reader(thread, self.serde)
+            graphs = [graph for graph in self._graphs if all(fits(graph, reader, end) for end in ends)]
+            if len(graphs) == 1:
+                try:
+                    self.merge(graphs[0], address(thread.id, "", ""))
+                except (MergeConflict, NotAllowed) as error:
+                    reason = str(error) if isinstance(error, NotAllowed) else "merge() says what stands in the way"
+            elif self._graphs:
+                reason = f"{len(graphs)} attached graphs fit it, so pass the right one to merge()"
+            if len(ends := thread.namespaces[""].heads(device)) > max(thread.reported_heads, 1):
+                log.warning("Thread %r has %d heads; %s", thread.id, len(ends), reason)
+        thread.reported_heads = len(ends)
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         target, device = Target.of(config), self._recorder.device
+        if not (target.ns or target.checkpoint):
+            self._threads.sweep()
         with self._existing(target.thread_id) as thread:
             if thread is not None:
+                position = None if target.checkpoint else self._latest(thread, config)
                 lineage = thread.namespaces[target.ns]
-                ends = lineage.heads(device)
-                if not target.ns:
-                    if len(ends) > max(thread.reported_heads, 1):
-                        log.warning("Thread %r has %d heads; see heads(), merge() and choose()", thread.id, len(ends))
-                    thread.reported_heads = len(ends)
-                wanted = target.checkpoint or (ends[0][0] if ends else "")
-                if lineage.visible(wanted):
-                    position = lineage.position(wanted, device)
+                if position is None or lineage.heads(device) == [position]:
+                    position = lineage.position(position[0] if position else target.checkpoint, device)
+                if lineage.visible(position[0]):
                     self._recorder.note_read(thread, target, position)
-                    if ends[:1] == [position]:
+                    if lineage.heads(device)[:1] == [position]:
                         thread.shown[target.ns] = position
                     return Reader(thread, self.serde).checkpoint(target.ns, position)
             self._recorder.note_missing(target)
             return None
+
+    def _latest(self, thread: Thread, config: RunnableConfig) -> Position | None:
+        options, device = config["configurable"], self._recorder.device
+        if ns := options.get("checkpoint_ns"):
+            return heads.latest_in_subgraph(thread, ns, (options.get("checkpoint_map") or {}).get("", ""), device)
+        self._settle(thread)
+        ends = thread.namespaces[""].heads(device)
+        if len(ends) > 1 and (resume := options.get(_RESUME, resuming.resume_of_caller())) is not None:
+            return resuming.head_for(Reader(thread, self.serde), ends, resume)
+        return ends[0] if ends else None
 
     def list(
         self,
@@ -124,47 +139,44 @@ class FlowStateSaver(BaseCheckpointSaver[int]):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> Iterator[CheckpointTuple]:
-        """Newest first in causal order, thread by thread."""
-        options = (config or {}).get("configurable") or {}
+        """Newest first: within a thread in causal order, and across threads by the time in the checkpoints' ids."""
+        options, wanted = (config or {}).get("configurable") or {}, filter or {}
         bound = str(((before or {}).get("configurable") or {}).get("checkpoint_id") or "")
-        left = float("inf") if limit is None else limit
-        for thread_id in self._thread_ids() if options.get("thread_id") is None else [options["thread_id"]]:
-            target = Target.of({"configurable": {**options, "thread_id": thread_id}})
-            with self._existing(thread_id) as thread:
-                found = self._select(thread, target, options.get("checkpoint_ns"), bound) if thread else []
-            for saved in found:
-                if left <= 0:
-                    return
-                if listed := self._listed(target, saved, filter or {}):
-                    left -= 1
-                    yield listed
+        target = Target.of({"configurable": {**options, "thread_id": ""}})
 
-    def _select(self, thread: Thread, target: Target, ns: str | None, bound: str) -> builtins.list[Saved]:
-        spaces = thread.namespaces
-        lineages = spaces.values() if ns is None else [spaces[ns]]
-        found = [s for each in lineages for s in each.checkpoints.values() if target.checkpoint in ("", s.id)]
-        if last := next((each.checkpoints[bound] for each in spaces.values() if bound in each.checkpoints), None):
-            found = [saved for saved in found if spaces.order(saved) < spaces.order(last)]
-        elif bound and target.run is None:  # a run's bound is missing only while it is on its way here
-            found = [saved for saved in found if saved.id < bound]
-        if target.run is not None and len(ends := spaces[""].heads(self._recorder.device)) > 1:
-            # A subgraph that is replayed must not pick up its state from the other head.
-            foreign = spaces[""].checkpoints.keys() - spaces[""].contributors(last.id if last else ends[0][0])
-            found = [saved for saved in found if saved.under not in foreign]
-        return sorted(found, key=spaces.order, reverse=True)
+        def in_thread(thread: Thread | None) -> Iterator[tuple[Thread, Saved]]:
+            if thread:
+                with self._threads.lock:
+                    selected = listing.select(
+                        thread, target, options.get("checkpoint_ns"), bound, self._recorder.device
+                    )
+                yield from ((thread, saved) for saved in selected)
 
-    def _listed(self, target: Target, saved: Saved, wanted: Mapping[str, Any]) -> CheckpointTuple | None:
-        with self._open(target.thread_id) as thread:
+        if options.get("thread_id") is None:
+            self._threads.sweep()
+            flows = self._threads.find(wanted, self.serde)
+            found = listing.across(flows, bound, lambda name: in_thread(self._threads.in_flow(name)))
+        else:
+            with self._existing(options["thread_id"]) as thread:
+                if thread and target.run is None and not (bound or target.checkpoint):
+                    self._settle(thread)
+            found = in_thread(thread)
+        listed = (self._listed(thread, target, saved, wanted) for thread, saved in found)
+        yield from islice((each for each in listed if each), None if limit is None else max(limit, 0))
+
+    def _listed(
+        self, thread: Thread, target: Target, saved: Saved, wanted: Mapping[str, Any]
+    ) -> CheckpointTuple | None:
+        with self._threads.lock:
+            thread.refresh()
             lineage, reader = thread.namespaces[saved.ns], Reader(thread, self.serde)
-            if not lineage.visible(saved.id):
-                return None
-            if wanted and any(reader.metadata(saved).get(key) != value for key, value in wanted.items()):
+            if not (lineage.visible(saved.id) and listing.matches(reader, saved, wanted)):
                 return None
             position = lineage.position(saved.id, self._recorder.device)
             if lineage.heads(self._recorder.device)[:1] == [position]:
                 thread.shown[saved.ns] = position
             if target.run is not None:
-                self._recorder.note_read(thread, target._replace(ns=saved.ns), position)
+                self._recorder.note_read(thread, target._replace(thread_id=thread.id, ns=saved.ns), position)
             return reader.checkpoint(saved.ns, position)
 
     def put(
@@ -193,7 +205,7 @@ class FlowStateSaver(BaseCheckpointSaver[int]):
         self._write(Call([target], record))
 
     def _write(self, call: Call) -> None:
-        with self._queue.holding(call), self._lock:
+        with self._queue.holding(call), self._threads.lock:
             if not call.done:
                 with self._open(call.targets[0].thread_id) as thread:
                     self._queue.run(call, thread)
@@ -219,33 +231,71 @@ class FlowStateSaver(BaseCheckpointSaver[int]):
         return version
 
     def delete_thread(self, thread_id: str) -> None:
-        """Delete the thread on every device, whatever is still added to it. Its content stays, until `erase`."""
-        with self._existing(thread_id) as thread:
-            if thread:
-                thread.delete()
+        """Delete the thread on every device, whatever is still added to it, and erase its content."""
+        self._delete([str(thread_id)])
+
+    def delete_threads(self, *, filter: Mapping[str, Any]) -> dict[str, Erasure]:
+        """Delete each thread that has a checkpoint with this metadata, such as `{"user_id": "ada"}`.
+
+        Returns what was erased, by thread id.
+        """
+        if not isinstance(filter, Mapping) or not filter or any(value is None for value in filter.values()):
+            raise InvalidValue('delete_threads takes the metadata of its threads, as in filter={"user_id": "ada"}')
+        if (policy := self._replica.redaction) and policy.value(dict(filter), ("meta",)) != filter:
+            raise InvalidValue("the replica's redaction keeps this value out of metadata, so no thread is found by it")
+        return self._delete([*self._having(filter)])
+
+    def _having(self, wanted: Mapping[str, Any]) -> Iterator[str]:
+        """Pruned checkpoints count too."""
+        with self._threads.lock:
+            for name, _ in self._threads.find(wanted, self.serde):
+                if thread := self._threads.in_flow(name):
+                    reader = Reader(thread, self.serde)
+                    every = (saved for lineage in thread.namespaces.values() for saved in lineage.checkpoints.values())
+                    if any(listing.matches(reader, saved, wanted) for saved in every):
+                        yield thread.id
+
+    def _delete(self, thread_ids: Sequence[str]) -> dict[str, Erasure]:
+        done = self._threads.delete(thread_ids)
+        for thread_id, erasure in done.items():
+            if authors := sorted({record.author for record in erasure.refused}):
+                log.warning(
+                    "Thread %r is deleted. What %s wrote to it is erased once their savers run", thread_id, authors
+                )
+        return done
 
     def erase(self, thread_id: str, text: str | None = None, *, dry_run: bool = False) -> Erasure:
         """Remove for good, on every device, the messages and values that hold `text`; without it, the whole thread."""
         with self._existing(thread_id) as thread:
-            return thread.erase(text, dry_run) if thread else Erasure((), ())
+            if thread is None:
+                return Erasure((), ())
+            if text is not None:
+                thread.flow.get()
+                with self._threads.erasing():
+                    erasure = thread.flow.erase(text, dry_run=dry_run)
+                thread.refresh()
+                return erasure
+            return thread.delete(dry_run=True) if dry_run else self._threads.delete([thread.id])[thread.id]
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
         runs = set(_many(run_ids, "run_ids"))
-        for thread_id in self._thread_ids() if runs else ():
-            with self._open(thread_id) as thread:
-                reader = Reader(thread, self.serde)
-                every = [saved for lineage in thread.namespaces.values() for saved in lineage.checkpoints.values()]
-                self._hide(thread, [saved for saved in every if str(reader.metadata(saved).get("run_id", "")) in runs])
+        with self._threads.lock:
+            for name in {name for run in runs for name, _ in self._threads.find({"run_id": run}, self.serde)}:
+                if thread := self._threads.in_flow(name):
+                    reader = Reader(thread, self.serde)
+                    every = [saved for lineage in thread.namespaces.values() for saved in lineage.checkpoints.values()]
+                    self._hide(thread, [saved for saved in every if str(reader.metadata(saved).get("run_id")) in runs])
 
     def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
         """With "keep_latest" every head stays, and so does the value of a DeltaChannel."""
         if strategy not in ("keep_latest", "delete"):
             raise InvalidValue(f'the strategy is "keep_latest" or "delete", not {strategy!r}')
+        if strategy == "delete":
+            self._delete(_many(thread_ids, "thread_ids"))
+            return
         for thread_id in _many(thread_ids, "thread_ids"):
             with self._existing(thread_id) as thread:
-                if thread and strategy == "delete":
-                    thread.delete()
-                elif thread:
+                if thread:
                     old: builtins.list[Saved] = []
                     for lineage in thread.namespaces.values():
                         kept = {head[0] for head in lineage.heads(self._recorder.device)}
@@ -269,6 +319,8 @@ class FlowStateSaver(BaseCheckpointSaver[int]):
         """The thread's heads, starting with the one that this device continues. More than one: it has diverged."""
         target = Target.of(config)
         with self._existing(target.thread_id) as thread:
+            if thread and self._graphs:
+                self._settle(thread)
             return heads.report(thread, target.ns, self._recorder.device) if thread else []
 
     def conflicts(self, config: RunnableConfig) -> builtins.list[ApprovalConflict]:
@@ -292,14 +344,14 @@ class FlowStateSaver(BaseCheckpointSaver[int]):
         `resolve` gives, for a channel in conflict, its value or a function of the list of the heads' values.
         Raises MergeConflict, and writes nothing, if a decision is missing or a head is not idle.
         """
-        saver = getattr(graph, "checkpointer", None)
-        if not isinstance(saver, FlowStateSaver) or saver._threads is not self._threads:
-            raise InvalidValue("merge takes a graph that was compiled with this saver")
+        saver = self._saver_of(graph, "merge")
         with self._existing(Target.of(config).thread_id) as thread:
             if thread:
                 heads.merge(Reader(thread, saver.serde), self._recorder, graph, resolve or {})
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        if (resume := resuming.resume_of_caller()) is not None:
+            config = {**config, "configurable": {**config["configurable"], _RESUME: resume}}
         return await asyncio.to_thread(self.get_tuple, config)
 
     async def alist(
@@ -338,6 +390,9 @@ class FlowStateSaver(BaseCheckpointSaver[int]):
 
     async def adelete_thread(self, thread_id: str) -> None:
         await asyncio.to_thread(self.delete_thread, thread_id)
+
+    async def adelete_threads(self, *, filter: Mapping[str, Any]) -> dict[str, Erasure]:
+        return await asyncio.to_thread(self.delete_threads, filter=filter)
 
     async def aerase(self, thread_id: str, text: str | None = None, *, dry_run: bool = False) -> Erasure:
         return await asyncio.to_thread(self.erase, thread_id, text, dry_run=dry_run)

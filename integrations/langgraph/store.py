@@ -1,11 +1,18 @@
-"""LangGraph's long-term memory in one flow: items {"name.space": {key: item}}."""
+"""LangGraph's long-term memory in one flow.
+
+items      {"name.space": {key: record}}    `items.py` says how the records of one item merge
+refreshed  {"name.space": {key: time}}      when an item with a time to live was last read
+"""
 
 import asyncio
-import operator
+import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import time
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
+from copy import deepcopy
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -15,68 +22,138 @@ from langgraph.store.base import (
     IndexConfig,
     Item,
     ListNamespacesOp,
-    MatchCondition,
     Op,
     PutOp,
     Result,
     SearchItem,
     SearchOp,
+    TTLConfig,
     validate_op_namespace,
 )
 from langgraph.store.base.embed import ensure_embeddings, get_text_at_path
 
-from ...edge import DELETE, AsyncReplica, Atomic, Candidate, InvalidValue, Redacted, Replica, State
+from ...edge import (
+    DELETE,
+    AsyncReplica,
+    Atomic,
+    Candidate,
+    InvalidValue,
+    NotAllowed,
+    Redacted,
+    Replica,
+    check_size,
+)
+from .items import Put, Shown, Version, put_of
 from .redacting import redact_key
-from .reducers import same
-from .thread import blocking, view
+from .searching import Held, Items, Key, list_namespaces, search, wall_clock
+from .thread import blocking
 
-_ORDERINGS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
+REMEMBERED_READS = 10_000
+MAX_TTL_MINUTES = 100 * 366 * 24 * 60
+_SWEEP_MINUTES = 60
+_DELETIONS_IN_A_NODE = 10_000
+_REFRESH_SHARE = 0.01  # of its time to live, which an item must have used before a read writes to renew it
+_NOTHING = Shown({}, frozenset())
 
 
 class FlowStateStore(BaseStore):
-    """A BaseStore that works offline and syncs. `index` turns on semantic search, as in LangGraph's own stores."""
+    """A BaseStore that works offline and syncs. `index` and `ttl` are as for LangGraph's own stores."""
+
+    supports_ttl = True
 
     def __init__(
-        self, replica: Replica | AsyncReplica, *, flow: str = "langgraph/store", index: IndexConfig | None = None
+        self,
+        replica: Replica | AsyncReplica,
+        *,
+        flow: str = "langgraph/store",
+        index: IndexConfig | None = None,
+        ttl: TTLConfig | None = None,
     ) -> None:
+        if unknown := (ttl or {}).keys() - TTLConfig.__annotations__.keys():
+            raise InvalidValue(f"ttl has no setting {min(unknown)!r}; use {', '.join(TTLConfig.__annotations__)}")
+        _duration((ttl or {}).get("default_ttl"))
+        self.ttl_config = ttl
+        self._sweep_every = _duration((ttl or {}).get("sweep_interval_minutes") or _SWEEP_MINUTES) or timedelta()
         self._flow = blocking(replica).flow(flow)
         self._policy = self._flow.replica.redaction
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._index = index or {}
         self._embeddings = ensure_embeddings(index.get("embed")) if index else None
+        self._writer, self._count = os.urandom(8), 0
+        self._shown: OrderedDict[Key, Shown] = OrderedDict()
+        self._items: tuple[tuple[str, int], Items] | None = None
+        self._sweeps, self._next_sweep = bool(ttl), 0.0
 
     def batch(self, ops: Iterable[Op]) -> list[Result]:
         """Reads see the store as it was before the batch. Its puts are stored together or not at all."""
         ops = list(map(self._admit, ops))
-        texts, queries = self._to_embed(ops)
-        documents, asked = [], []
-        if self._embeddings:
-            documents = self._embeddings.embed_documents(texts) if texts else []
-            asked = [self._embeddings.embed_query(query) for query in queries]
-        return self._run(ops, self._vectors(texts, documents), self._vectors(queries, asked))
+        embedder, queries = self._embeddings, self._queries(ops)
+        asked = self._vectors(queries, [embedder.embed_query(query) for query in queries] if embedder else [])
+        documents: dict[str, Any] = {}
+        while isinstance(done := self._run(ops, documents, asked), set):
+            assert embedder
+            texts = sorted(done)
+            documents |= self._vectors(texts, embedder.embed_documents(texts))
+        return done
 
     async def abatch(self, ops: Iterable[Op]) -> list[Result]:
         ops = list(map(self._admit, ops))
-        texts, queries = self._to_embed(ops)
-        documents, asked = [], []
-        if self._embeddings:
-            documents = await self._embeddings.aembed_documents(texts) if texts else []
-            asked = await asyncio.gather(*map(self._embeddings.aembed_query, queries))
-        return await asyncio.to_thread(self._run, ops, self._vectors(texts, documents), self._vectors(queries, asked))
+        embedder, queries = self._embeddings, self._queries(ops)
+        asked = self._vectors(queries, await asyncio.gather(*map(embedder.aembed_query, queries)) if embedder else [])
+        documents: dict[str, Any] = {}
+        while isinstance(done := await asyncio.to_thread(self._run, ops, documents, asked), set):
+            assert embedder
+            texts = sorted(done)
+            documents |= self._vectors(texts, await embedder.aembed_documents(texts))
+        return done
 
     def conflicts(self) -> dict[tuple[tuple[str, ...], str], list[Candidate]]:
-        """The items that devices changed apart, by (namespace, key). The next put or delete settles one."""
-        found = {}
-        for path, candidates in self._flow.peek().conflicts.items():
-            match path:
-                case ("items", str(name), str(key)):
-                    sides = [
-                        Candidate(side.value["value"] if _is_item(side.value) else DELETE, side.author, side.node)
-                        for side in candidates
+        """The items of which devices changed one field apart, by (namespace, key), with each side's whole value.
+
+        A put that follows this call settles the item's conflict. One that follows a `get` leaves it.
+        """
+        with self._lock:
+            items, found = self._present(), {}
+            for held in filter(None, map(items.alive, items.keys())):
+                if sides := held.version.sides():
+                    self._remember(held.key, held.version.shown(with_conflicts=True))
+                    found[tuple(held.key[0].split(".")), held.key[1]] = [
+                        Candidate(value, *self._origin(held.key, put, value is DELETE)) for value, put in sides
                     ]
-                    if not all(same(side.value, sides[0].value) for side in sides):
-                        found[tuple(name.split(".")), key] = sides
-        return found
+            return found
+
+    def _origin(self, key: Key, put: Put, is_deletion: bool) -> tuple[str, str]:
+        """The author and the node of a put. Empty if it has been erased."""
+        limit = 16
+        while True:
+            nodes = self._flow.history(limit=limit)
+            for node in reversed(nodes):
+                records = (value for _, path, value in node.operations if path == ("items", *key))
+                if node.id == put[1].hex() if is_deletion else put in map(put_of, records):
+                    return node.author or node.author_key, node.id
+            if len(nodes) < limit:
+                return "", ""
+            limit *= 8
+
+    def sweep_ttl(self) -> int:
+        """Delete the items that have expired, erase their history as far as this device may, and count them."""
+        with self._lock:
+            self._next_sweep = time.monotonic() + self._sweep_every.total_seconds()
+            if not self._expired():
+                return 0
+            with self._flow.transaction():  # or a put that came between the deletion and the erasure would go too
+                self._flow.get()
+                expired = self._expired()
+                paths = [(top, *key) for key in expired for top in ("items", "refreshed")]
+                for start in range(0, len(paths), _DELETIONS_IN_A_NODE):
+                    self._flow.update(Redacted(dict.fromkeys(paths[start : start + _DELETIONS_IN_A_NODE], DELETE)))
+                self._flow.erase(paths=paths, finish=False)
+            self._flow.erase(paths=[])
+            return len(expired)
+
+    def _expired(self) -> list[Key]:
+        items = self._present()
+        return [held.key for held in map(items.get, items.keys()) if held and held.has_expired()]
 
     def _admit(self, op: Op) -> Op:
         """Names are redacted in reads too, or an item could not be found again; values before they are embedded."""
@@ -90,16 +167,14 @@ class FlowStateStore(BaseStore):
         namespace = tuple(redact_key(policy, label) for label in op.namespace)
         return op._replace(namespace=namespace, key=redact_key(policy, str(op.key)))
 
-    def _texts(self, op: PutOp) -> list[str]:
-        if not self._embeddings or op.value is None or op.index is False:
+    def _texts(self, op: PutOp, value: dict[str, Any]) -> list[str]:
+        if not self._embeddings or op.index is False:
             return []
         fields = (self._index.get("fields") or ["$"]) if op.index is None else op.index
-        return [text for field in fields for text in get_text_at_path(op.value, field)]
+        return [text for field in fields for text in get_text_at_path(value, field)]
 
-    def _to_embed(self, ops: Sequence[Op]) -> tuple[list[str], list[str]]:
-        texts = {text for op in ops if isinstance(op, PutOp) for text in self._texts(op)}
-        queries = {op.query for op in ops if isinstance(op, SearchOp) and op.query and self._embeddings}
-        return sorted(texts), sorted(queries)
+    def _queries(self, ops: Sequence[Op]) -> list[str]:
+        return sorted({op.query for op in ops if isinstance(op, SearchOp) and op.query and self._embeddings})
 
     def _vectors(self, texts: Sequence[str], embedded: Sequence[Sequence[float]]) -> dict[str, Any]:
         """Unit vectors by text."""
@@ -109,40 +184,91 @@ class FlowStateStore(BaseStore):
             raise InvalidValue(f"the embedder must return one vector of {shape[0]} finite numbers for each text")
         return {text: vector / (np.linalg.norm(vector) or 1) for text, vector in zip(texts, vectors, strict=True)}
 
-    def _run(self, ops: Sequence[Op], documents: Mapping[str, Any], queries: Mapping[str, Any]) -> list[Result]:
-        with self._lock:
-            state = self._flow.peek()
-            results: list[Result] = []
-            delta: dict[Any, Any] = {}
-            for op in ops:
-                result: Result = None
-                if isinstance(op, SearchOp):
-                    result = _search(state, op, queries.get(op.query or ""))
-                elif isinstance(op, ListNamespacesOp):
-                    result = _list_namespaces(state, op)
-                else:
-                    name, key = ".".join(op.namespace), str(op.key)
-                    stored = _namespace(state, name).get(key)
-                    if isinstance(op, GetOp):
-                        result = Item(**_fields(op.namespace, key, stored)) if _is_item(stored) else None
-                    elif op.value is not None:
-                        delta["items", name, key] = self._item(op, stored, documents)
-                    elif stored is not None:
-                        delta["items", name, key] = DELETE
-                    else:
-                        delta.pop(("items", name, key), None)
-                results.append(result)
-            if delta:
-                self._flow.update(state.id, Redacted(delta))
-            return results
+    def _present(self) -> Items:
+        revision, state = self._flow.revision, self._flow.peek()
+        if self._items is None or self._items[0] != (state.id, revision):
+            self._items = (state.id, revision), Items(state)
+        return self._items[1]
 
-    def _item(self, op: PutOp, stored: Any, documents: Mapping[str, Any]) -> Atomic:
-        now = datetime.now(UTC)
-        item = {"value": dict(op.value or {}), "created_at": stored["created_at"] if _is_item(stored) else now}
-        if texts := self._texts(op):
-            item["vectors"] = np.stack([documents[text] for text in texts])
-        # One indivisible value: a mixture of two puts is something that nobody wrote, and fits neither's vectors.
-        return Atomic({**item, "updated_at": now})
+    def _remember(self, key: Key, shown: Shown) -> None:
+        self._shown[key] = shown
+        self._shown.move_to_end(key)
+        if len(self._shown) > REMEMBERED_READS:
+            self._shown.popitem(last=False)
+
+    def _run(
+        self, ops: Sequence[Op], documents: Mapping[str, Any], queries: Mapping[str, Any]
+    ) -> list[Result] | set[str]:
+        """The results; or, with nothing done, the texts that it needs embedded. Those follow from the merged values."""
+        with self._lock:
+            self._sweeps = self._sweeps or any(isinstance(op, PutOp) and op.ttl is not None for op in ops)
+            if self._sweeps and time.monotonic() >= self._next_sweep:
+                with suppress(NotAllowed):
+                    self.sweep_ttl()
+            items = self._present()
+            puts = {(".".join(op.namespace), str(op.key)): op for op in ops if isinstance(op, PutOp)}
+            made = {key: self._record(items, key, op) for key, op in puts.items() if op.value is not None}
+            texts = {key: self._texts(puts[key], record["value"]) for key, (record, _) in made.items()}
+            if missing := {text for some in texts.values() for text in some} - documents.keys():
+                return missing
+            results, read = zip(*(self._read(items, op, queries) for op in ops), strict=True) if ops else ((), ())
+            delta: dict[Any, Any] = {}
+            for key, (record, _) in made.items():
+                vectors = {"vectors": np.stack([documents[text] for text in texts[key]])} if texts[key] else {}
+                delta["items", *key] = Atomic(record | vectors)
+            for key in puts:
+                if key not in made and items.get(key):
+                    delta |= {("items", *key): DELETE, ("refreshed", *key): DELETE}
+            now, written = wall_clock(), bool(delta)
+            for op, found in zip(ops, read, strict=True):
+                for held in found if getattr(op, "refresh_ttl", False) else ():
+                    if held.ttl and now - held.touched > held.ttl * _REFRESH_SHARE and held.key not in puts:
+                        delta["refreshed", *held.key] = now
+            if delta:
+                with suppress(*() if written else (NotAllowed,)):
+                    self._flow.update(items.state.id, Redacted(delta))
+            for held in (held for found in read for held in found):
+                self._remember(held.key, held.version.shown())
+            for key in puts:
+                self._remember(key, made[key][1] if key in made else _NOTHING)
+            for op, result in zip(ops, results, strict=True):
+                if (
+                    isinstance(op, GetOp)
+                    and result is None
+                    and (key := (".".join(op.namespace), str(op.key))) not in puts
+                ):
+                    self._remember(key, _NOTHING)
+            return list(results)
+
+    def _read(self, items: Items, op: Op, queries: Mapping[str, Any]) -> tuple[Result, list[Held]]:
+        if isinstance(op, GetOp) and (held := items.alive((".".join(op.namespace), str(op.key)))):
+            return Item(**deepcopy(held.fields())), [held]
+        if isinstance(op, SearchOp):
+            found = search(items, op, queries.get(op.query or ""))
+            return [SearchItem(**deepcopy(one.fields()), score=score) for score, one in found], [
+                one for _, one in found
+            ]
+        return list_namespaces(items, op) if isinstance(op, ListNamespacesOp) else None, []
+
+    def _record(self, items: Items, key: Key, op: PutOp) -> tuple[dict[str, Any], Shown]:
+        """A put of an item that was never read here replaces the value that a `get` would give."""
+        held, now = items.get(key), wall_clock()
+        version, shown = held.version if held else Version(), self._shown.get(key)
+        if held is None or held.has_expired():
+            shown = version.shown(with_conflicts=True)._replace(values={})
+        self._count = max(self._count, *version.seen.values(), 0) + 1
+        version, shown = version.after(op.value or {}, shown or version.shown(), (self._count, self._writer))
+        created = held.fields()["created_at"] if held and not held.has_expired() else now
+        record = version.record() | {"created_at": created, "updated_at": now}
+        return record | ({} if op.ttl is None else {"expires_at": now + timedelta(minutes=op.ttl)}), shown
+
+
+def _duration(minutes: Any) -> timedelta | None:
+    if minutes is not None and not (type(minutes) in (int, float) and 0 < minutes <= MAX_TTL_MINUTES):
+        raise InvalidValue(
+            f"a time to live or an interval is a number of minutes above 0, up to a century, not {minutes!r}"
+        )
+    return None if minutes is None else timedelta(minutes=minutes)
 
 
 def _check(op: Op) -> None:
@@ -151,81 +277,8 @@ def _check(op: Op) -> None:
     validate_op_namespace(op)
     if isinstance(op, PutOp) and not (op.value is None or isinstance(op.value, Mapping)):
         raise InvalidValue(f"an item's value is a dict, not {type(op.value).__name__}")
-    if isinstance(op, PutOp) and op.ttl is not None:
-        raise InvalidValue("FlowStateStore has no time to live: devices do not share a clock")
+    if isinstance(op, PutOp) and op.value is not None:
+        _duration(op.ttl)
+        check_size(dict(op.value))
     if isinstance(op, SearchOp | ListNamespacesOp) and min(op.limit, op.offset) < 0:
         raise InvalidValue("limit and offset cannot be negative")
-
-
-def _is_item(stored: Any) -> bool:
-    match stored:
-        case {"value": dict(), "created_at": datetime(), "updated_at": datetime()}:
-            return bool(stored["updated_at"].tzinfo)
-    return False
-
-
-def _fields(namespace: tuple[str, ...], key: str, stored: Any) -> dict[str, Any]:
-    return {"namespace": namespace, "key": key} | {name: stored[name] for name in ("value", "created_at", "updated_at")}
-
-
-def _namespace(state: State, *name: str) -> Mapping[Any, Any]:
-    return view(state, Mapping, "items", *name) or {}
-
-
-def _namespaces(state: State) -> Iterator[tuple[str, ...]]:
-    return (tuple(name.split(".")) for name in _namespace(state) if isinstance(name, str) and _namespace(state, name))
-
-
-def _matches(value: Any, wanted: Any) -> bool:
-    if isinstance(wanted, dict):
-        if any(str(key).startswith("$") for key in wanted):
-            return all(_compares(value, name, operand) for name, operand in wanted.items())
-        return isinstance(value, dict) and all(_matches(value.get(key), inner) for key, inner in wanted.items())
-    if isinstance(wanted, list | tuple):
-        return isinstance(value, list | tuple) and len(value) == len(wanted) and all(map(_matches, value, wanted))
-    return not isinstance(value, np.ndarray) and bool(value == wanted)
-
-
-def _compares(value: Any, name: str, operand: Any) -> bool:
-    if name in ("$eq", "$ne"):
-        return (not isinstance(value, np.ndarray) and bool(value == operand)) == (name == "$eq")
-    if name not in _ORDERINGS:
-        raise InvalidValue(f"unknown filter operator {name!r}; use $eq, $ne, {', '.join(_ORDERINGS)}")
-    if isinstance(value, str) or isinstance(operand, str):
-        with suppress(TypeError, ValueError, OverflowError):  # LangGraph's own store reads "10" as a number
-            value, operand = float(value), float(operand)
-    try:
-        return bool(_ORDERINGS[name](value, operand))
-    except (TypeError, ValueError):
-        return False
-
-
-def _score(stored: Any, query: Any) -> float | None:
-    vectors = stored.get("vectors")
-    # Another device may have used no embedder, or one of another size.
-    if query is None or not isinstance(vectors, np.ndarray) or vectors.dtype != np.float32:
-        return None
-    return float((vectors @ query).max()) if vectors.shape[1:] == query.shape and vectors.size else None
-
-
-def _search(state: State, op: SearchOp, query: Any) -> list[SearchItem]:
-    found = [
-        SearchItem(**_fields(namespace, key, stored), score=_score(stored, query))
-        for namespace in _namespaces(state)
-        if namespace[: len(op.namespace_prefix)] == tuple(op.namespace_prefix)
-        for key, stored in _namespace(state, ".".join(namespace)).items()
-        if _is_item(stored) and all(_matches(stored["value"].get(k), v) for k, v in (op.filter or {}).items())
-    ]
-    found.sort(key=lambda item: (-2.0 if item.score is None else item.score, item.updated_at), reverse=True)
-    return found[op.offset : op.offset + op.limit]
-
-
-def _fits(namespace: tuple[str, ...], condition: MatchCondition) -> bool:
-    size = len(condition.path)
-    labels = namespace[:size] if condition.match_type == "prefix" else namespace[max(len(namespace) - size, 0) :]
-    return len(labels) == size and all(want in ("*", label) for want, label in zip(condition.path, labels, strict=True))
-
-
-def _list_namespaces(state: State, op: ListNamespacesOp) -> list[tuple[str, ...]]:
-    fitting = (name for name in _namespaces(state) if all(_fits(name, each) for each in op.match_conditions or ()))
-    return sorted({name[: op.max_depth] for name in fitting})[op.offset : op.offset + op.limit]

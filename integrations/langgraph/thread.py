@@ -3,6 +3,7 @@
     events   {life: [packed events]}    a life is one use of the thread id, up to its deletion
     values   {life: {reference: part}}
     deleted  [(lives, checkpoint ids)]
+    erased   [life]                     the deleted lives whose content is to be erased, whenever it arrives
     thread   the id, where it is too long for the flow's name
 
 Whatever is added to a deleted life is ignored, so a late write cannot bring a thread back.
@@ -12,7 +13,7 @@ import hashlib
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 from urllib.parse import unquote
@@ -25,6 +26,7 @@ from ...edge import (
     Flow,
     InvalidValue,
     MalformedMessage,
+    Node,
     Redacted,
     Replica,
     State,
@@ -86,6 +88,8 @@ class Thread:
         self.flow = flow
         self.shown: dict[str, Position] = {}  # the last head of each namespace that the application was given
         self.reported_heads = 1
+        self.unmerged: object = None  # the last attempt to merge its heads by themselves
+        self.was_written = False
         self._state_id, self._revision, self._policy = "", flow.revision, flow.replica.redaction
         self._staged: dict[str, list[Event]] | None = None
         self._reset()
@@ -98,6 +102,7 @@ class Thread:
         self._deletions = 0
         self._dead_lives: set[str] = set()
         self._dead_checkpoints: set[str] = set()
+        self._late: list[str] = []  # the checkpoints of deleted lives that no mark of deletion names
 
     def refresh(self) -> None:
         if (revision := self.flow.revision) != self._revision:  # any record may be gone
@@ -114,7 +119,7 @@ class Thread:
     def _follow(self, state: State) -> None:
         self._state_id = ""
         deletions = view(state, Sequence, "deleted") or ()
-        lives = [life for life in view(state, Mapping, "events") or () if isinstance(life, str)]
+        lives = _names(view(state, Mapping, "events"))
         lists = {life: view(state, Sequence, "events", life) or () for life in lives}
         grew_at_the_end = len(deletions) == self._deletions and all(
             len(lists.get(life, ())) >= count and _is_entry(lists[life][count - 1], last)
@@ -154,8 +159,9 @@ class Thread:
                 self.namespaces.add(event)
                 if not isinstance(event, Hidden):
                     self._lives[event.ns, event.id] = life
-            elif isinstance(event, Saved):
+            elif isinstance(event, Saved) and event.id not in self._dead_checkpoints:
                 self._dead_checkpoints.add(event.id)
+                self._late.append(event.id)
 
     def was_deleted(self, ns: str, checkpoint: str) -> bool:
         return checkpoint in self._dead_checkpoints and checkpoint not in self.namespaces[ns].checkpoints
@@ -208,7 +214,7 @@ class Thread:
                 delta["values", life, ref] = part
                 size += len(part)
         delta |= {("events", life): Append(*packed) for life, packed in entries.items()}
-        if not self._read and "%%" in self.flow.name:
+        if "%%" in self.flow.name and "thread" not in self.flow.get(base):
             delta["thread"] = self.id
         saves = any(isinstance(event, Saved) for found in added.values() for event in found)
         node = self._update(base, delta, checkpoint=saves)
@@ -218,34 +224,38 @@ class Thread:
             self.values[life].stored = view(state, Mapping, "values", life) or {}
             self._read[life] = self._read.get(life, (0, None))[0] + len(packed), packed[-1]
             self._index(life, added[life])
-        self._state_id = node
+        self._state_id, self.was_written = node, True
 
     def _update(self, base: str, delta: dict[Any, Any], *, checkpoint: bool = False) -> str:
         return self.flow.update(base, Redacted(delta), checkpoint=checkpoint)
 
-    def delete(self) -> None:
-        if self._read:
+    def delete(self, *, dry_run: bool = False) -> Erasure:
+        """The marks of deletion stay, so that a late write is still ignored. The caller finishes the erasure."""
+        state = self.flow.get(self._state_id)
+        lives = sorted({*self._read, *self._dead_lives, *_names(view(state, Mapping, "values"))})
+        if dry_run:
+            return self.flow.erase(paths=_paths(lives, with_id=True), dry_run=True)
+        delta: dict[Any, Any] = {}
+        if new := [life for life in lives if life not in _names(view(state, Sequence, "erased"))]:
+            # Other devices' savers notice an erasure, so there is always a record that this one may erase.
+            self._state_id = self._update(self._state_id, {("events", new[0]): Append(events.pack([]))})
+            delta["erased"] = Append(*new)
+        if self._read or new:
             checkpoints = [saved for lineage in self.namespaces.values() for saved in lineage.checkpoints]
-            mark = Append((sorted(self._read), checkpoints))
-            self._update(self._state_id, {"events": DELETE, "values": DELETE, "deleted": mark})
-            self.refresh()
-
-    def erase(self, text: str | None, dry_run: bool) -> Erasure:
-        """The marks of deletion stay, so that a late write is still ignored."""
-        if text is None and not dry_run:
-            self.delete()
-        self.flow.get()
-        if text is None:
-            done = [self.flow.erase(path=key, dry_run=dry_run) for key in ("values", "events", "thread")]
-        else:
-            done = [self.flow.erase(text, dry_run=dry_run)]
+            delta |= {"events": DELETE, "values": DELETE, "deleted": Append((lives, checkpoints + self._late))}
+            self._update(self._state_id, delta)
         self.refresh()
-        return Erasure(
-            records=sum((one.records for one in done), ()),
-            refused=sum((one.refused for one in done), ()),
-            traces=any(one.traces for one in done),
-            unsearched=sum(one.unsearched for one in done),
-        )
+        self.was_written = True
+        return self.erase_deleted()
+
+    def erase_deleted(self) -> Erasure:
+        """Of the deleted lives, all that this device holds and may erase."""
+        if self._late:  # their run may still be going on, and must not pass for a new conversation
+            self._update(self._state_id, {"deleted": Append(([], self._late))})
+        lives = _names(view(self.flow.get(), Sequence, "erased"))
+        erasure = self.flow.erase(paths=_paths(lives, with_id=not self.namespaces), finish=False)
+        self.refresh()
+        return erasure
 
     def refuse_late(self, checkpoint: str) -> None:
         """Remember a checkpoint that came after the deletion, so that the rest of its run is dropped too."""
@@ -272,13 +282,28 @@ class Thread:
         mark, limit = event.id if isinstance(event.id, bytes) else event.id.encode(errors="surrogatepass"), 16
         while True:
             nodes = self.flow.history(self._state_id, limit=limit)
+            is_copy = False  # an erasure wrote it again, and took the original
             for node in reversed(nodes):
-                for kind, _, entry in node.operations:
-                    if kind == "append" and isinstance(entry, bytes) and mark in entry and event in _readable(entry):
-                        return node.author or node.author_key
+                if not is_copy and _appends(node, event, mark) and not (is_copy := "rewritten" in node.meta):
+                    return node.author or node.author_key
+                if is_copy and node.author_key.startswith(event.writer.hex()):
+                    return node.author or node.author_key
             if len(nodes) < limit:
                 return event.writer.hex()
             limit *= 8
+
+
+def _names(found: Iterable[Any] | None) -> list[str]:
+    return [name for name in found or () if isinstance(name, str)]
+
+
+def _paths(lives: Sequence[str], with_id: bool) -> list[tuple[str, ...]]:
+    return [(key, life) for life in lives for key in ("events", "values")] + [("thread",)] * with_id
+
+
+def _appends(node: Node, event: Event, mark: bytes) -> bool:
+    entries = (entry for kind, _, entry in node.operations if kind == "append" and isinstance(entry, bytes))
+    return any(mark in entry and event in _readable(entry) for entry in entries)
 
 
 def _is_entry(found: Any, entry: Any) -> bool:

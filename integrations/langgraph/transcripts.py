@@ -84,7 +84,7 @@ def write(
         else:
             refs = _find(thread, ns, near, value.transcript_id, value.head)[1]
         for entry in value.entries:
-            refs += [values.write_inline(entry.message_id, serde), values.write_item(entry.value, serde, (channel,))]
+            refs += [values.write_inline(entry.message_id), values.write_item(entry.value, serde, (channel,))]
         pointers[channel] = value.transcript_id, value.head, values.write_list(refs)
     return pointers
 

@@ -5,16 +5,21 @@ its references are gathered into pages that end where the content says. Equal it
 therefore have equal references wherever they turn up: in a channel, a task's write or a subgraph's input.
 
 Whatever could be personal is a part of its own, whole and uncompressed, so erasure finds it and takes nothing else.
+Such a part carries a random salt, which goes when it is erased, so its address confirms no guess. Its equal is
+therefore found among the parts that were read or written, and not by its address.
 """
 
 import hashlib
+import os
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgpack
 from langgraph._internal._typing import MISSING
 from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.checkpoint.serde.types import _DeltaSnapshot
 from langgraph.types import Overwrite, Send
 
@@ -24,7 +29,7 @@ from .likeness import MESSAGES, Template, likenesses
 from .redacting import Path, dump, hides, redact_key
 from .stand_ins import is_chat_message, is_tool_call, outline, stand_in
 
-Ref = bytes  # b"#", the digest of a stored part and its outline; or a short part itself
+Ref = bytes  # a marker, the digest of a stored part and its outline; or a short part itself
 
 MAX_PARTS = 1_000_000
 MAX_VALUE_BYTES = 1 << 29
@@ -33,21 +38,31 @@ _MAX_DEPTH = 64
 _SPLIT_DEPTH = 4
 _INLINE_BYTES = 48
 _ADDRESS_BYTES = 17
+_SALTED, _UNSALTED = b"$", b"#"  # the markers of formats 2 and 1
+_SALT_BYTES = 16
 _PAGE_REFS = 64
 _RUN_NUMBERS = 256
 _LONG_CHARS = 1024
-_OVERLAP_CHARS = 256  # what a text gains repeats this much of its end, for erasure to see across the join
+_OVERLAP_CHARS = 256  # what a text gains repeats this much of its end, for `scan` to see across the join
 _ONE_ITEM = b"\x91"  # makes any msgpack a list, which is what `erase` and `scan` look into
+_LANGGRAPHS = JsonPlusSerializer()
+_LEAVES = frozenset({"value", "item", "key", "passage", "erased"})
 _NUMBERS = frozenset({int, float, bool, type(None)})
 
 
-def _address(part: bytes) -> Ref:
-    return b"#" + hashlib.sha256(part).digest()[:16]
+def _digest(part: bytes) -> bytes:
+    return hashlib.sha256(part).digest()[:16]
+
+
+def _inner_refs(kind: str, content: Any) -> Sequence[Ref]:
+    if kind in _LEAVES:
+        return ()
+    return (content,) if kind in ("snapshot", "overwrite") else content[1:] if kind == "send" else content
 
 
 def _says_nothing(value: Any) -> bool:
     kind = type(value)
-    return value is None or (kind in (int, bool) and abs(value) < 1000) or (kind in (str, list, dict) and not value)
+    return value is None or (kind in (int, bool) and 0 <= value < 10) or (kind in (str, list, dict) and not value)
 
 
 class _Budget:
@@ -85,6 +100,8 @@ class Values:
         self._paged: dict[Ref, tuple[list[Ref], list[Ref]]] = {}  # by first reference: finished runs, and their pages
         self._flat: dict[Ref, list[Ref]] = {}  # a page's members
         self._cached_bytes = 0
+        self._addresses: dict[bytes, Ref] = {}  # of salted parts, by the digest of their content
+        self._salted: dict[Ref, bool] = {}
 
     def forget(self) -> None:
         """Drop the caches, and whatever was not committed."""
@@ -98,6 +115,23 @@ class Values:
         if self.fresh or self._cached_bytes > CACHE_BYTES:
             self.forget()
 
+    def build_on(self, refs: Iterable[Ref]) -> None:
+        """Get to know these values' parts, so that a write shares them even if nothing has read them."""
+        with suppress(TypeError, ValueError, IndexError, MalformedMessage):  # reading them will say so
+            for ref in refs:
+                self._learn(ref, 0)
+
+    def may_repeat(self, ref: Ref) -> bool:
+        """Whether a new event may refer to a value that was passed to `build_on`. It must spread no unsalted hash."""
+        return self._salted.get(ref, False)
+
+    def _learn(self, ref: Ref, depth: int) -> bool:
+        if ref not in self._salted and depth <= _MAX_DEPTH:
+            inner = () if ref[:1] == _UNSALTED else _inner_refs(*self._part(ref)[:2])
+            salted = [self._learn(each, depth + 1) for each in inner]
+            self._salted[ref] = all(salted) and ref[:1] != _UNSALTED
+        return self._salted.get(ref, False)
+
     def write(self, value: Any, serde: SerializerProtocol, path: Path) -> Ref:
         """`path` is where the replica's redaction takes the value to be."""
         return self._write(value, serde, _Budget(), 0, path)
@@ -106,9 +140,9 @@ class Values:
         """Store a value unsplit, as a list stores its items."""
         return self._write_items([value], serde, _Budget(), path)[0]
 
-    def write_inline(self, value: Any, serde: SerializerProtocol, beside: Ref | None = None) -> Ref:
+    def write_inline(self, value: Any, beside: Ref | None = None) -> Ref:
         """For LangGraph's own bookkeeping, which is never the same twice. A dict is read together with `beside`."""
-        part: bytes = msgpack.packb(("value", serde.dumps_typed(value)))
+        part: bytes = msgpack.packb(("value", _LANGGRAPHS.dumps_typed(value)))
         return part if beside is None else msgpack.packb(("union", (part, beside)))
 
     def write_list(self, refs: list[Ref]) -> Ref:
@@ -227,7 +261,15 @@ class Values:
         part: bytes = msgpack.packb((kind, content))
         if inline and len(part) <= _INLINE_BYTES:
             return part
-        ref = _address(part)
+        if kind in _LEAVES:
+            digest = _digest(part)
+            if (ref := self._addresses.get(digest)) and (ref in self._present or ref in self.stored):
+                return ref + shape
+            part = msgpack.packb((kind, content, os.urandom(_SALT_BYTES)))
+            ref = self._addresses[digest] = _SALTED + _digest(part)
+            self._salted[ref + shape] = True
+        else:
+            ref = _SALTED + _digest(part)
         if ref not in self._present:
             if ref not in self.stored:
                 self.fresh[ref] = part
@@ -239,14 +281,16 @@ class Values:
         if (known := self._parts.get(ref)) is not None:
             return known
         part: Any = ref
-        if ref[:1] == b"#":
+        if ref[:1] in (_SALTED, _UNSALTED):
             address = ref[:_ADDRESS_BYTES]
             if (part := self.fresh.get(address) or self.stored.get(address)) is None:
                 self.erased += 1
                 return "erased", ref[_ADDRESS_BYTES:], 0
-            if not isinstance(part, bytes) or _address(part) != address:
+            if not isinstance(part, bytes) or _digest(part) != address[1:]:
                 raise MalformedMessage("a checkpoint refers to a value that its flow does not hold")
-        kind, content = msgpack.unpackb(part, use_list=False)
+        kind, content, *salt = msgpack.unpackb(part, use_list=False)
+        if salt and ref[:1] == _SALTED:
+            self._addresses[_digest(msgpack.packb((kind, content)))] = ref[:_ADDRESS_BYTES]
         if self._cached_bytes <= CACHE_BYTES:
             self._parts[ref] = kind, content, len(part)
             self._cached_bytes += len(part) + 200
@@ -303,12 +347,16 @@ class Values:
         return items if kind == "list" else [number for run in items for number in run]
 
     def _read_text(self, refs: list[Ref], serde: SerializerProtocol, budget: _Budget) -> str:
-        passages, erased = [], self.erased
+        passages: list[str] = []
+        erased = self.erased
         for kind, content, size in map(self._part, refs):
             budget.spend(size)
-            passages.append(ERASED if kind == "erased" else serde.loads_typed(content[1])[0][content[0] :])
+            if kind != "erased":
+                passages.append(serde.loads_typed(content[1])[0][content[0] :])
+            elif passages[-1:] != [ERASED]:
+                passages.append(ERASED)
         text = "".join(passages)
-        if self.erased == erased and self._cached_bytes <= CACHE_BYTES:
+        if self.erased == erased and self._cached_bytes <= CACHE_BYTES and all(ref[:1] == _SALTED for ref in refs):
             self._remember_text(text, refs)
         return text
 
@@ -326,6 +374,7 @@ class Values:
         revivable = (cls in MESSAGES or cls is dict or cls is str) and self.erased == erased
         if revivable and self._cached_bytes <= CACHE_BYTES and (likeness := likenesses([value])[0]):
             self._items[ref] = Template(value, likeness)
-            self._refs[cls, likeness, None] = ref
+            if ref[:1] == _SALTED and self._part(ref)[0] in _LEAVES:
+                self._refs[cls, likeness, None] = ref
             self._cached_bytes += 2 * len(likeness) + 500
         return value

@@ -31,32 +31,34 @@ _Marks = defaultdict[bytes, set[bytes]]
 
 @dataclass
 class Order:
-    """One call of `erase`. With neither a text nor a path, it takes everything."""
+    """One call of `erase`. The path () stands for everything."""
 
     flow: str
     text: str | None
-    path: tuple[Any, ...] | None
+    paths: list[tuple[Any, ...]]
     required: _Marks = field(default_factory=lambda: defaultdict(set))
 
     def must_take(self, record: Record) -> bool:
         if self.text is not None:
             return any(type(leaf) is str and self.text in leaf for leaf in leaves([record.path, record.value]))
-        path = self.path or ()
-        return record.path[: len(path)] == path and (record.path != path or record.kind not in ("delete", "dict"))
+        says_something = record.kind not in ("delete", "dict")
+        return any(record.path[: len(path)] == path and (record.path != path or says_something) for path in self.paths)
 
     def keeps_place(self, record: Record) -> bool:
         """An erased value must go on replacing what it replaced, unless its path is itself what is erased."""
         if self.text is None:
-            return record.path == self.path
+            return bool(record.path) and [path for path in self.paths if record.path[: len(path)] == path] == [
+                record.path
+            ]
         return all(_lacks(leaf, self.text.casefold()) for leaf in leaves(record.path))
 
     def may_take(self, record: Record) -> bool:
         if self.text is None:
-            path = self.path or ()
-            inside = record.path == path[: len(record.path)] and (
-                type(record.value) is dict or record.value is ELSEWHERE
+            may_contain = bool(record.path) and (type(record.value) is dict or record.value is ELSEWHERE)
+            return any(
+                record.path[: len(path)] == path or (may_contain and record.path == path[: len(record.path)])
+                for path in self.paths
             )
-            return record.path[: len(path)] == path or (inside and bool(record.path))
         if record.kind in ("text", "edit"):
             return True
         return not all(_lacks(leaf, self.text.casefold()) for leaf in leaves([record.path, record.value]))

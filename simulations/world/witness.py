@@ -151,20 +151,21 @@ class _WitnessedWriter(FlowWriter):
         before, after = self.base, super().merge(branch)
         return after if after == before else self._returned(after)
 
-    def erase(
-        self, text: str | None = None, *, path: Any = None, everything: bool = False, dry_run: bool = False
-    ) -> Erasure:
+    def erase(self, text: str | None = None, *, dry_run: bool = False, **options: Any) -> Erasure:
+        if isinstance(options.get("paths"), Iterator):
+            options["paths"] = list(options["paths"])
         # The dry run checks the arguments and fetches what is needed, so no time passes after it.
-        planned = super().erase(text, path=path, everything=everything, dry_run=True)
+        planned = super().erase(text, dry_run=True, **options)
         if dry_run:
             return planned
         ledger, machine, certificate = self._ledger, self._machine, self._store.own_certificate()
-        order = Order(self.name, text, None if path is None else as_path(path))
+        paths = [options["path"]] if options.get("path") is not None else options.get("paths") or ()
+        order = Order(self.name, text, [()] if options.get("everything") else list(dict.fromkeys(map(as_path, paths))))
         any_author = machine == CLOUD or bool(certificate and certificate.may_erase(self.name))
         ledger.erasures.foresee(order, machine, self._store, any_author)
         count = len(ledger.authored[machine])
         try:
-            erasure = super().erase(text, path=path, everything=everything)
+            erasure = super().erase(text, **options)
         finally:
             nodes = [node for node in ledger.authored[machine][count:] if ledger.headers[node].kind == NodeKind.ERASE]
             for node in nodes:

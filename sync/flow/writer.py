@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, overload
+from typing import Any, cast, overload
 
 from ...proto import values
 from ...proto.errors import Evicted, InvalidValue, LimitExceeded, StorageError, UnknownFlow, UnknownState, UsageError
@@ -24,9 +24,10 @@ from ..history.authoring import Author, Draft, Outdated, Unstaged
 from ..history.staging import Staging, has_large_array
 from ..storage.flow_log import FlowStore
 from ..storage.store import Store
-from .erase.plan import Erasure, plan_erasure
+from .erase.plan import Erasure, erasable_authors, plan_erasure
 from .reader import FlowReader, fetching, writing
 from .state import Candidate, State, state_id_of
+from .values import Offline
 
 Delta = Mapping[Any, Any]
 MAX_SOUGHT_CHARS = 1 << 20
@@ -204,38 +205,60 @@ class FlowWriter(FlowReader):
         return self._write(self._flow.graph.reduce([*self._base, *other]), Draft(NodeKind.MERGE))
 
     def erase(
-        self, text: str | None = None, *, path: Any = None, everything: bool = False, dry_run: bool = False
+        self,
+        text: str | None = None,
+        *,
+        path: Any = None,
+        paths: Iterable[Any] | None = None,
+        everything: bool = False,
+        dry_run: bool = False,
+        finish: bool = True,
     ) -> Erasure:
         """Remove records for good, from every state of every branch, on every replica.
 
-        It takes those known here that hold `text`, those at and below `path`, or `everything`. Records that this
-        device may not erase stay, and are listed as refused. With `dry_run` nothing changes.
+        It takes those known here that hold `text`, those at and below `path` or any of `paths`, or `everything`.
+        Records that this device may not erase stay, and are listed as refused. With `dry_run` nothing changes.
+        `finish=False` leaves the rewriting of the folder's files to the next erasure, so that several share it.
         """
-        if (text is not None) + (path is not None) + (everything is True) != 1:
-            raise UsageError("erase takes exactly one of a text, path= and everything=True")
+        if (text is not None) + (path is not None) + (paths is not None) + (everything is True) != 1:
+            raise UsageError("erase takes exactly one of a text, path=, paths= and everything=True")
         if text is not None and (type(text) is not str or len(text.strip()) < 2):
             raise InvalidValue("the text to erase must be a str of at least two characters")
         if text is not None and len(text) > MAX_SOUGHT_CHARS:
             raise LimitExceeded(f"the text to erase is over {MAX_SOUGHT_CHARS} characters: give a part of it, or path=")
-        path = None if path is None else as_path(path)
+        if isinstance(paths, str | bytes | tuple):
+            raise InvalidValue("paths takes a list of paths: pass one path as path=")
+        path = {as_path(path)} if path is not None else None if paths is None else set(map(as_path, paths))
         try:
             erasure = self._erase(text, path, dry_run, fetch=True)
         except Evicted:
             erasure = self._erase(text, path, dry_run, fetch=False)
-        clean = self._store.finish_erasure() and self._store.setting("fragments") is None
+        clean = finish and self._store.finish_erasure() and self._store.setting("fragments") is None
         return replace(erasure, traces=not (clean or dry_run))
 
     @writing
-    def _erase(self, text: str | None, path: Path | None, dry_run: bool, fetch: bool) -> Erasure:
+    def _erase(self, text: str | None, path: Any, dry_run: bool, fetch: bool) -> Erasure:
         erasure, warrants = plan_erasure(self._store, self._flow, text, path, fetch)
         if not dry_run:
             self._check_writable()
         if warrants and not dry_run:
+            if text is not None and any(record.path[:1] in (("events",), ("values",)) for record in erasure.records):
+                self._keep_threads_whole(text, fetch)
             # On the base, like any write: it must not make this handle seem to have read more than it has.
             position = self._author.erase(self._flow, self._branch, self._base, warrants)
             self._move_base((position,))
             self._wrote(Draft(NodeKind.ERASE))
         return erasure
+
+    def _keep_threads_whole(self, text: str, fetch: bool) -> None:
+        """Before the erasure, so that a crash loses nothing. On the present, and without moving the base."""
+        from .erase.search import thread_replacements
+
+        store, flow, heads = self._store, self._flow, self._flow.heads(self._branch)
+        searched = flow if fetch else cast(FlowStore, Offline(flow))
+        for delta in thread_replacements(searched, text, erasable_authors(store, flow), State(store, flow, heads)):
+            operations = [*self._plan(heads, delta), Operation(Kind.META, (), values.encode({"rewritten": True}))]
+            heads = (self._author.write(flow, self._branch, heads, Draft(NodeKind.UPDATE, operations)),)
 
     def _submit(self, state_id: str | None, delta: Delta, write: Callable[[str | None, Delta], str]) -> str:
         """A device redacts the delta first."""

@@ -20,7 +20,6 @@ from langgraph.checkpoint.base import TranscriptConflictError
 from langgraph.checkpoint.conformance import checkpointer_test, validate
 from langgraph.checkpoint.conformance.test_utils import generate_checkpoint
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.checkpoint.serde.types import _TranscriptEntry, _TranscriptRef, _TranscriptWrite
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, add_messages
@@ -195,14 +194,14 @@ def random_value(rng, depth=0):
     return items if kind == 7 else {(f"k{-at}" if kind == 8 else at): item for at, item in enumerate(items)}
 
 
-def test_values_come_back_as_from_langgraphs_own_serializer(saver):
-    rng, serde = random.Random(5), JsonPlusSerializer()
+def test_random_values_come_back_as_they_were(saver):
+    rng = random.Random(5)
     for _ in range(40):
         value = random_value(rng)
         config = store_values(saver, {"x": value})
         for _ in ("decoded", "cached"):
             stored = saver.get_tuple(config).checkpoint["channel_values"]["x"]
-            assert repr(stored) == repr(serde.loads_typed(serde.dumps_typed(value)))
+            assert repr(stored) == repr(value)
 
 
 def test_a_value_larger_than_a_node_is_stored(saver):
@@ -269,14 +268,6 @@ def test_a_run_in_progress_cannot_revive_a_deleted_thread(saver, replica):
     assert texts(say(echo(saver), "new")) == ["new", "re 1"]
 
 
-def test_deleting_leaves_the_content_in_the_signed_history(saver, replica):
-    say(echo(saver), "jane@example.com")
-    before = replica.flow(FLOW).get().id
-    saver.delete_thread("t")
-    assert "jane@" not in repr(replica.flow(FLOW).get().to_dict())
-    assert "jane@" in repr(replica.flow(FLOW).get(before).to_dict())
-
-
 def test_any_text_names_a_thread(saver):
     names = ["", "a/b", "a%2Fb", "%%", "*", "x\0\n", "\ud800", "é" * 500, "é" * 501]
     for at, name in enumerate(names):
@@ -301,7 +292,7 @@ def test_writes_may_arrive_before_their_checkpoint_and_come_back_in_task_order(s
 def test_writes_that_wait_together_share_a_node_but_not_an_error(saver, replica, one_fails):
     config, written = store_values(saver, {}), [f"{n}" * 100 for n in range(6)]
     with ThreadPoolExecutor(7) as pool:
-        with saver._lock:
+        with saver._threads.lock:
             calls = []
             for number, value in enumerate(written + [object()] * one_fails):
                 calls.append(pool.submit(saver.put_writes, config, [("x", value)], f"{number}"))
@@ -351,7 +342,7 @@ class Trip(TypedDict):
 
 
 def test_own_classes_load_only_when_allowed(replica):
-    store_values(FlowStateSaver(replica), {"booking": Booking(Room.SINGLE)})
+    store_values(FlowStateSaver(replica, allow=[Trip]), {"booking": Booking(Room.SINGLE)})
     with pytest.raises(TypeNotAllowed, match=r"Room.*allow="):
         FlowStateSaver(replica).get_tuple(THREAD)
     shared = FlowStateSaver(replica).with_allowlist([(Room.__module__, "Room"), (Room.__module__, "Booking")])
@@ -408,6 +399,9 @@ def test_rewinding_the_flow_rewinds_the_thread(saver, replica):
         lambda saver, replica: saver.prune("thread"),
         lambda saver, replica: saver.prune(["t"], strategy="oldest"),
         lambda saver, replica: saver.choose(THREAD),
+        lambda saver, replica: saver.attach(echo(InMemorySaver())),
+        lambda saver, replica: saver.delete_threads(filter={}),
+        lambda saver, replica: saver.delete_threads(filter={"user_id": None}),
         lambda saver, replica: saver.merge(echo(InMemorySaver()), THREAD),
     ],
 )
@@ -426,4 +420,5 @@ def test_the_example_runs(tmp_path):
     example = Path(__file__).parents[2] / "examples" / "langgraph_agent.py"
     done = subprocess.run([sys.executable, example], capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    assert "2 heads" in done.stdout and "'approve' on phone" in done.stdout and "'deny' on laptop" in done.stdout
+    assert "Window seat / Noted. / Vegan meals / Noted." in done.stdout
+    assert "'approve' on phone" in done.stdout and "'deny' on laptop" in done.stdout

@@ -19,7 +19,7 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, Overwrite
 from trip_agent import REDUCERS, TRIP, Device, start
 
-from flowstate.edge import InvalidValue
+from flowstate.edge import InvalidValue, UsageError
 from flowstate.integrations.langgraph import FlowStateSaver, MergeConflict, TypeNotAllowed
 
 every_channel = pytest.mark.parametrize("channel", REDUCERS)
@@ -372,3 +372,73 @@ def test_another_devices_data_imports_nothing_outside_the_allow_list(sim, stored
     with pytest.raises(TypeNotAllowed):
         a.graph.get_state(TRIP)
     assert "unlisted_module" not in sys.modules
+
+
+@every_channel
+def test_an_attached_graph_has_its_idle_heads_merged(sim, channel, caplog):
+    a, b = start(sim, channel=channel)
+    for device, text in (a, "a1"), (b, "b1"):
+        assert device.saver.attach(device.graph) is device.graph
+        device.saver.attach(
+            StateGraph(MessagesState).add_node("n", lambda _: {}).add_edge(START, "n").compile(device.saver)
+        )
+        device.say(text)
+    sim.settle()
+    a.say("a2")
+    assert (a.said, b.said) == (turns("hi", "a1", "b1", "a2"), turns("hi", "b1", "a1"))
+    for _ in range(2):
+        sim.settle()
+        assert sorted(b.said) == sorted(turns("hi", "a1", "b1", "a2")) and b.values["turns"] == 4
+    assert a.said == b.said and len(a.heads) == 1 and not caplog.text
+
+
+def test_heads_that_need_a_decision_are_not_merged_by_themselves(sim, caplog):
+    a, b = start(sim)
+    a.saver.attach(a.graph)
+    a.say("a1", hotel="H-1"), b.say("b1", hotel="H-2")
+    sim.settle()
+    assert (a.said, a.heads) == (turns("hi", "a1"), ["a", "b"]) and caplog.text.count("has 2 heads") == 1
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("awaited", [False, True])
+def test_an_interrupt_on_the_other_head_is_resumed_by_its_id_and_never_by_accident(sim, nested, awaited):
+    def answer(value):
+        command = Command(resume=value)
+        return asyncio.run(a.graph.ainvoke(command, TRIP)) if awaited else a.graph.invoke(command, TRIP)
+
+    a, b = start(sim, nested=nested)
+    a.saver.attach(a.graph)
+    a.say("a1"), b.say("pay")
+    sim.settle()
+    [asked] = b.graph.get_state(TRIP).interrupts
+    with pytest.raises(UsageError, match=f"head from 'b'.*{asked.id}"):
+        answer("approve")
+    answer({asked.id: "approve"})
+    assert a.said == [*turns("hi"), "pay", "approve", *turns("a1")] and len(a.heads) == 1
+
+
+@pytest.mark.parametrize("shared", [[], ["both"]])
+@pytest.mark.parametrize(("chosen", "remembered"), [("a", []), ("b", ["b"]), (None, [])])
+def test_a_subgraph_remembers_only_the_side_that_runs_it(sim, shared, chosen, remembered):
+    def build(replica):
+        inner = StateGraph(TypedDict("Inner", {"notes": Annotated[list, operator.add]})).add_node("n", lambda _: None)
+        notes = inner.add_edge(START, "n").compile(checkpointer=True)
+
+        def keep(state):
+            return {"all": notes.invoke({"notes": [state["note"]]})["notes"]} if state["note"] else {}
+
+        outer = StateGraph(TypedDict("Outer", {"note": str, "all": list}))
+        return outer.add_node(keep).add_edge(START, "keep").compile(checkpointer=FlowStateSaver(replica))
+
+    a, b = build(sim["a"]), build(sim["b"])
+    a.invoke({"note": "".join(shared)}, TRIP)
+    sim.settle()
+    a.invoke({"note": ""}, TRIP), b.invoke({"note": "b"}, TRIP)
+    sim.settle()
+    if chosen:
+        b.checkpointer.choose(next(head for head in b.checkpointer.heads(TRIP) if head.device == chosen))
+        sim.settle()
+    assert a.invoke({"note": "c"}, TRIP)["all"] == [*shared, *remembered, "c"]
+    sim.settle()
+    assert b.invoke({"note": "d"}, TRIP)["all"] == [*shared, *([*remembered, "c"] if chosen else ["b"]), "d"]

@@ -1,6 +1,7 @@
 """The checkpointer and the store after erasure, under redaction and under a secret."""
 
 import operator
+import random
 import sqlite3
 from contextlib import closing
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from langgraph.func import entrypoint, task
 from langgraph.types import Command, Overwrite, interrupt
 from traces import traces
 
-from flowstate.edge import Erasure, Flow, Redaction, Replica
+from flowstate.edge import Erasure, Redaction, Replica
 from flowstate.integrations.langgraph import FlowStateSaver, FlowStateStore
 
 MAIL = "jane.quillzebrowski@example.com"
@@ -59,7 +60,7 @@ def test_an_erased_message_keeps_its_place_in_every_checkpoint(replica, channel,
     assert after[1].tool_calls[0]["id"] == after[4].tool_call_id == "c0"
 
 
-def test_the_saver_reports_what_an_erasure_may_have_left(tmp_path, monkeypatch):
+def test_the_saver_reports_what_an_erasure_may_have_left(tmp_path):
     with (
         Replica(tmp_path, durability="normal") as replica,
         closing(sqlite3.connect(tmp_path / "flowstate.db")) as reader,
@@ -72,8 +73,6 @@ def test_the_saver_reports_what_an_erasure_may_have_left(tmp_path, monkeypatch):
         assert saver.erase(thread, MAIL).traces
         reader.rollback()
         assert not saver.erase(thread, MAIL).traces and not traces(tmp_path, "quillzebrowski")
-        monkeypatch.setattr(Flow, "erase", lambda *_, **__: Erasure((), (), unsearched=1))
-        assert saver.erase(thread).unsearched
 
 
 def test_erasure_finds_text_in_every_kind_of_value_and_takes_nothing_else(replica, tmp_path):
@@ -103,7 +102,7 @@ def test_erasure_finds_text_in_every_kind_of_value_and_takes_nothing_else(replic
         "list": ["a", "[erased]", {"role": "user", "content": "[erased]"}],
         "dict": {"who": "[erased]", "seat": 3},
         "page": "[erased]",
-        "log": "y" * 2000 + "wom[erased]",
+        "log": "[erased]",
         "kept": ["new", "[erased]"],
         "n": 7,
     }
@@ -162,7 +161,7 @@ def test_an_erasure_reaches_the_other_device_and_its_heads_still_merge(pair, tmp
     sync()
     b.merge(other, THREAD)
     assert not traces(tmp_path, "quillzebrowski") and "quillzebrowski" not in str(
-        vars(*b._threads["t"].values.values())["_refs"]
+        vars(*b._threads._open["t"].values.values())["_refs"]
     )
     state = other.invoke({"messages": [RemoveMessage(first.id)]}, THREAD)
     assert texts(state) == ["re 1", "[erased]", "re 3", "a", "re 3", "re 5"]
@@ -180,22 +179,49 @@ def test_erasing_the_question_does_not_hide_an_approval_conflict(pair):
     assert (conflict.interrupt.value, {one.value for one in conflict.answers}) == ("[erased]", {"approve", "deny"})
 
 
-def test_a_thread_that_is_erased_for_good_stays_gone_after_a_late_write(pair, tmp_path):
+@pytest.mark.parametrize("by_right", [True, False])
+@pytest.mark.parametrize("thread", ["t", "long " * 60])
+def test_a_deleted_thread_goes_from_every_folder_and_so_does_a_late_write(pair, tmp_path, by_right, thread):
     a, b, sync = pair
-    one, other = echo(a), echo(b)
-    say(one, MAIL)
+    deleter, writer = (a, b) if by_right else (b, a)
+    config = {"configurable": {"thread_id": thread}}
+    say(echo(writer), MAIL, config)
     sync()
-    assert a.erase("t", dry_run=True).records and texts(one.get_state(THREAD).values) == [MAIL, "re 1"]
-    a.erase("t")
-    say(other, "tardyzebrafish")
+    assert deleter.erase(thread, dry_run=True) != Erasure((), ()) and traces(tmp_path, "quillzebrowski")
+    deleter.delete_thread(thread)
+    say(echo(writer), "tardyzebrafish", config)
+    late = writer.get_tuple(config)
     sync()
-    assert (
-        not traces(tmp_path, "quillzebrowski") and one.get_state(THREAD).values == other.get_state(THREAD).values == {}
-    )
-    assert traces(tmp_path, "tardyzebrafish") and a.erase("t").records
+    assert bool(traces(tmp_path, "quillzebrowski")) != by_right
+
+    say(echo(writer), "in another thread", {"configurable": {"thread_id": "other"}})
+    writer.put(late.config, late.checkpoint | {"id": "of a run that is still going on"}, late.metadata, {})
     sync()
-    assert not traces(tmp_path, "tardyzebrafish") and texts(say(other, "anew")) == ["anew", "re 1"]
+    assert not traces(tmp_path, "quillzebrowski") and not traces(tmp_path, "tardyzebrafish")
+    assert a.get_tuple(config) is b.get_tuple(config) is None
+    assert texts(say(echo(writer), "anew", config)) == ["anew", "re 1"]
+    sync()
+    assert {listed.config["configurable"]["thread_id"] for listed in deleter.list(None)} == {thread, "other"}
     assert a.erase("never used").records == ()
+
+
+def test_one_call_deletes_a_users_threads_and_gives_their_disk_back(tmp_path):
+    rng = random.Random(1)
+    with Replica(tmp_path, durability="normal") as replica:
+        saver = FlowStateSaver(replica)
+        for number in range(6):
+            config = {"configurable": {"thread_id": number, "user_id": "quillzebrowski" if number else "bob"}}
+            say(echo(saver), rng.randbytes(100_000).hex(), config)
+        saver.prune(["1"])
+        assert len(list(saver.list(None))) == 16
+        before = replica.compact().bytes_after
+
+        erased = saver.delete_threads(filter={"user_id": "quillzebrowski"})
+
+        assert sorted(erased) == list("12345") and not any(one.refused or one.traces for one in erased.values())
+        assert {listed.metadata["user_id"] for listed in saver.list(None)} == {"bob"}
+        assert not traces(tmp_path, "quillzebrowski")
+        assert sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()) < before - 5 * 80_000
 
 
 @pytest.mark.parametrize("lost", ["everything", "messages", "node", "msgpack", "list", "branch:to"])

@@ -2,14 +2,17 @@
 
 import asyncio
 import random
+import time
+from datetime import datetime
 from typing import TypedDict
 
 import pytest
 from langgraph.graph import START, StateGraph
 from langgraph.store.base import PutOp
 from langgraph.store.memory import InMemoryStore
+from traces import traces
 
-from flowstate.edge import DELETE, InvalidValue
+from flowstate.edge import DELETE, Atomic, InvalidValue
 from flowstate.integrations.langgraph import FlowStateStore
 from flowstate.simulations import Simulation
 
@@ -80,7 +83,7 @@ def test_semantic_search_ranks_by_the_best_field(replica):
     [
         PutOp(USER, "bad", {"x": object()}),
         PutOp(USER, "bad", "text"),
-        PutOp(USER, "bad", {}, ttl=5),
+        PutOp(USER, "bad", {}, ttl=-5),
         PutOp(USER, "bad", {"text": "of another size"}),
         "put",
     ],
@@ -118,3 +121,123 @@ def test_what_a_graph_remembers_reaches_other_devices_and_conflicts_show():
         a.delete(USER, "note")
         sim.settle()
         assert (b.conflicts(), b.get(USER, "seat").value, b.get(USER, "note")) == ({}, {"is": "aisle"}, None)
+
+
+def change(store, **fields):
+    store.put(USER, "profile", store.get(USER, "profile").value | fields)
+
+
+def pair(sim, **profile):
+    a, b = FlowStateStore(sim["a"]), FlowStateStore(sim["b"])
+    a.put(USER, "profile", profile)
+    sim.settle()
+    return a, b
+
+
+def sides(store):
+    return [{side.author: side.value for side in found} for found in store.conflicts().values()]
+
+
+def test_fields_that_were_changed_apart_merge(sim):
+    a, b = pair(sim, name="Ada", old=1, home={"city": "Rome", "zip": 1})
+    a.put(USER, "profile", {"name": "Ada", "allergy": "nuts", "home": {"city": "Oslo", "zip": 1}})
+    change(b, seat="aisle", home={"city": "Rome", "zip": 2})
+    sim.settle()
+    merged = {"name": "Ada", "allergy": "nuts", "seat": "aisle", "home": {"city": "Oslo", "zip": 2}}
+    assert a.get(USER, "profile").value == b.get(USER, "profile").value == merged and not a.conflicts()
+    assert len(b.search(USER, filter={"allergy": "nuts", "seat": "aisle"})) == 1
+
+
+def test_a_put_spares_what_arrived_since_its_get(sim):
+    a, b = pair(sim, seat="any", meal="any")
+    read = a.get(USER, "profile").value
+    change(b, allergy="nuts", seat="aisle", meal="fish")
+    sim.settle()
+    a.put(USER, "profile", read | {"meal": "vegan"})
+    sim.settle()
+    merged = {"seat": "aisle", "allergy": "nuts"}
+    assert sides(b) == [{"a": merged | {"meal": "vegan"}, "b": merged | {"meal": "fish"}}]
+
+
+def test_a_conflict_stays_through_ordinary_puts_until_its_sides_were_seen(sim):
+    a, b = pair(sim, seat="any")
+    change(a, seat="aisle"), change(b, seat="window")
+    sim.settle()
+    assert sides(a) == [{"a": {"seat": "aisle"}, "b": {"seat": "window"}}]
+    change(a, meal="fish")
+    FlowStateStore(sim["a"]).put(USER, "profile", a.get(USER, "profile").value | {"meal": "vegan"})
+    sim.settle()
+    assert sides(b) == [{"a": {"seat": "aisle", "meal": "vegan"}, "b": {"seat": "window", "meal": "vegan"}}]
+    b.put(USER, "profile", {"seat": "aisle", "meal": "vegan"})
+    sim.settle()
+    assert (a.conflicts(), a.get(USER, "profile").value) == ({}, {"seat": "aisle", "meal": "vegan"})
+
+
+def test_items_of_the_release_merge_too(sim):
+    for name, value in ("a", {"allergy": "nuts"}), ("b", {"seat": "aisle"}):
+        now = datetime.now().astimezone()
+        item = Atomic({"value": {"name": "Ada"} | value, "created_at": now, "updated_at": now})
+        sim[name].flow("langgraph/store").update({("items", "users.ada", "profile"): item})
+    sim.settle()
+    store = FlowStateStore(sim["a"])
+    change(store, name="Ada L.")
+    assert store.get(USER, "profile").value == {"name": "Ada L.", "allergy": "nuts", "seat": "aisle"}
+    assert not store.conflicts()
+
+
+def test_no_value_goes_unless_a_writer_had_read_it(sim):
+    rng, stores, standing = random.Random(8), {name: FlowStateStore(sim[name]) for name in "abc"}, set()
+    for number in range(80):
+        name, field = rng.choice("abc"), rng.choice("xyz")
+        if rng.random() < 0.2:
+            stores[name] = FlowStateStore(sim[name])
+        item = stores[name].get(USER, "profile")
+        value = item.value if item else {}
+        if rng.random() < 0.3:
+            sim.settle()
+        standing.discard((field, value.pop(field, None)))
+        if rng.random() < 0.8:
+            standing.add((field, value.setdefault(field, number)))
+        stores[name].put(USER, "profile", value)
+    sim.settle()
+    for store in stores.values():
+        values = [side.value for found in store.conflicts().values() for side in found]
+        assert {pair for value in [*values, store.get(USER, "profile").value] for pair in value.items()} == standing
+        assert store.get(USER, "profile").value == stores["a"].get(USER, "profile").value
+
+
+def test_filters_follow_dots_and_groups_and_refuse_what_is_unknown(replica):
+    ours = FlowStateStore(replica)
+    with pytest.raises(InvalidValue, match=r"\$regex"):
+        ours.search(USER, filter={"user": {"tier": {"$regex": "g"}}})
+    with pytest.raises(InvalidValue, match="takes a list"):
+        ours.search(USER, filter={"$or": {"n": 1}})
+
+    def found(store, wanted):
+        return "".join(sorted(item.key for item in store.search(USER, filter=wanted)))
+
+    for key, tier, age in ("a", "gold", 30), ("b", "gold", 50), ("c", "tin", 50):
+        ours.put(USER, key, {"user": {"tier": tier, "age": age}})
+    ours.put(USER, "d", {"user.tier": "gold"})
+    assert (found(ours, {"user.tier": "gold"}), found(ours, {"user.age": {"$gt": 40}})) == ("abd", "bc")
+    assert found(ours, {"$or": [{"user.tier": "tin"}, {"user": {"age": 30}}]}) == "ac"
+    assert found(ours, {"$and": [{"user.age": {"$in": [50]}}, {"user.tier": {"$nin": ["tin"]}}]}) == "b"
+
+
+def test_an_item_expires_unless_it_is_read_and_then_goes_from_the_disk(replica, tmp_path, monkeypatch):
+    def after(minutes):
+        monkeypatch.setattr("time.time", lambda: started + 60 * minutes)
+
+    started = time.time()
+    store = FlowStateStore(replica, ttl={"default_ttl": 10})
+    store.put(("gone",), "k", {"to": "quillzebrowski"})
+    store.put(USER, "read", {})
+    store.put(USER, "kept", {}, ttl=None)
+    after(9)
+    assert store.get(USER, "read") and store.get(("gone",), "k", refresh_ttl=False)
+    after(11)
+    assert store.get(("gone",), "k") is None and store.list_namespaces() == [USER]
+    assert {item.key for item in store.search((), refresh_ttl=False)} == {"read", "kept"}
+    assert traces(tmp_path, "quillzebrowski") and store.sweep_ttl() == 1 and not traces(tmp_path, "quillzebrowski")
+    after(20)
+    assert [item.key for item in store.search(())] == ["kept"]

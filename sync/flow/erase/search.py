@@ -14,10 +14,12 @@ from ....proto.records import Kind, holds_list
 from ....proto.values import Path
 from ...document.cells import TEXTS
 from ...storage.flow_log import FlowStore
+from ..state import State
 from .derived import derived
 from .stored import Record, content, records
 from .strings import Sought
 from .texts import TextHistory, Version
+from .threads import Threads
 
 _KEY, _VALUE = 0, 1
 
@@ -38,7 +40,7 @@ def locate(
     flow: FlowStore,
     *,
     text: str | None = None,
-    path: Path | None = None,
+    path: Path | set[Path] | None = None,
     may_erase: Callable[[bytes], bool] | None = None,
 ) -> list[Target]:
     """The parts that hold `text`, or else those of `path`, or else all. The caller holds the database's lock.
@@ -47,9 +49,9 @@ def locate(
     keys and discards that supersede them are not, or their values would come back.
     """
     if text is not None:
-        found = list(_holding(flow, Sought(text)))
+        found = _holding_or_telling(flow, Sought(text), may_erase, Threads())
     elif path is not None:
-        found = list(_at(flow, path))
+        found = list(_at(flow, path if isinstance(path, set) else {path}))
     else:
         found = [_chosen(record, key=True) for record in records(flow)]
     staying = [one for one in found if may_erase and not may_erase(one.author)]
@@ -73,6 +75,15 @@ def locate(
     return list(targets.values())
 
 
+def thread_replacements(
+    flow: FlowStore, text: str, may_erase: Callable[[bytes], bool], present: State
+) -> Iterator[dict[Any, Any]]:
+    """The deltas that a LangGraph thread needs in place of the hashes that `locate` takes with a text."""
+    threads: Threads[_Chosen] = Threads()
+    _holding_or_telling(flow, Sought(text), may_erase, threads)
+    return threads.replacements(present)
+
+
 class _Chosen(NamedTuple):
     position: int
     number: int
@@ -91,22 +102,24 @@ def _chosen(record: Record, key: bool) -> _Chosen:
     return _Chosen(record.position, record.number, record.author, record.path, parts, kind, element)
 
 
-def _at(flow: FlowStore, path: Path) -> Iterator[_Chosen]:
+def _at(flow: FlowStore, paths: set[Path]) -> Iterator[_Chosen]:
+    below: dict[Path, list[Path]] = {}
+    for path in paths:
+        for depth in range(1, len(path)):
+            below.setdefault(path[:depth], []).append(path[depth:])
     for record in records(flow):
         if record.operation is None or not record.path:
             continue
         kind, here, stored = record.operation
-        if here[: len(path)] == path:
-            if len(here) > len(path) or kind is not Kind.DELETE:
-                yield _chosen(record, key=len(here) > len(path))
-        elif (
-            kind is Kind.SET
-            and path[: len(here)] == here
-            and stored
-            and not holds_list(stored)
-            and _contains(content(flow, record), path[len(here) :])
-        ):
-            yield _chosen(record, key=False)
+        if any(here[:depth] in paths for depth in range(1, len(here))):
+            yield _chosen(record, key=True)
+        elif here in paths:
+            if kind is not Kind.DELETE:
+                yield _chosen(record, key=False)
+        elif kind is Kind.SET and here in below and stored and not holds_list(stored):
+            value = content(flow, record)
+            if any(_contains(value, rest) for rest in below[here]):
+                yield _chosen(record, key=False)
 
 
 def _contains(value: Any, path: Path) -> bool:
@@ -117,16 +130,31 @@ def _contains(value: Any, path: Path) -> bool:
     return True
 
 
-def _holding(flow: FlowStore, sought: Sought) -> Iterator[_Chosen]:
+def _holding_or_telling(
+    flow: FlowStore, sought: Sought, may_erase: Callable[[bytes], bool] | None, threads: Threads[_Chosen]
+) -> list[_Chosen]:
+    found = {one[:2]: one for one in _holding(flow, sought, threads)}
+    for one in threads.pieces(sought):
+        if _VALUE in one.parts:
+            found.setdefault(one[:2], one._replace(parts=(_VALUE,)))
+    hashes = list(threads.hashes(lambda one: one[:2] in found and (not may_erase or may_erase(one.author))))
+    return list((found | {one[:2]: one for one in hashes}).values())
+
+
+def _holding(flow: FlowStore, sought: Sought, threads: Threads[_Chosen]) -> Iterator[_Chosen]:
     history = TextHistory(flow, sought.reach)
     versions: dict[Version, _Chosen] = {}
     holders: set[Version] = set()
     for record in records(flow):
         operation = record.operation
-        if sought.in_value(record.path if operation else record.key):
+        is_named = sought.in_value(record.path if operation else record.key)
+        is_thread = record.path[:1] in (("values",), ("events",))
+        value = content(flow, record) if is_thread or not is_named else None
+        if is_thread:
+            threads.note(_chosen(record, key=True), record.path, record.stored is None, value)
+        if is_named:
             yield _chosen(record, key=True)
             continue
-        value = content(flow, record)
         holds = sought.in_value(value)
         if operation and operation.kind in TEXTS and record.stored:
             version = Version(record.position, record.path)
