@@ -16,11 +16,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Concatenate, Generic, Literal, ParamSpec, TypeVar
 
 from ..proto.errors import UsageError
+from ..sync.flow.state import State
 from ..sync.flow.writer import Delta
 from ..sync.storage.key_file import Secret
 from .checkpoints.policy import DEFAULT_THRESHOLD
 from .checkpoints.similarity import Embedder
-from .flow import Flow
+from .flow import CancellableGet, Flow
 from .following import Tensors
 from .redaction.policy import Redaction
 from .replica import Replica
@@ -110,7 +111,6 @@ class AsyncFlow(_Wrapper[Flow]):
     def revision(self) -> int:
         return self._flow.revision
 
-    get = _awaitable(Flow.get)
     peek = _awaitable(Flow.peek)
     rewind = _writing(Flow.rewind)
     undo = _writing(Flow.undo)
@@ -125,6 +125,17 @@ class AsyncFlow(_Wrapper[Flow]):
     merge = _writing(Flow.merge)
     erase = _writing(Flow.erase)
     verify = _awaitable(Flow.verify)
+
+    async def get(self, state_id: str | None = None) -> State:
+        """See `Flow.get`. If it is cancelled, the base stays where it was."""
+        if state_id is not None:
+            return await asyncio.to_thread(self._flow.get, state_id)
+        reading = CancellableGet(self._flow)
+        try:
+            return await asyncio.to_thread(reading.run)
+        except asyncio.CancelledError:
+            reading.cancel()
+            raise
 
     async def update(
         self,

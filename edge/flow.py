@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hmac
 import secrets
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,7 @@ from ..proto.records import Operation
 from ..sync.flow.erase.derived import SALT, SALT_BYTES
 from ..sync.flow.erase.plan import sign_warrants
 from ..sync.flow.reader import FlowReader, fetching, writing
+from ..sync.flow.state import State
 from ..sync.flow.writer import Delta, FlowWriter
 from ..sync.graph.ancestry import Heads
 from ..sync.history.authoring import Draft
@@ -196,3 +198,32 @@ class Flow(FlowWriter):
 
 def _mac(secret: bytes, data: bytes) -> bytes:
     return hmac.digest(secret, data, "sha256")[:8]
+
+
+class CancellableGet:
+    """A `get()` that leaves the base alone if its caller gives up. A write must not replace what nobody has read."""
+
+    def __init__(self, flow: Flow) -> None:
+        self._flow = flow
+        self._deciding = threading.Lock()
+        self._cancelled = False
+        self._moved: tuple[tuple[Heads, str, int], str] | None = None  # the base before, and the id of the new one
+
+    def run(self) -> State:
+        flow = self._flow
+        with flow._store.database.lock:
+            state = flow.peek()  # the slow part, during which `cancel` does not wait
+            with self._deciding:
+                if not self._cancelled:
+                    before, state = (flow._base, flow._base_id, flow._base_revision), flow.get()
+                    self._moved = before, state.id
+        return state
+
+    def cancel(self) -> None:
+        flow = self._flow
+        with self._deciding:
+            self._cancelled = True
+        if self._moved:
+            with flow._store.database.lock:
+                if flow._base_id == self._moved[1]:
+                    flow._base, flow._base_id, flow._base_revision = self._moved[0]

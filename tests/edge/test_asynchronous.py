@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 
 import pytest
 from programs import run_program
+from servers import wait_until
 from tallies import assert_all_there, tally
 
 from flowstate.cloud import Service
@@ -128,3 +129,20 @@ def test_syncs_that_wait_for_the_network_hold_up_no_async_write(tmp_path, nats_s
     with Aggregator.create(tmp_path / "fleet", nats=nats_server.url) as aggregator, Service(aggregator) as service:
         assert service.wait_connected(20)
         asyncio.run(main(aggregator.invite()))
+
+
+def test_a_write_after_a_cancelled_read_does_not_replace_what_nobody_saw():
+    async def main():
+        async with AsyncReplica(":memory:") as replica:
+            flow = await replica.flow("f")
+            await (await replica.flow("f")).update({"dose": 10})
+            reading = asyncio.ensure_future(flow.get())
+            await asyncio.sleep(0)
+            wait_until(lambda: flow.base != "root")  # the read is over, and the loop has yet to hear of it
+            reading.cancel()
+            await asyncio.wait([reading])
+            assert reading.cancelled()
+            await flow.update({"dose": 20})
+            assert sorted(side.value for side in (await flow.get()).conflicts["dose",]) == [10, 20]
+
+    asyncio.run(main())
