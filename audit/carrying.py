@@ -63,7 +63,7 @@ def deliver(
 
 
 def deliver_bulk(store: Store, flow: FlowStore, supply: Supply, state: Held = Held.WANTED) -> None:
-    """A node is admitted without the chunks of its tensors, so those follow, as do records that a revoked key erased."""
+    """A node is admitted without the chunks of its tensors, so those follow. So do missing records."""
     after = 0
     while wanted := flow.chunks.listed(state, after, MAX_WANTS):
         with store.database.write(flows=[flow.name]):

@@ -8,6 +8,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..proto import messages
@@ -29,9 +30,11 @@ from ..proto.messages import LINK_BYTES, Message, MessageKind, OtherRevocations,
 from ..proto.names import FLEET_FLOW, MAIN, check_flow_name, check_name
 from ..proto.packing import fields
 from ..sync.environment import Environment
+from ..sync.flow.erase.plan import Erasure, plan_erasure
 from ..sync.flow.writer import FlowWriter
 from ..sync.history.admission import Arrival
 from ..sync.history.authoring import Author
+from ..sync.history.erasure import review_unlisted
 from ..sync.history.verification import Progress, verify_store
 from ..sync.nats.address import check_url
 from ..sync.protocol.responder import Hold, Outgoing, Responder
@@ -48,6 +51,7 @@ from .feed import CHANGES_TABLE, Committed, Feed
 from .feed_states import FEED_STATE_TABLES
 from .gate import Door, Request
 from .listeners import Listeners
+from .lost_records import erase_late_work
 from .membership import MEMBERSHIP_TABLES, Device, Logins, Membership, is_whole_key
 from .notices import Notices
 from .postgres.address import parse_database_url
@@ -110,6 +114,7 @@ class Aggregator:
         self._notices = Notices(self._store, self._responder, self._listeners)
         self._news = News(opened, self._listeners, environment.random)
         self._author.on_write = self._wrote
+        self._store.on_incomplete = partial(erase_late_work, self._store, self._author)
         place = self._server.identity if self._server else lambda: file_identity(opened.path)
         self._restores = Restores(self._store, folder, place, environment)
         self._announced_hold, self._reminded_at = b"", -math.inf
@@ -122,6 +127,7 @@ class Aggregator:
         self._subject = messages.request_subject(self._signer.key)
         self.database_path = opened.path
         """The file, or the PostgreSQL URL without its login."""
+        review_unlisted(self._store)
         if lost:
             set_place(self._store, LOST)
 
@@ -231,6 +237,18 @@ class Aggregator:
         """For each flow, how many of a revoked device's nodes have come in since and are not admitted."""
         with self._store.database.lock:
             return self._membership.set_aside(self._membership.keys_of(device))
+
+    def erase_missing(self, flow: str, *, dry_run: bool = False) -> Erasure:
+        """Give up, for everybody, the flow's records that a revoked key erased and that no device has brought back."""
+        store = self._store
+        with store.database.write(flows=[flow]):
+            if (found := store.find(check_flow_name(flow))) is None:
+                raise UnknownFlow(f"there is no flow {flow!r} here")
+            erasure, warrants = plan_erasure(store, found, None, None, fetch=False, only_missing=True)
+            if warrants and not dry_run:
+                self._author.erase(found, MAIN, (), warrants)
+        store.finish_erasure()
+        return erasure
 
     def readmit(self, device: str, flows: Iterable[str] | None = None) -> dict[str, int]:
         """Admit the work that `set_aside` lists, its erasures included, and return that list. The key stays revoked."""

@@ -24,6 +24,7 @@ from ..sync.history.revocations import heads_path, newest_by, revoked_path
 from ..sync.storage.flow_log import FlowStore
 from ..sync.storage.store import AGGREGATOR_NAME, Store
 from .device_status import Contact
+from .lost_records import erase_accepted_gaps
 from .restores import read_standing
 
 MEMBERSHIP_TABLES = (
@@ -185,6 +186,9 @@ class Membership:
                 self._name_heads(key, None)  # first, so that no replica sets aside what it would take back
                 self._write({revoked_path(key): True})
                 apply_revocations(self._store)
+                sql = "SELECT name FROM flows WHERE id IN (SELECT flow FROM incomplete) ORDER BY name"
+                for (name,) in self._database.rows(sql):
+                    erase_accepted_gaps(self._store, self._author, self._store.ensure(name), key)
 
     def set_aside(self, keys: Collection[bytes]) -> dict[str, int]:
         counts = {}

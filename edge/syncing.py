@@ -30,6 +30,7 @@ from ..proto.invitations import Invitation
 from ..proto.names import check_name
 from ..proto.values import show
 from ..sync.environment import Attachment, Environment
+from ..sync.history.erasure import review_unlisted
 from ..sync.protocol.chunk_exchange import BulkErrand
 from ..sync.protocol.enrolment import Enrolment
 from ..sync.protocol.peers import SiteLink
@@ -91,6 +92,7 @@ class Syncer:
         self.make_room: Callable[[], bool] = lambda: False
         """Called after each `sync`. Says whether a low disk can take received data again."""
         self.membership()
+        review_unlisted(store)  # it checks warrants, and so needs the fleet's key
 
     @property
     def known_membership(self) -> Membership | None:

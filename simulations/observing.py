@@ -63,6 +63,12 @@ def is_evicted(store: Store, flow: str) -> bool:
     return store.database.value("SELECT evicted FROM flows WHERE name = ?", flow) is not None
 
 
+def incomplete_nodes(store: Store, flow: str) -> set[bytes]:
+    with store.database.lock:
+        found = store.find(flow)
+        return set(map(found.id_of, found.incomplete)) if found else set()
+
+
 def held_chunks(query: Query) -> set[Chunk]:
     sql = "SELECT name, chunks.id FROM chunks JOIN chunk_data USING (number) JOIN flows ON flows.id = chunks.flow"
     return set(query(sql))

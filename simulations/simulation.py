@@ -13,6 +13,7 @@ from random import Random
 
 from ..proto.errors import DiskFull, UsageError
 from .checks import invariants
+from .checks.one_value import check_states
 from .checks.settling import settle
 from .files import suggest
 from .fleet import Fleet, check_seconds
@@ -231,6 +232,7 @@ class Simulation(Fleet):
         if any(self._device(name).port.site for name in self.devices):
             self._mend(but_for_sites=True)  # each must first converge by itself
             settle(self, invariants.SETTLE_S)
+        check_states(self)
         self._mend()
         invariants.check(self)
         if self._ledger.violations:

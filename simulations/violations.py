@@ -21,6 +21,7 @@ ERASURE = "what was erased is gone, and stays gone"
 NOTHING_ELSE = "an erasure takes nothing else"
 REVOCATION = "a revocation sets aside the same nodes everywhere, and no member's"
 RESTORE = "a restored aggregator hands nothing out before it has caught up"
+ONE_VALUE = "one state id has one value everywhere"
 NO_ERROR = "nothing raises an unexpected error"
 INVARIANTS = (
     CONVERGENCE,
@@ -37,6 +38,7 @@ INVARIANTS = (
     NOTHING_ELSE,
     REVOCATION,
     RESTORE,
+    ONE_VALUE,
     NO_ERROR,
 )
 

@@ -68,6 +68,7 @@ def register(commands: Commands) -> None:
     )
     what.add_argument("--path", metavar="PATH", help="all that was ever at or below this path")
     what.add_argument("--everything", action="store_true", help="every record of the flow")
+    what.add_argument("--missing", action="store_true", help="on the aggregator: what only a revoked key has erased")
     parser.add_argument("--dry-run", action="store_true", help="list the records, and erase nothing")
 
 
@@ -160,6 +161,7 @@ def _place(path: Path | None) -> str:
 
 
 def _erase(args: Args) -> int:
+    from ...edge import Replica
     from ...sync.flow.erase.strings import Sought
 
     path = None if args.path is None else parse_path(args.path)
@@ -167,7 +169,12 @@ def _erase(args: Args) -> int:
         flow = read_flow(holder, args.flow)
         text = _read_text() if args.text == "-" else args.text
         with Progress("erasing"):
-            erasure = flow.erase(text, path=path, everything=args.everything, dry_run=args.dry_run)
+            if not args.missing:
+                erasure = flow.erase(text, path=path, everything=args.everything, dry_run=args.dry_run)
+            elif isinstance(holder, Replica):
+                raise Mistake("only the aggregator can give up missing records", "run this on its folder")
+            else:
+                erasure = holder.erase_missing(flow.name, dry_run=args.dry_run)
 
     sought = Sought(text) if text else None
 

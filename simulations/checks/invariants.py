@@ -9,11 +9,18 @@ from ...edge import Flow, State
 from ...proto.errors import Evicted, StorageError, UnknownFlow
 from ...sync.flow.reader import FlowReader
 from ..ledger.record import CLOUD, Ledger
-from ..observing import ELSEWHERE, awaited_chunks, held_chunks, is_evicted, is_unreadable, observed, shown
+from ..observing import (
+    awaited_chunks,
+    held_chunks,
+    incomplete_nodes,
+    is_evicted,
+    observed,
+)
 from ..violations import ACKNOWLEDGEMENT, AUTHENTICITY, CONVERGENCE, DURABILITY, ONLY_COPY, ONLY_ITS_OWN, SILENCE
 from ..world.hosts import DeviceHost, Host
 from ..world.wires import MAX_HELD_BACK_S, UP
-from .merge_rules import broken_rules, spell
+from .merge_rules import broken_rules
+from .one_value import check_states, fingerprint
 from .settling import links, members, settle, synced_flows
 
 if TYPE_CHECKING:
@@ -44,7 +51,9 @@ def check(fleet: Fleet) -> None:
     """The fleet has been mended."""
     ledger = fleet._ledger
     if settle(fleet, SETTLE_S):
+        _give_up_lost_records(fleet)
         _check_silence(fleet)
+    check_states(fleet)
     synced: dict[str, list[str]] = {name: [] for name in fleet.devices}
     synced.update({name: synced_flows(fleet._device(name), ledger) for name in members(fleet)})
     handles = _bring_back(fleet, synced)
@@ -53,14 +62,10 @@ def check(fleet: Fleet) -> None:
     found: defaultdict[str, set[str]] = defaultdict(set)
     for name in fleet.cloud.flows():
         for branch in fleet.cloud.flow(name).branches():
-            expected = _fingerprint(_check_branch(fleet._cloud, name, branch, found[CLOUD], ledger))
+            expected = fingerprint(_check_branch(fleet._cloud, name, branch, found[CLOUD], ledger))
             for device, handle in handles[name].items():
-                read = _fingerprint(FlowReader(handle._store, handle._flow, branch).get())
-                # Who obeyed a key before hearing that it was revoked cannot take the erasure back.
-                obeyed = ledger.erasures.withdrawn(CLOUD, name) and _erased(handle, branch) != _erased(
-                    fleet.cloud.flow(name), branch
-                )
-                if read[0] != expected[0] or (read != expected and not obeyed):
+                read = fingerprint(FlowReader(handle._store, handle._flow, branch).get())
+                if read != expected:
                     ledger.violate(CONVERGENCE, f"{device} and the aggregator read {name!r} ({branch}) differently")
     present = {
         name: [flow for flow in host.store.names() if not is_evicted(host.store, flow)]
@@ -69,6 +74,9 @@ def check(fleet: Fleet) -> None:
     for device in fleet.devices:
         for name in sorted(set(present[device]) - set(synced[device])):
             with observed(fleet._host(device).store, name) as reader:
+                if incomplete_nodes(fleet._host(device).store, name):  # it is revoked, and cannot fetch them
+                    found[device].update(node.hex() for node in ledger.held[device][name])
+                    continue
                 for branch in reader.branches():
                     _check_branch(fleet._host(device), name, branch, found[device], ledger)
     _check_writes(ledger, synced, found)
@@ -78,7 +86,23 @@ def check(fleet: Fleet) -> None:
         try:
             fleet[name].verify()
         except StorageError as error:
+            if name != CLOUD and name not in members(fleet) and "that a revoked key erased" in str(error):
+                continue
             ledger.violate(AUTHENTICITY, f"{name} does not verify: {error}".replace(str(fleet._root), ""))
+
+
+def _give_up_lost_records(fleet: Fleet) -> None:
+    """As the operator would, where a revoked key's erasure has reached every member's copy of a record."""
+    cloud, ledger = fleet._cloud.store, fleet._ledger
+    for name in fleet.cloud.flows():
+        if lost := incomplete_nodes(cloud, name):
+            for device in members(fleet):
+                for node in lost & ledger.held[device][name] - incomplete_nodes(fleet._host(device).store, name):
+                    detail = f"{device} has the records of {node.hex()[:12]} that the aggregator waits for"
+                    ledger.violate(CONVERGENCE, detail)
+            fleet.faults["records lost to a revoked key"] += 1
+            fleet.cloud.erase_missing(name)
+            settle(fleet, SETTLE_S)
 
 
 def _bring_back(fleet: Fleet, synced: dict[str, list[str]]) -> defaultdict[str, dict[str, Flow]]:
@@ -144,18 +168,6 @@ def _check_branch(host: Host, flow: str, branch: str, found: set[str], ledger: L
         for invariant, reason in broken_rules(nodes, state):
             ledger.violate(invariant, f"in {flow!r} ({branch}) {reason}")
     return state
-
-
-def _erased(flow: FlowReader, branch: str) -> list[int]:
-    return [node.erased for node in FlowReader(flow._store, flow._flow, branch).history()]
-
-
-def _fingerprint(state: State) -> tuple[object, ...]:
-    values = {key: value is ELSEWHERE or is_unreadable(value) or spell(value) for key, value in shown(state).items()}
-    conflicts = state.conflicts
-    if is_unreadable([one.value for sides in conflicts.values() for one in sides]):
-        return state.id, values  # with one tensor missing no other is fetched, so machines show different sides
-    return state.id, values, {path: [(one.node, spell(one.value)) for one in conflicts[path]] for path in conflicts}
 
 
 def _check_silence(fleet: Fleet) -> None:

@@ -27,6 +27,9 @@ class Revocations:
     def made(self, nodes: list[bytes], key: bytes, known: set[bytes], revokes: bool) -> None:
         """The aggregator wrote `nodes`, when it held the `known` nodes of this key."""
         headers = self._ledger.headers
+        nodes = [node for node in nodes if headers[node].flow == FLEET_FLOW]  # it may have written erase nodes too
+        if not nodes:
+            return
         self._named[nodes[0]] = known - self.below(parent for node in known for parent in headers[node].parents)
         if revokes:
             self.keys[nodes[-1]] = key

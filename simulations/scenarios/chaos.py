@@ -15,6 +15,7 @@ from typing import Any
 
 from ...edge import DELETE, Add, Append, Atomic, Discard, Flow, Increment, Replica, Text
 from ...proto.errors import DiskFull, Evicted, InvalidValue, NetworkError, PeerError, Revoked, UsageError
+from ..checks.one_value import check_states
 from ..ledger.record import CLOUD
 from ..observing import is_unreadable
 from ..simulation import Simulation
@@ -69,6 +70,7 @@ class _Storm:
             theme()
         if random.random() < 0.2:
             sim.at(random.uniform(0, DURATION_S), self.write_in_the_cloud)
+        sim.every(DURATION_S / 6, partial(check_states, sim))
         if random.random() < 0.7:
             self.weather()
         if random.random() < 0.2:
@@ -97,6 +99,28 @@ class _Storm:
             if random.random() < 0.6:
                 sim.at(random.uniform(DURATION_S - 5, DURATION_S - 3), partial(sim.heal, site[1]))
                 sim.at(DURATION_S, partial(sim.readmit, site[0]))
+
+    def a_revoked_key_erases(self) -> None:
+        """Among peers who have not heard, and whose work then carries the erasure up."""
+        sim, random = self.sim, self.random
+        site = random.sample(sim.devices, random.randint(2, len(sim.devices)))
+        time_s = random.uniform(2, DURATION_S / 2)
+
+        def use(name: str, action: Callable[[Flow], object]) -> None:
+            with suppress(DiskFull, Evicted, Revoked, *[InvalidValue] * self._retyped):
+                if sim.is_up(name):
+                    action(sim[name].flow(FLOWS[0]))
+
+        way: dict[str, Any] = random.choice(({"path": "n"}, {"path": "n"}, {"everything": True}))
+        for name in site:
+            sim.at(random.uniform(0, 1), partial(use, name, self.count))
+            sim.at(random.uniform(0, time_s + 3), partial(self.write, name))
+        sim.at(time_s, partial(sim.partition, site))
+        sim.at(time_s + random.uniform(0, 2), partial(sim.revoke, site[0]))
+        sim.at(time_s + random.uniform(2, 6), partial(use, site[0], lambda flow: flow.erase(**way)))
+        sim.at(time_s + random.uniform(6, 10), partial(use, site[1], self.count))
+        if random.random() < 0.5:
+            sim.at(time_s + random.uniform(10, 14), partial(sim.heal, site[1]))
 
     def sync_now_and_then(self, replica: Replica) -> Iterator[float]:
         while True:
@@ -313,7 +337,7 @@ _OPERATIONS = (
     *("append", "tag", "edit", "reset", "delete", "reshape", "attach"),
     *("write_on_the_past", "rewind", "resolve", "branch"),
 )
-_THEMES = ("secrets_and_erasures", "tensors_and_compaction", "a_site_without_the_cloud")
+_THEMES = ("secrets_and_erasures", "tensors_and_compaction", "a_site_without_the_cloud", "a_revoked_key_erases")
 _FAULTS = (
     *("weather", "partition", "cut_one_way", "flap", "cascade", "trace", "stop_broker"),
     *("crash", "crash_at_a_commit", "fill_disk", "upset_clock", "restore", "clone", "empty_aggregator", "go_rogue"),

@@ -7,17 +7,16 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from ...proto.errors import ForgedMessage, PeerError
-from ...proto.limits import INLINE_ERASED_BODY_BYTES
+from ...proto.errors import Corrupted, ForgedMessage, PeerError
 from ...proto.nodes import NodeKind, SealedNode
-from ...proto.records import Body, Kind, read_reference, split
+from ...proto.records import Body, Kind, read_reference
 from ...proto.versions import NODES
-from ...proto.warrants import Warrant, read_warrant
 from ..storage.flow_log import FlowStore, chunks_of
 from ..storage.nodes import StoredBody
 from ..storage.store import Store
+from .recovery import Recovery, store_body
+from .warrants import Warrants
 
-_CACHED_WARRANTS = 64
 _NODES_AT_ONCE = 256
 
 
@@ -26,14 +25,22 @@ class Eraser:
 
     def __init__(self, store: Store, flow: FlowStore) -> None:
         self._store, self._flow, self._database = store, flow, store.database
-        self._warrants: dict[bytes, Warrant] = {}
+        self._warrants = Warrants(store, flow)
+        self._noted: set[bytes] = set()
+        self._to_review: set[bytes] = set()  # nodes that may have become incomplete, or ceased to be
         self._honoured = self._struck_any = False
 
     def check(self, node: SealedNode, body: Body) -> None:
-        """Raise PeerError unless the body's warrants allow all that it leaves out."""
-        allowed = [self._parts(chunk, node, body) for chunk in body.warrants]
+        """For a shortened node that arrives. Raise PeerError unless its warrants allow all that it leaves out."""
+        allowed = [self._warrants.parts(chunk, node, body) for chunk in body.warrants]
         if not body.warrants or body.erased().difference(*allowed):
             raise ForgedMessage(f"node {node.id.hex()[:12]} has records left out that no warrant erases")
+        for chunk in body.warrants:
+            if chunk not in self._noted:
+                self._noted.add(chunk)
+                self._warrants.note(chunk)
+            if self._warrants.get(chunk).key in self._store.trust.revoked:
+                self._to_review.add(node.id)
 
     def expects_any(self) -> bool:
         return bool(self._database.value("SELECT 1 FROM erasures WHERE flow = ? LIMIT 1", self._flow.number))
@@ -49,11 +56,7 @@ class Eraser:
         self._database.run("DELETE FROM erasures WHERE flow = ? AND node = ?", self._flow.number, node.id)
 
     def stored(self, before: StoredBody, body: Body) -> StoredBody:
-        """An erased body stays inline only if that cannot make its run outgrow a message."""
-        data = body.encode()
-        if len(data) <= max(INLINE_ERASED_BODY_BYTES, len(before) if isinstance(before, bytes) else 0):
-            return data
-        return self._flow.chunks.add(split(data))
+        return store_body(self._flow, before, body)
 
     def honour(self, position: int) -> None:
         """Carry out the erase node at `position`. A revoked key's waits until the operator readmits it."""
@@ -61,8 +64,7 @@ class Eraser:
         if node.header.version > NODES.newest:
             return
         if not self._store.trust.covers(flow, position, node.header.author):
-            sql = "INSERT INTO deferred_erasures VALUES (?, ?) ON CONFLICT DO NOTHING"
-            self._database.run(sql, flow.number, position)
+            self._defer(position)
             return
         self._database.run("DELETE FROM deferred_erasures WHERE flow = ? AND position = ?", flow.number, position)
         self._honoured = True
@@ -70,8 +72,9 @@ class Eraser:
             if kind is Kind.ERASE and value:
                 chunk, warrant = read_reference(value).chunks[0], None
                 with suppress(PeerError):  # nonsense, which every replica skips alike
-                    warrant = self._warrant(chunk)
+                    warrant = self._warrants.get(chunk)
                 if warrant and warrant.key == node.header.author:
+                    self._warrants.note(chunk, position)
                     self._carry_out(chunk, list(warrant.bounds))
 
     def honour_deferred(self) -> None:
@@ -79,15 +82,54 @@ class Eraser:
         for (position,) in self._database.rows(sql, self._flow.number):
             self.honour(position)
 
+    def withdraw_revoked(self) -> None:
+        """Take back the erasures that were carried out before their keys were known to be revoked."""
+        flow, trust, database = self._flow, self._store.trust, self._database
+        sql = "SELECT id, erase_node, key FROM warrants WHERE flow = ? ORDER BY id, erase_node"
+        rows = database.rows(sql, flow.number)
+        doubted = [row for row in rows if row[2] in trust.revoked and flow.chunks.has(row[0])]
+        for chunk, position, key in doubted:
+            if position and not trust.covers(flow, position, key):
+                self._defer(position)
+                sql = "DELETE FROM warrants WHERE flow = ? AND id = ? AND erase_node = ?"
+                database.run(sql, flow.number, chunk, position)
+                self._warrants.note(chunk)
+        for chunk, _, _ in doubted:
+            if not self._warrants.in_force(chunk):
+                database.run("DELETE FROM erasures WHERE flow = ? AND warrant = ?", flow.number, chunk)
+                self._to_review.update(self._warrants.get(chunk).bounds)
+
+    def list_warrants(self) -> None:
+        """Once, for a flow that was stored before warrants were listed."""
+        flow = self._flow
+        if self._database.run("DELETE FROM unlisted_warrants WHERE flow = ?", flow.number):
+            for span in flow.graph.unseen(flow.tips()).values():
+                for position, node in flow.sealed(*span):
+                    if node.header.kind == NodeKind.ERASE:
+                        self._defer(position)  # carrying it out again lists its warrants
+                    else:
+                        for chunk in flow.body(node, by_tag=True)[0].warrants:
+                            self._warrants.note(chunk)
+
     def finish(self) -> None:
-        if self._honoured:
-            if self._flow.chunks.drop_unused() or self._struck_any:
-                self._store.erased()
-            self._flow.revise()
-            self._store.on_revised()
+        store, flow = self._store, self._flow
+        recovery, was_incomplete = Recovery(store, flow), bool(flow.incomplete)
+        recovered = recovery.review(self._to_review) | recovery.restore_ready()
+        if self._honoured and (flow.chunks.drop_unused() or self._struck_any or was_incomplete):
+            store.erased()
+        if self._honoured or recovered:
+            flow.revise()
+            store.on_revised()
+        if flow.incomplete:
+            store.on_incomplete(flow)
+
+    def _defer(self, position: int) -> None:
+        sql = "INSERT INTO deferred_erasures VALUES (?, ?) ON CONFLICT DO NOTHING"
+        self._database.run(sql, self._flow.number, position)
 
     def _carry_out(self, chunk: bytes, targets: list[bytes]) -> None:
         flow, positions = self._flow, []
+        self._to_review.update(targets if flow.incomplete else ())
         for target in targets:
             if position := flow.position_of(target):
                 positions.append(position)
@@ -108,27 +150,16 @@ class Eraser:
             flow.nodes.rewrite(bodies)
 
     def _struck(self, chunk: bytes, node: SealedNode, body: Body) -> Body:
-        parts = self._parts(chunk, node, body)
-        return body if parts <= body.erased() else body.without(parts, chunk)
-
-    def _parts(self, chunk: bytes, node: SealedNode, body: Body) -> set[int]:
-        if node.header.kind == NodeKind.ERASE:
-            return set()
-        return self._warrant(chunk).parts(node.id, node.header.author, len(body.parts))
-
-    def _warrant(self, chunk: bytes) -> Warrant:
-        if chunk not in self._warrants:
-            if len(self._warrants) >= _CACHED_WARRANTS:
-                self._warrants.clear()
-            sealed = bytes(self._flow.chunks.content(chunk))
-            self._warrants[chunk] = read_warrant(sealed, self._store.fleet, self._flow.name)
-        return self._warrants[chunk]
+        """A second warrant for the same parts is named too, since the first one's signer may be revoked."""
+        parts = self._warrants.parts(chunk, node, body)
+        return body if not parts or (chunk in body.warrants and parts <= body.erased()) else body.without(parts, chunk)
 
 
 def apply_revocations(store: Store) -> list[str]:
     """After the fleet's flow has grown. Returns the flows whose heads changed."""
     store.trust.reload()
-    sql = "SELECT name FROM writers JOIN flows ON flows.id = flow WHERE key = ?"
+    sql = """SELECT name FROM flows WHERE id IN (SELECT flow FROM writers WHERE key = ?1
+             UNION SELECT flow FROM warrants WHERE key = ?1 UNION SELECT flow FROM unlisted_warrants)"""
     names = {name for key in store.trust.settle() for (name,) in store.database.rows(sql, key)}
     changed = []
     for flow in map(store.ensure, sorted(names)):
@@ -136,9 +167,27 @@ def apply_revocations(store: Store) -> list[str]:
         if store.trust.reconsider(flow, before):
             flow.revise()
             store.on_revised()
-        eraser = Eraser(store, flow)
-        eraser.honour_deferred()
-        eraser.finish()
+        _review_erasures(store, flow)
         if flow.head_table.admitted() != before:
             changed.append(flow.name)
     return changed
+
+
+def review_unlisted(store: Store) -> None:
+    """On opening: find what revoked keys have erased from the flows that were stored before warrants were listed."""
+    names = store.database.rows("SELECT name FROM flows WHERE id IN (SELECT flow FROM unlisted_warrants) ORDER BY id")
+    for (name,) in names:
+        with suppress(Corrupted), store.database.lock:  # `verify` must still be able to open it, and name the damage
+            store.refresh()
+            if not store.trust.revoked:
+                return
+            with store.database.write(flows=[name]):
+                _review_erasures(store, store.ensure(name))
+
+
+def _review_erasures(store: Store, flow: FlowStore) -> None:
+    eraser = Eraser(store, flow)
+    eraser.list_warrants()
+    eraser.honour_deferred()
+    eraser.withdraw_revoked()
+    eraser.finish()

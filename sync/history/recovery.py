@@ -1,7 +1,7 @@
 """Getting back the records that a key erased before this replica heard that it was revoked.
 
 A node that lacks such records is incomplete, and no state that needs it can be read. Its body is wanted like a bulk
-chunk, under the node's id, so the exchange of chunks brings it from whoever has it: in either direction, or in a bundle.
+chunk, under the node's id, so the exchange of chunks brings it from whoever has it, either way or in a bundle.
 A body that has come waits in the table `incomplete` until its own chunks are here too.
 
 Whatever changes something runs in the caller's transaction.

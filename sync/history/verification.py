@@ -20,7 +20,6 @@ from ..storage.chunks import Absent, Held
 from ..storage.flow_log import FlowStore, chunks_of
 from ..storage.heads import ASIDE, Eviction
 from ..storage.store import Store
-from .revocations import Trust
 
 log = logging.getLogger("flowstate.verify")
 _NODES_AT_ONCE = 256
@@ -98,7 +97,7 @@ def _verify_flow(store: Store, flow: FlowStore, progress: Progress | None) -> in
         for position, _ in heads.items() ^ store.trust.heads(flow, tips, {}).items():
             raise flow.altered(flow.id_of(position), "is wrongly listed among the heads, or left out of them")
         total = size(flow.graph.unseen(tips))
-    check = _Check(flow, store.trust, is_member, lambda done: progress and progress(done, total))
+    check = _Check(flow, is_member, lambda done: progress and progress(done, total))
     for number, rewind in segments:
         check.segment(number, ends[number], rewind)
     with database.lock:
@@ -115,19 +114,17 @@ def _verify_flow(store: Store, flow: FlowStore, progress: Progress | None) -> in
             raise Corrupted(
                 f"flow {flow.name!r}: {error}; its nodes are intact, and the cache is now cleared"
             ) from None
+        if flow.incomplete:
+            raise Corrupted(str(flow.lacks_records(min(flow.incomplete))))
     return check.count
 
 
 class _Check:
-    def __init__(
-        self, flow: FlowStore, trust: Trust, is_member: Callable[[bytes], bool], on_nodes: Callable[[int], object]
-    ) -> None:
+    def __init__(self, flow: FlowStore, is_member: Callable[[bytes], bool], on_nodes: Callable[[int], object]) -> None:
         self._on_nodes = on_nodes
         self.count = 0
         self._flow = flow
         self._is_member = is_member
-        self._trust = trust
-        self._warrants: set[bytes] = set()
         self._members: set[bytes] = set()
         self._chunks: Counter[bytes] = Counter()
         self.parents: set[int] = set()
@@ -189,10 +186,6 @@ class _Check:
             log.warning(
                 "node %s of flow %r is genuine, but every replica skips %s", node.id.hex(), flow.name, skipped[0]
             )
-        has_erased = node.header.kind == NodeKind.ERASE and not self._warrants.isdisjoint(body.chunks())
-        if has_erased and not self._trust.covers(flow, flow.position_of(node.id) or 0, author):
-            log.warning("flow %r lacks records that a revoked key erased: `flowstate repair` fetches them", flow.name)
-        self._warrants.update(body.warrants)
         self.count += 1
 
     def uses(self) -> None:

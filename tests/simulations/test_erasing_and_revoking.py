@@ -7,8 +7,9 @@ from flowstate.proto import warrants
 from flowstate.proto.nodes import NodeKind
 from flowstate.simulations import BrokenInvariant, Simulation, simulate, violations
 from flowstate.sync.flow.erase import search as finding
-from flowstate.sync.history import admission, erasure
+from flowstate.sync.history import admission, erasure, recovery
 from flowstate.sync.history import revocations as trust
+from flowstate.sync.history import warrants as stored_warrants
 from flowstate.sync.storage.sqlite import Database
 
 SECRET = "jane@example.com"
@@ -120,7 +121,7 @@ def test_a_stale_copy_that_comes_after_its_erasure_does_not_bring_the_data_back(
 
 def test_a_member_that_erases_without_the_right_is_caught(monkeypatch):
     read = warrants.read_warrant
-    monkeypatch.setattr(erasure, "read_warrant", lambda *arguments: read(*arguments)._replace(any_author=True))
+    monkeypatch.setattr(stored_warrants, "read_warrant", lambda *arguments: read(*arguments)._replace(any_author=True))
     with Simulation(["a", "b"]) as sim:
         sim["a"].flow("f").update({"k": 1})
         sim.settle()
@@ -202,19 +203,30 @@ def test_a_planted_bug_in_revocation_is_caught(monkeypatch, plant):
         assert violations.REVOCATION in broken(sim)
 
 
-def test_a_peer_that_obeyed_a_revoked_keys_erasure_differs_until_that_is_readmitted():
+def obey_a_revoked_key(sim):
+    sim["peer"].flow("f")
+    sim["thief"].flow("f").update({"guest": SECRET})
+    sim.settle()
+    sim.partition(["thief", "peer"])
+    sim.revoke("thief")
+    sim["thief"].flow("f").erase(SECRET)
+
+
+def test_a_peer_that_obeyed_a_revoked_keys_erasure_gets_the_records_back_until_that_is_readmitted():
     with Simulation(["thief", "peer"]) as sim:
-        sim["peer"].flow("f")
-        sim["thief"].flow("f").update({"guest": SECRET})
-        sim.settle()
-        sim.partition(["thief", "peer"])
-        sim.revoke("thief")
-        sim["thief"].flow("f").erase(SECRET)
+        obey_a_revoked_key(sim)
         sim.check()
-        assert ["guest" in sim[name].flow("f").get() for name in ("peer", "cloud")] == [False, True]
+        assert sim["peer"].flow("f").get()["guest"] == sim.cloud.flow("f").get()["guest"] == SECRET
         sim.readmit("thief")
         sim.check()
-        assert "guest" not in sim.cloud.flow("f").get()
+        assert "guest" not in sim["peer"].flow("f").get()
+
+
+def test_a_peer_that_goes_on_without_those_records_is_caught(monkeypatch):
+    monkeypatch.setattr(recovery.Recovery, "review", lambda self, nodes: False)
+    with Simulation(["thief", "peer"]) as sim:
+        obey_a_revoked_key(sim)
+        assert violations.ONE_VALUE in broken(sim)
 
 
 def test_a_revocation_waits_for_the_aggregator():

@@ -113,8 +113,7 @@ def test_a_revoked_key_erases_nothing_where_the_revocation_is_known(fleet):
     write(member, "unaware")
     member.sync()
     late.sync()
-    assert log_of(member) == ["unaware"]  # it had not heard
-    assert log_of(fleet.cloud) == log_of(late) == ["precious", "unaware"]
+    assert log_of(fleet.cloud) == log_of(late) == log_of(member) == ["precious", "unaware"]
     fleet.cloud.readmit("thief")
     late.sync()
     assert log_of(fleet.cloud) == log_of(late) == ["unaware"]
