@@ -129,7 +129,8 @@ def test_all_of_a_large_backlog_is_taken_in_and_no_tensor_is_handed_out(tmp_path
     with SharedFleet(tmp_path, None) as fleet:
         a, reader, *_ = map(fleet.device, "abcd")
         scan, flow = numpy.arange(50_000.0), a.flow("f")
-        reader.flow("f").update({"theirs": scan + 1})
+        past = reader.flow("f").update({"theirs": scan + 1})
+        reader.flow("f").update({"theirs": None})  # the present state is never evicted
         reader.sync(), a.sync()
         a.compact(0, idle_s=0)
         reader.flow("f").update({"later": 1})
@@ -144,10 +145,10 @@ def test_all_of_a_large_backlog_is_taken_in_and_no_tensor_is_handed_out(tmp_path
         assert not a.status().unacknowledged and not a.status().unsent_chunks and "later" not in flow.get()
         assert (cloud.flow("f").get()["ours"] == scan).all() and cloud.restore_status().reported == 1
         with pytest.raises(Evicted, match=HELD):
-            flow.get()["theirs"]
+            flow.get(past)["theirs"]
         cloud.confirm_restore()
         a.sync()
-        assert flow.get()["later"] == 1 and (flow.get()["theirs"] == scan + 1).all()
+        assert flow.get()["later"] == 1 and (flow.get(past)["theirs"] == scan + 1).all()
 
 
 @pytest.mark.parametrize("forgotten", ["device", "revocation"])
