@@ -103,7 +103,7 @@ class Redaction:
         if not isinstance(delta, Mapping):
             return delta
         redacted = delta if type(delta) is Redacted else self._entries(delta)
-        if self._mark and redacted is not delta:
+        if self._mark:
             self._check_names(dict(redacted), 0)
         return redacted
 

@@ -20,8 +20,8 @@ def hides(policy: Redaction, path: Path) -> bool:
 
 
 def redact_key(policy: Redaction | None, key: str) -> str:
-    """Different keys stay different."""
-    return next(iter(policy.value({key: None}))) if policy else key
+    """Different keys stay different, and equal ones equal after a restart."""
+    return str(policy.key(key)) if policy else key
 
 
 def _unpack(data: bytes) -> Any:

@@ -263,16 +263,17 @@ def test_redaction_follows_channel_paths_and_reaches_every_kind_of_value(tmp_pat
         guest: Guest
         page: str
 
-    with Replica(tmp_path, durability="normal", redact=Redaction(["pin", "user.vault"])) as replica:
+    with Replica(tmp_path, durability="normal", redact=Redaction(["pin", "user.vault"], key=b"k" * 16)) as replica:
+        tag = replica.redaction.key(MAIL)
         saver = FlowStateSaver(replica, allow=[Guest])
         graph = one_node(State.__annotations__, lambda _: interrupt({"to": MAIL}), saver)
         user = {MAIL: 1, "bob@example.com": 2, "vault": {"opensesame": 1}, "raw": MAIL.encode(), "seat": "12A"}
         given = {"pin": "opensesame", "user": user, "guest": Guest(MAIL), "page": "word " * 500 + MAIL}
         graph.invoke(given, {**THREAD, "metadata": {"user": MAIL}})
         state = graph.get_state(THREAD)
-        assert (state.values["pin"], state.values["guest"]) == ("[redacted]", Guest("[email]"))
+        assert (state.values["pin"], state.values["guest"]) == ("[redacted]", Guest(tag))
         assert list(state.values["user"].values()) == [1, 2, {}, b"*" * len(MAIL), "12A"]
-        assert state.interrupts[0].value == {"to": "[email]"} and state.metadata["user"] == "[email]"
+        assert state.interrupts[0].value == {"to": tag} and state.metadata["user"] == tag
         assert not traces(tmp_path, "quillzebrowski") and not traces(tmp_path, "opensesame")
 
 
@@ -283,15 +284,14 @@ def test_the_store_finds_what_it_redacted_and_forgets_what_was_erased(tmp_path):
         embedded.extend(texts)
         return [[1.0, len(text)] for text in texts]
 
-    with Replica(tmp_path, durability="normal", redact=Redaction(["**.created_at"])) as replica:
+    with Replica(tmp_path, durability="normal", redact=Redaction(["**.created_at"], key=b"k" * 16)) as replica:
         store = FlowStateStore(replica, index={"dims": 2, "embed": embed})
         store.put(("users", "a"), MAIL, {"note": f"Write to {MAIL}"})
+        note = f"Write to {replica.redaction.key(MAIL)}"
         store.put(("users", "a"), "home", {"street": "Inkwellington Lane"})
-        assert store.get(("users", "a"), MAIL).value == {"note": "Write to [email]"} and "quillzebrowski" not in str(
-            embedded
-        )
+        assert store.get(("users", "a"), MAIL).value == {"note": note} and "quillzebrowski" not in str(embedded)
         replica.flow("langgraph/store").erase("Inkwellington")
-        assert [item.value for item in store.search(("users",), query="street")] == [{"note": "Write to [email]"}]
+        assert [item.value for item in store.search(("users",), query="street")] == [{"note": note}]
         assert not traces(tmp_path, "quillzebrowski") and not traces(tmp_path, "Inkwellington")
 
 

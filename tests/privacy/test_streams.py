@@ -5,7 +5,7 @@ import random
 import pytest
 from traces import traces
 
-from flowstate.edge import DELETE, Add, Append, Atomic, Discard, Increment, InvalidValue, Replica, Text
+from flowstate.edge import DELETE, Add, Append, Atomic, Discard, Increment, InvalidValue, Redacted, Replica, Text
 from flowstate.edge.redaction.policy import Redaction
 
 CARD, MAIL = "4929173650284716", "ada.lovelace@engine.example.org"
@@ -154,8 +154,9 @@ def test_without_a_key_names_inside_one_value_stay_distinct_and_old_tags_can_be_
         flow.update({"out": Append(people), "old": {"[email:abcdefghijkl]": True}})
         flow.update({("old", "[email:abcdefghijkl]"): DELETE})
         assert (sorted(flow.get()["out"][0].values()), flow.get()["old"]) == ([1, 2], {})
-        with pytest.raises(InvalidValue, match="without a key"):
-            policy.key(MAIL)
+        for use in lambda: policy.key(MAIL), lambda: flow.update(Redacted({"people": policy.value(people)})):
+            with pytest.raises(InvalidValue, match="without a key"):
+                use()
 
 
 def test_with_a_key_consent_is_withdrawn_after_a_restart_and_from_another_device(fleet):
