@@ -11,6 +11,7 @@ from fuzz_history import environment, frozen, populated, read_all
 from fuzz_mutations import pack
 
 from flowstate.cloud import Aggregator
+from flowstate.cloud.restore_signs import forget_progress
 from flowstate.edge import Corrupted, FlowStateError, Replica
 from flowstate.proto.messages import MESSAGE, REQUESTS, Message, MessageKind, open_message
 from flowstate.proto.nodes import NODE, SealedNode, node_id
@@ -93,6 +94,7 @@ class Target:
     def _handle(self, database, request):
         """Whatever the aggregator takes must leave it readable and sound."""
         cloud = self._clouds.pop(database, None)
+        forget_progress(self._folder / "cloud")  # or an earlier database would count as restored, and offer nothing
         cloud = cloud or Aggregator(self._folder / "cloud", environment=environment(connect=database))
         store = cloud._store
         changes, tips = store.database._connection.total_changes, store.summaries()
