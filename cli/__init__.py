@@ -1,80 +1,55 @@
-"""The `flowstate` command.
+"""The `flowstate` command, built on click.
 
-Each module in `_SECTIONS` has a `register(commands)`. It imports the library inside its commands, never at its top, so
-that `--help` answers at once.
+`commands` lists every command and holds their code, `arguments` has what they share, and `display` prints.
+Start-up imports none of the library: a command's module is loaded only when that command is used.
 """
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from importlib import import_module
+
+import click
 
 from ..proto.errors import FlowStateError
-from .arguments import Commands, Parser
-from .commands.completion import complete
-from .commands.secret import using_secret
+from .commands import flowstate
 from .display.output import drop_unwritable_output, prepare_streams, warn
-from .mistakes import explain
+from .errors import explain
 
 __all__ = ["main"]
 
-_SECTIONS: dict[str, tuple[str, ...]] = {
-    # in the order of --help
-    "getting started": ("demo", "simulate", "completion"),
-    "joining and running a fleet": ("syncing", "cloud", "devices", "broker"),
-    "looking into flows": ("reading", "ui"),
-    "changing flows": ("writing", "importing", "threads", "mcp"),
-    "looking after a folder": ("health", "compacting", "secret"),
-    "bundles and repair": ("auditing",),
-    "personal data": ("privacy",),
-}
 
+def _run(words: list[str]) -> int:
+    if instruction := os.environ.get("_FLOWSTATE_COMPLETE"):
+        from .completion import answer_shell
 
-def _build_parser() -> Parser:
-    parser = Parser(
-        prog="flowstate",
-        epilog="`flowstate COMMAND --help` shows a command's flags and an example.",
-    )
-    parser.add_version()
-    commands = Commands(parser, listed=False)
-    lines = ["Execution memory for agents and robots that keeps working when the network", "does not."]
-    for title, modules in _SECTIONS.items():
-        earlier = len(parser.subcommands)
-        for module in modules:
-            import_module(".demo.command" if module == "demo" else f".commands.{module}", __name__).register(commands)
-        added = list(parser.subcommands.items())[earlier:]
-        lines += "", f"{title}:", *(f"  {name:<14}  {child.summary}" for name, child in added)
-    parser.usage, parser.description = "%(prog)s [-h] [--version] COMMAND ...", "\n".join(lines)
-    return parser
-
-
-def _run(words: Sequence[str]) -> int:
-    parser = _build_parser()
-    if words and words[0] == "__complete":
-        return complete(parser, words[1:])
-    if words and words[0] == "help":  # as in git
+        return answer_shell(instruction)
+    if words[:1] == ["help"]:  # as in git
         words = [*words[1:], "--help"]
     try:
-        args = parser.parse_args(words)
-    except SystemExit as stop:  # --help and --version
-        return int(stop.code or 0)
-    with using_secret(getattr(args, "secret_file", None)):
-        return args.run(args) or 0
+        # Not click's own main(), which exits with 1 on Ctrl-C and on a closed pipe.
+        with flowstate.make_context("flowstate", words) as context:
+            return flowstate.invoke(context) or 0
+    except click.exceptions.Exit as stop:  # --help and --version
+        return stop.exit_code
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return error.exit_code
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     prepare_streams()
     try:
-        status = _run(sys.argv[1:] if argv is None else argv)
+        status = _run(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
     except KeyboardInterrupt:
         status = 130
     except BrokenPipeError:  # the reader has what it wanted
         status = 141
-    except (FlowStateError, OSError) as error:
+    except (FlowStateError, OSError, click.UsageError) as error:
         line, status = explain(error)
         with suppress(OSError):
             warn(f"flowstate: {line}")

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..proto.errors import StorageError, UnknownFlow
-from .mistakes import Mistake
+from .errors import CommandError
 
 if TYPE_CHECKING:
     from ..cloud import Aggregator
     from ..edge import Replica
     from ..sync.flow.reader import FlowReader
     from ..sync.flow.writer import FlowWriter
+
+_SECRET, _SECRET_FILE = _VARIABLES = "FLOWSTATE_SECRET", "FLOWSTATE_SECRET_FILE"
 
 
 def is_aggregator(folder: str) -> bool:
@@ -25,9 +30,9 @@ def is_device(folder: str) -> bool:
 
 def check_device(folder: str, *, create: bool = False) -> None:
     if is_aggregator(folder):
-        raise Mistake(f"{folder} is an aggregator's folder", "this command takes a device's folder")
+        raise CommandError(f"{folder} is an aggregator's folder", "this command takes a device's folder")
     if not create and not is_device(folder):
-        raise Mistake(_why_not(folder, "a device's"), "check the path, or make one with `flowstate join`")
+        raise CommandError(_why_not(folder, "a device's"), "check the path, or make one with `flowstate join`")
     if not create:
         _check_database(folder, "run `flowstate repair DIR`")
 
@@ -45,9 +50,13 @@ def open_device(folder: str, *, create: bool = False, as_program: bool = False, 
 def open_aggregator(folder: str, *, with_data: bool = False) -> Aggregator:
     """Unless it must be `with_data`, one that has lost its database gets an empty one, for the devices to refill."""
     if is_device(folder):
-        raise Mistake(f"{folder} is a device's folder", "this command takes the folder from `flowstate cloud init`")
+        raise CommandError(
+            f"{folder} is a device's folder", "this command takes the folder from `flowstate cloud init`"
+        )
     if not is_aggregator(folder):
-        raise Mistake(_why_not(folder, "an aggregator's"), "check the path, or make one with `flowstate cloud init`")
+        raise CommandError(
+            _why_not(folder, "an aggregator's"), "check the path, or make one with `flowstate cloud init`"
+        )
     from ..cloud import Aggregator
     from ..cloud.settings import read_settings
 
@@ -58,7 +67,7 @@ def open_aggregator(folder: str, *, with_data: bool = False) -> Aggregator:
 
 def open_either(folder: str) -> Replica | Aggregator:
     if not is_device(folder) and not is_aggregator(folder):
-        raise Mistake(_why_not(folder, "a device's or an aggregator's"), "check the path")
+        raise CommandError(_why_not(folder, "a device's or an aggregator's"), "check the path")
     return open_device(folder) if is_device(folder) else open_aggregator(folder, with_data=True)
 
 
@@ -76,7 +85,7 @@ def read_flow(holder: Replica | Aggregator, name: str, branch: str = "main") -> 
     return flow.branch(branch)
 
 
-def glance(
+def preview_flow(
     holder: Replica | Aggregator, name: str, branch: str = "main", *, whole: bool = False, fetch: bool = False
 ) -> FlowReader:
     """A reader whose values hold a stand-in for each tensor; with `whole`, only for those that are not here.
@@ -84,16 +93,37 @@ def glance(
     With `fetch` it gets those. A flow that was evicted is fetched in any case.
     """
     from ..sync.flow.reader import FlowReader
-    from .display.tensors import GlancedFlow
+    from .display.tensors import PreviewFlow
 
     handle = read_flow(holder, name, branch)
     with handle._lock:
-        return FlowReader(handle._store, GlancedFlow(handle._flow, whole=whole, fetch=fetch), branch)
+        return FlowReader(handle._store, PreviewFlow(handle._flow, whole=whole, fetch=fetch), branch)
 
 
 def is_evicted(holder: Replica | Aggregator, name: str) -> bool:
     flow = holder._store.find(name)
     return flow is not None and bool(flow.evicted)
+
+
+@contextmanager
+def using_secret(file: str | None) -> Iterator[None]:
+    """Put --secret-file in place of the environment's secret, which is where every opening of a folder looks."""
+    if file is None:
+        yield
+        return
+    from ..sync.storage.key_file import load_secret
+
+    secret = load_secret(Path(file))
+    assert secret is not None
+    before = {name: os.environ.pop(name) for name in _VARIABLES if name in os.environ}
+    # A pipe can be read only once, and some commands open their folder twice.
+    name, value = (_SECRET_FILE, file) if os.path.isfile(file) else (_SECRET, secret.hex())
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        del os.environ[name]
+        os.environ.update(before)
 
 
 def _check_database(folder: str, cure: str) -> None:

@@ -4,7 +4,6 @@ public_surface.txt lists that release's names, and changes only at a release. Ru
 tests/frozen holds the other promise, that what a release stored still opens.
 """
 
-import argparse
 import ast
 import dataclasses
 import enum
@@ -18,8 +17,10 @@ from tempfile import TemporaryDirectory
 from typing import Generic
 from unittest.mock import Mock
 
+import click
+
 from flowstate import inspector
-from flowstate.cli import _build_parser
+from flowstate.cli.commands import flowstate
 from flowstate.cloud import Aggregator, Service
 from flowstate.cloud.serving import http
 from flowstate.edge import Replica
@@ -169,24 +170,26 @@ def python_lines():
             yield f"{name} = {value!r}"
 
 
-def command_lines(name, parser):
+def command_lines(name, command):
     yield name
-    for word, child in parser.subcommands.items():
-        yield from command_lines(f"{name} {word}", child)
-    actions = [action for action in parser._actions if action.nargs != argparse.PARSER and action.dest != "help"]
-    for place, action in enumerate([action for action in actions if not action.option_strings], 1):
-        yield f"{name} argument {place}: {action.metavar}{action.nargs or ''}{argument_facts(action)}"
-    for action in actions:
-        for flag in action.option_strings:
-            required = ", required" * action.required
-            yield f"{name} {flag}{' VALUE' * (action.nargs != 0)}{required}{argument_facts(action)}"
-        for choice in action.choices or ():
-            yield f"{name} {action.option_strings[-1] if action.option_strings else action.metavar} may be {choice}"
+    context = click.Context(command)
+    for word in getattr(command, "commands", ()):
+        yield from command_lines(f"{name} {word}", command.resolve_command(context, [word])[1])
+    for place, one in enumerate([one for one in command.params if isinstance(one, click.Argument)], 1):
+        word = one.make_metavar(context).strip("[]")
+        yield f"{name} argument {place}: {word}{'?' * (not one.required)}{parameter_facts(one)}"
+        yield from (f"{name} {word} may be {choice}" for choice in getattr(one.type, "choices", ()))
+    for one in [one for one in command.params if isinstance(one, click.Option)]:
+        for flag in one.opts:
+            yield f"{name} {flag}{' VALUE' * (not one.is_flag)}{', required' * one.required}{parameter_facts(one)}"
+        yield from (f"{name} {one.opts[-1]} may be {choice}" for choice in getattr(one.type, "choices", ()))
 
 
-def argument_facts(action):
-    default = "" if action.default is None or action.default is False else f", default {action.default!r}"
-    return ", repeatable" * isinstance(action, argparse._AppendAction) + default
+def parameter_facts(parameter):
+    default = parameter.to_info_dict()["default"]
+    return ", repeatable" * parameter.multiple + (
+        "" if default is None or default is False else f", default {default!r}"
+    )
 
 
 def property_lines(name, schema):
@@ -235,7 +238,7 @@ def setting_lines():
 
 
 def surface():
-    return sorted({*python_lines(), *command_lines("flowstate", _build_parser()), *served_lines(), *setting_lines()})
+    return sorted({*python_lines(), *command_lines("flowstate", flowstate), *served_lines(), *setting_lines()})
 
 
 def subject(line):

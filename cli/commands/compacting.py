@@ -4,55 +4,40 @@ from __future__ import annotations
 
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from ..arguments import Args, Commands, duration, size
+import click
+
+from ...edge import Compaction
+from ...sync.storage.store import Store
+from ..arguments import (
+    duration,
+    folder_argument,
+    size,
+)
+from ..command import command
 from ..display.output import format_bytes, format_names, plural, say, say_json, warn
 from ..display.progress import Progress
+from ..errors import CommandError
 from ..folders import is_aggregator, open_aggregator, open_device
-from ..mistakes import Mistake
-
-if TYPE_CHECKING:
-    from ...edge import Compaction
-    from ...sync.storage.store import Store
 
 
-def register(commands: Commands) -> None:
-    parser = commands.add(
-        "compact",
-        _compact,
-        "shrink a folder",
-        details="Every state reads the same afterwards, and nothing is dropped that only this\n"
-        "device has. It exits with 1 if the folder is still over --max-bytes.",
-        example="flowstate compact robot-1\nflowstate compact robot-1 --max-bytes 1GB --idle 12h",
-    )
-    parser.add_folder()
-    parser.add_argument(
-        "--max-bytes",
-        metavar="SIZE",
-        type=size,
-        help="while a device's folder is larger, evict tensors and idle flows that the aggregator holds",
-    )
-    parser.add_argument(
-        "--idle",
-        metavar="DURATION",
-        type=duration,
-        default="1h",
-        help="a flow is idle once it was last used or changed this long ago (default: 1h)",
-    )
-
-
-def _compact(args: Args) -> int:
-    if is_aggregator(args.folder):
-        return _compact_aggregator(args)
-    with open_device(args.folder) as replica:
+@command("flowstate compact robot-1", "flowstate compact robot-1 --max-bytes 1GB --idle 12h")
+@folder_argument()
+@click.option("--max-bytes", metavar="SIZE", type=size, help="while a device is larger, evict tensors and idle flows")
+@click.option("--idle", metavar="DURATION", type=duration, default="1h", help="a flow is idle after this long unused")
+def compact(folder: str, max_bytes: int | None, idle: int, as_json: bool) -> int:
+    """Every state reads the same afterwards, and only what the aggregator has confirmed is evicted. It also removes the
+    old copies that an erasure left. It exits with 1 if a reader prevents that, or if the folder is still too large."""
+    if is_aggregator(folder):
+        return _compact_aggregator(folder, max_bytes, as_json)
+    with open_device(folder) as replica:
         with Progress("compacting") as progress:
-            done = replica.compact(args.max_bytes, idle_s=args.idle, progress=progress.update)
+            done = replica.compact(max_bytes, idle_s=idle, progress=progress.update)
         traces = _has_traces(replica._store)
-    if args.json:
+    if as_json:
         say_json(vars(done) | {"traces": traces})
         return int(done.excess_bytes > 0 or traces)
-    _say_sizes(args.folder, done.bytes_before, done.bytes_after, traces)
+    _say_sizes(folder, done.bytes_before, done.bytes_after, traces)
     if done.evicted_chunks or done.evicted_flows:
         evicted = f"{plural(done.evicted_chunks, 'chunk')} of tensors and {plural(len(done.evicted_flows), 'flow')}"
         say(f"Evicted {evicted}. They are fetched again when they are read.")
@@ -74,21 +59,21 @@ def _why_over(done: Compaction) -> str:
     return " ".join(found) or "The rest is the folder's own tables and its smallest flows: raise --max-bytes."
 
 
-def _compact_aggregator(args: Args) -> int:
+def _compact_aggregator(folder: str, max_bytes: int | None, as_json: bool) -> int:
     from ...cloud.settings import read_settings
 
-    if args.max_bytes is not None:
-        raise Mistake("an aggregator evicts nothing", "leave out --max-bytes")
-    if read_settings(Path(args.folder)).database:
-        raise Mistake(f"{args.folder} keeps its data in PostgreSQL", "use that server's VACUUM")
-    with open_aggregator(args.folder, with_data=True) as aggregator, Progress("compacting"):
-        before = _database_bytes(args.folder)
+    if max_bytes is not None:
+        raise CommandError("an aggregator evicts nothing", "leave out --max-bytes")
+    if read_settings(Path(folder)).database:
+        raise CommandError(f"{folder} keeps its data in PostgreSQL", "use that server's VACUUM")
+    with open_aggregator(folder, with_data=True) as aggregator, Progress("compacting"):
+        before = _database_bytes(folder)
         aggregator.compact()
-        after, traces = _database_bytes(args.folder), _has_traces(aggregator._store)
-    if args.json:
+        after, traces = _database_bytes(folder), _has_traces(aggregator._store)
+    if as_json:
         say_json({"bytes_before": before, "bytes_after": after, "traces": traces})
     else:
-        _say_sizes(args.folder, before, after, traces)
+        _say_sizes(folder, before, after, traces)
     return int(traces)
 
 

@@ -3,73 +3,40 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..arguments import Args, Commands
+import click
+
+from ..arguments import (
+    aggregator_argument,
+)
+from ..command import command
+from ..completion import complete_devices, complete_flows
 from ..display.output import Piece, Styled, format_time, plural, say, say_json, say_table, warn
+from ..errors import CommandError
 from ..folders import open_aggregator
-from ..mistakes import Mistake
 
 if TYPE_CHECKING:
     from ...cloud import Aggregator, Device
 
-_FOLDER_HELP = "the aggregator's folder"
-_DEVICE_HELP = "the device's name, or the first 8 or more digits of its key"
+_device_argument = click.argument(
+    "name",
+    metavar="DEVICE",
+    shell_complete=complete_devices,
+    help="the device's name, or the first 8 or more digits of its key",
+)
 
 
-def register(commands: Commands) -> None:
-    cloud = commands.subgroup("cloud")
-    parser = cloud.add(
-        "devices",
-        _devices,
-        "list the devices, and which are behind, revoked or cloned",
-        example="flowstate cloud devices fleet",
-    )
-    parser.add_folder(_FOLDER_HELP)
-
-    parser = cloud.add(
-        "revoke",
-        _revoke,
-        "refuse a device's key from now on",
-        details="What the aggregator holds of its work stays. What arrives later, through other\n"
-        "devices, is set aside. Nothing undoes it: the device needs `flowstate rekey`.",
-        example="flowstate cloud revoke fleet robot-1",
-    )
-    parser.add_folder(_FOLDER_HELP)
-    parser.add_argument("device", metavar="DEVICE", help=_DEVICE_HELP)
-    parser.add_argument(
-        "--unseen", action="store_true", help="a restore has forgotten it: give its whole key, or retire its name"
-    )
-
-    parser = cloud.add(
-        "readmit",
-        _readmit,
-        "admit a revoked device's work that was set aside",
-        details="Its erasures are carried out too. The key stays revoked.",
-        example="flowstate cloud readmit fleet robot-1 --dry-run\nflowstate cloud readmit fleet robot-1 --flow trip",
-    )
-    parser.add_folder(_FOLDER_HELP)
-    parser.add_argument("device", metavar="DEVICE", help=_DEVICE_HELP)
-    parser.add_argument("--flow", metavar="FLOW", action="append", help="only in this flow; can be repeated")
-    parser.add_argument("--dry-run", action="store_true", help="list the work, and admit nothing")
-
-    parser = cloud.add(
-        "confirm",
-        _confirm,
-        "let a restored aggregator hand data out again",
-        details="Repeat the revocations and erasures from after the backup first. Without this\n"
-        "command, it waits until most members have synced and so brought them back.",
-        example="flowstate cloud confirm fleet",
-    )
-    parser.add_folder(_FOLDER_HELP)
-
-
-def _devices(args: Args) -> None:
-    with open_aggregator(args.folder, with_data=True) as aggregator:
+@command("flowstate cloud devices fleet")
+@aggregator_argument
+def devices(folder: str, as_json: bool) -> None:
+    """A device's backlog is the nodes that it had yet to send at its last report."""
+    with open_aggregator(folder, with_data=True) as aggregator:
         listed = [(device, _set_aside(aggregator, device)) for device in aggregator.devices()]
         if restore := aggregator.restore_status():
             warn(f"Note that {restore}.")
-    if args.json:
+    if as_json:
         say_json([device_to_json(device) | {"set_aside": aside} for device, aside in listed])
         return
     if not listed:
@@ -109,12 +76,18 @@ def device_to_json(device: Device) -> dict[str, Any]:
     return vars(device) | {"last_contact": device.last_contact and device.last_contact.isoformat()}
 
 
-def _revoke(args: Args) -> None:
-    with open_aggregator(args.folder, with_data=True) as aggregator:
+@command("flowstate cloud revoke fleet robot-1")
+@aggregator_argument
+@_device_argument
+@click.option("--unseen", is_flag=True, help="a restore has forgotten it: give its whole key, or retire its name")
+def revoke(folder: str, name: str, unseen: bool, as_json: bool) -> None:
+    """What the aggregator holds of its work stays. What arrives later, through other devices, is set aside. Nothing
+    undoes it: the device needs `flowstate rekey`."""
+    with open_aggregator(folder, with_data=True) as aggregator:
         members = {device.key for device in aggregator.devices() if not device.revoked}
-        aggregator.revoke(args.device, unseen=args.unseen)
+        aggregator.revoke(name, unseen=unseen)
         revoked = [device for device in aggregator.devices() if device.revoked and device.key in members]
-    if args.json:
+    if as_json:
         say_json({"revoked": list(map(device_to_json, revoked))})
         return
     for device in revoked:
@@ -122,14 +95,18 @@ def _revoke(args: Args) -> None:
         if device.backlog:
             say(f"It last reported {plural(device.backlog, 'node')} that it had yet to send.")
     if not revoked:
-        say(f"{args.device} is refused from now on." if args.unseen else f"{args.device} was revoked already.")
+        say(f"{name} is refused from now on." if unseen else f"{name} was revoked already.")
 
 
-def _confirm(args: Args) -> None:
-    with open_aggregator(args.folder, with_data=True) as aggregator:
+@command("flowstate cloud confirm fleet")
+@aggregator_argument
+def confirm(folder: str, as_json: bool) -> None:
+    """Repeat the revocations and erasures from after the backup first. Without this command, it waits until most
+    members have synced and so brought them back."""
+    with open_aggregator(folder, with_data=True) as aggregator:
         restore = aggregator.restore_status()
         aggregator.confirm_restore()
-    if args.json:
+    if as_json:
         say_json({"confirmed": restore is not None})
     elif restore is None:
         say("The aggregator holds nothing back.")
@@ -138,28 +115,34 @@ def _confirm(args: Args) -> None:
         say(f"The aggregator hands data out again. {reported}.")
 
 
-def _readmit(args: Args) -> None:
-    with open_aggregator(args.folder, with_data=True) as aggregator:
-        for name in args.flow or ():
-            aggregator.flow(name)  # a misspelt one must not pass for a flow with nothing set aside
-        if args.dry_run:
-            aside = aggregator.set_aside(args.device)
-            if not aside and not any(one.revoked and _is_named(one, args.device) for one in aggregator.devices()):
-                raise Mistake(f"{args.device} is not revoked, so none of its work is set aside", "check the name")
-            counts = {flow: nodes for flow, nodes in aside.items() if args.flow is None or flow in args.flow}
+@command("flowstate cloud readmit fleet robot-1 --dry-run", "flowstate cloud readmit fleet robot-1 --flow trip")
+@aggregator_argument
+@_device_argument
+@click.option("--flow", "flows", metavar="FLOW", multiple=True, shell_complete=complete_flows, help="only these flows")
+@click.option("--dry-run", is_flag=True, help="count the work, and admit nothing")
+def readmit(folder: str, name: str, flows: Sequence[str], dry_run: bool, as_json: bool) -> None:
+    """Its erasures are carried out too. The key stays revoked."""
+    with open_aggregator(folder, with_data=True) as aggregator:
+        for flow in flows:
+            aggregator.flow(flow)  # a misspelt one must not pass for a flow with nothing set aside
+        if dry_run:
+            aside = aggregator.set_aside(name)
+            if not aside and not any(one.revoked and _is_named(one, name) for one in aggregator.devices()):
+                raise CommandError(f"{name} is not revoked, so none of its work is set aside", "check the name")
+            counts = {flow: nodes for flow, nodes in aside.items() if not flows or flow in flows}
         else:
-            counts = aggregator.readmit(args.device, args.flow)
-    if args.json:
-        say_json({"dry_run": args.dry_run, "nodes": counts})
+            counts = aggregator.readmit(name, flows or None)
+    if as_json:
+        say_json({"dry_run": dry_run, "nodes": counts})
         return
     if not counts:
         say("Nothing is set aside.")
         return
     say_table(([flow, f"{nodes:,}"] for flow, nodes in counts.items()), header=["FLOW", "NODES"])
     amount = f"{plural(sum(counts.values()), 'node')} in {plural(len(counts), 'flow')}"
-    if args.dry_run:
+    if dry_run:
         say(f"Would readmit {amount}. Nothing was changed.")
-        say(f"To read them: flowstate log {shlex.quote(args.folder)} FLOW --set-aside")
+        say(f"To read them: flowstate log {shlex.quote(folder)} FLOW --set-aside")
     else:
         say(f"Readmitted {amount}. The key stays revoked.")
 

@@ -1,48 +1,46 @@
-"""`flowstate import`: a recorded agent run becomes a flow's memory."""
+"""`flowstate import` and `import-threads`: recorded agent runs and LangGraph threads become flows."""
 
 from __future__ import annotations
 
 from collections import Counter
-from typing import TYPE_CHECKING
 
-from ..arguments import Args, Commands, count
-from ..display.output import plural, say, say_json
+import click
+
+from ...edge import Append, InvalidValue, Replica
+from ...memory import Memory, Transcript, read_transcripts
+from ..arguments import (
+    COUNT,
+    FILE,
+    flow_argument,
+    folder_argument,
+)
+from ..command import command
+from ..display.output import plural, say, say_json, warn
 from ..display.progress import Progress
+from ..errors import CommandError
 from ..folders import open_device
-from ..mistakes import Mistake
-
-if TYPE_CHECKING:
-    from ...memory import Transcript
 
 
-def register(commands: Commands) -> None:
-    parser = commands.add(
-        "import", _import, "read a recorded agent run into a flow", example="flowstate import robot-1 trip run.json"
-    )
-    parser.add_folder("the device's folder, made if it is missing")
-    parser.add_flow()
-    parser.add_argument("file", metavar="FILE", help="chat messages or an agent's trajectory, as JSON or JSON Lines")
-    parser.add_argument(
-        "--run", dest="number", type=count, metavar="N", help="of a file with several runs, only the Nth"
-    )
-    parser.add_argument("--append", action="store_true", help="add to a flow that holds messages already")
-
-
-def _import(args: Args) -> None:
-    from ...memory import Memory, read_transcripts
-
-    runs = read_transcripts(args.file)
-    if args.number is not None:
-        if args.number > len(runs):
-            raise Mistake(f"{args.file} holds {plural(len(runs), 'run')}", f"give --run 1 to {len(runs)}")
-        runs = [runs[args.number - 1]]
-    plan = {name: run for name, run in zip(_flow_names(args.flow, runs), runs, strict=True) if run.messages}
-    _rehearse(args.file, plan)
+@command("flowstate import robot-1 trip run.json")
+@folder_argument("the device's folder, made if it is missing")
+@flow_argument
+@click.argument("file", type=FILE, help="chat messages or an agent's trajectory, as JSON or JSON Lines")
+@click.option("--run", "number", metavar="N", type=COUNT, help="of a file with several runs, only the Nth")
+@click.option("--append", is_flag=True, help="add to a flow that holds messages already")
+def import_run(folder: str, flow_name: str, file: str, number: int | None, append: bool, as_json: bool) -> None:
+    """Each message becomes a node. Several runs get a flow each, FLOW/ID. A broken file imports nothing."""
+    runs = read_transcripts(file)
+    if number is not None:
+        if number > len(runs):
+            raise CommandError(f"{file} holds {plural(len(runs), 'run')}", f"give --run 1 to {len(runs)}")
+        runs = [runs[number - 1]]
+    plan = {name: run for name, run in zip(_flow_names(flow_name, runs), runs, strict=True) if run.messages}
+    _check_storable(file, plan)
     imported, done = [], 0
-    with open_device(args.folder, create=True) as replica:
+    with open_device(folder, create=True) as replica:
         for name in sorted(plan.keys() & set(replica.flows())):
-            if Memory(replica.flow(name)).steps(1) and not args.append:
-                raise Mistake(f"the flow {name!r} holds messages already", "name another flow, or give --append")
+            if Memory(replica.flow(name)).steps(1) and not append:
+                raise CommandError(f"the flow {name!r} holds messages already", "name another flow, or give --append")
         with Progress("importing", total=sum(len(run.messages) for run in plan.values())) as progress:
             for name, run in plan.items():
                 memory = Memory(replica.flow(name))
@@ -51,7 +49,7 @@ def _import(args: Args) -> None:
                     progress.update(done := done + 1)
                 calls = sum(len(message.get("tool_calls") or ()) for message in run.messages)
                 imported.append((name, len(run.messages), calls, run.notes))
-    if args.json:
+    if as_json:
         say_json([dict(zip(("flow", "messages", "tool_calls", "notes"), row, strict=True)) for row in imported])
     else:
         for name, messages, calls, notes in imported:
@@ -69,10 +67,8 @@ def _flow_names(flow: str, runs: list[Transcript]) -> list[str]:
     return [f"{flow}/{run.name if named else number}" for number, run in enumerate(runs, 1)]
 
 
-def _rehearse(file: str, plan: dict[str, Transcript]) -> None:
+def _check_storable(file: str, plan: dict[str, Transcript]) -> None:
     """Each message is a node of its own, so whatever a replica would refuse has to be found before the first."""
-    from ...edge import Append, InvalidValue, Replica
-
     for name, run in plan.items():
         with Replica(":memory:") as scratch:
             flow = scratch.flow(name)
@@ -81,3 +77,33 @@ def _rehearse(file: str, plan: dict[str, Transcript]) -> None:
                     flow.update({("memory", "log"): Append({"says": message})}, checkpoint=False)
                 except InvalidValue as error:
                     raise InvalidValue(f"{file}: message {number} of {name} cannot be stored: {error}") from None
+
+
+@command("flowstate import-threads robot-1 checkpoints.sqlite")
+@folder_argument("the device's folder, made if it is missing")
+@click.argument("file", type=FILE, help="the SqliteSaver's database, which is only read")
+@click.option("--prefix", metavar="PREFIX", default="langgraph/threads/", help="your FlowStateSaver's prefix")
+def import_threads(folder: str, file: str, prefix: str, as_json: bool) -> None:
+    """It needs the `langgraph` extra, but none of your classes. Run it again to add what is new. Each copy is compared
+    with its original: a thread that differs is named, the others are still copied, and the status is 2."""
+    from ...integrations.langgraph.importing import ThreadsNotImported
+    from ...integrations.langgraph.sqlite_file import open_sqlite_file
+
+    with open_sqlite_file(file) as saved, open_device(folder, create=True) as replica:
+        try:
+            with Progress("importing checkpoints") as progress:
+                threads = saved.import_into(replica, prefix, progress.update)
+        except ThreadsNotImported as error:
+            threads = error.threads
+    failed = [thread for thread in threads if thread.problem]
+    if as_json:
+        say_json([thread._asdict() for thread in threads])
+    else:
+        for thread in threads:
+            if thread.problem or thread.skipped:
+                warn(f"{thread.thread_id}: {thread.problem or thread.skipped}")
+        matching = sum(not (thread.problem or thread.skipped) for thread in threads)
+        added = plural(sum(thread.added for thread in threads), "checkpoint")
+        say(f"added {added}; {matching:,} of {plural(len(threads), 'thread')} compared equal")
+    if failed:
+        raise CommandError(f"{plural(len(failed), 'thread')} failed", f"keep {file}; the other threads are in")

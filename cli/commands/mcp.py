@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
-import argparse
+import asyncio
+import ipaddress
 import os
+import signal
+import socket
 from typing import TYPE_CHECKING
 
+import click
+
 from ...proto.errors import NetworkError
-from ..arguments import Args, Commands, folder_name
+from ...proto.names import check_flow_name
+from ..arguments import (
+    FOLDER,
+    folder_argument,
+    nats_option,
+)
+from ..command import command
+from ..completion import complete_flows
 from ..display.output import warn
-from ..mistakes import Mistake
+from ..errors import CommandError
+from ..folders import open_device
 from ..signals import on_stop
 
 if TYPE_CHECKING:
@@ -22,59 +35,51 @@ MAX_CONNECTIONS = 256
 LAST_SYNC_S = 1.5  # a client gives its server about two seconds to leave
 
 
-def register(commands: Commands) -> None:
-    parser = commands.add(
-        "mcp",
-        _mcp,
-        "offer a device's flows to an MCP client",
-        example=f"flowstate mcp laptop --flow trip/42\n{TOKEN_VARIABLE}=$(openssl rand -hex 32) "
-        "flowstate mcp laptop --http 127.0.0.1:8765",
-        details="It speaks over standard input and output unless --http is given. A device that has joined a fleet\n"
-        "syncs while it serves.",
-        json=False,
-    )
-    parser.add_folder("the device's folder, made on first use")
-    parser.add_argument("--flow", metavar="FLOW", help="offer only this flow (default: all, and each call names one)")
-    parser.add_argument("--read-only", action="store_true", help="leave out the tools that write")
-    parser.add_argument(
-        "--snapshots", metavar="DIR", type=folder_name, help="write signed snapshots there, not into the answers"
-    )
-    parser.add_argument(
-        "--http",
-        metavar="HOST:PORT",
-        type=_address,
-        help=f"serve Streamable HTTP at /mcp, to clients that bring the bearer token in ${TOKEN_VARIABLE}",
-    )
-    parser.add_nats("the broker, in place of the one in the invitation")
-
-
 def _address(text: str) -> tuple[str, int]:
     host, _, port = text.rpartition(":")
     if not (port.isascii() and port.isdigit() and len(port) <= 5 and int(port) < 1 << 16):
-        raise argparse.ArgumentTypeError(f"{text!r} is not HOST:PORT, such as 127.0.0.1:8765")
+        raise click.BadParameter(f"{text!r} is not HOST:PORT, such as 127.0.0.1:8765")
     return host.strip("[]") or "127.0.0.1", int(port)
 
 
-def _mcp(args: Args) -> None:
+@command(
+    "flowstate mcp laptop --flow trip/42",
+    f"{TOKEN_VARIABLE}=$(openssl rand -hex 32) flowstate mcp laptop --http 127.0.0.1:8765",
+    json=False,
+)
+@folder_argument("the device's folder, made on first use")
+@click.option("--flow", "flow_name", metavar="FLOW", shell_complete=complete_flows, help="offer only this flow")
+@click.option("--read-only", is_flag=True, help="leave out the tools that write")
+@click.option("--snapshots", metavar="DIR", type=FOLDER, help="write signed snapshots there, not into the answers")
+@click.option("--http", metavar="HOST:PORT", type=_address, help=f"serve at /mcp, with the token in {TOKEN_VARIABLE}")
+@nats_option()
+def mcp(
+    folder: str,
+    flow_name: str | None,
+    read_only: bool,
+    snapshots: str | None,
+    http: tuple[str, int] | None,
+    nats: str | None,
+) -> None:
+    """It needs the `mcp` extra, and speaks over standard input and output, or Streamable HTTP with a bearer token. A
+    device that has joined a fleet syncs while it serves."""
     from ...integrations.mcp import check_token, create_http_app
     from ...integrations.tools import Toolbox
-    from ...proto.names import check_flow_name
-    from ..folders import open_device
 
-    if args.flow is not None:
-        check_flow_name(args.flow)  # before the folder is made
+    if flow_name is not None:
+        check_flow_name(flow_name)  # before the folder is made
     token = os.environ.get(TOKEN_VARIABLE, "").strip()
-    if args.http:
+    if http:
         if not token:
-            raise Mistake("--http needs a bearer token", f"set {TOKEN_VARIABLE}, say to `openssl rand -hex 32`")
+            raise CommandError("--http needs a bearer token", f"set {TOKEN_VARIABLE}, say to `openssl rand -hex 32`")
         check_token(token)
-    with open_device(args.folder, create=not args.read_only, as_program=True, nats=args.nats) as replica:
-        target = replica if args.flow is None else replica.flow(args.flow)
-        toolbox = Toolbox(target, read_only=args.read_only, require_keys=bool(args.http), snapshots=args.snapshots)
+    with open_device(folder, create=not read_only, as_program=True, nats=nats) as replica:
+        target = replica if flow_name is None else replica.flow(flow_name)
+        toolbox = Toolbox(target, read_only=read_only, require_keys=bool(http), snapshots=snapshots)
         if replica.name is not None:
             replica.start_sync()
-        if args.http:
-            _serve_http(create_http_app(toolbox, token=token), *args.http)
+        if http:
+            _serve_http(create_http_app(toolbox, token=token), *http)
         else:
             _serve_stdio(toolbox)
         if replica.name is not None and replica.status().unacknowledged:
@@ -85,9 +90,6 @@ def _mcp(args: Args) -> None:
 
 
 def _serve_stdio(toolbox: Toolbox) -> None:
-    import asyncio
-    import signal
-
     from ...integrations.mcp import serve_stdio
 
     # A KeyboardInterrupt would wait for the thread that reads the input. Every answered write is on disk already.
@@ -99,15 +101,12 @@ def _serve_stdio(toolbox: Toolbox) -> None:
 
 
 def _serve_http(app: ASGIApp, host: str, port: int) -> None:
-    import ipaddress
-    import socket
-
     import uvicorn
 
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, UnicodeError, TypeError) as error:
-        raise Mistake(f"cannot listen on {host}:{port} ({error})", "choose another --http address") from None
+        raise CommandError(f"cannot listen on {host}:{port} ({error})", "choose another --http address") from None
     with listener:
         address, port = listener.getsockname()[:2]
         config = uvicorn.Config(

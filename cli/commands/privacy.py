@@ -2,115 +2,85 @@
 
 from __future__ import annotations
 
-import argparse
+import json
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from getpass import getpass
+from typing import Any
 
-from ..arguments import Args, Commands
+import click
+
+from ...edge import Replica
+from ...edge.redaction.scan import Finding, Scanner
+from ...sync.document.json_form import format_path
+from ...sync.flow.erase.strings import Sought
+from ...sync.flow.reader import fetching
+from ..arguments import every_flow_argument, flow_argument, folder_argument
+from ..command import command
 from ..display.output import plural, say, say_json, say_table, warn
 from ..display.progress import Progress
-from ..display.values import Path, format_path, parse_path, path_to_json
+from ..display.values import Path, parse_path, path_to_json
+from ..errors import CommandError
 from ..folders import open_either, read_flow
-from ..mistakes import Mistake
-
-if TYPE_CHECKING:
-    from ...edge.redaction.scan import Scanner
 
 _DETECTORS = ("email", "phone", "card", "api_key")
 _MAX_TEXT_BYTES = 1 << 16
 _MAX_ROWS = 50
 
 
-def register(commands: Commands) -> None:
-    parser = commands.add(
-        "scan",
-        _scan,
-        "find personal data and secrets in what is stored",
-        details="It searches every branch and all of history, and exits with 1 if it finds anything.",
-        example="flowstate scan robot-1\nflowstate scan robot-1 trip --pattern 'passport=P[0-9]{8}'",
-    )
-    parser.add_folder()
-    parser.add_argument("flow", metavar="FLOW", nargs="?", help="one flow (default: all)")
-    parser.add_argument(
-        "--detector",
-        metavar="NAME",
-        action="append",
-        choices=_DETECTORS,
-        help=f"use only this one of {', '.join(_DETECTORS)}; may be repeated",
-    )
-    parser.add_argument(
-        "--pattern",
-        metavar="NAME=REGEX",
-        action="append",
-        type=_pattern,
-        default=[],
-        help="also look for a regular expression; may be repeated",
-    )
-    parser.add_argument("--reveal", action="store_true", help="print what was found in full")
-
-    parser = commands.add(
-        "erase",
-        _erase,
-        "remove data from a flow and its history, for good",
-        details="It covers every branch, and reaches the other devices as they sync. Nothing undoes it.\n"
-        "It exits with 1 if this device may not erase some of the records.",
-        example="flowstate erase robot-1 trip --text - --dry-run\nflowstate erase fleet trip --path guest.passport",
-    )
-    parser.add_folder()
-    parser.add_flow()
-    what = parser.add_mutually_exclusive_group(required=True)
-    what.add_argument(
-        "--text",
-        metavar="TEXT",
-        help="every record that holds this text, in any case; - reads it from standard input or asks for it",
-    )
-    what.add_argument("--path", metavar="PATH", help="all that was ever at or below this path")
-    what.add_argument("--everything", action="store_true", help="every record of the flow")
-    what.add_argument("--missing", action="store_true", help="on the aggregator: what only a revoked key has erased")
-    parser.add_argument("--dry-run", action="store_true", help="list the records, and erase nothing")
-
-
 def _pattern(text: str) -> tuple[str, str]:
     name, _, pattern = text.partition("=")
     if not pattern:
-        raise argparse.ArgumentTypeError("write a name and a regular expression, as in 'passport=P[0-9]{8}'")
+        raise click.BadParameter("write a name and a regular expression, as in 'passport=P[0-9]{8}'")
     return name, pattern
 
 
-def _scan(args: Args) -> int:
-    from ...edge.redaction.scan import Finding, Scanner
-    from ...sync.flow.reader import fetching
-
-    for name, uses in Counter(name for name, _ in args.pattern).items():
+@command("flowstate scan robot-1", "flowstate scan robot-1 trip --pattern 'passport=P[0-9]{8}'")
+@folder_argument()
+@every_flow_argument
+@click.option("--detector", "detectors", type=click.Choice(_DETECTORS), multiple=True, help="use only these")
+@click.option(
+    "--pattern", "patterns", metavar="NAME=REGEX", type=_pattern, multiple=True, default=[], help="also look for these"
+)
+@click.option("--reveal", is_flag=True, help="print what was found in full, not at most four characters of it")
+def scan(
+    folder: str,
+    flow_name: str | None,
+    detectors: Sequence[str],
+    patterns: Sequence[tuple[str, str]],
+    reveal: bool,
+    as_json: bool,
+) -> int:
+    """It searches every branch and all of history, and exits with 1 if it finds anything."""
+    for name, uses in Counter(name for name, _ in patterns).items():
         if uses > 1:
-            raise Mistake(f"{uses} patterns are named {name!r}", "give each a name of its own")
-    scanner = Scanner(detectors=args.detector or _DETECTORS, custom=dict(args.pattern))
-    scan = fetching(lambda reader: scanner.scan(reader._flow))
+            raise CommandError(f"{uses} patterns are named {name!r}", "give each a name of its own")
+    scanner = Scanner(detectors=detectors or _DETECTORS, custom=dict(patterns))
+    search = fetching(lambda reader: scanner.scan(reader._flow))
     found: list[tuple[str, Path | None, Finding]] = []
-    with open_either(args.folder) as holder:
-        names = holder.flows() if args.flow is None else [args.flow]
+    with open_either(folder) as holder:
+        names = holder.flows() if flow_name is None else [flow_name]
         with Progress("scanning", len(names)) as progress:
             for done, name in enumerate(names, 1):
                 flow = read_flow(holder, name)
                 found += [(name, None, Finding(kind, (), {data: None})) for kind, data in scanner.inside(name)]
-                found += [(name, finding.path, finding) for finding in scan(flow)]
+                found += [(name, finding.path, finding) for finding in search(flow)]
                 progress.update(done)
 
     def shown(key: Any) -> Any:
-        return key if args.reveal else _masked_key(scanner, key)
+        return key if reveal else _masked_key(scanner, key)
 
     rows = [
         (
             shown(name),
             path and tuple(map(shown, path)),
             finding,
-            [data if args.reveal else _masked(data) for data in finding.data],
+            [data if reveal else _masked(data) for data in finding.data],
         )
         for name, path, finding in found
     ]
-    if args.json:
+    if as_json:
         findings = [
             {
                 "flow": name,
@@ -124,7 +94,7 @@ def _scan(args: Args) -> int:
         say_json({"flows": len(names), "findings": findings})
     elif rows:
         table = (
-            [name, _place(path), finding.detector, f"{len(finding.nodes):,}", _several(data, args.reveal)]
+            [name, _place(path), finding.detector, f"{len(finding.nodes):,}", _several(data, reveal)]
             for name, path, finding, data in rows
         )
         say_table(table, header=["FLOW", "PATH", "DETECTOR", "NODES", "FOUND"])
@@ -160,21 +130,40 @@ def _place(path: Path | None) -> str:
     return "(its name)" if path is None else format_path(path) if path else "(metadata)"
 
 
-def _erase(args: Args) -> int:
-    from ...edge import Replica
-    from ...sync.flow.erase.strings import Sought
-
-    path = None if args.path is None else parse_path(args.path)
-    with open_either(args.folder) as holder:
-        flow = read_flow(holder, args.flow)
-        text = _read_text() if args.text == "-" else args.text
+@command(
+    "flowstate erase robot-1 trip --text - --dry-run",
+    "flowstate erase fleet trip --path guest.passport",
+    exactly_one=["--text", "--path", "--everything", "--missing"],
+)
+@folder_argument()
+@flow_argument
+@click.option("--text", help="every record that holds this text, in any case; - asks for it, or reads standard input")
+@click.option("--path", metavar="PATH", type=parse_path, help="all that was ever at or below this path")
+@click.option("--everything", is_flag=True, help="every record of the flow")
+@click.option("--missing", is_flag=True, help="on the aggregator: what only a revoked key has erased")
+@click.option("--dry-run", is_flag=True, help="list the records, and erase nothing")
+def erase(
+    folder: str,
+    flow_name: str,
+    text: str | None,
+    path: Path | None,
+    everything: bool,
+    missing: bool,
+    dry_run: bool,
+    as_json: bool,
+) -> int:
+    """It covers every branch, and reaches the other devices as they sync. Nothing undoes it. If this device may not
+    erase some of the records, it erases the rest and exits with 1."""
+    with open_either(folder) as holder:
+        flow = read_flow(holder, flow_name)
+        text = _read_text() if text == "-" else text
         with Progress("erasing"):
-            if not args.missing:
-                erasure = flow.erase(text, path=path, everything=args.everything, dry_run=args.dry_run)
+            if not missing:
+                erasure = flow.erase(text, path=path, everything=everything, dry_run=dry_run)
             elif isinstance(holder, Replica):
-                raise Mistake("only the aggregator can give up missing records", "run this on its folder")
+                raise CommandError("only the aggregator can give up missing records", "run this on its folder")
             else:
-                erasure = holder.erase_missing(flow.name, dry_run=args.dry_run)
+                erasure = holder.erase_missing(flow.name, dry_run=dry_run)
 
     sought = Sought(text) if text else None
 
@@ -182,20 +171,20 @@ def _erase(args: Args) -> int:
         """Keys that are erased are data too."""
         if sought:
             return tuple("…" if sought.in_value(key) else key for key in keys)
-        return keys if args.dry_run else keys[: len(path or ())]
+        return keys if dry_run else keys[: len(path or ())]
 
     if erasure.unsearched:
         warn(f"{plural(erasure.unsearched, 'large value')} could not be fetched and searched; erase those by --path.")
     if erasure.traces:
-        warn(f"The files of {args.folder} may still hold old copies: `flowstate compact DIR` removes them.")
-    if args.json:
+        warn(f"The files of {folder} may still hold old copies: `flowstate compact DIR` removes them.")
+    if as_json:
         erased, refused = (
             [{"node": one.node, "path": path_to_json(shown(one.path)), "author": one.author} for one in records]
             for records in (erasure.records, erasure.refused)
         )
         say_json(
             {
-                "dry_run": args.dry_run,
+                "dry_run": dry_run,
                 "records": erased,
                 "refused": refused,
                 "traces": erasure.traces,
@@ -204,7 +193,7 @@ def _erase(args: Args) -> int:
         )
         return int(bool(refused))
     amount = f"{plural(len(erasure.records), 'record')} in {plural(len({one.node for one in erasure.records}), 'node')}"
-    if erasure.records and args.dry_run:
+    if erasure.records and dry_run:
         _list(erasure.records, shown)
         say(f"Would erase {amount}. Nothing was changed.")
     elif erasure.records:
@@ -230,21 +219,17 @@ def _list(records: Sequence[Any], shown: Callable[[Path], Path]) -> None:
 
 def _read_text() -> str:
     if sys.stdin.isatty():
-        from getpass import getpass
-
         try:
             return getpass("Text to erase (not shown): ")
         except EOFError:
             return ""
     data = sys.stdin.buffer.read(_MAX_TEXT_BYTES + 1)
     if len(data) > _MAX_TEXT_BYTES:
-        raise Mistake(f"the text is over {_MAX_TEXT_BYTES:,} bytes", "a part of it finds the same records")
+        raise CommandError(f"the text is over {_MAX_TEXT_BYTES:,} bytes", "a part of it finds the same records")
     try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").strip()
+        text = data.decode(json.detect_encoding(data)).strip()
     except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise Mistake("the text on standard input is not UTF-8", "save it in that encoding")
-    if "\n" in text or "\r" in text:
-        raise Mistake("standard input has several lines", "erase one text at a time")
+        raise CommandError("the text on standard input is not UTF-8", "save it in that encoding") from None
+    if set(text) & set("\r\n\0"):
+        raise CommandError("standard input is not one line of text", "erase one text at a time, saved as UTF-8")
     return text

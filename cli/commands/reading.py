@@ -4,10 +4,19 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import click
+
+from ...edge import DELETE, Node, State
 from ...proto.errors import Evicted, UnknownFlow
-from ..arguments import Args, Commands, count
+from ...sync.document.json_form import format_path
+from ...sync.document.reading import equal
+from ...sync.flow.reader import FlowReader
+from ...sync.flow.threads.view import compare, open_state, root_for
+from ..arguments import COUNT, branch_option, every_flow_argument, flow_argument, folder_argument, state_argument
+from ..command import command
+from ..completion import complete_states
 from ..display import diagrams
 from ..display.output import Styled, plural, say, say_json, say_table, warn
 from ..display.states import (
@@ -21,96 +30,29 @@ from ..display.states import (
     short,
 )
 from ..display.threads import is_conversation, say_thread, say_turns
-from ..display.values import Path, format_path, is_absent, parse_path, path_to_json, stand_in, to_json
-from ..folders import glance, is_evicted, open_either
-from ..mistakes import Mistake
+from ..display.values import Path, parse_path, path_to_json, stand_in, to_json
+from ..errors import CommandError
+from ..folders import is_evicted, open_either, preview_flow
 from ..signals import until_stopped
 
-if TYPE_CHECKING:
-    from ...edge import Node, State
-    from ...sync.flow.reader import FlowReader
-
-_STATE_HELP = "a state id, or its first 6 or more digits"
 _WATCH_EVERY_S = 0.2
+_state_or_present = state_argument("state_id", metavar="[STATE]", required=False, help="a state (default: the present)")
 
 
-def register(commands: Commands) -> None:
-    parser = commands.add("flows", _flows, "list the flows in a folder", example="flowstate flows robot-1")
-    parser.add_folder()
-
-    parser = commands.add(
-        "show",
-        _show,
-        "print a flow's state, now or in the past",
-        example="flowstate show robot-1 trip\nflowstate show robot-1 trip 3fa9c1d2 --path hotel.name --json",
-    )
-    parser.add_folder()
-    parser.add_flow()
-    parser.add_argument("state", metavar="STATE", nargs="?", help=f"{_STATE_HELP} (default: the present)")
-    parser.add_argument("--path", metavar="PATH", help="only this part of the state, such as hotel.name")
-    parser.add_argument("--fetch", action="store_true", help="get the tensors that are not on this device")
-    parser.add_branch()
-
-    parser = commands.add(
-        "log",
-        _log,
-        "print a flow's history, newest first, or draw it",
-        example="flowstate log robot-1 trip --graph --limit 20\n"
-        "flowstate log robot-1 trip --format dot | dot -Tsvg > trip.svg",
-    )
-    parser.add_folder()
-    parser.add_flow()
-    parser.add_argument("state", metavar="STATE", nargs="?", help=f"{_STATE_HELP} (default: the present)")
-    parser.add_argument("--graph", action="store_true", help="draw how the nodes fork and merge")
-    parser.add_argument("--format", choices=("text", "mermaid", "dot"), default="text", help="text, or a diagram")
-    parser.add_argument("-n", "--limit", metavar="N", type=count, help="only the newest N nodes")
-    parser.add_argument("--since", metavar="STATE", help="leave out this state's history")
-    parser.add_argument("--set-aside", action="store_true", help="only the nodes that a revocation has set aside")
-    parser.add_branch()
-
-    parser = commands.add(
-        "diff", _diff, "print what differs between two states", example="flowstate diff robot-1 trip 3fa9c1d2"
-    )
-    parser.add_folder()
-    parser.add_flow()
-    parser.add_argument("before", metavar="BEFORE", help=f"{_STATE_HELP}; root is the empty state")
-    parser.add_argument("after", metavar="AFTER", nargs="?", help="another (default: the present)")
-    parser.add_branch()
-
-    parser = commands.add(
-        "conflicts",
-        _conflicts,
-        "list open conflicts, with each side's value and author",
-        example="flowstate conflicts robot-1",
-    )
-    parser.add_folder()
-    parser.add_argument("flow", metavar="FLOW", nargs="?", help="the flow's name (default: every flow)")
-    parser.add_branch()
-
-    parser = commands.add(
-        "watch",
-        _watch,
-        "print a flow's nodes and conflicts as they arrive",
-        details="It watches the folder and does not sync: run `flowstate sync --live` beside it. Ctrl-C stops it.",
-        example="flowstate watch robot-1 trip",
-    )
-    parser.add_folder()
-    parser.add_flow()
-    parser.add_branch()
-
-
-def _flows(args: Args) -> None:
+@command("flowstate flows robot-1")
+@folder_argument()
+def flows(folder: str, as_json: bool) -> None:
     listed: list[dict[str, Any]] = []
-    with open_either(args.folder) as holder:
+    with open_either(folder) as holder:
         for name in holder.flows():
             if is_evicted(holder, name):
                 listed.append({"flow": name, "evicted": True, "state": None, "conflicts": None, "branches": None})
                 continue
-            flow = glance(holder, name)
+            flow = preview_flow(holder, name)
             state = flow.get()
             about = {"state": state.id, "conflicts": len(state.conflicts), "branches": flow.branches()}
             listed.append({"flow": name, "evicted": False, **about})
-    if args.json:
+    if as_json:
         say_json(listed)
     elif listed:
         say_table(
@@ -131,32 +73,37 @@ def _flows(args: Args) -> None:
         warn("No flows.")
 
 
-def _show(args: Args) -> None:
-    from ...sync.flow.threads.view import open_state, root_for
-
-    path = () if args.path is None else parse_path(args.path)
-    with open_either(args.folder) as holder:
-        state, thread = open_state(
-            glance(holder, args.flow, args.branch, whole=args.json, fetch=args.fetch), args.state
-        )
-        if thread and not args.json:  # a long message is a large value
-            state, thread = open_state(glance(holder, args.flow, args.branch, whole=True, fetch=args.fetch), args.state)
+@command("flowstate show robot-1 trip", "flowstate show robot-1 trip 3fa9c1d2 --path hotel.name --json")
+@folder_argument()
+@flow_argument
+@_state_or_present
+@click.option("--path", metavar="PATH", type=parse_path, help="only this part of the state, such as hotel.name")
+@click.option("--fetch", is_flag=True, help="get the tensors that are not on this device")
+@branch_option
+def show(
+    folder: str, flow_name: str, state_id: str | None, path: Path | None, fetch: bool, branch: str, as_json: bool
+) -> None:
+    path = path or ()
+    with open_either(folder) as holder:
+        state, thread = open_state(preview_flow(holder, flow_name, branch, whole=as_json, fetch=fetch), state_id)
+        if thread and not as_json:  # a long message is a large value
+            state, thread = open_state(preview_flow(holder, flow_name, branch, whole=True, fetch=fetch), state_id)
         value, inside = _follow(root_for(path, state, thread), path)
         if inside and (tensor := stand_in(value)) and tensor.here:  # a dict that is stored whole, with an array in it
-            value, inside = _follow(glance(holder, args.flow, args.branch, whole=True).get(state.id), path)
+            value, inside = _follow(preview_flow(holder, flow_name, branch, whole=True).get(state.id), path)
         if inside and stand_in(value):
             raise Evicted(
                 f"{format_path(path[: -len(inside)])} is not on this device; `flowstate show --fetch` gets it"
             )
         if inside:
             missing = format_path(path[: len(path) - len(inside) + 1])
-            raise Mistake(f"the state has no {missing}", "leave out --path to see what it has")
-        if args.json and path:
+            raise CommandError(f"the state has no {missing}", "leave out --path to see what it has")
+        if as_json and path:
             say_json(to_json(value))
-        elif args.json:
+        elif as_json:
             say_json(
                 {
-                    "flow": args.flow,
+                    "flow": flow_name,
                     "state": state.id,
                     "heads": list(state.heads),
                     "values": to_json(state.to_dict() if thread else value),
@@ -165,8 +112,8 @@ def _show(args: Args) -> None:
                 }
             )
         elif not path:
-            conflicts = f", {plural(len(state.conflicts), 'conflict')}" if state.conflicts else ""
-            say(Styled(f"# {args.flow} at {short(state.id)}{conflicts}", "yellow"))
+            note = f", {plural(len(state.conflicts), 'conflict')}" if state.conflicts else ""
+            say(Styled(f"# {flow_name} at {short(state.id)}{note}", "yellow"))
             if thread:
                 say_thread(value)
             else:
@@ -196,21 +143,45 @@ def _follow(state: Mapping[Any, Any], path: Path) -> tuple[Any, Path]:
     return value, ()
 
 
-def _log(args: Args) -> None:
-    if args.format != "text" and (args.json or args.graph):
-        raise Mistake(f"--format {args.format} draws the graph already", "leave out --json and --graph")
-    if args.set_aside and (args.state is not None or args.since is not None or args.branch != "main"):
-        raise Mistake("what is set aside is in no state and on no branch", "leave out STATE, --since and --branch")
-    with open_either(args.folder) as holder:
-        flow = glance(holder, args.flow, args.branch, whole=args.json)
-        state, since = _set_aside(flow) if args.set_aside else (args.state, args.since)
-        nodes = flow.history(state, since=since, limit=args.limit)
-        if args.json:
+@command(
+    "flowstate log robot-1 trip --graph --limit 20", "flowstate log robot-1 trip --format dot | dot -Tsvg > trip.svg"
+)
+@folder_argument()
+@flow_argument
+@_state_or_present
+@click.option("--graph", is_flag=True, help="draw how the nodes fork and merge")
+@click.option("--format", "form", type=click.Choice(["text", "mermaid", "dot"]), default="text", help="what to write")
+@click.option("-n", "--limit", metavar="N", type=COUNT, help="only the newest N nodes")
+@click.option("--since", metavar="STATE", shell_complete=complete_states, help="leave out this state's history")
+@click.option("--set-aside", is_flag=True, help="only the nodes that a revocation has set aside")
+@branch_option
+def log(
+    folder: str,
+    flow_name: str,
+    state_id: str | None,
+    graph: bool,
+    form: str,
+    limit: int | None,
+    since: str | None,
+    set_aside: bool,
+    branch: str,
+    as_json: bool,
+) -> None:
+    """The order is causal. The time is only what the author's clock said."""
+    if form != "text" and (as_json or graph):
+        raise CommandError(f"--format {form} draws the graph already", "leave out --json and --graph")
+    if set_aside and (state_id is not None or since is not None or branch != "main"):
+        raise CommandError("what is set aside is in no state and on no branch", "leave out STATE, --since and --branch")
+    with open_either(folder) as holder:
+        flow = preview_flow(holder, flow_name, branch, whole=as_json)
+        state, since = _set_aside(flow) if set_aside else (state_id, since)
+        nodes = flow.history(state, since=since, limit=limit)
+        if as_json:
             say_json([node_to_json(node) for node in reversed(nodes)])
-        elif args.format != "text":
-            _say_diagram(nodes, args.format)
+        elif form != "text":
+            _say_diagram(nodes, form)
         elif nodes:
-            say_history(nodes, lanes=args.graph)
+            say_history(nodes, lanes=graph)
         else:
             warn("No nodes.")
 
@@ -223,14 +194,18 @@ def _say_diagram(nodes: Sequence[Node], language: str) -> None:
         warn("Mermaid does not draw so large a graph by default: give --limit 200, or --format dot.")
 
 
-def _diff(args: Args) -> None:
-    from ...sync.flow.threads.view import compare, open_state
-
-    with open_either(args.folder) as holder:
-        flow = glance(holder, args.flow, args.branch, whole=args.json)
-        if not args.json and (open_state(flow, args.after)[1] or open_state(flow, args.before)[1]):
-            flow = glance(holder, args.flow, args.branch, whole=True)
-        _say_differences(compare(flow, args.before, args.after), args.json)
+@command("flowstate diff robot-1 trip 3fa9c1d2")
+@folder_argument()
+@flow_argument
+@state_argument("before", help="a state; root is the empty one")
+@state_argument("after", required=False, help="another (default: the present)")
+@branch_option
+def diff(folder: str, flow_name: str, before: str, after: str | None, branch: str, as_json: bool) -> None:
+    with open_either(folder) as holder:
+        flow = preview_flow(holder, flow_name, branch, whole=as_json)
+        if not as_json and (open_state(flow, after)[1] or open_state(flow, before)[1]):
+            flow = preview_flow(holder, flow_name, branch, whole=True)
+        _say_differences(compare(flow, before, after), as_json)
 
 
 def _say_differences(differences: Mapping[Path, tuple[Any, Any]], as_json: bool) -> None:
@@ -244,66 +219,73 @@ def _say_differences(differences: Mapping[Path, tuple[Any, Any]], as_json: bool)
         return
     for path, (before, after) in differences.items():
         place = format_path(path)
-        if is_absent(before) and is_conversation(after):
+        if before is DELETE and is_conversation(after):
             before = []
         if type(before) is list and type(after) is list and _starts_with(after, before):
             for index in range(len(before), len(after)):
                 say(Styled(f"+ {place}[{index}]: {format_value(after[index])}", "green"))
             continue
-        if not is_absent(before):
+        if before is not DELETE:
             say(Styled(f"- {place}: {format_value(before)}", "red"))
-        if not is_absent(after):
+        if after is not DELETE:
             say(Styled(f"+ {place}: {format_value(after)}", "green"))
 
 
 def _starts_with(items: list[Any], start: list[Any]) -> bool:
-    from ...sync.document.reading import equal
-
     return equal(items[: len(start)], start)  # == would take 1 for True
 
 
-def _conflicts(args: Args) -> None:
+@command("flowstate conflicts robot-1")
+@folder_argument()
+@every_flow_argument
+@branch_option
+def conflicts(folder: str, flow_name: str | None, branch: str, as_json: bool) -> None:
     listed = []
     found = False
-    with open_either(args.folder) as holder:
-        if args.flow is None:
+    with open_either(folder) as holder:
+        if flow_name is None:
             held = holder.flows()
             names = [name for name in held if not is_evicted(holder, name)]
             if evicted := len(held) - len(names):
                 warn(f"Left out {plural(evicted, 'evicted flow')}. Naming one fetches it.")
-            names = [name for name in names if args.branch == "main" or args.branch in glance(holder, name).branches()]
-            if not names and args.branch != "main":
-                raise UnknownFlow(f"no flow has a branch {args.branch!r}")
+            names = [name for name in names if branch == "main" or branch in preview_flow(holder, name).branches()]
+            if not names and branch != "main":
+                raise UnknownFlow(f"no flow has a branch {branch!r}")
         else:
-            names = [args.flow]
+            names = [flow_name]
         for name in names:
-            state = glance(holder, name, args.branch, whole=args.json).get()
+            state = preview_flow(holder, name, branch, whole=as_json).get()
             found = found or bool(state.conflicts)
-            if args.json:
+            if as_json:
                 listed += [{"flow": name, **conflict} for conflict in conflicts_to_json(state)]
             else:
                 for path, candidates in state.conflicts.items():
                     say_conflict(f"{name}: {format_path(path)}", candidates)
-    if args.json:
+    if as_json:
         say_json(listed)
     elif not found:
         warn("No conflicts.")
 
 
-def _watch(args: Args) -> None:
+@command("flowstate watch robot-1 trip")
+@folder_argument()
+@flow_argument
+@branch_option
+def watch(folder: str, flow_name: str, branch: str, as_json: bool) -> None:
+    """It looks at the folder five times a second and does not sync: run `flowstate sync --live` beside it."""
     # Polling, since it works on an aggregator's folder too, and prints from the thread that Ctrl-C interrupts.
-    with until_stopped() as stop, open_either(args.folder) as holder:
-        flow = glance(holder, args.flow, args.branch, whole=args.json)
+    with until_stopped() as stop, open_either(folder) as holder:
+        flow = preview_flow(holder, flow_name, branch, whole=as_json)
         seen = flow.get()
-        warn(f"Watching {args.flow} from {short(seen.id)}. Ctrl-C stops.")
+        warn(f"Watching {flow_name} from {short(seen.id)}. Ctrl-C stops.")
         while not stop.wait(_WATCH_EVERY_S):
             state = flow.get()
             if state.id != seen.id:
-                _say_news(flow, seen, state, args.json)
+                _say_changes(flow, seen, state, as_json)
                 seen = state
 
 
-def _say_news(flow: FlowReader, seen: State, state: State, as_json: bool) -> None:
+def _say_changes(flow: FlowReader, seen: State, state: State, as_json: bool) -> None:
     nodes = flow.history(state.id, since=seen.id)
     if as_json:
         news = {"state": state.id, "nodes": list(map(node_to_json, nodes)), "conflicts": conflicts_to_json(state)}

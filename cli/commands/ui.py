@@ -3,60 +3,55 @@
 from __future__ import annotations
 
 import shlex
+import socket
 import sys
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from ipaddress import ip_address
 
+import click
+
+from ...edge import Replica
 from ...proto.errors import NetworkError
-from ..arguments import Args, Commands
+from ..arguments import (
+    folder_argument,
+)
+from ..command import command
 from ..display.output import is_terminal, say, say_json, warn
+from ..errors import CommandError
 from ..folders import is_aggregator, is_device, open_either
-from ..mistakes import Mistake
 from ..signals import until_stopped
-
-if TYPE_CHECKING:
-    import socket
 
 _USUAL_ADDRESS = "127.0.0.1:7357"
 _PAUSE_S = 0.1
 
 
-def register(commands: Commands) -> None:
-    parser = commands.add(
-        "ui",
-        _ui,
-        "look at a folder's flows in a browser",
-        details="On a terminal it prints a link that signs you in. Anywhere else the token is left out, so that it\n"
-        "cannot reach a log. It stops on Ctrl-C or SIGTERM.",
-        example="flowstate ui robot-1\nflowstate ui fleet --http 8080\nflowstate ui fleet --token",
-    )
-    parser.add_folder()
-    parser.add_argument(
-        "--http", metavar="HOST:PORT", help=f"where to listen (default: {_USUAL_ADDRESS}, or else a free port)"
-    )
-    parser.add_argument("--sync", action="store_true", help="keep a device in step with its fleet meanwhile")
-    parser.add_argument("--token", action="store_true", help="print the folder's token, and serve nothing")
-
-
-def _ui(args: Args) -> None:
+@command("flowstate ui robot-1", "flowstate ui fleet --http 8080", "flowstate ui fleet --token")
+@folder_argument()
+@click.option("--http", metavar="HOST:PORT", help=f"where to listen (default: {_USUAL_ADDRESS}, or else a free port)")
+@click.option("--sync", is_flag=True, help="keep a device in step with its fleet meanwhile")
+@click.option("--token", "print_token", is_flag=True, help="print the folder's token, and serve nothing")
+def ui(folder: str, http: str | None, sync: bool, print_token: bool, as_json: bool) -> None:
+    """On a terminal it prints a link that signs you in. Anywhere else the token is left out, so that it cannot reach a
+    log. It stops on Ctrl-C or SIGTERM."""
     from ...cloud.serving.http import serving
-    from ...edge import Replica
     from ...inspector import create_app, load_token
 
     # The token needs neither the database nor its secret. For a wrong folder, opening it says what is wrong.
-    if args.token and (is_device(args.folder) or is_aggregator(args.folder)):
-        token = load_token(args.folder)
-        say_json({"token": token}) if args.json else say(token)
+    if print_token and (is_device(folder) or is_aggregator(folder)):
+        token = load_token(folder)
+        say_json({"token": token}) if as_json else say(token)
         return
-    with open_either(args.folder) as holder:
-        token = load_token(args.folder)
-        if args.sync:
+    with open_either(folder) as holder:
+        token = load_token(folder)
+        if sync:
             if not isinstance(holder, Replica):
-                raise Mistake("--sync is for a device's folder", "an aggregator syncs with `flowstate cloud serve`")
+                raise CommandError(
+                    "--sync is for a device's folder", "an aggregator syncs with `flowstate cloud serve`"
+                )
             holder.start_sync()
         app = create_app(holder, token)
-        with _listen(args.http) as listener, until_stopped() as stop, serving(app, listener):
-            _announce(args, *listener.getsockname()[:2], token=token)
+        with _listen(http) as listener, until_stopped() as stop, serving(app, listener):
+            _announce(folder, token, as_json, *listener.getsockname()[:2])
             while not stop.wait(_PAUSE_S):
                 pass
 
@@ -70,19 +65,17 @@ def _listen(address: str | None) -> socket.socket:
     return listen("0" if address is None else address)
 
 
-def _announce(args: Args, host: str, port: int, *, token: str) -> None:
-    from ipaddress import ip_address
-
+def _announce(folder: str, token: str, as_json: bool, host: str, port: int) -> None:
     address = ip_address(host)
     shown = "localhost" if address.is_unspecified else f"[{host}]" if address.version == 6 else host
     url = f"http://{shown}:{port}/"
-    if args.json:
+    if as_json:
         say_json({"url": url}, stream=True)
     elif is_terminal(sys.stdout):
-        say(f"Inspecting {args.folder}. Ctrl-C stops it. This link signs you in:")
+        say(f"Inspecting {folder}. Ctrl-C stops it. This link signs you in:")
         say(f"{url}#token={token}", flush=True)
     else:
-        say(f"Inspecting {args.folder} at {url}")
-        say(f"To sign in: flowstate ui {shlex.quote(args.folder)} --token", flush=True)
+        say(f"Inspecting {folder} at {url}")
+        say(f"To sign in: flowstate ui {shlex.quote(folder)} --token", flush=True)
     if not address.is_loopback:
         warn("Other machines can reach this address, and HTTP is not encrypted: put a TLS proxy in front of it.")

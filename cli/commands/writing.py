@@ -2,77 +2,60 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
-from ..arguments import Args, Commands
+import click
+
+from ...edge import DELETE, Candidate
+from ...sync.document.json_form import format_path
+from ..arguments import (
+    branch_option,
+    flow_argument,
+    folder_argument,
+    state_argument,
+)
+from ..command import command
 from ..display.output import plural, say, say_json
 from ..display.states import format_value, short
-from ..display.values import format_path, is_absent, parse_path, parse_value, path_to_json, to_json
+from ..display.values import Path, parse_path, parse_value, path_to_json, to_json
+from ..errors import CommandError
 from ..folders import open_either, read_flow
-from ..mistakes import Mistake
-
-if TYPE_CHECKING:
-    from ...edge import Candidate
-    from ...sync.flow.writer import FlowWriter
 
 _MIN_ID_DIGITS = 6
 
 
-def register(commands: Commands) -> None:
-    parser = commands.add(
-        "resolve",
-        _resolve,
-        "settle a conflict",
-        details="It writes one node, which reaches the other devices with the next sync.",
-        example="flowstate resolve robot-1 trip hotel.name --take robot-2\n"
-        "flowstate resolve robot-1 trip hotel.name --value '\"Casa Azul\"'",
-    )
-    parser.add_folder()
-    parser.add_flow()
-    parser.add_argument("path", metavar="PATH", help="the path, as `flowstate conflicts` prints it")
-    choice = parser.add_mutually_exclusive_group(required=True)
-    choice.add_argument("--take", metavar="SIDE", help="keep one side, named by its author or its node's id")
-    choice.add_argument("--value", metavar="JSON", help="write this value")
-    choice.add_argument("--delete", action="store_true", help="delete the path")
-    parser.add_branch()
-
-    parser = commands.add(
-        "rewind",
-        _rewind,
-        "take a flow back to an earlier state",
-        details="It writes one node. History is kept, so a rewind can itself be rewound.",
-        example="flowstate rewind robot-1 trip 3fa9c1d2",
-    )
-    parser.add_folder()
-    parser.add_flow()
-    parser.add_argument("state", metavar="STATE", help="a state id, or its first 6 or more digits")
-    parser.add_branch()
-
-
-@contextmanager
-def _open_flow(args: Args) -> Iterator[FlowWriter]:
-    with open_either(args.folder) as holder:
-        yield read_flow(holder, args.flow, args.branch)
-
-
-def _resolve(args: Args) -> None:
-    from ...edge import DELETE
-
-    path = parse_path(args.path)
-    value = DELETE if args.value is None else parse_value(args.value)
-    with _open_flow(args) as flow:
+@command(
+    "flowstate resolve robot-1 trip hotel.name --take robot-2",
+    """flowstate resolve robot-1 trip hotel.name --value '"Casa Azul"'""",
+    exactly_one=["--take", "--value", "--delete"],
+)
+@folder_argument()
+@flow_argument
+@click.argument("path", type=parse_path, help="a path in conflict, as `flowstate conflicts` prints it")
+@click.option("--take", metavar="SIDE", help="keep one side, named by its author or its node's id")
+@click.option("--value", "text", metavar="JSON", help="write this value")
+@click.option("--delete", is_flag=True, expose_value=False, help="delete the path")
+@branch_option
+def resolve(
+    folder: str, flow_name: str, path: Path, take: str | None, text: str | None, branch: str, as_json: bool
+) -> None:
+    """It writes one node, which reaches the other devices with the next sync."""
+    value = DELETE if text is None else parse_value(text)
+    with open_either(folder) as holder:
+        flow = read_flow(holder, flow_name, branch)
         candidates = flow.get().conflicts.get(path)
         if not candidates:
-            raise Mistake(f"{format_path(path)} is not in conflict", "`flowstate conflicts DIR FLOW` lists what is")
-        if args.take is not None:
-            value = _side(candidates, args.take)
+            raise CommandError(
+                f"{format_path(path)} is not in conflict", "`flowstate conflicts DIR FLOW` lists what is"
+            )
+        if take is not None:
+            value = _side(candidates, take)
         node = flow.resolve(path, value)
-    if args.json:
+    if as_json:
         say_json({"node": node, "path": path_to_json(path), "value": to_json(value)})
     else:
-        outcome = "deleted" if is_absent(value) else f"now {format_value(value)}"
+        outcome = "deleted" if value is DELETE else f"now {format_value(value)}"
         say(f"{format_path(path)} is {outcome} (node {short(node)}).")
 
 
@@ -81,16 +64,23 @@ def _side(candidates: Sequence[Candidate], name: str) -> Any:
     chosen = [c for c in candidates if c.author == name or (len(name) >= _MIN_ID_DIGITS and c.node.startswith(name))]
     if len(chosen) != 1:
         sides = ", ".join(f"{short(c.node)} by {c.author}" for c in candidates)
-        raise Mistake(f"{name!r} names {plural(len(chosen), 'side')} of the conflict", f"give one id of: {sides}")
+        raise CommandError(f"{name!r} names {plural(len(chosen), 'side')} of the conflict", f"give one id of: {sides}")
     return chosen[0].value
 
 
-def _rewind(args: Args) -> None:
-    with _open_flow(args) as flow:
+@command("flowstate rewind robot-1 trip 3fa9c1d2")
+@folder_argument()
+@flow_argument
+@state_argument("state")
+@branch_option
+def rewind(folder: str, flow_name: str, state: str, branch: str, as_json: bool) -> None:
+    """It writes one node. History is kept, and the command prints the id that undoes it."""
+    with open_either(folder) as holder:
+        flow = read_flow(holder, flow_name, branch)
         before = flow.get().id
-        target = flow.get(args.state).id
+        target = flow.get(state).id
         node = flow.rewind(target)
-    if args.json:
+    if as_json:
         say_json({"node": node, "target": target, "before": before})
     else:
-        say(f"Rewound {args.flow} to {short(target)} (node {short(node)}). To undo that, rewind to {short(before)}.")
+        say(f"Rewound {flow_name} to {short(target)} (node {short(node)}). To undo that, rewind to {short(before)}.")

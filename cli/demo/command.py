@@ -6,10 +6,18 @@ import shlex
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from tempfile import TemporaryDirectory
+from typing import Any
 
+import click
+
+from ...cloud.broker.process import find_nats_server
 from ...proto.errors import FlowStateError, NetworkError
-from ..arguments import Args, Commands, folder_name
+from ...sync.document.json_form import format_path
+from ..arguments import (
+    FOLDER,
+)
+from ..command import command
 from ..display.output import Styled, plural, say, say_json, say_table
 from ..display.states import (
     conflicts_to_json,
@@ -20,12 +28,10 @@ from ..display.states import (
     say_values,
     short,
 )
-from ..display.values import format_path, path_to_json, to_json
-from ..mistakes import Mistake
+from ..display.values import path_to_json, to_json
+from ..errors import CommandError
 from ..signals import on_stop
-
-if TYPE_CHECKING:
-    from .stage import Stage
+from .fleet import DemoFleet, real_fleet, simulated_fleet
 
 _DEVICES = _LAPTOP, _PHONE = "laptop", "phone"
 _SYNC_S = 20
@@ -33,38 +39,25 @@ _OFFLINE_SYNC_S = 0.3
 _INDENT = "   "
 
 
-def register(commands: Commands) -> None:
-    parser = commands.add(
-        "demo",
-        _demo,
-        "watch two devices work through an outage and merge",
-        details="It starts a broker, an aggregator and two device processes on loopback, and stops them again.",
-        example="flowstate demo\nflowstate demo --keep trip-demo",
-    )
-    parser.add_argument("--keep", metavar="DIR", type=folder_name, help="leave the folders in DIR, to look into them")
-
-
-def _demo(args: Args) -> None:
-    from tempfile import TemporaryDirectory
-
-    from ...cloud.broker.process import find_nats_server
-    from .stage import real_stage, simulated_stage
+@command("flowstate demo", "flowstate demo --keep trip-demo")
+@click.option("--keep", metavar="DIR", type=FOLDER, help="leave laptop, phone and cloud in this new or empty folder")
+def demo(keep: str | None, as_json: bool) -> None:
+    """It starts a broker, an aggregator and two device processes on loopback, and stops them again. With no nats-server
+    on PATH it runs on the in-process network, and says so."""
 
     def interrupt() -> None:
         raise KeyboardInterrupt
 
     with on_stop(interrupt), ExitStack() as stack:
-        root = (
-            _make_empty(args.keep) if args.keep else Path(stack.enter_context(TemporaryDirectory(prefix="flowstate-")))
-        )
-        stage = stack.enter_context((real_stage if find_nats_server() else simulated_stage)(root, _DEVICES))
-        _play(stage, (lambda *_, **__: None) if args.json else say)
-        if args.json:
-            say_json(_outcome_to_json(stage))
+        root = _make_empty(keep) if keep else Path(stack.enter_context(TemporaryDirectory(prefix="flowstate-")))
+        fleet = stack.enter_context((real_fleet if find_nats_server() else simulated_fleet)(root, _DEVICES))
+        _run_story(fleet, (lambda *_, **__: None) if as_json else say)
+        if as_json:
+            say_json(_outcome_to_json(fleet))
             return
-        _say_outcome(stage)
+        _say_outcome(fleet)
     say()
-    if args.keep:
+    if keep:
         laptop = shlex.quote(str(root / _LAPTOP))
         say("The folders are kept. Try:")
         say(_INDENT, f"flowstate log {laptop} trip --graph")
@@ -76,71 +69,71 @@ def _demo(args: Args) -> None:
 def _make_empty(folder: str) -> Path:
     root = Path(folder)
     if root.exists() and (not root.is_dir() or any(root.iterdir())):
-        raise Mistake(f"{folder} is in use", "give --keep a new or empty folder")
+        raise CommandError(f"{folder} is in use", "give --keep a new or empty folder")
     root.mkdir(parents=True, exist_ok=True)
     return root
 
 
-def _play(stage: Stage, tell: Callable[..., None]) -> None:
-    def scene(title: str) -> None:
+def _run_story(fleet: DemoFleet, tell: Callable[..., None]) -> None:
+    def heading(title: str) -> None:
         tell()
         tell(Styled(title, "bold"), flush=True)
 
-    def act(device: str, story: str, *request: Any) -> Any:
-        result = stage.ask(device, *request)
+    def step(device: str, story: str, *request: Any) -> Any:
+        result = fleet.ask(device, *request)
         tell(_INDENT, Styled(f"{device:<8}", "cyan"), story.format(result), flush=True)
         return result
 
     tell("Two agents plan one trip, on a laptop and a phone.")
-    if stage.broker:
+    if fleet.broker:
         tell("Each is a process with its own folder. They sync with an aggregator")
-        tell(f"through a real nats-server at {stage.broker}.")
+        tell(f"through a real nats-server at {fleet.broker}.")
     else:
         tell("There is no nats-server on PATH, so this runs on the in-process network,")
         tell("with the same storage and sync code.")
 
-    scene("1. Online")
-    act(_LAPTOP, "books the flight for 420", "book", "flight", 420)
-    stage.ask(_LAPTOP, "sync", _SYNC_S)
-    act(_PHONE, "syncs, and sees it", "sync", _SYNC_S)
-    stage.ask(_PHONE, "read")
+    heading("1. Online")
+    step(_LAPTOP, "books the flight for 420", "book", "flight", 420)
+    fleet.ask(_LAPTOP, "sync", _SYNC_S)
+    step(_PHONE, "syncs, and sees it", "sync", _SYNC_S)
+    fleet.ask(_PHONE, "read")
 
-    stage.cut()
-    scene("2. The link is cut. Both go on working")
-    act(_LAPTOP, "books the train for 60", "book", "train", 60)
-    before_the_car = act(_LAPTOP, "picks the hotel Miramar", "choose", "name", "Miramar")
-    act(_LAPTOP, "books a car for 150", "book", "car", 150)
-    act(_LAPTOP, "thinks again, and rewinds to before the car", "rewind", before_the_car)
-    act(_PHONE, "books the museum for 40", "book", "museum", 40)
-    act(_PHONE, "asks for 3 nights", "choose", "nights", 3)
-    act(_PHONE, "picks the hotel Casa Azul", "choose", "name", "Casa Azul")
+    fleet.cut()
+    heading("2. The link is cut. Both go on working")
+    step(_LAPTOP, "books the train for 60", "book", "train", 60)
+    before_the_car = step(_LAPTOP, "picks the hotel Miramar", "choose", "name", "Miramar")
+    step(_LAPTOP, "books a car for 150", "book", "car", 150)
+    step(_LAPTOP, "thinks again, and rewinds to before the car", "rewind", before_the_car)
+    step(_PHONE, "books the museum for 40", "book", "museum", 40)
+    step(_PHONE, "asks for 3 nights", "choose", "nights", 3)
+    step(_PHONE, "picks the hotel Casa Azul", "choose", "name", "Casa Azul")
     try:
-        stage.ask(_PHONE, "sync", _OFFLINE_SYNC_S)
+        fleet.ask(_PHONE, "sync", _OFFLINE_SYNC_S)
     except NetworkError:
-        act(_PHONE, "tries to sync and cannot; its {} steps are safe on its disk", "backlog")
+        step(_PHONE, "tries to sync and cannot; its {} steps are safe on its disk", "backlog")
     else:
         raise FlowStateError("the demo failed to cut the link")
 
-    stage.heal()
-    scene("3. The link heals")
-    stage.ask(_LAPTOP, "sync", _SYNC_S)
-    act(_PHONE, "receives the laptop's {} steps", "sync", _SYNC_S)
-    act(_LAPTOP, "receives the phone's {} steps", "sync", _SYNC_S)
-    states = {stage.ask(device, "read") for device in _DEVICES} | {stage.aggregator.flow("trip").get().id}
-    verified = {stage.ask(device, "verify") for device in _DEVICES} | {stage.aggregator.verify()}
+    fleet.heal()
+    heading("3. The link heals")
+    fleet.ask(_LAPTOP, "sync", _SYNC_S)
+    step(_PHONE, "receives the laptop's {} steps", "sync", _SYNC_S)
+    step(_LAPTOP, "receives the phone's {} steps", "sync", _SYNC_S)
+    states = {fleet.ask(device, "read") for device in _DEVICES} | {fleet.aggregator.flow("trip").get().id}
+    verified = {fleet.ask(device, "verify") for device in _DEVICES} | {fleet.aggregator.verify()}
     if len(states) != 1 or len(verified) != 1:
         raise FlowStateError(f"the demo's replicas disagree: they hold {', '.join(map(short, sorted(states)))}")
     tell(_INDENT, f"Devices and aggregator now agree, and each verifies all {verified.pop()} signed steps.")
 
 
-def _say_outcome(stage: Stage) -> None:
+def _say_outcome(fleet: DemoFleet) -> None:
     from ...simulations import lost_to_last_write_wins
 
     def heading(title: str) -> None:
         say()
         say(Styled(title, "bold"))
 
-    flow = stage.aggregator.flow("trip")
+    flow = fleet.aggregator.flow("trip")
     state, lost = flow.get(), lost_to_last_write_wins(flow)
     heading("The graph, newest first")
     say_history(flow.history(), lanes=True, brief=True, indent=_INDENT)
@@ -159,13 +152,13 @@ def _say_outcome(stage: Stage) -> None:
     )
 
 
-def _outcome_to_json(stage: Stage) -> dict[str, Any]:
+def _outcome_to_json(fleet: DemoFleet) -> dict[str, Any]:
     from ...simulations import lost_to_last_write_wins
 
-    flow = stage.aggregator.flow("trip")
+    flow = fleet.aggregator.flow("trip")
     state = flow.get()
     return {
-        "network": "nats" if stage.broker else "in-process",
+        "network": "nats" if fleet.broker else "in-process",
         "state": state.id,
         "values": to_json(state.to_dict()),
         "conflicts": conflicts_to_json(state),

@@ -7,13 +7,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
+from ...edge import Node
 from .output import safe
 from .states import marks_of, short, summarise
-
-if TYPE_CHECKING:
-    from ...edge import Node
 
 _MERMAID_EDGES, _MERMAID_CHARS = 500, 50_000
 """Past either, Mermaid draws nothing unless it is configured to."""

@@ -8,15 +8,16 @@ import sys
 from collections.abc import Mapping, Sequence
 from datetime import date
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from uuid import UUID
 
+from ...edge import DELETE, UNREADABLE, Candidate, Node, State
+from ...proto.records import Kind
+from ...sync.document.json_form import format_path, is_bare
+from ...sync.flow.threads.view import summarise as summarise_thread
 from . import lanes as graph
 from .output import Piece, Styled, format_time, say, say_table
-from .values import Path, format_path, is_absent, is_bare, is_unreadable, path_to_json, stand_in, to_json
-
-if TYPE_CHECKING:
-    from ...edge import Candidate, Node, State
+from .values import Path, path_to_json, stand_in, to_json
 
 _SHORT_ID = 8
 SHOWN_NUMBERS = 8
@@ -53,9 +54,9 @@ def format_value(value: Any) -> str:
         return value.isoformat()
     if kind in (Decimal, UUID):
         return str(value)
-    if is_absent(value):
+    if value is DELETE:
         return "(absent)"
-    if is_unreadable(value):
+    if value is UNREADABLE:
         return "(unreadable)"
     return format_array(value.flat[:SHOWN_NUMBERS], list(value.shape))
 
@@ -139,7 +140,7 @@ def node_to_json(node: Node) -> dict[str, Any]:
         "operations": [
             {"kind": kind, "path": path_to_json(path), "value": to_json(value)} for kind, path, value in node.operations
         ],
-        **({"thread": line} if (line := _thread_summary(node)) else {}),
+        **({"thread": line} if (line := summarise_thread(node, node.operations)) else {}),
     }
 
 
@@ -165,7 +166,7 @@ def summarise(node: Node) -> str:
         return "erase records of earlier nodes"
     if node.kind != "update":
         return node.kind
-    if line := _thread_summary(node):
+    if line := summarise_thread(node, node.operations):
         return line
     operations = list(node.operations)
     # A dict's own record says nothing that its leaves do not.
@@ -182,16 +183,8 @@ def summarise(node: Node) -> str:
     return ", ".join(parts) or ("nothing is left" if node.erased else "no change")
 
 
-def _thread_summary(node: Node) -> str:
-    from ...sync.flow.threads.view import summarise
-
-    return summarise(node, node.operations)
-
-
 def _has_unlisted_leaves(node: Node, at: Path) -> bool:
     """Whether the dict assigned there had leaves that were unchanged, and so not written, or that were erased."""
-    from ...proto.records import Kind
-
     return any(kind is Kind.KEEP if path == at else path[: len(at)] == at for kind, path, _ in node._records if path)
 
 

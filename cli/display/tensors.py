@@ -19,7 +19,7 @@ _REMEMBERED = 100_000
 _HEAD_BYTES = 1024
 
 
-class GlancedFlow(FlowStore):
+class PreviewFlow(FlowStore):
     def __init__(self, flow: FlowStore, *, whole: bool, fetch: bool) -> None:
         super().__init__(flow.database, flow.number, flow.name)
         self._whole, self._fetch = whole, fetch

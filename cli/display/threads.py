@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from ...sync.flow.threads.objects import calls_of, is_message, speaker, text_of
 from .output import Styled, say
 from .states import say_values
 
@@ -26,14 +27,10 @@ def say_thread(values: Mapping[Any, Any], indent: str = "") -> None:
 
 
 def is_conversation(value: Any) -> bool:
-    from ...sync.flow.threads.objects import is_message
-
     return type(value) is list and bool(value) and all(map(is_message, value))
 
 
 def say_turns(messages: list[dict[str, Any]], indent: str = "") -> None:
-    from ...sync.flow.threads.objects import calls_of, speaker, text_of
-
     turn = 0
     for message in messages:
         if message["role"] == "user":

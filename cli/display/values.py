@@ -1,7 +1,4 @@
-"""Users' values and paths on the command line, in the JSON form of sync/document/json_form.py.
-
-That module is imported on first use, so that `--help` loads none of the library.
-"""
+"""Users' values and paths on the command line, in the JSON form of sync/document/json_form.py."""
 
 from __future__ import annotations
 
@@ -10,7 +7,9 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ..mistakes import Mistake
+from ...proto.names import is_key
+from ...sync.document import json_form
+from ..errors import CommandError
 
 Path = tuple[Any, ...]
 
@@ -34,56 +33,28 @@ def stand_in(value: Any) -> StandIn | None:
     return StandIn(*value[1:]) if type(value) is tuple and value and value[0] is _MARK else None
 
 
-def is_absent(value: Any) -> bool:
-    from ...edge import DELETE
-
-    return value is DELETE
-
-
-def is_unreadable(value: Any) -> bool:
-    from ...edge import UNREADABLE
-
-    return value is UNREADABLE
-
-
 def to_json(value: Any) -> Any:
-    from ...sync.document import json_form as json_values
-
     if tensor := stand_in(value):
         return {"$elsewhere": tensor.size_bytes}
     if type(value) is list:
         return list(map(to_json, value))
     if not isinstance(value, Mapping):
-        return json_values.to_json(value)
-    frame, items = json_values.to_json(dict.fromkeys(value)), map(to_json, value.values())
+        return json_form.to_json(value)
+    frame, items = json_form.to_json(dict.fromkeys(value)), map(to_json, value.values())
     if pairs := frame.get("$dict"):
         return {"$dict": [[key, item] for (key, _), item in zip(pairs, items, strict=True)]}
     return dict(zip(frame, items, strict=True))
 
 
 def parse_value(text: str) -> Any:
-    from ...sync.document.json_form import from_json
-
     try:
         form = json.loads(text)
     except (ValueError, RecursionError):
-        raise Mistake(f"{text!r:.80} is not JSON", "put text in double quotes, as in '\"H-17\"'") from None
+        raise CommandError(f"{text!r:.80} is not JSON", "put text in double quotes, as in '\"H-17\"'") from None
     try:
-        return from_json(form)
+        return json_form.from_json(form)
     except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, SyntaxError, RecursionError) as error:
-        raise Mistake(f"{text!r:.80} is not a value ({error!s:.80})", "write it as --json prints it") from None
-
-
-def is_bare(key: Any) -> bool:
-    from ...sync.document import json_form as json_values
-
-    return json_values.is_bare(key)
-
-
-def format_path(path: Path) -> str:
-    from ...sync.document import json_form as json_values
-
-    return json_values.format_path(path)
+        raise CommandError(f"{text!r:.80} is not a value ({error!s:.80})", "write it as --json prints it") from None
 
 
 def path_to_json(path: Path) -> list[Any]:
@@ -91,11 +62,9 @@ def path_to_json(path: Path) -> list[Any]:
 
 
 def parse_path(text: str) -> Path:
-    from ...proto.names import is_key
-
     path = tuple(parse_value(text) if text.startswith("[") else text.split("."))
     if not text or not path or not all(map(is_key, path)):
-        raise Mistake(
+        raise CommandError(
             f"{text!r:.80} is not a path", "write hotel.id, or a JSON array of keys such as '[\"seats\", 12]'"
         )
     return path

@@ -66,7 +66,7 @@ def test_a_fleet_is_backed_up_moved_to_postgres_and_served_twice(tmp_path, nats_
 @pytest.mark.parametrize(
     ("words", "variable", "cause"),
     [
-        ("serve fleet", "FLOWSTATE_LOG_FORMAT=xml", "FLOWSTATE_LOG_FORMAT: 'xml' is not one of text, json"),
+        ("serve fleet", "FLOWSTATE_LOG_FORMAT=xml", "FLOWSTATE_LOG_FORMAT: 'xml' is not one of 'text', 'json'"),
         ("serve fleet", "FLOWSTATE_NATS=http://me:hunter2@x", "FLOWSTATE_NATS: the NATS URL is not valid"),
         ("serve fleet", "FLOWSTATE_BYTES_PER_S=5", "at least 1 request and 131072 bytes"),
         ("serve fleet --http 0", "FLOWSTATE_METRICS_TOKEN=hunter2", "FLOWSTATE_METRICS_TOKEN must be"),

@@ -5,20 +5,26 @@ import select
 import shlex
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from commands import attempt, run, write
 from servers import FLOWSTATE
 
-ODD = "o:d d$(touch made)`touch made`'\"!*é\\x"
+ODD = "o:d d,$(touch made)`touch made`'\"!*é\\x"
+
+
+def ask_as_zsh(line):
+    """The kind, word and description of each offer."""
+    asked = {"_FLOWSTATE_COMPLETE": "zsh_complete", "COMP_WORDS": f"flowstate {line}"}
+    with mock.patch.dict(os.environ, asked, COMP_CWORD=str(line.count(" ") + 1)):
+        result = attempt()
+    assert (result.status, result.err) == (0, "")
+    return re.findall(r"(.*)\n(.*)\n(.*)\n", result.out)
 
 
 def offered(line):
-    *words, typed = line.split(" ")
-    result = attempt("__complete", "fish", *words, typed)
-    assert (result.status, result.err) == (0, "")
-    kind, *lines = result.out.splitlines()
-    return [line.partition("\t")[0] for line in lines] if kind == "words" else kind
+    return [word if kind == "plain" else f"any {kind}" for kind, word, _ in ask_as_zsh(line)]
 
 
 @pytest.mark.parametrize(
@@ -27,16 +33,17 @@ def offered(line):
         ("co", ["completion", "conflicts", "compact"]),
         ("cloud re", ["revoke", "readmit"]),
         ("--v", ["--version"]),
-        ("nonsense ", []),
-        ("log ", "folders"),
-        ("log ann --secret-file ", "files"),
-        ("log ann --secret-file=", "files"),
+        ("log ", ["any dir"]),
+        ("log ann --secret-file ", ["any file"]),
+        ("log ann --secret-file=", ["any file"]),
         ("log ann ", ["quiet", "trip"]),
         ("log --json -n 5 cloud t", ["trip"]),
         ("log ann -- -", []),
         ("log ann trip --s", ["--secret-file", "--since", "--set-aside"]),
         ("log ann trip --branch ", ["main", "plan-b"]),
         ("log ann trip --format=m", ["--format=mermaid"]),
+        ("log ann trip --branch p", ["plan-b"]),
+        ("cloud revoke ann ", []),
         ("cloud revoke cloud ", ["ann", "bob"]),
         ("cloud readmit cloud ann --flow q", ["quiet"]),
         ("log missing ", []),
@@ -65,7 +72,8 @@ def test_a_name_that_a_terminal_would_act_on_is_not_offered():
     for name in ("f\u202e", "fine"):
         write("a", name, {"x": "\x1b[2J"})
     assert offered("show a ") == ["fine"]
-    assert "\x1b" not in attempt("__complete", "zsh", "show", "a", "fine", "").out
+    ((_, _, about),) = ask_as_zsh("show a fine ")
+    assert "[2J" in about and about.isprintable()
 
 
 @pytest.fixture
@@ -89,7 +97,7 @@ def test_tab_in_a_real_shell_inserts_a_name_as_one_word_and_runs_none_of_it(env,
         while not re.search(rb"\[end\].*ready% ", shown, re.S):
             assert select.select([ours], [], [], 60)[0], shown
             shown += os.read(ours, 4096)
-        return re.findall(r"<<(.*?)>>", shown.decode())
+        return re.findall(r"<<(.*?)>>", shown.decode(errors="replace"))  # the echo may cut a character
 
     def after_tab(keys):
         return enter(f"{keys}\x01words ")[1:]  # Ctrl-A, and then a command that prints its arguments

@@ -9,18 +9,16 @@ from collections import defaultdict
 from pathlib import Path
 
 import pytest
-from commands import COMMANDS, attempt, invite, refused, run, run_json, strict_json
+from commands import COMMANDS, attempt, flags_of, invite, refused, run, run_json, strict_json
 from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.sqlite import SqliteSaver
 from manual import assert_documented
 from servers import NatsServer
 
-from flowstate import cli
 from flowstate.cloud import Service
 from flowstate.cloud.aggregator import Aggregator
 from flowstate.edge import Replica
 
-PARSER = cli._build_parser()
 CONTROLS = "\x1b]0;x\x07\x1b[2J\r\n\x7f\x9b\u202e"
 NAMES = {"device": f"d{CONTROLS}", "fleet": f"f{CONTROLS}", "flow": "trip\u202e", "name": "ann\u202e"}
 LINES = {
@@ -70,16 +68,11 @@ ELSEWHERE = {
     "mcp": "{device}",
     "secret change": "{device} secret",
 }
-WITH_A_FOLDER = [name for name, parser in COMMANDS.items() if any(one.dest == "folder" for one in parser._actions)]
+WITH_A_FOLDER = [name for name, command in COMMANDS.items() if any(one.name == "folder" for one in command.params)]
 MAKE_A_FOLDER = {"cloud init", "join", "import", "import-threads", "key", "mcp"}
 REFILL_A_DATABASE = {"cloud serve", "cloud invite", "cloud broker-config", "cloud certify", "load", "repair"}
 ONLY_READ = ["flows", "show", "log", "diff", "conflicts", "status", "verify", "export", "check", "scan", "erase"]
 ONLY_READ += ["cloud devices", "cloud changes", "cloud readmit"]
-
-
-@pytest.fixture(autouse=True)
-def _one_parser(monkeypatch):
-    monkeypatch.setattr(cli, "_build_parser", lambda: PARSER)
 
 
 @pytest.fixture(scope="module")
@@ -147,7 +140,7 @@ def test_every_command_is_covered():
 
 def test_every_command_with_results_has_json_and_every_one_with_a_folder_takes_its_secret():
     def having(flag):
-        return {name for name, parser in COMMANDS.items() if flag in parser._option_string_actions}
+        return {name for name in COMMANDS if flag in flags_of(name)}
 
     assert set(COMMANDS) - having("--json") == {"cloud serve", "mcp", "completion"}
     assert having("--secret-file") == set(WITH_A_FOLDER)
@@ -155,15 +148,15 @@ def test_every_command_with_results_has_json_and_every_one_with_a_folder_takes_i
 
 def test_a_flag_takes_the_same_kind_of_value_in_every_command():
     kinds = defaultdict(set)
-    for parser in COMMANDS.values():
-        for flag, action in parser._option_string_actions.items():
-            kinds[flag].add((action.nargs, action.metavar))
+    for name in COMMANDS:
+        for flag, option in flags_of(name).items():
+            kinds[flag].add((option.is_flag, option.metavar))
     assert {flag: found for flag, found in kinds.items() if len(found) > 1} == {}
 
 
 @pytest.mark.parametrize("command", LINES)
 def test_piped_output_is_plain_whatever_is_stored_and_json_is_as_documented(line, command):
-    forms = [[], ["--json"]] if "--json" in COMMANDS[command]._option_string_actions else [[]]
+    forms = [[], ["--json"]] if "--json" in flags_of(command) else [[]]
     for number, flags in enumerate(forms):
         shutil.copytree(".", f"../{Path.cwd().name}-{number}")
         with contextlib.chdir(f"../{Path.cwd().name}-{number}"), contextlib.ExitStack() as stack:
@@ -219,9 +212,9 @@ def test_no_value_of_any_argument_brings_a_traceback(line, command):
     words, start = line(command), len(command.split())
     # Not those that name an address or a program: they have tests of their own.
     flags = [
-        action.option_strings[-1]
-        for action in COMMANDS[command]._actions
-        if action.option_strings and action.nargs != 0 and action.metavar not in ("URL", "HOST:PORT", "COMMAND")
+        flag
+        for flag, option in flags_of(command).items()
+        if flag.startswith("--") and not option.is_flag and option.metavar not in ("URL", "HOST:PORT", "COMMAND")
     ]
     for value in ("", f"~{CONTROLS}\udcff", "9" * 5000):
         replaced = [[*words[:at], value, *words[at + 1 :]] for at in range(start, len(words))]

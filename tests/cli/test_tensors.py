@@ -1,4 +1,3 @@
-import argparse
 import re
 from pathlib import Path
 
@@ -8,7 +7,6 @@ from commands import Background, attempt, invite, on_terminal, refused, run, run
 from servers import wait_until
 
 from flowstate.cli.arguments import size
-from flowstate.cli.display import tensors
 from flowstate.cli.display.states import format_value
 from flowstate.cloud import Service
 from flowstate.cloud.aggregator import Aggregator
@@ -64,11 +62,11 @@ def test_no_text_loads_more_than_the_start_of_a_large_tensor(chunks_read):
     assert run_json("flows", "a")[0]["conflicts"] == 1
 
 
-def test_values_that_must_be_loaded_to_be_described_have_a_budget(monkeypatch):
-    monkeypatch.setattr(tensors, "MAX_LOADED_BYTES", 1)
-    write("a", "f", {"poses": Append(*({"t": t, "scan": noise(90_000, t)} for t in (1, 2)))})
-    first, second = run("show", "a", "f").splitlines()[2:]
-    assert "t: 1" in first and second == "  - (large value, 90.0 kB)"
+def test_values_that_must_be_loaded_to_be_described_have_a_budget():
+    scan = numpy.zeros(1_000_000, "uint8")
+    write("a", "f", {"poses": Append(*({"t": t, "scan": scan} for t in range(70)))})  # a little over 64 MiB
+    first, *_, last = run("show", "a", "f").splitlines()[2:]
+    assert "t: 0" in first and last == "  - (large value, 1.0 MB)"
 
 
 def test_equal_tensors_of_two_writers_are_no_conflict_and_no_difference(served):
@@ -159,5 +157,4 @@ def test_sizes(text, expected):
 
 @pytest.mark.parametrize("text", ["", "-1", "1.5", "1Mb", "1,000", "GB", "1e9", "nan"])
 def test_what_is_not_plainly_a_size_is_refused(text):
-    with pytest.raises(argparse.ArgumentTypeError):
-        size(text)
+    assert "is not a size" in refused("compact", "a", "--max-bytes", text)

@@ -9,20 +9,27 @@ import signal
 import subprocess
 from typing import NamedTuple
 
+import click
 from servers import FLOWSTATE, wait_until
 
-from flowstate.cli import _build_parser, main
+from flowstate.cli import main
+from flowstate.cli.commands import flowstate
 from flowstate.edge import Replica
 
 
-def _leaves(parser, words=()):
-    if not parser.subcommands:
-        return {" ".join(words): parser}
-    return {k: v for name, child in parser.subcommands.items() for k, v in _leaves(child, (*words, name)).items()}
+def _leaves(command, words=()):
+    if not isinstance(command, click.Group):
+        yield " ".join(words), command
+    for name in getattr(command, "commands", ()):
+        yield from _leaves(command.resolve_command(click.Context(command), [name])[1], (*words, name))
 
 
-COMMANDS = _leaves(_build_parser())
-"""Each command's parser, by its words."""
+COMMANDS = dict(_leaves(flowstate))
+"""Each click command, by its words."""
+
+
+def flags_of(name):
+    return {flag: one for one in COMMANDS[name].params if isinstance(one, click.Option) for flag in one.opts}
 
 
 class Result(NamedTuple):

@@ -1,10 +1,11 @@
-"""What docs/cli.md promises of each command."""
+"""What docs/cli.md promises of each command's JSON."""
 
 import re
 from pathlib import Path
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
-SECTIONS = dict(re.findall(r"^### `flowstate ([^`]+)`\n(.*?)(?=^#{2,3} |\Z)", MANUAL, re.M | re.S))
+_ROWS = re.findall(r"^\| (`.*?`) \| (.*) \|$", re.search(r"(?s)\n## JSON\n.*?\n#", MANUAL)[0], re.M)
+JSON_KEYS = {name: keys for names, keys in _ROWS for name in re.findall("`(.*?)`", names)}
 _DATA = {"values", "value", "before", "after", "meta", "path", "paths", "faults", "set_aside", "unacknowledged"}
 """Under these, the keys are the user's."""
 
@@ -16,13 +17,13 @@ def _shapes(text):
         text = text.replace(found[0], "")
 
 
-_ALL_SHAPES = list(_shapes(MANUAL))
+_ALL_SHAPES = list(_shapes(" ".join(JSON_KEYS.values())))
 
 
 def assert_documented(command, document):
-    """It has exactly the keys that its section gives. What lies inside may be described in another section."""
+    """It has exactly the keys that its row gives. What lies inside may be described in another row."""
     for one in document if type(document) is list else [document]:
-        assert set(one) in list(_shapes(SECTIONS[command])), f"docs/cli.md: `{command}` prints {list(one)}"
+        assert set(one) in list(_shapes(JSON_KEYS[command])), f"docs/cli.md: `{command}` prints {list(one)}"
         for inner in _inside(one):
             assert any(set(inner) <= shape for shape in _ALL_SHAPES), f"docs/cli.md: `{command}` prints {list(inner)}"
 

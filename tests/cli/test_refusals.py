@@ -1,9 +1,10 @@
+import io
 import signal
 from pathlib import Path
 
-from commands import attempt, refused, run, write
+from commands import refused, run, write
 
-from flowstate.cli.commands import cloud
+from flowstate.cli import main
 
 
 def test_a_pattern_cannot_silently_replace_another_of_the_same_name():
@@ -18,10 +19,15 @@ def test_mcp_makes_no_folder_for_a_flow_that_cannot_exist():
 
 def test_a_list_of_changes_that_is_cut_short_does_not_pass_for_a_whole_one(ids, monkeypatch):
     assert run("cloud", "changes", "cloud").count("\n") > 1
-    monkeypatch.setattr(cloud, "say", lambda *_, **__: signal.raise_signal(signal.SIGINT))
+
+    class InterruptedOutput(io.StringIO):
+        def write(self, text):
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr("sys.stdout", InterruptedOutput())
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     try:
-        assert attempt("cloud", "changes", "cloud").status == 130
-        assert attempt("cloud", "changes", "cloud", "--watch").status == 0
+        assert main(["cloud", "changes", "cloud"]) == 130
+        assert main(["cloud", "changes", "cloud", "--watch"]) == 0
     finally:
         signal.signal(signal.SIGINT, previous)

@@ -1,10 +1,15 @@
-"""The commands that say how a whole folder stands."""
+"""`flowstate status` and `verify`: the condition of a whole folder."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ..arguments import Args, Commands
+from ...edge import Replica
+from ...sync.nats.address import redact
+from ..arguments import (
+    folder_argument,
+)
+from ..command import command
 from ..display.output import Piece, Styled, format_names, format_time, plural, say, say_json, say_table
 from ..display.progress import Progress
 from ..folders import open_either
@@ -12,36 +17,20 @@ from .devices import device_to_json
 
 if TYPE_CHECKING:
     from ...cloud import Aggregator
-    from ...edge import Replica
 
 
-def register(commands: Commands) -> None:
-    parser = commands.add(
-        "status",
-        _status,
-        "print what a device has yet to sync, or how a fleet stands",
-        example="flowstate status robot-1",
-    )
-    parser.add_folder()
-    parser = commands.add(
-        "verify", _verify, "check every stored node's hash and signature", example="flowstate verify robot-1"
-    )
-    parser.add_folder()
-
-
-def _status(args: Args) -> None:
-    from ...edge import Replica
-
-    with open_either(args.folder) as holder:
+@command("flowstate status robot-1")
+@folder_argument()
+def status(folder: str, as_json: bool) -> None:
+    """It does not use the broker."""
+    with open_either(folder) as holder:
         if isinstance(holder, Replica):
-            _device_status(holder, args.json)
+            _device_status(holder, as_json)
         else:
-            _aggregator_status(holder, args.json)
+            _aggregator_status(holder, as_json)
 
 
 def _device_status(replica: Replica, as_json: bool) -> None:
-    from ...sync.nats.address import redact
-
     status = replica.status()
     nats = status.nats and redact(status.nats)
     if as_json:
@@ -90,8 +79,6 @@ def _device_status(replica: Replica, as_json: bool) -> None:
 
 
 def _aggregator_status(aggregator: Aggregator, as_json: bool) -> None:
-    from ...sync.nats.address import redact
-
     nats, flows, devices = redact(aggregator.nats), len(aggregator.flows()), aggregator.devices()
     restore = aggregator.restore_status()
     if as_json:
@@ -127,10 +114,13 @@ def _aggregator_status(aggregator: Aggregator, as_json: bool) -> None:
     )
 
 
-def _verify(args: Args) -> None:
-    with open_either(args.folder) as holder, Progress("verifying") as progress:
+@command("flowstate verify robot-1")
+@folder_argument()
+def verify(folder: str, as_json: bool) -> None:
+    """If anything was altered, it names it and exits with 4."""
+    with open_either(folder) as holder, Progress("verifying") as progress:
         nodes, flows = holder.verify(progress=progress.update), len(holder.flows())
-    if args.json:
+    if as_json:
         say_json({"nodes": nodes, "flows": flows})
     else:
         say(f"Verified {plural(nodes, 'node')} in {plural(flows, 'flow')}.")

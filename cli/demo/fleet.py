@@ -1,4 +1,4 @@
-"""Where the demo plays: on real processes and a real broker, or on the in-process network."""
+"""The fleet that the demo runs on: real processes and a real broker, or the in-process network."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _EXIT_S = 3
 
 
 @dataclass(frozen=True)
-class Stage:
+class DemoFleet:
     aggregator: Aggregator
     ask: Callable[..., Any]
     """(device, a method of Traveller, its arguments…) gives the method's result."""
@@ -32,7 +32,7 @@ class Stage:
 
 
 @contextmanager
-def real_stage(root: Path, names: Sequence[str]) -> Iterator[Stage]:
+def real_fleet(root: Path, names: Sequence[str]) -> Iterator[DemoFleet]:
     from ...cloud import Service
     from ...cloud.broker.process import LocalBroker, free_port
 
@@ -53,11 +53,11 @@ def real_stage(root: Path, names: Sequence[str]) -> Iterator[Stage]:
         connect()
         for name in names:
             ask(name, "join", aggregator.invite(), name)
-        yield Stage(aggregator, ask, network.close, connect, url)
+        yield DemoFleet(aggregator, ask, network.close, connect, url)
 
 
 @contextmanager
-def simulated_stage(root: Path, names: Sequence[str]) -> Iterator[Stage]:
+def simulated_fleet(root: Path, names: Sequence[str]) -> Iterator[DemoFleet]:
     from ...simulations import Simulation
 
     with Simulation(devices=list(names), seed=1, live=False) as sim:
@@ -67,7 +67,7 @@ def simulated_stage(root: Path, names: Sequence[str]) -> Iterator[Stage]:
             sim.run(1)  # virtual time stands still otherwise, and last-write-wins needs an order
             return getattr(travellers[name], action)(*arguments)
 
-        yield Stage(sim.cloud, ask, lambda: sim.partition(*([name] for name in (*names, "cloud"))), sim.heal, None)
+        yield DemoFleet(sim.cloud, ask, lambda: sim.partition(*([name] for name in (*names, "cloud"))), sim.heal, None)
         for name in (*names, "cloud"):
             shutil.copytree(sim.folder(name), root / name)
 

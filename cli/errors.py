@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import click
+from click.core import ParameterSource
+
 from ..proto import errors
 
 
-class Mistake(errors.UsageError):
-    """A mistake on the command line, with its cure."""
+class CommandError(errors.UsageError):
+    """A command that cannot run as it was given: the cause, and what to do about it."""
 
     def __init__(self, cause: str, cure: str) -> None:
         super().__init__(f"{cause}; {cure}")
@@ -33,6 +36,8 @@ _OUTCOMES: tuple[tuple[type[Exception], int, str], ...] = (
 
 def explain(error: Exception) -> tuple[str, int]:
     """The line to print, and the exit status."""
+    if isinstance(error, click.UsageError):
+        return _explain_usage(error), 2
     cause = str(error).replace("give its secret, or set", "give --secret-file FILE, or set")
     if isinstance(error, OSError) and error.strerror:
         cause = error.strerror if error.filename is None else f"cannot use {error.filename}: {error.strerror}"
@@ -43,3 +48,12 @@ def explain(error: Exception) -> tuple[str, int]:
             has_cure = any(words in cause for words in ("`flowstate ", ": restore it", "FLOWSTATE_SECRET"))
             return f"{cause.rstrip('.')}; {cure}" if cure and not has_cure else cause, status
     return cause, 1
+
+
+def _explain_usage(error: click.UsageError) -> str:
+    context, parameter = error.ctx, getattr(error, "param", None)
+    if context and parameter and context.get_parameter_source(parameter.name) is ParameterSource.ENVIRONMENT:
+        return f"{parameter.envvar}: {error.message.rstrip('.')}; correct it, or unset it"
+    cause = error.format_message().replace("\n\t", " ").rstrip(".")
+    stop = "" if cause.endswith(("?", "?)")) else "."
+    return f"{cause}{stop} See `{context.command_path if context else 'flowstate'} --help`."
