@@ -7,7 +7,6 @@ from contextlib import suppress
 from typing import Any
 
 import msgpack
-import numpy
 
 CLASS = "__class__"
 MAX_DEPTH = 64
@@ -48,6 +47,8 @@ def _object(code: int, content: Any) -> Any:
         dtype, shape, order, data = content
         if type(dtype) is not str:  # records
             return {CLASS: "numpy.ndarray", "dtype": dtype, "shape": shape, "data": data}
+        import numpy  # only here, so that `flowstate show` starts without it
+
         array = numpy.frombuffer(data, dtype).reshape(shape, order=order)
         return array if code == _ARRAY and array.dtype.kind in "biufc" else _as_lists(array)
     if code not in _NAMED:
