@@ -1,12 +1,16 @@
+import io
 import re
+import sqlite3
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
-from commands import attempt, refused, run, run_json
+from commands import attempt, refused, run_json
 from servers import wait_until
 
-from flowstate.cli.display import progress
+from flowstate.cli import main
+from flowstate.cli.display.progress import Progress
 from flowstate.edge import Replica
 from flowstate.sync.storage import store
 
@@ -26,7 +30,8 @@ def test_compact_names_a_flow_that_it_skipped(tmp_path):
     with Replica(tmp_path) as replica:
         for n in range(10):
             replica.flow("bad").update({"n": n})
-        replica._store.database.run("UPDATE nodes SET body = x'00'")
+    with closing(sqlite3.connect(tmp_path / "flowstate.db")) as database, database:
+        database.execute("UPDATE nodes SET body = x'00'")
     assert "Skipped 1 flow, first 'bad'" in attempt("compact", str(tmp_path), "--max-bytes", "0").err
 
 
@@ -43,6 +48,11 @@ def test_an_aggregator_takes_no_size(ids):
     assert "evicts nothing" in refused("compact", "cloud", "--max-bytes", "1GB")
 
 
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
 @pytest.mark.parametrize(
     ("line", "bar"),
     [
@@ -53,15 +63,14 @@ def test_an_aggregator_takes_no_size(ids):
 )
 def test_a_long_command_fills_a_bar_on_a_terminal_and_wipes_it(ids, monkeypatch, line, bar):
     Path("run.json").write_text('{"role": "user", "content": "hi"}\n' * 3)
-    leave, drawn = progress.Progress.__exit__, []
+    terminal, leave = Terminal(), Progress.__exit__
 
-    def leave_late(self, *_):
-        wait_until(lambda: re.search(bar, sys.stderr.getvalue()), what=bar)
+    def leave_late(self, *_):  # the command is too quick to show a bar
+        wait_until(lambda: re.search(bar, terminal.getvalue()), what=bar)
         leave(self)
-        drawn.append(sys.stderr.getvalue())
 
-    monkeypatch.setattr(progress, "is_terminal", lambda stream: True)
-    monkeypatch.setattr(progress, "_QUIET_S", 0)
-    monkeypatch.setattr(progress.Progress, "__exit__", leave_late)
-    run(*line.split())
-    assert f"[{'#' * 24}]" in drawn[0] and drawn[0].endswith("\r\x1b[K")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys, "stderr", terminal)
+    monkeypatch.setattr(Progress, "__exit__", leave_late)
+    assert main(line.split()) == 0
+    assert f"[{'#' * 24}]" in terminal.getvalue() and terminal.getvalue().endswith("\r\x1b[K")

@@ -11,9 +11,10 @@ import pytest
 from commands import strict_json
 
 from flowstate.cli.display.states import format_value
-from flowstate.cli.display.values import format_path, parse_path, parse_value, to_json
+from flowstate.cli.display.values import parse_path, parse_value, to_json
 from flowstate.edge import DELETE, UNREADABLE, UsageError
 from flowstate.proto.values import encode
+from flowstate.sync.document.json_form import format_path
 
 KEYS = ["a", "", "a.b", "[0]", "$set", "7", "-x", "é", "a b", "\x1b[2J", 7, None, b"k", (1, "a"), UUID(int=5)]
 LEAVES = [
