@@ -23,8 +23,7 @@ from langgraph.types import Command, Send, interrupt
 
 from flowstate.cli import main
 from flowstate.edge import Redaction, Replica
-from flowstate.integrations.langgraph import FlowStateSaver
-from flowstate.integrations.langgraph.importing import ThreadsNotImported, import_threads
+from flowstate.integrations.langgraph import FlowStateSaver, ThreadsNotImported, import_threads
 
 
 class Size(Enum):
