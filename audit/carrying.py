@@ -9,11 +9,11 @@ from ..proto.limits import MAX_BATCH_BYTES, MAX_WANTS
 from ..proto.parcels import Parcel, Piece, Run
 from ..sync.graph.ancestry import Spans
 from ..sync.history.admission import Arrival, accept
+from ..sync.history.host import Host
+from ..sync.history.open_flow import OpenFlow
 from ..sync.history.parcels import offer_nodes
 from ..sync.history.recovery import take_pieces
 from ..sync.storage.chunks import Held
-from ..sync.storage.flow_log import FlowStore
-from ..sync.storage.store import Store
 
 _CHUNKS_AT_ONCE = 16
 
@@ -21,19 +21,19 @@ Supply = Callable[[bytes], bytes | None]
 """From a chunk's id to the chunk, if it can be had."""
 
 
-def runs_of(store: Store, flow: FlowStore, fleet: bytes, spans: Spans) -> Iterator[Parcel]:
+def runs_of(host: Host, flow: OpenFlow, fleet: bytes, spans: Spans) -> Iterator[Parcel]:
     """Parents first. Each span must end at a signature. The lock is held for one parcel at a time."""
-    with store.database.lock:
+    with host.database.lock:
         ordered = flow.graph.in_order(spans)
     for first, last in ordered:
         while first <= last:
-            with store.database.lock:
-                offer = offer_nodes(store, flow, fleet, {first >> 32: (first, last)}, MAX_BATCH_BYTES)
+            with host.database.lock:
+                offer = offer_nodes(host, flow, fleet, {first >> 32: (first, last)}, MAX_BATCH_BYTES)
             yield offer.parcel
             first = offer.ends[-1] + 1
 
 
-def signed_end(flow: FlowStore, position: int) -> int:
+def signed_end(flow: OpenFlow, position: int) -> int:
     """The first node from `position` on that has a signature, which covers those before it."""
     while flow.node(position).signature is None:
         position += 1
@@ -41,14 +41,14 @@ def signed_end(flow: FlowStore, position: int) -> int:
 
 
 def deliver(
-    store: Store, fleet: bytes, name: str, runs: Sequence[Run], certificates: Sequence[bytes], supply: Supply
+    host: Host, fleet: bytes, name: str, runs: Sequence[Run], certificates: Sequence[bytes], supply: Supply
 ) -> int:
     """Admit the runs, with the chunks that the store asks for and no others. Returns how many nodes were new."""
     new_nodes = 0
     pieces: list[Piece] = []
     while runs:
         arrival = Arrival(name, Parcel(list(certificates), pieces, list(runs)))
-        accept(store, fleet, store.signer.key, [arrival])
+        accept(host, fleet, host.signer.key, [arrival])
         if arrival.error:
             raise arrival.error
         new_nodes, runs = new_nodes + arrival.new_nodes, runs[len(arrival.ends) :]
@@ -62,11 +62,11 @@ def deliver(
     return new_nodes
 
 
-def deliver_bulk(store: Store, flow: FlowStore, supply: Supply, state: Held = Held.WANTED) -> None:
+def deliver_bulk(host: Host, flow: OpenFlow, supply: Supply, state: Held = Held.WANTED) -> None:
     """A node is admitted without the chunks of its tensors, so those follow. So do missing records."""
     after = 0
     while wanted := flow.chunks.listed(state, after, MAX_WANTS):
-        with store.database.write(flows=[flow.name]):
+        with host.database.write(flows=[flow.name]):
             pieces = (Piece(chunk, len(data), 0, data) for _, chunk in wanted if (data := supply(chunk)))
-            take_pieces(store, flow, store.signer.key, pieces, Held.UNSENT)
+            take_pieces(host, flow, host.signer.key, pieces, Held.UNSENT)
         after = wanted[-1][0]

@@ -25,10 +25,10 @@ from ..proto.values import Path
 from ..sync.environment import Environment
 from ..sync.flow.reader import FlowReader
 from ..sync.graph.ancestry import Heads
-from ..sync.storage.flow_log import FlowStore
+from ..sync.history.host import Host
+from ..sync.history.open_flow import OpenFlow
 from ..sync.storage.schema import STORE_1, STORE_2
-from ..sync.storage.sqlite import Database
-from ..sync.storage.store import Store
+from ..sync.storage.sqlite import SqliteDatabase
 from ..sync.storage.vault import Vault
 from .carrying import deliver
 from .disclosure import outermost
@@ -53,10 +53,10 @@ class Bundle:
         # SQLite keeps a database without a name in memory while it is small, and deletes its file even in a crash.
         self._connection = sqlite3.connect("", isolation_level=None, check_same_thread=False)
         environment = Environment(connect=lambda _: self._connection)
-        database = Database(
+        database = SqliteDatabase(
             None, [(*STORE_1, *STORE_2, SHOWN_TABLE)], "normal", environment, Vault(os.urandom(32), False)
         )
-        self._store = Store(database, Signer(os.urandom(32)), manifest.fleet)
+        self._store = Host(database, Signer(os.urandom(32)), manifest.fleet)
         self._store.fetch = _not_in_bundle
         self._sections: dict[str, Section] = {}
         self._disclosed: dict[str, tuple[Disclosed, Heads | None]] = {}
@@ -106,14 +106,14 @@ class Bundle:
         self.close()
 
     def _name_of(self, key: bytes) -> str:
-        return key.hex()[:12] if self._manifest.alone else self._store.author_name(key)
+        return key.hex()[:12] if self._manifest.alone else self._store.store.author_name(key)
 
     def _read(self, items: Iterator[tuple[Tag, list[Any]]]) -> None:
-        store, fleet = self._store, self._manifest.fleet
-        flow: FlowStore | None = None
+        host, fleet = self._store, self._manifest.fleet
+        flow: OpenFlow | None = None
         for tag, item in items:
             if tag is Tag.CERTIFICATE:
-                store.add_certificate(read_certificate(fleet, *fields(item, "a certificate", bytes)))
+                host.store.add_certificate(read_certificate(fleet, *fields(item, "a certificate", bytes)))
             elif tag is Tag.WELCOME and self._certificate is None and not self._manifest.alone:
                 sealed, nats = fields(item, "a welcome", bytes, str)
                 self._welcome = read_certificate(fleet, sealed), nats
@@ -128,13 +128,13 @@ class Bundle:
             elif tag is Tag.NODE and isinstance(flow, Disclosed):
                 flow.take(item)
             elif tag is Tag.RUN and flow and not isinstance(flow, Disclosed):
-                new_nodes = deliver(store, fleet, flow.name, Parcel.read([[], [], item]).runs, (), lambda _: None)
+                new_nodes = deliver(host, fleet, flow.name, Parcel.read([[], [], item]).runs, (), lambda _: None)
                 self.nodes += 0 if flow.name == FLEET_FLOW else new_nodes
             else:
                 raise MalformedMessage(f"a {tag.name.lower()} is out of place")
         self._end(flow)
 
-    def _begin(self, item: list[Any]) -> FlowStore:
+    def _begin(self, item: list[Any]) -> OpenFlow:
         name, scope, head_ids, encoded = fields(item, "a flow", str, str, (list, type(None)), list)
         array_of(head_ids or [], "a state's heads", bytes, MAX_FRAME_BYTES, 32)
         paths = [_read_path(one) for one in array_of(encoded, "the paths", bytes, MAX_CHOSEN_PATHS)]
@@ -148,7 +148,7 @@ class Bundle:
         self._sections[name] = Section(scope, head_ids, paths)
         return self._store.ensure(name) if scope == "history" else Disclosed(self._store, name, head_ids, paths)
 
-    def _end(self, flow: FlowStore | None) -> None:
+    def _end(self, flow: OpenFlow | None) -> None:
         if isinstance(flow, Disclosed):
             self._disclosed[flow.name] = flow, flow.conclude()
             self.nodes += flow.count
@@ -186,5 +186,5 @@ def _read_path(encoded: bytes) -> Path:
     return tuple(path)
 
 
-def _not_in_bundle(flow: FlowStore, chunks: list[bytes]) -> None:
+def _not_in_bundle(flow: OpenFlow, chunks: list[bytes]) -> None:
     raise Evicted(f"a tensor of flow {flow.name!r} is not in the bundle: its exporter did not hold it")

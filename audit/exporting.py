@@ -24,8 +24,9 @@ from ..sync.document.source import DamagedCache
 from ..sync.flow.reader import FlowReader
 from ..sync.flow.state import state_id_of
 from ..sync.graph.ancestry import Heads
-from ..sync.storage.flow_log import FlowStore, chunks_of
-from ..sync.storage.store import Store
+from ..sync.history.host import Host
+from ..sync.history.open_flow import OpenFlow
+from ..sync.storage.flow_log import chunks_of
 from .carrying import runs_of, signed_end
 from .disclosure import Needs, cells, outermost, records, touches, widen, writers
 from .files import File, writing
@@ -56,12 +57,12 @@ class _Stale(StorageError):
 class Writer:
     """One bundle in the making."""
 
-    def __init__(self, store: Store, write: Callable[[bytes], object], max_bytes: int | None) -> None:
-        certificate, key = store.own_certificate(), store.signer.key
-        self.store, self.fleet = store, store.fleet or key
+    def __init__(self, host: Host, write: Callable[[bytes], object], max_bytes: int | None) -> None:
+        certificate, key = host.store.own_certificate(), host.signer.key
+        self.host, self.fleet = host, host.fleet or key
         sealed = certificate.sealed if certificate else b""
-        manifest = Manifest(BUNDLES.newest, self.fleet, key, sealed, time.time_ns() // 10**6, store.fleet is None)
-        self.frames = FrameWriter(write, store.signer, manifest, max_bytes)
+        manifest = Manifest(BUNDLES.newest, self.fleet, key, sealed, time.time_ns() // 10**6, host.fleet is None)
+        self.frames = FrameWriter(write, host.signer, manifest, max_bytes)
         self.names: list[str] = []
         self.nodes = 0
         self.state_id: str | None = None
@@ -69,9 +70,9 @@ class Writer:
         self._chunks: set[bytes] = set()
 
     @contextmanager
-    def flow(self, flow: FlowStore, scope: str, heads: Heads | None, paths: Sequence[Path] = ()) -> Iterator[None]:
+    def flow(self, flow: OpenFlow, scope: str, heads: Heads | None, paths: Sequence[Path] = ()) -> Iterator[None]:
         revision, self._chunks = flow.revision, set()
-        with self.store.database.lock:
+        with self.host.database.lock:
             ids = None if heads is None else sorted(map(flow.id_of, heads))
             self.state_id = None if heads is None or scope == "nodes" else state_id_of(flow, heads)
         self.frames.add(Tag.FLOW, flow.name, scope, ids, [values.encode(list(path)) for path in paths])
@@ -83,30 +84,30 @@ class Writer:
             raise
         self._check_revision(flow, revision)
 
-    def _check_revision(self, flow: FlowStore, revision: int) -> None:
-        with self.store.database.lock:
-            self.store.refresh(flow)
+    def _check_revision(self, flow: OpenFlow, revision: int) -> None:
+        with self.host.database.lock:
+            self.host.refresh(flow)
         if flow.revision != revision:
             raise _Stale(f"erasures keep changing flow {flow.name!r} while it is exported: try again")
 
     def author(self, key: bytes) -> None:
         if key not in self._authors:
             self._authors.add(key)
-            for certificate in self.store.certificates(self.fleet, key):
+            for certificate in self.host.store.certificates(self.fleet, key):
                 self.frames.add(Tag.CERTIFICATE, certificate.sealed)
 
-    def chunks(self, flow: FlowStore, chunks: Iterable[bytes]) -> None:
+    def chunks(self, flow: OpenFlow, chunks: Iterable[bytes]) -> None:
         for chunk in chunks:
             if chunk not in self._chunks:
                 self._chunks.add(chunk)
-                self.frames.add(Tag.CHUNK, self.store.fetching(flow, partial(flow.chunks.get, chunk)))
+                self.frames.add(Tag.CHUNK, self.host.fetching(flow, partial(flow.chunks.get, chunk)))
 
-    def history(self, flow: FlowStore, heads: Heads | None) -> None:
+    def history(self, flow: OpenFlow, heads: Heads | None) -> None:
         with self.flow(flow, "history", heads):
-            with self.store.database.lock:
+            with self.host.database.lock:
                 spans = flow.graph.unseen(flow.tips() if heads is None else heads)
                 spans = {number: (first, signed_end(flow, last)) for number, (first, last) in spans.items()}
-            for parcel in runs_of(self.store, flow, self.fleet, spans):
+            for parcel in runs_of(self.host, flow, self.fleet, spans):
                 for run in parcel.runs:
                     self.author(run.author)
                     for *_, stored in run.steps:
@@ -117,9 +118,9 @@ class Writer:
                     self.frames.add(Tag.RUN, run)
                     self.nodes += 0 if flow.name == FLEET_FLOW else len(run.steps)
 
-    def line(self, flow: FlowStore, first: int, last: int, withheld: Callable[[int, Body], set[int]]) -> None:
+    def line(self, flow: OpenFlow, first: int, last: int, withheld: Callable[[int, Body], set[int]]) -> None:
         """A stretch of one segment, and after it the bare headers that lead to a signature."""
-        lock = self.store.database.lock
+        lock = self.host.database.lock
         with lock:
             end = signed_end(flow, last)
         for start in range(first, end + 1, _NODES_AT_ONCE):
@@ -129,7 +130,7 @@ class Writer:
             for (position, node), after in zip(batch[:_NODES_AT_ONCE], [*following, None], strict=False):
                 self.author(node.header.author)
                 with lock:
-                    revoked = not self.store.trust.covers(flow, position, node.header.author)
+                    revoked = not self.host.trust.covers(flow, position, node.header.author)
                     body = flow.readable(node)[0] if position <= last else None
                     hidden = withheld(position, body) if body else set()
                 stored = None if body is None else self._body(flow, body.without(hidden) if hidden else body)
@@ -137,7 +138,7 @@ class Writer:
                 self.frames.add(Tag.NODE, node.header.encode(), stored, signature, revoked)
                 self.nodes += position <= last
 
-    def _body(self, flow: FlowStore, body: Body) -> bytes | list[bytes]:
+    def _body(self, flow: OpenFlow, body: Body) -> bytes | list[bytes]:
         self.chunks(flow, body.chunks())
         data = body.encode()
         if len(data) <= INLINE_BODY_BYTES:
@@ -148,13 +149,13 @@ class Writer:
         return list(map(chunk_id, chunks))
 
 
-def write_bundle(store: Store, file: File, max_bytes: int | None, fill: Callable[[Writer], None]) -> Exported:
-    store.database.check_open()
+def write_bundle(host: Host, file: File, max_bytes: int | None, fill: Callable[[Writer], None]) -> Exported:
+    host.database.check_open()
     attempts = 0
     while True:
         try:
             with writing(file) as write:
-                writer = Writer(store, write, max_bytes)
+                writer = Writer(host, write, max_bytes)
                 fill(writer)
                 writer.frames.finish()
             size_bytes = writer.frames.size_bytes
@@ -176,11 +177,11 @@ def export_state(
 
     Values that it does not consist of are withheld. Raises LimitExceeded rather than write more than `max_bytes`.
     """
-    store, stored, heads = open_state(flow, state_id)
+    host, stored, heads = open_state(flow, state_id)
     asked = _paths(paths)
 
     def fill(writer: Writer) -> None:
-        with store.database.lock:
+        with host.database.lock:
             root, spans = stored.engine.root(heads), stored.graph.in_order(stored.graph.unseen(heads))
         chosen = outermost(widen(root, path) for path in asked)
         needs = Needs(stored, root, heads, chosen)
@@ -188,16 +189,16 @@ def export_state(
             for first, last in spans:
                 writer.line(stored, first, last, needs.withheld)
 
-    return write_bundle(store, file, max_bytes, fill)
+    return write_bundle(host, file, max_bytes, fill)
 
 
 def export_nodes(
     flow: FlowReader, file: File, node_ids: Iterable[str], *, paths: Iterable[Any] = (), max_bytes: int | None = None
 ) -> Exported:
     """Proof that these nodes were written, with nothing of the history around them. `paths` picks among the records."""
-    store, stored, _ = open_state(flow, None)
+    host, stored, _ = open_state(flow, None)
     chosen = outermost(_paths(paths))
-    with store.database.lock:
+    with host.database.lock:
         positions = sorted({flow._position(one) for one in ([node_ids] if isinstance(node_ids, str) else node_ids)})
     if not 0 < len(positions) <= MAX_CHOSEN_NODES:
         raise LimitExceeded(f"a bundle of nodes takes 1 to {MAX_CHOSEN_NODES} of them, not {len(positions)}")
@@ -211,7 +212,7 @@ def export_nodes(
             for position in positions:
                 writer.line(stored, position, position, withheld)
 
-    return write_bundle(store, file, max_bytes, fill)
+    return write_bundle(host, file, max_bytes, fill)
 
 
 def export_history(
@@ -227,36 +228,36 @@ def export_history(
 
     `state_id` ends one flow's history at that state. `device` leaves out the flows that it may not read.
     """
-    store = store_of(holder)
+    host = store_of(holder)
     names = holder.flows() if flows is None else list(dict.fromkeys([flows] if isinstance(flows, str) else flows))
-    if unknown := [name for name in names if store.find(check_flow_name(name)) is None]:
+    if unknown := [name for name in names if host.find(check_flow_name(name)) is None]:
         raise UnknownFlow(f"there is no flow {unknown[0]!r} here")
     if state_id is not None and len(names) != 1:
         raise UsageError("a state belongs to one flow: name that flow alone")
     if flows is None:  # the aggregator has all of an evicted flow, and may be out of reach
-        names = [name for name in names if not store.ensure(name).evicted]
-    if own := store.own_certificate():
+        names = [name for name in names if not host.ensure(name).evicted]
+    if own := host.store.own_certificate():
         # What was written before joining, outside the invitation, stays on the device as it does in a sync.
         names = names if flows is not None else [name for name in names if own.may_write(name)]
         if barred := [name for name in names if not own.may_write(name)]:
             raise NotAllowed(f"the flow {barred[0]!r} stays on this device: its invitation allows only {own.write}")
     if device is not None:
-        names = list(filter(_certificate_of(store, device).may_read, names))
+        names = list(filter(_certificate_of(host, device).may_read, names))
 
     def fill(writer: Writer) -> None:
-        if revocations := store.find(FLEET_FLOW):
+        if revocations := host.find(FLEET_FLOW):
             writer.history(revocations, None)
         for name in names:
-            _, stored, heads = open_state(FlowReader(store, store.ensure(name), MAIN), state_id)
+            _, stored, heads = open_state(FlowReader(host, host.ensure(name), MAIN), state_id)
             writer.history(stored, None if state_id is None else heads)
 
-    return write_bundle(store, file, max_bytes, fill)
+    return write_bundle(host, file, max_bytes, fill)
 
 
 def writers_of(flow: FlowReader, state_id: str | None = None, paths: Iterable[Any] = ()) -> list[str]:
     """The ids of the nodes that wrote a state's values at `paths`; of a counter or a text, the newest."""
-    store, stored, heads = open_state(flow, state_id)
-    with store.database.lock:
+    host, stored, heads = open_state(flow, state_id)
+    with host.database.lock:
         root = stored.engine.root(heads)
         chosen = outermost(widen(root, path) for path in _paths(paths))
         found = {position for _, cell in cells(root, chosen) for position in writers(cell, stored)}
@@ -264,7 +265,7 @@ def writers_of(flow: FlowReader, state_id: str | None = None, paths: Iterable[An
 
 
 @contextmanager
-def _fresh_cache(flow: FlowStore) -> Iterator[None]:
+def _fresh_cache(flow: OpenFlow) -> Iterator[None]:
     try:
         yield
     except DamagedCache as error:
@@ -273,24 +274,24 @@ def _fresh_cache(flow: FlowStore) -> Iterator[None]:
         raise _Stale(str(error)) from None
 
 
-def store_of(holder: Replica | Aggregator) -> Store:
-    store = getattr(holder, "_store", None)
-    if not isinstance(store, Store) or isinstance(holder, FlowReader):
+def store_of(holder: Replica | Aggregator) -> Host:
+    host = getattr(holder, "_store", None)
+    if not isinstance(host, Host) or isinstance(holder, FlowReader):
         raise UsageError(f"this takes a Replica or an Aggregator, not a {type(holder).__name__}")
-    store.database.check_open()
-    return store
+    host.database.check_open()
+    return host
 
 
-def open_state(flow: FlowReader, state_id: str | None) -> tuple[Store, FlowStore, Heads]:
+def open_state(flow: FlowReader, state_id: str | None) -> tuple[Host, OpenFlow, Heads]:
     if not isinstance(flow, FlowReader):
         raise UsageError(f"this takes a flow, such as replica.flow(name), not a {type(flow).__name__}")
-    store, stored = flow._store, flow._flow
-    store.database.check_open()
+    host, stored = flow._store, flow._flow
+    host.database.check_open()
     if stored.evicted:
-        store.fetch(stored, [])
-    with store.database.lock:
-        store.refresh(stored)
-        return store, stored, flow._state(state_id)
+        host.fetch(stored, [])
+    with host.database.lock:
+        host.refresh(stored)
+        return host, stored, flow._state(state_id)
 
 
 def _paths(paths: Iterable[Any]) -> list[Path]:
@@ -303,12 +304,12 @@ def _paths(paths: Iterable[Any]) -> list[Path]:
     return listed
 
 
-def _certificate_of(store: Store, device: str) -> Certificate:
-    store.refresh()
-    rows = store.database.rows(
+def _certificate_of(host: Host, device: str) -> Certificate:
+    host.refresh()
+    rows = host.database.rows(
         "SELECT DISTINCT key FROM certificates WHERE name = ? ORDER BY key", check_name(device, "device name")
     )
     for (key,) in rows:
-        if key not in store.trust.revoked and (held := store.certificates(store.fleet or b"", key)):
+        if key not in host.trust.revoked and (held := host.store.certificates(host.fleet or b"", key)):
             return held[0]
     raise UsageError(f"the device {device!r} is revoked" if rows else f"no device named {device!r} is known here")

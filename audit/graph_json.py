@@ -22,15 +22,15 @@ def graph_schema() -> dict[str, Any]:
 
 def export_json(flow: FlowReader, file: File, state_id: str | None = None) -> int:
     """Every node of every branch, or those of one state: parents first, one to a line. Returns their number."""
-    store, stored, heads = open_state(flow, state_id)
-    lock, revision, count = store.database.lock, stored.revision, 0
+    host, stored, heads = open_state(flow, state_id)
+    lock, revision, count = host.database.lock, stored.revision, 0
     with lock:
         named = {one: stored.heads(one) for one in stored.branches()} if state_id is None else {flow.branch_name: heads}
         spans = stored.graph.in_order(stored.graph.unseen(stored.tips() if state_id is None else heads))
         ids = {branch: sorted(stored.id_of(head).hex() for head in some) for branch, some in named.items()}
 
     def large(reference: bytes, unreadable: Any) -> Any:
-        return store.fetching(stored, partial(stored.large, reference, unreadable))
+        return host.fetching(stored, partial(stored.large, reference, unreadable))
 
     with writing(file) as write:
         start = {"format": "flowstate-graph", "version": 1, "flow": flow.name, "heads": ids}
@@ -39,13 +39,13 @@ def export_json(flow: FlowReader, file: File, state_id: str | None = None) -> in
             with lock:
                 node = stored.node(position)
                 body, key = stored.readable(node)[0], node.header.author
-                author, revoked = store.author_name(key), not store.trust.covers(stored, position, key)
+                author, revoked = host.store.author_name(key), not host.trust.covers(stored, position, key)
             shown = describe(node.id, node.header, author, revoked, read_records(body, large))
             write((b",\n" if count else b"\n") + _dumps(node_to_json(shown)))
             count += 1
         write(b"\n]}\n")
         with lock:
-            store.refresh(stored)
+            host.refresh(stored)
         if stored.revision != revision:
             raise StorageError(f"an erasure changed flow {flow.name!r} while it was exported: try again")
     return count

@@ -15,11 +15,11 @@ from ..proto.limits import MAX_PATTERNS, MAX_WANTS
 from ..proto.names import FLEET_FLOW, check_name
 from ..sync.graph.ancestry import Spans
 from ..sync.history import recovery
+from ..sync.history.host import Host
+from ..sync.history.open_flow import OpenFlow
 from ..sync.nats.address import check_url
 from ..sync.protocol.peer_state import AggregatorBook
 from ..sync.storage.chunks import Held
-from ..sync.storage.flow_log import FlowStore
-from ..sync.storage.store import Store
 from .carrying import deliver, deliver_bulk, runs_of
 from .checking import Bundle, blaming, check, read_key
 from .exporting import Exported, Writer, store_of, write_bundle
@@ -45,56 +45,56 @@ def load(holder: Replica | Aggregator, file: File, *, fleet: str | bytes | None 
 
     A device that has not joined takes only the bundle from `certify`, and must be told the `fleet`'s key.
     """
-    store = store_of(holder)
-    own = store.own_certificate()
-    key = store.fleet if fleet is None else read_key(fleet, "the fleet's key")
+    host = store_of(holder)
+    own = host.store.own_certificate()
+    key = host.fleet if fleet is None else read_key(fleet, "the fleet's key")
     if key is None:
         raise UsageError("this replica has not joined a fleet: join it, or give the fleet's key with its welcome")
-    if store.fleet not in (None, key):
+    if host.fleet not in (None, key):
         raise UsageError(f"this folder belongs to another fleet than {key.hex()[:12]}")
     with check(file, key) as bundle:
         if bundle._welcome:
             return _join(holder, key, *bundle._welcome)
-        if store.fleet is None:
+        if host.fleet is None:
             raise UsageError(
                 "this replica has not joined a fleet: load its welcome from `flowstate cloud certify` first"
             )
         if bundle._disclosed:
             raise UsageError(f"{describe(file)} is a snapshot, which leaves history out: export it with its history")
         taken = [name for name in bundle.flows if own is None or own.may_read(name)]
-        with blaming(file), store.database.write(flows=[FLEET_FLOW, *taken]):
+        with blaming(file), host.database.write(flows=[FLEET_FLOW, *taken]):
             if FLEET_FLOW in bundle._sections:
-                _pour(bundle, store, FLEET_FLOW)
-            store.refresh()
-            if bundle._manifest.exporter in store.trust.revoked:
+                _pour(bundle, host, FLEET_FLOW)
+            host.refresh()
+            if bundle._manifest.exporter in host.trust.revoked:
                 raise Revoked(f"its exporter {bundle.exporter!r} is revoked")
-            nodes = {name: _pour(bundle, store, name) for name in taken}
+            nodes = {name: _pour(bundle, host, name) for name in taken}
             for name, new_nodes in nodes.items():
                 if own and bundle._certificate is None:
-                    _acknowledge(store, bundle._store.ensure(name))
+                    _acknowledge(host, bundle._store.ensure(name))
                 elif new_nodes and not isinstance(holder, Replica):
                     holder._author.on_write(name)  # so that a running service tells the live devices
         skipped = tuple(name for name in bundle.flows if name not in nodes)
-    store.finish_erasure()
+    host.cleanup.finish()
     if isinstance(holder, Replica):
         holder._wrote()
     return Loaded(nodes, skipped, None)
 
 
-def _pour(bundle: Bundle, store: Store, name: str) -> int:
+def _pour(bundle: Bundle, host: Host, name: str) -> int:
     source, fleet = bundle._store.ensure(name), bundle._manifest.fleet
     if not source.tips():
         return 0
 
     supply = partial(recovery.supply, source)
-    target = store.ensure(name)
+    target = host.ensure(name)
     parcels = runs_of(bundle._store, source, fleet, _lacking(source, target))
-    new_nodes = sum(deliver(store, fleet, name, one.runs, one.certificates, supply) for one in parcels)
-    deliver_bulk(store, target, supply)
+    new_nodes = sum(deliver(host, fleet, name, one.runs, one.certificates, supply) for one in parcels)
+    deliver_bulk(host, target, supply)
     return new_nodes
 
 
-def _lacking(source: FlowStore, target: FlowStore) -> Spans:
+def _lacking(source: OpenFlow, target: OpenFlow) -> Spans:
     def lacks(position: int) -> bool:
         return target.position_of(source.id_of(position)) is None
 
@@ -105,10 +105,10 @@ def _lacking(source: FlowStore, target: FlowStore) -> Spans:
     }
 
 
-def _acknowledge(store: Store, exported: FlowStore) -> None:
+def _acknowledge(host: Host, exported: OpenFlow) -> None:
     """What the aggregator itself has exported, it holds."""
-    if flow := store.find(exported.name):
-        book, theirs = AggregatorBook(store), filter(None, map(flow.position_of, exported.tips().values()))
+    if flow := host.find(exported.name):
+        book, theirs = AggregatorBook(host), filter(None, map(flow.position_of, exported.tips().values()))
         book.note(flow, flow.graph.reduce([*book.shared(flow), *theirs], flow.tips()), b"")
         after = 0
         while unsent := flow.chunks.listed(Held.UNSENT, after, MAX_WANTS):
@@ -122,7 +122,7 @@ def _join(holder: Replica | Aggregator, fleet: bytes, certificate: Certificate, 
     if not isinstance(holder, Replica) or certificate.key != holder._store.signer.key:
         raise UsageError(f"that is the welcome of {certificate.name!r}, whose key is not this folder's")
     check_url(nats)
-    own = holder._store.own_certificate()
+    own = holder._store.store.own_certificate()
     if own is None or own.serial < certificate.serial:
         holder._syncer.adopt(fleet, nats, certificate)
     return Loaded({}, (), holder.name)
@@ -138,7 +138,7 @@ def certify(
     may_erase: bool = False,
 ) -> Exported:
     """Enrol the device with this public key, and write the welcome that `load` gives to it."""
-    store, device = store_of(aggregator), read_key(key, "a device's key")
+    host, device = store_of(aggregator), read_key(key, "a device's key")
     if isinstance(aggregator, Replica):
         raise UsageError("only the aggregator can certify a device")
     patterns = tuple(check_name(one, "pattern") for one in ([allow] if isinstance(allow, str) else allow))
@@ -148,11 +148,11 @@ def certify(
         public_key(device)
     except PeerError as error:
         raise InvalidValue(str(error)) from None
-    if device == store.fleet:
+    if device == host.fleet:
         raise InvalidValue("that is the fleet's key, not a device's")
 
     def fill(writer: Writer) -> None:
         certificate = aggregator._membership.certify(device, name, patterns, bool(may_erase))
         writer.frames.add(Tag.WELCOME, certificate.sealed, aggregator.nats)
 
-    return write_bundle(store, file, None, fill)
+    return write_bundle(host, file, None, fill)

@@ -17,8 +17,8 @@ from ..sync.document import reading
 from ..sync.document.cells import Cell
 from ..sync.flow.state import Candidate, state_id_of
 from ..sync.graph.ancestry import Heads
-from ..sync.storage.flow_log import FlowStore
-from ..sync.storage.store import Store
+from ..sync.history.host import Host
+from ..sync.history.open_flow import OpenFlow
 from .disclosure import cells, writers
 from .sections import Disclosed
 from .signed_nodes import SignedNode, describe, read_records
@@ -38,9 +38,9 @@ class Proof:
     """`scope` is "state", "nodes" or "history". A proof of nodes has no state: read its `nodes()`."""
 
     def __init__(
-        self, store: Store, flow: FlowStore, heads: Heads | None, paths: Sequence[Path], name_of: Callable[[bytes], str]
+        self, host: Host, flow: OpenFlow, heads: Heads | None, paths: Sequence[Path], name_of: Callable[[bytes], str]
     ) -> None:
-        self._store, self._flow, self._heads, self._name_of = store, flow, heads, name_of
+        self._store, self._flow, self._heads, self._name_of = host, flow, heads, name_of
         self.flow = flow.name
         self.scope = "history" if not isinstance(flow, Disclosed) else "nodes" if heads is None else "state"
         self.paths = tuple(paths)
@@ -99,7 +99,7 @@ class Proof:
                 names.add(read_certificate(fleet, certified).name)
             else:
                 names.add(
-                    self._name_of(key) if key == fleet or self._store.certificates(fleet, key) else key.hex()[:12]
+                    self._name_of(key) if key == fleet or self._store.store.certificates(fleet, key) else key.hex()[:12]
                 )
         return tuple(sorted(names))
 

@@ -18,7 +18,7 @@ from ..sync.storage.chunks import Held
 from ..sync.storage.heads import HeadTable, manifest
 from ..sync.storage.nodes import read_body, read_pack
 from ..sync.storage.schema import DEVICE_MIGRATIONS
-from ..sync.storage.sqlite import Database
+from ..sync.storage.sqlite import SqliteDatabase
 from ..sync.storage.vault import TAG_BYTES, Vault
 from .pages import Pages
 
@@ -51,7 +51,7 @@ class Remains:
     def __init__(self, pages: Pages, vault: Vault) -> None:
         self._vault = vault
         self._connection = sqlite3.connect("", isolation_level=None)
-        self._notes = Database(None, [_NOTES], "normal", Environment(connect=lambda _: self._connection), vault)
+        self._notes = SqliteDatabase(None, [_NOTES], "normal", Environment(connect=lambda _: self._connection), vault)
         self.memberships: list[list[Any]] = []
         self.certificates: set[bytes] = set()
         self.follows: dict[tuple[bool, str], None] = {}

@@ -12,8 +12,8 @@ from ..proto.names import FLEET_FLOW
 from ..proto.nodes import NODE, SealedNode
 from ..proto.parcels import Run, continues
 from ..proto.records import Body
+from ..sync.history.host import Host
 from ..sync.storage.chunks import Held
-from ..sync.storage.store import Store
 from .carrying import deliver, deliver_bulk
 from .remains import Found, Remains
 from .signed_nodes import Record, read_records
@@ -31,31 +31,31 @@ class Loss(NamedTuple):
 
 
 class Salvage:
-    def __init__(self, remains: Remains, store: Store) -> None:
-        self._remains, self._store = remains, store
-        self._own = store.own_certificate()
+    def __init__(self, remains: Remains, host: Host) -> None:
+        self._remains, self._store = remains, host
+        self._own = host.store.own_certificate()
         self._failed: dict[tuple[str, bytes], Loss | None] = {}
         self.saved = 0
 
     def run(self) -> None:
-        store, remains = self._store, self._remains
-        with store.database.write():
-            for sealed in sorted(remains.certificates) if store.fleet else ():
+        host, remains = self._store, self._remains
+        with host.database.write():
+            for sealed in sorted(remains.certificates) if host.fleet else ():
                 with suppress(PeerError):
-                    store.add_certificate(read_certificate(store.fleet, sealed))
+                    host.store.add_certificate(read_certificate(host.fleet, sealed))
             for name in sorted(remains.flows(), key=lambda name: name != FLEET_FLOW):
                 for found in remains.nodes(name):
                     if not self._holds(name, found.node.id):
                         self._save(name, found)
-            for flow in map(store.ensure, store.names()):
+            for flow in map(host.ensure, host.store.names()):
                 for state in Held.WANTED, Held.ELSEWHERE:
-                    deliver_bulk(store, flow, remains.chunk, state)
+                    deliver_bulk(host, flow, remains.chunk, state)
                 flow.chunks.drop_unused()
-        store.finish_erasure()
+        host.cleanup.finish()
         for name, node in remains.named():
             self._fail(name, node, "its row is damaged or gone")
         for name, chunk in remains.unsent_chunks():
-            held = store.find(name)
+            held = host.find(name)
             if held and held.chunks.state(chunk) == Held.WANTED:
                 self._fail(name, chunk, "this chunk of a tensor is damaged, and the aggregator lacks it")
 
@@ -69,8 +69,8 @@ class Salvage:
         return bool(flow and flow.position_of(node))
 
     def _save(self, name: str, found: Found) -> None:
-        store, node = self._store, found.node
-        key = store.signer.key
+        host, node = self._store, found.node
+        key = host.signer.key
         parents = [parent for parent in node.header.parents if not self._holds(name, parent)]
         for parent in parents:
             self._fail(name, parent, "its row is damaged or gone")
@@ -78,9 +78,9 @@ class Salvage:
             return self._fail(name, node.id, "it is sound, but follows a node that is lost", node)
         # What a device wrote before joining, or outside its invitation, needs no certificate to stay on it.
         unlicensed = node.header.author == key and not (self._own and self._own.may_write(name))
-        fleet = key if unlicensed or store.fleet is None else store.fleet
+        fleet = key if unlicensed or host.fleet is None else host.fleet
         try:
-            self.saved += deliver(store, fleet, name, [Run.of(self._signed(found))], (), self._remains.chunk)
+            self.saved += deliver(host, fleet, name, [Run.of(self._signed(found))], (), self._remains.chunk)
         except (PeerError, NotAllowed) as error:
             self._fail(name, node.id, str(error), node)
 

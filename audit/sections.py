@@ -18,8 +18,8 @@ from ..proto.records import Body, Operation
 from ..proto.values import Path
 from ..proto.warrants import Warrant, read_warrant
 from ..sync.graph.ancestry import Heads, size, top_generation
-from ..sync.storage.flow_log import FlowStore
-from ..sync.storage.store import Store
+from ..sync.history.host import Host
+from ..sync.history.open_flow import OpenFlow
 from .disclosure import Decoys
 from .frames import MAX_CHOSEN_NODES
 from .signed_nodes import check_readable
@@ -29,14 +29,14 @@ SHOWN_TABLE = """CREATE TABLE shown (
 _HEADER_TYPES = int, str, str, list, int, bytes, int, int, int, int, int, bytes
 
 
-class Disclosed(FlowStore):
+class Disclosed(OpenFlow):
     """It files headers as any flow does, and gives the engine decoys for what is withheld."""
 
-    def __init__(self, store: Store, name: str, heads: list[bytes] | None, paths: Sequence[Path]) -> None:
-        super().__init__(store.database, store.ensure(name).number, name)
+    def __init__(self, host: Host, name: str, heads: list[bytes] | None, paths: Sequence[Path]) -> None:
+        super().__init__(host.database, host.ensure(name).number, name)
         self.count = self.erased = 0
         self.warrants: set[bytes] = set()
-        self._store, self._fleet, self._head_ids = store, store.fleet or b"", heads
+        self._store, self._fleet, self._head_ids = host, host.fleet or b"", heads
         self._decoys = Decoys(os.urandom(16), paths)
         self._uncovered: SealedNode | None = None
         self._members = {self._fleet}
@@ -60,7 +60,7 @@ class Disclosed(FlowStore):
     def _check_author(self, node: SealedNode) -> None:
         author = node.header.author
         if author not in self._members:
-            if not any(one.may_write(self.name) for one in self._store.certificates(self._fleet, author)):
+            if not any(one.may_write(self.name) for one in self._store.store.certificates(self._fleet, author)):
                 raise ForgedMessage(f"the author of {_called(node)} has no certificate to write to {self.name!r}")
             self._members.add(author)
         if self._uncovered and not continues(self._uncovered, node):
@@ -148,7 +148,7 @@ class Disclosed(FlowStore):
         return bool(self.database.value(sql, self.number, position))
 
 
-def find_heads(flow: FlowStore, ids: list[bytes]) -> Heads:
+def find_heads(flow: OpenFlow, ids: list[bytes]) -> Heads:
     positions = [flow.position_of(node) or 0 for node in ids]
     if not all(positions):
         raise MalformedMessage(f"it lacks a head of the state of {flow.name!r} that it names")

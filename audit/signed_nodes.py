@@ -84,7 +84,7 @@ def check_readable(header: Header) -> None:
 
 
 def read_records(body: Body, large: Callable[[bytes, Any], Any], withheld: Container[int] = ()) -> list[Record]:
-    """`large` is as `FlowStore.large`."""
+    """`large` is as `OpenFlow.large`."""
     listed, absent = [], body.erased()
     for index, operation in records(body):
         if operation is None:

@@ -35,15 +35,16 @@ from ..sync.flow.writer import FlowWriter
 from ..sync.history.admission import Arrival
 from ..sync.history.authoring import Author
 from ..sync.history.erasure import review_unlisted
+from ..sync.history.host import Host
 from ..sync.history.verification import Progress, verify_store
 from ..sync.nats.address import check_url
 from ..sync.protocol.responder import Hold, Outgoing, Responder
 from ..sync.storage import files
 from ..sync.storage import key_file as keys
+from ..sync.storage.database import check_durability
 from ..sync.storage.key_file import Keys, Secret
 from ..sync.storage.schema import STORE_1, STORE_2
-from ..sync.storage.sqlite import FILE_NAME, Database, check_durability
-from ..sync.storage.store import Store
+from ..sync.storage.sqlite import FILE_NAME, SqliteDatabase
 from .broker.roster import check_no_roster, start_roster
 from .cluster_events import NEWS_TABLES, News
 from .device_status import CONTACTS_TABLE, Contacts
@@ -102,8 +103,8 @@ class Aggregator:
         elif database is not None:
             raise UsageError(f"{folder} keeps its data in SQLite: move it with `flowstate cloud migrate` first")
         lost = self._server is None and not os.path.exists(folder / FILE_NAME)
-        opened = self._server or Database(folder, CLOUD_MIGRATIONS, durability, environment, self._keys.vault())
-        self._store = Store(opened, self._signer, self._signer.key)
+        opened = self._server or SqliteDatabase(folder, CLOUD_MIGRATIONS, durability, environment, self._keys.vault())
+        self._store = Host(opened, self._signer, self._signer.key)
         self._author = Author(self._store, environment)
         self._membership = Membership(self._store, self._author)
         self._contacts = Contacts(opened)
@@ -202,7 +203,7 @@ class Aggregator:
         return Invitation(self._signer.key, nats, seed, grant.seal(self._signer)).to_token()
 
     def flows(self) -> list[str]:
-        return self._store.names()
+        return self._store.store.names()
 
     def flow(self, name: str, branch: str = MAIN) -> FlowWriter:
         """A handle on a flow, as a device would see it. It signs with the fleet key. Raises UnknownFlow."""
@@ -240,14 +241,14 @@ class Aggregator:
 
     def erase_missing(self, flow: str, *, dry_run: bool = False) -> Erasure:
         """Give up, for everybody, the flow's records that a revoked key erased and that no device has brought back."""
-        store = self._store
-        with store.database.write(flows=[flow]):
-            if (found := store.find(check_flow_name(flow))) is None:
+        host = self._store
+        with host.database.write(flows=[flow]):
+            if (found := host.find(check_flow_name(flow))) is None:
                 raise UnknownFlow(f"there is no flow {flow!r} here")
-            erasure, warrants = plan_erasure(store, found, None, None, fetch=False, only_missing=True)
+            erasure, warrants = plan_erasure(host, found, None, None, fetch=False, only_missing=True)
             if warrants and not dry_run:
                 self._author.erase(found, MAIN, (), warrants)
-        store.finish_erasure()
+        host.cleanup.finish()
         return erasure
 
     def readmit(self, device: str, flows: Iterable[str] | None = None) -> dict[str, int]:
@@ -255,7 +256,7 @@ class Aggregator:
         only = None if flows is None else {flows} if isinstance(flows, str) else set(flows)
         with self._store.database.lock:
             counts = self._membership.readmit(self._membership.keys_of(device), only)
-        self._store.finish_erasure()
+        self._store.cleanup.finish()
         return counts
 
     def restore_status(self) -> Restore | None:
@@ -281,7 +282,7 @@ class Aggregator:
 
     def compact(self) -> None:
         """Give a SQLite file's free pages back, and rewrite it if erased data may linger. Nothing on PostgreSQL."""
-        self._store.clear_fragments()
+        self._store.cleanup.clear_fragments()
         self._store.database.shrink()
 
     def changes(self, after: str | None = None, *, limit: int = 100) -> list[Committed]:
@@ -337,7 +338,7 @@ class Aggregator:
                     self._restores.count()
             if chores:
                 self._chores_at = now
-                self._store.finish_erasure(look=True)
+                self._store.cleanup.finish(look=True)
         except StorageError as error:
             log.warning("%s", error)
         self._counts["notices"] += len(outgoing)
@@ -392,7 +393,7 @@ class Aggregator:
             notices = self._notices.at_once(moved, request) if self._news.polled else responder.notices(moved, request)
             self._counts["notices"] += len(notices)
             outgoing = [*notices, responder.answer(request, outcome)]
-        self._store.finish_erasure()
+        self._store.cleanup.finish()
         return outgoing
 
     def _serve(self, admitted: Request) -> tuple[list[Any], list[str]]:

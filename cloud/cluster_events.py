@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from ..proto.errors import PeerError
 from ..proto.packing import pack, unpack
-from ..sync.storage.sqlite import Database
+from ..sync.storage.database import Database
 from .listeners import Listeners
 
 NEWS_TABLES = (

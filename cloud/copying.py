@@ -15,13 +15,14 @@ from ..proto.errors import UsageError
 from ..proto.identity import Signer
 from ..proto.names import FLEET_FLOW
 from ..sync.environment import Environment
+from ..sync.history.host import Host
 from ..sync.history.verification import verify_store
 from ..sync.storage import files
 from ..sync.storage import key_file as keys
+from ..sync.storage.database import Database
 from ..sync.storage.files import flush
 from ..sync.storage.key_file import Secret
-from ..sync.storage.sqlite import FILE_NAME, Database
-from ..sync.storage.store import Store
+from ..sync.storage.sqlite import FILE_NAME, SqliteDatabase
 from .aggregator import CLOUD_MIGRATIONS, Aggregator
 from .broker.roster import ROSTER_FILE
 from .postgres.address import parse_database_url
@@ -47,15 +48,15 @@ def backup(aggregator: Aggregator, path: str | os.PathLike[str], *, key: bool = 
         folder.parent.mkdir(parents=True, exist_ok=True)
         draft = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
         os.close(os.open(draft / FILE_NAME, os.O_CREAT, 0o600))
-        if aggregator._server is None:
+        if isinstance(source, SqliteDatabase):
             _copy_file(source, draft / FILE_NAME)
-        with closing(Database(draft, CLOUD_MIGRATIONS, "full", Environment(), source.vault)) as target:
+        with closing(SqliteDatabase(draft, CLOUD_MIGRATIONS, "full", Environment(), source.vault)) as target:
             if aggregator._server is not None:
                 from .postgres.copy import copy_out
 
                 copy_out(aggregator._server, target)
             target.check_integrity()
-            set_place(Store(target, aggregator._signer), BACKUP)
+            set_place(Host(target, aggregator._signer), BACKUP)
             copied = _count(target)
         flush(draft / FILE_NAME)
         for name in [KEY_FILE] * key + [ROSTER_FILE]:
@@ -94,10 +95,10 @@ def migrate(
     held = keys.read_keys(folder / KEY_FILE, keys.load_secret(secret))
     opening = CLOUD_MIGRATIONS, "full", Environment(), held.vault()
     with ExitStack() as stack:
-        source = stack.enter_context(closing(Database(folder, *opening, exclusive=True))) if has_data else None
+        source = stack.enter_context(closing(SqliteDatabase(folder, *opening, exclusive=True))) if has_data else None
         target = stack.enter_context(closing(PostgresDatabase(address, Signer(held.seed).key, *opening, create=True)))
         signer = Signer(held.seed)
-        moved = Store(target, signer, signer.key)
+        moved = Host(target, signer, signer.key)
         if source is None:
             check_empty(target)
             set_place(moved, LOST)
@@ -108,7 +109,7 @@ def migrate(
                 try:
                     copy_in(reader, target)
                 except sqlite3.Error as error:
-                    raise source._explain(error) from error
+                    raise source.explain(error) from error
                 standing = read_standing(moved)
                 if standing is None or standing.place == file_identity(source.path):  # a copy stays a copy
                     set_place(moved, target.identity())
@@ -123,14 +124,14 @@ def migrate(
     return copied
 
 
-def _reader(source: Database) -> sqlite3.Connection:
+def _reader(source: SqliteDatabase) -> sqlite3.Connection:
     try:
         return sqlite3.connect(f"{Path(source.path).as_uri()}?mode=ro", uri=True, timeout=60, isolation_level=None)
     except sqlite3.Error as error:
-        raise source._explain(error) from error
+        raise source.explain(error) from error
 
 
-def _copy_file(source: Database, target: Path) -> None:
+def _copy_file(source: SqliteDatabase, target: Path) -> None:
     """It leaves out free pages, and holds no lock that a writer waits for."""
     with closing(_reader(source)) as reader:
         try:
@@ -138,7 +139,7 @@ def _copy_file(source: Database, target: Path) -> None:
         except sqlite3.Error as error:
             if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
-            raise source._explain(error) from error
+            raise source.explain(error) from error
 
 
 def _count(database: Database) -> Copied:

@@ -17,7 +17,7 @@ from ..proto.nodes import NodeKind, time_of
 from ..proto.packing import pack, unpack
 from ..proto.versions import NODES
 from ..sync.graph.ancestry import Spans
-from ..sync.storage.store import Store
+from ..sync.history.host import Host
 from .feed_states import FeedHeads
 
 CHANGES_TABLE = """CREATE TABLE changes (
@@ -64,15 +64,15 @@ class _Span(NamedTuple):
 
 
 class Feed:
-    def __init__(self, store: Store) -> None:
-        self._store, self._database = store, store.database
+    def __init__(self, host: Host) -> None:
+        self._host, self._database = host, host.database
         self._waiting: list[str] = []  # the rest of a pass over the flows, so that busy ones starve no other
 
     def page(self, after: str | None, limit: int) -> list[Committed]:
         if type(limit) is not int or not 1 <= limit <= MAX_PAGE:
             raise InvalidValue(f"a page of changes holds 1 to {MAX_PAGE}")
         with self._database.lock:
-            self._store.refresh()
+            self._host.refresh()
             number = 0 if after is None else self._number_of(after)
         self._number_up_to(number + limit)
         return self._read(number, limit)
@@ -84,7 +84,7 @@ class Feed:
                 if self._length() >= number or (looked and not self._waiting):
                     return
                 if not self._waiting:
-                    self._waiting, looked = self._store.unsent(), True
+                    self._waiting, looked = self._host.store.unsent(), True
                 some, self._waiting = self._waiting[:_FLOWS_AT_ONCE], self._waiting[_FLOWS_AT_ONCE:]
                 if some:
                     self._extend(some)
@@ -108,7 +108,7 @@ class Feed:
         database, rows = self._database, []
         with database.write(flows=[_LOCK, *names]):
             number = self._length()
-            for flow in filter(None, map(self._store.find, names)):
+            for flow in filter(None, map(self._host.find, names)):
                 tips, stored = flow.tips(), database.value("SELECT shared FROM flows WHERE id = ?", flow.number)
                 for first, last in flow.graph.in_order(flow.graph.unseen(tips, unpack(stored or b"\x90", "the feed"))):
                     number += last - first + 1
@@ -134,7 +134,7 @@ class Feed:
 
     def _heads_before(self, name: str, item: int) -> FeedHeads:
         with self._database.lock:
-            heads = FeedHeads(self._store.ensure(name), item)
+            heads = FeedHeads(self._host.ensure(name), item)
         while True:
             with self._database.lock:
                 if heads.catch_up():
@@ -142,15 +142,15 @@ class Feed:
                 heads.save()
 
     def _items(self, spans: list[_Span], heads: dict[str, FeedHeads], start: int, end: int) -> Iterator[Committed]:
-        store, authors, aside = self._store, dict[bytes, str](), dict[str, Spans]()
+        host, authors, aside = self._host, dict[bytes, str](), dict[str, Spans]()
         for number, name, first, last, mark in spans:
-            flow, offset = store.ensure(name), number - last
+            flow, offset = host.ensure(name), number - last
             if name not in aside:
-                aside[name] = store.trust.aside(flow) if store.trust.revoked else {}
+                aside[name] = host.trust.aside(flow) if host.trust.revoked else {}
             concurrent = heads[name].add(number, first, last)
             for position, node, header in flow.headers(max(first, start - offset), min(last, end - offset)):
                 if header.author not in authors:
-                    authors[header.author] = store.author_name(header.author)
+                    authors[header.author] = host.store.author_name(header.author)
                 yield Committed(
                     f"{position + offset}-{mark.hex()}",
                     name,
@@ -161,5 +161,5 @@ class Feed:
                     authors[header.author],
                     NodeKind(header.kind).name.lower() if header.version <= NODES.newest else "unknown",
                     time_of(header.time_ms),
-                    not store.trust.covers(flow, position, header.author),
+                    not host.trust.covers(flow, position, header.author),
                 )

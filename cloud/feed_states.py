@@ -12,7 +12,7 @@ from ..proto.errors import Corrupted, StorageError
 from ..proto.packing import pack, unpack
 from ..sync.flow.state import ROOT
 from ..sync.graph.ancestry import Spans, within
-from ..sync.storage.flow_log import FlowStore
+from ..sync.history.open_flow import OpenFlow
 
 FEED_STATE_TABLES = (
     "CREATE INDEX changes_by_name ON changes (name, number)",
@@ -26,7 +26,7 @@ _SPANS_AT_ONCE = 1000
 class FeedHeads:
     """One flow's heads as the feed goes by, from the span that holds item `item`. Callers hold the database's lock."""
 
-    def __init__(self, flow: FlowStore, item: int) -> None:
+    def __init__(self, flow: OpenFlow, item: int) -> None:
         self._flow, self._database, self._item = flow, flow.database, item
         self._number = self._spans_unsaved = 0
         self._heads: dict[str, set[int]] = {}

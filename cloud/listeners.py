@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from ..proto.names import FLEET_FLOW, literal_start
 from ..sync.protocol.followers import LEASE_S, MAX_LISTENERS, Followers, Listener
-from ..sync.storage.sqlite import Database
+from ..sync.storage.database import Database
 
 _MAX_FILED_NAMES = 64
 """A device that follows more is asked about every flow, which costs less than filing all its names at each change."""

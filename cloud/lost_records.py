@@ -9,36 +9,36 @@ from __future__ import annotations
 from ..proto.names import MAIN
 from ..proto.warrants import write_warrants
 from ..sync.history.authoring import Author
+from ..sync.history.host import Host
+from ..sync.history.open_flow import OpenFlow
 from ..sync.history.recovery import missing_parts
 from ..sync.history.warrants import Warrants
-from ..sync.storage.flow_log import FlowStore
-from ..sync.storage.store import Store
 
 
-def erase_late_work(store: Store, author: Author, flow: FlowStore) -> None:
+def erase_late_work(host: Host, author: Author, flow: OpenFlow) -> None:
     """The gaps in nodes that a revoked key itself wrote, and that the aggregator had not seen when it revoked."""
 
     def is_late(position: int) -> bool:
         key = flow.header(position).author
         # An aggregator that is being refilled cannot tell until it has the nodes that the revocation names.
-        can_tell = all(map(flow.position_of, store.trust.named(key, flow.name)))
-        return can_tell and not store.trust.covers(flow, position, key)
+        can_tell = all(map(flow.position_of, host.trust.named(key, flow.name)))
+        return can_tell and not host.trust.covers(flow, position, key)
 
-    _erase(store, author, flow, list(filter(is_late, flow.incomplete)))
+    _erase(host, author, flow, list(filter(is_late, flow.incomplete)))
 
 
-def erase_accepted_gaps(store: Store, author: Author, flow: FlowStore, key: bytes) -> None:
+def erase_accepted_gaps(host: Host, author: Author, flow: OpenFlow, key: bytes) -> None:
     """On revoking a key: what it erased as a member, where the shortened nodes have come but the erase node has not."""
-    warrants = Warrants(store, flow)
+    warrants = Warrants(host, flow)
 
     def is_by_key(position: int) -> bool:
         listed = flow.body(flow.node(position))[0].warrants
         return all(warrants.get(one).key == key or warrants.in_force(one) for one in listed)
 
-    _erase(store, author, flow, list(filter(is_by_key, flow.incomplete)))
+    _erase(host, author, flow, list(filter(is_by_key, flow.incomplete)))
 
 
-def _erase(store: Store, author: Author, flow: FlowStore, positions: list[int]) -> None:
-    if targets := [(flow.id_of(position), parts) for position, parts in missing_parts(store, flow, positions)]:
+def _erase(host: Host, author: Author, flow: OpenFlow, positions: list[int]) -> None:
+    if targets := [(flow.id_of(position), parts) for position, parts in missing_parts(host, flow, positions)]:
         # On the empty state, so that it admits nothing that is set aside.
-        author.erase(flow, MAIN, (), list(write_warrants(store.signer, b"", flow.name, targets)))
+        author.erase(flow, MAIN, (), list(write_warrants(host.signer, b"", flow.name, targets)))

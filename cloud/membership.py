@@ -20,9 +20,10 @@ from ..sync.document.deltas import Add
 from ..sync.flow.writer import FlowWriter
 from ..sync.history.authoring import Author, Draft
 from ..sync.history.erasure import apply_revocations
+from ..sync.history.host import Host
+from ..sync.history.open_flow import OpenFlow
 from ..sync.history.revocations import heads_path, newest_by, revoked_path
-from ..sync.storage.flow_log import FlowStore
-from ..sync.storage.store import AGGREGATOR_NAME, Store
+from ..sync.storage.store import AGGREGATOR_NAME
 from .device_status import Contact
 from .lost_records import erase_accepted_gaps
 from .restores import read_standing
@@ -64,8 +65,8 @@ class Logins(NamedTuple):
 class Membership:
     """Callers hold the database's lock."""
 
-    def __init__(self, store: Store, author: Author) -> None:
-        self._store, self._author, self._database, self._fleet = store, author, store.database, store.signer
+    def __init__(self, host: Host, author: Author) -> None:
+        self._host, self._author, self._database, self._fleet = host, author, host.database, host.signer
         self._keys: tuple[int, frozenset[bytes]] = -1, frozenset()
 
     def invited(self, grant: Grant, now: float) -> None:
@@ -91,7 +92,7 @@ class Membership:
             self._check_not_revoked(device)
             sql = "SELECT 1 FROM enrolments WHERE invitation = ? AND device = ? AND name = ?"
             if database.value(sql, grant.key, device, check_name(name, "device name")):
-                for certificate in self._store.certificates(self._fleet.key, device):
+                for certificate in self._host.store.certificates(self._fleet.key, device):
                     if (certificate.name, certificate.write) == (name, grant.allow):
                         return certificate
             if now > grant.expires_s:
@@ -110,9 +111,9 @@ class Membership:
             self._check_not_revoked(device)
             if check_name(name, "device name") == AGGREGATOR_NAME or self._members_named(name) - {device}:
                 raise InvalidValue(f"another device is already named {name!r}: choose another name")
-            if (standing := read_standing(self._store)) and name in standing.revoked_names:
+            if (standing := read_standing(self._host)) and name in standing.revoked_names:
                 raise InvalidValue(f"every device named {name!r} is revoked: choose another name")
-            held = self._store.certificates(self._fleet.key, device)
+            held = self._host.store.certificates(self._fleet.key, device)
             if held and not (_includes(allow, held[0].write) and _includes(allow * may_erase, held[0].erase)):
                 raise InvalidValue(
                     f"{held[0].name!r} has rights that this leaves out, and its certificate would stay valid: "
@@ -121,41 +122,41 @@ class Membership:
             certificate = Certificate.issue(
                 self._fleet, held[0].serial + 1 if held else 1, name, device, allow, may_erase
             )
-            self._store.add_certificate(certificate)
+            self._host.store.add_certificate(certificate)
         return certificate
 
     def devices(self, contacts: dict[bytes, Contact]) -> list[Device]:
-        self._store.refresh()
+        self._host.refresh()
         devices = []
         for key in self._all_keys():
-            if not (held := self._store.certificates(self._fleet.key, key)):
+            if not (held := self._host.store.certificates(self._fleet.key, key)):
                 raise Corrupted("the list of certificates was altered")
             newest, contact = held[0], contacts.get(key)
-            revoked = key in self._store.trust.revoked
+            revoked = key in self._host.trust.revoked
             heard = (datetime.fromtimestamp(contact.heard_s, UTC), contact.backlog) if contact else (None, None)
             cloned = bool(contact and contact.cloned and not revoked)
             devices.append(Device(newest.name, key.hex(), newest.write, bool(newest.erase), revoked, cloned, *heard))
         return sorted(devices, key=lambda device: (device.name, device.revoked, device.key))
 
     def logins(self, now: float) -> Logins:
-        self._store.refresh()
+        self._host.refresh()
         rows = self._database.rows("SELECT key FROM invitations WHERE expires >= ?", int(now) - LOGIN_GRACE_S)
-        revoked = self._store.trust.revoked
+        revoked = self._host.trust.revoked
         return Logins(self._all_keys() - revoked, frozenset(key for (key,) in rows), revoked)
 
     def has_forgotten(self, key: bytes) -> bool:
         """For a key that the fleet has certified."""
         if self._database.value("SELECT 1 FROM certificates WHERE key = ?", key):
             return False
-        self._store.refresh()
-        return key not in self._store.trust.revoked
+        self._host.refresh()
+        return key not in self._host.trust.revoked
 
     def keys_of(self, device: str, *, unseen: bool = False) -> list[bytes]:
         """By name, or by the start of a key in hexadecimal. A name can have had several keys.
 
         With `unseen`, the database need not know it, and a whole key stands for itself.
         """
-        self._store.refresh()
+        self._host.refresh()
         keys = self._named(check_name(device, "device name"))
         if unseen and is_whole_key(device):
             return [bytes.fromhex(device)]
@@ -172,43 +173,43 @@ class Membership:
                 raise UsageError(f"{device} is one device's name and the start of another's key: give the whole key")
             keys = keys or starting
         if not keys and not unseen:
-            restored = (standing := read_standing(self._store)) is not None and standing.noticed_s > 0
+            restored = (standing := read_standing(self._host)) is not None and standing.noticed_s > 0
             hint = "; `revoke --unseen` takes one that enrolled after the backup" * restored
             raise UsageError(f"the fleet has no device {device!r}: see `flowstate cloud devices`{hint}")
         return sorted(keys)
 
     def revoke(self, key: bytes) -> None:
         with self._database.write(flows=[FLEET_FLOW]):
-            self._store.refresh()
+            self._host.refresh()
             if key == self._fleet.key:
                 raise UsageError("that is the fleet's own key, and no device's")
-            if key not in self._store.trust.revoked:
+            if key not in self._host.trust.revoked:
                 self._name_heads(key, None)  # first, so that no replica sets aside what it would take back
                 self._write({revoked_path(key): True})
-                apply_revocations(self._store)
+                apply_revocations(self._host)
                 sql = "SELECT name FROM flows WHERE id IN (SELECT flow FROM incomplete) ORDER BY name"
                 for (name,) in self._database.rows(sql):
-                    erase_accepted_gaps(self._store, self._author, self._store.ensure(name), key)
+                    erase_accepted_gaps(self._host, self._author, self._host.ensure(name), key)
 
     def set_aside(self, keys: Collection[bytes]) -> dict[str, int]:
         counts = {}
         for flow in {flow.name: flow for key in keys for flow in self._written_by(key)}.values():
-            spans = self._store.trust.aside(flow).values()
+            spans = self._host.trust.aside(flow).values()
             if count := sum(header.author in keys for span in spans for _, _, header in flow.headers(*span)):
                 counts[flow.name] = count
         return dict(sorted(counts.items()))
 
     def readmit(self, keys: Collection[bytes], flows: Collection[str] | None) -> dict[str, int]:
         with self._database.write(flows=[FLEET_FLOW]):
-            self._store.refresh()
-            revoked = self._store.trust.revoked.intersection(keys)
+            self._host.refresh()
+            revoked = self._host.trust.revoked.intersection(keys)
             if not revoked:
                 raise UsageError("that device is not revoked, so none of its work is set aside")
             counts = {name: count for name, count in self.set_aside(revoked).items() if flows is None or name in flows}
-            before = {flow: flow.head_table.admitted() for flow in map(self._store.ensure, counts)}
+            before = {flow: flow.head_table.admitted() for flow in map(self._host.ensure, counts)}
             for key in sorted(revoked):
                 self._name_heads(key, flows)
-            apply_revocations(self._store)
+            apply_revocations(self._host)
             for flow, known in before.items():
                 self._join_readmitted(flow, known)
         return counts
@@ -217,7 +218,7 @@ class Membership:
         """The database may have come back without its last certificates."""
         self._keys = -1, frozenset()
 
-    def _join_readmitted(self, flow: FlowStore, before: Collection[int]) -> None:
+    def _join_readmitted(self, flow: OpenFlow, before: Collection[int]) -> None:
         """A new node on each branch that has changed, or the change feed would never tell of its new state."""
         for branch in sorted({branch for head, branch in flow.head_table.admitted().items() if head not in before}):
             self._author.write(flow, branch, flow.heads(branch), Draft(NodeKind.JOIN))
@@ -226,7 +227,7 @@ class Membership:
         def entries() -> Iterator[tuple[Path, Add]]:
             for flow in self._written_by(key):
                 if only is None or flow.name in only:
-                    named = self._store.trust.named(key, flow.name)
+                    named = self._host.trust.named(key, flow.name)
                     if new := [node for node in newest_by(flow, key) if node not in named]:
                         yield heads_path(key, flow.name), Add(*new)
 
@@ -235,22 +236,22 @@ class Membership:
             self._write(delta)
 
     def _write(self, delta: dict[Path, Any]) -> None:
-        FlowWriter(self._store, self._author, self._store.ensure(FLEET_FLOW), MAIN).update(delta)
+        FlowWriter(self._host, self._author, self._host.ensure(FLEET_FLOW), MAIN).update(delta)
 
-    def _written_by(self, key: bytes) -> Iterator[FlowStore]:
+    def _written_by(self, key: bytes) -> Iterator[OpenFlow]:
         sql = "SELECT name FROM writers JOIN flows ON flows.id = flow WHERE key = ? ORDER BY name"
-        return (self._store.ensure(name) for (name,) in self._database.rows(sql, key))
+        return (self._host.ensure(name) for (name,) in self._database.rows(sql, key))
 
     def _check_not_revoked(self, key: bytes) -> None:
-        self._store.refresh()
-        if key in self._store.trust.revoked:
+        self._host.refresh()
+        if key in self._host.trust.revoked:
             raise Revoked("this device's key is revoked: give it a new one with `flowstate rekey`")
 
     def _named(self, name: str) -> set[bytes]:
         return {key for (key,) in self._database.rows("SELECT key FROM certificates WHERE name = ?", name)}
 
     def _members_named(self, name: str) -> set[bytes]:
-        return self._named(name) - self._store.trust.revoked
+        return self._named(name) - self._host.trust.revoked
 
     def _all_keys(self) -> frozenset[bytes]:
         count = self._database.value("SELECT count(*) FROM certificates")  # rows are only ever added

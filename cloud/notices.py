@@ -7,9 +7,9 @@ from collections.abc import Iterable
 
 from ..proto.limits import MAX_FLOWS_PER_MESSAGE
 from ..proto.messages import Message
+from ..sync.history.host import Host
 from ..sync.protocol.followers import Listener
 from ..sync.protocol.responder import Outgoing, Responder
-from ..sync.storage.store import Store
 from .listeners import Listeners
 
 CROWD = 32
@@ -20,8 +20,8 @@ NOTICES_PER_POLL = 200
 class Notices:
     """Callers hold the database's lock."""
 
-    def __init__(self, store: Store, responder: Responder, listeners: Listeners) -> None:
-        self._store, self._responder, self._listeners = store, responder, listeners
+    def __init__(self, host: Host, responder: Responder, listeners: Listeners) -> None:
+        self._host, self._responder, self._listeners = host, responder, listeners
         self._crowded: dict[str, None] = {}
         self._round: deque[tuple[Listener, list[str]]] = deque()
 
@@ -44,6 +44,6 @@ class Notices:
         notices = []
         for _ in range(min(len(self._round), NOTICES_PER_POLL)):
             listener, flows = self._round.popleft()
-            if listener.certificate.key not in self._store.trust.revoked:
+            if listener.certificate.key not in self._host.trust.revoked:
                 notices.append(self._responder.notice(listener, flows))
         return notices

@@ -21,7 +21,7 @@ from ..proto.errors import LimitExceeded, StorageError
 from ..proto.names import FLEET_FLOW
 from ..proto.nodes import time_of
 from ..sync.environment import Environment
-from ..sync.storage.store import Store
+from ..sync.history.host import Host
 from .restore_signs import note_progress, read_progress
 
 REPORTS_TABLE = "CREATE TABLE restore_reports (key BLOB PRIMARY KEY, reported INTEGER NOT NULL) WITHOUT ROWID"
@@ -69,22 +69,22 @@ class Standing(NamedTuple):
     """Of devices that the operator revoked while the database did not know their keys."""
 
 
-def read_standing(store: Store) -> Standing | None:
+def read_standing(host: Host) -> Standing | None:
     """None in a new database, and in one that the first release wrote."""
-    stored = store.setting(_SETTING)
+    stored = host.store.setting(_SETTING)
     return stored and Standing(*stored)._replace(revoked_names=tuple(stored[-1]))
 
 
-def set_place(store: Store, place: bytes) -> None:
+def set_place(host: Host, place: bytes) -> None:
     """Say where a copy belongs. Anywhere else it counts as restored."""
-    store.set_setting(_SETTING, list((read_standing(store) or Standing(place))._replace(place=place)))
+    host.store.set_setting(_SETTING, list((read_standing(host) or Standing(place))._replace(place=place)))
 
 
 class Restores:
     """Callers hold the database's lock, outside any transaction."""
 
-    def __init__(self, store: Store, folder: Path, place: Callable[[], bytes], environment: Environment) -> None:
-        self._store, self._database, self._folder, self._environment = store, store.database, folder, environment
+    def __init__(self, host: Host, folder: Path, place: Callable[[], bytes], environment: Environment) -> None:
+        self._host, self._database, self._folder, self._environment = host, host.database, folder, environment
         self._find_place = place
         self._place: bytes | None = None
         self._seen = read_progress(folder)  # before the database is read, which is then never behind by a race
@@ -92,10 +92,10 @@ class Restores:
 
     def standing(self) -> Standing:
         """Call it before whatever a restore bears on: this is where one is acted on."""
-        standing = read_standing(self._store)
+        standing = read_standing(self._host)
         if standing is None or self._sign(standing):
             with self._database.write(flows=[FLEET_FLOW, _LOCK]):
-                standing = read_standing(self._store) or self._first_standing()
+                standing = read_standing(self._host) or self._first_standing()
                 if cause := self._sign(standing):
                     standing = self._begin(standing, cause)
                 self._save(standing)
@@ -114,9 +114,9 @@ class Restores:
 
     def status(self) -> Restore | None:
         """None unless data is held back. It writes nothing, so looking at a backup leaves it as it is."""
-        standing = read_standing(self._store) or self._first_standing()
-        self._store.refresh()
-        revoked = self._store.trust.revoked
+        standing = read_standing(self._host) or self._first_standing()
+        self._host.refresh()
+        revoked = self._host.trust.revoked
         if cause := self._sign(standing):
             members = {key for (key,) in self._database.rows("SELECT key FROM certificates")} - revoked
             return Restore(time_of(int(self._environment.clock()) * 1000), cause, len(members), 0)
@@ -207,10 +207,10 @@ class Restores:
     def _changing(self, *flows: str) -> Iterator[Standing]:
         before = self.standing()
         with self._database.write(flows=[*flows, _LOCK]):
-            yield read_standing(self._store) or before
+            yield read_standing(self._host) or before
 
     def _save(self, standing: Standing) -> None:
-        self._store.set_setting(_SETTING, list(standing))
+        self._host.store.set_setting(_SETTING, list(standing))
 
     def _saw(self, progress: int) -> None:
         if progress > self._seen:

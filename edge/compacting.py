@@ -18,7 +18,7 @@ from ..sync.history.compaction import Compactor
 from ..sync.history.verification import Progress
 from ..sync.storage.chunks import Held
 from ..sync.storage.room import RESERVE_FILE, Purpose
-from ..sync.storage.sqlite import Database
+from ..sync.storage.sqlite import SqliteDatabase
 
 log = logging.getLogger("flowstate.compact")
 
@@ -74,7 +74,7 @@ def compact(
 ) -> Compaction:
     """For a quota, `orphans_until` is the last chunk that cannot be part of a write in progress. Otherwise None."""
     thorough = orphans_until is None
-    store, database = compactor.store, compactor.store.database
+    host, database = compactor.host, compactor.host.database
 
     def measure() -> int:
         return _bytes_in(folder) if folder else database.used_bytes()
@@ -90,10 +90,10 @@ def compact(
     if thorough:
         compactor.join()
         with suppress(DiskFull):  # it needs room for a second copy, and `traces` goes on saying so
-            store.clear_fragments()
+            host.cleanup.clear_fragments()
     database.shrink()
     if thorough and max_bytes is not None and measure() > max_bytes:
-        store.clear_indexes()
+        host.clear_indexes()
     after = measure()
     excess = 0 if max_bytes is None else max(after - max_bytes, 0)
     done = compactor.joined, compactor.packed_nodes, compactor.evicted_chunks, tuple(compactor.evicted_flows)
@@ -103,7 +103,7 @@ def compact(
 
 def _relieve_disk(compactor: Compactor, idle_s: float) -> None:
     """What is in use goes only when the device's own writes would fail otherwise."""
-    database = compactor.store.database
+    database = compactor.host.database
     if (space := database.space()) and space.is_crowded:
         compactor.evict(space.limit(Purpose.RECEIVED) - space.own_room * 3 // 4, idle_s)
         if database.used_bytes() > (writable := space.limit(Purpose.OWN) - space.own_room // 2):
@@ -127,7 +127,7 @@ class AutoCompaction:
 
     def __init__(
         self,
-        database: Database,
+        database: SqliteDatabase,
         quota_bytes: int | None,
         run: Callable[[int | None], Compaction],
         environment: Environment,

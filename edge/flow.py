@@ -21,8 +21,8 @@ from ..sync.flow.state import State
 from ..sync.flow.writer import Delta, FlowWriter
 from ..sync.graph.ancestry import Heads
 from ..sync.history.authoring import Draft
+from ..sync.history.open_flow import OpenFlow
 from ..sync.history.verification import Progress, verify_flow
-from ..sync.storage.flow_log import FlowStore
 from .redaction.policy import Redacted, Redaction
 from .redaction.streams import Streams
 from .watching import Change, Watch
@@ -30,7 +30,7 @@ from .watching import Change, Watch
 if TYPE_CHECKING:
     from .replica import Replica
 
-_salt_nodes: WeakKeyDictionary[FlowStore, bytes] = WeakKeyDictionary()  # one serves all of a process's handles
+_salt_nodes: WeakKeyDictionary[OpenFlow, bytes] = WeakKeyDictionary()  # one serves all of a process's handles
 
 
 class Flow(FlowWriter):
@@ -41,7 +41,7 @@ class Flow(FlowWriter):
     state that they read: `update(state.id, delta)`.
     """
 
-    def __init__(self, replica: Replica, flow: FlowStore, branch: str) -> None:
+    def __init__(self, replica: Replica, flow: OpenFlow, branch: str) -> None:
         super().__init__(replica._store, replica._author, flow, branch)
         self._replica = replica
         replica._handles.add(self)
@@ -166,7 +166,7 @@ class Flow(FlowWriter):
                 node = write(state_id, policy._delta(joined))
             self._wrote(Draft(NodeKind.ERASE))
             if not self._flow.database.is_writing():  # otherwise the next sync, erasure or opening does it
-                self._store.finish_erasure()
+                self._store.cleanup.finish()
         with self._lock:
             streams.written()
         return node

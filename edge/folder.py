@@ -11,10 +11,10 @@ from ..proto.errors import Corrupted, UsageError, WrongSecret
 from ..proto.identity import read_certificate
 from ..proto.packing import pack
 from ..sync.environment import Environment
+from ..sync.history.host import Host
 from ..sync.storage import files
 from ..sync.storage.key_file import Keys, create_keys, read_keys
 from ..sync.storage.sqlite import FILE_NAME
-from ..sync.storage.store import Store
 
 KEY_FILE = "device.key"
 MEMBERSHIP_FILE = "membership"
@@ -60,23 +60,23 @@ def adopt_keys(folder: Path, keys: Keys) -> None:
         os.unlink(folder / _NEXT_KEY_FILE)
 
 
-def keep_membership(store: Store, membership: list[Any]) -> None:
+def keep_membership(host: Host, membership: list[Any]) -> None:
     """The fleet's key, the broker's address and the certificate. A copy beside the database lets it be repaired."""
-    database = store.database
+    database = host.database
     with database.write():
-        store.set_setting("membership", membership)
+        host.store.set_setting("membership", membership)
         if database.path != ":memory:":
             sealed = database.vault.seal(MEMBERSHIP_FILE.encode(), pack(membership))
             files.replace(Path(database.path).with_name(MEMBERSHIP_FILE), sealed)
 
 
-def promote_successor(store: Store) -> None:
-    successor = store.setting("successor")
-    if successor and read_certificate(successor[0], successor[2]).key == store.signer.key:
-        with store.database.write():
-            if former := store.own_certificate():
-                store.set_setting("former keys", [*(store.setting("former keys") or ()), former.key])
-            keep_membership(store, successor)
-            store.database.run(
+def promote_successor(host: Host) -> None:
+    successor = host.store.setting("successor")
+    if successor and read_certificate(successor[0], successor[2]).key == host.signer.key:
+        with host.database.write():
+            if former := host.store.own_certificate():
+                host.store.set_setting("former keys", [*(host.store.setting("former keys") or ()), former.key])
+            keep_membership(host, successor)
+            host.database.run(
                 "DELETE FROM settings WHERE name IN ('successor', 'scope', 'trail', 'cloned', 'revoked', 'last_error')"
             )

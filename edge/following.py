@@ -8,8 +8,8 @@ from typing import Literal
 from ..proto.errors import DiskFull, InvalidValue, LimitExceeded
 from ..proto.limits import MAX_FOLLOWED_PATTERNS, MAX_FOLLOWS
 from ..proto.names import FLEET_FLOW, matches
+from ..sync.history.host import Host
 from ..sync.storage.relayed import held_for_others, is_relayed, relayed_names, unmark_relayed
-from ..sync.storage.store import Store
 
 Tensors = Literal["all", "on-demand"]
 
@@ -20,14 +20,14 @@ def check_tensors(tensors: Tensors | None) -> None:
 
 
 class Following:
-    def __init__(self, store: Store) -> None:
-        self._store, self._database = store, store.database
+    def __init__(self, host: Host) -> None:
+        self._host, self._database = host, host.database
 
     def add(self, text: str, is_pattern: bool, tensors: Tensors | None) -> bool:
         """Returns whether anything changed."""
-        store, database = self._store, self._database
+        host, database = self._host, self._database
         sql = "SELECT 1 FROM follows WHERE is_pattern = ? AND text = ?"
-        if tensors is None and database.value(sql, is_pattern, text) and (is_pattern or store.find(text)):
+        if tensors is None and database.value(sql, is_pattern, text) and (is_pattern or host.find(text)):
             return False
         with database.write():
             if not database.value(sql, is_pattern, text):
@@ -38,21 +38,21 @@ class Following:
                 database.run("INSERT INTO follows (is_pattern, text) VALUES (?, ?)", is_pattern, text)
             for name in relayed_names(database) if is_pattern else [text]:
                 if (not is_pattern or matches(name, [text])) and unmark_relayed(database, name):
-                    store.ensure(name).chunks.set_on_demand(self._is_on_demand(name))
-            names = [name for name in store.names() if matches(name, [text])] if is_pattern and tensors else []
-            for flow in map(store.ensure, names if is_pattern else [text]):
+                    host.ensure(name).chunks.set_on_demand(self._is_on_demand(name))
+            names = [name for name in host.store.names() if matches(name, [text])] if is_pattern and tensors else []
+            for flow in map(host.ensure, names if is_pattern else [text]):
                 if tensors is not None:
                     flow.chunks.set_on_demand(tensors == "on-demand")
             if is_pattern and tensors is not None:
-                others = [choice for choice in store.setting("on demand") or () if choice[0] != text]
-                store.set_setting("on demand", [[text, tensors == "on-demand"], *others])
+                others = [choice for choice in host.store.setting("on demand") or () if choice[0] != text]
+                host.store.set_setting("on demand", [[text, tensors == "on-demand"], *others])
         return True
 
     def names(self) -> list[str]:
         """Of the flows that are this device's own concern."""
         with self._database.moment(FLEET_FLOW):
             relayed = relayed_names(self._database)
-            return [name for name in self._store.names() if name not in relayed]
+            return [name for name in self._host.store.names() if name not in relayed]
 
     def count(self) -> int:
         sql = "SELECT count(*) FROM flows WHERE name != ? AND name NOT IN (SELECT name FROM relayed)"
@@ -61,7 +61,7 @@ class Following:
     def note_new(self, name: str) -> None:
         """In the transaction that makes a flow. One that a bundle brought would otherwise always differ."""
         database = self._database
-        self._store.set_setting("flows", (self._store.setting("flows") or 0) + 1)  # so that its removal shows
+        self._host.store.set_setting("flows", (self._host.store.setting("flows") or 0) + 1)  # so that its removal shows
         if name == FLEET_FLOW:
             return
         relayed = is_relayed(database, name)
@@ -72,19 +72,19 @@ class Following:
 
     def forget_dropped(self) -> None:
         """Remove the names of the flows that were relayed and dropped. Only on opening, and with nobody else there."""
-        store, database = self._store, self._database
+        host, database = self._host, self._database
         if not relayed_names(database) or not database.is_alone():
             return
         with suppress(DiskFull), database.write(durable=False):
             for name in relayed_names(database).difference(held_for_others(database)):
                 database.run("DELETE FROM partial_chunks WHERE flow = (SELECT id FROM flows WHERE name = ?)", name)
-                store.set_setting(
-                    "flows", store.setting("flows") - database.run("DELETE FROM flows WHERE name = ?", name)
+                host.store.set_setting(
+                    "flows", host.store.setting("flows") - database.run("DELETE FROM flows WHERE name = ?", name)
                 )
                 unmark_relayed(database, name)
 
     def _is_on_demand(self, name: str) -> bool:
-        choices = self._store.setting("on demand") or ()  # the newest first
+        choices = self._host.store.setting("on demand") or ()  # the newest first
         return next((bool(on_demand) for pattern, on_demand in choices if matches(name, [pattern])), False)
 
     def _patterns(self) -> list[str]:

@@ -7,15 +7,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..sync.flow.reader import FlowReader
+from ..sync.history.host import Host
 from ..sync.storage.flow_use import FlowUse, open_flow_use
-from ..sync.storage.store import Store
 
 
 class Handles:
     """A flow is open until its last handle is collected, or the replica closes."""
 
-    def __init__(self, store: Store, folder: Path | None, clock: Callable[[], float]) -> None:
-        self._store, self._clock = store, clock
+    def __init__(self, host: Host, folder: Path | None, clock: Callable[[], float]) -> None:
+        self._host, self._clock = host, clock
         self.use = open_flow_use(folder)
         self.count_as_use = True
         """False for a tool that only looks, or listing the flows would keep them all from being evicted."""
@@ -26,7 +26,7 @@ class Handles:
         return len(self._open)
 
     def add(self, handle: FlowReader) -> None:
-        flow, key = self._store.ensure(handle.name).number, object()
+        flow, key = self._host.ensure(handle.name).number, object()
         self.use.hold(flow)
         self._open[key] = flow
         self._note_use(flow)

@@ -17,16 +17,17 @@ from ..proto.names import FLEET_FLOW, MAIN, check_flow_name, check_name
 from ..sync.environment import Environment
 from ..sync.history.authoring import Author
 from ..sync.history.compaction import Compactor
+from ..sync.history.host import Host
 from ..sync.history.verification import Progress, count_nodes, verify_store
 from ..sync.nats.address import check_url
 from ..sync.protocol.device_report import backlog
 from ..sync.storage import files
 from ..sync.storage.chunks import Held, last_chunk_number
+from ..sync.storage.database import check_durability
 from ..sync.storage.key_file import Keys, Secret, change_secret, load_secret
 from ..sync.storage.relayed import is_relayed, relayed_names
 from ..sync.storage.schema import DEVICE_MIGRATIONS
-from ..sync.storage.sqlite import Database, check_durability
-from ..sync.storage.store import Store
+from ..sync.storage.sqlite import SqliteDatabase
 from ..sync.storage.versions import FlowVersions
 from .checkpoints.policy import DEFAULT_THRESHOLD, Checkpoints, Policy
 from .checkpoints.similarity import Embedder
@@ -116,25 +117,25 @@ class Replica:
             device_keys(folder, create, secret, environment) if folder else Keys.new(environment.random, secret)
         )
         self._indexes = Indexes(folder / "indexes" if folder and secret is None else None)
-        database = Database(
+        database = SqliteDatabase(
             folder, DEVICE_MIGRATIONS, durability, environment, self._keys.vault(), exclusive=self._alone, reserve=True
         )
         try:
-            self._store = store = Store(database, Signer(self._keys.seed))
-            store.clear_indexes = self.clear_indexes
-            self._following = Following(store)
-            store.on_new_flow, store.on_revised = self._following.note_new, self._checkpoints.forget
+            self._store = host = Host(database, Signer(self._keys.seed))
+            host.clear_indexes = self.clear_indexes
+            self._following = Following(host)
+            host.on_new_flow, host.on_revised = self._following.note_new, self._checkpoints.forget
             self._versions = FlowVersions(database)
-            self._author = Author(store, environment)
+            self._author = Author(host, environment)
             self._watchers = Watchers(database, environment)
-            promote_successor(store)
-            store.setting("flows")  # it fails at once if the key file is another folder's
+            promote_successor(host)
+            host.store.setting("flows")  # it fails at once if the key file is another folder's
             if not self._alone:  # asking whether it is alone would give up the exclusive lock
                 self._following.forget_dropped()
-            self._syncer = Syncer(store, nats, environment, self._changed, uplink_bytes_per_s)
-            store.fetch = self._syncer.fetch
-            store.finish_erasure()
-            self._handles, earlier = Handles(store, folder, environment.clock), last_chunk_number(database)
+            self._syncer = Syncer(host, nats, environment, self._changed, uplink_bytes_per_s)
+            host.fetch = self._syncer.fetch
+            host.cleanup.finish()
+            self._handles, earlier = Handles(host, folder, environment.clock), last_chunk_number(database)
             self._auto_compaction = AutoCompaction(
                 database, quota_bytes, lambda size: self._compact(size, IDLE_S, None, earlier), environment
             )
@@ -262,24 +263,24 @@ class Replica:
         self._syncer.stop()
 
     def status(self) -> Status:
-        store, membership = self._store, self._syncer.membership()
-        last_sync, sql = store.setting("last_sync"), "SELECT count(*) FROM chunks WHERE state = ? AND uses > 0"
+        host, membership = self._store, self._syncer.membership()
+        last_sync, sql = host.store.setting("last_sync"), "SELECT count(*) FROM chunks WHERE state = ? AND uses > 0"
         return Status(
             name=membership.certificate.name if membership else None,
             key=self.key,
             fleet=membership.fleet.hex() if membership else None,
             nats=membership.nats if membership else None,
             flows=self._following.count(),
-            nodes=count_nodes(store),
-            unacknowledged=backlog(store),
+            nodes=count_nodes(host),
+            unacknowledged=backlog(host),
             live=self._syncer.live,
             last_sync=None if last_sync is None else datetime.fromtimestamp(last_sync, UTC),
             last_error=self._syncer.error_text(),
-            revoked=bool(store.setting("revoked")),
-            cloned=bool(store.setting("cloned")),
+            revoked=bool(host.store.setting("revoked")),
+            cloned=bool(host.store.setting("cloned")),
             peers=self._syncer.peers(),
-            unsent_chunks=store.database.value(sql, int(Held.UNSENT)),
-            awaited_chunks=store.database.value(sql, int(Held.WANTED)),
+            unsent_chunks=host.database.value(sql, int(Held.UNSENT)),
+            awaited_chunks=host.database.value(sql, int(Held.WANTED)),
         )
 
     def verify(self, *, progress: Progress | None = None) -> int:
@@ -289,7 +290,7 @@ class Replica:
         """
         self._syncer.membership()
         with self._store.database.moment(FLEET_FLOW):
-            if (self._store.setting("flows") or 0) != self._store.database.value("SELECT count(*) FROM flows"):
+            if (self._store.store.setting("flows") or 0) != self._store.database.value("SELECT count(*) FROM flows"):
                 raise Corrupted(f"a flow was removed from {self._store.database.path}")
             relayed_names(self._store.database)
         return verify_store(self._store, progress)
@@ -319,7 +320,7 @@ class Replica:
         It is never synced, and the replica may empty it between any two transactions.
         """
         self._store.database.check_open()
-        self._store.finish_erasure(look=True)
+        self._store.cleanup.finish(look=True)
         return self._indexes.open(name)
 
     def clear_indexes(self) -> None:

@@ -31,14 +31,14 @@ from ..proto.names import check_name
 from ..proto.values import show
 from ..sync.environment import Attachment, Environment
 from ..sync.history.erasure import review_unlisted
+from ..sync.history.host import Host
+from ..sync.history.open_flow import OpenFlow
 from ..sync.protocol.chunk_exchange import BulkErrand
 from ..sync.protocol.enrolment import Enrolment
 from ..sync.protocol.peers import SiteLink
 from ..sync.protocol.requests import Pace, Requester, is_passing
 from ..sync.protocol.session import Link
 from ..sync.storage.chunks import Held
-from ..sync.storage.flow_log import FlowStore
-from ..sync.storage.store import Store
 from .folder import keep_membership
 
 log = logging.getLogger("flowstate.sync")
@@ -67,13 +67,13 @@ class Membership(NamedTuple):
 class Syncer:
     def __init__(
         self,
-        store: Store,
+        host: Host,
         nats: str | None,
         environment: Environment,
         on_nodes: Callable[[], None],
         cap_bytes_per_s: float | None,
     ) -> None:
-        self._store, self._signer, self._nats, self._environment = store, store.signer, nats, environment
+        self._host, self._signer, self._nats, self._environment = host, host.signer, nats, environment
         self._on_nodes = on_nodes
         self._lock = threading.Lock()
         self._membership: Membership | None = None
@@ -92,7 +92,7 @@ class Syncer:
         self.make_room: Callable[[], bool] = lambda: False
         """Called after each `sync`. Says whether a low disk can take received data again."""
         self.membership()
-        review_unlisted(store)  # it checks warrants, and so needs the fleet's key
+        review_unlisted(host)  # it checks warrants, and so needs the fleet's key
 
     @property
     def known_membership(self) -> Membership | None:
@@ -100,7 +100,7 @@ class Syncer:
         return self._membership
 
     def membership(self) -> Membership | None:
-        if stored := self._store.setting("membership"):
+        if stored := self._host.store.setting("membership"):
             try:
                 fleet, nats, sealed = stored
                 membership = Membership(fleet, self._nats or nats, read_certificate(fleet, sealed))
@@ -108,7 +108,7 @@ class Syncer:
                 raise Corrupted("the device's stored certificate was altered") from error
             if membership.certificate.key != self._signer.key:
                 raise Corrupted("the folder's device.key is not the key that it joined with")
-            self._membership, self._store.fleet = membership, fleet
+            self._membership, self._host.store.fleet = membership, fleet
         return self._membership
 
     def join(self, token: str, name: str, timeout_s: float) -> None:
@@ -116,9 +116,9 @@ class Syncer:
         self.adopt(invitation.fleet, invitation.nats, self._enrol(invitation, self._signer, name, None, timeout_s))
 
     def adopt(self, fleet: bytes, nats: str, certificate: Certificate) -> None:
-        with self._store.database.write():
-            self._store.add_certificate(certificate)
-            keep_membership(self._store, [fleet, nats, certificate.sealed])
+        with self._host.database.write():
+            self._host.store.add_certificate(certificate)
+            keep_membership(self._host, [fleet, nats, certificate.sealed])
         self.membership()
         if self.live:  # it must show the new certificate
             self.stop()
@@ -140,9 +140,9 @@ class Syncer:
                     raise
                 former = None
         certificate = self._enrol(invitation, signer, name or membership.certificate.name, former, timeout_s)
-        with self._store.database.write():
-            self._store.add_certificate(certificate)
-            self._store.set_setting("successor", [invitation.fleet, invitation.nats, certificate.sealed])
+        with self._host.database.write():
+            self._host.store.add_certificate(certificate)
+            self._host.store.set_setting("successor", [invitation.fleet, invitation.nats, certificate.sealed])
 
     def _enrol(
         self, invitation: Invitation, signer: Signer, name: str, former: Signer | None, timeout_s: float
@@ -205,10 +205,10 @@ class Syncer:
 
     def _reached(self, link: Link) -> tuple[int, int]:
         """It changes when nodes or chunks are stored."""
-        awaited = self._store.database.value("SELECT count(*) FROM chunks WHERE state = ?", int(Held.WANTED))
+        awaited = self._host.database.value("SELECT count(*) FROM chunks WHERE state = ?", int(Held.WANTED))
         return link.nodes_received, awaited
 
-    def fetch(self, flow: FlowStore, chunks: list[bytes]) -> None:
+    def fetch(self, flow: OpenFlow, chunks: list[bytes]) -> None:
         """Bring bulk chunks, or with none named, an evicted flow. It waits for as long as something arrives."""
         what = f"a large value of flow {flow.name!r}" if chunks else f"the evicted flow {flow.name!r}"
         errand = BulkErrand(flow.name, 0, chunks)
@@ -236,8 +236,8 @@ class Syncer:
                 cause = errand.error or link.blocked.get(flow.name) or link.error
         except UsageError as error:
             raise Evicted(f"{what} is not on this device, and cannot be fetched: {error}") from error
-        with self._store.database.late_read():
-            self._store.refresh(flow)
+        with self._host.database.late_read():
+            self._host.refresh(flow)
             if flow.evicted or any(flow.chunks.state(chunk) in (Held.WANTED, Held.ELSEWHERE) for chunk in chunks):
                 if not cause and not chunks and link.is_level(number, but_for_bulk=True):
                     raise Evicted(
@@ -261,7 +261,7 @@ class Syncer:
     def peers(self) -> tuple[str, ...]:
         if running := self._running:
             return running[0].peers
-        names, noted_at = self._store.setting("peers") or ((), 0)
+        names, noted_at = self._host.store.setting("peers") or ((), 0)
         return tuple(names) if abs(self._environment.clock() - noted_at) < 3 * _NOTE_EVERY_S else ()
 
     def _note_peers(self, names: tuple[str, ...]) -> None:
@@ -270,7 +270,7 @@ class Syncer:
         if names != self._noted_peers[0] or (names and abs(now - self._noted_peers[1]) > _NOTE_EVERY_S):
             self._noted_peers = names, now
             with suppress(StorageError, UsageError):
-                self._store.set_setting("peers", self._noted_peers, durable=False)
+                self._host.store.set_setting("peers", self._noted_peers, durable=False)
 
     def start(self, peers: bool) -> None:
         with self._lock:
@@ -313,7 +313,7 @@ class Syncer:
             membership = self.membership()
             if membership is None:
                 raise UsageError("this replica has not joined a fleet: join it with a token first")
-            link = SiteLink(self._store, membership.fleet, membership.certificate, self._environment.random)
+            link = SiteLink(self._host, membership.fleet, membership.certificate, self._environment.random)
             link.live, link.pace, link.on_nodes, link.on_outcome = (
                 live,
                 self._pace,
@@ -348,18 +348,18 @@ class Syncer:
         if error is not None:
             log.log(logging.INFO if is_passing(error) else logging.WARNING, "sync failed: %s", error)
         self._latest_error = text
-        with suppress(StorageError, UsageError), self._store.database.write(durable=False):
-            self._store.set_setting("last_error", text)
+        with suppress(StorageError, UsageError), self._host.database.write(durable=False):
+            self._host.store.set_setting("last_error", text)
             if error is None:
-                self._store.set_setting("last_sync", now)
+                self._host.store.set_setting("last_sync", now)
             if error is None or isinstance(error, Revoked):
-                self._store.set_setting("revoked", error is not None)
+                self._host.store.set_setting("revoked", error is not None)
             self._noted_error, self._noted_at = text, now
 
     def error_text(self) -> str | None:
         """The stored text, unless the latest could not be stored."""
         latest = self._latest_error
-        return self._store.setting("last_error") if latest == self._noted_error else latest
+        return self._host.store.setting("last_error") if latest == self._noted_error else latest
 
     def _gave_up(self, doing: str, machine: Requester, timeout_s: float) -> FlowStateError:
         if self._closed:

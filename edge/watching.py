@@ -13,7 +13,7 @@ from ..proto.values import Path
 from ..sync.environment import Environment
 from ..sync.flow.reader import FlowReader
 from ..sync.flow.state import Candidate, State
-from ..sync.storage.sqlite import Database
+from ..sync.storage.database import Database
 
 log = logging.getLogger("flowstate.watch")
 

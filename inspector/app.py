@@ -58,7 +58,7 @@ def create_app(holder: Replica | Aggregator, token: str, *, hosts: Iterable[str]
     def get_health() -> dict[str, str]:
         """Needs no token."""
         try:
-            source.store.database.value("SELECT 1 FROM flows LIMIT 1")
+            source.host.database.value("SELECT 1 FROM flows LIMIT 1")
         except FlowStateError:
             raise HTTPException(503, "the database cannot be read") from None
         return {"status": "ok"}

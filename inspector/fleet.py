@@ -79,7 +79,7 @@ class Fleet:
                     shown.branches.append(Branch(name=branch, state=state, heads=state.split("+")))
                 if tips:
                     newest = flow.header(max(tips, key=lambda tip: (tip & GENERATION, flow.id_of(tip))))
-                    shown.author, shown.time = self._source.store.author_name(newest.author), claimed_time(newest)
+                    shown.author, shown.time = self._source.host.store.author_name(newest.author), claimed_time(newest)
                 if check:
                     troubles = self._check(name) if len(flow.graph.unseen(tips)) > 1 else []
                     shown.conflicts = sum(one.conflicts for one in troubles)
@@ -122,7 +122,7 @@ class Fleet:
                  WHERE flows.id IN (SELECT flow FROM segments GROUP BY flow HAVING count(*) > 1)
                  AND name != ? AND evicted IS NULL ORDER BY position"""
         marks: dict[str, list[object]] = {}
-        for name, revision, *head in self._source.store.database.rows(sql, FLEET_FLOW):
+        for name, revision, *head in self._source.host.database.rows(sql, FLEET_FLOW):
             marks.setdefault(name, [revision]).append(head)
         return dict(marks)
 

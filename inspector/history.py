@@ -51,7 +51,7 @@ def graph(
             columns=int(outline.columns.max(initial=-1)) + 1,
             lanes=[
                 Lane(
-                    author=source.store.author_name(key),
+                    author=source.host.store.author_name(key),
                     author_key=key.hex(),
                     branch=branch,
                     nodes=counts[number],
@@ -103,14 +103,14 @@ def series(source: Source, reader: FlowReader, path: str, first: int, last: int,
                 node=flow.id_of(position).hex(),
                 generation=position & GENERATION,
                 lane=lane,
-                author=source.store.author_name(key),
+                author=source.host.store.author_name(key),
                 undone=standing.undone(position, branch) or within(standing.set_aside, position),
                 value=None,
             )
             points.append((position, point))
     for position, point in points:
         with source.lock:  # taken for each state, so that other requests and sync get their turns
-            state = State(source.store, flow, (position,))
+            state = State(source.host, flow, (position,))
         try:
             point.value = as_number(descend(root_for(keys, state, view_of(state)), keys))
         except UnknownPath:

@@ -21,7 +21,7 @@ from ..sync.flow.reader import FlowReader
 from ..sync.flow.threads.view import Operations, messages_written, summarise
 from ..sync.graph.ancestry import GENERATION, Spans, within
 from ..sync.graph.rewinds import Undone
-from ..sync.storage.flow_log import FlowStore
+from ..sync.history.open_flow import OpenFlow
 from . import memories, threads
 from .models import Node, NodeDetail, Record, Records, Signature, Step
 from .outline import headers
@@ -43,14 +43,14 @@ def claimed_time(header: Header) -> datetime | None:
     return None
 
 
-def set_aside(flow: FlowStore) -> Spans:
+def set_aside(flow: OpenFlow) -> Spans:
     return flow.graph.unseen(flow.tips(), flow.head_table.admitted())
 
 
 class Standing:
     """Whether nodes of generation `lowest` and up are abandoned or set aside. Hold the lock while using it."""
 
-    def __init__(self, flow: FlowStore, lowest: int) -> None:
+    def __init__(self, flow: OpenFlow, lowest: int) -> None:
         self._flow, self._floor = flow, max(lowest - 1, 0)
         self._rewound = flow.rewound_since(self._floor)
         self._undone: dict[str, Undone] = {}
@@ -70,7 +70,7 @@ def describe(reader: FlowReader, position: int, standing: Standing) -> Node:
         id=node_id.hex(),
         parents=[parent.hex() for parent in header.parents],
         generation=header.generation,
-        author=reader._store.author_name(header.author),
+        author=reader._store.store.author_name(header.author),
         author_key=header.author.hex(),
         time=claimed_time(header),
         kind="unknown",
@@ -251,13 +251,13 @@ def signature(source: Source, reader: FlowReader, position: int) -> Signature:
             if not continues(node, node := flow.node(position)):
                 raise Corrupted("no signature covers this node")
         check_signature(author, node.signature, NODE, node.id, f"node {node.id.hex()[:8]}")
-        certificates = source.store.certificates(fleet, author) if fleet else []
+        certificates = source.host.store.certificates(fleet, author) if fleet else []
     except (Corrupted, PeerError, TypeError) as error:
         return Signature(status="invalid", signed_node=None, certified=False, detail=visible(str(error)))
     certified = any(one.key == author and one.may_write(flow.name) for one in certificates)
     if author == fleet:
         certified, whose = True, "the fleet's own key"
-    elif certified and author in source.store.trust.revoked:
+    elif certified and author in source.host.trust.revoked:
         whose = "a key that the fleet certified for this flow, and has since revoked"
     elif certified:
         whose = "a key that the fleet has certified for this flow"

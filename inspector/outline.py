@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from ..proto.names import MAIN
 from ..proto.nodes import Flag, Header, NodeKind, node_id
 from ..sync.graph.ancestry import GENERATION
-from ..sync.storage.flow_log import FlowStore
+from ..sync.history.open_flow import OpenFlow
 
 MAX_COLUMNS = 10
 """Further lanes share these."""
@@ -35,7 +35,7 @@ class Line(NamedTuple):
     kind: str
 
 
-def headers(flow: FlowStore, first: int, last: int) -> Iterator[tuple[int, bytes, Header]]:
+def headers(flow: OpenFlow, first: int, last: int) -> Iterator[tuple[int, bytes, Header]]:
     """As `flow.headers`, but where it can without the bodies, which take time and may be damaged."""
     sql = "SELECT position, id, header FROM nodes WHERE flow = ? AND position BETWEEN ? AND ? ORDER BY position"
     for start in range(first, last + 1, _HEADERS_AT_ONCE):
@@ -53,7 +53,7 @@ def headers(flow: FlowStore, first: int, last: int) -> Iterator[tuple[int, bytes
 class Outline:
     """Callers hold the database's lock. `nodes` is sorted by position, and an index is a place in it."""
 
-    def __init__(self, flow: FlowStore) -> None:
+    def __init__(self, flow: OpenFlow) -> None:
         self._flow = flow
         self.revision = flow.revision
         self._tips: list[int] = []

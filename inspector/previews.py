@@ -19,7 +19,7 @@ from ..proto.values import Path
 from ..sync.document.json_form import is_bare
 from ..sync.document.reading import Marker
 from ..sync.flow.state import DictView, ListView
-from ..sync.storage.flow_log import FlowStore
+from ..sync.history.open_flow import OpenFlow
 from . import tensors
 from .models import Entry, Value
 from .text import clip, path_text, visible
@@ -186,7 +186,7 @@ class Previewer:
             return Entry(key=name, value=unavailable((*path, key), error))
 
 
-def unopened(flow: FlowStore, stored: bytes | None, path: Path) -> Value | None:
+def unopened(flow: OpenFlow, stored: bytes | None, path: Path) -> Value | None:
     """The shape and type of a tensor that is too large to load until somebody asks for it."""
     if stored and is_reference(stored) and (reference := read_reference(stored)).size > _LOADED_UNASKED_BYTES:
         found = layout(bytes(flow.chunks.content(reference.chunks[0])), reference.size)

@@ -13,8 +13,8 @@ from ..proto.errors import UnknownFlow
 from ..proto.names import MAIN, check_name
 from ..sync.flow.reader import FlowReader
 from ..sync.flow.writer import FlowWriter
-from ..sync.storage.flow_log import FlowStore
-from ..sync.storage.store import Store
+from ..sync.history.host import Host
+from ..sync.history.open_flow import OpenFlow
 from .models import Device, Overview
 from .outline import Outline
 
@@ -26,28 +26,28 @@ _CACHED_OUTLINES = 8
 class _NeverFetching:
     """A store whose evicted values raise at once. Fetching them would wait for the network, and fill a robot's disk."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, host: Host) -> None:
+        self._host = host
 
-    def fetching(self, flow: FlowStore, read: Callable[[], T]) -> T:
+    def fetching(self, flow: OpenFlow, read: Callable[[], T]) -> T:
         return read()
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._store, name)
+        return getattr(self._host, name)
 
 
 class Source:
     def __init__(self, holder: Replica | Aggregator) -> None:
         self.holder = holder
-        self.store = cast(Store, _NeverFetching(holder._store))
-        self.lock = self.store.database.lock
-        self._outlines: dict[FlowStore, Outline] = {}
+        self.host = cast(Host, _NeverFetching(holder._store))
+        self.lock = self.host.database.lock
+        self._outlines: dict[OpenFlow, Outline] = {}
 
     @property
     def fleet(self) -> bytes | None:
-        if self.store.fleet is None:
-            self.store.own_certificate()  # another process may have joined
-        return self.store.fleet
+        if self.host.fleet is None:
+            self.host.store.own_certificate()  # another process may have joined
+        return self.host.fleet
 
     def overview(self) -> Overview:
         device, fleet = self.holder if isinstance(self.holder, Replica) else None, self.fleet
@@ -63,7 +63,7 @@ class Source:
         """A device knows only how its own sync stands."""
         if isinstance(self.holder, Aggregator):
             return [Device.model_validate(one, from_attributes=True) for one in self.holder.devices()]
-        status, certificate = self.holder.status(), self.store.own_certificate()
+        status, certificate = self.holder.status(), self.host.store.own_certificate()
         own = Device(
             name=status.name,
             key=status.key,
@@ -77,14 +77,14 @@ class Source:
         )
         return [own]
 
-    def find(self, name: str) -> FlowStore:
-        flow = self.store.find(check_name(name, "flow name"))
+    def find(self, name: str) -> OpenFlow:
+        flow = self.host.find(check_name(name, "flow name"))
         if flow is None:
             raise UnknownFlow(f"there is no flow {name!r} here")
         return flow
 
     def reader(self, name: str, branch: str = MAIN) -> FlowReader:
-        reader = FlowReader(self.store, self.find(name), branch)
+        reader = FlowReader(self.host, self.find(name), branch)
         if branch not in (MAIN, *reader.branches()):
             raise UnknownFlow(f"{name!r} has no branch {branch!r}")
         return reader
@@ -95,7 +95,7 @@ class Source:
                 return self.holder.flow(reader.name, reader.branch_name)
             return Flow(self.holder, reader._flow, reader.branch_name)
 
-    def outline(self, flow: FlowStore) -> Outline:
+    def outline(self, flow: OpenFlow) -> Outline:
         with self.lock:
             outline = self._outlines.pop(flow, None)
             if outline is None or outline.revision != flow.revision:
@@ -107,6 +107,6 @@ class Source:
             return outline
 
 
-def version(flow: FlowStore) -> str:
+def version(flow: OpenFlow) -> str:
     marks = sorted(flow.tips().values()), sorted(flow.head_table.admitted()), flow.revision
     return sha256(repr(marks).encode()).hexdigest()[:16]

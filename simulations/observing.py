@@ -18,7 +18,7 @@ from ..sync.storage.chunks import Held
 
 if TYPE_CHECKING:
     from ..sync.flow.state import State
-    from ..sync.storage.store import Store
+    from ..sync.history.host import Host as FlowHost
 
 ERASED, ELSEWHERE = object(), object()
 Query = Callable[[str], Iterable[Any]]
@@ -51,7 +51,7 @@ def records(node: Node) -> list[Record]:
 
 
 @contextmanager
-def observed(store: Store, flow: str, branch: str = MAIN) -> Iterator[FlowReader]:
+def observed(store: FlowHost, flow: str, branch: str = MAIN) -> Iterator[FlowReader]:
     """Under the database's lock a read never waits for the network: what is not there raises Evicted."""
     with store.database.lock:
         found = store.find(flow)
@@ -59,11 +59,11 @@ def observed(store: Store, flow: str, branch: str = MAIN) -> Iterator[FlowReader
         yield FlowReader(store, found, branch)
 
 
-def is_evicted(store: Store, flow: str) -> bool:
+def is_evicted(store: FlowHost, flow: str) -> bool:
     return store.database.value("SELECT evicted FROM flows WHERE name = ?", flow) is not None
 
 
-def incomplete_nodes(store: Store, flow: str) -> set[bytes]:
+def incomplete_nodes(store: FlowHost, flow: str) -> set[bytes]:
     with store.database.lock:
         found = store.find(flow)
         return set(map(found.id_of, found.incomplete)) if found else set()

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from ...edge import Compaction
-from ...sync.storage.store import Store
+from ...sync.history.host import Host
 from ..arguments import (
     duration,
     folder_argument,
@@ -85,8 +85,8 @@ def _database_bytes(folder: str) -> int:
     return total
 
 
-def _has_traces(store: Store) -> bool:
-    return not store.finish_erasure(look=True) or store.setting("fragments") is not None
+def _has_traces(store: Host) -> bool:
+    return not store.cleanup.finish(look=True) or store.store.setting("fragments") is not None
 
 
 def _say_sizes(folder: str, before: int, after: int, traces: bool) -> None:

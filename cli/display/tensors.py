@@ -7,8 +7,8 @@ from typing import Any
 
 from ...proto.records import Reference, read_reference
 from ...proto.tensors import STREAMED_BYTES, first_numbers
+from ...sync.history.open_flow import OpenFlow
 from ...sync.storage.chunks import Absent
-from ...sync.storage.flow_log import FlowStore
 from .output import format_bytes
 from .states import SHOWN_NUMBERS, format_array, format_long_bytes, format_value
 from .values import StandIn
@@ -19,8 +19,8 @@ _REMEMBERED = 100_000
 _HEAD_BYTES = 1024
 
 
-class PreviewFlow(FlowStore):
-    def __init__(self, flow: FlowStore, *, whole: bool, fetch: bool) -> None:
+class PreviewFlow(OpenFlow):
+    def __init__(self, flow: OpenFlow, *, whole: bool, fetch: bool) -> None:
         super().__init__(flow.database, flow.number, flow.name)
         self._whole, self._fetch = whole, fetch
         self._texts: dict[bytes, str] = {}  # equal values must get equal stand-ins, however much was loaded between

@@ -9,7 +9,7 @@ import psycopg
 
 from ...proto.errors import Corrupted, UsageError
 from ...proto.names import FLEET_FLOW
-from ...sync.storage.sqlite import Database
+from ...sync.storage.database import Database
 from ..postgres_schema import Table, type_names
 from .database import PostgresDatabase, connect, explain
 

@@ -18,7 +18,7 @@ import selectors
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from functools import lru_cache
 from hashlib import sha256
 from typing import Any
@@ -30,8 +30,9 @@ from psycopg.types.numeric import Int8BinaryDumper
 from ...proto.errors import Corrupted, DiskFull, StorageError, UsageError
 from ...proto.names import FLEET_FLOW
 from ...sync.environment import Environment
+from ...sync.storage.database import check_durability
 from ...sync.storage.migrations import Migrations, check_version, statements_since
-from ...sync.storage.sqlite import Database, check_durability
+from ...sync.storage.room import Purpose
 from ...sync.storage.vault import Vault
 from ..postgres_schema import migration_statements, read_tables, statements
 from .address import PostgresAddress
@@ -84,8 +85,8 @@ def _numbered(sql: str) -> bytes:
     return re.sub(r"\?(\d*)", lambda found: f"${found[1] or next(numbers)}", sql).encode()
 
 
-class PostgresDatabase(Database):
-    """It shares the interface of SQLite's Database, and none of its state."""
+class PostgresDatabase:
+    """A `Database`, whose docstrings say what each method is for."""
 
     def __init__(
         self,
@@ -105,7 +106,7 @@ class PostgresDatabase(Database):
         self.tables = read_tables(statements_since(migrations, 0))
         self.lock = threading.RLock()
         self.closed = self._writing = self._reopened = False
-        self.open_packs = {}
+        self.open_packs: dict[tuple[int, int], Any] = {}
         self.on_rollback: Callable[[], None] = lambda: None
         self.on_reconnect: Callable[[], None] = lambda: None
         self._durable = durability == "full"
@@ -226,6 +227,10 @@ class PostgresDatabase(Database):
         with self.cursor() as cursor:
             return cursor.execute(_numbered(sql), parameters, binary=True).fetchall()
 
+    def value(self, sql: str, *parameters: Any) -> Any:
+        rows = self.rows(sql, *parameters)
+        return rows[0][0] if rows else None
+
     def run(self, sql: str, *parameters: Any) -> int:
         with self.cursor() as cursor:
             return cursor.execute(_numbered(sql), parameters).rowcount
@@ -297,10 +302,23 @@ class PostgresDatabase(Database):
             if self._wait_cancelled:
                 raise StorageError(f"the wait for a synchronous standby of {self.path} was cancelled")
 
-    @contextmanager
-    def moment(self, flow: str) -> Iterator[None]:
-        with self.write(durable=False, flows=[flow]):
-            yield
+    def moment(self, flow: str) -> AbstractContextManager[None]:
+        return self.write(durable=False, flows=[flow])
+
+    optional_write = moment
+
+    def update_lock(self) -> AbstractContextManager[object]:
+        self._check_process()
+        return nullcontext()
+
+    def is_locked(self) -> bool:
+        return bool(self.lock._is_owned())  # type: ignore[attr-defined]
+
+    def is_writing(self) -> bool:
+        return self.is_locked() and self._writing
+
+    def is_alone(self) -> bool:
+        return False
 
     def _roll_back(self) -> None:
         try:
@@ -383,8 +401,17 @@ class PostgresDatabase(Database):
         """Pages and indexes are the server's to check, with pg_amcheck."""
 
     def used_bytes(self) -> int:
-        """In the folder."""
         return 0
+
+    file_bytes = used_bytes
+
+    def space(self) -> None:
+        """The disk is the server's to watch."""
+
+    rows_at_once = skip_zeroing = space
+
+    def spend_on(self, purpose: Purpose) -> None:
+        """It keeps no reserve."""
 
     def rewrite(self) -> None:
         """VACUUM FULL would stop every aggregator, so it is left to the operator."""
@@ -400,6 +427,15 @@ class PostgresDatabase(Database):
         with self.lock:
             self.closed = True
             self._disconnect()
+
+    def check_open(self) -> None:
+        if self.closed and not self._reopened:
+            raise self._closed_error()
+        self._check_process()
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise UsageError("an aggregator cannot be used across a fork: open its folder again in the new process")
 
     def _closed_error(self) -> UsageError:
         return UsageError(f"the aggregator on {self.path} is closed")

@@ -24,7 +24,7 @@ from ...sync.document.cells import EMPTY_SET, Cell, Shape
 from ...sync.document.source import DamagedCache
 from ...sync.flow.reader import FlowReader
 from ...sync.graph.ancestry import Heads
-from ...sync.storage.flow_log import FlowStore
+from ...sync.history.open_flow import OpenFlow
 from .similarity import LOG_ITEMS, LOG_WINDOW, Bag, Embedder, Feature, cosine, feature, newest_words
 
 DEFAULT_THRESHOLD = 0.85
@@ -54,7 +54,7 @@ class Policy:
 class _Drift:
     """How far one branch has moved since its last checkpoint."""
 
-    def __init__(self, flow: FlowStore, policy: Policy, anchor: Heads) -> None:
+    def __init__(self, flow: OpenFlow, policy: Policy, anchor: Heads) -> None:
         self.flow, self.policy = flow, policy
         self.head: Heads | None = None  # the state that this describes; None while a write is under way
         self.now: dict[Path, Feature] = {}
@@ -209,7 +209,7 @@ class Checkpoints:
     def decide(
         self,
         reader: FlowReader,
-        flow: FlowStore,
+        flow: OpenFlow,
         base: Heads,
         operations: Sequence[Operation],
         given: bool | None,
@@ -256,7 +256,7 @@ class Checkpoints:
             self._drifts.pop((reader.name, reader.branch_name), None)
 
     @staticmethod
-    def _recover(reader: FlowReader, flow: FlowStore, policy: Policy, base: Heads) -> _Drift:
+    def _recover(reader: FlowReader, flow: OpenFlow, policy: Policy, base: Heads) -> _Drift:
         if not base:
             return _Drift(flow, policy, ())
         state_id = "+".join(flow.id_of(head).hex() for head in base)

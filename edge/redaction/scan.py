@@ -14,7 +14,7 @@ from ...sync.flow.erase.search import segment_starts
 from ...sync.flow.erase.stored import content, records
 from ...sync.flow.erase.strings import leaves, unpacked, windows
 from ...sync.flow.erase.texts import Passage, TextHistory, Version
-from ...sync.storage.flow_log import FlowStore
+from ...sync.history.open_flow import OpenFlow
 from . import pieces
 from .policy import Redaction, _Place
 
@@ -43,7 +43,7 @@ class Scanner(Redaction):
 
     _found: list[Found]
 
-    def scan(self, flow: FlowStore) -> list[Finding]:
+    def scan(self, flow: OpenFlow) -> list[Finding]:
         """Every branch and all of history. The caller holds the database's lock."""
         findings: dict[tuple[Path, str], Finding] = {}
 

@@ -23,8 +23,8 @@ from ...sync.document.cells import TEXTS, Cell, Shape
 from ...sync.document.deltas import Append, Text
 from ...sync.flow.erase.plan import erasable_authors
 from ...sync.graph.ancestry import Heads
-from ...sync.storage.flow_log import FlowStore
-from ...sync.storage.store import Store
+from ...sync.history.host import Host
+from ...sync.history.open_flow import OpenFlow
 from . import pieces
 from .pieces import JOINED_CHARS, Finding, Replacement
 from .policy import Redaction
@@ -44,14 +44,14 @@ class _Open(NamedTuple):
     data: str
 
 
-_open_findings: WeakKeyDictionary[FlowStore, dict[Path, _Open]] = WeakKeyDictionary()
+_open_findings: WeakKeyDictionary[OpenFlow, dict[Path, _Open]] = WeakKeyDictionary()
 
 
 class Streams:
     """For one update on `base`. The caller holds the database's lock."""
 
-    def __init__(self, policy: Redaction, store: Store, flow: FlowStore, base: Heads) -> None:
-        self._policy, self._store, self._flow, self.base = policy, store, flow, base
+    def __init__(self, policy: Redaction, host: Host, flow: OpenFlow, base: Heads) -> None:
+        self._policy, self._host, self._flow, self.base = policy, host, flow, base
         self._open = _open_findings.setdefault(flow, {})
         self._opened: dict[Path, _Open | None] = {}
         self.targets: dict[bytes, set[int]] = {}
@@ -204,7 +204,7 @@ class Streams:
                 yield from reversed(page.items(self._flow))
 
     def _may_erase(self, position: int) -> bool:
-        return erasable_authors(self._store, self._flow)(self._flow.header(position).author)
+        return erasable_authors(self._host, self._flow)(self._flow.header(position).author)
 
     def _values_at(self, position: int, path: Path, kinds: tuple[Kind, ...]) -> list[int]:
         """The indexes of the parts that hold the values of a node's records at this path."""

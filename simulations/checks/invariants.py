@@ -68,7 +68,7 @@ def check(fleet: Fleet) -> None:
                 if read != expected:
                     ledger.violate(CONVERGENCE, f"{device} and the aggregator read {name!r} ({branch}) differently")
     present = {
-        name: [flow for flow in host.store.names() if not is_evicted(host.store, flow)]
+        name: [flow for flow in host.store.store.names() if not is_evicted(host.store, flow)]
         for name, host in fleet._hosts.items()
     }
     for device in fleet.devices:

@@ -24,7 +24,7 @@ def check_states(fleet: Fleet) -> None:
     """Every machine reads the present state of every other, if it holds its nodes. It may raise, but not differ."""
     ledger, holders = fleet._ledger, defaultdict[str, list[Host]](list)
     for host in fleet._hosts.values():
-        for flow in host.store.names() if host.up else ():
+        for flow in host.store.store.names() if host.up else ():
             if not is_evicted(host.store, flow):
                 holders[flow].append(host)
     for flow, hosts in holders.items():

@@ -95,11 +95,11 @@ def _unsettled(fleet: Fleet) -> Iterator[str]:
 def _unsettled_site(hosts: list[DeviceHost], ledger: Ledger) -> Iterator[str]:
     revoked = {key for host in hosts for key in ledger.revocations.revoked(host.name)}
     hosts = [host for host in hosts if ledger.keys[host.name] not in revoked]
-    evicted = {flow for host in hosts for flow in host.store.names() if is_evicted(host.store, flow)}
+    evicted = {flow for host in hosts for flow in host.store.store.names() if is_evicted(host.store, flow)}
     # Devices with the same rights always share a hub. It is enough to compare each with the first that has the flow.
     first: dict[tuple[object, str], DeviceHost] = {}
     for host in hosts:
-        for flow in FLEET_FLOW, *host.store.names():
+        for flow in FLEET_FLOW, *host.store.store.names():
             if ledger.held[host.name][flow] and host.asked_for(flow):
                 first.setdefault((_rights(host), flow), host)
                 first.setdefault((("*",), flow), host)

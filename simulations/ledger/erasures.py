@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from pathlib import Path
 
     from ...sync.flow.reader import Node
-    from ...sync.storage.store import Store
+    from ...sync.history.host import Host as FlowHost
     from .record import Ledger
 
 MIN_SOUGHT_BYTES = 8
@@ -81,7 +81,7 @@ class Erasures:
         """The paths that each node wrote. Those in `_unplaced` may be erased themselves."""
         self._unplaced: defaultdict[bytes, set[tuple[Any, ...]]] = defaultdict(set)
 
-    def foresee(self, order: Order, machine: str, store: Store, any_author: bool) -> None:
+    def foresee(self, order: Order, machine: str, store: FlowHost, any_author: bool) -> None:
         """Call it just before the machine erases."""
         with observed(store, order.flow) as reader:
             for node in self._ledger.held[machine][order.flow]:
@@ -113,7 +113,7 @@ class Erasures:
         """Whether an order does not bind the machine, though those who heard it in time have carried it out."""
         return sum(order.flow == flow for order in self.orders.values()) > len(self.binding(machine, flow))
 
-    def check_records(self, machine: str, store: Store, flow: str, nodes: Collection[bytes]) -> None:
+    def check_records(self, machine: str, store: FlowHost, flow: str, nodes: Collection[bytes]) -> None:
         orders = self.binding(machine, flow)
         with observed(store, flow) as reader:
             for node in sorted(nodes):
@@ -134,14 +134,14 @@ class Erasures:
                 detail = f"{machine} lacks a record of {node.id[:12]} of {flow!r} that nobody erased"
                 self._ledger.violate(NOTHING_ELSE, detail)
 
-    def check_arrivals(self, machine: str, store: Store, flow: str, nodes: list[bytes]) -> None:
+    def check_arrivals(self, machine: str, store: FlowHost, flow: str, nodes: list[bytes]) -> None:
         """Soon after each commit, so that data which comes back for a while is noticed too."""
         named = {node for one in nodes if one in self.orders for node in self.orders[one].required}
         named.update(node for node in nodes if self._allowed.get(node))
         if named := named & self._ledger.held[machine][flow]:
             self.check_records(machine, store, flow, named)
 
-    def check(self, machine: str, store: Store, folder: Path, flows: Collection[str]) -> None:
+    def check(self, machine: str, store: FlowHost, folder: Path, flows: Collection[str]) -> None:
         for flow in sorted({order.flow for order in self.orders.values()}.intersection(flows)):
             self.check_records(machine, store, flow, self._ledger.held[machine][flow])
             for text in sorted({order.text for order in self.binding(machine, flow) if order.text}):
@@ -151,7 +151,7 @@ class Erasures:
                         ERASURE, f"{machine} still has a text that was erased from {flow!r}, in {place}"
                     )
 
-    def _traces(self, machine: str, store: Store, folder: Path, flow: str, text: str) -> Iterator[str]:
+    def _traces(self, machine: str, store: FlowHost, folder: Path, flow: str, text: str) -> Iterator[str]:
         if len(sought := text.encode(errors="replace")) >= MIN_SOUGHT_BYTES:
             for file in sorted(folder.rglob("*")):
                 if file.is_file() and not file.name.endswith(("-shm", ".lock")) and sought in file.read_bytes():
@@ -165,7 +165,7 @@ class Erasures:
                     if any(type(leaf) is str and text in leaf for leaf in leaves(shown)):
                         yield f"the state {state.id[:12]}"
 
-    def _explained(self, machine: str, store: Store, flows: Collection[str], text: str) -> bool:
+    def _explained(self, machine: str, store: FlowHost, flows: Collection[str], text: str) -> bool:
         """Whether something that no erasure took holds the text: a name, or a record that it did not know or reach."""
         names = [
             *self._ledger.keys,

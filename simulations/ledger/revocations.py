@@ -11,7 +11,7 @@ from ..observing import observed
 from ..violations import REVOCATION
 
 if TYPE_CHECKING:
-    from ...sync.storage.store import Store
+    from ...sync.history.host import Host as FlowHost
     from .record import Ledger
 
 
@@ -58,7 +58,7 @@ class Revocations:
         flagged = {node for node in held[flow] - covered if headers[node].author in revoked}
         return Verdict(self.below(held[flow] - flagged), flagged)
 
-    def check(self, machine: str, store: Store, flows: Collection[str]) -> None:
+    def check(self, machine: str, store: FlowHost, flows: Collection[str]) -> None:
         for flow in flows if self.keys else ():
             expected, shown = self.judge(machine, flow), {}
             with observed(store, flow) as reader:

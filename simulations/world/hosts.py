@@ -16,7 +16,7 @@ from ...edge import Replica
 from ...proto.errors import DiskFull, Evicted, PeerError
 from ...proto.names import FLEET_FLOW, is_name, matches
 from ...sync.environment import Attachment, Environment
-from ...sync.storage.store import Store
+from ...sync.history.host import Host as FlowHost
 from ..ledger.record import CLOUD, Ledger
 from ..observing import Chunk, held_chunks, held_nodes
 from ..scheduler import Event, Task
@@ -67,7 +67,7 @@ class Host:
         self._boots = 0
 
     @property
-    def store(self) -> Store:
+    def store(self) -> FlowHost:
         raise NotImplementedError
 
     def set_clock(self, offset_s: float, rate: float) -> None:
@@ -208,7 +208,7 @@ class DeviceHost(Host):
         self._tasks: list[Task] = []
 
     @property
-    def store(self) -> Store:
+    def store(self) -> FlowHost:
         assert self.replica is not None
         return self.replica._store
 
@@ -298,7 +298,7 @@ class CloudHost(Host):
     _polling = False
 
     @property
-    def store(self) -> Store:
+    def store(self) -> FlowHost:
         assert self.aggregator is not None
         return self.aggregator._store
 

@@ -158,7 +158,7 @@ class _WitnessedWriter(FlowWriter):
         planned = super().erase(text, dry_run=True, **options)
         if dry_run:
             return planned
-        ledger, machine, certificate = self._ledger, self._machine, self._store.own_certificate()
+        ledger, machine, certificate = self._ledger, self._machine, self._store.store.own_certificate()
         paths = [options["path"]] if options.get("path") is not None else options.get("paths") or ()
         order = Order(self.name, text, [()] if options.get("everything") else list(dict.fromkeys(map(as_path, paths))))
         any_author = machine == CLOUD or bool(certificate and certificate.may_erase(self.name))

@@ -19,8 +19,8 @@ from ..document.source import DamagedCache
 from ..graph.ancestry import GENERATION, Heads, Spans, size, top_generation
 from ..graph.rewinds import Undone
 from ..history.authoring import Outdated
-from ..storage.flow_log import FlowStore
-from ..storage.store import Store
+from ..history.host import Host
+from ..history.open_flow import OpenFlow
 from .state import ROOT, State
 
 _NO_LOCK = nullcontext()
@@ -67,8 +67,8 @@ class Node:
     """Whether a revoked key wrote it, unknown to the aggregator at the time. It counts if a member built on it."""
     _read_records: list[Operation] = field(repr=False, compare=False)
     _revision: int = field(repr=False, compare=False)
-    _store: Store = field(repr=False, compare=False)
-    _flow: FlowStore = field(repr=False, compare=False)
+    _store: Host = field(repr=False, compare=False)
+    _flow: OpenFlow = field(repr=False, compare=False)
 
     @property
     def _records(self) -> list[Operation]:
@@ -139,11 +139,11 @@ def _guarded(method: Callable[Concatenate[Reader, P], T], writes: bool) -> Calla
 
 
 class FlowReader:
-    def __init__(self, store: Store, flow: FlowStore, branch: str) -> None:
-        self._store = store
+    def __init__(self, host: Host, flow: OpenFlow, branch: str) -> None:
+        self._store = host
         self._flow = flow
         self._branch = branch
-        self._lock = store.database.lock
+        self._lock = host.database.lock
 
     @property
     def name(self) -> str:
@@ -242,7 +242,7 @@ class FlowReader:
             id=node.id.hex(),
             parents=tuple(parent.hex() for parent in header.parents),
             generation=header.generation,
-            author=self._store.author_name(header.author),
+            author=self._store.store.author_name(header.author),
             author_key=header.author.hex(),
             time=time_of(header.time_ms),
             kind=NodeKind(header.kind).name.lower(),

@@ -14,9 +14,9 @@ from ..document import reading
 from ..document.cells import Cell, Shape
 from ..document.source import DamagedCache, Source
 from ..graph.ancestry import Heads
+from ..history.host import Host
+from ..history.open_flow import OpenFlow
 from ..storage.chunks import Absent
-from ..storage.flow_log import FlowStore
-from ..storage.store import Store
 from .values import Gathering
 
 ROOT = "root"
@@ -25,7 +25,7 @@ ROOT = "root"
 T = TypeVar("T")
 
 
-def state_id_of(flow: FlowStore, heads: Heads) -> str:
+def state_id_of(flow: OpenFlow, heads: Heads) -> str:
     if len(heads) == 1:
         return flow.id_of(heads[0]).hex()
     return "+".join(sorted(flow.id_of(head).hex() for head in heads)) or ROOT
@@ -43,20 +43,20 @@ class Candidate:
 class _Document:
     """One state's cells, shared by its views. Large values and old list items are loaded on each read."""
 
-    def __init__(self, store: Store, flow: FlowStore, heads: Heads) -> None:
-        self.store, self.flow = store, flow
+    def __init__(self, host: Host, flow: OpenFlow, heads: Heads) -> None:
+        self.host, self.flow = host, flow
         self.ids = sorted(map(flow.id_of, heads))
         self._heads, self._revision, self._root = heads, flow.revision, flow.engine.root(heads)
 
     @property
     def root(self) -> Cell:
         if self._revision != self.flow.revision:  # what has been erased since must not be read from memory
-            self.store.fetching(self.flow, self._load)
+            self.host.fetching(self.flow, self._load)
         return self._root
 
     def at(self, path: Path) -> Cell:
         """As it is now: another process may have erased from it."""
-        self.store.refresh_if_open(self.flow)
+        self.host.refresh_if_open(self.flow)
         return self.root.at(path)
 
     def _load(self) -> None:
@@ -66,7 +66,7 @@ class _Document:
 
     def read(self, path: Path, reader: Callable[[Cell, Source], T], fetch: bool = True) -> T:
         def attempt() -> T:
-            self.store.refresh_if_open(self.flow)
+            self.host.refresh_if_open(self.flow)
             source = Gathering(self.flow)
             found = reader(self.root.at(path), cast(Source, source))
             if fetch and source.absent:
@@ -74,15 +74,15 @@ class _Document:
             return found
 
         try:
-            return self.store.fetching(self.flow, attempt)
+            return self.host.fetching(self.flow, attempt)
         except Corrupted as error:
             with self.flow.database.late_read():
-                self.store.refresh(self.flow)
+                self.host.refresh(self.flow)
                 if self._revision == self.flow.revision:
                     if not isinstance(error, DamagedCache):
                         raise
                     self._root = self.flow.engine.rebuild(self._heads)
-            return self.store.fetching(self.flow, attempt)
+            return self.host.fetching(self.flow, attempt)
 
 
 class DictView(Mapping[Any, Any]):
@@ -206,9 +206,9 @@ class ListView(Sequence[Any]):
 class State(DictView):
     """A flow's variables at one state. Only an erasure changes it, and every value read from it is a fresh copy."""
 
-    def __init__(self, store: Store, flow: FlowStore, heads: Heads) -> None:
-        super().__init__(_Document(store, flow, heads), ())
-        self._store = store
+    def __init__(self, host: Host, flow: OpenFlow, heads: Heads) -> None:
+        super().__init__(_Document(host, flow, heads), ())
+        self._host = host
         self._id = "+".join(node.hex() for node in self._document.ids) or ROOT
 
     @property
@@ -238,7 +238,7 @@ class State(DictView):
             return {}
 
         def candidate(value: Any, position: int) -> Candidate:
-            author = self._store.author_name(flow.header(position).author)
+            author = self._host.store.author_name(flow.header(position).author)
             return Candidate(value if fetch else reading.without_unfetched(value), author, flow.id_of(position).hex())
 
         def read(cell: Cell, source: Source) -> dict[Path, list[Candidate]]:

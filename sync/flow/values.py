@@ -14,13 +14,13 @@ from ..document.reading import Unfetched
 from ..storage.chunks import Absent
 
 if TYPE_CHECKING:
-    from ..storage.flow_log import FlowStore
+    from ..history.open_flow import OpenFlow
 
 
 class _View:
     """Stands for a flow, and differs from it only in what a subclass defines."""
 
-    def __init__(self, flow: FlowStore) -> None:
+    def __init__(self, flow: OpenFlow) -> None:
         self._flow = flow
 
     def __getattr__(self, name: str) -> Any:
@@ -57,7 +57,7 @@ class AtHand(_View):
 class Gathering(_View):
     """For a read. It goes on past what is not here, so that all of that can be fetched at once."""
 
-    def __init__(self, flow: FlowStore) -> None:
+    def __init__(self, flow: OpenFlow) -> None:
         super().__init__(flow)
         self.absent: list[bytes] = []
 
@@ -72,7 +72,7 @@ class Gathering(_View):
 class Offline(_View):
     """For an erasure's search with no network. It stands for the chunks too, and a value that is not here is None."""
 
-    def __init__(self, flow: FlowStore) -> None:
+    def __init__(self, flow: OpenFlow) -> None:
         super().__init__(flow)
         self.chunks = self
         self.missed: set[tuple[bytes, ...]] = set()

@@ -21,9 +21,9 @@ from ..document.planning import as_path, plan
 from ..document.source import DamagedCache
 from ..graph.ancestry import Heads
 from ..history.authoring import Author, Draft, Outdated, Unstaged
+from ..history.host import Host
+from ..history.open_flow import OpenFlow
 from ..history.staging import Staging, has_large_array
-from ..storage.flow_log import FlowStore
-from ..storage.store import Store
 from .erase.plan import Erasure, erasable_authors, plan_erasure
 from .reader import FlowReader, fetching, writing
 from .state import Candidate, State, state_id_of
@@ -41,8 +41,8 @@ class FlowWriter(FlowReader):
     state that they read: `update(state.id, delta)`.
     """
 
-    def __init__(self, store: Store, author: Author, flow: FlowStore, branch: str) -> None:
-        super().__init__(store, flow, branch)
+    def __init__(self, host: Host, author: Author, flow: OpenFlow, branch: str) -> None:
+        super().__init__(host, flow, branch)
         self._author = author
         self._move_base(flow.heads(branch))
 
@@ -233,7 +233,7 @@ class FlowWriter(FlowReader):
             erasure = self._erase(text, path, dry_run, fetch=True)
         except Evicted:
             erasure = self._erase(text, path, dry_run, fetch=False)
-        clean = finish and self._store.finish_erasure() and self._store.setting("fragments") is None
+        clean = finish and self._store.cleanup.finish() and self._store.store.setting("fragments") is None
         return replace(erasure, traces=not (clean or dry_run))
 
     @writing
@@ -254,9 +254,9 @@ class FlowWriter(FlowReader):
         """Before the erasure, so that a crash loses nothing. On the present, and without moving the base."""
         from .erase.search import thread_replacements
 
-        store, flow, heads = self._store, self._flow, self._flow.heads(self._branch)
-        searched = flow if fetch else cast(FlowStore, Offline(flow))
-        for delta in thread_replacements(searched, text, erasable_authors(store, flow), State(store, flow, heads)):
+        host, flow, heads = self._store, self._flow, self._flow.heads(self._branch)
+        searched = flow if fetch else cast(OpenFlow, Offline(flow))
+        for delta in thread_replacements(searched, text, erasable_authors(host, flow), State(host, flow, heads)):
             operations = [*self._plan(heads, delta), Operation(Kind.META, (), values.encode({"rewritten": True}))]
             heads = (self._author.write(flow, self._branch, heads, Draft(NodeKind.UPDATE, operations)),)
 

@@ -19,14 +19,15 @@ from ...proto.nodes import NodeKind, SealedNode
 from ...proto.parcels import Parcel, Want
 from ...proto.records import Body
 from ..graph.ancestry import top_generation
-from ..storage.flow_log import FlowStore, chunks_of
+from ..storage.database import Database
+from ..storage.flow_log import chunks_of
 from ..storage.heads import Eviction
 from ..storage.room import Purpose
-from ..storage.sqlite import Database
-from ..storage.store import Store
 from .erasure import Eraser, apply_revocations
 from .eviction import delete_leftovers
+from .host import Host
 from .lines import Line, joined
+from .open_flow import OpenFlow
 
 _ERASE = NodeKind.ERASE
 
@@ -44,21 +45,21 @@ class Arrival:
     error: FlowStateError | None = None
 
 
-def accept(store: Store, fleet: bytes, sender: bytes, arrivals: Sequence[Arrival]) -> None:
+def accept(host: Host, fleet: bytes, sender: bytes, arrivals: Sequence[Arrival]) -> None:
     """Commit what is sound. Signatures are checked outside the lock, so local writes go on meanwhile.
 
-    The caller then runs `store.finish_erasure`.
+    The caller then runs `store.cleanup.finish`.
     """
-    database = store.database
+    database = host.database
     if with_pieces := [arrival for arrival in arrivals if arrival.parcel.pieces]:
         with database.write(flows=[arrival.flow for arrival in with_pieces]):
             for arrival in with_pieces:
                 _spend(database, arrival)
-                _take_pieces(store.ensure(arrival.flow), sender, arrival)
-    admissions = [_Admission(store, fleet, sender, one) for one in arrivals if one.parcel.runs and not one.error]
+                _take_pieces(host.ensure(arrival.flow), sender, arrival)
+    admissions = [_Admission(host, fleet, sender, one) for one in arrivals if one.parcel.runs and not one.error]
     ready = [admission for admission in admissions if admission.lines]
     _commit(database, ready)
-    asking = [(store.find(arrival.flow), arrival.wants) for arrival in arrivals if arrival.wants]
+    asking = [(host.find(arrival.flow), arrival.wants) for arrival in arrivals if arrival.wants]
     for flow, wants in asking:
         if flow and flow.revision:
             with database.write(durable=False, flows=[flow.name]):
@@ -91,7 +92,7 @@ def _commit(database: Database, ready: list[_Admission]) -> None:
             ready.remove(current)
 
 
-def _take_pieces(flow: FlowStore, sender: bytes, arrival: Arrival) -> None:
+def _take_pieces(flow: OpenFlow, sender: bytes, arrival: Arrival) -> None:
     try:
         for piece in arrival.parcel.pieces:
             # After an erasure, a late or repeated message must not put a chunk back. A new node may still take it.
@@ -105,17 +106,17 @@ def _take_pieces(flow: FlowStore, sender: bytes, arrival: Arrival) -> None:
 
 
 class _Admission:
-    def __init__(self, store: Store, fleet: bytes, sender: bytes, arrival: Arrival) -> None:
-        self._store, self._fleet, self._sender, self.arrival = store, fleet, sender, arrival
+    def __init__(self, host: Host, fleet: bytes, sender: bytes, arrival: Arrival) -> None:
+        self._host, self._fleet, self._sender, self.arrival = host, fleet, sender, arrival
         self._authors: dict[bytes, Certificate] = {}
         self.lines: list[Line] = []
         try:
-            self._flow = store.find(arrival.flow)
+            self._flow = host.find(arrival.flow)
             self._offered = [read_certificate(fleet, sealed) for sealed in arrival.parcel.certificates]
             complete = True
             for run in arrival.parcel.runs:
                 # The runs after an incomplete one are still looked at, so that their bodies are asked for at once.
-                with store.database.lock:  # a local write that is under way ends first, and need not share the GIL
+                with host.database.lock:  # a local write that is under way ends first, and need not share the GIL
                     self._admit(run.author)
                 complete &= self._has([one for step in run.steps if isinstance(step.body, list) for one in step.body])
                 if complete:
@@ -128,7 +129,9 @@ class _Admission:
 
     def _admit(self, author: bytes) -> None:
         if author != self._fleet and author not in self._authors:
-            known = [one for one in self._offered if one.key == author] or self._store.certificates(self._fleet, author)
+            known = [one for one in self._offered if one.key == author] or self._host.store.certificates(
+                self._fleet, author
+            )
             if not known:
                 raise ForgedMessage(f"the author {author.hex()[:12]} of a node is not a member of the fleet")
             allowed = next((one for one in known if one.may_write(self.arrival.flow)), None)
@@ -148,39 +151,39 @@ class _Admission:
         return complete
 
     def commit(self) -> None:
-        store, arrival = self._store, self.arrival
-        self._flow = flow = store.ensure(arrival.flow)
-        store.refresh(flow)
+        host, arrival = self._host, self.arrival
+        self._flow = flow = host.ensure(arrival.flow)
+        host.refresh(flow)
         if flow.evicted:
-            delete_leftovers(store, flow, None)
+            delete_leftovers(host, flow, None)
         for certificate in self._authors.values():
-            store.add_certificate(certificate)
-        self._eraser, self._doubtful = Eraser(store, flow), False
+            host.store.add_certificate(certificate)
+        self._eraser, self._doubtful = Eraser(host, flow), False
         self._erase_nodes: list[int] = []
         self._spare: list[bytes] = []
         self._expects = self._eraser.expects_any()
-        before = flow.head_table.admitted() if store.trust.revoked else {}
+        before = flow.head_table.admitted() if host.trust.revoked else {}
         try:
             self._add_lines(flow)
         except PeerError as error:
             arrival.error = error
         if self._doubtful:
-            store.trust.reconsider(flow, before)
+            host.trust.reconsider(flow, before)
             self._eraser.honour_deferred()
         for position in self._erase_nodes:
             self._eraser.honour(position)
         if flow.chunks.drop_unused(self._spare):
-            store.erased()
+            host.cleanup.schedule()
         self._eraser.finish()
         if arrival.new_nodes:
             sql = "INSERT INTO writers VALUES (?, ?) ON CONFLICT DO NOTHING"
-            store.database.run_many(sql, [(key, flow.number) for key in self._authors])
+            host.database.run_many(sql, [(key, flow.number) for key in self._authors])
             if flow.name == FLEET_FLOW:
-                apply_revocations(store)
+                apply_revocations(host)
             elif flow.evicted:
-                _end_eviction(store, flow)
+                _end_eviction(host, flow)
 
-    def _add_lines(self, flow: FlowStore) -> None:
+    def _add_lines(self, flow: OpenFlow) -> None:
         complete = True
         passed_over = {piece.chunk: piece for piece in self.arrival.parcel.pieces} if flow.revision else {}
         for line in joined(self.lines):
@@ -213,7 +216,7 @@ class _Admission:
                 struck[node.id] = body
         return struck
 
-    def _add(self, flow: FlowStore, line: Line, nodes: list[SealedNode], struck: dict[bytes, Body]) -> bool:
+    def _add(self, flow: OpenFlow, line: Line, nodes: list[SealedNode], struck: dict[bytes, Body]) -> bool:
         """False if a parent is not here."""
         first = nodes[0]
         parents = [flow.position_of(parent) or 0 for parent in first.header.parents]
@@ -226,7 +229,7 @@ class _Admission:
                 if node.id in line.unusual and (sent := line.unusual[node.id][0]).seed is None:
                     self._eraser.check(node, sent)
             nodes = [self._as_stored(flow, line, node, struck.get(node.id)) for node in nodes]
-        trust, author = self._store.trust, first.header.author
+        trust, author = self._host.trust, first.header.author
         if author in trust.revoked:
             self._doubtful |= not trust.named(author, flow.name).isdisjoint(node.id for node in nodes)
         elif trust.revoked and not self._doubtful:
@@ -236,7 +239,7 @@ class _Admission:
         self.arrival.new_nodes += len(nodes)
         return True
 
-    def _as_stored(self, flow: FlowStore, line: Line, node: SealedNode, struck: Body | None) -> SealedNode:
+    def _as_stored(self, flow: OpenFlow, line: Line, node: SealedNode, struck: Body | None) -> SealedNode:
         chunks = line.unusual[node.id][1] if node.id in line.unusual else {}
         if struck is not None:
             node = node._replace(body=self._eraser.stored(node.body, struck))
@@ -247,15 +250,15 @@ class _Admission:
         return node
 
 
-def _count_held(flow: FlowStore, nodes: list[SealedNode]) -> int:
+def _count_held(flow: OpenFlow, nodes: list[SealedNode]) -> int:
     """Parents come first, so those are the first of a line."""
     if flow.position_of(nodes[0].id) is None:
         return 0
     return bisect_left(nodes, True, 1, key=lambda node: flow.position_of(node.id) is None)
 
 
-def _end_eviction(store: Store, flow: FlowStore) -> None:
-    stored = store.database.value("SELECT evicted FROM flows WHERE id = ?", flow.number)
-    if all(map(flow.position_of, Eviction.open(store.database.vault, flow.name, stored).tips)):
-        store.database.run("UPDATE flows SET evicted = NULL WHERE id = ?", flow.number)
+def _end_eviction(host: Host, flow: OpenFlow) -> None:
+    stored = host.database.value("SELECT evicted FROM flows WHERE id = ?", flow.number)
+    if all(map(flow.position_of, Eviction.open(host.database.vault, flow.name, stored).tips)):
+        host.database.run("UPDATE flows SET evicted = NULL WHERE id = ?", flow.number)
         flow.evicted = False

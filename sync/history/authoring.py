@@ -28,10 +28,11 @@ from ...proto.records import (
 from ...proto.tensors import form_of
 from ..environment import Environment
 from ..graph.ancestry import Heads, top_generation
-from ..storage.flow_log import FlowStore, chunks_of
+from ..storage.flow_log import chunks_of
 from ..storage.room import Purpose
-from ..storage.store import Store
 from .erasure import Eraser
+from .host import Host
+from .open_flow import OpenFlow
 
 _ERASE = Kind.ERASE
 _REVISING = NodeKind.REWIND, NodeKind.ERASE
@@ -44,7 +45,7 @@ class Draft(NamedTuple):
     origin: int = ORIGINS.index("agent")
 
 
-def _referring(flow: FlowStore, operation: Operation, parts: list[bytes]) -> Operation:
+def _referring(flow: OpenFlow, operation: Operation, parts: list[bytes]) -> Operation:
     """Store the parts of its value, and name them in its place."""
     form = form_of(operation.value or b"") if operation.kind in (Kind.SET, Kind.APPEND) else Form.OTHER
     return operation._replace(value=Reference(sum(map(len, parts)), form, flow.chunks.add(parts)).encode())
@@ -59,13 +60,13 @@ class Unstaged(Exception):
 
 
 class Author:
-    def __init__(self, store: Store, environment: Environment) -> None:
-        self._store, self._signer = store, store.signer
+    def __init__(self, host: Host, environment: Environment) -> None:
+        self._host, self._signer = host, host.signer
         self._environment = environment
         self.on_write: Callable[[str], None] = lambda flow: None
         """Called inside each write's transaction."""
 
-    def write(self, flow: FlowStore, branch: str, base: Heads, draft: Draft, target: Heads = ()) -> int:
+    def write(self, flow: OpenFlow, branch: str, base: Heads, draft: Draft, target: Heads = ()) -> int:
         """Commit a node on `base`, with join nodes before it where needed. `target` is for a rewind."""
         operations, revision = draft.operations, flow.revision
         large: dict[int, list[bytes]] = {}
@@ -76,10 +77,10 @@ class Author:
             elif kind is _ERASE or (value and len(value) > INLINE_VALUE_BYTES and kind is not Kind.EDIT):
                 large[n] = self._parts(flow, base, operations[n])
         with flow.database.write(flows=[flow.name]):
-            self._store.refresh(flow)
+            self._host.refresh(flow)
             if flow.revision != revision:
                 raise Outdated
-            if self._signer.key in self._store.trust.revoked:
+            if self._signer.key in self._host.trust.revoked:
                 raise Revoked("this device's key is revoked: give it a new one with `flowstate rekey`")
             if staged and not all(map(flow.chunks.has, staged)):
                 raise Unstaged
@@ -106,22 +107,22 @@ class Author:
                 return position  # the node is committed, and the next read reports whatever is wrong
         return position
 
-    def erase(self, flow: FlowStore, branch: str, base: Heads, warrants: Sequence[bytes]) -> int:
+    def erase(self, flow: OpenFlow, branch: str, base: Heads, warrants: Sequence[bytes]) -> int:
         """Commit an erase node and carry it out, in one transaction."""
         with flow.database.write(flows=[flow.name]):
             draft = Draft(NodeKind.ERASE, [Operation(Kind.ERASE, (), warrant) for warrant in warrants])
-            position, eraser = self.write(flow, branch, base, draft), Eraser(self._store, flow)
+            position, eraser = self.write(flow, branch, base, draft), Eraser(self._host, flow)
             eraser.honour(position)
             eraser.finish()
         return position
 
-    def _fold(self, flow: FlowStore, branch: str, heads: Heads, room: int) -> Heads:
+    def _fold(self, flow: OpenFlow, branch: str, heads: Heads, room: int) -> Heads:
         while len(heads) > room:
             groups = (set(heads[start : start + MAX_PARENTS]) for start in range(0, len(heads), MAX_PARENTS))
             heads = tuple(self._add(flow, branch, group, Draft(NodeKind.JOIN), (), ())[0] for group in groups)
         return heads
 
-    def _parts(self, flow: FlowStore, base: Heads, operation: Operation) -> list[bytes]:
+    def _parts(self, flow: OpenFlow, base: Heads, operation: Operation) -> list[bytes]:
         """Assigning an ever longer list or text is common, and must not store all of it each time."""
         value = operation.value or b""
         writes = flow.engine.root(base).at(operation.path).writes if operation.kind is Kind.SET else ()
@@ -134,7 +135,7 @@ class Author:
 
     def _add(
         self,
-        flow: FlowStore,
+        flow: OpenFlow,
         branch: str,
         parents: set[int],
         draft: Draft,

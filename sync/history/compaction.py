@@ -20,13 +20,13 @@ from ..flow.state import State
 from ..graph.ancestry import size
 from ..protocol.peer_state import shared_tips
 from ..storage.chunks import Held, Incomplete, last_chunk_number
-from ..storage.flow_log import FlowStore
 from ..storage.flow_use import FlowUse
 from ..storage.nodes import PACK_BYTES, PACK_NODES
 from ..storage.relayed import is_relayed, relayed_names
-from ..storage.store import Store
 from .authoring import Author, Draft, Outdated
 from .eviction import evict_flow, finish_evictions
+from .host import Host
+from .open_flow import OpenFlow
 from .verification import Progress, acknowledged_tips
 
 log = logging.getLogger("flowstate.compact")
@@ -41,7 +41,7 @@ _SMALL_FLOWS_SHARE = 0.1
 
 @dataclass
 class Compactor:
-    store: Store
+    host: Host
     author: Author
     may_write: Callable[[str], bool]
     use: FlowUse
@@ -53,9 +53,9 @@ class Compactor:
     skipped: set[str] = field(default_factory=set)
 
     @contextmanager
-    def _flow(self, name: str) -> Iterator[FlowStore]:
+    def _flow(self, name: str) -> Iterator[OpenFlow]:
         """One flow that is damaged, or too new, must not keep the others from shrinking."""
-        flow = self.store.ensure(name)
+        flow = self.host.ensure(name)
         try:
             yield flow
         except (Corrupted, Incomplete, UpgradeRequired) as error:
@@ -67,21 +67,21 @@ class Compactor:
     def drop_orphans(self, last_number: int) -> None:
         """Old chunks whose node never came, as when a process died while it stored an array."""
         sql = "SELECT name, chunks.id FROM chunks JOIN flows ON flows.id = flow WHERE uses < 1 AND number <= ?"
-        with self.store.database.write(durable=False):
-            self.store.database.skip_zeroing()
-            for name, chunk in self.store.database.rows(sql, last_number):
-                self.store.ensure(name).chunks.drop_unused([chunk])
+        with self.host.database.write(durable=False):
+            self.host.database.skip_zeroing()
+            for name, chunk in self.host.database.rows(sql, last_number):
+                self.host.ensure(name).chunks.drop_unused([chunk])
 
     def tidy(self, thorough: bool, progress: Progress | None) -> None:
         """What costs nothing later. Only if `thorough` does it make small packs, or disturb transfers."""
-        names, database = self.store.names(), self.store.database
-        finish_evictions(self.store)
+        names, database = self.host.store.names(), self.host.database
+        finish_evictions(self.host)
         for done, name in enumerate(names, 1):
             with self._flow(name) as flow:
                 self._pack(flow, _LEAST_PACK_NODES if thorough else PACK_NODES)
                 if thorough:
                     with database.write(durable=False):
-                        self.store.refresh(flow)
+                        self.host.refresh(flow)
                         database.skip_zeroing()
                         flow.chunks.drop_unused()
                         if size(flow.graph.unseen(flow.tips())) <= _QUICK_REPLAY_NODES:
@@ -108,8 +108,8 @@ class Compactor:
     def kept(self, idle_s: float) -> tuple[tuple[str, ...], ...]:
         """The flows that could not be evicted: those unacknowledged, those open, and those used or changed lately."""
         unacknowledged, opened, recent = list[str](), list[str](), list[str]()
-        for name in self.store.names():
-            with self._flow(name) as flow, self.store.database.lock:
+        for name in self.host.store.names():
+            with self._flow(name) as flow, self.host.database.lock:
                 if flow.evicted or not flow.tips():
                     continue
                 if not self._is_acknowledged(flow):
@@ -121,7 +121,7 @@ class Compactor:
         return tuple(unacknowledged), tuple(opened), tuple(recent)
 
     def _fits(self, max_bytes: int) -> bool:
-        return self.store.database.used_bytes() <= max_bytes
+        return self.host.database.used_bytes() <= max_bytes
 
     def _until_it_fits(self, max_bytes: int, *steps: Iterator[bool]) -> None:
         for step in steps:
@@ -130,31 +130,31 @@ class Compactor:
 
     def join(self) -> None:
         """After evicting, since a flow with a new node is neither idle nor acknowledged."""
-        for name in self.store.names():
+        for name in self.host.store.names():
             with self._flow(name) as flow:
-                if not is_relayed(self.store.database, name):
+                if not is_relayed(self.host.database, name):
                     self._join(flow)
 
-    def _join(self, flow: FlowStore) -> None:
-        with suppress(Evicted, NotAllowed, Outdated), self.store.database.lock:
-            self.store.refresh(flow)
+    def _join(self, flow: OpenFlow) -> None:
+        with suppress(Evicted, NotAllowed, Outdated), self.host.database.lock:
+            self.host.refresh(flow)
             for branch in flow.branches() if self.may_write(flow.name) and not flow.evicted else ():
                 heads = flow.heads(branch)
                 # If everyone joined everyone's joins, a fleet would never fall silent.
                 if len(heads) > 1 and any(flow.header(head).kind != NodeKind.JOIN for head in heads):
-                    settled = flow.graph.includes(shared_tips(flow), heads) or self.store.fleet is None
-                    if settled and not State(self.store, flow, heads)._conflicts(fetch=False):
+                    settled = flow.graph.includes(shared_tips(flow), heads) or self.host.fleet is None
+                    if settled and not State(self.host, flow, heads)._conflicts(fetch=False):
                         self.author.write(flow, branch, heads, Draft(NodeKind.JOIN))
                         self.joined += 1
 
-    def _pack(self, flow: FlowStore, least_nodes: int) -> None:
-        database = self.store.database
+    def _pack(self, flow: OpenFlow, least_nodes: int) -> None:
+        database = self.host.database
         with database.lock:
-            self.store.refresh(flow)
+            self.host.refresh(flow)
             revision, spans = flow.revision, sorted(flow.graph.unseen(flow.tips()).values())[::-1]
         while spans:
             with database.write(durable=False):
-                self.store.refresh(flow)
+                self.host.refresh(flow)
                 if flow.revision != revision:
                     return
                 nodes, full = self._next_pack(flow, spans, min(database.rows_at_once() or PACK_NODES, PACK_NODES))
@@ -163,7 +163,7 @@ class Compactor:
                     self.packed_nodes += len(nodes)
 
     @staticmethod
-    def _next_pack(flow: FlowStore, spans: list[tuple[int, int]], most: int) -> tuple[dict[int, SealedNode], bool]:
+    def _next_pack(flow: OpenFlow, spans: list[tuple[int, int]], most: int) -> tuple[dict[int, SealedNode], bool]:
         nodes, size_bytes = {}, 0
         while spans:
             for position, node in flow.nodes.warm(*spans[-1]):
@@ -175,16 +175,16 @@ class Compactor:
         return nodes, False
 
     def _thin_snapshots(self) -> None:
-        with suppress(DiskFull), self.store.database.write(durable=False):
-            self.store.database.skip_zeroing()
-            self.store.database.run(
+        with suppress(DiskFull), self.host.database.write(durable=False):
+            self.host.database.skip_zeroing()
+            self.host.database.run(
                 """DELETE FROM snapshots WHERE generation <
                    (SELECT max(generation) FROM snapshots AS others WHERE others.flow = snapshots.flow)"""
             )
 
-    def _chunks(self, keeps_present: Callable[[FlowStore], bool]) -> Iterator[bool]:
+    def _chunks(self, keeps_present: Callable[[OpenFlow], bool]) -> Iterator[bool]:
         """The oldest first, but for those in the present state of some flows."""
-        database, spared = self.store.database, set[bytes]()
+        database, spared = self.host.database, set[bytes]()
         after, last = 0, last_chunk_number(database)  # a later one may be in a present state that was not looked at
         sql = "SELECT name FROM flows WHERE id IN (SELECT DISTINCT flow FROM chunks WHERE state IN (?, ?, ?))"
         for (name,) in database.rows(sql, int(Held.SENT), int(Held.UNSENT), int(Held.WANTED)):
@@ -197,20 +197,20 @@ class Compactor:
             after = rows[-1][0]
             with database.write(durable=False):
                 database.skip_zeroing()
-                reading = {chunk for read in list(self.store.being_read.values()) for some in read for chunk in some}
+                reading = {chunk for read in list(self.host.being_read.values()) for some in read for chunk in some}
                 for number, name, chunk in rows:
                     if chunk not in spared and chunk not in reading:
-                        self.evicted_chunks += self.store.ensure(name).chunks.evict(number)
+                        self.evicted_chunks += self.host.ensure(name).chunks.evict(number)
             yield True
 
     def _chunks_at_once(self) -> int:
-        return min(self.store.database.rows_at_once() or _CHUNKS_AT_ONCE, _CHUNKS_AT_ONCE)
+        return min(self.host.database.rows_at_once() or _CHUNKS_AT_ONCE, _CHUNKS_AT_ONCE)
 
     def _idle_flows(self, max_bytes: int, idle_s: float) -> Iterator[bool]:
         """The longest idle first."""
-        database, relayed = self.store.database, relayed_names(self.store.database)
+        database, relayed = self.host.database, relayed_names(self.host.database)
         idle, sizes = {}, {}
-        for name in self.store.names():
+        for name in self.host.store.names():
             with self._flow(name) as flow, database.lock:
                 if flow.tips() and name not in relayed and (found_s := self._idle_s(flow)) >= idle_s:
                     idle[name] = found_s
@@ -225,47 +225,47 @@ class Compactor:
                 self._evict_if_idle(flow, idle_s)
             yield True
 
-    def _evict_if_idle(self, flow: FlowStore, idle_s: float) -> None:
-        database = self.store.database
+    def _evict_if_idle(self, flow: OpenFlow, idle_s: float) -> None:
+        database = self.host.database
         with database.lock:
             if self._is_open(flow) or not self._is_acknowledged(flow):
                 return
         # No erasure reaches an evicted flow, so its words must go first. This cannot be done under the lock.
-        self.store.clear_indexes()
+        self.host.clear_indexes()
         with ExitStack() as until_committed, database.write():
-            self.store.refresh(flow)
+            self.host.refresh(flow)
             unopened = until_committed.enter_context(self.use.unless_open(flow.number))
             if not (unopened and self._is_acknowledged(flow) and self._idle_s(flow) >= idle_s):
                 return
-            evict_flow(self.store, flow)
+            evict_flow(self.host, flow)
         self.evicted_flows.append(flow.name)
-        finish_evictions(self.store)
+        finish_evictions(self.host)
 
-    def _is_open(self, flow: FlowStore) -> bool:
+    def _is_open(self, flow: OpenFlow) -> bool:
         with self.use.unless_open(flow.number) as unopened:
             return not unopened
 
-    def _is_in_use(self, flow: FlowStore, idle_s: float) -> bool:
+    def _is_in_use(self, flow: OpenFlow, idle_s: float) -> bool:
         if self._is_open(flow):
             self.use.note_use(flow.number, self.now_s)  # a program that loses power cannot note it
             return True
         used_s = self.use.last_use(flow.number)
         return used_s is not None and abs(self.now_s - used_s) < idle_s
 
-    def _idle_s(self, flow: FlowStore) -> float:
+    def _idle_s(self, flow: OpenFlow) -> float:
         """Since it last changed, or a program last had it open. A clock may have been years ahead."""
         times_s = [*(flow.header(tip).time_ms / 1000 for tip in flow.tips()), self.use.last_use(flow.number)]
         return min((abs(self.now_s - time_s) for time_s in times_s if time_s is not None), default=0)
 
-    def _is_acknowledged(self, flow: FlowStore) -> bool:
+    def _is_acknowledged(self, flow: OpenFlow) -> bool:
         if flow.evicted or flow.chunks.listed(Held.UNSENT, 0, 1):
             return False
         # The receipt is the aggregator's signed word. Since then, it may have been found to have lost something.
-        confirmed = sorted(flow.tips().values()) == acknowledged_tips(flow, self.store.fleet)
+        confirmed = sorted(flow.tips().values()) == acknowledged_tips(flow, self.host.fleet)
         return confirmed and not flow.graph.unseen(flow.tips(), shared_tips(flow))
 
 
-def _stored_bytes(flow: FlowStore) -> int:
+def _stored_bytes(flow: OpenFlow) -> int:
     """Roughly, with 100 bytes for a node's id, signature and entries in indexes."""
     database, lines = flow.database, flow.graph.unseen(flow.tips())
     sql = "SELECT total(length(header) + length(body)) FROM nodes WHERE position BETWEEN ? AND ?"
@@ -275,7 +275,7 @@ def _stored_bytes(flow: FlowStore) -> int:
     return int(total + database.value(sql, flow.number))
 
 
-def _present_chunks(flow: FlowStore, cell: Cell) -> Iterator[bytes]:
+def _present_chunks(flow: OpenFlow, cell: Cell) -> Iterator[bytes]:
     """Of what is assigned, and of the last item of each list. Earlier items are a log, which must not pin the disk."""
     values = [write.value for write in cell.writes]
     if cell.items and (length := cell.items.length):

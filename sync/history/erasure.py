@@ -11,9 +11,10 @@ from ...proto.errors import Corrupted, ForgedMessage, PeerError
 from ...proto.nodes import NodeKind, SealedNode
 from ...proto.records import Body, Kind, read_reference
 from ...proto.versions import NODES
-from ..storage.flow_log import FlowStore, chunks_of
+from ..storage.flow_log import chunks_of
 from ..storage.nodes import StoredBody
-from ..storage.store import Store
+from .host import Host
+from .open_flow import OpenFlow
 from .recovery import Recovery, store_body
 from .warrants import Warrants
 
@@ -23,9 +24,9 @@ _NODES_AT_ONCE = 256
 class Eraser:
     """For one flow and one transaction, which `finish` ends."""
 
-    def __init__(self, store: Store, flow: FlowStore) -> None:
-        self._store, self._flow, self._database = store, flow, store.database
-        self._warrants = Warrants(store, flow)
+    def __init__(self, host: Host, flow: OpenFlow) -> None:
+        self._host, self._flow, self._database = host, flow, host.database
+        self._warrants = Warrants(host, flow)
         self._noted: set[bytes] = set()
         self._to_review: set[bytes] = set()  # nodes that may have become incomplete, or ceased to be
         self._honoured = self._struck_any = False
@@ -39,7 +40,7 @@ class Eraser:
             if chunk not in self._noted:
                 self._noted.add(chunk)
                 self._warrants.note(chunk)
-            if self._warrants.get(chunk).key in self._store.trust.revoked:
+            if self._warrants.get(chunk).key in self._host.trust.revoked:
                 self._to_review.add(node.id)
 
     def expects_any(self) -> bool:
@@ -63,7 +64,7 @@ class Eraser:
         flow, node = self._flow, self._flow.node(position)
         if node.header.version > NODES.newest:
             return
-        if not self._store.trust.covers(flow, position, node.header.author):
+        if not self._host.trust.covers(flow, position, node.header.author):
             self._defer(position)
             return
         self._database.run("DELETE FROM deferred_erasures WHERE flow = ? AND position = ?", flow.number, position)
@@ -84,7 +85,7 @@ class Eraser:
 
     def withdraw_revoked(self) -> None:
         """Take back the erasures that were carried out before their keys were known to be revoked."""
-        flow, trust, database = self._flow, self._store.trust, self._database
+        flow, trust, database = self._flow, self._host.trust, self._database
         sql = "SELECT id, erase_node, key FROM warrants WHERE flow = ? ORDER BY id, erase_node"
         rows = database.rows(sql, flow.number)
         doubted = [row for row in rows if row[2] in trust.revoked and flow.chunks.has(row[0])]
@@ -112,16 +113,16 @@ class Eraser:
                             self._warrants.note(chunk)
 
     def finish(self) -> None:
-        store, flow = self._store, self._flow
-        recovery, was_incomplete = Recovery(store, flow), bool(flow.incomplete)
+        host, flow = self._host, self._flow
+        recovery, was_incomplete = Recovery(host, flow), bool(flow.incomplete)
         recovered = recovery.review(self._to_review) | recovery.restore_ready()
         if self._honoured and (flow.chunks.drop_unused() or self._struck_any or was_incomplete):
-            store.erased()
+            host.cleanup.schedule()
         if self._honoured or recovered:
             flow.revise()
-            store.on_revised()
+            host.on_revised()
         if flow.incomplete:
-            store.on_incomplete(flow)
+            host.on_incomplete(flow)
 
     def _defer(self, position: int) -> None:
         sql = "INSERT INTO deferred_erasures VALUES (?, ?) ON CONFLICT DO NOTHING"
@@ -155,38 +156,38 @@ class Eraser:
         return body if not parts or (chunk in body.warrants and parts <= body.erased()) else body.without(parts, chunk)
 
 
-def apply_revocations(store: Store) -> list[str]:
+def apply_revocations(host: Host) -> list[str]:
     """After the fleet's flow has grown. Returns the flows whose heads changed."""
-    store.trust.reload()
+    host.trust.reload()
     sql = """SELECT name FROM flows WHERE id IN (SELECT flow FROM writers WHERE key = ?1
              UNION SELECT flow FROM warrants WHERE key = ?1 UNION SELECT flow FROM unlisted_warrants)"""
-    names = {name for key in store.trust.settle() for (name,) in store.database.rows(sql, key)}
+    names = {name for key in host.trust.settle() for (name,) in host.database.rows(sql, key)}
     changed = []
-    for flow in map(store.ensure, sorted(names)):
+    for flow in map(host.ensure, sorted(names)):
         before = flow.head_table.admitted()
-        if store.trust.reconsider(flow, before):
+        if host.trust.reconsider(flow, before):
             flow.revise()
-            store.on_revised()
-        _review_erasures(store, flow)
+            host.on_revised()
+        _review_erasures(host, flow)
         if flow.head_table.admitted() != before:
             changed.append(flow.name)
     return changed
 
 
-def review_unlisted(store: Store) -> None:
+def review_unlisted(host: Host) -> None:
     """On opening: find what revoked keys have erased from the flows that were stored before warrants were listed."""
-    names = store.database.rows("SELECT name FROM flows WHERE id IN (SELECT flow FROM unlisted_warrants) ORDER BY id")
+    names = host.database.rows("SELECT name FROM flows WHERE id IN (SELECT flow FROM unlisted_warrants) ORDER BY id")
     for (name,) in names:
-        with suppress(Corrupted), store.database.lock:  # `verify` must still be able to open it, and name the damage
-            store.refresh()
-            if not store.trust.revoked:
+        with suppress(Corrupted), host.database.lock:  # `verify` must still be able to open it, and name the damage
+            host.refresh()
+            if not host.trust.revoked:
                 return
-            with store.database.write(flows=[name]):
-                _review_erasures(store, store.ensure(name))
+            with host.database.write(flows=[name]):
+                _review_erasures(host, host.ensure(name))
 
 
-def _review_erasures(store: Store, flow: FlowStore) -> None:
-    eraser = Eraser(store, flow)
+def _review_erasures(host: Host, flow: OpenFlow) -> None:
+    eraser = Eraser(host, flow)
     eraser.list_warrants()
     eraser.honour_deferred()
     eraser.withdraw_revoked()

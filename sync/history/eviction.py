@@ -8,21 +8,21 @@ from __future__ import annotations
 
 from ...proto.identity import flow_digest
 from ..protocol.range_digests import DIGEST_BYTES
-from ..storage.flow_log import FlowStore
 from ..storage.heads import Eviction, manifest
 from ..storage.relayed import is_relayed
-from ..storage.store import Store
+from .host import Host
+from .open_flow import OpenFlow
 
 _SMALL_TABLES = "segments", "heads", "writers", "erasures", "deferred_erasures", "warrants", "incomplete"
 _LEFTOVERS = "leftovers"
 
 
-def evict_flow(store: Store, flow: FlowStore) -> None:
+def evict_flow(host: Host, flow: OpenFlow) -> None:
     """In the caller's transaction, which `finish_evictions` must follow. The tips tell when all of it is back."""
-    database, tips = store.database, sorted(flow.tips().values())
+    database, tips = host.database, sorted(flow.tips().values())
     database.skip_zeroing()
     lines = sorted(flow.graph.unseen(flow.tips()).values())
-    _note_leftovers(store, flow.name, lines)
+    _note_leftovers(host, flow.name, lines)
     for table in _SMALL_TABLES:
         database.run(f"DELETE FROM {table} WHERE flow = ?", flow.number)
     sql = """UPDATE flows SET evicted = ?, manifest = ?, shared = NULL, receipt = NULL, lacking = 0, audited = 0
@@ -30,21 +30,21 @@ def evict_flow(store: Store, flow: FlowStore) -> None:
     evicted = Eviction(flow_digest(flow.name, tips)[:DIGEST_BYTES], tips).seal(database.vault, flow.name)
     database.run(sql, evicted, manifest(database.vault, flow.number, flow.name, 0, 0), flow.number)
     flow.revise()
-    delete_leftovers(store, flow, database.rows_at_once())
-    store.on_revised()
+    delete_leftovers(host, flow, database.rows_at_once())
+    host.on_revised()
 
 
-def finish_evictions(store: Store) -> None:
-    database = store.database
-    while leftovers := store.setting(_LEFTOVERS):
+def finish_evictions(host: Host) -> None:
+    database = host.database
+    while leftovers := host.store.setting(_LEFTOVERS):
         with database.write(durable=False):
-            delete_leftovers(store, store.ensure(leftovers[0][0]), database.rows_at_once())
+            delete_leftovers(host, host.ensure(leftovers[0][0]), database.rows_at_once())
 
 
-def delete_leftovers(store: Store, flow: FlowStore, most_rows: int | None) -> None:
+def delete_leftovers(host: Host, flow: OpenFlow, most_rows: int | None) -> None:
     """In the caller's transaction. With `most_rows`, some may be left still."""
-    database = store.database
-    lines = next((lines for name, lines in store.setting(_LEFTOVERS) or () if name == flow.name), None)
+    database = host.database
+    lines = next((lines for name, lines in host.store.setting(_LEFTOVERS) or () if name == flow.name), None)
     if lines is None:
         return
     database.skip_zeroing()
@@ -58,30 +58,30 @@ def delete_leftovers(store: Store, flow: FlowStore, most_rows: int | None) -> No
         left -= database.run(sql, *parameters, left)
         if not left:
             return
-    _note_leftovers(store, flow.name, None)
+    _note_leftovers(host, flow.name, None)
     if is_relayed(database, flow.name):  # nobody waits for it to come back
         database.run("UPDATE flows SET evicted = NULL WHERE id = ?", flow.number)
     flow.forget()
 
 
-def _note_leftovers(store: Store, name: str, lines: list[tuple[int, int]] | None) -> None:
-    entries = [entry for entry in store.setting(_LEFTOVERS) or () if entry[0] != name]
+def _note_leftovers(host: Host, name: str, lines: list[tuple[int, int]] | None) -> None:
+    entries = [entry for entry in host.store.setting(_LEFTOVERS) or () if entry[0] != name]
     if entries := entries + ([] if lines is None else [[name, lines]]):
-        store.set_setting(_LEFTOVERS, entries)
+        host.store.set_setting(_LEFTOVERS, entries)
     else:
-        store.database.run("DELETE FROM settings WHERE name = ?", _LEFTOVERS)
+        host.database.run("DELETE FROM settings WHERE name = ?", _LEFTOVERS)
 
 
-def drop_relayed(store: Store, name: str) -> None:
+def drop_relayed(host: Host, name: str) -> None:
     """Drop a flow that was held for others, unless it has gained a node that the aggregator lacks, or a follower."""
-    database = store.database
-    finish_evictions(store)
+    database = host.database
+    finish_evictions(host)
     with database.write(durable=False):
-        flow = store.find(name)
+        flow = host.find(name)
         if flow is None or not is_relayed(database, name):
             return
         if database.value("SELECT 1 FROM heads WHERE flow = ? AND unsent = 1", flow.number):
             return
-        evict_flow(store, flow)
-    finish_evictions(store)
+        evict_flow(host, flow)
+    finish_evictions(host)
     database.shrink()  # no erasure reaches the flow here any more, so nothing of it may stay in the log

@@ -13,8 +13,8 @@ from ...proto.packing import compress, pack
 from ...proto.parcels import Parcel, Piece, Run, Want, body_bytes, continues
 from ...proto.records import may_refer
 from ..graph.ancestry import Spans
-from ..storage.flow_log import FlowStore
-from ..storage.store import Store
+from .host import Host
+from .open_flow import OpenFlow
 from .recovery import supply
 
 _EAGER_BYTES = 64 << 10
@@ -38,9 +38,9 @@ class Offer:
         return [self.parcel.certificates, self.parcel.pieces, self.packed_runs or self.parcel.runs]
 
 
-def offer_packed(store: Store, flow: FlowStore, fleet: bytes, spans: Spans, room_bytes: int) -> Offer | None:
+def offer_packed(host: Host, flow: OpenFlow, fleet: bytes, spans: Spans, room_bytes: int) -> Offer | None:
     """For a parcel that has the largest message to itself: more than `offer_nodes` gives, if it compresses to fit."""
-    offer = offer_nodes(store, flow, fleet, spans, MAX_PACKED_RUNS_BYTES, _PACKED_NODES)
+    offer = offer_nodes(host, flow, fleet, spans, MAX_PACKED_RUNS_BYTES, _PACKED_NODES)
     if offer.size_bytes <= room_bytes:
         return offer
     runs = pack(offer.parcel.runs)
@@ -49,7 +49,7 @@ def offer_packed(store: Store, flow: FlowStore, fleet: bytes, spans: Spans, room
 
 
 def offer_nodes(
-    store: Store, flow: FlowStore, fleet: bytes, spans: Spans, room_bytes: int, most_nodes: float = math.inf
+    host: Host, flow: OpenFlow, fleet: bytes, spans: Spans, room_bytes: int, most_nodes: float = math.inf
 ) -> Offer:
     """The first of the nodes in `spans` that fit; if there is any room, at least one run."""
     offer = Offer(more=bool(spans) and room_bytes <= 0)
@@ -68,7 +68,7 @@ def offer_nodes(
         )
         sealed: list[bytes] = []
         if not extends:
-            certificates = [] if header.author in authors else store.certificates(fleet, header.author)
+            certificates = [] if header.author in authors else host.store.certificates(fleet, header.author)
             sealed = [one.sealed for one in certificates if one.may_write(flow.name)][:1]
             cost += _RUN_BYTES + len(header.branch.encode()) + 34 * len(header.parents) + sum(map(len, sealed))
         eager, eager_bytes = [], 0
@@ -105,7 +105,7 @@ def _goes_alone(node: SealedNode) -> bool:
     return isinstance(node.body, list) and len(node.body) > 1
 
 
-def _signed_units(flow: FlowStore, spans: Spans) -> Iterator[tuple[int, list[SealedNode], int, bool]]:
+def _signed_units(flow: OpenFlow, spans: Spans) -> Iterator[tuple[int, list[SealedNode], int, bool]]:
     """The shortest stretches that end in a signature, parents first.
 
     Each with its last position, the size of its bodies, and whether any of them may need a chunk.
@@ -126,7 +126,7 @@ def _signed_units(flow: FlowStore, spans: Spans) -> Iterator[tuple[int, list[Sea
             raise flow.altered(unit[-1].id, "has lost its signature")
 
 
-def _eager_pieces(flow: FlowStore, node: SealedNode) -> Iterator[Piece]:
+def _eager_pieces(flow: OpenFlow, node: SealedNode) -> Iterator[Piece]:
     if isinstance(node.body, bytes) and may_refer(node.body):
         room_bytes = 2 * _EAGER_BYTES
         for reference in flow.body(node)[0].references():
@@ -137,7 +137,7 @@ def _eager_pieces(flow: FlowStore, node: SealedNode) -> Iterator[Piece]:
                 yield Piece(reference.chunks[0], len(data), 0, data)
 
 
-def offer_pieces(flow: FlowStore, wants: Sequence[Want], room_bytes: int) -> Offer:
+def offer_pieces(flow: OpenFlow, wants: Sequence[Want], room_bytes: int) -> Offer:
     """Those that are not here are passed over: they may have been erased since they were asked for."""
     offer = Offer(more=True)
     for chunk, offset in wants:

@@ -17,25 +17,26 @@ from ...proto.nodes import SealedNode
 from ...proto.parcels import Piece
 from ...proto.records import Body, split
 from ..storage.chunks import Held
-from ..storage.flow_log import FlowStore, chunks_of
+from ..storage.flow_log import chunks_of
 from ..storage.nodes import StoredBody
-from ..storage.store import Store
+from .host import Host
+from .open_flow import OpenFlow
 from .warrants import Warrants
 
 
-def can_supply(flow: FlowStore, wanted: bytes) -> bool:
+def can_supply(flow: OpenFlow, wanted: bytes) -> bool:
     """`wanted` is the id of a chunk, or of a node whose body somebody lacks records of."""
     return flow.chunks.has(wanted) or flow.position_of(wanted) not in (None, *flow.incomplete)
 
 
-def supply(flow: FlowStore, wanted: bytes) -> bytes | None:
+def supply(flow: OpenFlow, wanted: bytes) -> bytes | None:
     if flow.chunks.has(wanted):
         return flow.chunks.get(wanted)
     position = flow.position_of(wanted)
     return None if position is None or position in flow.incomplete else flow.body(flow.node(position))[0].encode()
 
 
-def store_body(flow: FlowStore, before: StoredBody, body: Body) -> StoredBody:
+def store_body(flow: OpenFlow, before: StoredBody, body: Body) -> StoredBody:
     """A changed body stays inline only if that cannot make its run outgrow a message."""
     data = body.encode()
     if len(data) <= max(INLINE_ERASED_BODY_BYTES, len(before) if isinstance(before, bytes) else 0):
@@ -43,17 +44,17 @@ def store_body(flow: FlowStore, before: StoredBody, body: Body) -> StoredBody:
     return flow.chunks.add(split(data))
 
 
-def missing_parts(store: Store, flow: FlowStore, positions: Iterable[int]) -> Iterator[tuple[int, set[int]]]:
+def missing_parts(host: Host, flow: OpenFlow, positions: Iterable[int]) -> Iterator[tuple[int, set[int]]]:
     """What each of these incomplete nodes lacks."""
-    warrants = Warrants(store, flow)
+    warrants = Warrants(host, flow)
     for position in positions:
         node = flow.node(position)
         yield position, warrants.missing(node, flow.body(node)[0])
 
 
-def take_pieces(store: Store, flow: FlowStore, sender: bytes, pieces: Iterable[Piece], state: Held) -> bool:
+def take_pieces(host: Host, flow: OpenFlow, sender: bytes, pieces: Iterable[Piece], state: Held) -> bool:
     """Store the pieces of bulk chunks and of wanted bodies. Returns whether any of those is now whole."""
-    recovery, whole = Recovery(store, flow), False
+    recovery, whole = Recovery(host, flow), False
     for piece in pieces:
         if not flow.incomplete or not flow.chunks.is_needed(piece.chunk):
             whole |= flow.chunks.receive(sender, piece, state) is None
@@ -63,16 +64,16 @@ def take_pieces(store: Store, flow: FlowStore, sender: bytes, pieces: Iterable[P
             whole |= recovery.take_body(position, data, in_pieces=piece.offset > 0)
     if recovery.restore_ready():
         flow.revise()
-        store.on_revised()
+        host.on_revised()
     return whole
 
 
 class Recovery:
     """For one flow and one transaction. Where a method returns True, its caller must revise the flow."""
 
-    def __init__(self, store: Store, flow: FlowStore) -> None:
-        self._store, self._flow, self._database = store, flow, store.database
-        self._warrants = Warrants(store, flow)
+    def __init__(self, host: Host, flow: OpenFlow) -> None:
+        self._host, self._flow, self._database = host, flow, host.database
+        self._warrants = Warrants(host, flow)
 
     def review(self, nodes: Iterable[bytes]) -> bool:
         """Decide afresh which of these nodes are incomplete. Returns whether any was, or is."""
@@ -98,7 +99,7 @@ class Recovery:
         held = flow.body(node)[0]
         missing = self._warrants.missing(node, held)
         if in_pieces and held.erased() - missing - given.erased():
-            self._store.erased()  # the giver has not heard of an erasure, and its pieces were on disk
+            self._host.cleanup.schedule()  # the giver has not heard of an erasure, and its pieces were on disk
         if missing & given.erased():
             return False
         if given.seed is None or missing != held.erased():

@@ -19,8 +19,8 @@ from ...proto.values import Path
 from ..document.cells import EMPTY
 from ..document.members import IS_SET
 from ..graph.ancestry import Spans, within
-from ..storage.flow_log import FlowStore
 from ..storage.heads import ASIDE
+from .open_flow import OpenFlow
 
 
 def revoked_path(key: bytes) -> Path:
@@ -33,7 +33,7 @@ def heads_path(key: bytes, flow: str) -> Path:
 
 
 class Trust:
-    def __init__(self, find_flow: Callable[[], FlowStore | None], had_any: Callable[[], bool]) -> None:
+    def __init__(self, find_flow: Callable[[], OpenFlow | None], had_any: Callable[[], bool]) -> None:
         self._find_flow, self._had_any = find_flow, had_any
         self._root = self._settled = EMPTY
         self._covered: tuple[object, Spans] = None, {}
@@ -69,7 +69,7 @@ class Trust:
         members = self._root.at(heads_path(key, flow)).members
         return {values.decode(member) for member, _ in members.items() if member != IS_SET} if members else set()
 
-    def covers(self, flow: FlowStore, position: int, author: bytes) -> bool:
+    def covers(self, flow: OpenFlow, position: int, author: bytes) -> bool:
         """Whether a node is a member's, or was known when its author was revoked or readmitted."""
         if author not in self.revoked:
             return True
@@ -79,7 +79,7 @@ class Trust:
             self._covered = key, flow.graph.unseen(named)
         return within(self._covered[1], position)
 
-    def frontier(self, flow: FlowStore, tips: Collection[int]) -> list[int]:
+    def frontier(self, flow: OpenFlow, tips: Collection[int]) -> list[int]:
         """The admitted nodes that are first met on the ways down from the tips."""
         if not self.revoked:
             return list(tips)
@@ -96,10 +96,10 @@ class Trust:
                     waiting += flow.graph.parents(position)
         return frontier
 
-    def aside(self, flow: FlowStore) -> Spans:
+    def aside(self, flow: OpenFlow) -> Spans:
         return flow.graph.unseen(flow.heads(ASIDE), flow.head_table.admitted())
 
-    def heads(self, flow: FlowStore, tips: Collection[int], before: Mapping[int, str]) -> dict[int, str]:
+    def heads(self, flow: OpenFlow, tips: Collection[int], before: Mapping[int, str]) -> dict[int, str]:
         """What the table of heads must hold. `before` are branches' heads from earlier, which spare a full walk."""
         graph, frontier = flow.graph, self.frontier(flow, tips)
         if not graph.includes(frontier, before):
@@ -112,7 +112,7 @@ class Trust:
         heads = {head: branch for branch, some in ends.items() for head in graph.reduce(some, tips)}
         return {**dict.fromkeys(tips, ASIDE), **heads}
 
-    def reconsider(self, flow: FlowStore, before: Mapping[int, str]) -> bool:
+    def reconsider(self, flow: OpenFlow, before: Mapping[int, str]) -> bool:
         """Bring the heads in line, in the caller's transaction. Returns whether anything was newly set aside."""
         tips = flow.tips()
         heads = self.heads(flow, tips, before)
@@ -120,7 +120,7 @@ class Trust:
         return not flow.graph.includes([at for at, branch in heads.items() if branch != ASIDE], before)
 
 
-def newest_by(flow: FlowStore, key: bytes) -> list[bytes]:
+def newest_by(flow: OpenFlow, key: bytes) -> list[bytes]:
     """The nodes of one author that are no ancestor of another of its nodes."""
     newest = []
     for first, last in flow.graph.unseen(flow.tips()).values():

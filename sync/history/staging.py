@@ -13,7 +13,7 @@ from ...proto.records import Reference
 from ...proto.tensors import array_parts, form_of, is_streamed
 from ...proto.values import Path
 from ..document.deltas import Append, Atomic, Stored
-from ..storage.flow_log import FlowStore
+from .open_flow import OpenFlow
 
 
 def has_large_array(value: Any, depth: int = 0) -> bool:
@@ -30,7 +30,7 @@ def has_large_array(value: Any, depth: int = 0) -> bool:
 
 
 class Staging:
-    def __init__(self, flow: FlowStore) -> None:
+    def __init__(self, flow: OpenFlow) -> None:
         self._flow = flow
         self._chunks: list[bytes] = []
 

@@ -17,9 +17,10 @@ from ...proto.versions import NODES
 from ..document.source import DamagedCache
 from ..graph.ancestry import size
 from ..storage.chunks import Absent, Held
-from ..storage.flow_log import FlowStore, chunks_of
+from ..storage.flow_log import chunks_of
 from ..storage.heads import ASIDE, Eviction
-from ..storage.store import Store
+from .host import Host
+from .open_flow import OpenFlow
 
 log = logging.getLogger("flowstate.verify")
 _NODES_AT_ONCE = 256
@@ -29,24 +30,24 @@ Progress = Callable[[int, int], object]
 """Told how much is done, and how much there is."""
 
 
-def count_nodes(store: Store) -> int:
+def count_nodes(host: Host) -> int:
     """In the flows that are listed."""
     sql = "SELECT count(*) FROM {} WHERE flow NOT IN (SELECT id FROM flows WHERE name = ?)"
-    return sum(store.database.value(sql.format(table), FLEET_FLOW) for table in ("nodes", "packed"))
+    return sum(host.database.value(sql.format(table), FLEET_FLOW) for table in ("nodes", "packed"))
 
 
-def verify_store(store: Store, progress: Progress | None = None) -> int:
-    store.database.check_integrity()
-    for (name,) in store.database.rows("SELECT name FROM settings"):
-        store.setting(str(name))
-    for (key,) in store.database.rows("SELECT DISTINCT key FROM certificates") if store.fleet else ():
-        store.certificates(store.fleet or b"", key if type(key) is bytes else b"")
-    if revocations := store.find(FLEET_FLOW):
-        verify_flow(store, revocations)
-    done, total = 0, count_nodes(store) if progress else 0
-    for name in store.names():
+def verify_store(host: Host, progress: Progress | None = None) -> int:
+    host.database.check_integrity()
+    for (name,) in host.database.rows("SELECT name FROM settings"):
+        host.store.setting(str(name))
+    for (key,) in host.database.rows("SELECT DISTINCT key FROM certificates") if host.fleet else ():
+        host.store.certificates(host.fleet or b"", key if type(key) is bytes else b"")
+    if revocations := host.find(FLEET_FLOW):
+        verify_flow(host, revocations)
+    done, total = 0, count_nodes(host) if progress else 0
+    for name in host.store.names():
         report = progress and partial(_offset, progress, done, total)
-        done += verify_flow(store, store.ensure(name), report)
+        done += verify_flow(host, host.ensure(name), report)
     return done
 
 
@@ -54,33 +55,33 @@ def _offset(progress: Progress, before: int, total: int, done: int, _: int) -> N
     progress(before + done, max(total, before + done))
 
 
-def verify_flow(store: Store, flow: FlowStore, progress: Progress | None = None) -> int:
+def verify_flow(host: Host, flow: OpenFlow, progress: Progress | None = None) -> int:
     """Returns the number of nodes checked. Writers go on meanwhile; what they add is left for the next time."""
     while True:
-        with store.database.lock:
-            store.refresh(flow)  # or `forget` would take in a new revision, and nobody would be told
+        with host.database.lock:
+            host.refresh(flow)  # or `forget` would take in a new revision, and nobody would be told
             flow.forget()
             revision = flow.revision
         try:
-            return _verify_flow(store, flow, progress)
+            return _verify_flow(host, flow, progress)
         except Corrupted:
-            with store.database.lock:
-                store.refresh(flow)
+            with host.database.lock:
+                host.refresh(flow)
             if flow.revision == revision:  # otherwise it was erased from or evicted meanwhile
                 raise
 
 
-def _verify_flow(store: Store, flow: FlowStore, progress: Progress | None) -> int:
-    fleet, database = store.fleet, store.database
+def _verify_flow(host: Host, flow: OpenFlow, progress: Progress | None) -> int:
+    fleet, database = host.fleet, host.database
 
     def is_member(key: bytes) -> bool:
-        certificates = store.certificates(fleet, key) if fleet else []
-        return key in (store.signer.key, fleet, *(store.setting("former keys") or ())) or any(
+        certificates = host.store.certificates(fleet, key) if fleet else []
+        return key in (host.signer.key, fleet, *(host.store.setting("former keys") or ())) or any(
             one.may_write(flow.name) for one in certificates
         )
 
     with database.moment(flow.name):
-        store.refresh(flow)
+        host.refresh(flow)
         segments = database.rows("SELECT id, rewind FROM segments WHERE flow = ? ORDER BY id", flow.number)
         if len(segments) != flow.head_table.segments():
             raise Corrupted(f"flow {flow.name!r} has lost a line of nodes that its manifest counts")
@@ -94,7 +95,7 @@ def _verify_flow(store: Store, flow: FlowStore, progress: Progress | None) -> in
             if flow.position_of(node) != position:
                 raise flow.altered(node, "is a head, and is missing")
         ends = {number: flow.nodes.last(number) for number, _ in segments}
-        for position, _ in heads.items() ^ store.trust.heads(flow, tips, {}).items():
+        for position, _ in heads.items() ^ host.trust.heads(flow, tips, {}).items():
             raise flow.altered(flow.id_of(position), "is wrongly listed among the heads, or left out of them")
         total = size(flow.graph.unseen(tips))
     check = _Check(flow, is_member, lambda done: progress and progress(done, total))
@@ -120,7 +121,7 @@ def _verify_flow(store: Store, flow: FlowStore, progress: Progress | None) -> in
 
 
 class _Check:
-    def __init__(self, flow: FlowStore, is_member: Callable[[bytes], bool], on_nodes: Callable[[int], object]) -> None:
+    def __init__(self, flow: OpenFlow, is_member: Callable[[bytes], bool], on_nodes: Callable[[int], object]) -> None:
         self._on_nodes = on_nodes
         self.count = 0
         self._flow = flow
@@ -196,7 +197,7 @@ class _Check:
                 raise Corrupted(f"the list of the chunks of flow {flow.name!r} was altered")
 
 
-def acknowledged_tips(flow: FlowStore, fleet: bytes | None) -> list[bytes]:
+def acknowledged_tips(flow: OpenFlow, fleet: bytes | None) -> list[bytes]:
     """Those of the aggregator's latest receipt, in order."""
     stored = flow.database.value("SELECT receipt FROM flows WHERE id = ?", flow.number)
     if stored is None:

@@ -8,8 +8,8 @@ from __future__ import annotations
 from ...proto.nodes import NodeKind, SealedNode
 from ...proto.records import Body
 from ...proto.warrants import Warrant, read_warrant
-from ..storage.flow_log import FlowStore
-from ..storage.store import Store
+from .host import Host
+from .open_flow import OpenFlow
 
 _CACHED = 64
 
@@ -17,8 +17,8 @@ _CACHED = 64
 class Warrants:
     """For one flow and one transaction. A warrant goes by the id of its chunk."""
 
-    def __init__(self, store: Store, flow: FlowStore) -> None:
-        self._store, self._flow, self._database = store, flow, store.database
+    def __init__(self, host: Host, flow: OpenFlow) -> None:
+        self._host, self._flow, self._database = host, flow, host.database
         self._read: dict[bytes, Warrant] = {}
 
     def get(self, chunk: bytes) -> Warrant:
@@ -27,7 +27,7 @@ class Warrants:
             if len(self._read) >= _CACHED:
                 self._read.clear()
             sealed = bytes(self._flow.chunks.content(chunk))
-            self._read[chunk] = read_warrant(sealed, self._store.fleet, self._flow.name)
+            self._read[chunk] = read_warrant(sealed, self._host.fleet, self._flow.name)
         return self._read[chunk]
 
     def parts(self, chunk: bytes, node: SealedNode, body: Body) -> set[int]:
@@ -43,7 +43,7 @@ class Warrants:
 
     def in_force(self, chunk: bytes) -> bool:
         sql = "SELECT 1 FROM warrants WHERE flow = ? AND id = ? AND erase_node != 0 LIMIT 1"
-        revoked = self.get(chunk).key in self._store.trust.revoked
+        revoked = self.get(chunk).key in self._host.trust.revoked
         return not revoked or bool(self._database.value(sql, self._flow.number, chunk))
 
     def missing(self, node: SealedNode, body: Body) -> set[int]:

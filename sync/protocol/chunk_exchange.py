@@ -24,12 +24,12 @@ from ...proto.messages import read_refusal, refusal
 from ...proto.names import is_name
 from ...proto.packing import array_of, fields
 from ...proto.parcels import Piece, Want, read_pieces, read_wants
+from ..history.host import Host
+from ..history.open_flow import OpenFlow
 from ..history.parcels import offer_pieces
 from ..history.recovery import can_supply, take_pieces
 from ..storage.chunks import Held, last_chunk_number
-from ..storage.flow_log import FlowStore
 from ..storage.room import Purpose
-from ..storage.store import Store
 from .peer_state import Book
 
 _THERE, _NOT_NEEDED = -1, -2
@@ -75,10 +75,10 @@ class BulkErrand:
         if audit and self._audit_after is None:
             self._audit_after = 0
 
-    def request(self, store: Store, book: Book, partner: bytes, send_bytes: int, room_bytes: int) -> Asked:
-        with store.database.lock:
-            flow, fresh = store.ensure(self.name), []
-            self._last = last = last_chunk_number(store.database) if self._last is None else self._last
+    def request(self, host: Host, book: Book, partner: bytes, send_bytes: int, room_bytes: int) -> Asked:
+        with host.database.lock:
+            flow, fresh = host.ensure(self.name), []
+            self._last = last = last_chunk_number(host.database) if self._last is None else self._last
             self._owed = {chunk: offset for chunk, offset in self._owed.items() if can_supply(flow, chunk)}
             offering = self.only is None and book.confirms
             topped_up = offering and len(self._owed) < _OFFERS
@@ -102,7 +102,7 @@ class BulkErrand:
         body = [self.name, room_bytes, offers, pieces, wants, after]
         return Asked(body, [number for number, _ in wanted], len(wanted) < most and all_offered)
 
-    def _wanted(self, flow: FlowStore, most: int) -> list[tuple[int, bytes]]:
+    def _wanted(self, flow: OpenFlow, most: int) -> list[tuple[int, bytes]]:
         if self.no_room:
             return []
         if self.only is None:
@@ -111,20 +111,20 @@ class BulkErrand:
             ]
         return list(enumerate(self.only[self._wanted_to : self._wanted_to + most], self._wanted_to + 1))
 
-    def take(self, store: Store, book: Book, partner: bytes, asked: Asked, reply: Any) -> bool:
+    def take(self, host: Host, book: Book, partner: bytes, asked: Asked, reply: Any) -> bool:
         """Returns whether any data moved. A failure of this flow alone is left in `error`."""
         *reply, refused = fields(reply, "a reply", list, list, int, list, int, int, (list, type(None)))
         try:
             if refused is not None:
                 raise read_refusal(refused, "the other side")
-            return self._take(store, book, partner, asked, reply)
+            return self._take(host, book, partner, asked, reply)
         except (PeerError, UsageError) as error:
             self.error = error
             return False
         finally:
             self.done = self.done or self.error is not None
 
-    def _take(self, store: Store, book: Book, partner: bytes, asked: Asked, reply: list[Any]) -> bool:
+    def _take(self, host: Host, book: Book, partner: bytes, asked: Asked, reply: list[Any]) -> bool:
         _, room_bytes, offers, sent, _, after = asked.body
         offsets, pieces, settled, page, page_end, mark = reply
         if len(array_of(offsets, "a reply", int, len(offers))) != len(offers) or not 0 <= settled <= len(asked.numbers):
@@ -134,9 +134,9 @@ class BulkErrand:
         if (asked.numbers and not settled and not pieces) or (page and page_end <= after) or not 0 <= mark < 1 << 62:
             raise MalformedMessage("a reply makes no progress")
         if pieces:
-            self._keep(store, partner, pieces, Held.SENT if book.confirms else Held.UNSENT)
-        with store.database.write(durable=False):
-            flow = store.ensure(self.name)
+            self._keep(host, partner, pieces, Held.SENT if book.confirms else Held.UNSENT)
+        with host.database.write(durable=False):
+            flow = host.ensure(self.name)
             found = [chunk for chunk in page if can_supply(flow, chunk) and chunk not in self._bodies_sent]
             ends = (piece.chunk for piece in sent if piece.offset + len(piece.data) == piece.size)
             self._bodies_sent |= (bodies := {chunk for chunk in ends if not flow.chunks.has(chunk)})
@@ -167,29 +167,29 @@ class BulkErrand:
             self._offered_to, self._wanted_to, self._again, self._last = 0, 0, 0, None
         return bool(sent or pieces)
 
-    def _keep(self, store: Store, partner: bytes, pieces: list[Piece], state: Held) -> None:
+    def _keep(self, host: Host, partner: bytes, pieces: list[Piece], state: Held) -> None:
         try:
-            with store.database.write(durable=False):  # the other side has it too
-                store.database.spend_on(Purpose.RECEIVED if self.only is None else Purpose.OWN)
-                flow = store.ensure(self.name)
+            with host.database.write(durable=False):  # the other side has it too
+                host.database.spend_on(Purpose.RECEIVED if self.only is None else Purpose.OWN)
+                flow = host.ensure(self.name)
                 absent = (one for one in pieces if flow.chunks.state(one.chunk) in (Held.WANTED, Held.ELSEWHERE))
                 recovering = bool(flow.incomplete)
-                if take_pieces(store, flow, partner, absent, state) and recovering:
+                if take_pieces(host, flow, partner, absent, state) and recovering:
                     self.renew(self.round, audit=False)  # a body that has come back may need chunks of its own
         except DiskFull as error:
             self.no_room, self.error = error, None if self.only is None else error
 
 
-def answer_chunks(store: Store, asker: Certificate, room_bytes: int, body: list[Any]) -> tuple[list[Any], bool]:
+def answer_chunks(host: Host, asker: Certificate, room_bytes: int, body: list[Any]) -> tuple[list[Any], bool]:
     """The reply, and whether the flow has just become complete."""
     try:
-        reply, complete = _answer(store, asker, room_bytes, body)
+        reply, complete = _answer(host, asker, room_bytes, body)
     except (NotAllowed, ForgedMessage, Corrupted) as error:
         return [[], [], 0, [], 0, 0, refusal(error)], False
     return [*reply, None], complete
 
 
-def _answer(store: Store, asker: Certificate, room_bytes: int, body: list[Any]) -> tuple[list[Any], bool]:
+def _answer(host: Host, asker: Certificate, room_bytes: int, body: list[Any]) -> tuple[list[Any], bool]:
     name, _, offers, pieces, wants, after = body
     if not is_name(name):
         raise MalformedMessage("a request names an impossible flow")
@@ -197,15 +197,15 @@ def _answer(store: Store, asker: Certificate, room_bytes: int, body: list[Any]) 
         raise NotAllowed(f"{asker.name!r} may not use the flow {name!r}")
     array_of(offers, "the offered chunks", bytes, MAX_WANTS, 32)
     pieces, wants = read_pieces(pieces), read_wants(wants)
-    flow = store.find(name)
+    flow = host.find(name)
     if flow is None:
         return [[_NOT_NEEDED] * len(offers), [], len(wants), [], 0, 0], False
     completed = False
     if pieces:
-        with store.database.write(flows=[name]):
-            store.database.spend_on(Purpose.RECEIVED)
+        with host.database.write(flows=[name]):
+            host.database.spend_on(Purpose.RECEIVED)
             wanted = (piece for piece in pieces if flow.chunks.state(piece.chunk) == Held.WANTED)
-            completed = take_pieces(store, flow, asker.key, wanted, Held.UNSENT)
+            completed = take_pieces(host, flow, asker.key, wanted, Held.UNSENT)
     given, settled = _give(flow, wants, room_bytes)
     page = flow.chunks.listed(Held.WANTED, after, _ids_in(room_bytes)) if 0 <= after < 1 << 62 else []
     offsets, mark = [_offset(flow, asker.key, chunk) for chunk in offers], flow.chunks.lacking()
@@ -219,13 +219,13 @@ def _answer(store: Store, asker: Certificate, room_bytes: int, body: list[Any]) 
     ], completed and not mark
 
 
-def _offset(flow: FlowStore, sender: bytes, chunk: bytes) -> int:
+def _offset(flow: OpenFlow, sender: bytes, chunk: bytes) -> int:
     if flow.chunks.state(chunk) == Held.WANTED:
         return len(flow.chunks.partial(sender, chunk))
     return _THERE if flow.chunks.is_kept(chunk) else _NOT_NEEDED
 
 
-def _give(flow: FlowStore, wants: list[Want], room_bytes: int) -> tuple[list[Piece], int]:
+def _give(flow: OpenFlow, wants: list[Want], room_bytes: int) -> tuple[list[Piece], int]:
     """The pieces, and how many of the wants are settled: sent to their end, or not here."""
     pieces: list[Piece] = []
     for settled, want in enumerate(wants):

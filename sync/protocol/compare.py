@@ -9,9 +9,9 @@ from ...proto.errors import Corrupted, MalformedMessage
 from ...proto.limits import MAX_FLOWS_PER_MESSAGE
 from ...proto.names import is_name
 from ...proto.packing import fields
+from ..history.host import Host
 from ..storage.heads import Eviction
 from ..storage.relayed import relayed_names
-from ..storage.store import Store
 from .follows import extend_scope
 from .peer_state import Book
 from .range_digests import Inventory, marked
@@ -22,8 +22,8 @@ class ScopeLost(Exception):
 
 
 class Survey:
-    def __init__(self, store: Store, book: Book, may_use: Callable[[str], bool]) -> None:
-        self._store, self._book, self._may_use = store, book, may_use
+    def __init__(self, host: Host, book: Book, may_use: Callable[[str], bool]) -> None:
+        self._host, self._book, self._may_use = host, book, may_use
         self.ranges: list[bytes] = []
         """Still to be compared in this round."""
 
@@ -35,7 +35,7 @@ class Survey:
     def unheard(self, most: int) -> list[tuple[int, int, str]]:
         """The follows that the other side has not heard of."""
         sql = "SELECT number, is_pattern, text FROM follows WHERE number > ? ORDER BY number LIMIT ?"
-        rows = self._store.database.rows(sql, self._book.scope[1], most)
+        rows = self._host.database.rows(sql, self._book.scope[1], most)
         if not all(is_name(text) for _, _, text in rows):
             raise Corrupted("the list of followed flows was altered")
         return rows
@@ -48,12 +48,12 @@ class Survey:
     def inventory(self) -> Inventory:
         digests = {
             name: marked(summary.digest, self._book.audited(name, summary))
-            for name, summary in self._store.summaries().items()
+            for name, summary in self._host.store.summaries().items()
         }
         for name, (digest, _) in self._evicted().items() if self._book.confirms else ():
             if digest:
                 digests.setdefault(name, digest)
-        relayed = relayed_names(self._store.database)  # which are in no scope, and so would always differ
+        relayed = relayed_names(self._host.database)  # which are in no scope, and so would always differ
         return Inventory({name: one for name, one in digests.items() if name not in relayed and self._may_use(name)})
 
     def questions(self, inventory: Inventory) -> list[list[bytes]]:
@@ -78,15 +78,15 @@ class Survey:
     def _keep_up_with_evicted(self, differing: dict[str, bytes]) -> None:
         """An evicted flow stays away however it changes, and must not look different in every round."""
         if evicted := {name: tips for name, (_, tips) in self._evicted().items() if name in differing}:
-            with self._store.database.write(durable=False):
+            with self._host.database.write(durable=False):
                 for name, tips in evicted.items():
                     sql = "UPDATE flows SET evicted = ? WHERE name = ? AND evicted IS NOT NULL"
-                    self._store.database.run(
-                        sql, Eviction(differing[name], tips).seal(self._store.database.vault, name), name
+                    self._host.database.run(
+                        sql, Eviction(differing[name], tips).seal(self._host.database.vault, name), name
                     )
 
     def _evicted(self) -> dict[str, Eviction]:
-        database = self._store.database
+        database = self._host.database
         rows = database.rows("SELECT name, evicted FROM flows WHERE evicted IS NOT NULL")
         return {name: Eviction.open(database.vault, name, stored) for name, stored in rows}
 

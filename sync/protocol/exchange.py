@@ -19,10 +19,10 @@ from ...proto.packing import fields
 from ...proto.parcels import Parcel, Want, read_wants
 from ..graph.ancestry import GENERATION, Heads, top_generation
 from ..history.admission import Arrival
+from ..history.host import Host
+from ..history.open_flow import OpenFlow
 from ..history.parcels import Offer, offer_pieces, still_wanted
-from ..storage.flow_log import FlowStore
 from ..storage.relayed import is_relayed
-from ..storage.store import Store
 from .peer_state import Book
 from .read_ahead import ReadAhead
 from .sweep import Sweep
@@ -60,20 +60,20 @@ class Errand:
 class Exchange:
     """One errand's part of one request and its reply."""
 
-    def __init__(self, store: Store, book: Book, ahead: ReadAhead, errand: Errand, room_bytes: int) -> None:
+    def __init__(self, host: Host, book: Book, ahead: ReadAhead, errand: Errand, room_bytes: int) -> None:
         self.errand = errand
-        self._store, self._book = store, book
+        self._host, self._book = host, book
         self.offer = Offer()
         self._shared: Heads = ()
         self._named: list[int] = []
         self._pulls = True
         self._sweep: Sweep | None = None
-        self._sends_only = errand.no_room is not None or is_relayed(store.database, errand.name)
+        self._sends_only = errand.no_room is not None or is_relayed(host.database, errand.name)
         shared_ids: list[bytes] = []
         hint_ids: list[bytes] = []
         after: list[bytes] = []
-        with store.database.lock:
-            if flow := store.find(errand.name):
+        with host.database.lock:
+            if flow := host.find(errand.name):
                 tips, self._shared = flow.tips(), book.shared(flow)
                 self._pulls = len(self._shared) <= MAX_SYNC_TIPS
                 may_sweep = not (self._pulls or self._sends_only or errand.probing)
@@ -93,7 +93,7 @@ class Exchange:
         self.request = [errand.name, shared_ids, hint_ids, pulls, errand.wanted, self.offer.on_wire(), *after]
         self.size_bytes = self.offer.size_bytes + 34 * len(self._named) + 40 * len(errand.wanted) + 4 * len(errand.name)
 
-    def _fill_offer(self, flow: FlowStore, tips: Iterable[int], ahead: ReadAhead, room_bytes: int) -> None:
+    def _fill_offer(self, flow: OpenFlow, tips: Iterable[int], ahead: ReadAhead, room_bytes: int) -> None:
         errand = self.errand
         if errand.probing:
             self.offer.more = True
@@ -138,7 +138,7 @@ class Exchange:
     def conclude(self) -> bool:
         """Note what the reply showed, in a transaction, once its nodes are committed. True if the flow was level."""
         errand, arrival = self.errand, self.arrival
-        flow = self._store.find(errand.name)
+        flow = self._host.find(errand.name)
         if flow and self._was_evicted(flow):
             return True
         if flow and len(self._known) == len(self._named):
@@ -163,13 +163,13 @@ class Exchange:
         if not all_sent and not errand.owed and not errand.probing:
             if self._pulls:
                 raise self._stuck("the other side neither took the nodes nor asked for anything")
-            self._book.note(self._store.ensure(errand.name), (), b"")
+            self._book.note(self._host.ensure(errand.name), (), b"")
         sent = all_sent and not (self.offer.more or errand.probing)
         if sent and not self._pulls and not self._sends_only and flow:
             errand.sweep = Sweep(self._book.shared(flow), MAX_SYNC_TIPS)  # now, or a busy writer would never receive
         return sent and (self._pulls or self._sends_only) and all_taken and not self._more
 
-    def _conclude_sweep(self, flow: FlowStore, sweep: Sweep, all_taken: bool) -> bool:
+    def _conclude_sweep(self, flow: OpenFlow, sweep: Sweep, all_taken: bool) -> bool:
         errand = self.errand
         if errand.sweep is not sweep:  # the answer is late
             return False
@@ -188,7 +188,7 @@ class Exchange:
         self._book.note(flow, flow.graph.reduce(sweep.held, flow.tips()), b"")  # so that the rest is sent again
         return False
 
-    def _was_evicted(self, flow: FlowStore) -> bool:
+    def _was_evicted(self, flow: OpenFlow) -> bool:
         """Since the request. The revision cannot tell, since an erasure raises it too, as when the flow comes back."""
         positions = *self._named[:1], *self.offer.ends[:1], *self.arrival.ends[:1]
         sql = "SELECT 1 FROM segments WHERE id = ?"
@@ -204,7 +204,7 @@ class Exchange:
     def _stuck(self, reason: str) -> FlowStateError:
         return PeerError(f"flow {self.errand.name!r}: {reason}")
 
-    def _note_shared(self, flow: FlowStore) -> None:
+    def _note_shared(self, flow: OpenFlow) -> None:
         confirmed = [position for position, known in zip(self._named, self._known, strict=True) if known]
         unchecked = self._shared if not self._pulls or (self._sweep and all(self._known)) else ()
         confirmed += [*self.offer.ends[: self._held], *self.arrival.ends, *unchecked]
@@ -213,13 +213,13 @@ class Exchange:
         if complete and self._sweep and self._receipt:
             try:  # a sweep may have missed nodes that the receipt covers
                 digest = flow_digest(flow.name, map(flow.id_of, shared))
-                check_signature(self._store.fleet or b"", self._receipt, RECEIPT, digest, "a receipt")
+                check_signature(self._host.fleet or b"", self._receipt, RECEIPT, digest, "a receipt")
             except PeerError:
                 complete = False
         self._book.note(flow, shared, self._receipt if complete else b"")
 
 
-def _samples(flow: FlowStore, tips: Heads) -> list[int]:
+def _samples(flow: OpenFlow, tips: Heads) -> list[int]:
     """The nodes at distances 0, 1, 2, 4, 8… below the top. Whatever the depth, one of them is near the common past."""
     top = top_generation(tips)
     spans = flow.graph.unseen(tips)

@@ -9,7 +9,7 @@ from ...proto.errors import FlowStateError
 from ...proto.identity import Certificate
 from ...proto.limits import CARRY_AFTER_S
 from ...proto.messages import Busy
-from ..storage.store import Store
+from ..history.host import Host
 from .election import Peer
 from .exchange import Exchange
 from .session import Link
@@ -20,7 +20,7 @@ class GuestLink(Link):
 
     def __init__(
         self,
-        store: Store,
+        host: Host,
         fleet: bytes,
         certificate: Certificate,
         random: Callable[[int], bytes],
@@ -28,7 +28,7 @@ class GuestLink(Link):
         link: bytes,
         now: float,
     ) -> None:
-        super().__init__(store, fleet, certificate, random, hub, link)
+        super().__init__(host, fleet, certificate, random, hub, link)
         self._now, self._carry_at = now, now + CARRY_AFTER_S
         self._taken: set[str] = set()
         self._ask_again_at: dict[str, float] = {}

@@ -7,8 +7,9 @@ from typing import Protocol
 from ...proto.errors import PeerError
 from ...proto.packing import array_of, pack, unpack
 from ..graph.ancestry import Heads
-from ..storage.flow_log import FlowStore
-from ..storage.store import Store, Summary
+from ..history.host import Host
+from ..history.open_flow import OpenFlow
+from ..storage.store import Summary
 
 
 class Book(Protocol):
@@ -17,20 +18,20 @@ class Book(Protocol):
     scope: tuple[bytes, int]
     """The scope that the other side knows, and the number of the last follow in it."""
 
-    def shared(self, flow: FlowStore) -> Heads:
+    def shared(self, flow: OpenFlow) -> Heads:
         """The tips of what both sides hold."""
 
-    def note(self, flow: FlowStore, shared: Heads, receipt: bytes) -> None: ...
+    def note(self, flow: OpenFlow, shared: Heads, receipt: bytes) -> None: ...
 
     def unsent(self) -> list[str]: ...
 
     def audited(self, name: str, summary: Summary | None = None) -> int:
         """The fingerprint of the chunks that the other side lacked, when this side last had none of them."""
 
-    def note_audited(self, flow: FlowStore, mark: int) -> None: ...
+    def note_audited(self, flow: OpenFlow, mark: int) -> None: ...
 
 
-def shared_tips(flow: FlowStore) -> Heads:
+def shared_tips(flow: OpenFlow) -> Heads:
     stored = flow.database.value("SELECT shared FROM flows WHERE id = ?", flow.number)
     try:
         return () if stored is None else tuple(array_of(unpack(stored, "it"), "it", int, len(stored)))
@@ -43,9 +44,9 @@ class AggregatorBook:
 
     confirms = True
 
-    def __init__(self, store: Store) -> None:
-        self._store, self._database = store, store.database
-        self._scope: tuple[bytes, int] = store.setting("scope") or (b"", 0)
+    def __init__(self, host: Host) -> None:
+        self._host, self._database = host, host.database
+        self._scope: tuple[bytes, int] = host.store.setting("scope") or (b"", 0)
 
     @property
     def scope(self) -> tuple[bytes, int]:
@@ -54,13 +55,13 @@ class AggregatorBook:
     @scope.setter
     def scope(self, scope: tuple[bytes, int]) -> None:
         if scope[0]:
-            self._store.set_setting("scope", scope, durable=False)
+            self._host.store.set_setting("scope", scope, durable=False)
         self._scope = scope
 
-    def shared(self, flow: FlowStore) -> Heads:
+    def shared(self, flow: OpenFlow) -> Heads:
         return shared_tips(flow)
 
-    def note(self, flow: FlowStore, shared: Heads, receipt: bytes) -> None:
+    def note(self, flow: OpenFlow, shared: Heads, receipt: bytes) -> None:
         database = self._database
         with database.write(durable=False):
             database.run("UPDATE flows SET shared = ?1 WHERE id = ?2 AND shared IS NOT ?1", pack(shared), flow.number)
@@ -73,14 +74,14 @@ class AggregatorBook:
             database.run_many("UPDATE heads SET unsent = ? WHERE flow = ? AND position = ?", changes)
 
     def unsent(self) -> list[str]:
-        return self._store.unsent()
+        return self._host.store.unsent()
 
     def audited(self, name: str, summary: Summary | None = None) -> int:
         return (
             summary.audited if summary else self._database.value("SELECT audited FROM flows WHERE name = ?", name) or 0
         )
 
-    def note_audited(self, flow: FlowStore, mark: int) -> None:
+    def note_audited(self, flow: OpenFlow, mark: int) -> None:
         with self._database.write(durable=False):
             self._database.run("UPDATE flows SET audited = ? WHERE id = ?", mark, flow.number)
 
@@ -90,25 +91,25 @@ class PeerBook:
 
     confirms = False
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, host: Host) -> None:
+        self._host = host
         self.scope = b"", 0
         self._shared: dict[str, tuple[int, Heads]] = {}
         self._audited: dict[str, int] = {}
 
-    def shared(self, flow: FlowStore) -> Heads:
+    def shared(self, flow: OpenFlow) -> Heads:
         revision, shared = self._shared.get(flow.name, (None, ()))
         return shared if revision == flow.revision else shared_tips(flow)
 
-    def note(self, flow: FlowStore, shared: Heads, receipt: bytes) -> None:
+    def note(self, flow: OpenFlow, shared: Heads, receipt: bytes) -> None:
         self._shared[flow.name] = flow.revision, shared
 
     def unsent(self) -> list[str]:
-        rows = self._store.unsent_tips()
+        rows = self._host.store.unsent_tips()
         return list({name: None for name, tip in rows if tip not in self._shared.get(name, (0, ()))[1]})
 
     def audited(self, name: str, summary: Summary | None = None) -> int:
         return self._audited.get(name, 0)
 
-    def note_audited(self, flow: FlowStore, mark: int) -> None:
+    def note_audited(self, flow: OpenFlow, mark: int) -> None:
         self._audited[flow.name] = mark

@@ -19,7 +19,7 @@ from ...proto.identity import Certificate, read_certificate
 from ...proto.limits import MAX_GUESTS
 from ...proto.messages import Busy, Message, MessageKind
 from ...proto.packing import fields
-from ..storage.store import Store
+from ..history.host import Host
 from .election import Peer, best
 from .followers import LEASE_S, Followers
 from .guest import GuestLink
@@ -43,15 +43,15 @@ _MAX_KNOWN = 1024
 
 
 class SiteLink(Link):
-    def __init__(self, store: Store, fleet: bytes, certificate: Certificate, random: Callable[[int], bytes]) -> None:
-        super().__init__(store, fleet, certificate, random)
+    def __init__(self, host: Host, fleet: bytes, certificate: Certificate, random: Callable[[int], bytes]) -> None:
+        super().__init__(host, fleet, certificate, random)
         self.with_peers = False
         self.on_peers: Callable[[tuple[str, ...]], None] = lambda names: None
         """Told after every turn."""
         self._self = Peer(certificate, self.link)
         self._now = 0.0
-        self._responder = Responder(store, fleet, certificate, lambda: self._now)
-        self._relay = self._responder.relay = Relay(store, self._responder.followers)
+        self._responder = Responder(host, fleet, certificate, lambda: self._now)
+        self._relay = self._responder.relay = Relay(host, self._responder.followers)
         self._last_follow = 0
         self._outbox: list[Outgoing] = []
         self._known: dict[Peer, float] = {}  # those who said HELLO, each with when it may be chosen
@@ -153,9 +153,9 @@ class SiteLink(Link):
                 self._hubs.clear()
                 self._briefing.clear()
                 self._guests.clear()
-                self._responder.followers = Followers(self._store.database)
+                self._responder.followers = Followers(self._host.database)
             ended = self._relay
-            self._relay = self._responder.relay = Relay(self._store, self._responder.followers, now if away else inf)
+            self._relay = self._responder.relay = Relay(self._host, self._responder.followers, now if away else inf)
             if not away:
                 ended.end()
 
@@ -163,7 +163,7 @@ class SiteLink(Link):
         for peer, link in list(self._hubs.items()):
             refused = link.error is not None and not is_passing(link.error)
             if (
-                peer.certificate.key in self._store.trust.revoked
+                peer.certificate.key in self._host.trust.revoked
                 or refused
                 or link.failures + link.unanswered >= _MAX_FAILURES
             ):
@@ -175,7 +175,7 @@ class SiteLink(Link):
                 self._choice_stale = True
 
     def _candidates(self, now: float) -> list[Peer]:
-        revoked = self._store.trust.revoked
+        revoked = self._host.trust.revoked
         heard = [peer for peer, since in self._known.items() if since <= now and peer.certificate.key not in revoked]
         return [*heard, self._self] if self._announced else heard
 
@@ -198,7 +198,7 @@ class SiteLink(Link):
             self._hello_at = now  # it is the best again, and must say so
 
     def _link_to(self, peer: Peer) -> Link:
-        link = GuestLink(self._store, self.fleet, self._rights, self._random, peer, self.link, self._now)
+        link = GuestLink(self._host, self.fleet, self._rights, self._random, peer, self.link, self._now)
         link.live, link.on_nodes = True, self._arrived
         return link
 
@@ -218,7 +218,7 @@ class SiteLink(Link):
         peer = Peer(read_certificate(self.fleet, message.certificate), message.link)
         if peer.certificate.key != message.sender:
             raise ForgedMessage("the certificate belongs to another key")
-        if peer == self._self or message.sender in self._store.trust.revoked:
+        if peer == self._self or message.sender in self._host.trust.revoked:
             return
         if self._known.get(peer, inf) == inf:
             self._known.pop(peer, None)
@@ -228,7 +228,7 @@ class SiteLink(Link):
                 del self._known[oldest]
         elif self._known[peer] <= now and peer not in self._hubs:
             self._choice_stale = True
-        if message.trust != self._store.trust.digest and self._away:
+        if message.trust != self._host.trust.digest and self._away:
             self._briefing.add(peer)
             self._choice_stale = True
         (certain,) = fields(message.body(), "a greeting", bool)
@@ -241,7 +241,7 @@ class SiteLink(Link):
     def _serve(self, request: Message, now: float) -> None:
         responder, moved = self._responder, list[str]()
         outcome: list[Any] | FlowStateError
-        with self._store.database.lock:
+        with self._host.database.lock:
             responder.refuse_replay(request)
             self._tell_guests(now)
             try:
@@ -258,8 +258,8 @@ class SiteLink(Link):
                 outcome = error
             self._outbox += [*responder.notices(moved, request), responder.answer(request, outcome)]
             if moved:
-                self._told.update(tip for tip in self._store.unsent_tips() if tip[0] in moved)
-        self._store.finish_erasure()
+                self._told.update(tip for tip in self._host.store.unsent_tips() if tip[0] in moved)
+        self._host.cleanup.finish()
         if moved:
             self._arrived(moved)
 
@@ -267,13 +267,13 @@ class SiteLink(Link):
         """Of what this device wrote, or got from another hub."""
         if not self._guests or not self._away:
             return
-        version = self._store.database.foreign_commits()
+        version = self._host.database.foreign_commits()
         if self._news or version != self._seen_version:
             self._news, self._seen_version = False, version
-            tips = set(self._store.unsent_tips())
+            tips = set(self._host.store.unsent_tips())
             self._outbox += self._responder.notices(sorted({name for name, _ in tips - self._told}))
             self._told = tips
-            last_follow = self._store.database.value("SELECT max(number) FROM follows")
+            last_follow = self._host.database.value("SELECT max(number) FROM follows")
             if last_follow != self._last_follow:
                 self._last_follow = last_follow
                 self._outbox += self._responder.notices(self._relay.newly_needed(now))

@@ -16,8 +16,8 @@ from ...proto.messages import Message
 from ...proto.names import FLEET_FLOW
 from ...proto.records import may_refer
 from ..history.admission import Arrival
+from ..history.host import Host
 from ..history.parcels import Offer, offer_nodes
-from ..storage.store import Store
 from .followers import MAX_LISTENERS
 
 
@@ -29,8 +29,8 @@ class _Arrived(NamedTuple):
 
 
 class Pushing:
-    def __init__(self, store: Store, fleet: bytes) -> None:
-        self._store, self._fleet = store, fleet
+    def __init__(self, host: Host, fleet: bytes) -> None:
+        self._host, self._fleet = host, fleet
         self._room_bytes: dict[tuple[bytes, bytes], int] = {}
         self._arrived: _Arrived | None = None
 
@@ -51,12 +51,10 @@ class Pushing:
         if not (cause and arrival and arrival.cause == cause.sender + cause.request and list(flows) == [arrival.flow]):
             return None
         with suppress(FlowStateError):  # the request that follows a plain notice reports it
-            flow = self._store.ensure(arrival.flow)
+            flow = self._host.ensure(arrival.flow)
             below = filter(None, map(flow.position_of, arrival.parents))
             # Read back from the store, since an erasure may have overtaken what was sent.
-            offer = offer_nodes(
-                self._store, flow, self._fleet, flow.graph.unseen(arrival.ends, below), MAX_PUSHED_BYTES
-            )
+            offer = offer_nodes(self._host, flow, self._fleet, flow.graph.unseen(arrival.ends, below), MAX_PUSHED_BYTES)
             bodies = (step.body for run in offer.parcel.runs for step in run.steps)
             plain = all(isinstance(body, bytes) and not may_refer(body) for body in bodies)
             return offer if plain and not offer.more and offer.size_bytes <= MAX_PUSHED_BYTES else None

@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 from ...proto.errors import FlowStateError
 from ..graph.ancestry import Spans
+from ..history.host import Host
+from ..history.open_flow import OpenFlow
 from ..history.parcels import WHOLE_MESSAGE_BYTES, Offer, offer_nodes, offer_packed
-from ..storage.flow_log import FlowStore
-from ..storage.store import Store
 
 _PLAIN_PARCELS = 8
 """After nodes that would not compress, so many parcels are filled without trying."""
 
 
 class _Guess(NamedTuple):
-    flow: FlowStore
+    flow: OpenFlow
     spans: Spans
     room_bytes: int
 
@@ -27,13 +27,13 @@ class ReadAhead:
     The parcel waits among its flow's caches, so whatever outdates those drops it too.
     """
 
-    def __init__(self, store: Store, fleet: bytes) -> None:
-        self._store, self._fleet = store, fleet
+    def __init__(self, host: Host, fleet: bytes) -> None:
+        self._host, self._fleet = host, fleet
         self._guess: _Guess | None = None
         self._plain_left = 0
         self.due = False
 
-    def offer(self, flow: FlowStore, spans: Spans, room_bytes: int) -> Offer:
+    def offer(self, flow: OpenFlow, spans: Spans, room_bytes: int) -> Offer:
         """The first of the nodes in `spans` that fit, packed if that lets more of them."""
         guessed, offer = flow.next_offer or (None, None)
         flow.next_offer = None
@@ -53,12 +53,12 @@ class ReadAhead:
             with suppress(FlowStateError):  # the request meets it again
                 guess.flow.next_offer = guess.spans, self._fill(*guess)
 
-    def _fill(self, flow: FlowStore, spans: Spans, room_bytes: int) -> Offer:
+    def _fill(self, flow: OpenFlow, spans: Spans, room_bytes: int) -> Offer:
         if room_bytes >= WHOLE_MESSAGE_BYTES:
-            if not self._plain_left and (offer := offer_packed(self._store, flow, self._fleet, spans, room_bytes)):
+            if not self._plain_left and (offer := offer_packed(self._host, flow, self._fleet, spans, room_bytes)):
                 return offer
             self._plain_left = (self._plain_left or _PLAIN_PARCELS) - 1
-        return offer_nodes(self._store, flow, self._fleet, spans, room_bytes)
+        return offer_nodes(self._host, flow, self._fleet, spans, room_bytes)
 
 
 def _beyond(spans: Spans, ends: list[int]) -> Spans:

@@ -13,17 +13,17 @@ from ...proto.limits import CARRY_AFTER_S, MAX_CARRIED_BYTES, MAX_FOLLOWS, RELAY
 from ...proto.messages import Busy, Message
 from ...proto.names import FLEET_FLOW, matches
 from ...proto.parcels import Parcel, Want
+from ..history.host import Host
 from ..storage.chunks import Held
 from ..storage.relayed import is_relayed, mark_relayed
-from ..storage.store import Store
 from .followers import Followers
 
 
 class Relay:
     """For one outage. Callers hold the database's lock."""
 
-    def __init__(self, store: Store, followers: Followers, away_since: float = inf) -> None:
-        self._store, self._database, self._followers, self._away_since = store, store.database, followers, away_since
+    def __init__(self, host: Host, followers: Followers, away_since: float = inf) -> None:
+        self._host, self._database, self._followers, self._away_since = host, host.database, followers, away_since
         self._carried: set[str] = set()
         self._carried_bytes = 0
         self._refused: set[str] = set()
@@ -35,11 +35,11 @@ class Relay:
             return None
         away_s, brings = now - self._away_since, bool(parcel.runs or parcel.pieces)
         if away_s >= RELAY_AFTER_S and self._takes(request, name, share_bytes if brings else 0, now):
-            if brings and self._store.find(name) is None:
+            if brings and self._host.find(name) is None:
                 with self._database.write(durable=False):
                     if not self._follows(name):  # another process may just have opened it
                         mark_relayed(self._database, name)
-                        self._store.ensure(name)
+                        self._host.ensure(name)
             return None
         if len(self._refused) < MAX_FOLLOWS:
             self._refused.add(name)
@@ -47,7 +47,7 @@ class Relay:
         return Busy(f"it does not hold the flow {name!r} for others yet", wait_s)
 
     def _follows(self, name: str) -> bool:
-        if self._store.find(name) is not None:
+        if self._host.find(name) is not None:
             return not is_relayed(self._database, name)
         return matches(name, [text for (text,) in self._database.rows("SELECT text FROM follows WHERE is_pattern")])
 
@@ -55,7 +55,7 @@ class Relay:
         listeners = (listener for listener, _ in self._followers.to_tell([name], now))
         if any((one.certificate.key, one.link) != (request.sender, request.link) for one in listeners):
             return True
-        flow = self._store.find(name)
+        flow = self._host.find(name)
         held = name in self._carried or bool(flow and flow.tips())
         if not brought_bytes:
             return held
@@ -80,7 +80,7 @@ class Relay:
 
     def pass_on(self, name: str, wants: list[Want]) -> bool:
         """Want the chunks that a guest asks for and that the hub leaves on demand. Returns whether there were any."""
-        flow = self._store.find(name)
+        flow = self._host.find(name)
         if flow is None or not self._database.value("SELECT on_demand FROM flows WHERE id = ?", flow.number):
             return False
         missing = [want.chunk for want in wants if flow.chunks.state(want.chunk) == Held.ELSEWHERE]
@@ -96,6 +96,6 @@ class Relay:
         if self._fetching or self._database.value("SELECT 1 FROM scopes LIMIT 1"):
             with self._database.write(durable=False):
                 self._database.run("DELETE FROM scopes")
-                for flow in map(self._store.ensure, sorted(self._fetching)):
+                for flow in map(self._host.ensure, sorted(self._fetching)):
                     if self._database.value("SELECT on_demand FROM flows WHERE id = ?", flow.number):
                         flow.chunks.set_on_demand(True)

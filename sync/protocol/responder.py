@@ -24,8 +24,8 @@ from ...proto.names import FLEET_FLOW, is_name, literal_start
 from ...proto.packing import array_of, fields, pack
 from ...proto.parcels import Parcel, Want, check_one_packed, read_wants
 from ..history.admission import Arrival, accept
+from ..history.host import Host
 from ..history.parcels import Offer, offer_pieces
-from ..storage.store import Store
 from .chunk_exchange import answer_chunks
 from .followers import Followers, Listener, Scope
 from .push import Pushing
@@ -60,14 +60,14 @@ class _Entry(NamedTuple):
 class Responder:
     """`own` is the certificate of a device that answers; the aggregator has none. Callers hold the database's lock."""
 
-    def __init__(self, store: Store, fleet: bytes, own: Certificate | None, clock: Callable[[], float]) -> None:
-        self._store, self._fleet, self._own, self._clock = store, fleet, own, clock
-        self.followers = Followers(store.database)
-        self.relay = Relay(store, self.followers) if own else None
+    def __init__(self, host: Host, fleet: bytes, own: Certificate | None, clock: Callable[[], float]) -> None:
+        self._host, self._fleet, self._own, self._clock = host, fleet, own, clock
+        self.followers = Followers(host.database)
+        self.relay = Relay(host, self.followers) if own else None
         """Decides which flows a device takes. The aggregator takes all."""
         self.hold: Hold | None = None
-        self.read_ahead = ReadAhead(store, fleet)
-        self._pushing = Pushing(store, fleet)
+        self.read_ahead = ReadAhead(host, fleet)
+        self._pushing = Pushing(host, fleet)
         self._answered: dict[bytes, None] = {}
         self.on_report: Callable[[Certificate, Any], bool] = lambda device, report: False
         """Takes a device's report on itself, and says whether its key is in use in two places."""
@@ -86,10 +86,10 @@ class Responder:
         certificate = read_certificate(self._fleet, request.certificate)
         if certificate.key != request.sender:
             raise ForgedMessage("the certificate belongs to another key")
-        self._store.refresh()
-        if certificate.key in self._store.trust.revoked:
+        self._host.refresh()
+        if certificate.key in self._host.trust.revoked:
             raise Revoked(f"the key of {certificate.name!r} is revoked; its work stays on the device")
-        self._store.add_certificate(certificate)
+        self._host.store.add_certificate(certificate)
         return certificate
 
     def serve(self, request: Message, device: Certificate) -> tuple[list[Any], list[str]]:
@@ -109,7 +109,7 @@ class Responder:
             return self._take_chunks_only(device, body, self.hold.refusal)
         usable = is_name(body[0]) and self._may_use(device, body[0])
         wanted = usable and self.relay is not None and self.relay.pass_on(body[0], read_wants(body[4]))
-        reply, complete = answer_chunks(self._store, device, _room(body[1]), body)
+        reply, complete = answer_chunks(self._host, device, _room(body[1]), body)
         return reply, body[:1] if complete or wanted else []
 
     def _take_chunks_only(self, device: Certificate, body: list[Any], why: Withheld) -> tuple[list[Any], list[str]]:
@@ -117,7 +117,7 @@ class Responder:
         name, room_bytes, offers, pieces, wants, after = body
         if not offers and not pieces and after < 0:
             return [[], [], 0, [], 0, 0, refusal(why)], []
-        reply, complete = answer_chunks(self._store, device, _room(room_bytes), [*body[:4], [], after])
+        reply, complete = answer_chunks(self._host, device, _room(room_bytes), [*body[:4], [], after])
         return [*reply[:2], len(wants), *reply[3:]], [name] if complete else []
 
     def answer(self, request: Message, outcome: list[Any] | FlowStateError) -> Outgoing:
@@ -134,7 +134,7 @@ class Responder:
         for start in range(0, len(flows), MAX_FLOWS_PER_MESSAGE):
             for listener, moved in self.followers.to_tell(flows[start : start + MAX_FLOWS_PER_MESSAGE], self._clock()):
                 key, link = listener.certificate.key, listener.link
-                if key not in self._store.trust.revoked and not (cause and (key, link) == (cause.sender, cause.link)):
+                if key not in self._host.trust.revoked and not (cause and (key, link) == (cause.sender, cause.link)):
                     offer = offers()
                     fits = offer is not None and self._pushing.spend(key, link, offer.size_bytes)
                     notices.append(self.notice(listener, moved, offer.parcel if offer and fits else None))
@@ -147,16 +147,16 @@ class Responder:
     def seal(
         self, kind: MessageKind, receiver: bytes, link: bytes, body: Any, request: bytes = bytes(REQUEST_ID_BYTES)
     ) -> bytes:
-        signer, certificate = self._store.signer, self._own.sealed if self._own else b""
+        signer, certificate = self._host.signer, self._own.sealed if self._own else b""
         message = Message(kind, signer.key, receiver, link, request, certificate, messages.payload(body))
         if kind in (MessageKind.HELLO, MessageKind.NOTICE):
-            message = message._replace(trust=self._store.trust.digest)
+            message = message._replace(trust=self._host.trust.digest)
         elif kind == MessageKind.REPLY and self.hold:
             message = message._replace(trust=self.hold.restore)
         return message.seal(signer, self._fleet)
 
     def check_trust(self, request: Message) -> None:
-        if request.trust != self._store.trust.digest:
+        if request.trust != self._host.trust.digest:
             raise OtherRevocations("the two sides know different revocations")
 
     def _listen(self, request: Message, device: Certificate, scope: Scope | None, live: bool) -> None:
@@ -174,7 +174,7 @@ class Responder:
         if scope is None:
             return [False, [], False]
         prefixes = set(map(literal_start, scope.patterns))
-        summaries = self._store.summaries(
+        summaries = self._host.store.summaries(
             scope.names, set(map(literal_start, device.read)) if "" in prefixes else prefixes
         )
         inventory = Inventory(
@@ -207,7 +207,7 @@ class Responder:
                 share_bytes = len(request.payload) // len(arrivals)
                 arrival.error = self.relay.refusal(request, arrival.flow, arrival.parcel, share_bytes, self._clock())
         refused = {arrival.flow for arrival in arrivals if arrival.error}
-        accept(self._store, self._fleet, device.key, [arrival for arrival in arrivals if arrival.error is None])
+        accept(self._host, self._fleet, device.key, [arrival for arrival in arrivals if arrival.error is None])
         replies, room_bytes, spare_wants = [], _room(asked_bytes), MAX_WANTS
         for entry in entries:
             arrival = entry.arrival
@@ -232,7 +232,7 @@ class Responder:
         return replies, [arrival.flow for arrival in arrivals if arrival.new_nodes]
 
     def _offer(self, entry: _Entry, room_bytes: int) -> tuple[list[bool], Offer, bytes, int]:
-        named, flow = entry.shared + entry.hints, self._store.find(entry.arrival.flow)
+        named, flow = entry.shared + entry.hints, self._host.find(entry.arrival.flow)
         if flow is None:
             return [False] * len(named), Offer(), b"", 0
         positions = [flow.position_of(node) for node in named]
@@ -255,7 +255,7 @@ class Responder:
         return (
             known,
             offer,
-            self._store.signer.sign(RECEIPT, flow_digest(flow.name, tips.values())) if level else b"",
+            self._host.signer.sign(RECEIPT, flow_digest(flow.name, tips.values())) if level else b"",
             lacking,
         )
 

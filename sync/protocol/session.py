@@ -25,9 +25,9 @@ from ...proto.packing import array_of, fields
 from ...proto.parcels import Parcel, check_one_packed
 from ..history.admission import Arrival, accept
 from ..history.eviction import drop_relayed
+from ..history.host import Host
 from ..storage.chunks import Held
 from ..storage.relayed import held_for_others, is_relayed
-from ..storage.store import Store
 from .chunk_exchange import BulkErrand
 from .compare import ScopeLost, Survey
 from .device_report import make_report, report_seen
@@ -60,22 +60,22 @@ class Link(Requester):
 
     def __init__(
         self,
-        store: Store,
+        host: Host,
         fleet: bytes,
         certificate: Certificate,
         random: Callable[[int], bytes],
         peer: tuple[Certificate, bytes] | None = None,
         link: bytes = b"",
     ) -> None:
-        super().__init__(store.signer, fleet, certificate.sealed, random, link)
-        self._store, self._rights = store, certificate
+        super().__init__(host.signer, fleet, certificate.sealed, random, link)
+        self._host, self._rights = host, certificate
         self._peer = peer[0] if peer else None
         if peer:
             self._partner, self._partner_name = peer[0].key, f"the peer {peer[0].name!r}"
             self.request_subject = messages.inbox_subject(fleet, peer[0].key, peer[1])
-        self._book: Book = PeerBook(store) if peer else AggregatorBook(store)
-        self._survey = Survey(store, self._book, self._may_use)
-        self._read_ahead = ReadAhead(store, fleet)
+        self._book: Book = PeerBook(host) if peer else AggregatorBook(host)
+        self._survey = Survey(host, self._book, self._may_use)
+        self._read_ahead = ReadAhead(host, fleet)
         self.live = False
         self.nodes_sent = self.nodes_received = 0
         self.blocked: dict[str, FlowStateError] = {}
@@ -133,7 +133,7 @@ class Link(Requester):
             self._audit_at.clear()
             self._hurry(now)
         if self.in_flight and self._read_ahead.due:
-            with self._store.database.lock:
+            with self._host.database.lock:
                 self._read_ahead.work()
         return super().poll(now)
 
@@ -156,7 +156,7 @@ class Link(Requester):
         )
 
     def _trust(self) -> bytes:
-        return self._store.trust.digest
+        return self._host.trust.digest
 
     def _refused(self, error: FlowStateError) -> None:
         if not isinstance(error, OtherRevocations):
@@ -190,37 +190,37 @@ class Link(Requester):
 
     def _take_pushed(self, name: str, item: Any, trust: bytes, now: float) -> bool:
         """False unless it was all new, and is stored. Whatever is wrong shows again in the exchange that follows."""
-        store, arrival = self._store, Arrival(name, parcel := Parcel.read(item))
+        host, arrival = self._host, Arrival(name, parcel := Parcel.read(item))
         with suppress(FlowStateError):
-            with store.database.lock:
-                store.refresh()
-                flow = store.find(name)
+            with host.database.lock:
+                host.refresh()
+                flow = host.find(name)
                 if (
                     flow is None
                     or flow.evicted
                     or name in self.blocked
                     or not self._may_use(name)
-                    or trust != store.trust.digest
+                    or trust != host.trust.digest
                 ):
                     return False
-            accept(store, self.fleet, self._partner, [arrival])
+            accept(host, self.fleet, self._partner, [arrival])
             if not arrival.new_nodes:
                 return False
             self.nodes_received += arrival.new_nodes
             self.on_nodes([name])
-            with store.database.write(durable=False):
+            with host.database.write(durable=False):
                 if not flow.evicted:
                     self._book.note(
                         flow, flow.graph.reduce([*self._book.shared(flow), *arrival.ends], flow.tips()), b""
                     )
                 self._confirm_at = min(self._confirm_at, now + max(_CONFIRM_S, _quiet_s(len(flow.tips()))))
-            store.finish_erasure()
+            host.cleanup.finish()
             return len(arrival.ends) == len(parcel.runs)
         return False
 
     def _next_request(self, now: float) -> Request | None:
-        with self._store.database.lock:
-            self._store.refresh()
+        with self._host.database.lock:
+            self._host.refresh()
         due = self.live and now >= self._compare_at and self._compared_round >= self._round
         if self._demanded > self._round or due:
             self._start_round(now)
@@ -267,7 +267,7 @@ class Link(Requester):
         for name in sorted(self._carried_up.difference(self._errands, self._bulk)):
             self._carried_up.remove(name)
             if name not in self.blocked:
-                drop_relayed(self._store, name)
+                drop_relayed(self._host, name)
 
     def _start_round(self, now: float) -> None:
         self._round += 1
@@ -277,18 +277,18 @@ class Link(Requester):
         while self.restoring:
             name = self.restoring.popleft()
             self._errands.setdefault(name, Errand(name, self._round))
-        for name in held_for_others(self._store.database) if self._book.confirms else ():
+        for name in held_for_others(self._host.database) if self._book.confirms else ():
             self._add_errand(name, self._round)
         self._add_unfinished_bulk(now)
 
     def _add_unfinished_bulk(self, now: float) -> None:
         sql = "SELECT name FROM flows WHERE id IN (SELECT DISTINCT flow FROM chunks WHERE state IN (?, ?)) ORDER BY id"
-        for (name,) in self._store.database.rows(sql, int(Held.UNSENT), int(Held.WANTED)):
+        for (name,) in self._host.database.rows(sql, int(Held.UNSENT), int(Held.WANTED)):
             self._add_bulk(name, self._round, None, now)
 
     def _gather_errands(self, now: float) -> None:
         names: set[str] = set()
-        data_version = self._store.database.foreign_commits()
+        data_version = self._host.database.foreign_commits()
         if self._written or data_version != self._data_version:
             self._written, self._unfollowed, self._data_version = False, True, data_version
             names.update(self._book.unsent())
@@ -303,7 +303,7 @@ class Link(Requester):
         if name == FLEET_FLOW:
             self._revocations = self._revocations or Errand(name, 0)
             return
-        flow = self._store.find(name)
+        flow = self._host.find(name)
         if not self._may_use(name):
             if flow is not None and flow.tips() and self._peer is None:
                 self.blocked[name] = NotAllowed(
@@ -321,11 +321,11 @@ class Link(Requester):
 
     def _asks_first(self, name: str) -> bool:
         """Whether to find out what the other side has before sending. Of a relayed flow it has nearly all."""
-        return is_relayed(self._store.database, name)
+        return is_relayed(self._host.database, name)
 
     def _add_bulk(self, name: str, round_number: int, theirs: int | None, now: float) -> None:
         """`theirs` is the fingerprint of what the other side lacks, if it has just said."""
-        flow = self._store.find(name)
+        flow = self._host.find(name)
         if flow is None or self._is_blocked(name) or not self._may_use(name):
             return
         audited = self._book.audited(name)
@@ -383,7 +383,7 @@ class Link(Requester):
     def _compare_request(self) -> Request:
         inventory, report = self._survey.inventory(), None
         if self._survey.at_start and self._peer is None:
-            report = make_report(self._store, self.nodes_sent > self._reported_sent, self._random)
+            report = make_report(self._host, self.nodes_sent > self._reported_sent, self._random)
         body = [self._book.scope[0], self.live, self.pace.room_bytes, self._survey.questions(inventory), report]
         return Request(MessageKind.COMPARE, body, partial(self._on_compare, inventory, self._round, report))
 
@@ -398,7 +398,7 @@ class Link(Requester):
         self._mismatches = 0
         if report is not None:
             self._report_due = b"" if self._restore == self._reported else self._restore
-            report_seen(self._store, report, cloned)
+            report_seen(self._host, report, cloned)
             if cloned and not self._cloned:
                 log.warning("this device's key is in use in two places: give each its own with `flowstate rekey`")
             self._reported_sent, self._cloned = self.nodes_sent, cloned
@@ -411,7 +411,7 @@ class Link(Requester):
             if room_bytes <= 0 or len(exchanges) == MAX_FLOWS_PER_MESSAGE:
                 break
             try:
-                exchange = Exchange(self._store, self._book, self._read_ahead, errand, room_bytes)
+                exchange = Exchange(self._host, self._book, self._read_ahead, errand, room_bytes)
             except FlowStateError as error:
                 self._block(errand.name, error)
                 continue
@@ -431,7 +431,7 @@ class Link(Requester):
         check_one_packed(body, 3)
         arrivals = [one.read_reply(item, self._partner_name) for one, item in zip(exchanges, body, strict=True)]
         try:
-            accept(self._store, self.fleet, self._partner, arrivals)
+            accept(self._host, self.fleet, self._partner, arrivals)
         except DiskFull as error:
             if exchanges[0].errand is self._revocations:
                 raise
@@ -440,7 +440,7 @@ class Link(Requester):
                 if exchange.errand.no_room:
                     self._no_room[exchange.errand.name] = error
             arrivals = []
-        self._store.finish_erasure()
+        self._host.cleanup.finish()
         own = [exchange for exchange in exchanges if exchange.errand.name != FLEET_FLOW]
         received, sent = sum(one.arrival.new_nodes for one in own), sum(one.sent_nodes for one in own)
         self.nodes_received += received
@@ -451,7 +451,7 @@ class Link(Requester):
             tips = max(exchange.tips for exchange in exchanges)
             self._quiet_until = now + _quiet_s(tips)
             self.on_nodes(moved)
-        with self._store.database.write(durable=False):
+        with self._host.database.write(durable=False):
             outcomes = [self._conclude(exchange, now) for exchange in exchanges]
         for exchange, outcome in zip(exchanges, outcomes, strict=True):
             errand = exchange.errand
@@ -463,7 +463,7 @@ class Link(Requester):
             elif outcome and not self._late:  # a late answer may predate a write or a notice
                 self._errands.pop(errand.name, None)
                 self._mismatches = 0
-                if self._book.confirms and is_relayed(self._store.database, errand.name):
+                if self._book.confirms and is_relayed(self._host.database, errand.name):
                     self._carried_up.add(errand.name)
                 if errand.again is not None:
                     self._add_errand(errand.name, errand.again)
@@ -486,11 +486,11 @@ class Link(Requester):
 
     def _bulk_request(self, errand: BulkErrand) -> Request:
         rooms = map(self.pace.for_bulk, (self.pace.send_bytes, self.pace.room_bytes))
-        request = errand.request(self._store, self._book, self._partner, *rooms)
+        request = errand.request(self._host, self._book, self._partner, *rooms)
         return Request(MessageKind.CHUNKS, request.body, partial(self._on_bulk, errand, request))
 
     def _on_bulk(self, errand: BulkErrand, request: Any, body: Any, now: float) -> bool:
-        carried = errand.take(self._store, self._book, self._partner, request, body)
+        carried = errand.take(self._host, self._book, self._partner, request, body)
         if isinstance(errand.error, Withheld):
             self.blocked.setdefault(errand.name, errand.error)  # its nodes may still be on their way up
         elif errand.error:

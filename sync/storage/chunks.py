@@ -15,8 +15,8 @@ from ...proto.limits import CHUNK_BYTES
 from ...proto.packing import compress, decompress
 from ...proto.parcels import Piece
 from ...proto.records import SALT_BYTES, chunk_id
+from .database import Database
 from .room import Purpose
-from .sqlite import Database
 
 MAX_PARTIAL_CHUNKS = 512
 """For each sender. Past it, that sender's oldest unfinished chunk starts again."""

@@ -1,4 +1,4 @@
-"""One flow's nodes, heads, chunks and caches.
+"""One flow's log: its nodes, heads and chunks. It knows nothing of the states that they add up to.
 
 Nodes are only ever added, parents first. A node without a signature is always followed, in its own segment, by the run
 that covers it. What is cached stays true until the flow's revision changes: by an erasure, by nodes being set aside,
@@ -8,31 +8,20 @@ by the flow's eviction, or by a node's becoming incomplete or whole again.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, cast
 
-from ...proto import values
 from ...proto.errors import Corrupted, PeerError
-from ...proto.importing import load
 from ...proto.nodes import Header, NodeKind, SealedNode
 from ...proto.packing import pack, unpack
-from ...proto.records import Body, Operation, Reference, holds_list, is_reference, may_refer, read_reference
-from ...proto.tensors import layout
+from ...proto.records import Body, may_refer
 from ...proto.versions import NODES
-from ..document.engine import Engine
-from ..flow.values import AtHand
-from ..graph.ancestry import Graph, Heads, Segment, Spans
+from ..graph.ancestry import Graph, Heads, Segment
 from .chunks import Absent, Chunks, Incomplete
+from .database import Database
 from .heads import ASIDE, HeadTable
 from .nodes import NodeTable, StoredBody
-from .sqlite import Database
-from .state_cache import SnapshotStore
 from .vault import TAG_BYTES
 
-if TYPE_CHECKING:
-    from ..history.parcels import Offer
-
 _CACHED_IDS = 4096
-_CACHED_NODE_BYTES = 512 << 10
 
 
 def chunks_of(stored: StoredBody, body: Body) -> dict[bytes, bool]:
@@ -42,7 +31,7 @@ def chunks_of(stored: StoredBody, body: Body) -> dict[bytes, bool]:
     return body.chunks() if body.seed is None or may_refer(stored) else {}
 
 
-class FlowStore:
+class FlowLog:
     """Callers hold the database's lock."""
 
     def __init__(self, database: Database, number: int, name: str) -> None:
@@ -51,7 +40,6 @@ class FlowStore:
         self.name = name
         self.graph = Graph(self._segment, self.id_of)
         self.chunks = Chunks(database, number)
-        self.at_hand = cast("FlowStore", AtHand(self))
         self.stamp: object = None
         """What the database said of others' commits when the revision was last read."""
         self.forget()
@@ -67,14 +55,8 @@ class FlowStore:
         self.graph.forget()
         self.head_table = HeadTable(self.database, self.number, self.name)
         self.nodes = NodeTable(self.database, self.number, self.name)
-        self.snapshots = SnapshotStore(self.database, self.number, self.name, revision)
-        self.engine = Engine(self)
-        self.next_offer: tuple[Spans, Offer] | None = None
-        """What was read ahead, for whoever asks for these nodes."""
         self._ids: dict[int, bytes] = {}
         self._positions: dict[bytes, int] = {}
-        self._decoded: dict[int, tuple[int, Sequence[Operation], int]] = {}  # a merge reads its nodes twice
-        self._decoded_bytes = 0
         self._incomplete: dict[int, None] | None = None
 
     @property
@@ -92,12 +74,6 @@ class FlowStore:
             "`flowstate erase --missing` on the aggregator",
             self.chunks.needed(),
         )
-
-    def revise(self) -> None:
-        """In the caller's transaction: past states may read differently from now on, in every process."""
-        self.database.run("UPDATE flows SET revision = revision + 1 WHERE id = ?", self.number)
-        self.snapshots.delete_all()
-        self.forget()
 
     def heads(self, branch: str) -> Heads:
         return self.head_table.of(branch)
@@ -203,58 +179,6 @@ class FlowStore:
         if node.header.version > NODES.newest:
             NODES.check(node.header.version, f"node {node.id.hex()[:12]} of {self.name!r}")
         return self.body(node, by_tag=True)
-
-    def operations(self, first: int, last: int) -> Iterator[tuple[int, Sequence[Operation], int]]:
-        while first <= last and (known := self._decoded.get(first)):
-            yield known
-            first += 1
-        incomplete = self.incomplete
-        for position, node in self.sealed(first, last):
-            if position in incomplete:
-                raise self.lacks_records(position)
-            body, size_bytes = self.readable(node)
-            decoded = position, body.operations()[0], size_bytes
-            self._decoded_bytes += size_bytes
-            if self._decoded_bytes > _CACHED_NODE_BYTES:
-                self._decoded, self._decoded_bytes = {}, 0
-            else:
-                self._decoded[position] = decoded
-            yield decoded
-
-    def value(self, stored: bytes) -> bytes | None:
-        if not is_reference(stored):
-            return stored
-        data = self._joined(read_reference(stored))
-        try:
-            values.decode_checked(data)
-        except PeerError:
-            return None
-        return data
-
-    def large(self, stored: bytes, unreadable: Any) -> Any:
-        """The value that a reference stands for. A large array takes no more memory than its own."""
-        reference = read_reference(stored)
-        parts = self.chunks.contents(reference.chunks)
-        found = layout(bytes(next(parts)), reference.size) if reference.is_bulk else None
-        if found is None:
-            try:
-                return values.decode_checked(self._joined(reference))
-            except PeerError:
-                return unreadable
-        numpy = load("numpy")
-        array = numpy.empty(*found)
-        space, filled = array.reshape(-1).view("u1").data, 0
-        for part in parts:
-            if filled + len(part) > len(space):
-                return unreadable
-            space[filled : filled + len(part)] = part
-            filled += len(part)
-        return array if filled == len(space) else unreadable
-
-    def _joined(self, reference: Reference) -> bytes:
-        """Empty if the chunks are not what the reference says."""
-        data = self.chunks.join(reference.chunks)
-        return data if len(data) == reference.size and holds_list(data) == reference.is_list else b""
 
     def altered(self, node: bytes, how: str = "was altered") -> Corrupted:
         return self.nodes.altered(node, how)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ...proto.errors import Corrupted
 from ...proto.packing import pack, unpack
 from ..graph.ancestry import Heads
-from .sqlite import Database
+from .database import Database
 from .vault import Vault
 
 ASIDE = ""

@@ -14,7 +14,7 @@ from ...proto.limits import INLINE_BODY_BYTES
 from ...proto.nodes import Header, SealedNode, node_id
 from ...proto.packing import QUICK, THOROUGH, compress, decompress, pack, unpack
 from ..graph.ancestry import GENERATION
-from .sqlite import Database
+from .database import Database
 
 PACK_NODES, PACK_BYTES = 512, 256 << 10
 """A pack is full with this many nodes, or bytes of bodies."""

@@ -6,7 +6,7 @@ A flow that is dropped keeps its empty row and its mark, since another process m
 from __future__ import annotations
 
 from ...proto.errors import Corrupted
-from .sqlite import Database
+from .database import Database
 
 
 def is_relayed(database: Database, name: str) -> bool:

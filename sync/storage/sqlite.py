@@ -26,8 +26,8 @@ from pathlib import Path
 from typing import Any
 
 from ...proto.errors import Corrupted, DiskFull, StorageError, UsageError
-from ...proto.values import show
 from ..environment import Environment
+from .database import check_durability
 from .files import create_private, disk_error, out_of_room
 from .locks import claim_folder, take_lock
 from .migrations import Migrations, check_version, statements_since
@@ -47,13 +47,8 @@ _APPLICATION_ID = 0x466C5374
 _SYNCHRONOUS = {"full": "FULL", "normal": "NORMAL"}
 
 
-class Database:
+class SqliteDatabase:
     """With `exclusive`, nobody else may have the folder open meanwhile. With `reserve`, it never fills its disk."""
-
-    room: Room | None = None
-
-    _updating: AbstractContextManager[object] = nullcontext()
-    _optional = _crowded = False
 
     def __init__(
         self,
@@ -72,9 +67,9 @@ class Database:
         self.path = ":memory:" if folder is None else str(folder / FILE_NAME)
         self.lock = threading.RLock()
         self._updating, self._pause = threading.Lock(), threading.Condition(self.lock)
-        self.closed = False
+        self.closed = self._optional = self._crowded = False
+        self.room: Room | None = None
         self.open_packs: dict[tuple[int, int], Any] = {}
-        """Kept here for the node tables, so that all flows share one bound on their memory."""
         self.on_rollback: Callable[[], None] = lambda: None
         self._synchronous, self._current_synchronous = _SYNCHRONOUS[durability], ""
         self._connect = environment.connect
@@ -101,7 +96,7 @@ class Database:
         except BaseException as error:
             self._release()
             if isinstance(error, OSError):
-                raise self._explain(error) from error
+                raise self.explain(error) from error
             raise
 
     @property
@@ -170,7 +165,6 @@ class Database:
         return version
 
     def foreign_commits(self) -> tuple[int, int]:
-        """It changes when another process commits."""
         with self.lock:
             return self.rows("PRAGMA data_version")[0][0], self._epoch
 
@@ -182,27 +176,25 @@ class Database:
             try:
                 return (self._handles.connection or self._connection).execute(sql, parameters).fetchall()
             except _FAILURES as error:
-                raise self._explain(error) from error
+                raise self.explain(error) from error
 
     def value(self, sql: str, *parameters: Any) -> Any:
         rows = self.rows(sql, *parameters)
         return rows[0][0] if rows else None
 
     def run(self, sql: str, *parameters: Any) -> int:
-        """Run a statement while holding the lock; returns the number of rows changed."""
         try:
             return (self._handles.connection or self._connection).execute(sql, parameters).rowcount
         except _FAILURES as error:
-            raise self._explain(error) from error
+            raise self.explain(error) from error
 
     def run_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
         try:
             self._connection.executemany(sql, rows)
         except _FAILURES as error:
-            raise self._explain(error) from error
+            raise self.explain(error) from error
 
     def next_number(self, table: str) -> int:
-        """A row's number that was never used before, taken in the caller's transaction."""
         self.run("INSERT INTO counters VALUES (?, 1) ON CONFLICT (name) DO UPDATE SET value = value + 1", table)
         number: int = self.value("SELECT value FROM counters WHERE name = ?", table)
         return number
@@ -213,26 +205,21 @@ class Database:
             raise Corrupted(f"{self.path} is damaged: {problem}")
 
     def space(self) -> Space | None:
-        """None unless it keeps a reserve, and its disk is low."""
         with self.lock:
             return self.room.measure() if self.room else None
 
     def rows_at_once(self) -> int | None:
-        """How many rows a transaction has the room to change. None if there is no need to count."""
         return space.rows_at_once if (space := self.space()) else None
 
     def spend_on(self, purpose: Purpose) -> None:
-        """Say what the transaction under way is for. One that does not is upkeep, and may use the reserve."""
         if self.room:
             self.room.purpose = purpose
 
     def skip_zeroing(self) -> None:
-        """For a transaction that deletes what nobody has erased. On a low disk, zeroing it would not fit in the log."""
         if self.room:
             self.room.skip_zeroing()
 
     def scrub(self) -> bool:
-        """Leave no trace of deleted rows in the files. False if a reader in another process is in the way."""
         with self._maintenance():
             return not self.value("PRAGMA wal_checkpoint(TRUNCATE)") > 0
 
@@ -254,13 +241,11 @@ class Database:
         self.scrub()
 
     def used_bytes(self) -> int:
-        """What the file would take after `shrink`."""
         with self.lock:
             pages: int = self.value("PRAGMA page_count") - self.value("PRAGMA freelist_count")
             return pages * int(self.value("PRAGMA page_size"))
 
     def file_bytes(self) -> int:
-        """What it takes now, with its log."""
         sizes = (os.path.getsize(name) for name in (self.path, self.path + "-wal") if os.path.exists(name))
         with suppress(OSError):
             return sum(sizes) if self._lock_file is not None else self.used_bytes()
@@ -270,7 +255,7 @@ class Database:
         try:
             self._connection.executescript(sql)
         except sqlite3.Error as error:
-            raise self._explain(error) from error
+            raise self.explain(error) from error
 
     @contextmanager
     def _maintenance(self) -> Iterator[None]:
@@ -287,10 +272,6 @@ class Database:
 
     @contextmanager
     def write(self, durable: bool = True, flows: Collection[str] = ()) -> Iterator[None]:
-        """A transaction; inside another, part of that one. What can be worked out again need not be `durable`.
-
-        `flows` names those that it changes, for a database with several writers. The fleet's flow stands for all.
-        """
         self._check_process()
         with self.lock:
             if self._writing:
@@ -323,7 +304,6 @@ class Database:
 
     @contextmanager
     def optional_write(self, flow: str) -> Iterator[None]:
-        """A transaction for a cache, in the middle of a read. It raises StorageError rather than wait long."""
         with self.lock:
             self._optional = True
             try:
@@ -333,13 +313,11 @@ class Database:
                 self._optional = False
 
     def update_lock(self) -> AbstractContextManager[object]:
-        """To be taken before `lock`, so that no handle's write starts while another is waiting for its turn."""
         self._check_process()
         return nullcontext() if self.is_locked() else self._updating
 
     @contextmanager
     def moment(self, flow: str) -> Iterator[None]:
-        """Reads that all see one state of `flow`, whatever other processes commit meanwhile."""
         with self.lock:
             self.check_open()
             if self._writing:
@@ -354,7 +332,6 @@ class Database:
 
     @contextmanager
     def late_read(self) -> Iterator[None]:
-        """Reading that may come after `close`: a state loads its large values only when they are asked for."""
         self._check_process()
         with self.lock:
             if not self.closed or self._reopened:
@@ -366,7 +343,7 @@ class Database:
                     uri = Path(self.path).as_uri() + "?mode=ro"
                     self._handles.connection = sqlite3.connect(uri, uri=True, timeout=LOCK_TIMEOUT_S)
                 except sqlite3.Error as error:
-                    raise self._explain(error) from error
+                    raise self.explain(error) from error
             self._reopened = True
             try:
                 yield
@@ -376,7 +353,6 @@ class Database:
                     self._handles.disconnect()
 
     def is_alone(self) -> bool:
-        """Whether nobody else has the folder open, just now."""
         for descriptor in self._handles.descriptors[:1]:
             alone = take_lock(descriptor, 0)
             take_lock(descriptor, LOCK_TIMEOUT_S, fcntl.LOCK_SH)  # trying has given the shared lock up, either way
@@ -384,11 +360,9 @@ class Database:
         return True
 
     def is_writing(self) -> bool:
-        """Whether this thread is inside a transaction."""
         return self.is_locked() and self._writing
 
     def is_locked(self) -> bool:
-        """Whether this thread holds the lock."""
         return bool(self.lock._is_owned())  # type: ignore[attr-defined]
 
     def check_open(self) -> None:
@@ -430,7 +404,7 @@ class Database:
         if self._lock_file is not None:
             fcntl.flock(self._lock_file, fcntl.LOCK_UN)
 
-    def _explain(self, error: Exception) -> StorageError:
+    def explain(self, error: Exception) -> StorageError:
         if isinstance(error, OSError):
             return disk_error(error, f"open {self.path}")
         code = getattr(error, "sqlite_errorcode", 0)
@@ -441,11 +415,6 @@ class Database:
         if code & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB) or not isinstance(error, sqlite3.Error):
             return Corrupted(f"{self.path} is damaged: {error}")
         return StorageError(f"cannot use {self.path}: {error}")
-
-
-def check_durability(durability: str) -> None:
-    if not isinstance(durability, str) or durability not in _SYNCHRONOUS:
-        raise UsageError(f"durability must be 'full' or 'normal', not {show(durability)}")
 
 
 class _Handles:
@@ -467,8 +436,8 @@ class _Handles:
             os.close(self.descriptors.pop())
 
 
-_databases: weakref.WeakSet[Database] = weakref.WeakSet()
-_paused: list[Database] = []
+_databases: weakref.WeakSet[SqliteDatabase] = weakref.WeakSet()
+_paused: list[SqliteDatabase] = []
 _forking = threading.RLock()
 
 

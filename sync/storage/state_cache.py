@@ -8,8 +8,8 @@ from ...proto.errors import PeerError, StorageError, UsageError
 from ...proto.packing import compress, decompress, pack, unpack
 from ..document.source import DamagedCache
 from ..graph.ancestry import GENERATION, Heads, top_generation
+from .database import Database
 from .room import Purpose
-from .sqlite import Database
 from .vault import TAG_BYTES
 
 _MAX_BYTES = 900 << 20  # below SQLite's limit for one value

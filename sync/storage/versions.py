@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 
 from ...proto.names import FLEET_FLOW
-from .sqlite import Database
+from .database import Database
 
 _SQL = """SELECT name, CASE WHEN evicted IS NULL THEN revision || ' ' || coalesce(
               (SELECT group_concat(hex(substr(id, 1, 8))) FROM heads WHERE flow = flows.id), '') END

@@ -12,12 +12,12 @@ from servers import wait_until
 from flowstate.cli import main
 from flowstate.cli.display.progress import Progress
 from flowstate.edge import Replica
-from flowstate.sync.storage import store
+from flowstate.sync.history import cleanup
 
 
 @pytest.mark.parametrize("folder", ["bob", "cloud"])
 def test_erase_says_when_a_large_folder_must_be_compacted_and_compact_ends_that(ids, monkeypatch, folder):
-    monkeypatch.setattr(store, "MAX_REWRITTEN_BYTES", 0)
+    monkeypatch.setattr(cleanup, "MAX_REWRITTEN_BYTES", 0)
     erased = attempt("erase", folder, "trip", "--text", "Casa Azul")
     assert erased.status == 0 and "flowstate compact" in erased.err
     assert run_json("erase", folder, "trip", "--text", "museum")["traces"]

@@ -83,11 +83,11 @@ def test_a_frozen_aggregator_loses_its_locks_and_its_transaction(tmp_path, postg
     with SharedFleet(tmp_path, postgres.url) as fleet:
         store = fleet.first._store
         with pytest.raises(StorageError), store.database.write(flows=["trip"]):
-            store.set_setting("half", 1)
+            store.store.set_setting("half", 1)
             fleet.second._store.ensure("trip")
             with suppress(StorageError):
-                store.set_setting("lost", 1)
-            store.set_setting("on a new connection", 1)
+                store.store.set_setting("lost", 1)
+            store.store.set_setting("on a new connection", 1)
         assert store.database.rows("SELECT name FROM settings") == [("restores",)]
 
 

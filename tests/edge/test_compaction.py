@@ -300,9 +300,9 @@ def test_a_reader_in_the_way_of_an_erasure_causes_no_repeated_rewrites(tmp_path,
         reader.execute("BEGIN")
         reader.execute("SELECT * FROM nodes").fetchall()
         assert replica.flow("f").erase("jane@example.com").traces
-        assert [store.finish_erasure() for _ in range(3)] == [False] * 3
+        assert [store.cleanup.finish() for _ in range(3)] == [False] * 3
         reader.rollback()
-        assert (store.finish_erasure(), rewrites) == (True, [1])
+        assert (store.cleanup.finish(), rewrites) == (True, [1])
 
 
 def test_a_quota_leaves_no_words_of_an_evicted_flow_where_no_erasure_would_reach_them(fleet):

@@ -97,7 +97,7 @@ class Target:
         forget_progress(self._folder / "cloud")  # or an earlier database would count as restored, and offer nothing
         cloud = cloud or Aggregator(self._folder / "cloud", environment=environment(connect=database))
         store = cloud._store
-        changes, tips = store.database._connection.total_changes, store.summaries()
+        changes, tips = store.database._connection.total_changes, store.store.summaries()
         cloud._responder._answered.clear()
         try:
             cloud._handle(request if type(request) is bytes else request.seal(self._bob, self._fleet.key))
@@ -110,7 +110,7 @@ class Target:
                     self._check(cloud, tips)
 
     def _check(self, holder, before):
-        moved = [name for name, now in holder._store.summaries().items() if now != before.get(name)]
+        moved = [name for name, now in holder._store.store.summaries().items() if now != before.get(name)]
         for name in moved:
             read_all(holder.flow(name))
         try:
@@ -121,11 +121,11 @@ class Target:
     def _reply(self, step, kind, body):
         network = Scripted(self._fleet, [*self._script[:step], (kind, b"\x00" + body)])
         with Replica(self._folder / "bob", environment=environment(connect=self._device, network=network)) as bob:
-            before = bob._store.summaries()
+            before = bob._store.store.summaries()
             with suppress(FlowStateError):
                 bob.sync()
             bob.status()
-            for name, now in bob._store.summaries().items():
+            for name, now in bob._store.store.summaries().items():
                 if now != before.get(name):
                     read_all(bob.flow(name))
 
@@ -134,7 +134,7 @@ class Target:
         network = Scripted(self._fleet, [])
         with Replica(self._folder / "ann", environment=environment(connect=self._hub, network=network)) as ann:
             ann.start_sync()
-            machine, before = network.machine, ann._store.summaries()
+            machine, before = network.machine, ann._store.store.summaries()
             machine.unreachable("no responders", 0), machine.poll_peers(0)
             machine.receive(message._replace(payload=b"\x00" + body).seal(self._bob, self._fleet.key), 1)
             machine.poll_peers(1)

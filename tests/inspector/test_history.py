@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from flowstate.edge import Append, Increment
-from flowstate.sync.storage.sqlite import Database
+from flowstate.sync.storage.sqlite import SqliteDatabase
 
 
 def grow(flows, rng, steps):
@@ -112,8 +112,8 @@ def test_a_page_reads_only_its_own_nodes(api, replica, monkeypatch):
         flow.update({"n": n})
     api.get("graph", flow="f", limit=1)
     flow.update({"n": "one more"})
-    read, rows = [], Database.rows
-    monkeypatch.setattr(Database, "rows", lambda *query: read.append(rows(*query)) or read[-1])
+    read, rows = [], SqliteDatabase.rows
+    monkeypatch.setattr(SqliteDatabase, "rows", lambda *query: read.append(rows(*query)) or read[-1])
     page = api.get("graph", flow="f", start=201, limit=20)["rows"]
     assert [row["node"]["summary"] for row in page] == [f"n = {n}" for n in range(499, 479, -1)]
     assert 20 < sum(map(len, read)) < 150

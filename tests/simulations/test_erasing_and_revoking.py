@@ -10,7 +10,7 @@ from flowstate.sync.flow.erase import search as finding
 from flowstate.sync.history import admission, erasure, recovery
 from flowstate.sync.history import revocations as trust
 from flowstate.sync.history import warrants as stored_warrants
-from flowstate.sync.storage.sqlite import Database
+from flowstate.sync.storage.sqlite import SqliteDatabase
 
 SECRET = "jane@example.com"
 
@@ -47,7 +47,7 @@ def test_an_erasure_reaches_a_device_that_was_away_and_outlives_a_restore(encryp
 
 
 def leave_it_in_the_log_of_pages(patch):
-    patch.setattr(Database, "scrub", lambda self: True)
+    patch.setattr(SqliteDatabase, "scrub", lambda self: True)
 
 
 def ignore_erasures_that_arrive(patch):

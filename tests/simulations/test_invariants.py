@@ -10,15 +10,15 @@ from flowstate.sync.document import cells
 from flowstate.sync.document.text import three_way
 from flowstate.sync.flow.reader import FlowReader
 from flowstate.sync.history import lines
+from flowstate.sync.history.open_flow import OpenFlow
 from flowstate.sync.protocol import session as link
 from flowstate.sync.protocol.range_digests import Inventory
-from flowstate.sync.storage.flow_log import FlowStore
-from flowstate.sync.storage.sqlite import Database
+from flowstate.sync.storage.sqlite import SqliteDatabase
 
 
 def acknowledge_before_commit(patch):
     """The aggregator leaves each transaction open, and commits it when the next request comes."""
-    run, handle = Database.run, aggregator.Aggregator._handle
+    run, handle = SqliteDatabase.run, aggregator.Aggregator._handle
 
     def lazy_run(self, sql, *parameters):
         postponed = sql in ("BEGIN IMMEDIATE", "COMMIT") and self._connection.in_transaction
@@ -31,7 +31,7 @@ def acknowledge_before_commit(patch):
             run(database, "COMMIT")
         return handle(self, data)
 
-    patch.setattr(Database, "run", lazy_run)
+    patch.setattr(SqliteDatabase, "run", lazy_run)
     patch.setattr(aggregator.Aggregator, "_handle", lazy_handle)
 
 
@@ -119,7 +119,7 @@ def test_a_write_that_replaces_what_it_never_read_is_caught(monkeypatch):
 
 
 def test_a_node_committed_before_its_parent_is_caught(monkeypatch):
-    add = FlowStore.add
+    add = OpenFlow.add
 
     def add_only_the_last(self, run, parents, **options):
         return add(self, run[-1:], parents, **options)
@@ -128,7 +128,7 @@ def test_a_node_committed_before_its_parent_is_caught(monkeypatch):
         flow = sim["a"].flow("f")
         flow.update({"k": 1})
         flow.update({"k": 2})
-        monkeypatch.setattr(FlowStore, "add", add_only_the_last)
+        monkeypatch.setattr(OpenFlow, "add", add_only_the_last)
         sim.run(0.5)
         assert violations.CAUSALITY in {violation.invariant for violation in sim._ledger.violations}
 
@@ -136,7 +136,7 @@ def test_a_node_committed_before_its_parent_is_caught(monkeypatch):
 def test_an_honest_value_that_reads_as_unreadable_is_caught(monkeypatch):
     with Simulation(["a"]) as sim:
         sim["a"].flow("f").update({"k": bytes(70_000)})
-        monkeypatch.setattr(FlowStore, "large", lambda self, stored, unreadable: unreadable)
+        monkeypatch.setattr(OpenFlow, "large", lambda self, stored, unreadable: unreadable)
         assert broken(sim) == {violations.NO_SILENT_LOSS}
 
 

@@ -87,7 +87,7 @@ def hand_over(source, target, name, room_bytes=1 << 20):
             raise arrival.error
         if not arrival.wants:
             break
-    store.finish_erasure()
+    store.cleanup.finish()
     return arrival.new_nodes
 
 

@@ -7,13 +7,13 @@ from raw_nodes import copy_nodes, seeded_replica
 
 from flowstate.edge import DELETE, Append, Increment, Text
 from flowstate.sync.graph.ancestry import Graph
-from flowstate.sync.storage.flow_log import FlowStore
+from flowstate.sync.history.open_flow import OpenFlow
 
 
 @pytest.fixture
 def work(monkeypatch):
     """Counts each node decoded and each step through the graph."""
-    steps, body, segment = [0], FlowStore.body, Graph.segment
+    steps, body, segment = [0], OpenFlow.body, Graph.segment
 
     def counted(function):
         def call(*arguments, **options):
@@ -22,7 +22,7 @@ def work(monkeypatch):
 
         return call
 
-    monkeypatch.setattr(FlowStore, "body", counted(body))
+    monkeypatch.setattr(OpenFlow, "body", counted(body))
     monkeypatch.setattr(Graph, "segment", counted(segment))
 
     def measure(action):

@@ -15,7 +15,7 @@ from flowstate.proto.records import Kind, Operation
 from flowstate.sync.document import engine, items, liveness
 from flowstate.sync.document.text import merge as text
 from flowstate.sync.document.text import weave
-from flowstate.sync.storage.flow_log import FlowStore
+from flowstate.sync.history.open_flow import OpenFlow
 
 SEEDS = int(os.environ.get("FLOWSTATE_TEST_SEEDS", 4))
 FIRST_SEED = int(os.environ.get("FLOWSTATE_TEST_FIRST_SEED", 0))
@@ -37,7 +37,7 @@ def small_caches(monkeypatch):
 @pytest.fixture
 def erase(monkeypatch):
     """Erases parts of a node on every replica, below the store's checks, so that any mixture can be tried."""
-    erased, body = {}, FlowStore.body
+    erased, body = {}, OpenFlow.body
 
     def without(store, node, by_tag=False):
         whole, size = body(store, node, by_tag)
@@ -49,7 +49,7 @@ def erase(monkeypatch):
             flow._flow.forget()
             flow._flow.engine.rebuild(())
 
-    monkeypatch.setattr(FlowStore, "body", without)
+    monkeypatch.setattr(OpenFlow, "body", without)
     return erase
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ....proto import values
 from ....proto.records import Kind
-from ...storage.flow_log import FlowStore
+from ...history.open_flow import OpenFlow
 from . import first_release
 from .stored import Record, records
 
@@ -17,7 +17,7 @@ SALT_BYTES = 32
 _SALT_START = values.encode({SALT: bytes(SALT_BYTES)})[:-SALT_BYTES]
 
 
-def derived(flow: FlowStore, chosen: set[tuple[int, int]], text: str | None) -> Iterator[Record]:
+def derived(flow: OpenFlow, chosen: set[tuple[int, int]], text: str | None) -> Iterator[Record]:
     """`chosen` has the position and number of each record that the erasure takes anyway.
 
     A digest may be of data that the flow never held, so no search can tell which to take. Every salt goes instead.

@@ -17,7 +17,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from ....proto.records import Kind
-from ...storage.flow_log import FlowStore
+from ...history.open_flow import OpenFlow
 from .stored import Record, content, records
 from .strings import leaves
 
@@ -32,7 +32,7 @@ def holds_hash(record: Record) -> bool:
 
 
 def telling_hashes(
-    flow: FlowStore, hashes: Sequence[Record], chosen: set[tuple[int, int]], text: str | None
+    flow: OpenFlow, hashes: Sequence[Record], chosen: set[tuple[int, int]], text: str | None
 ) -> Iterator[Record]:
     """Every copy of each hash whose data is being erased, was erased before, or was redacted."""
     copies: defaultdict[Hashable, list[Record]] = defaultdict(list)

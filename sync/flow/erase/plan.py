@@ -8,9 +8,9 @@ from typing import cast
 
 from ....proto.values import Path
 from ....proto.warrants import write_warrants
+from ...history.host import Host
+from ...history.open_flow import OpenFlow
 from ...history.recovery import missing_parts
-from ...storage.flow_log import FlowStore
-from ...storage.store import Store
 from ..values import Offline
 
 
@@ -35,46 +35,46 @@ class Erasure:
     """Large values and records that are not here and could not be fetched. They may hold the text."""
 
 
-def erasable_authors(store: Store, flow: FlowStore) -> Callable[[bytes], bool]:
+def erasable_authors(host: Host, flow: OpenFlow) -> Callable[[bytes], bool]:
     """Tells by an author's key whether this store may erase its records."""
-    certificate, own = store.own_certificate(), store.signer.key
-    any_author = own == store.fleet or bool(certificate and certificate.may_erase(flow.name))
+    certificate, own = host.store.own_certificate(), host.signer.key
+    any_author = own == host.fleet or bool(certificate and certificate.may_erase(flow.name))
     return lambda author: any_author or author == own
 
 
-def sign_warrants(store: Store, flow: FlowStore, targets: Mapping[bytes, set[int]]) -> list[bytes]:
+def sign_warrants(host: Host, flow: OpenFlow, targets: Mapping[bytes, set[int]]) -> list[bytes]:
     """For these parts of these nodes."""
-    certificate = store.own_certificate()
+    certificate = host.store.own_certificate()
     shown = certificate.sealed if certificate and certificate.may_erase(flow.name) else b""
-    return list(write_warrants(store.signer, shown, flow.name, targets.items()))
+    return list(write_warrants(host.signer, shown, flow.name, targets.items()))
 
 
 def plan_erasure(
-    store: Store, flow: FlowStore, text: str | None, path: Path | None, fetch: bool, only_missing: bool = False
+    host: Host, flow: OpenFlow, text: str | None, path: Path | None, fetch: bool, only_missing: bool = False
 ) -> tuple[Erasure, list[bytes]]:
     from .search import Target, locate
 
-    may_erase = erasable_authors(store, flow)
+    may_erase = erasable_authors(host, flow)
     allowed: list[ErasedRecord] = []
     refused: list[ErasedRecord] = []
     targets: dict[bytes, set[int]] = {}
     names, partly = {}, Offline(flow)
-    searched = flow if fetch else cast(FlowStore, partly)
+    searched = flow if fetch else cast(OpenFlow, partly)
     selective = text is not None or path is not None
     if flow.incomplete and selective and fetch:
         raise flow.lacks_records(min(flow.incomplete))  # what comes back later must not escape the search
     found = [] if only_missing else locate(searched, text=text, path=path, may_erase=may_erase)
-    for position, parts in () if selective else missing_parts(store, flow, flow.incomplete):
+    for position, parts in () if selective else missing_parts(host, flow, flow.incomplete):
         found.append(Target(position, parts, [()] * len({part // 2 for part in parts})))
     for position, parts, paths in found:
         node = flow.node(position)
         author = node.header.author
         if author not in names:
-            names[author] = store.author_name(author)
+            names[author] = host.store.author_name(author)
         (allowed if may_erase(author) else refused).extend(
             ErasedRecord(node.id.hex(), at, names[author]) for at in paths
         )
         if may_erase(author):
             targets.setdefault(node.id, set()).update(parts)
     erasure = Erasure(tuple(allowed), tuple(refused), unsearched=len(partly.missed) + selective * len(flow.incomplete))
-    return erasure, sign_warrants(store, flow, targets)
+    return erasure, sign_warrants(host, flow, targets)

@@ -13,7 +13,7 @@ from ....proto import values
 from ....proto.records import Kind, holds_list
 from ....proto.values import Path
 from ...document.cells import TEXTS
-from ...storage.flow_log import FlowStore
+from ...history.open_flow import OpenFlow
 from ..state import State
 from .derived import derived
 from .stored import Record, content, records
@@ -32,12 +32,12 @@ class Target(NamedTuple):
     """One for each record that matches, in order. Empty for metadata, and for a record that makes no sense."""
 
 
-def segment_starts(flow: FlowStore) -> list[int]:
+def segment_starts(flow: OpenFlow) -> list[int]:
     return [first for first, _ in flow.graph.unseen(flow.tips()).values()]
 
 
 def locate(
-    flow: FlowStore,
+    flow: OpenFlow,
     *,
     text: str | None = None,
     path: Path | set[Path] | None = None,
@@ -76,7 +76,7 @@ def locate(
 
 
 def thread_replacements(
-    flow: FlowStore, text: str, may_erase: Callable[[bytes], bool], present: State
+    flow: OpenFlow, text: str, may_erase: Callable[[bytes], bool], present: State
 ) -> Iterator[dict[Any, Any]]:
     """The deltas that a LangGraph thread needs in place of the hashes that `locate` takes with a text."""
     threads: Threads[_Chosen] = Threads()
@@ -102,7 +102,7 @@ def _chosen(record: Record, key: bool) -> _Chosen:
     return _Chosen(record.position, record.number, record.author, record.path, parts, kind, element)
 
 
-def _at(flow: FlowStore, paths: set[Path]) -> Iterator[_Chosen]:
+def _at(flow: OpenFlow, paths: set[Path]) -> Iterator[_Chosen]:
     below: dict[Path, list[Path]] = {}
     for path in paths:
         for depth in range(1, len(path)):
@@ -131,7 +131,7 @@ def _contains(value: Any, path: Path) -> bool:
 
 
 def _holding_or_telling(
-    flow: FlowStore, sought: Sought, may_erase: Callable[[bytes], bool] | None, threads: Threads[_Chosen]
+    flow: OpenFlow, sought: Sought, may_erase: Callable[[bytes], bool] | None, threads: Threads[_Chosen]
 ) -> list[_Chosen]:
     found = {one[:2]: one for one in _holding(flow, sought, threads)}
     for one in threads.pieces(sought):
@@ -141,7 +141,7 @@ def _holding_or_telling(
     return list((found | {one[:2]: one for one in hashes}).values())
 
 
-def _holding(flow: FlowStore, sought: Sought, threads: Threads[_Chosen]) -> Iterator[_Chosen]:
+def _holding(flow: OpenFlow, sought: Sought, threads: Threads[_Chosen]) -> Iterator[_Chosen]:
     history = TextHistory(flow, sought.reach)
     versions: dict[Version, _Chosen] = {}
     holders: set[Version] = set()

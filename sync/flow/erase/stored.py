@@ -10,7 +10,7 @@ from ....proto.errors import PeerError
 from ....proto.nodes import NodeKind
 from ....proto.records import Body, Form, Kind, Operation, is_reference, read_reference
 from ....proto.values import Path
-from ...storage.flow_log import FlowStore
+from ...history.open_flow import OpenFlow
 
 _NO_SEED = bytes(16)
 
@@ -30,7 +30,7 @@ class Record(NamedTuple):
         return self.operation.path if self.operation else ()
 
 
-def records(flow: FlowStore) -> Iterator[Record]:
+def records(flow: OpenFlow) -> Iterator[Record]:
     """Every record that is not wholly erased, ancestors first: on any branch, undone or set aside."""
     for span in flow.graph.in_order(flow.graph.unseen(flow.tips())):
         for position, node in flow.sealed(*span):
@@ -45,7 +45,7 @@ def records(flow: FlowStore) -> Iterator[Record]:
                     yield Record(position, number, node.header.author, key, stored, next(iter(operations), None))
 
 
-def content(flow: FlowStore, record: Record) -> Any:
+def content(flow: OpenFlow, record: Record) -> Any:
     """What a record's value says: for an edit, the strings that it inserts. What cannot be decoded comes as bytes."""
     data = record.stored
     if not data:

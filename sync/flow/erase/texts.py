@@ -15,7 +15,7 @@ from ...document.source import DamagedCache
 from ...document.text.diff import splices
 from ...document.text.weave import Splices, spliced
 from ...graph.ancestry import Heads
-from ...storage.flow_log import FlowStore
+from ...history.open_flow import OpenFlow
 
 _CACHED_CHARS = 32 << 20
 
@@ -44,7 +44,7 @@ class Passage(NamedTuple):
 
 
 class TextHistory:
-    def __init__(self, flow: FlowStore, reach: int) -> None:
+    def __init__(self, flow: OpenFlow, reach: int) -> None:
         self._flow = flow
         self._reach = reach
         self._edits: dict[Version, _Edit] = {}

@@ -9,7 +9,7 @@ import pytest
 
 from flowstate.edge import StorageError, UpgradeRequired, UsageError
 from flowstate.sync.environment import Environment
-from flowstate.sync.storage.sqlite import Database
+from flowstate.sync.storage.sqlite import SqliteDatabase
 from flowstate.sync.storage.vault import Vault
 
 FIRST = ("CREATE TABLE stock (name TEXT, count INTEGER)", "INSERT INTO stock VALUES ('bolts', 3)")
@@ -18,7 +18,7 @@ THIRD = ("UPDATE stock SET count = count + 1",)
 
 
 def opened(folder, *migrations):
-    return closing(Database(folder, migrations, "normal", Environment(), Vault(bytes(32), False)))
+    return closing(SqliteDatabase(folder, migrations, "normal", Environment(), Vault(bytes(32), False)))
 
 
 def stock(folder, *migrations):
@@ -46,7 +46,7 @@ def test_a_process_that_dies_in_a_migration_leaves_the_database_as_it_was(tmp_pa
     program = f"""
 import os, pathlib, sqlite3
 from flowstate.sync.environment import Environment
-from flowstate.sync.storage.sqlite import Database
+from flowstate.sync.storage.sqlite import SqliteDatabase
 from flowstate.sync.storage.vault import Vault
 
 def connect(path):
@@ -55,7 +55,8 @@ def connect(path):
     return connection
 
 migrations = {[FIRST, SECOND, ("SELECT die()",)]}
-Database(pathlib.Path({str(tmp_path)!r}), migrations, "full", Environment(connect=connect), Vault(bytes(32), False))
+folder = pathlib.Path({str(tmp_path)!r})
+SqliteDatabase(folder, migrations, "full", Environment(connect=connect), Vault(bytes(32), False))
 """
     assert subprocess.run([sys.executable, "-c", program]).returncode == 9
     assert stock(tmp_path, FIRST) == [("bolts", 3)]

@@ -1,0 +1,143 @@
+"""What a device and an aggregator have in common: a store, its open flows and the fleet's revocations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+from weakref import WeakValueDictionary
+
+from ...proto.errors import Corrupted, Evicted, StorageError, UsageError
+from ...proto.identity import Signer
+from ...proto.names import FLEET_FLOW
+from ..storage.chunks import Absent, Incomplete
+from ..storage.database import Database
+from ..storage.store import Store
+from .cleanup import Cleanup
+from .open_flow import OpenFlow
+from .revocations import Trust
+
+CACHED_FLOWS = 64
+_FETCH_ATTEMPTS = 3
+
+T = TypeVar("T")
+
+
+class Host:
+    def __init__(self, database: Database, signer: Signer, fleet: bytes | None = None) -> None:
+        self.database, self.signer = database, signer
+        self.store = Store(database, signer, fleet)
+        self.trust = Trust(lambda: self.find(FLEET_FLOW), lambda: bool(self.store.setting("revocations")))
+        self.on_new_flow: Callable[[str], None] = lambda name: None
+        """Called in the transaction that makes one."""
+        self.on_revised: Callable[[], None] = lambda: None
+        """Called under the lock when values that are held in memory may have been erased."""
+        self.on_incomplete: Callable[[OpenFlow], None] = lambda flow: None
+        """Called in a transaction that leaves the flow with incomplete nodes."""
+        self.clear_indexes: Callable[[], None] = lambda: None
+        self.fetch: Callable[[OpenFlow, list[bytes]], None] = _nobody_to_ask
+        """Brings bulk chunks, or with none named, an evicted flow. Raises Evicted."""
+        self.being_read: dict[int, list[list[bytes]]] = {}
+        """The chunks that reads in progress have fetched, and that a quota must leave alone."""
+        self.cleanup = Cleanup(self.store, lambda: self.clear_indexes())
+        self._open: WeakValueDictionary[str, OpenFlow] = WeakValueDictionary()
+        self._recent: dict[str, OpenFlow] = {}
+        self._first_new = 1 << 62  # the lowest number of a flow that was made here
+        self._stamp: object = None
+        database.on_rollback = self._forget
+
+    @property
+    def fleet(self) -> bytes | None:
+        """None until a device has joined."""
+        return self.store.fleet
+
+    def _forget(self) -> None:
+        """The numbers of flows and segments that were rolled back will be given out again."""
+        self._stamp = None
+        self.trust.unsettle()
+        for name, flow in list(self._open.items()):
+            flow.stamp = None
+            try:
+                flow.forget()
+                gone = self.store.number_of(name) != flow.number
+            except StorageError:
+                flow.revision, gone = -1, flow.number >= self._first_new  # the next use looks again
+            if gone:
+                del self._open[name]
+                self._recent.pop(name, None)
+
+    def refresh(self, flow: OpenFlow | None = None) -> None:
+        """Notice the revocations that another process has stored, and what it has done to `flow`."""
+        stamp = self.database.foreign_commits()
+        if flow is not None and flow.stamp != stamp:
+            sql = "SELECT revision, evicted FROM flows WHERE id = ?"
+            ((revision, evicted),) = self.database.rows(sql, flow.number) or [(0, None)]
+            flow.evicted, flow.head_table.checked = evicted is not None, False
+            if revision != flow.revision:
+                flow.forget()
+                self.on_revised()
+            flow.stamp = stamp
+        if stamp != self._stamp:
+            self.trust.reload()
+            if not self.database.is_writing():
+                self.trust.settle()  # whoever committed them has applied them
+            self._stamp = stamp
+
+    def refresh_if_open(self, flow: OpenFlow) -> None:
+        """For states and nodes, which outlive their replica."""
+        with self.database.lock, suppress(UsageError):
+            self.refresh(flow)
+
+    def find(self, name: str) -> OpenFlow | None:
+        with self.database.lock:
+            flow = self._open.get(name)
+            if flow is None:
+                number = self.store.number_of(name)
+                if number is None:
+                    return None
+                flow = self._open[name] = OpenFlow(self.database, number, name)
+            elif name != FLEET_FLOW:
+                self.refresh(flow)
+            self._recent.pop(name, None)
+            self._recent[name] = flow
+            if len(self._recent) > CACHED_FLOWS:
+                del self._recent[next(iter(self._recent))]
+            return flow
+
+    def ensure(self, name: str) -> OpenFlow:
+        flow = self.find(name)
+        if flow is None:
+            with self.database.write(flows=[name]):
+                if self.store.add_flow(name):
+                    self.on_new_flow(name)
+                self._first_new = min(self._first_new, self.store.number_of(name) or 0)
+                flow = self.find(name)
+        if flow is None:
+            raise Corrupted(f"the list of flows in {self.database.path} was altered")
+        return flow
+
+    def fetching(self, flow: OpenFlow, read: Callable[[], T]) -> T:
+        """Run `read`, fetching what it finds missing. No network is waited for under the lock."""
+        fetched: list[list[bytes]] = []
+        try:
+            while True:
+                try:
+                    return read()
+                except Absent as absent:
+                    if self.database.is_locked() or fetched.count(absent.chunks) >= _FETCH_ATTEMPTS:
+                        raise
+                    fetched.append(absent.chunks)
+                    self.being_read[id(fetched)] = fetched
+                    try:
+                        self.fetch(flow, absent.chunks)
+                    except Evicted as error:
+                        if isinstance(absent, Incomplete):
+                            raise absent from error
+                        raise
+        finally:
+            if fetched:
+                del self.being_read[id(fetched)]
+
+
+def _nobody_to_ask(flow: OpenFlow, chunks: list[bytes]) -> None:
+    raise Evicted(f"a large value of flow {flow.name!r} has not arrived here: its writer has yet to send it")

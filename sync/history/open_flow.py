@@ -1,0 +1,90 @@
+"""A flow's log together with the engine that works out its states, and the caches of both."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
+
+from ...proto import values
+from ...proto.errors import PeerError
+from ...proto.importing import load
+from ...proto.records import Operation, Reference, holds_list, is_reference, read_reference
+from ...proto.tensors import layout
+from ..document.engine import Engine
+from ..flow.values import AtHand
+from ..storage.flow_log import FlowLog
+from ..storage.state_cache import SnapshotStore
+
+_CACHED_NODE_BYTES = 512 << 10
+
+
+class OpenFlow(FlowLog):
+    """The engine's `Source`. Callers hold the database's lock."""
+
+    def forget(self) -> None:
+        super().forget()
+        self.snapshots = SnapshotStore(self.database, self.number, self.name, self.revision)
+        self.engine = Engine(self)
+        self.at_hand = cast("OpenFlow", AtHand(self))
+        self.next_offer: Any = None
+        """What was read ahead, for whoever asks for these nodes."""
+        self._decoded: dict[int, tuple[int, Sequence[Operation], int]] = {}  # a merge reads its nodes twice
+        self._decoded_bytes = 0
+
+    def revise(self) -> None:
+        """In the caller's transaction: past states may read differently from now on, in every process."""
+        self.database.run("UPDATE flows SET revision = revision + 1 WHERE id = ?", self.number)
+        self.snapshots.delete_all()
+        self.forget()
+
+    def operations(self, first: int, last: int) -> Iterator[tuple[int, Sequence[Operation], int]]:
+        while first <= last and (known := self._decoded.get(first)):
+            yield known
+            first += 1
+        incomplete = self.incomplete
+        for position, node in self.sealed(first, last):
+            if position in incomplete:
+                raise self.lacks_records(position)
+            body, size_bytes = self.readable(node)
+            decoded = position, body.operations()[0], size_bytes
+            self._decoded_bytes += size_bytes
+            if self._decoded_bytes > _CACHED_NODE_BYTES:
+                self._decoded, self._decoded_bytes = {}, 0
+            else:
+                self._decoded[position] = decoded
+            yield decoded
+
+    def value(self, stored: bytes) -> bytes | None:
+        if not is_reference(stored):
+            return stored
+        data = self._joined(read_reference(stored))
+        try:
+            values.decode_checked(data)
+        except PeerError:
+            return None
+        return data
+
+    def large(self, stored: bytes, unreadable: Any) -> Any:
+        """The value that a reference stands for. A large array takes no more memory than its own."""
+        reference = read_reference(stored)
+        parts = self.chunks.contents(reference.chunks)
+        found = layout(bytes(next(parts)), reference.size) if reference.is_bulk else None
+        if found is None:
+            try:
+                return values.decode_checked(self._joined(reference))
+            except PeerError:
+                return unreadable
+        numpy = load("numpy")
+        array = numpy.empty(*found)
+        space, filled = array.reshape(-1).view("u1").data, 0
+        for part in parts:
+            if filled + len(part) > len(space):
+                return unreadable
+            space[filled : filled + len(part)] = part
+            filled += len(part)
+        return array if filled == len(space) else unreadable
+
+    def _joined(self, reference: Reference) -> bytes:
+        """Empty if the chunks are not what the reference says."""
+        data = self.chunks.join(reference.chunks)
+        return data if len(data) == reference.size and holds_list(data) == reference.is_list else b""
