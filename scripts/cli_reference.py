@@ -34,9 +34,10 @@ def spelling(parameter: click.Parameter, context: click.Context) -> str:
 
 def meaning(parameter: click.Parameter) -> str:
     about = parameter.to_info_dict()
-    default = about["envvar"] or (isinstance(parameter, click.Option) and about["default"])
-    label = "or set" if about["envvar"] else "default:"
-    return f"{parameter.help} ({label} `{default}`)" if default else str(parameter.help)
+    if about["envvar"]:
+        return f"or `{about['envvar']}`: {parameter.help}"
+    default = isinstance(parameter, click.Option) and about["default"]
+    return f"{parameter.help} (default: `{default}`)" if default else str(parameter.help)
 
 
 def row(name: str, command: Command) -> str:

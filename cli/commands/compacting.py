@@ -24,7 +24,13 @@ from ..folders import is_aggregator, open_aggregator, open_device
 @command("flowstate compact robot-1", "flowstate compact robot-1 --max-bytes 1GB --idle 12h")
 @folder_argument()
 @click.option("--max-bytes", metavar="SIZE", type=size, help="while a device is larger, evict tensors and idle flows")
-@click.option("--idle", metavar="DURATION", type=duration, default="1h", help="a flow is idle after this long unused")
+@click.option(
+    "--idle",
+    metavar="DURATION",
+    type=duration,
+    default="1h",
+    help="a flow is idle when it is open nowhere, and was not used or changed for this long",
+)
 def compact(folder: str, max_bytes: int | None, idle: int, as_json: bool) -> int:
     """Every state reads the same afterwards, and only what the aggregator has confirmed is evicted. It also removes the
     old copies that an erasure left. It exits with 1 if a reader prevents that, or if the folder is still too large."""

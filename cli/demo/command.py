@@ -43,7 +43,7 @@ _INDENT = "   "
 @click.option("--keep", metavar="DIR", type=FOLDER, help="leave laptop, phone and cloud in this new or empty folder")
 def demo(keep: str | None, as_json: bool) -> None:
     """It starts a broker, an aggregator and two device processes on loopback, and stops them again. With no nats-server
-    on PATH it runs on the in-process network, and says so."""
+    on PATH it runs on the in-process network, and says so. Otherwise `cloud serve DIR/cloud` can start it again."""
 
     def interrupt() -> None:
         raise KeyboardInterrupt
