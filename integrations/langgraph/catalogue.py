@@ -13,6 +13,7 @@ from ...edge import Replica, StorageError
 from .reading import Reader
 
 UNSAVED_THREADS = 256
+_UNSAVED_AFTER_A_SEARCH = 4  # describing that many again costs no more than saving them
 _MAX_DEPTH = 4
 _ANY = object()
 _SCHEMA = "CREATE TABLE IF NOT EXISTS threads (flow TEXT PRIMARY KEY, version, lowest, highest, marks) WITHOUT ROWID"
@@ -88,7 +89,7 @@ class Catalogue:
             if len(entries) > len(versions):
                 self._entries = {flow: entries[flow] for flow in versions}
             self._versions = versions
-            if self._unsaved:
+            if len(self._unsaved) > _UNSAVED_AFTER_A_SEARCH:
                 self.save()
         found: Iterable[tuple[str, Entry]] = self._entries.items()
         for key, value in wanted.items():
@@ -101,7 +102,8 @@ class Catalogue:
         if not self._is_loaded:
             with suppress(StorageError), self._replica.index(f"langgraph threads {self._prefix}") as index:
                 index.execute(_SCHEMA)
-                stored = {row[0]: Entry(*row[1:]) for row in index.execute("SELECT * FROM threads")}
+                rows = index.execute("SELECT * FROM threads").fetchall()
+                stored = {row[0]: tuple.__new__(Entry, row[1:]) for row in rows}
                 self._entries = stored | self._entries
             self._is_loaded = True
 

@@ -1,7 +1,8 @@
 """What a thread's flow records. Events are never changed, so two devices' lists unite without conflict."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from types import GenericAlias
+from typing import Any, NamedTuple
 
 import msgpack
 from pydantic import TypeAdapter
@@ -61,7 +62,9 @@ class Hidden(NamedTuple):
 Event = Saved | Batch | Hidden
 
 _KINDS = (Saved, Batch, Hidden)
-_SHAPES = {number: TypeAdapter[Event](kind) for number, kind in enumerate(_KINDS)}
+# Checked as plain tuples, which takes a third of the time: opening a thread unpacks all of its events.
+_ROWS: list[Any] = [GenericAlias(tuple, tuple(kind.__annotations__.values())) for kind in _KINDS]
+_SHAPES = {number: (_KINDS[number], TypeAdapter(row).validator.validate_python) for number, row in enumerate(_ROWS)}
 
 
 def pack(events: Sequence[Event]) -> bytes:
@@ -80,9 +83,12 @@ def unpack(entry: bytes) -> list[Event]:
         version, rows = msgpack.unpackb(entry, use_list=False, unicode_errors="surrogatepass")
         if version > FORMAT:
             raise UpgradeRequired(f"this thread was written in format {version}; upgrade FlowState to read it")
-        events = [_SHAPES[kind].validate_python(fields, strict=True) for kind, fields in rows]
+        events: list[Any] = []
+        for number, fields in rows:
+            kind, check = _SHAPES[number]
+            events.append(tuple.__new__(kind, check(fields, strict=True)))
+            if not 0 < fields[0] < 1 << 48:
+                raise ValueError("its clock is out of range")
     except (KeyError, TypeError, ValueError) as error:
         raise MalformedMessage(f"not a LangGraph event: {error}") from error
-    if not all(0 < event.clock < 1 << 48 for event in events):
-        raise MalformedMessage("not a LangGraph event: its clock is out of range")
     return events

@@ -169,14 +169,17 @@ class Namespaces(dict[str, Lineage]):
         return Lineage()
 
     def add(self, event: Event) -> None:
-        self.clock, self.first_clock = max(self.clock, event.clock), min(self.first_clock, event.clock)
-        if isinstance(event, Saved):
-            self.highest_id = max(self.highest_id, event.id)
+        if event.clock > self.clock:
+            self.clock = event.clock
+        if event.clock < self.first_clock:
+            self.first_clock = event.clock
         if isinstance(event, Hidden):
             for ns, checkpoint in event.checkpoints:
                 self._open(ns).hidden.add(checkpoint)
-        else:
-            self._open(event.ns).add(event)
+            return
+        if isinstance(event, Saved) and event.id > self.highest_id:
+            self.highest_id = event.id
+        (self.get(event.ns) or self._open(event.ns)).add(event)
 
     def _open(self, ns: str) -> Lineage:
         self[ns] = self[ns]

@@ -5,7 +5,7 @@ checkpoint is no step itself, so merging again, or on two devices at once, never
 """
 
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -82,22 +82,6 @@ def state_channels(graph: Graph) -> dict[str, BaseChannel[Any, Any, Any]]:
         and name != END
         and (_reduces(spec) or isinstance(spec, LastValue | AnyValue) or _is_custom(spec))
     }
-
-
-def annotations(graph: Graph) -> Iterator[Any]:
-    """The types that a graph and its subgraphs declare for what they store."""
-    for each in graph, *(inner for _, inner in graph.get_subgraphs(recurse=True)):
-        builder = getattr(each, "builder", None)
-        yield from getattr(builder, "schemas", ())
-        for channel in getattr(each, "channels", {}).values():
-            if isinstance(channel, BaseChannel):
-                yield from (channel.ValueType, channel.UpdateType)
-
-
-def fits(graph: Graph, reader: Reader, head: Position) -> bool:
-    """Whether the graph has every channel that a head has used, its nodes' among them. Another would drop some."""
-    saved = reader.thread.namespaces[""].checkpoints[head[0]]
-    return bool(reader.header(saved).get("channel_versions", {}).keys() <= graph.channels.keys())
 
 
 class Merge:

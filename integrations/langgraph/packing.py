@@ -13,12 +13,13 @@ from zoneinfo import ZoneInfo
 
 import msgpack
 import numpy as np
+from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.serde import jsonplus
 from langgraph.checkpoint.serde.types import _DeltaSnapshot, _TranscriptRef, _TranscriptWrite
 from langgraph.types import Send
 from pydantic import BaseModel
 
-from .classes import Classes, name_of
+from .classes import Classes, TypeNotAllowed, name_of
 
 ARGUMENT, ARGUMENTS, KEYWORDS, METHOD, PYDANTIC_1, PYDANTIC_2, ARRAY, SNAPSHOT, TRANSCRIPT = range(9)  # LangGraph's
 SUBCLASS, BIG_INT, SCALAR = range(32, 35)
@@ -112,6 +113,12 @@ class Packer:
         declared = type(model).model_fields
         fields = {name: value for name, value in vars(model).items() if name in declared and not declared[name].exclude}
         try:
+            return self._named(PYDANTIC_2, model, fields | (model.__pydantic_extra__ or {}), AS_THEY_WERE)
+        except TypeNotAllowed:
+            if not isinstance(model, BaseMessage):
+                raise
+            # A provider's client puts its own models there, which the application cannot be asked to know.
+            fields |= model.model_dump(include={"additional_kwargs", "response_metadata"})
             return self._named(PYDANTIC_2, model, fields | (model.__pydantic_extra__ or {}), AS_THEY_WERE)
         except TypeError as error:
             # The model may have serializers and validators of its own for such a field.

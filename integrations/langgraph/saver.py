@@ -18,13 +18,14 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.types import _Transcript, _TranscriptRef
 
-from ...edge import AsyncReplica, Erasure, InvalidValue, NotAllowed, Replica
+from ...edge import AsyncReplica, Erasure, InvalidValue, Replica
 from . import approvals, heads, listing, resuming, transcripts
 from .approvals import ApprovalConflict
+from .attached import Attached
 from .events import Hidden, Position, Saved
 from .grouping import Call, Queue
 from .heads import Head
-from .merging import Graph, MergeConflict, annotations, fits, next_version
+from .merging import Graph, next_version
 from .reading import Reader, address
 from .recording import Recorder, Target
 from .serializer import AllowListSerializer
@@ -57,11 +58,11 @@ class FlowStateSaver(BaseCheckpointSaver[int]):
         serde = AllowListSerializer(allow)
         super().__init__(serde=serde)
         # LangGraph makes shallow copies of a saver, which share these.
-        self._replica, self._classes = replica, serde.classes
+        self._replica = replica
         self._threads = Threads(replica, prefix, follow, serde)
         self._existing, self._open = self._threads.existing, self._threads.open
-        self._graphs: builtins.list[Graph] = []
         self._recorder = Recorder(bytes.fromhex(replica.key)[:8])
+        self._attached = Attached(serde.classes, self._recorder.device)
         self._queue = Queue(self._recorder)
 
     def attach(self, graph: AnyGraph) -> AnyGraph:
@@ -72,10 +73,7 @@ class FlowStateSaver(BaseCheckpointSaver[int]):
         """
         self._saver_of(graph, "attach")
         with self._threads.lock:
-            self._classes.allow_mentioned(annotations(graph))
-            # One that was built anew, as for each request, takes the place of the last.
-            self._graphs[:] = [each for each in self._graphs if each.channels.keys() != graph.channels.keys()]
-            self._graphs.append(graph)
+            self._attached.add(graph)
         return graph
 
     def _saver_of(self, graph: Graph, doing: str) -> "FlowStateSaver":
@@ -85,23 +83,7 @@ class FlowStateSaver(BaseCheckpointSaver[int]):
         return saver
 
     def _settle(self, thread: Thread) -> None:
-        """Merge the heads if an attached graph can, or else say once that there are several."""
-        device = self._recorder.device
-        ends, reason = thread.namespaces[""].heads(device), "see heads(), and attach() the graph to have them merged"
-        if len(ends) > 1 and thread.unmerged != (attempt := (ends, len(self._graphs))):
-            thread.unmerged = attempt
-            reader = Reader(thread, self.serde)
-            graphs = [graph for graph in self._graphs if all(fits(graph, reader, end) for end in ends)]
-            if len(graphs) == 1:
-                try:
-                    self.merge(graphs[0], address(thread.id, "", ""))
-                except (MergeConflict, NotAllowed) as error:
-                    reason = str(error) if isinstance(error, NotAllowed) else "merge() says what stands in the way"
-            elif self._graphs:
-                reason = f"{len(graphs)} attached graphs fit it, so pass the right one to merge()"
-            if len(ends := thread.namespaces[""].heads(device)) > max(thread.reported_heads, 1):
-                log.warning("Thread %r has %d heads; %s", thread.id, len(ends), reason)
-        thread.reported_heads = len(ends)
+        self._attached.settle(Reader(thread, self.serde), lambda graph: self.merge(graph, address(thread.id, "", "")))
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         target, device = Target.of(config), self._recorder.device
@@ -319,7 +301,7 @@ class FlowStateSaver(BaseCheckpointSaver[int]):
         """The thread's heads, starting with the one that this device continues. More than one: it has diverged."""
         target = Target.of(config)
         with self._existing(target.thread_id) as thread:
-            if thread and self._graphs:
+            if thread and self._attached.graphs:
                 self._settle(thread)
             return heads.report(thread, target.ns, self._recorder.device) if thread else []
 

@@ -2,8 +2,10 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from langgraph.store.base import ListNamespacesOp, MatchCondition, SearchOp
@@ -20,14 +22,23 @@ def wall_clock() -> datetime:
     return datetime.fromtimestamp(time.time(), UTC)
 
 
-class Held(NamedTuple):
+@dataclass
+class Held:
     """An item at one state: the record of each put that no other has replaced, the latest first."""
 
     key: Key
     records: list[dict[str, Any]]
-    version: Version
+    sides: list[Candidate]
     touched: datetime
     ttl: timedelta | None
+
+    @cached_property
+    def version(self) -> Version:
+        return Version.merged(self.sides)
+
+    @property
+    def value(self) -> dict[str, Any]:
+        return self.records[0]["value"] if len(self.sides) == 1 else self.version.value
 
     def has_expired(self) -> bool:
         return self.ttl is not None and wall_clock() - self.touched >= self.ttl
@@ -36,7 +47,7 @@ class Held(NamedTuple):
         return {
             "namespace": tuple(self.key[0].split(".")),
             "key": self.key[1],
-            "value": self.version.value,
+            "value": self.value,
             "created_at": min(record["created_at"] for record in self.records),
             "updated_at": self.records[0]["updated_at"],
         }
@@ -60,7 +71,7 @@ class Items:
             ttl = max(record["expires_at"] - record["updated_at"] for record in records)
         if ttl and isinstance(read := self._in("refreshed", key[0]).get(key[1]), datetime) and read.tzinfo:
             touched = max(touched, read)
-        return Held(key, records, Version.merged(sides), touched, ttl)
+        return Held(key, records, sides, touched, ttl)
 
     def alive(self, key: Key) -> Held | None:
         held = self.get(key)
@@ -102,7 +113,7 @@ def _score(held: Held, query: Any) -> float | None:
 def search(items: Items, op: SearchOp, query: Any) -> list[tuple[float | None, Held]]:
     wanted = compile_filter(op.filter or {})
     every = filter(None, map(items.alive, items.keys(op.namespace_prefix)))
-    found = [(_score(held, query), held) for held in every if wanted(held.version.value)]
+    found = [(_score(held, query), held) for held in every if wanted(held.value)]
     found.sort(key=lambda one: (-2.0 if one[0] is None else one[0], one[1].records[0]["updated_at"]), reverse=True)
     return found[op.offset : op.offset + op.limit]
 

@@ -6,7 +6,7 @@ therefore have equal references wherever they turn up: in a channel, a task's wr
 
 Whatever could be personal is a part of its own, whole and uncompressed, so erasure finds it and takes nothing else.
 Such a part carries a random salt, which goes when it is erased, so its address confirms no guess. Its equal is
-therefore found among the parts that were read or written, and not by its address.
+therefore found among the parts that were built on or written, and not by its address.
 """
 
 import hashlib
@@ -89,6 +89,7 @@ class Values:
     def __init__(self, policy: Redaction | None) -> None:
         self._policy = policy
         self.erased = 0  # how often a read has met an erased part
+        self._was_read = False  # a thread that is read only once is not worth preparing for the next read
         self.stored: Mapping[Ref, Any] = {}
         self.fresh: dict[Ref, bytes] = {}
         self._parts: dict[Ref, tuple[str, Any, int]] = {}
@@ -116,7 +117,7 @@ class Values:
             self.forget()
 
     def build_on(self, refs: Iterable[Ref]) -> None:
-        """Get to know these values' parts, so that a write shares them even if nothing has read them."""
+        """Get to know these values' parts, so that a write shares them."""
         with suppress(TypeError, ValueError, IndexError, MalformedMessage):  # reading them will say so
             for ref in refs:
                 self._learn(ref, 0)
@@ -127,8 +128,10 @@ class Values:
 
     def _learn(self, ref: Ref, depth: int) -> bool:
         if ref not in self._salted and depth <= _MAX_DEPTH:
-            inner = () if ref[:1] == _UNSALTED else _inner_refs(*self._part(ref)[:2])
-            salted = [self._learn(each, depth + 1) for each in inner]
+            kind, content, _ = ("erased", None, 0) if ref[:1] == _UNSALTED else self._part(ref)
+            if kind in _LEAVES and kind != "erased" and ref[:1] == _SALTED:
+                self._addresses[_digest(msgpack.packb((kind, content)))] = ref[:_ADDRESS_BYTES]
+            salted = [self._learn(each, depth + 1) for each in _inner_refs(kind, content)]
             self._salted[ref] = all(salted) and ref[:1] != _UNSALTED
         return self._salted.get(ref, False)
 
@@ -154,6 +157,8 @@ class Values:
             return self._read(ref, serde, _Budget(reading=True), 0)
         except (TypeError, ValueError, IndexError) as error:
             raise MalformedMessage(f"a stored value has the wrong shape: {error}") from error
+        finally:
+            self._was_read |= len(self._parts) > _PAGE_REFS
 
     def list_refs(self, ref: Ref) -> list[Ref]:
         kind, content, _ = self._part(ref)
@@ -288,9 +293,7 @@ class Values:
                 return "erased", ref[_ADDRESS_BYTES:], 0
             if not isinstance(part, bytes) or _digest(part) != address[1:]:
                 raise MalformedMessage("a checkpoint refers to a value that its flow does not hold")
-        kind, content, *salt = msgpack.unpackb(part, use_list=False)
-        if salt and ref[:1] == _SALTED:
-            self._addresses[_digest(msgpack.packb((kind, content)))] = ref[:_ADDRESS_BYTES]
+        kind, content, *_ = msgpack.unpackb(part, use_list=False)
         if self._cached_bytes <= CACHE_BYTES:
             self._parts[ref] = kind, content, len(part)
             self._cached_bytes += len(part) + 200
@@ -371,7 +374,7 @@ class Values:
     def _read_item(self, ref: Ref, serde: SerializerProtocol, budget: _Budget, depth: int) -> Any:
         erased, value = self.erased, self._read(ref, serde, budget, depth)
         cls = type(value)
-        revivable = (cls in MESSAGES or cls is dict or cls is str) and self.erased == erased
+        revivable = self._was_read and (cls in MESSAGES or cls is dict or cls is str) and self.erased == erased
         if revivable and self._cached_bytes <= CACHE_BYTES and (likeness := likenesses([value])[0]):
             self._items[ref] = Template(value, likeness)
             if ref[:1] == _SALTED and self._part(ref)[0] in _LEAVES:

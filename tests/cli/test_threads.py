@@ -45,7 +45,7 @@ def test_a_thread_is_shown_where_neither_langgraph_nor_the_applications_classes_
 """
     assert turns in out
     assert '{node: "confirm", channel: "interrupt", value: [{value: "Pay 9?"' in out
-    assert 'agent: assistant calls price {"of": "margherita"}\n' in out
+    assert 'agent: assistant calls price {"of": "margherita"}' in out
     assert '+ channels.messages[3]: {role: "assistant", content: "It is 9 euros."' in out
     notes = run_json("show", "device", FLOW, "--path", "channels.notes")
     assert notes["menu"] == MENU and "extension" not in str(notes)

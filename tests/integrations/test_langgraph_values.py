@@ -93,6 +93,8 @@ def test_values_keep_their_class_and_content(replica):
             assert shown(one) == shown(other["in"]) == shown(value)
     put(saver, AIMessage("hi").text)
     assert got(saver) == "hi"
+    put(saver := FlowStateSaver(replica), AIMessage("hi", response_metadata={"seats": Seats({1})}))
+    assert got(saver) == AIMessage("hi", response_metadata={"seats": {1}})
 
 
 @pytest.mark.parametrize(
