@@ -38,6 +38,12 @@ CONFLICTS = [
     ("Meet on Monday.", "Meet on Friday.", "Meet on Sunday."),
     ("Dose 10.5 mg", "Dose 20.5 mg", "Dose 10.7 mg"),
     ("Pay 1,000", "Pay 2,000", "Pay 1,500"),
+    ("Pay 1 000", "Pay 2 000", "Pay 1 500"),
+    ("Pay 1\u202f000", "Pay 2\u202f000", "Pay 1\u202f500"),
+    ("１，０００円", "２，０００円", "１，５００円"),  # noqa: RUF001
+    ("١٠٫٥", "٢٠٫٥", "١٠٫٧"),  # noqa: RUF001
+    ("Move \u22125 m", "Move 5 m", "Move \u22127 m"),
+    ("Ask ann+x@a.org", "Ask bob+x@a.org", "Ask ann+y@a.org"),
     ("On 2026-01-05", "On 2027-01-05", "On 2026-01-09"),
     ("Move 5 m", "Move -5 m", "Move 5.5 m"),
     ("Pay $", "Pay EUR", "Pay $5"),

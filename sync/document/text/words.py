@@ -24,7 +24,11 @@ _UNSPACED = (
     ("\u1780", "\u17ff", 4),  # Khmer
 )
 _PARTICLES = "[的了在是和与與及或到去从從把被给給はがをにへとでの]|ที่|และ|หรือ|กับ|ของ|ใน|ไป|จะ|เป็น"
-_IN_WORDS = "'\u2019-.@/:"
+_IN_WORDS = "'\u2019-.@/:+\u00b7\u2010\u2011"
+_SIGNS = "-+.\u2212\uff0b\uff0d"
+# Commas, points and colons in Latin, Arabic and full-width forms, the en dash, and the spaces that do not break a line.
+_IN_NUMBERS = ",\u066b\u066c\uff0c\uff0e\uff0f\uff1a\u2013\u00a0\u2009\u202f"
+_THOUSANDS = re.compile(r"(?<=\d) \d{3}(?!\d)")
 
 
 def by_words(old: str, new: str, splices: list[Splice]) -> list[Splice]:
@@ -97,13 +101,13 @@ def _script(char: str) -> tuple[str, str, int] | None:
 
 
 def _in_word(text: str, at: int) -> bool:
-    """Punctuation is inside a word such as "don't", "a@b.org", "-10.5" or "1,000"."""
+    """Punctuation is inside a word such as "don't", "a@b.org", "-10.5", "1,000" or "1 000"."""
     char, before, after = text[at], text[max(at - 1, 0) : at], text[at + 1 : at + 2]
     if char in _IN_WORDS and _is_letter(before) and _is_letter(after):
         return True
-    if after.isdigit() and (char in "-+." or (char == "," and before.isdigit())):
+    if after.isdigit() and (char in _SIGNS or (char in _IN_NUMBERS and before.isdigit())):
         return True
-    return _is_letter(char)
+    return _is_letter(char) or bool(_THOUSANDS.match(text, at))
 
 
 def _is_letter(char: str) -> bool:
