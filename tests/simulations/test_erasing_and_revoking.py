@@ -48,6 +48,7 @@ def test_an_erasure_reaches_a_device_that_was_away_and_outlives_a_restore(encryp
 
 def leave_it_in_the_log_of_pages(patch):
     patch.setattr(SqliteDatabase, "scrub", lambda self: True)
+    patch.setattr(SqliteDatabase, "rewrite", lambda self: None)  # it empties the log too
 
 
 def ignore_erasures_that_arrive(patch):
