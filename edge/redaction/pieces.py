@@ -19,6 +19,10 @@ _CONTEXT_CHARS = 8
 _PLACEHOLDER = re.compile(r"\[([a-z][a-z_]{0,31})(?::[a-z]{12})?\]")
 _NUMBER = re.compile(r"[+(]*(?:[0-9][ \u00a0().-]{0,2}){6,}")
 _SHAPES = {"card": _NUMBER, "phone": _NUMBER, "email": re.compile(r"[^\s@]+@[^\s@]*")}
+_OWN_SPACE = re.compile(r"\A (?! )|(?<! ) \Z")  # one, since more are an indent
+_LAST_PIECE_CHARS = 4
+_NUMERIC = re.compile(r"[-+]?[0-9.]+")
+_TOKEN_DIGITS = 3
 _WORD = re.compile(r"(?=\S*[0-9])\S{6,}")
 
 
@@ -72,6 +76,21 @@ def crossing(items: Sequence[str], found: Sequence[Replacement]) -> list[Replace
     """Of the findings in the joined items, those that no one item holds."""
     ends = list(accumulate(map(len, items)))
     return [one for one in found if any(one[0] < end < one[1] for end in ends)]
+
+
+def is_streamed(items: Sequence[str], start: int, stop: int) -> bool:
+    """Whether the items that a finding spans are pieces of one text, rather than values that happen to join into it.
+
+    A model's tokens bring their own spaces. Without those, two lines or a run of numbers are most likely just that.
+    """
+    if any(map(_OWN_SPACE.search, items)):
+        return True
+    ends = list(accumulate(map(len, items)))
+    spanned = [(item, end - len(item)) for item, end in zip(items, ends, strict=True) if item and end > start]
+    spanned = [(item, at) for item, at in spanned if at < stop]
+    if all(_NUMERIC.fullmatch(item) for item, _ in spanned):
+        return all(len(item) <= _TOKEN_DIGITS for item, _ in spanned)
+    return len(spanned) > 2 or stop - spanned[-1][1] <= _LAST_PIECE_CHARS
 
 
 def without(items: Sequence[str], replacements: Sequence[Replacement]) -> list[str]:

@@ -169,7 +169,8 @@ class Streams:
         size = sum(map(len, old))
         found = pieces.crossing([*old, *new], self._policy.replacements("".join([*old, *new])))
         is_cut = size >= JOINED_CHARS
-        return [one for one in found if one[1] > size and not (is_cut and one[0] == 0)]
+        found = [one for one in found if one[1] > size and not (is_cut and one[0] == 0)]
+        return [one for one in found if pieces.is_streamed([*old, *new], one[0], one[1])]
 
     def _continued(
         self, last: _Open | None, offset: int, old: list[str], new: list[str]

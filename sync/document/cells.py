@@ -35,6 +35,8 @@ class Write(NamedTuple):
     """Of a text: the versions in its past that are undone."""
     unmerged: bool = False
     """Of a text: its versions conflict, so this is one of several whole texts. A version may have two."""
+    orphan: bool = False
+    """Of an edit by words: it has no text, as when a version that it edits was erased. A conflict shows it."""
 
 
 class Total(NamedTuple):
@@ -61,6 +63,7 @@ class Shape(Enum):
     LIST = "list"
     SET = "set"
     DELETED = "deletion"
+    UNREADABLE = "unreadable edit"
 
 
 class Option(NamedTuple):
@@ -177,10 +180,11 @@ class Cell:
                 texts.add(write.first)
                 options.append(Option(Shape.VALUE, write))
         deletions = [Option(Shape.DELETED, write) for write in live if write.kind is Kind.DELETE and options]
+        orphans = [Option(Shape.UNREADABLE, write) for write in reversed(self.writes) if write.orphan and options]
         for shape, extra in ((Shape.NUMBER, self.total), (Shape.LIST, self.items), (Shape.SET, self.members)):
             if extra is not None and all(option.shape is not shape for option in options):
                 options.append(Option(shape, None))
-        return options + deletions
+        return options + deletions + orphans
 
 
 EMPTY = Cell()

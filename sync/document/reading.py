@@ -20,7 +20,8 @@ class Marker(Enum):
     DELETE = "DELETE"
     """Deletes a key in a delta. In a conflict or a difference, it stands for the key's absence."""
     UNREADABLE = "UNREADABLE"
-    """Stands for a large value that a faulty member wrote, or in a conflict for a tensor that is not here."""
+    """Stands for a large value that a faulty member wrote. In a conflict it is also a tensor that is not here, or an
+    edit of a text that was erased."""
 
     def __repr__(self) -> str:
         return self.value
@@ -61,6 +62,8 @@ def read_option(cell: Cell, option: Option, source: Source) -> Any:
         return {key: read(cell.children[key], source) for key in keys(cell)}
     if shape is Shape.DELETED:
         return Marker.DELETE
+    if shape is Shape.UNREADABLE:
+        return Marker.UNREADABLE
     if shape is Shape.SET:
         shared, own = _members(cell)
         return _set_of(shared + own.get(write.position if write else 0, []))

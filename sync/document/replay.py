@@ -94,7 +94,10 @@ def text_write(source: Source, position: int, kind: Kind, value: bytes | None) -
     """An edit has no value yet."""
     if kind is Kind.TEXT:
         return Write(position, kind, value, source.id_of(position))
-    return Write(position, kind, None, b"" if value is None else values.decode(value)[0])
+    if value is None:
+        return Write(position, kind, None)
+    edit = TextEdit(*values.decode(value))
+    return Write(position, kind, None, edit.first, orphan=edit.by_words)
 
 
 def edited(source: Source, write: Write, versions: Sequence[Write], edit: bytes) -> Write:
@@ -108,5 +111,5 @@ def edited(source: Source, write: Write, versions: Sequence[Write], edit: bytes)
     ):
         text = values.decode(source.value(versions[0].value or b"") or values.encode(None))
         if type(text) is str and (text := spliced(text, splices)) is not None:
-            return write._replace(value=values.encode(text), hidden=versions[0].hidden)
+            return write._replace(value=values.encode(text), hidden=versions[0].hidden, orphan=False)
     return write

@@ -1,11 +1,24 @@
 """Data that arrives in pieces under a policy, and keys that later updates must name again."""
 
 import random
+import re
 
 import pytest
 from traces import traces
 
-from flowstate.edge import DELETE, Add, Append, Atomic, Discard, Increment, InvalidValue, Redacted, Replica, Text
+from flowstate.edge import (
+    DELETE,
+    UNREADABLE,
+    Add,
+    Append,
+    Atomic,
+    Discard,
+    Increment,
+    InvalidValue,
+    Redacted,
+    Replica,
+    Text,
+)
 from flowstate.edge.redaction.policy import Redaction
 
 CARD, MAIL = "4929173650284716", "ada.lovelace@engine.example.org"
@@ -104,6 +117,35 @@ def test_what_only_looks_alike_is_not_erased():
         assert {node.kind for node in flow.history()} == {"update"}
 
 
+@pytest.mark.parametrize(
+    "items",
+    [
+        [CARD[n : n + 4] for n in range(0, 16, 4)],
+        ["+123.456", "-12.500", "-3.100"],
+        [f"order {CARD[:8]}", f"{CARD[8:]} shipped"],
+        ["see you", "@john.doe"],
+        ["def f():", "    return x", "@app.route"],
+    ],
+)
+def test_a_list_of_whole_values_is_not_taken_for_a_stream(items):
+    with Replica(":memory:", redact=(policy := Redaction())) as replica:
+        assert policy.value("".join(items)) != "".join(items)
+        flow = replica.flow("f")
+        flow.update({"together": Append(*items)})
+        for item in items:
+            flow.update({"singly": Append(item)})
+        assert flow.get().to_dict() == {"together": items, "singly": items}
+
+
+@pytest.mark.parametrize("items", [list(CARD), re.findall("..?.?", CARD), ["ada", "@", "engine", ".org"]])
+def test_a_stream_of_nothing_but_the_data_is_redacted(items):
+    with Replica(":memory:", redact=(policy := Redaction())) as replica:
+        flow = replica.flow("f")
+        for item in items:
+            flow.update({"reply": Append(item)})
+        assert "".join(flow.get()["reply"]) == policy.value("".join(items))
+
+
 def test_a_refused_update_erases_nothing():
     with Replica(":memory:", redact=Redaction()) as replica:
         flow = replica.flow("f")
@@ -126,6 +168,25 @@ def test_anothers_edit_of_an_earlier_version_is_not_lost(fleet):
     flow.update({"reply": Text(f"Hello. Card {CARD}")})
     state = flow.get()
     assert any("Bob" in one for one in [state["reply"], *(side.value for side in state.conflicts.get(("reply",), ()))])
+
+
+def test_an_edit_that_arrives_after_its_version_was_erased_is_shown_in_a_conflict(fleet):
+    a, b = fleet.device("a", options={"redact": Redaction()}), fleet.device("b")
+    b.flow("f")
+    a.flow("f").update({"reply": Text(f"Hello. Card {CARD[:15]}")})
+    for device in a, b:
+        device.sync()
+    edit = b.flow("f").update({"reply": Text(f"Hello Bob. Card {CARD[:15]}")})
+    a.flow("f").update({"reply": Text(f"Hello. Card {CARD}")})
+    for device in a, b, a:
+        device.sync()
+    for device in a, b:
+        kept, late = device.flow("f").get().conflicts["reply",]
+        assert (kept.value, late.value, late.node, late.author) == ("Hello. Card [card]", UNREADABLE, edit, "b")
+        assert "Bob" in repr(device.flow("f").node(edit).operations)
+    assert traces(fleet.folder, CARD[:15]) == []
+    b.flow("f").resolve("reply", Text("Hello Bob. Card [card]"))
+    assert not b.flow("f").get().conflicts
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from three_way_oracle import Char, Conflict, three_way
 
-from flowstate.edge import DELETE
+from flowstate.edge import DELETE, UNREADABLE
 from flowstate.proto import values
 from flowstate.proto.records import Kind
 
@@ -174,10 +174,11 @@ class Oracle:
                     readings = [self.visible(self.view(op), path, view) for view in self.rewound(op, undone)[1:]]
                 candidates += ("".join(char.text for char in reading) for reading in readings)
         deleted = bool(candidates) and any(op.kind is Kind.DELETE and self.contested(op) for op in here)
+        orphaned = bool(candidates) and any(self.by_words(op) and not self.readable(op) for op in here)
         for name, present, empty in ("number", amounts, 0), ("list", appends, []), ("set", adds, set()):
             if present and name not in used:
                 candidates.append(on_top(empty))
-        candidates += [DELETE] if deleted else []
+        candidates += [DELETE] * deleted + [UNREADABLE] * orphaned
         distinct = [one for n, one in enumerate(candidates) if canonical(one) not in map(canonical, candidates[:n])]
         if len(distinct) > 1:
             self.conflicts[path] = distinct

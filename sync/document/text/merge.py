@@ -63,7 +63,7 @@ class Weaver:
             if write.first != first:
                 writes.append(write)
             elif write.position not in readable:
-                writes.append(Write(write.position, write.kind, None, first))
+                writes.append(Write(write.position, write.kind, None, first, orphan=write.orphan))
             elif not writes or (writes[-1].position, writes[-1].first) != (write.position, first):
                 own = [value] if merged is not None else map(values.encode, weave.apart(write.position, woven.undone))
                 writes += (Write(write.position, write.kind, text, first, hidden, merged is None) for text in own)
