@@ -30,6 +30,9 @@ class _Pinned(FlowReader):
     def peek(self) -> State:
         return self._pinned
 
+    def matches(self, *_: object) -> None:
+        """Only a replica can check a digest, so signed thinking is left out."""
+
     def update(self, *_: object, **__: object) -> NoReturn:
         raise UsageError("the inspector does not write to a memory")
 

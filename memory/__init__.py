@@ -16,7 +16,8 @@ from .errors import (
 )
 from .importing.transcripts import Transcript, read_transcripts
 from .memory import Memory
-from .messages.steps import ERASED, Step
+from .messages.neutral import ERASED
+from .messages.steps import Step
 from .recall.embedding import MiniLM
 from .recall.index import Hit
 from .recorder.calls import ToolCall

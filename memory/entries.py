@@ -24,7 +24,7 @@ def encode(step: Step) -> list[dict[str, Any]]:
     if about.get("goal"):
         stand_in["goal"] = ERASED
     if step.neutral.signed:
-        stand_in["after"] = ERASED
+        stand_in["after"] = []
     if "call" in about:
         stand_in["call"] = {**step.details["call"], "arguments": {}}
     if "outcome" in about:
@@ -63,7 +63,7 @@ _DETAILS: dict[str, type] = {
     "request": str,  # the newest of the user's messages among them
     "goal": str,  # of a summary that closed a subgoal; automatic summaries have none
     "key": str,  # the caller's name for a message, which is recorded once
-    "after": str,  # for signed thinking, a checksum of the context that the model had been given
+    "after": list,  # for signed thinking, `Flow.digest` of the context that the model had been given
     "call": dict,
     "outcome": dict,
 }

@@ -19,7 +19,8 @@ from typing import Any
 
 from ..edge import DELETE, Append, Flow, Redacted, State, UsageError
 from .entries import ENTRIES, decode, encode, steps_in
-from .messages.steps import Message, Origin, Step, least_trusted
+from .messages.neutral import Message
+from .messages.steps import Origin, Step, least_trusted
 from .redacting import as_stored
 from .summaries import SummaryRequest, extract
 

@@ -72,11 +72,10 @@ class Memory:
         self._restore = restore
         self._lock = threading.RLock()
         self._log = Log(check_text("the key", key))
-        self._builder = Builder(self.count_tokens)
+        self._builder = Builder(self.count_tokens, self.flow.matches)
         self._revision: int | None = None
         self._compressor = Compressor(summariser, validator or validate, self.count_tokens)
-        self._summarised_by_model = summariser is not None
-        self._given: str | None = None  # the checksum of a context that no message has followed yet
+        self._given: bytes | None = None  # the checksum of a context that no message has followed yet
         self._recall = Recall(flow, key, embedder)
         self.run = None if run is None else check_name("a run's name", run)
         self._worker = ThreadPoolExecutor(1, "flowstate-recorder")  # its thread starts with the first awaited call
@@ -91,7 +90,11 @@ class Memory:
     def _read(self) -> Iterator[Log]:
         with self._lock:
             if (revised := self.flow.revision) != self._revision:  # so no erased text stays in a cache
-                self._log, self._builder, self._revision = Log(self.key), Builder(self.count_tokens), revised
+                self._log, self._builder, self._revision = (
+                    Log(self.key),
+                    Builder(self.count_tokens, self.flow.matches),
+                    revised,
+                )
                 self._recorder.forget()
             yield self._log.at(self.flow.peek())
 
@@ -115,13 +118,12 @@ class Memory:
         names = [None] * len(checked) if keys is None else [k if k is None else check_text("a key", k) for k in keys]
         if len(names) != len(checked):
             raise InvalidValue(f"there are {len(checked)} messages but {len(names)} keys")
+        bindings = [self._binding(message, follows_context=not at) for at, message in enumerate(checked)]
         with self._edit() as draft:
             steps: list[Step] = []
-            for message, name in zip(checked, names, strict=True):
+            for message, name, binding in zip(checked, names, bindings, strict=True):
                 if name is None or not draft.has_key(name):
-                    details: dict[str, Any] = {} if name is None else {"key": name}
-                    if read(message).signed:
-                        details |= self._binding(message, follows_context=not steps)
+                    details = binding if name is None else {**binding, "key": name}
                     steps.append(draft.step("message", given or origin_of(message), message, **details))
                     self._compressor.tidy(draft)
             if steps:
@@ -129,11 +131,12 @@ class Memory:
                 self._given = None
             return steps
 
-    def _binding(self, message: Message, *, follows_context: bool) -> dict[str, str]:
+    def _binding(self, message: Message, *, follows_context: bool) -> dict[str, Any]:
         """What signed thinking was made after, where that is known. Redaction may have broken its signature."""
-        if read(self.as_stored(message)).thinking != read(message).thinking:
-            return {"after": "redacted"}
-        return {"after": self._given} if self._given and follows_context else {}
+        neutral, given = read(message), self._given
+        if neutral.signed and read(self.as_stored(message)).thinking != neutral.thinking:
+            return {"after": []}
+        return {"after": self.flow.digest(given)} if neutral.signed and given and follows_context else {}
 
     def as_stored(self, message: object) -> Message:
         """The message as `add` would keep it, after the replica's redaction. Writes nothing."""
@@ -147,10 +150,10 @@ class Memory:
         _check_count("the budget", budget, MIN_BUDGET)
         with self._read() as log:
             conflicts = list_conflicts(self.flow, log.state, log.key)
-            steps = window(log, budget, summarised_by_model=self._summarised_by_model)
+            steps = window(log, budget)
             steps = list(unwrapped(steps)) if format == "responses" else steps
             context = self._builder.build(steps, conflicts, budget, check_format(format))
-            self._given = f"{checksum(context.messages):08x}"
+            self._given = checksum(context.messages)
             return context
 
     def steps(self, limit: int | None = None) -> list[Step]:

@@ -141,7 +141,9 @@ def _leave_hint(
         lines = [lines_of(turn, count) for turn in turns]
         return Digest(lines, range(len(lines), 0, -1), count).write(budget).replace("\n", "; ")
 
-    lasting = [Turn(start, [end]) for start, end in effects if describe(start, end).status != "error"]
+    lasting = [
+        Turn([start, end] if end else [start]) for start, end in effects if describe(start, end).status != "error"
+    ]
     listed = {turn.step.id for turn in lasting}
     tried = [
         turn

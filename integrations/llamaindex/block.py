@@ -1,6 +1,7 @@
 """A memory block: takes the messages that leave the recent history, and gives back a bounded account of them."""
 
 import asyncio
+from contextlib import suppress
 from typing import Annotated, Any
 
 from llama_index.core.base.llms.types import ChatMessage
@@ -56,14 +57,14 @@ class FlowStateMemoryBlock(BaseMemoryBlock[list[ChatMessage]]):
         budget -= count(HEADING) + 2
         if budget < MIN_BUDGET or not (text := self._memory.context(budget=budget).text):
             return []
-        matches = ""
-        for hit in self._memory.recall(query, limit=MATCHES) if query.strip() else ():
-            excerpt = " ".join(hit.excerpt.split())
-            line = f"\nrelated, from {hit.step.origin}: {excerpt}"
-            if excerpt not in " ".join(text.split()) and count(matches + line) <= min(budget // 3, budget - MIN_BUDGET):
-                matches += line
-        try:
-            text = self._memory.context(budget=budget - count(matches)).text if matches else text
-        except BudgetTooSmall:
-            matches = ""
+        matches, most = "", min(budget // 3, budget - MIN_BUDGET)
+        if hits := self._memory.recall(query, limit=MATCHES) if query.strip() else []:
+            with suppress(BudgetTooSmall):  # there is then no room for matches
+                shorter = self._memory.context(budget=budget - most).text
+                for hit in hits:
+                    excerpt = " ".join(hit.excerpt.split())
+                    line = f"\nrelated, from {hit.step.origin}: {excerpt}"
+                    if excerpt not in " ".join(shorter.split()) and count(matches + line) <= most:
+                        matches += line
+                text = shorter if matches else text
         return [ChatMessage(role="user", content=f"{HEADING}\n{text}{matches}")]

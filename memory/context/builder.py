@@ -5,10 +5,10 @@ prompt is whole and the user's request is there, or BudgetTooSmall is raised.
 """
 
 import copy
+import hashlib
 import json
-import zlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ...edge import DELETE, Flow, State
@@ -20,8 +20,6 @@ from . import excerpts
 from .digest import Digest
 from .plan import Layer, Plan, Planner
 from .shown import Entry, Shown, cost, note, render, unsigned
-
-__all__ = ["is_system"]
 
 MIN_BUDGET = 16
 HEADING = "Earlier, in excerpts:"
@@ -43,10 +41,10 @@ class Context:
     steps: list[Step | None] = field(default_factory=list, repr=False)
 
 
-def checksum(messages: Iterable[Message], before: int = 0) -> int:
+def checksum(messages: Iterable[Message], before: bytes = b"") -> bytes:
     """Of a run of messages, to find out whether a model was given these."""
     for message in messages:
-        before = zlib.crc32(json.dumps(message, default=repr, skipkeys=True).encode(), before)
+        before = hashlib.sha256(before + json.dumps(message, default=repr, skipkeys=True).encode()).digest()
     return before
 
 
@@ -72,8 +70,10 @@ def _format_of(steps: Sequence[Step]) -> Format:
 
 
 class Builder:
-    def __init__(self, count: CountTokens) -> None:
-        self._count = count
+    """`matches` is `Flow.matches`, for the steps that say which context they were written after."""
+
+    def __init__(self, count: CountTokens, matches: Callable[[list[int], bytes], bool | None] | None = None) -> None:
+        self._count, self._matches = count, matches
         self._shown: dict[object, Shown] = {}
         self._layers: dict[object, list[Entry]] = {}
 
@@ -135,7 +135,7 @@ class Builder:
             followers[shown.turn.step.device] += 1
         ages.reverse()
         standing = {at: unsigned(turns[at].within(limit)) for at, limit in layer.pinned}
-        lines = [[] if at in standing else turns[at].lines for at in range(layer.start, layer.end)]
+        quoted = set(range(layer.start, layer.end)) - standing.keys()
         if layer.aside is not None:
             standing[layer.aside] = turns[layer.aside].aside
         places = sorted(standing)
@@ -143,9 +143,15 @@ class Builder:
         visible = "\n".join([before, *map(render, (*standing.values(), *after))])
         steps = (shown.turn.step for shown in reversed(turns[: layer.made_at + 1]))
         asked = next((step.content for step in steps if step.role == "user"), "")
-        room = layer.tokens - self._count(HEADING) - 2
-        digest = Digest(lines, ages[layer.start : layer.end], self._count)
-        sections = digest.sections(room, [at + 1 - layer.start for at in places], shown=visible, asked=asked)
+        room = layer.tokens - (0 if HEADING in before else self._count(HEADING)) - 2
+        digest = Digest([shown.lines for shown in turns[: layer.made_at + 1]], ages, self._count, quoted)
+        sections = digest.sections(
+            room,
+            [at + 1 for at in places],
+            shown=visible,
+            asked=asked,
+            request_budget=room * 4 // 5 if layer.start else None,
+        )
         entries, headed = [], HEADING in before
         for text, at in zip(sections, [*places, None], strict=True):
             if text:
@@ -154,8 +160,7 @@ class Builder:
             entries += [] if at is None else standing[at]
         return [Entry(entry.message, entry.text, entry.step) for entry in entries]
 
-    @staticmethod
-    def _with_turns(entries: list[Entry], warning: list[Entry], turns: list[Shown], plan: Plan) -> list[Entry]:
+    def _with_turns(self, entries: list[Entry], warning: list[Entry], turns: list[Shown], plan: Plan) -> list[Entry]:
         """Appends the turns after the digests.
 
         Signed thinking is valid only after the very messages that the model was given. Where those have changed it
@@ -163,7 +168,7 @@ class Builder:
         """
         spoke = [at for at, shown in enumerate(turns) if shown.turn.step.role == "user"]
         made_at = plan.layers[-1].made_at if plan.layers else -1
-        changed, summed, before = False, 0, 0
+        changed, summed, before = False, 0, b""
         for at in range(plan.start, len(turns) + 1):
             shown = turns[at] if at < len(turns) else None
             if warning and not (shown and is_system(shown.turn.step) and not plan.layers):
@@ -175,7 +180,9 @@ class Builder:
             if shown.signed or "after" in shown.turn.step.details:
                 before, summed = checksum((entry.message for entry in entries[summed:]), before), len(entries)
                 given, finished = shown.turn.step.details.get("after"), bool(spoke) and at < spoke[-1]
-                valid = (at > made_at and not changed) if given is None else given == f"{before:08x}"
+                valid = at > made_at and not changed
+                if given is not None:
+                    valid = bool(self._matches and self._matches(given, before))
                 if not valid or (finished and plan.layers):
                     in_progress = not finished and bool(shown.turn.exchanges)
                     own = shown.within(plan.limits.get(at), as_text=True) if in_progress else unsigned(own)

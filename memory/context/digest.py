@@ -1,69 +1,85 @@
 """Says as much of some turns as fits a budget, in their own words and in their order.
 
-Turns become lines, and lines are made of pieces. First come open subgoals, hints and the user's words. The rest of the
-budget goes greedily to the pieces that say most for their tokens: the recent ones, and those with an identifier that is
-not shown yet, above all one that the agent or the user has used.
+Turns become lines, and lines are made of pieces. First come open subgoals and hints, the calls that changed something,
+and the user's words. The rest of the budget goes greedily to the pieces that say most for their tokens: the recent
+ones, and those with an identifier that is not shown yet and is likely to be needed.
 """
 
 import bisect
 import heapq
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from ..messages.words import CountTokens, identifiers, words
-from .excerpts import Tables
-from .lines import MENTIONS, PENDING, TROUBLE, UNKNOWN, WORTH, Line, Part, stems
+from .lines import MENTIONS, PENDING, UNKNOWN, Line, Part, stems
+from .records import Records
+from .weights import weigh
 
-FADE_TURNS = 12  # after which a mention counts half
-LISTING_FACTS = 25
-MENTION_SHARE = 0.3  # of what the user's words leave
-MIN_MENTION_TOKENS = 150
-USER_SHARE = 0.62  # of a digest, at most, before anything else is considered
-_ZEROS = str.maketrans("123456789", "0" * 9)
-
-
-def _shape(fact: str) -> str:
-    return fact.translate(_ZEROS)
+MENTION_SHARE = 0.5  # of what the user's words leave
+MIN_MENTION_TOKENS = 30
+USER_SHARE = 0.5  # of a digest, at most, before anything else is considered
+EFFECT_SHARE = 0.5  # likewise, for the calls that changed something
 
 
 def _is_echo(line: Line, part: Part, index: int) -> bool:
     """A field of an output that only repeats an argument."""
-    return (
-        part is not line.parts[0]
-        and bool(part.keys[index])
-        and part.excerpt.pieces[index] in line.parts[0].excerpt.pieces
-    )
-
-
-def _is_verdict(output: Part) -> bool:
-    pieces = output.excerpt.pieces
-    return bool(pieces) and (pieces[0] in (UNKNOWN, PENDING) or TROUBLE.search(pieces[0]) is not None)
+    call = line.parts[0]
+    field = (part.keys[index], part.values[index])
+    return part is not call and bool(field[0]) and field in zip(call.keys, call.values, strict=True)
 
 
 def _heading_cost(heading: tuple[str, ...]) -> int:
     return sum(map(len, heading)) // 4
 
 
-def required_tokens(lines: Sequence[Sequence[Line]]) -> int:
-    """About what it takes to say all that is pinned and all that the user said."""
-    wanted = [line for own in lines for line in own if line.parts[0].kind in ("user", "pinned")]
-    return sum(line.cost + sum(line.parts[0].costs) for line in wanted)
-
-
 Pick = tuple[Line, Part, int]
 
 
-class Digest:
-    """`lines` holds each turn's lines, and `ages` says how many turns followed it in its line of work."""
+def required_tokens(lines: Sequence[Line]) -> int:
+    """About what it takes to say all that is pinned, all that the user said and all that was done."""
+    total = sum(map(_heading_cost, {line.heading for line in lines}))
+    for line in lines:
+        if line.parts[0].kind in ("user", "pinned"):
+            total += line.cost + sum(line.parts[0].costs)
+        elif line.is_effect:
+            total += line.cost + sum(part.costs[index] for part, index in line.gist)
+    return total
 
-    def __init__(self, lines: Sequence[Sequence[Line]], ages: Sequence[float], count: CountTokens) -> None:
+
+def _outcomes(lines: Sequence[Line]) -> tuple[list[Line], set[Line]]:
+    """The calls that changed something, most telling first; and the failed attempts that were made again later."""
+    ranked, retried, later = [], set(), defaultdict[str, list[Line]](list)
+    for line in reversed([line for line in lines if line.is_effect]):
+        again = any(not line.subject or line.subject & other.subject for other in later[line.tool])
+        if again and line.verdict is not None and line.parts[1].values[line.verdict] not in (UNKNOWN, PENDING):
+            retried.add(line)
+        else:
+            ranked.append((again, line))
+            later[line.tool].append(line)
+    return [line for _, line in sorted(ranked, key=lambda entry: entry[0])], retried
+
+
+class Digest:
+    """`lines` holds each turn's lines, and `ages` says how many turns followed it in its line of work.
+
+    With `only`, the other turns are not quoted: they just tell what matters.
+    """
+
+    def __init__(
+        self,
+        lines: Sequence[Sequence[Line]],
+        ages: Sequence[float],
+        count: CountTokens,
+        only: Container[int] | None = None,
+    ) -> None:
         self._count = count
-        self._ages = {line: age for own, age in zip(lines, ages, strict=True) for line in own}
+        every = {line: age for own, age in zip(lines, ages, strict=True) for line in own}
         self._turns = {line: number for number, own in enumerate(lines) for line in own}
-        self._weights = self._weigh()
-        parts = [part for line in self._ages for part in line.parts]
-        self._argued = {word for part in parts if part.kind == "call" for word in part.keys if word}
+        self._ages = {line: age for line, age in every.items() if only is None or self._turns[line] in only}
+        self._weights = weigh(every)
+        parts = [part for line in every for part in line.parts]
+        self._argued = {key.rpartition(".")[2] for part in parts if part.kind == "call" for key in part.keys if key}
         # A value that had a key is not listed without it, and nothing untrusted is listed without its mark.
         self._loose = {
             fact
@@ -76,28 +92,7 @@ class Digest:
             if re.search(r"[^\d.T-]", fact)
         }
         self._first = self._requests()
-
-    def _weigh(self) -> dict[str, float]:
-        """How likely each identifier is to be needed again. It grows with every mention, and fades slowly."""
-        weights = defaultdict[str, float](float)
-        parts = [(part, age) for line, age in self._ages.items() for part in line.parts]
-        used = set[str]().union(*(part.all_facts for part, _ in parts if part.kind in ("call", "user")))
-        shapes = {_shape(fact) for fact in used}
-        for part, age in parts:
-            weight = WORTH[part.kind][1] / (1 + age / FADE_TURNS)
-            if part.kind == "output":  # one name in a long listing is seldom the one
-                weight *= min(1, LISTING_FACTS / (len(part.all_facts) or 1))
-            for fact in part.all_facts:
-                weights[fact] += weight
-            if part.kind in ("output", "summary"):
-                for facts in part.facts:
-                    if len(facts) > 1 and not used.isdisjoint(facts):  # a list that the agent is working through
-                        for fact in facts - used:
-                            weights[fact] += 1 / (1 + age / FADE_TURNS)
-        for fact in weights:
-            is_figure = not re.search(r"[^\d.T-]", fact)  # an amount or a time says less than a handle does
-            weights[fact] *= (0.5 if is_figure else 1) * (1.5 if _shape(fact) in shapes else 1)
-        return weights
+        self._effects, self._retried = _outcomes(list(self._ages))
 
     @property
     def request_tokens(self) -> int:
@@ -156,7 +151,7 @@ class Digest:
         room = int((budget - min(share, self.request_tokens)) * MENTION_SHARE)
         room = min(room, sum(len(fact) // 3 for fact in self._loose - known))
         room = room if room >= MIN_MENTION_TOKENS and self.tokens > budget else 0
-        picks = self._excerpts(budget - room, share, set(known), topics)
+        picks = self._excerpts(budget - room, share, set(known), topics, shown)
         sections: list[list[Pick]] = [[] for _ in range(len(breaks) + 1)]
         for pick in picks:
             sections[bisect.bisect_right(breaks, self._turns[pick[0]])].append(pick)
@@ -176,9 +171,9 @@ class Digest:
                 budget -= cost
         return MENTIONS + ", ".join(found) if found else ""
 
-    def _excerpts(self, budget: int, share: int, known: set[str], topics: frozenset[str]) -> list[Pick]:
+    def _excerpts(self, budget: int, share: int, known: set[str], topics: frozenset[str], shown: str) -> list[Pick]:
         # Pieces cost a little less together than apart, so choose too many and drop the last until the text fits.
-        picks = self._choose(int(budget * 1.15), share, known, topics)
+        picks = self._choose(int(budget * 1.15), share, known, topics, shown)
         low, high = 0, len(picks)
         middle = high
         while low < high:
@@ -198,13 +193,23 @@ class Digest:
             middle = min(max(guess, low + 1), high)
         return picks[:low]
 
-    def _candidates(self) -> list[Pick]:
-        requests, said, candidates = set(self._first), set(), []
+    def _outdated(self, shown: Container[object]) -> set[Line]:
+        """The calls that would mislead without a later one, for which there was no room."""
+        outdated, changed = set(self._retried), set[str]()
         for line in reversed(self._ages):
+            if line.tool and not changed.isdisjoint(line.subject):
+                outdated.add(line)
+            elif line.is_effect and line not in shown and line not in outdated and line.verdict is None:
+                changed |= line.subject
+        return outdated
+
+    def _candidates(self, outdated: set[Line], shown: str) -> list[Pick]:
+        requests, said, candidates = set(self._first), set(), []
+        for line in (line for line in reversed(self._ages) if line not in outdated):
             for part in line.parts:
                 for index, piece in enumerate(part.excerpt.pieces):
                     if part.kind == "said" or (part.kind == "summary" and part.before.startswith("assistant")):
-                        wanted = piece not in said
+                        wanted = piece not in said and piece not in shown
                         said.add(piece)
                     elif part.kind == "user":
                         wanted = (line, part, index) in requests
@@ -214,7 +219,9 @@ class Digest:
                         candidates.append((line, part, index))
         return candidates
 
-    def _choose(self, budget: int, request_budget: int, known: set[str], topics: frozenset[str]) -> list[Pick]:
+    def _choose(
+        self, budget: int, request_budget: int, known: set[str], topics: frozenset[str], shown: str
+    ) -> list[Pick]:
         picks: dict[Pick, None] = {}
         opened: set[Line | tuple[str, ...]] = set()
         spent = 0
@@ -222,14 +229,16 @@ class Digest:
         def price(pick: Pick) -> tuple[list[Pick], int]:
             line, part, index = pick
             wanted = [pick]
-            key = part.excerpt.key_of(index) if isinstance(part.excerpt, Tables) else None
+            key = part.excerpt.key_of(index) if isinstance(part.excerpt, Records) else None
             if key is not None:
                 wanted.insert(0, (line, part, key))
             first = line.parts[0]
-            if line not in opened and first.kind in ("call", "summary"):  # an output means little without the question
+            if line not in opened and line.is_effect:
+                wanted[:0] = [(line, *piece) for piece in line.gist]
+            elif line not in opened and first.kind in ("call", "summary"):  # an output needs its question
                 wanted[:0] = [(line, first, at) for at, cost in enumerate(first.costs[:3]) if at == 0 or cost < 10]
-            if line not in opened and len(line.parts) > 1 and _is_verdict(line.parts[1]):
-                wanted.append((line, line.parts[1], 0))  # a call that failed must not read as one that was made
+            if line not in opened and line.verdict is not None:
+                wanted.append((line, line.parts[1], line.verdict))  # or a failed call reads as one that worked
             wanted = [one for one in dict.fromkeys(wanted) if one not in picks]
             cost = sum(part.costs[index] for _, part, index in wanted) + (line.cost if line not in opened else 0)
             return wanted, cost + (_heading_cost(line.heading) if line.heading not in opened else 0)
@@ -247,9 +256,9 @@ class Digest:
             fresh = sum(self._weights[fact] for fact in part.facts[index] - known)
             age, worth = self._ages[line], part.worth[index]
             if part.kind == "output" and part.keys[index] in self._argued:  # the kind of value that calls take
-                worth, fresh = worth + 0.8, fresh * 1.3
+                worth, fresh = worth + 0.4, fresh * 1.3
             if part.kind == "output":
-                key = part.excerpt.key_of(index) if isinstance(part.excerpt, Tables) else None
+                key = part.excerpt.key_of(index) if isinstance(part.excerpt, Records) else None
                 if not topics.isdisjoint(part.topics[index]):
                     fresh *= 1.4
                 elif key is not None and not topics.isdisjoint(
@@ -257,14 +266,26 @@ class Digest:
                 ):  # about the records that were asked for
                     fresh += 2 / (index - key + 2 if index > key else key - index + 1)
             if part.kind == "said" and age <= 1:  # what the newest turn answers
-                worth += 3 + part.costs[index] / 6
+                worth += 1.5 + part.costs[index] / 20
             return worth / (1 + age / 3) + fresh
 
-        for pick in self._first:
-            wanted, cost = price(pick)
-            if spent + cost <= request_budget * 1.1:
-                take(wanted, cost)
-        candidates = self._candidates()
+        def take_within(wishes: Iterable[Pick], allowed: float) -> None:
+            limit = min(spent + allowed, budget)
+            for pick in wishes:
+                wanted, cost = price(pick)
+                if spent + cost <= limit:
+                    take(wanted, cost)
+
+        take_within((pick for pick in self._first if pick[1].kind == "pinned"), max(request_budget * 1.1, budget * 0.8))
+        allowed = request_budget * 1.1 - spent
+        limit = spent + max(budget * EFFECT_SHARE, min(request_budget, budget - self.request_tokens))
+        unsaid = set[str]()  # a booking must not be shown without its cancellation
+        for line in self._effects:
+            if line.gist and unsaid.isdisjoint(line.subject):
+                take_within([(line, *line.gist[0])], limit - spent)
+            unsaid |= set() if line in opened else line.subject
+        take_within(self._first, allowed)
+        candidates = self._candidates(self._outdated(opened), shown)
         heap = [(-gain(pick) / pick[1].costs[pick[2]], order) for order, pick in enumerate(candidates)]
         heapq.heapify(heap)
         deferred = defaultdict[Line, list[int]](list)  # pieces that were ranked down for their line's label

@@ -2,31 +2,37 @@
 
 Providers bill a repeated prefix at about a tenth. So a context grows by appending until it is full, and is then
 compacted by a large step: the turns that were whole become one more digest, and older digests stay as they are. Only
-when those fill their share is everything digested anew. The plan is found by going through the turns from the first,
-with no look at later ones, so it follows from what is stored and a restart gives the same bytes.
+when those fill their share are the newest of them, or all, made anew as one. The plan is found by going through the
+turns from the first, so it follows from what is stored, and a restart gives the same bytes.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..errors import BudgetTooSmall
 from ..messages.steps import Step, is_request, is_system
 from ..messages.words import CountTokens
-from .digest import required_tokens
 from .shown import MIN_TURN_TOKENS, Shown, cost
 
 MAX_PROMPT_MESSAGES = 16  # system messages at the start
 MAX_LATER_SYSTEM = 3
 MIN_REQUEST_TOKENS = 128  # a request is never shortened to less
 
-# Shares of what the system messages and the request leave of the budget.
-DIGEST_SHARE = 0.3
-TAIL_SHARE = 0.12  # for whole turns, after a compaction
-LAYERED_SHARE = 0.7  # the most that digests and whole turns may fill after one that adds a digest
-LAYER_RATIO = 0.2  # of an added digest to the turns that it stands for
-SMALL_DIGEST_TOKENS = 600  # a small budget gives a digest up to this many…
-SMALL_DIGEST_SHARE = 0.6  # …or this share
+# Shares of what the system messages and the request leave of the budget. benchmarks/context.py measures a change.
+DIGEST_TOKENS, DIGEST_SHARE = 750, 0.27  # the most for one digest is their sum…
+SMALL_DIGEST_SHARE = 0.8  # …or this, in a small budget
+REQUIRED_SHARE = 0.95  # or more, if the user's words and what was done need it
+RESULT_SHARE, LARGE_RESULT_SHARE = 0.35, 0.6  # the least that a long newest turn is cut to, and in a large budget
+TAIL_SHARE = 0.08  # for the turns that stay whole in a compaction
+QUESTION_SHARE = 0.15  # likewise, if the newest is the user's answer to the one before
 SIGNED_SHARE = 0.2  # with this much left, a result is cut so that the thinking before it stays valid
+SIGNED_SPARE = 0.3  # left free, once a model has signed its thinking
+
+ALL_DIGESTS = 1.2  # times the most for one
+FACT_RATIO, FACT_POWER = 0.7, 0.7  # how a digest grows with the facts of its turns
+PROSE_WEIGHT = 0.05  # of text without identifiers, beside them
+MIN_FACT_TOKENS = 120
+LABEL_TOKENS = 10
 
 
 def kept_verbatim(steps: Sequence[Step]) -> list[Step]:
@@ -53,6 +59,7 @@ class Layer:
     pinned: tuple[tuple[int, int | None], ...]
     aside: int | None
     total_tokens: int
+    squeezed: bool = False  # it got less than it needs, to make room for a long turn
 
 
 @dataclass
@@ -66,6 +73,15 @@ class Plan:
         return self.layers[-1].end if self.layers else 0
 
 
+@dataclass(frozen=True)
+class _Needs:
+    """What no digest may replace, as in a Layer, and the tokens that this leaves."""
+
+    pinned: dict[int, int | None]
+    aside: int | None
+    room: int
+
+
 class Planner:
     def __init__(self, turns: Sequence[Shown], budget: int, count: CountTokens) -> None:
         self._turns, self._budget, self._count = turns, budget, count
@@ -74,27 +90,30 @@ class Planner:
 
     def plan(self) -> Plan:
         """Raises BudgetTooSmall."""
-        plan, last = Plan(), len(self._turns) - 1
+        plan, last, thinks = Plan(), len(self._turns) - 1, False
         for now, shown in enumerate(self._turns):
-            room = self._budget - plan.tokens
+            room, thinks = self._budget - plan.tokens, thinks or shown.signed
             plan.tokens += self._costs[now]
-            if plan.tokens <= self._budget:
+            # A compaction costs a turn in progress its signed thinking, so room is made before such a turn begins.
+            is_due = thinks and bool(plan.layers) and self._steps[now].role == "user"
+            if plan.tokens <= self._budget * (1 - SIGNED_SPARE * is_due):
                 continue
             if now < last and self._steps[now + 1].role == "user" and not shown.turn.exchanges:
                 continue  # no model is asked before the user's reply, which says what will matter
-            if shown.signed and shown.turn.exchanges and room >= self._budget * SIGNED_SHARE and shown.cut(room):
-                plan.limits[now], plan.tokens = room, self._budget
-                continue
+            if shown.signed and shown.turn.exchanges and room >= self._budget * SIGNED_SHARE:
+                limit = max(room * 2 // 3, int(self._budget * SIGNED_SHARE))
+                if shown.cut(limit):
+                    plan.limits[now], plan.tokens = limit, self._budget - room + limit
+                    continue
             try:
-                plan = self._compact(plan, now)
+                plan = self._compact(plan, now, SIGNED_SPARE * thinks)
             except BudgetTooSmall:
                 if now == last:
                     raise
                 plan = Plan(tokens=self._budget + 1)
         return plan
 
-    def _required(self, now: int) -> tuple[dict[int, int | None], int | None, int]:
-        """The pinned turns with their limits, the turn with an aside, and the tokens that they leave."""
+    def _required(self, now: int) -> _Needs:
         steps = self._steps[: now + 1]
         verbatim = {step.id for step in kept_verbatim(steps)}
         pinned: dict[int, int | None] = {at: None for at, step in enumerate(steps) if step.id in verbatim}
@@ -114,49 +133,84 @@ class Planner:
             pinned[request] = None
             if asked > max(least, room - min(newest, max(MIN_TURN_TOKENS, room // 8))):
                 asked = pinned[request] = max(least, room // 2 if newest else room * 3 // 4)
-        return pinned, aside, room - asked
+        if aside == now:  # the newest turn shows it
+            return _Needs(pinned, None, room - asked + cost(self._turns[now].aside, self._count))
+        return _Needs(pinned, aside, room - asked)
 
-    def _compact(self, plan: Plan, now: int) -> Plan:
-        pinned, aside, room = self._required(now)
-        costs = [0 if at in pinned else tokens for at, tokens in enumerate(self._costs[: now + 1])]
-        if aside == now:
-            room, aside = room + cost(self._turns[now].aside, self._count), None
-        limits = {at: limit for at, limit in pinned.items() if limit}
-        share = max(int(room * DIGEST_SHARE), min(int(room * SMALL_DIGEST_SHARE), SMALL_DIGEST_TOKENS))
-        share = min(share, sum(costs[:now]))
-        tail = costs[now]
-        left = max(room - share, min(room, MIN_TURN_TOKENS))
-        if tail > (left if self._turns[now].turn.exchanges else room):  # what somebody said gives way to no digest
-            tail = limits[now] = left
-        end, most = now, min(max(tail, int(room * TAIL_SHARE)), room - share)
-        while end > max(plan.start, (aside or -1) + 1) and tail + costs[end - 1] <= most:
+    def _compact(self, plan: Plan, now: int, spare_share: float) -> Plan:
+        """Keeps as many of the older digests as leave room for one of all that follows them."""
+        needs = self._required(now)
+        spare = int(max(needs.room - 2 * MIN_TURN_TOKENS, 0) * spare_share)
+        needs, budget = replace(needs, room=needs.room - spare), self._budget - spare
+        room, is_data = needs.room, bool(self._turns[now].turn.exchanges)
+        whole = 0 if now in needs.pinned else self._costs[now]
+        # A long result gives way to a digest. What somebody said does not.
+        cut = max(int(room * RESULT_SHARE), min(room - self._most(room), int(room * LARGE_RESULT_SHARE)))
+        least = whole if not is_data and whole <= room else min(whole, max(cut, MIN_TURN_TOKENS))
+        for keep in range(len(plan.layers), 0, -1):
+            if self._still_serve(plan.layers[:keep], needs):
+                layers = self._with_digest(plan.layers[:keep], now, needs)
+                free = budget - self._with_tail(layers, now, needs).tokens + whole
+                if free >= least and sum(layer.tokens for layer in layers) <= self._most(room) * ALL_DIGESTS:
+                    return self._with_tail(layers, now, needs, None if whole <= free else free)
+        (layer,) = self._with_digest([], now, needs)
+        free = budget - self._with_tail([layer], now, needs).tokens + whole
+        if (given_up := min(least - free, layer.tokens)) > 0:
+            smaller = self._layer(0, layer.end, now, needs, layer.tokens - given_up)
+            layer, free = replace(smaller, squeezed=given_up > layer.tokens // 10), free + given_up
+        return self._with_tail([layer], now, needs, None if whole <= free else free)
+
+    def _with_digest(self, kept: Sequence[Layer], now: int, needs: _Needs) -> list[Layer]:
+        start = kept[-1].end if kept else 0
+        end = self._tail_start(start, now, needs)
+        return [*kept, self._layer(start, end, now, needs, self._digest_tokens(start, end, needs))]
+
+    @staticmethod
+    def _still_serve(layers: Sequence[Layer], needs: _Needs) -> bool:
+        """Whether they show all that must stand whole among their turns."""
+        end, standing = layers[-1].end, dict(pin for layer in layers for pin in layer.pinned)
+        if any(layer.squeezed for layer in layers):
+            return False
+        if needs.aside is not None and needs.aside < end and all(layer.aside != needs.aside for layer in layers):
+            return False
+        return all(standing.get(at, 0) == limit for at, limit in needs.pinned.items() if at < end)
+
+    def _tail_start(self, start: int, now: int, needs: _Needs) -> int:
+        """The first of the turns that stay whole."""
+        end, tokens = now, 0 if now in needs.pinned else self._costs[now]
+        while end > max(start, 0 if needs.aside is None else needs.aside + 1):
+            tokens += 0 if end - 1 in needs.pinned else self._costs[end - 1]
+            is_answered = end == now and self._steps[now].role == "user"
+            if tokens > needs.room * (QUESTION_SHARE if is_answered else TAIL_SHARE):
+                break
             end -= 1
-            tail += costs[end]
+        return end
 
-        def layer(start: int, tokens: int) -> Layer:
-            own = tuple((at, pinned[at]) for at in sorted(pinned) if start <= at < end)
-            words = aside if aside is not None and aside >= start else None
-            total = tokens + sum(limit or self._costs[at] for at, limit in own)
-            total += 0 if words is None else cost(self._turns[words].aside, self._count)
-            return Layer(start, end, now, tokens, own, words, total)
+    @staticmethod
+    def _most(room: int) -> int:
+        return int(min(DIGEST_TOKENS + room * DIGEST_SHARE, room * SMALL_DIGEST_SHARE))
 
-        def with_tail(layers: list[Layer]) -> Plan:
-            shown = sum(limits.get(at, self._costs[at]) for at in range(end, now + 1))
-            tokens = shown + sum(layer.total_tokens for layer in layers)
-            return Plan(layers, {at: limit for at, limit in limits.items() if at >= end}, tokens)
+    def _digest_tokens(self, start: int, end: int, needs: _Needs) -> int:
+        """It grows more slowly than what it stands for, so that making one digest of two frees room."""
+        turns = [at for at in range(start, end) if at not in needs.pinned]
+        room, most = max(needs.room, 1), self._most(needs.room)
+        tokens = sum(min(self._costs[at], room) for at in turns)
+        required = sum(self._turns[at].required_tokens for at in turns) + (0 if start else LABEL_TOKENS)
+        facts = sum(min(self._turns[at].fact_tokens, room // 2) for at in turns)
+        share = FACT_RATIO * ((facts + tokens * PROSE_WEIGHT) / room) ** FACT_POWER
+        wanted = required + max(int(most * share), min(facts, MIN_FACT_TOKENS))
+        allowed = max(most, min(required + most // 2, int(room * REQUIRED_SHARE)))
+        return min(wanted, allowed, tokens + LABEL_TOKENS * (len(turns) + 1))
 
-        standing = {at: limit for layer in plan.layers for at, limit in layer.pinned}
-        standing_asides = [layer.aside for layer in plan.layers]
-        if (
-            plan.layers
-            and all(at in standing and standing[at] == pinned[at] for at in pinned if at < plan.start)
-            and (aside is None or aside >= plan.start or aside in standing_asides)
-        ):
-            lines = [self._turns[at].lines for at in range(plan.start, end) if at not in pinned]
-            tokens = required_tokens(lines) + int(sum(costs[plan.start : end]) * LAYER_RATIO)
-            layered = with_tail([*plan.layers, layer(plan.start, tokens)])
-            if layered.tokens <= self._budget - room * (1 - LAYERED_SHARE):
-                return layered
-        lines = [self._turns[at].lines for at in range(end) if at not in pinned]
-        share = max(share, min(required_tokens(lines) + share // 2, room * 4 // 5))
-        return with_tail([layer(0, max(min(share, room - tail), 0))])
+    def _layer(self, start: int, end: int, now: int, needs: _Needs, tokens: int) -> Layer:
+        pinned = tuple((at, limit) for at, limit in sorted(needs.pinned.items()) if start <= at < end)
+        aside = needs.aside if needs.aside is not None and needs.aside >= start else None
+        total = tokens + sum(limit or self._costs[at] for at, limit in pinned)
+        total += 0 if aside is None else cost(self._turns[aside].aside, self._count)
+        return Layer(start, end, now, tokens, pinned, aside, total)
+
+    def _with_tail(self, layers: list[Layer], now: int, needs: _Needs, newest: int | None = None) -> Plan:
+        tail = range(layers[-1].end, now + 1)
+        limits = {at: limit for at, limit in ({now: newest} | needs.pinned).items() if limit and at in tail}
+        tokens = sum(limits.get(at, self._costs[at]) for at in tail) + sum(layer.total_tokens for layer in layers)
+        return Plan(layers, limits, tokens)

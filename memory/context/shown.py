@@ -13,8 +13,9 @@ from ..messages.neutral import Format, Message, Neutral, Result
 from ..messages.steps import Step, Turn, is_request, is_system
 from ..messages.words import CountTokens, fit
 from . import excerpts
-from .digest import Digest
+from .digest import Digest, required_tokens
 from .lines import PENDING, UNKNOWN, Line, Part, indent, label, lines_of, marks, title
+from .records import data
 
 MAX_CHARS_PER_TOKEN = 64  # a text that is longer than this allows is not worth counting
 MIN_EXCERPT_TOKENS = 24  # with its pointer
@@ -56,7 +57,7 @@ def _spoken(neutral: Neutral) -> str:
     out = [f"tool: {result.told}" for result in neutral.results]
     if neutral.said or not (neutral.calls or neutral.results or neutral.item):
         out.append(f"{'user' if neutral.results else neutral.role}: {neutral.said}")
-    out += [f"called {call.name} {call.arguments}" for call in neutral.calls]
+    out += [f"assistant: {call.name} {call.arguments}" for call in neutral.calls]
     return "\n".join(map(indent, out))
 
 
@@ -90,6 +91,14 @@ class Shown:
     @cached_property
     def lines(self) -> list[Line]:
         return lines_of(self.turn, self._count)
+
+    @cached_property
+    def required_tokens(self) -> int:
+        return required_tokens(self.lines)
+
+    @cached_property
+    def fact_tokens(self) -> int:
+        return sum(line.fact_tokens for line in self.lines)
 
     @cached_property
     def whole(self) -> list[Entry]:
@@ -146,7 +155,7 @@ class Shown:
         missing = [one.call for one in turn.exchanges if one.result is None and not one.call.may_wait]
         if any(call.kind not in _ANSWERABLE for call in missing):
             return None
-        steps, entries = turn.steps, list[Entry]()
+        steps, entries = list(turn.steps), list[Entry]()
         while steps and steps[-1].neutral.item == "reasoning":  # what followed it was never recorded
             steps.pop()
         for step in steps:
@@ -201,7 +210,7 @@ class Shown:
                 text = cuts.get((step.id, "said", 0), step.neutral.said)
                 out.append(label(step, speaker) + text if step.message else f"{label(step, speaker).rstrip()}\n{text}")
             for number, call in enumerate(step.calls):
-                out.append(f"called {call.name} {cuts.get((step.id, 'call', number), call.arguments)}")
+                out.append(f"assistant: {call.name} {cuts.get((step.id, 'call', number), call.arguments)}")
                 out += [f"tool: {PENDING if call.may_wait else UNKNOWN}"] * (id(call) in unanswered)
         return [note("\n".join(map(indent, out)), self.turn.steps[-1].id)] if out else []
 
@@ -244,9 +253,11 @@ class Shown:
         pointer = f" [shortened; in full in step {step.id}]"
         room, excerpt = budget - self._count(pointer), ""
         if room > 0 and (not is_prose or is_request(step)):
-            part = Part("user", excerpts.request(text), "") if is_prose else Part("output", excerpts.data(text), "")
+            part = Part("user", excerpts.request(text), "") if is_prose else Part("output", data(text), "")
             part.measure(self._count)
-            excerpt = Digest([[Line([part])]], [0], self._count).write(room, request_budget=room)
+            asked = " ".join(one.call.arguments[:1000] for one in self.turn.exchanges if one.answered_in is step)
+            digest = Digest([[Line([part])]], [0], self._count)
+            (excerpt,) = digest.sections(room, (), shown=asked, request_budget=room)
         return ((excerpt or fit(text, room, self._count)) + pointer).strip()
 
     def _digest(self, budget: int) -> list[Entry]:

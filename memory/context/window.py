@@ -8,18 +8,16 @@ from ..log import Log, place_hint
 from ..messages.steps import Step, is_request
 
 CHARS_PER_TOKEN = 4
-BUDGETS_BACK = 3  # the horizon lies between this many budgets' worth of steps ago and twice as many
-MODEL_BUDGETS_BACK = 1.5  # a model's summaries were paid for, and say more than excerpts do
+BUDGETS_BACK = 2  # the horizon lies between this many budgets' worth of steps ago and twice as many
 
 
 def _is_automatic(step: Step) -> bool:
     return step.kind == "summary" and "goal" not in step.details
 
 
-def window(log: Log, budget: int, *, summarised_by_model: bool) -> list[Step]:
-    budgets_back = MODEL_BUDGETS_BACK if summarised_by_model else BUDGETS_BACK
+def window(log: Log, budget: int) -> list[Step]:
     path = log.path()
-    steps = _opened(log, path, _horizon(log, path, budget * CHARS_PER_TOKEN, budgets_back))
+    steps = _opened(log, path, _horizon(log, path, budget * CHARS_PER_TOKEN))
     for at, step in reversed(list(enumerate(steps))):  # a summary may hide the user's current request
         if is_request(step):
             break
@@ -41,7 +39,7 @@ def _opened(log: Log, path: list[Step], horizon: int) -> list[Step]:
     return log.ordered(kept)
 
 
-def _horizon(log: Log, path: list[Step], budget_chars: int, budgets_back: float) -> int:
+def _horizon(log: Log, path: list[Step], budget_chars: int) -> int:
     """The roundest place in the log within the range, since that seldom changes as the range moves on."""
     if not any(map(_is_automatic, path)):
         return 0
@@ -55,9 +53,9 @@ def _horizon(log: Log, path: list[Step], budget_chars: int, budgets_back: float)
             stack += log.restored(log.covered(step))
             continue
         chars += min(len(step.text) + step.neutral.opaque_tokens * CHARS_PER_TOKEN + 16, budget_chars // 2)
-        if chars >= budgets_back * budget_chars:
+        if chars >= BUDGETS_BACK * budget_chars:
             near = near or place_hint(step.id)
-        if chars >= 2 * budgets_back * budget_chars:
+        if chars >= 2 * BUDGETS_BACK * budget_chars:
             far = min(place_hint(step.id), near)
             shift = max((near ^ far).bit_length() - 1, 0)
             return near >> shift << shift

@@ -7,11 +7,8 @@ from functools import cached_property
 from typing import Any, Literal
 
 from ...edge import InvalidValue
-from .formats import check_message, read
-from .neutral import ERASED, FORMATS, Call, Message, Neutral, Result, as_text
-from .parts import content_text
-
-__all__ = ["ERASED", "Message", "as_text", "check_message", "content_text"]
+from .formats import read
+from .neutral import FORMATS, Call, Message, Neutral, Result
 
 Origin = Literal["user", "agent", "tool", "untrusted"]
 
@@ -122,12 +119,11 @@ class Exchange:
 class Turn:
     """One message, or one response of a model with the results of its calls. It is shown and summarised as one."""
 
-    step: Step
-    later: list[Step | None]
+    steps: list[Step]
 
     @property
-    def steps(self) -> list[Step]:
-        return [self.step, *filter(None, self.later)]
+    def step(self) -> Step:
+        return self.steps[0]
 
     @cached_property
     def exchanges(self) -> list[Exchange]:
@@ -190,4 +186,4 @@ def pair(steps: Iterable[Step]) -> list[Turn]:
     groups = defaultdict[int, list[Step]](list)
     for at, step in enumerate(steps):
         groups[last(at)].append(step)
-    return [Turn(groups[at][0], list(groups[at][1:])) for at in sorted(groups)]
+    return [Turn(groups[at]) for at in sorted(groups)]

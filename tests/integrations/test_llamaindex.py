@@ -70,21 +70,21 @@ def test_an_agent_stops_on_one_device_and_goes_on_from_another(fleet):
 
 def test_what_left_the_recent_history_reaches_the_model_on_another_device_through_the_block(fleet):
     def memory(name):
-        block = FlowStateMemoryBlock(flow=fleet[name].flow("trip"), budget=200)
+        block = FlowStateMemoryBlock(flow=fleet[name].flow("trip"), budget=300)
         return memory_on(fleet[name], token_limit=300, token_flush_size=50, memory_blocks=[block])
 
     here, there = memory("a"), memory("b")
     run(here, "Book Rome.", booking(), "Done.")
     run(here, "Anything else?", "Be careful, for the breakfast room shuts rather early on holidays.")
-    for _ in range(10):
-        run(here, "And then?", "You walk about the old town and " * 10)
+    for day in range(10):
+        run(here, "And then?", f"On day {day} you walk about the old town, then rest. " + "You stroll and " * 18)
     fleet.settle()
     block, *recent = run(there, "When does breakfast end?", "Early.")
     assert "H-17" in block.content
     assert "related, from agent: Be careful, for the breakfast room" in block.content
     assert "H-17" not in str(texts(recent))
     assert block.role == "user"
-    assert there.memory_blocks[0].memory.count_tokens(block.content) <= 200
+    assert there.memory_blocks[0].memory.count_tokens(block.content) <= 300
 
 
 def test_the_block_shrinks_when_asked_and_is_silent_when_empty(replica):

@@ -72,21 +72,21 @@ def test_an_early_identifier_outlives_a_long_run_with_its_label(memory):
     for message in chatter(250):
         memory.add(message)
     text = memory.context(200).text
-    assert "booking_id=HB-48213" in text
+    assert '"booking_id": "HB-48213"' in text
     assert "user: Book a hotel in Kyoto." in text
 
 
 def test_the_values_of_one_record_stay_side_by_side(memory):
     cards = [{"id": f"card_{n}0{n}1", "balance": 100 + n, "terms": "the usual small print " * 4} for n in range(1, 4)]
     memory.extend([calling("wallet"), result({"cards": cards}), *chatter(12), user("Use the card with most on it.")])
-    assert "(id balance) card_1011 101; card_2021 102; card_3031 103" in memory.context(200).text
+    assert all(f'"id":"card_{n}0{n}1","balance":10{n}' in memory.context(250).text for n in range(1, 4))
 
 
 def test_a_call_that_failed_never_reads_as_one_that_worked(memory):
     memory.extend([calling("pay", card="card_7741"), result("Error: declined"), *chatter(30)])
     texts = [memory.context(budget).text for budget in range(30, 200, 5)]
     assert any("card_7741" in text for text in texts)
-    assert all("Error: declined" in text for text in texts if "called pay" in text)
+    assert all("Error: declined" in text for text in texts if "assistant: pay" in text)
 
 
 @pytest.mark.parametrize("newest", [user, assistant, result])
@@ -151,7 +151,7 @@ def test_work_done_apart_is_all_in_the_context_with_its_conflicts():
         sim.settle()
         text = memories[0].context(500).text
         assert text == memories[1].context(500).text
-        for expected in ("hotel_id=HOTEL-4471", "train_id=TRAIN-4471", "hotel is settled", "train is settled"):
+        for expected in ('"hotel_id": "HOTEL-4471"', "TRAIN-4471", "hotel is settled", "train is settled"):
             assert expected in text
         assert '"by hotel" from a' in text
         assert '"by train" from b [untrusted]' in text

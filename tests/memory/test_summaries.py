@@ -54,7 +54,7 @@ def test_a_model_hears_why_its_summary_was_rejected(flow):
 def test_a_summariser_that_keeps_inventing_gives_way_to_an_extract(flow):
     memory = Memory(flow, summariser=lambda request: "Receipt RC-9999.")
     memory.grow("pay", {"receipt": "RC-1001"})
-    assert "receipt=RC-1001" in memory.compress().text
+    assert '"receipt": "RC-1001"' in memory.compress().text
 
 
 @pytest.mark.parametrize("reply", [500, 302, b"<html>", {"choices": []}, completion(assistant(None))])

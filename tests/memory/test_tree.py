@@ -106,7 +106,7 @@ def test_revise_restores_the_boundary_and_keeps_the_user_and_a_hint(flow):
     assert (flow.get()["spent"], "hotel" in flow.get()) == (10, False)
     context = memory.context()
     assert "Kyoto will not do." in context.text
-    assert "booking_id=HB-48213" in context.text
+    assert '"booking_id": "HB-48213"' in context.text
     assert context.text.count("temples") < 5
     assert memory.messages() == context.messages[-1:] == [user("Kyoto is closed.")]
     assert memory.step(flawed.id).text == flawed.text
