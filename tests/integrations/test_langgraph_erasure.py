@@ -11,7 +11,8 @@ import msgpack
 import pytest
 from frozen_agents import NOTES, travel_graph
 from frozen_agents import THREAD as TRIP
-from graphs import FLOW, THREAD, one_node
+from graphs import FLOW, THREAD, echo, one_node, texts
+from langchain_core.messages import AIMessage, AIMessageChunk
 from langgraph.channels.delta import DeltaChannel
 from langgraph.types import Command
 from traces import traces
@@ -37,6 +38,7 @@ GROWING = {
     "delta": (Annotated[str, DeltaChannel(lambda old, new: old + "".join(new))], lambda piece: piece),
     "in a dict": (Annotated[dict, grow_in_a_dict], lambda piece: {"body": piece}),
     "list": (Annotated[list, operator.add], lambda piece: [piece]),
+    "chunks": (Annotated[list, lambda old, new: [sum(old + new, AIMessageChunk(""))]], lambda p: [AIMessageChunk(p)]),
 }
 
 
@@ -50,6 +52,7 @@ GROWING = {
         ("delta", "sync", 2000, 4),
         ("in a dict", "async", 2000, 2),
         ("list", "sync", 20, 4),
+        ("chunks", "sync", 20, 2),
     ],
 )
 def test_a_secret_that_was_added_in_pieces_goes_with_all_of_them(replica, tmp_path, kind, durability, before, pieces):
@@ -67,6 +70,15 @@ def test_a_secret_that_was_added_in_pieces_goes_with_all_of_them(replica, tmp_pa
     state = graph.invoke({"log": update("!")}, THREAD)
     assert "[erased]" in str(state["log"]) and state["other"] == "kept"
     assert before < 1024 or "y" * before in str(state["log"])
+
+
+def test_a_message_that_grew_goes_with_its_earlier_versions(replica, tmp_path):
+    graph = echo(FlowStateSaver(replica))
+    for text in "It is ", "It is quillzebrowski", "It is quillzebrowski@example.com":
+        graph.update_state(THREAD, {"messages": [AIMessage(text, id="1")]}, "node")
+    graph.checkpointer.erase("t", "quillzebrowski@example.com")
+    assert [texts(state.values) for state in graph.get_state_history(THREAD)] == [["[erased]"]] * 2 + [["It is "]]
+    assert not traces(tmp_path, "quillzebrowski")
 
 
 def test_pieces_that_never_met_are_not_taken_for_the_text(replica):

@@ -6,6 +6,7 @@ import pytest
 from graphs import THREAD, echo, one_node, say, texts
 from langchain_core.messages import AIMessage
 from langgraph.checkpoint.conformance.test_utils import generate_checkpoint
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.types import Command, interrupt
 
@@ -77,12 +78,15 @@ def test_a_thread_is_copied_in_the_order_of_list_or_oldest_first(replica, refere
     assert texts(say(target, "c")) == ["a", "re 1", "b", "re 3", "c", "re 5"]
 
 
-def test_a_copied_thread_resumes_inside_its_subgraph(replica, reference):
-    inner = one_node({"messages": list}, lambda _: {"messages": [AIMessage(interrupt("Pay?"))]}, None)
+@pytest.mark.parametrize("remembers", [None, True])
+@pytest.mark.parametrize("in_memory", [False, True])  # that saver lists namespace by namespace
+def test_a_copied_thread_resumes_inside_its_subgraph(replica, reference, remembers, in_memory):
+    reference = InMemorySaver() if in_memory else reference
+    inner = one_node({"messages": list}, lambda _: {"messages": [AIMessage(interrupt("Pay?"))]}, remembers)
     source, target = (one_node({"messages": list}, inner, saver) for saver in (reference, FlowStateSaver(replica)))
     say(source, "a"), source.invoke(Command(resume="no"), THREAD), say(source, "b")
     copy(list(reference.list(None)), target.checkpointer)
-    assert ids(target.checkpointer) == ids(reference)
+    assert sorted(ids(target.checkpointer)) == sorted(ids(reference)) and history(target) == history(source)
     assert texts(target.invoke(Command(resume="yes"), THREAD)) == ["yes"]
     assert len(target.checkpointer.heads(THREAD)) == 1
 

@@ -25,6 +25,7 @@ MAX_DEPTH = 64
 NONSENSE = ValueError, TypeError, LookupError, AttributeError
 _SEQUENCES = frozenset({"page", "list", "dict", "runs", "text", "union", "entry"})
 _CHECKPOINT, _BATCH = 0, 1
+_MODEL = 5  # the extension type of a pydantic model: (module, class, fields)
 
 Ref = bytes
 
@@ -33,9 +34,11 @@ class Part(NamedTuple):
     kind: str
     refs: tuple[Ref, ...] = ()
     text: str | None = None
-    """Of a key, a passage, or a value that is a str."""
+    """Of a key, a passage, a value that is a str, or the content of a message."""
     repeated: int = 0
     """How many characters a passage repeats of the one before it."""
+    message_id: str | None = None
+    """Empty for a message without one."""
 
 
 class Event(NamedTuple):
@@ -64,23 +67,26 @@ def is_stored(ref: Ref) -> bool:
 
 
 def _unpack(data: bytes) -> Any:
-    return msgpack.unpackb(data, use_list=False, unicode_errors="surrogatepass")
+    return msgpack.unpackb(data, use_list=False, strict_map_key=False, unicode_errors="surrogatepass")
 
 
-def _text(packed_list: bytes) -> str | None:
-    is_str = packed_list[1] in range(0xA0, 0xC0) or packed_list[1] in range(0xD9, 0xDC)
-    return str(_unpack(packed_list)[0]) if is_str else None
+def _item(packed_list: bytes) -> Part:
+    (value,) = _unpack(packed_list)
+    if type(value) is msgpack.ExtType and value.code == _MODEL:
+        value = _unpack(value.data)[2]
+    text, name = (value.get("content"), value.get("id") or "") if type(value) is dict else (value, None)
+    return Part("item", text=text if type(text) is str else None, message_id=name if type(name) is str else None)
 
 
 def read_part(data: bytes) -> Part:
     with suppress(*NONSENSE):
         kind, content, *_ = _unpack(data)
         if kind == "item":
-            return Part(kind, text=_text(content))
+            return _item(content)
         if kind == "key":
             return Part(kind, text=str(content))
         if kind == "passage":
-            return Part(kind, text=_text(content[1][1]), repeated=int(content[0]))
+            return Part(kind, text=_item(content[1][1]).text, repeated=int(content[0]))
         refs = tuple(content) if kind in _SEQUENCES else (content[1],) if kind == "send" else (content,)
         if all(type(ref) is bytes for ref in refs):
             return Part(kind, refs)

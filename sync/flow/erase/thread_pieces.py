@@ -1,13 +1,14 @@
 """Finds a text that came into a LangGraph thread in pieces, so that no one part holds all of it.
 
-The pieces are the passages of a text that grew, or the strings that were written to one place one after another. Where
-they spell the text, each string at that place which shows some of it goes too: earlier versions, and the writes.
+The pieces are the passages of a text that grew, or the strings and messages that were written to one place one after
+another. Where they spell the text, each string at that place which shows some of it goes too: earlier versions, and
+the writes. So does an earlier version of a message that grew.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from .strings import Sought
@@ -16,6 +17,7 @@ from .thread_layout import ADDRESS_BYTES, MAX_DEPTH, UNKNOWN, Event, Part, Ref, 
 Place = tuple[object, ...]  # a channel's name, and the keys of dicts below it
 
 _INPUT = "__start__"  # this channel holds the others by name
+_TELLING_CHARS = 16  # messages without ids that start alike for this long are taken for versions of one
 _MAX_PARTS = 4_000_000  # in one value. Shared parts let a few bytes describe far more
 
 
@@ -28,7 +30,7 @@ def pieces_of(sought: Sought, parts: Mapping[bytes, Part], events: Sequence[Even
     strings = _Strings(parts)
     for event in events:
         strings.add(event)
-    found: set[str] = set()
+    found = set(_earlier_versions(sought, parts.values()))
     for place, run in strings.runs():
         whole = "".join([(part.text or "")[part.repeated :] for part in run])
         for start, stop in sought.places(whole) if sought.in_text(whole) else ():
@@ -39,6 +41,18 @@ def pieces_of(sought: Sought, parts: Mapping[bytes, Part], events: Sequence[Even
                 if whole.find(text, max(start - len(text) + 1, 0), stop + len(text) - 1) >= 0
             )
     return {address for address, part in parts.items() if part.kind != "key" and part.text in found}
+
+
+def _earlier_versions(sought: Sought, parts: Iterable[Part]) -> Iterator[str]:
+    versions: dict[str, set[str]] = defaultdict(set)
+    for part in parts:
+        if part.message_id is not None and part.text:
+            versions[part.message_id].add(part.text)
+    for message_id, texts in versions.items():
+        for whole in filter(sought.in_text, texts if len(texts) > 1 else ()):
+            start, _ = next(sought.places(whole), (len(whole), 0))
+            shortest = max(start + 1, 0 if message_id else _TELLING_CHARS)
+            yield from (text for text in texts if len(text) >= shortest and whole.startswith(text))
 
 
 def _reaching(run: list[Part], start: int, stop: int) -> Iterator[str]:
