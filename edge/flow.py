@@ -25,6 +25,7 @@ from ..sync.history.open_flow import OpenFlow
 from ..sync.history.verification import Progress, verify_flow
 from .redaction.policy import Redacted, Redaction
 from .redaction.streams import Streams
+from .redaction.tag_keys import with_fingerprint
 from .watching import Change, Watch
 
 if TYPE_CHECKING:
@@ -181,6 +182,11 @@ class Flow(FlowWriter):
     def _meta(self, meta: dict[Any, Any] | None) -> list[Operation]:
         policy = self._replica.redaction
         return super()._meta(policy._meta(meta) if policy is not None and type(meta) is dict else meta)
+
+    def _write(self, base: Heads, draft: Draft, target: Heads = ()) -> str:
+        if (policy := self._replica.redaction) is not None:
+            draft = draft._replace(operations=with_fingerprint(policy, self._flow, base, draft.operations))
+        return super()._write(base, draft, target)
 
     def _is_checkpoint(self, base: Heads, operations: list[Operation], given: bool | None) -> bool:
         return self._replica._checkpoints.decide(self, self._flow.at_hand, base, operations, given)

@@ -98,6 +98,10 @@ class Redaction:
         self._passing_tag = re.compile(rf"\[[a-z_]+:{self._mark}[a-z]{{8}}\]")
         self._placeholder = re.compile(rf"\[(?:{'|'.join(['redacted', *self._detectors])})(?::[a-z]{{12}})?\]")
 
+    @property
+    def has_key(self) -> bool:
+        return self._tags_values
+
     def _delta(self, delta: Mapping[Any, Any]) -> Mapping[Any, Any]:
         """The delta as it will be stored."""
         if not isinstance(delta, Mapping):
@@ -353,6 +357,13 @@ class Redaction:
         """Letters, which no detector takes for a number. Keyed, since a phone number's plain hash is soon guessed."""
         digest = hmac.digest(self._key, f"{name}:{data}".encode(errors="surrogatepass"), "sha256")
         return (self._mark + _letters(digest))[:12]
+
+
+def has_tag(name: Any) -> bool:
+    """Whether a key or a set's element holds a tag."""
+    if type(name) is tuple:
+        return any(map(has_tag, name))
+    return type(name) is str and _TAG.search(name) is not None
 
 
 def _letters(data: bytes) -> str:

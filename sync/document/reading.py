@@ -143,7 +143,7 @@ def _candidates(cell: Cell, source: Source) -> list[tuple[Any, int]]:
         else:
             value = read_option(cell, option, source)
         if (key := _fingerprint(value)) not in found:
-            found[key] = value, _writer(cell, option, source)
+            found[key] = value, writer(cell, option, source)
     return list(found.values())
 
 
@@ -155,12 +155,13 @@ def conflicts(cell: Cell, source: Source, path: Path = ()) -> Iterator[tuple[Pat
         yield from conflicts(cell.children[key], source, (*path, key))
 
 
-def _writer(cell: Cell, option: Option, source: Source) -> int:
+def writer(cell: Cell, option: Option, source: Source) -> int:
+    """The position of a node that wrote this reading."""
     if option.write is not None:
         return option.write.position
     if option.shape is Shape.DICT:
         child = cell.children[keys(cell)[0]]
-        return _writer(child, child.options()[0], source)
+        return writer(child, child.options()[0], source)
     if option.shape is Shape.NUMBER and cell.total:
         return cell.total.newest
     if option.shape is Shape.LIST and cell.items:

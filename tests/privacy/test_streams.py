@@ -233,3 +233,49 @@ def test_with_a_key_consent_is_withdrawn_after_a_restart_and_from_another_device
         device.sync()
     b.flow("f").update({"list": Discard(MAIL), ("visits", MAIL): Increment(1)})
     assert b.flow("f").get().to_dict() == {"consent": {}, "list": set(), "visits": {b.redaction.key(MAIL): 3}}
+
+
+@pytest.mark.parametrize(
+    "delta",
+    [
+        {("consent", MAIL): DELETE},
+        {("consent", "bob@example.org"): True},
+        {("visits", MAIL, "n"): Increment(1)},
+        {"list": Discard(MAIL)},
+        {MAIL: 2},
+    ],
+)
+def test_another_key_is_refused_after_a_restart_and_on_another_device(fleet, delta):
+    other = {"redact": Redaction(key=b"o" * 16)}
+    with fleet.device("a", options={"redact": Redaction(key=KEY)}) as a:
+        a.flow("f").update({("consent", MAIL): True, "list": Add(MAIL), ("visits", MAIL, "n"): Increment(1)})
+        a.flow("f").update({MAIL: 1}, meta={"why": "signed up"})
+        assert [node.meta for node in a.flow("f").history() if node.meta] == [{"why": "signed up"}]
+        a.sync()
+    for device in fleet.device("a", False, other), fleet.device("b", True, other):
+        device.follow("f")
+        device.sync()
+        with pytest.raises(InvalidValue, match="another redaction key"):
+            device.flow("f").update(delta)
+        assert len(device.flow("f").history()) == 2
+
+
+def test_keys_that_meet_after_working_apart_are_refused_until_one_keys_tags_are_removed(fleet):
+    a, b = (fleet.device(name, options={"redact": Redaction(key=name.encode() * 16)}) for name in "ab")
+    for device in a, b:
+        for address in MAIL, "bob@example.org", "eve@example.org":
+            device.flow("f").update({("consent", address): True})
+    for device in a, b, a:
+        device.sync()
+    for device in a, b:
+        with pytest.raises(InvalidValue, match="another redaction key"):
+            device.flow("f").update({("consent", MAIL): DELETE})
+    flow, kept = a.flow("f"), {a.redaction.key(one) for one in (MAIL, "bob@example.org", "eve@example.org")}
+    mixed = flow.base
+    for name in flow.get()["consent"].keys() - kept:
+        flow.update({("consent", name): DELETE})
+    flow.update({("consent", MAIL): DELETE})
+    assert flow.get()["consent"].keys() == kept - {a.redaction.key(MAIL)}
+    flow.rewind(mixed)
+    with pytest.raises(InvalidValue, match="another redaction key"):
+        flow.update({("consent", MAIL): DELETE})
