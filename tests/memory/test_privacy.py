@@ -241,3 +241,18 @@ def test_calls_that_differ_only_in_what_is_redacted_are_different_calls(tmp_path
         flow.erase("anything")
         with pytest.raises(OutputErased):
             tool()(MAIL)
+
+
+def test_signed_thinking_keeps_no_checksum_of_an_erased_message(flow):
+    """The same conversation twice: a plain checksum would be stored alike both times."""
+    thought = {"type": "thinking", "thinking": "Hm.", "signature": "c2ln"}
+    bindings = []
+    for name in "ab":
+        memory = Memory(flow.replica.flow(name))
+        memory.add(user("My PIN is 482913."))
+        memory.context()
+        bindings.append(memory.add(assistant([thought, {"type": "text", "text": "Noted."}])).details["after"])
+        assert thought in Memory(memory.flow).context().messages[-1]["content"]
+        memory.flow.erase("482913")
+        assert not any(node.meta for node in memory.flow.history()) and "c2ln" not in str(memory.context().messages)
+    assert bindings[0] != bindings[1]
