@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+import json
 import os
 import shutil
 import tempfile
@@ -102,8 +103,7 @@ def reading(file: File) -> Iterator[Callable[[int], bytes]]:
 
 def _decoded(data: bytes) -> bytes:
     """A tool's answer gives a bundle in base64, which reaches a file through chats, mail and editors."""
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    text = "".join(data.decode(encoding, "replace").split()).strip("\"'`\x1a")
+    text = "".join(data.decode(json.detect_encoding(data), "replace").split()).strip("\"'`\x1a")
     if not text.startswith(_ENCODED_MAGIC):
         return data
     if len(data) > MAX_TEXT_BYTES:

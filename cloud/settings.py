@@ -6,19 +6,23 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
-from ..proto.errors import Corrupted, UsageError
+from pydantic import with_config
+
+from ..proto.errors import UsageError
 from ..proto.versions import SETTINGS
 from ..sync.nats.address import check_url
-from ..sync.storage import files
+from .json_files import checked_by, read_json
 
 KEY_FILE, SETTINGS_FILE = "fleet.key", "fleet.json"
 DATABASE_VARIABLE = "FLOWSTATE_DATABASE"
 
 
+@with_config({"extra": "forbid"})  # a misspelt "database" would open an empty one in the folder
 @dataclass(frozen=True, repr=False)
 class Settings:
-    nats: str
+    nats: Annotated[str, checked_by(check_url)]
     managed: bool
     database: str | None = None
     """A PostgreSQL URL. Without one, the data is in the folder."""
@@ -39,16 +43,4 @@ def read_settings(folder: Path) -> Settings:
                 "or, if `flowstate cloud init` was cut short, run that again"
             )
         raise UsageError(f"there is no fleet in {folder}: create one with `flowstate cloud init`")
-    try:
-        found = json.loads(path.read_bytes())
-        SETTINGS.check(found["format"], str(path))
-        check_url(found["nats"])
-        if not isinstance(found.get("database"), str | None):
-            raise TypeError('"database" must be a URL')
-        if not isinstance(found["managed"], bool):
-            raise TypeError('"managed" must be true or false, without quotes')
-        return Settings(found["nats"], found["managed"], found.get("database"))
-    except OSError as error:
-        raise files.disk_error(error, f"read {path}") from error
-    except (ValueError, KeyError, TypeError, UsageError) as error:
-        raise Corrupted(f'{path} must be JSON with "format", "nats" and "managed": {error}') from error
+    return read_json(path, Settings, SETTINGS, "correct it, or restore it from a backup")

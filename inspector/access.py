@@ -7,6 +7,7 @@ other site's request, and it cannot reach an access log.
 from __future__ import annotations
 
 import ipaddress
+import json
 import os
 import re
 import secrets
@@ -47,9 +48,10 @@ def load_token(path: str | os.PathLike[str]) -> str:
     if not os.path.exists(file):
         files.create_once(file, secrets.token_urlsafe(32).encode() + b"\n")
     try:
-        return check_token(file.read_text("utf-8-sig", "replace").strip(), str(file))
+        data = file.read_bytes()
     except OSError as error:
         raise files.disk_error(error, f"read {file}") from error
+    return check_token(data.decode(json.detect_encoding(data), "replace").strip(), str(file))
 
 
 def check_token(token: str, source: str) -> str:

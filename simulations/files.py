@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import codecs
 import difflib
+import io
+import json
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -16,7 +17,7 @@ class InvalidScenario(UsageError):
     """A mistake in a scenario or trace file. The message gives its place and its cause."""
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, errors: str = "strict") -> str:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -27,20 +28,10 @@ def read_text(path: Path) -> str:
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InvalidScenario(f"{path}: is a workbook or an archive; save it as text (CSV for a trace)")
     try:
-        text = data.decode(_encoding(data))
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    if "\x00" in text:
-        raise InvalidScenario(f"{path}: is not a text file")
-    return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _encoding(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if data[1:4:2] == b"\x00\x00":
-        return "utf-16-le"
-    return "utf-16-be" if data[0:4:2] == b"\x00\x00" else "utf-8"
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors).read()
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InvalidScenario(f"{path}, line {line}: is not Unicode text; save the file as UTF-8") from None
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

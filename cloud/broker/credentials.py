@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ipaddress
+import json
 import ssl
 from collections.abc import Iterable
 from hashlib import sha256
@@ -63,7 +64,7 @@ def read_pem(path: Path) -> bytes:
             data = file.read(_MAX_PEM_BYTES)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
-    return data.decode("utf-16", errors="replace").encode() if data[:2] in (b"\xff\xfe", b"\xfe\xff") else data
+    return data.decode(json.detect_encoding(data), "replace").encode()
 
 
 def own_pem(certificates: bytes, key: bytes) -> bytes:

@@ -13,12 +13,15 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
-from ...proto.errors import Corrupted, LimitExceeded, UsageError
+from pydantic import BaseModel, Field
+
+from ...proto.errors import LimitExceeded, UsageError
 from ...proto.names import check_name
 from ...proto.versions import ROSTERS
 from ...sync.storage import files
+from ..json_files import checked_by, read_json
 from .files import replace_file
 
 if TYPE_CHECKING:
@@ -76,6 +79,20 @@ class Roster:
         return replace(self, sites=self.sites - {name}, removed_sites=self.removed_sites | {name})
 
 
+_Key = Annotated[bytes, Field(min_length=32, max_length=32)]
+_Site = Annotated[str, checked_by(lambda name: check_name(name, "site name"))]
+
+
+class _RosterFile(BaseModel, val_json_bytes="hex", defer_build=True):
+    devices: frozenset[_Key]
+    revoked: frozenset[_Key]
+    invitations: dict[_Key, int]
+    sites: frozenset[_Site]
+    removed_sites: frozenset[_Site]
+    recovery_until: int
+    restored_s: int = 0
+
+
 def check_no_roster(folder: Path) -> None:
     """A new fleet's broker must not let in an earlier fleet's devices. An `init` that was cut short lists none."""
     if os.path.isfile(path := folder / ROSTER_FILE) and _read(path) != Roster():
@@ -125,27 +142,7 @@ def _encode(roster: Roster) -> bytes:
 
 
 def _read(path: Path) -> Roster | None:
-    try:
-        content = json.loads(path.read_bytes())
-        ROSTERS.check(content["format"], str(path))
-        return Roster(
-            frozenset(map(_key, content["devices"])),
-            frozenset(map(_key, content["revoked"])),
-            frozenset((_key(key), int(until)) for key, until in content["invitations"].items()),
-            frozenset(check_name(name, "site name") for name in content["sites"]),
-            frozenset(check_name(name, "site name") for name in content["removed_sites"]),
-            int(content["recovery_until"]),
-            int(content.get("restored_s", 0)),
-        )
-    except FileNotFoundError:
+    if not os.path.lexists(path):
         return None
-    except OSError as error:
-        raise files.disk_error(error, f"read {path}") from error
-    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError, UsageError) as error:
-        raise Corrupted(f"{path} is damaged: restore it, or delete it and add the sites again") from error
-
-
-def _key(text: str) -> bytes:
-    if len(key := bytes.fromhex(text)) != 32:
-        raise ValueError("not a key")
-    return key
+    found = read_json(path, _RosterFile, ROSTERS, "restore it, or delete it and add the sites again")
+    return Roster(**{**vars(found), "invitations": frozenset(found.invitations.items())})

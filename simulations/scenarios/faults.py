@@ -6,26 +6,43 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import Field
 
 from ...edge.compacting import IDLE_S
 from ...proto.errors import DiskFull
-from ..files import InvalidScenario
+from ..files import InvalidScenario, suggest
 from ..ledger.record import CLOUD
 from ..scheduler import Crashed
 from ..simulation import MAX_CLOCK_OFFSET_S, Simulation
 from ..world.traces import read_trace
 from ..world.wires import DIRECTIONS
-from .tables import Table
+from .tables import Chance, Number, Offset, Place, Seconds, Table, Texts, Whole, one_of
 
-_RATES = ("loss", "duplication", "reordering", "corruption")
-CONDITIONS = (*_RATES, "delay", "bandwidth_kbps")
 _Action = Callable[[str], object]
+
+
+class Conditions(Table):
+    """The [network] table, and the keys of a "shape" fault."""
+
+    loss: Chance = 0
+    duplication: Chance = 0
+    reordering: Chance = 0
+    corruption: Chance = 0
+    delay_s: Seconds = Field(0, alias="delay", le=3600)
+    bandwidth_kbps: Number = Field(math.inf, ge=0.001)
+
+    def conditions(self) -> dict[str, float]:
+        return self.model_dump(include=set(Conditions.model_fields), exclude_unset=True)
+
+
+CONDITIONS = tuple(field.alias or name for name, field in Conditions.model_fields.items())
 
 
 class Kind(NamedTuple):
     keys: tuple[str, ...]
-    strikes: str = "devices"
+    applies_to: str = "devices"
     """Or "machines", which include the aggregator, or "the fleet"."""
 
 
@@ -50,36 +67,49 @@ KINDS = {
 }
 
 
-def read_conditions(table: Table) -> dict[str, float]:
-    conditions = {rate: table.number(rate, 0, 1) for rate in _RATES if rate in table.items}
-    if "delay" in table.items:
-        conditions["delay_s"] = table.seconds("delay", most=3600)
-    if "bandwidth_kbps" in table.items:
-        conditions["bandwidth_kbps"] = table.number("bandwidth_kbps", 0.001, math.inf)
-    return conditions
+class Fault(Conditions):
+    """The keys of all kinds. KINDS says which go with each."""
+
+    kind: Annotated[str, one_of(KINDS)]
+    devices: Texts = Field(["*"])
+    at_s: Seconds = Field(0, alias="at")
+    for_s: Seconds = Field(math.inf, alias="for")
+    direction: Annotated[str, one_of(DIRECTIONS)] = "both"
+    gap_s: Seconds = Field(10, alias="gap", ge=0.01)
+    up_s: Seconds = Field(10, alias="up", ge=0.01)
+    down_s: Seconds = Field(10, alias="down", ge=0.01)
+    file: str = ""
+    start_s: Seconds = Field(0, alias="start")
+    boundary: Whole | None = None
+    offset_s: Offset = Field(0, alias="offset", ge=-MAX_CLOCK_OFFSET_S, le=MAX_CLOCK_OFFSET_S)
+    rate: Number = Field(1, ge=0, le=100)
+    backup_s: Seconds = Field(0, alias="backup_at")
+    copy_name: str = Field("", alias="as")
+    max_bytes: Whole | None = Field(None, le=1 << 62)
+    idle_s: Seconds = Field(IDLE_S, alias="idle")
 
 
-def read_fault(table: Table, kind: str, names: list[str], at_s: float) -> Callable[[Simulation], None]:
-    """Read a fault's own keys. The result begins the fault and plans its end."""
-    for_s = table.seconds("for", 5 if kind == "crash" else math.inf)
-    direction = table.choice("direction", DIRECTIONS, "both")
-    gap_s, up_s, down_s = (table.seconds(key, 10, least=0.01) for key in ("gap", "up", "down"))
-    boundary = table.whole("boundary", 0, 10**9) if "boundary" in table.items else None
-    offset_s = table.seconds("offset", 0, -MAX_CLOCK_OFFSET_S, MAX_CLOCK_OFFSET_S)
-    rate, start_s, conditions = table.number("rate", 0, 100, 1), table.seconds("start", 0), read_conditions(table)
-    max_bytes = table.whole("max_bytes", 0, 1 << 62) if "max_bytes" in table.items else None
-    idle_s = table.seconds("idle", IDLE_S)
-    if kind == "shape" and not conditions:
-        table.fail(None, f"needs one or more of {', '.join(CONDITIONS)}")
-    if kind == "clone" and len(names) != 1:
-        table.fail("devices", "must name the one device to copy")
-    trace = None
-    if kind == "trace":
-        file = table.path.parent / table.text("file").replace("\\", "/")
-        try:
-            trace = read_trace(file)
-        except InvalidScenario as error:
-            table.fail("file", str(error))
+def check_keys(place: Place, fault: Fault) -> None:
+    keys, applies_to = KINDS[fault.kind]
+    allowed = "kind", "at", *keys, *(() if applies_to == "the fleet" else ("devices",))
+    given = fault.model_dump(by_alias=True, exclude_unset=True)
+    for key in (key for key in given if key not in allowed):
+        place.fail(key, f"is not a key of a {fault.kind!r} fault; {suggest(key, allowed)}")
+    for key in {"file", "backup_at", "as"}.intersection(keys).difference(given):
+        place.fail(None, f"needs the key {key!r}")
+    if fault.kind == "shape" and not fault.conditions():
+        place.fail(None, f"needs one or more of {', '.join(CONDITIONS)}")
+
+
+def plan_fault(place: Place, fault: Fault, names: list[str]) -> Callable[[Simulation], None]:
+    """The result begins the fault and plans its end."""
+    if fault.kind == "clone" and len(names) != 1:
+        place.fail("devices", "must name the one device to copy")
+    try:
+        trace = read_trace(place.path.parent / fault.file.replace("\\", "/")) if fault.kind == "trace" else None
+    except InvalidScenario as error:
+        place.fail("file", str(error))
+    at_s, for_s = fault.at_s, fault.for_s
 
     def begin(sim: Simulation) -> None:
         def each(action: Callable[..., object], *arguments: Any, **options: Any) -> None:
@@ -89,38 +119,39 @@ def read_fault(table: Table, kind: str, names: list[str], at_s: float) -> Callab
         def hold(part: str, apply: _Action, repair: _Action) -> None:
             each(partial(_hold, sim, part, apply, repair), sim.now + for_s)
 
-        match kind:
+        match fault.kind:
             case "partition" if len(names) > 1:
                 hold("link", partial(sim._broker.move, site=sim._broker.new_site()), sim.heal)
             case "cut" | "partition":
-                hold("link", partial(sim.cut, direction=direction), sim.heal)
+                hold("link", partial(sim.cut, direction=fault.direction), sim.heal)
             case "cascade":
-                for name, from_s, until_s in sim._cascade(names, gap_s, for_s):
+                for name, from_s, until_s in sim._cascade(names, fault.gap_s, for_s):
                     sim.at(from_s, partial(_hold, sim, "link", sim.cut, sim.heal, name, until_s))
             case "flap":
-                hold("link", partial(sim.flap, up_s=up_s, down_s=down_s), sim.heal)
+                hold("link", partial(sim.flap, up_s=fault.up_s, down_s=fault.down_s), sim.heal)
             case "shape":
-                hold("conditions", partial(sim.shape, **conditions), partial(sim.shape, **vars(sim._conditions)))
+                usual = vars(sim._conditions)
+                hold("conditions", partial(sim.shape, **fault.conditions()), partial(sim.shape, **usual))
             case "trace":
                 hold(
                     "trace",
-                    lambda name: sim.replay(name, trace, start_s=start_s + sim.now - at_s),
+                    lambda name: sim.replay(name, trace, start_s=fault.start_s + sim.now - at_s),
                     lambda name: sim.replay(name, None),
                 )
             case "crash":
-                each(sim.crash, down_s=for_s, boundary=boundary)
+                each(sim.crash, down_s=for_s if fault.has("for_s") else 5, boundary=fault.boundary)
             case "full-disk":
                 hold("disk", sim.fill_disk, sim.free_disk)
             case "clock":
-                hold("clock", partial(sim.set_clock, offset_s=offset_s, rate=rate), sim.set_clock)
+                hold("clock", partial(sim.set_clock, offset_s=fault.offset_s, rate=fault.rate), sim.set_clock)
             case "restore":
                 each(lambda name: sim.at(at_s, partial(sim.restore, name, sim.backup(name))))
             case "clone":
-                each(sim.clone, table.text("as"))
+                each(sim.clone, fault.copy_name)
             case "rogue":
                 hold("key", sim.go_rogue, partial(sim.go_rogue, rogue=False))
             case "compact":
-                each(partial(_compact, sim), max_bytes, idle_s)
+                each(partial(_compact, sim), fault.max_bytes, fault.idle_s)
             case "revoke":
                 each(sim.revoke)
             case "readmit":

@@ -158,7 +158,7 @@ def _key(title: str) -> str:
 
 def _table(path: Path) -> tuple[str, list[str], list[tuple[int, list[str]]]]:
     """The delimiter, the header, and the numbered rows below it that are neither empty nor comments."""
-    text = read_text(path)
+    text = read_text(path, "replace")  # only titles and notes need more than ASCII
     for delimiter in ",;\t| ":
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         rows = ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
@@ -203,6 +203,8 @@ def _decimal_mark(cells: list[str], delimiter: str) -> str | None:
 
 def _number(cell: str, mark: str | None, factor: float, most: float) -> float:
     text = _bare(cell)
+    if "\ufffd" in text:
+        raise ValueError(f"{cell[:40]!r} is not Unicode text; save the file as UTF-8")
     if mark is None and _EITHER_MARK.fullmatch(text):
         raise ValueError(f"{cell!r} could hold a decimal mark or a thousands separator; save without separators")
     if not _SPELLINGS[mark or "."].fullmatch(text) or not re.match(r"[^eE]*\d", text):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import json
 import os
 import re
 from dataclasses import dataclass, field
@@ -90,7 +91,7 @@ def embed_ca(url: str) -> str:
             data = file.read(_MAX_CA_FILE_BYTES)
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot read the NATS URL's ?ca= file: {getattr(error, 'strerror', error)}") from None
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "latin-1", errors="replace")
+    text = data.decode(json.detect_encoding(data), "replace")
     try:
         ca = b"".join(map(base64.b64decode, _PEM.findall(text))) or data
         _read_ca(encoded := base64.urlsafe_b64encode(ca).decode().rstrip("="))

@@ -6,6 +6,7 @@ rename.
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -87,8 +88,7 @@ def _from_file(path: Path) -> bytes:
         raise WrongSecret(f"cannot read the secret's file: {error.strerror}") from None  # the name may be the secret
     if len(data) == SECRET_BYTES:
         return data
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    return _from_hex(data.decode(encoding, "replace"), str(path))
+    return _from_hex(data.decode(json.detect_encoding(data), "replace"), str(path))
 
 
 def _from_hex(text: str, source: str) -> bytes:
@@ -109,7 +109,8 @@ def create_keys(path: Path, keys: Keys) -> bool:
 def read_keys(path: Path, secret: bytes | None) -> Keys:
     try:
         with path.open("rb") as file:
-            mode, text, checksum = file.read(_MAX_FILE_BYTES).decode("utf-8-sig").split()
+            stored = file.read(_MAX_FILE_BYTES)
+        mode, text, checksum = stored.decode(json.detect_encoding(stored)).split()
         data: bytes | None = bytes.fromhex(text)
     except OSError as error:
         raise files.disk_error(error, f"read the key {path}") from error

@@ -60,6 +60,8 @@ def test_writers_at_once_lose_nothing(tmp_path):
         {"revoked": 3},
         {"invitations": []},
         {"sites": [1]},
+        {"sites": "depot"},
+        {"removed_sites": [""]},
         {"recovery_until": 1e999},
         {"format": 9},
     ],
@@ -69,6 +71,6 @@ def test_a_roster_that_cannot_be_read_is_refused_and_left_alone(tmp_path, change
     start_roster(tmp_path)
     path = tmp_path / "broker.json"
     path.write_text(text := json.dumps(json.loads(path.read_text()) | change))
-    with pytest.raises(UpgradeRequired if "format" in change else Corrupted, match=r"broker\.json"):
+    with pytest.raises(UpgradeRequired if "format" in change else Corrupted, match=rf"broker\.json.*{min(change)}"):
         update_roster(tmp_path, logins(KEYS), 0)
     assert path.read_text() == text

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import traceback
 
 import pytest
 
@@ -29,13 +30,38 @@ def test_a_new_fleet_lets_in_nobody_from_one_that_was_in_its_folder(tmp_path):
         Aggregator.create(tmp_path, NATS)
 
 
-def test_managed_is_true_or_false(tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_settings_and_key_read_the_same_after_an_editor_saved_them(tmp_path, encoding):
     with Aggregator.create(tmp_path, NATS, managed=1) as aggregator:
+        fleet = aggregator.fleet
         assert aggregator.managed is True
+    edited = json.dumps({"format": "1", "nats": NATS, "managed": "false"}, indent=1)
+    for name, text in ("fleet.json", edited), ("fleet.key", (tmp_path / "fleet.key").read_text()):
+        (tmp_path / name).write_text(text, encoding, newline="\r\n")
+    with Aggregator(tmp_path) as aggregator:
+        assert (aggregator.fleet, aggregator.nats, aggregator.managed) == (fleet, NATS, False)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("1,", '"one",', '"format" must be a valid integer'),
+        ("false", '"hunter2"', '"managed" must be a valid boolean'),
+        (NATS, "tls://me:hunter2@host:port", '"nats" is refused: the NATS URL is not valid'),
+        ('"nats"', '"url"', '"nats" is missing'),
+        ("false", 'false, "databse": "postgresql://me:hunter2@host/db"', '"databse" is not a key'),
+        ("false", 'false, "database": ["hunter2"]', '"database" must be a valid string'),
+        ("false", "False", "is not JSON: .* line 4"),
+        ("tls", "tlß", "must be saved as UTF-8"),
+    ],
+)
+def test_a_mistake_in_the_settings_is_named_and_no_value_is_quoted(tmp_path, old, new, cause):
+    Aggregator.create(tmp_path, NATS, managed=False).close()
     path = tmp_path / "fleet.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"managed": "true"}))
-    with pytest.raises(Corrupted, match="true or false"):
+    path.write_text(path.read_text().replace(old, new), "cp1252")
+    with pytest.raises(Corrupted, match=rf"fleet\.json.*{cause}") as raised:
         Aggregator(tmp_path)
+    assert "hunter2" not in "".join(traceback.format_exception(raised.value))
 
 
 def test_the_brokers_files_are_written_again_when_they_are_deleted(tmp_path):

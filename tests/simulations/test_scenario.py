@@ -32,7 +32,7 @@ def conflicts(report):
     return {one["path"]: sorted(side["value"] for side in one["candidates"]) for one in report.conflicts}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 def test_a_scenario_saved_on_windows_just_works(tmp_path, encoding):
     report = run(tmp_path, SMALL.replace("\n", "\r\n").encode(encoding))
     assert report.passed
@@ -43,8 +43,8 @@ def test_a_scenario_saved_on_windows_just_works(tmp_path, encoding):
     ("old", "new", "message"),
     [
         ('"1m"', "1m", 'line 2, column 13); a number with a unit goes in quotes, as in "5m"'),
-        ('"1m"', '"soon"', "line 2, duration: must be a time such as"),
-        ('"1m"', "nan", "line 2, duration: must be from"),
+        ('"1m"', '"soon"', "line 2, duration: must be a valid number, not 'soon'; a time is seconds, or"),
+        ('"1m"', "nan", "line 2, duration: must be "),
         ('duration = "1m"', "", "needs the key 'duration'"),
         ('"b"]', '"a"]', "line 1, devices: two devices are named 'a'"),
         ('"b"]', '"d{1..5000}"]', "at most 1000 devices"),
@@ -54,9 +54,30 @@ def test_a_scenario_saved_on_windows_just_works(tmp_path, encoding):
         ('for = "30s"', 'at = "2m"', "line 12, [[fault]] 1, at: is after the scenario's end"),
         ('devices = "a"', 'devices = "z*"', "line 11, [[fault]] 1, devices: 'z*' matches no device"),
         ('devices = "a"', 'devices = "cloud"', "not to the aggregator"),
-        ("[[fault]]", "[fault]", "line 9, fault: must be a list of tables"),
-        ('"cut"', '"shape"\nloss = 30', 'line 11, [[fault]] 1, loss: must be from 0 to 1, not 30; write 0.3 or "30%"'),
+        (
+            "[[fault]]",
+            "[fault]",
+            "line 9, fault: must be a valid list, not {'kind': 'cut', 'devices': 'a', 'for': '30s'}; head",
+        ),
+        (
+            '"cut"',
+            '"shape"\nloss = 30',
+            "line 11, [[fault]] 1, loss: must be less than or equal to 1, not 30; write 0.3",
+        ),
         ('"cut"', '"trace"\nfile = "gone.csv"', "gone.csv: cannot be read"),
+        ('"cut"', '"trace"', "line 9, [[fault]] 1: needs the key 'file'"),
+        ('"cut"', '"cut"\ngap = 3', "line 11, [[fault]] 1, gap: is not a key of a 'cut' fault"),
+        ('"cut"', '"restore"', "line 12, [[fault]] 1, for: is not a key of a 'restore' fault"),
+        ("duration", "durration", "line 2, durration: is not a key here; did you mean 'duration'?"),
+        ('"1m"', '"1m"\n[network]\ndelay = "2h"', "line 4, [network], delay: must be less than or equal to 3600"),
+        ('"10s"', "true", "line 6, [[work]] 1, at: must be a valid number, not 'True'"),
+        ('"10s"', '"-1s"', "line 6, [[work]] 1, at: must be greater than or equal to 0"),
+        ('"10s"', '"2m"', "line 6, [[work]] 1, at: is after the end, which is at 60 s"),
+        ('at = "10s"', "every = 0", "line 6, [[work]] 1, every: must be greater than or equal to 0.001"),
+        ('at = "10s"', "siblings = 1.5", "line 6, [[work]] 1, siblings: must be a valid integer"),
+        ('at = "10s"', "blob = { a = -1 }", "line 6, [[work]] 1, blob: must be greater than or equal to 0, not -1"),
+        ('at = "10s"', "add = [1]", "line 6, [[work]] 1, add: must be a table of paths and values"),
+        ('"f"', "7", "line 5, [[work]] 1, flow: must be text in quotes, not 7"),
         ("set =", "increment =", "line 7, [[work]] 1, increment: "),
         ('flow = "f"', 'flow = ""', "line 5, [[work]] 1, flow: "),
         ("[[fault]]", '[[agent]]\nrun = "gone.py:main"\n[[fault]]', "line 10, [[agent]] 1, run: there is no file"),
@@ -65,6 +86,22 @@ def test_a_scenario_saved_on_windows_just_works(tmp_path, encoding):
 def test_a_mistake_is_reported_with_its_place_and_cause(tmp_path, old, new, message):
     with pytest.raises(InvalidScenario, match=re.escape(message)):
         run(tmp_path, SMALL.replace(old, new))
+
+
+def test_a_scenario_in_a_legacy_encoding_is_refused_with_the_remedy(tmp_path):
+    with pytest.raises(InvalidScenario, match="line 7: is not Unicode text; save the file as UTF-8"):
+        run(tmp_path, SMALL.encode("cp1252"))
+
+
+def test_a_number_in_quotes_means_the_same(tmp_path):
+    text = (
+        'devices = ["a"]\nduration = <40>\n[network]\nloss = <0.1>\ndelay = <0.05>\nbandwidth_kbps = <900>\n'
+        '[[work]]\nflow = "f"\nevery = <10>\nsiblings = <2>\nblob = { b = <50> }\n'
+        '[[fault]]\nkind = "clock"\nat = <1e1>\noffset = <-60>\nrate = <2>\n'
+    )
+    plain, quoted = (run(tmp_path, re.sub("[<>]", quote, text)) for quote in ("", '"'))
+    assert (plain.passed, plain.writes) == (True, 8)
+    assert quoted == plain
 
 
 def test_every_kind_of_fault_in_a_file_really_occurs(tmp_path):

@@ -57,6 +57,7 @@ def test_a_ping_trace_gives_loss_latency_and_outages(tmp_path):
         ("t_s,loss\n#DIV/0!,0\n1,0\n", "line 2, column t_s"),
         ("t_s,state\n0,conected\n", "line 2, column state.*did you mean 'connected'"),
         ("t_s,loss,bandwith_kbps\n0,0,5\n", "'bandwith_kbps' is not known"),
+        (b"duration_ms;loss\n1\xa0500;0\n", "line 2, column duration_ms.*save the file as UTF-8"),
         ("1000,20\n", "found no header"),
         (b"PK\x03\x04\x00", "is a workbook"),
     ],
