@@ -18,7 +18,7 @@ from ..sync.history import recovery
 from ..sync.history.host import Host
 from ..sync.history.open_flow import OpenFlow
 from ..sync.nats.address import check_url
-from ..sync.protocol.peer_state import AggregatorBook
+from ..sync.storage.sync_state import AggregatorBook
 from ..sync.storage.chunks import Held
 from .carrying import deliver, deliver_bulk, runs_of
 from .checking import Bundle, blaming, check, read_key

@@ -51,7 +51,7 @@ from .device_status import CONTACTS_TABLE, Contacts
 from .feed import CHANGES_TABLE, Committed, Feed
 from .feed_states import FEED_STATE_TABLES
 from .gate import Door, Request
-from .listeners import Listeners
+from ..sync.protocol.listeners import Listeners
 from .lost_records import erase_late_work
 from .membership import MEMBERSHIP_TABLES, Device, Logins, Membership, is_whole_key
 from .notices import Notices

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ..proto.errors import PeerError
 from ..proto.packing import pack, unpack
 from ..sync.storage.database import Database
-from .listeners import Listeners
+from ..sync.protocol.listeners import Listeners
 
 NEWS_TABLES = (
     "CREATE TABLE news (number INTEGER PRIMARY KEY, sender BLOB NOT NULL, said BLOB NOT NULL)",

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..proto.errors import PeerError, StorageError
 from ..proto.packing import array_of, fields, pack, unpack
-from ..sync.protocol.device_report import MARK_BYTES, TRAIL_MARKS
+from ..sync.history.device_report import MARK_BYTES, TRAIL_MARKS
 from ..sync.storage.database import Database
 
 CONTACTS_TABLE = """CREATE TABLE contacts (

@@ -10,7 +10,7 @@ from ..proto.messages import Message
 from ..sync.history.host import Host
 from ..sync.protocol.followers import Listener
 from ..sync.protocol.responder import Outgoing, Responder
-from .listeners import Listeners
+from ..sync.protocol.listeners import Listeners
 
 CROWD = 32
 NOTICES_PER_POLL = 200

@@ -18,7 +18,7 @@ from ...proto.records import is_reference, read_reference
 from ..document.cells import Cell
 from ..flow.state import State
 from ..graph.ancestry import size
-from ..protocol.peer_state import shared_tips
+from ..storage.sync_state import shared_tips
 from ..storage.chunks import Held, Incomplete, last_chunk_number
 from ..storage.flow_use import FlowUse
 from ..storage.nodes import PACK_BYTES, PACK_NODES

@@ -30,7 +30,7 @@ from ..history.parcels import offer_pieces
 from ..history.recovery import can_supply, take_pieces
 from ..storage.chunks import Held, last_chunk_number
 from ..storage.room import Purpose
-from .peer_state import Book
+from ..storage.sync_state import Book
 
 _THERE, _NOT_NEEDED = -1, -2
 _OFFERS = 16

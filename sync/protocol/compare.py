@@ -12,8 +12,8 @@ from ...proto.packing import fields
 from ..history.host import Host
 from ..storage.heads import Eviction
 from ..storage.relayed import relayed_names
-from .follows import extend_scope
-from .peer_state import Book
+from .scopes import extend_scope
+from ..storage.sync_state import Book
 from .range_digests import Inventory, marked
 
 

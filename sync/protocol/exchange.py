@@ -23,8 +23,8 @@ from ..history.host import Host
 from ..history.open_flow import OpenFlow
 from ..history.parcels import Offer, offer_pieces, still_wanted
 from ..storage.relayed import is_relayed
-from .peer_state import Book
-from .read_ahead import ReadAhead
+from ..storage.sync_state import Book
+from ..history.read_ahead import ReadAhead
 from .sweep import Sweep
 
 _MAX_HINTS = 256

@@ -13,7 +13,7 @@ from ...proto.limits import MAX_FOLLOWED_PATTERNS, MAX_FOLLOWS
 from ...proto.names import FLEET_FLOW, is_name, matches
 from ...proto.packing import array_of, fields, pack, unpack
 from ..storage.database import Database
-from .follows import extend_scope
+from .scopes import extend_scope
 
 LEASE_S = 180
 """Three of the slowest heartbeats."""

@@ -30,7 +30,7 @@ from .chunk_exchange import answer_chunks
 from .followers import Followers, Listener, Scope
 from .push import Pushing
 from .range_digests import Inventory, marked
-from .read_ahead import ReadAhead
+from ..history.read_ahead import ReadAhead
 from .relay import Relay
 from .sweep import spans_after
 

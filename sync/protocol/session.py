@@ -30,11 +30,11 @@ from ..storage.chunks import Held
 from ..storage.relayed import held_for_others, is_relayed
 from .chunk_exchange import BulkErrand
 from .compare import ScopeLost, Survey
-from .device_report import make_report, report_seen
+from ..history.device_report import make_report, report_seen
 from .exchange import Errand, Exchange
-from .peer_state import AggregatorBook, Book, PeerBook
+from ..storage.sync_state import AggregatorBook, Book, PeerBook
 from .range_digests import Inventory
-from .read_ahead import ReadAhead
+from ..history.read_ahead import ReadAhead
 from .requests import Request, Requester, is_passing
 
 log = logging.getLogger("flowstate.sync")

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 from rpds import HashTrieSet
 
-from flowstate.cloud import listeners as listeners_module
-from flowstate.cloud.listeners import Listeners
+from flowstate.sync.protocol import listeners as listeners_module
+from flowstate.sync.protocol.listeners import Listeners
 from flowstate.proto.identity import Certificate
 from flowstate.proto.names import FLEET_FLOW
 from flowstate.sync.protocol.followers import LEASE_S, Listener, Scope

@@ -7,7 +7,7 @@ from flowstate.proto.identity import Signer
 from flowstate.proto.invitations import ENROLMENT, Invitation
 from flowstate.proto.messages import Message, MessageKind
 from flowstate.proto.packing import pack
-from flowstate.sync.protocol.follows import extend_scope
+from flowstate.sync.protocol.scopes import extend_scope
 
 
 class Member:

@@ -12,7 +12,7 @@ from flowstate.proto.limits import MAX_BATCH_BYTES, MAX_MESSAGE_BYTES, MAX_PACKE
 from flowstate.proto.packing import compress, pack
 from flowstate.proto.parcels import Step
 from flowstate.sync.history import parcels as transfer
-from flowstate.sync.protocol import read_ahead
+from flowstate.sync.history import read_ahead
 
 
 @pytest.fixture

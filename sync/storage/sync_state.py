@@ -9,7 +9,7 @@ from ...proto.packing import array_of, pack, unpack
 from ..graph.ancestry import Heads
 from ..history.host import Host
 from ..history.open_flow import OpenFlow
-from ..storage.store import Summary
+from .store import Summary
 
 
 class Book(Protocol):

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from ...proto.errors import FlowStateError
 from ..graph.ancestry import Spans
-from ..history.host import Host
-from ..history.open_flow import OpenFlow
-from ..history.parcels import WHOLE_MESSAGE_BYTES, Offer, offer_nodes, offer_packed
+from .host import Host
+from .open_flow import OpenFlow
+from .parcels import WHOLE_MESSAGE_BYTES, Offer, offer_nodes, offer_packed
 
 _PLAIN_PARCELS = 8
 """After nodes that would not compress, so many parcels are filled without trying."""

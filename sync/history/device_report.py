@@ -12,8 +12,8 @@ from typing import Any
 
 from ...proto.errors import StorageError
 from ..graph.ancestry import size
-from ..history.host import Host
-from .peer_state import shared_tips
+from .host import Host
+from ..storage.sync_state import shared_tips
 
 MARK_BYTES = 8
 TRAIL_MARKS = 4

@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections import Counter, OrderedDict
 from collections.abc import Iterator, Sequence
 
-from ..proto.names import FLEET_FLOW, literal_start
-from ..sync.protocol.followers import LEASE_S, MAX_LISTENERS, Followers, Listener
-from ..sync.storage.database import Database
+from ...proto.names import FLEET_FLOW, literal_start
+from .followers import LEASE_S, MAX_LISTENERS, Followers, Listener
+from ..storage.database import Database
 
 _MAX_FILED_NAMES = 64
 """A device that follows more is asked about every flow, which costs less than filing all its names at each change."""
