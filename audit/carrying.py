@@ -30,7 +30,7 @@ def runs_of(host: Host, flow: OpenFlow, fleet: bytes, spans: Spans) -> Iterator[
             with host.database.lock:
                 offer = offer_nodes(host, flow, fleet, {first >> 32: (first, last)}, MAX_BATCH_BYTES)
             yield offer.parcel
-            first = offer.ends[-1] + 1
+            first = offer.positions[-1] + 1
 
 
 def signed_end(flow: OpenFlow, position: int) -> int:

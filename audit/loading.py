@@ -18,8 +18,8 @@ from ..sync.history import recovery
 from ..sync.history.host import Host
 from ..sync.history.open_flow import OpenFlow
 from ..sync.nats.address import check_url
-from ..sync.storage.sync_state import AggregatorBook
 from ..sync.storage.chunks import Held
+from ..sync.storage.sync_state import AggregatorState
 from .carrying import deliver, deliver_bulk, runs_of
 from .checking import Bundle, blaming, check, read_key
 from .exporting import Exported, Writer, store_of, write_bundle
@@ -108,8 +108,8 @@ def _lacking(source: OpenFlow, target: OpenFlow) -> Spans:
 def _acknowledge(host: Host, exported: OpenFlow) -> None:
     """What the aggregator itself has exported, it holds."""
     if flow := host.find(exported.name):
-        book, theirs = AggregatorBook(host), filter(None, map(flow.position_of, exported.tips().values()))
-        book.note(flow, flow.graph.reduce([*book.shared(flow), *theirs], flow.tips()), b"")
+        state, theirs = AggregatorState(host.store), filter(None, map(flow.position_of, exported.tips().values()))
+        state.note_shared(flow, flow.graph.reduce([*state.shared(flow), *theirs], flow.tips()))
         after = 0
         while unsent := flow.chunks.listed(Held.UNSENT, after, MAX_WANTS):
             for _, chunk in unsent:

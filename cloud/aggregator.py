@@ -6,12 +6,12 @@ import logging
 import math
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
-from ..proto import messages
+from ..proto import bodies, messages
 from ..proto.errors import (
     Corrupted,
     DiskFull,
@@ -28,7 +28,6 @@ from ..proto.invitations import Grant, Invitation
 from ..proto.limits import MAX_PATTERNS
 from ..proto.messages import LINK_BYTES, Message, MessageKind, OtherRevocations, Withheld
 from ..proto.names import FLEET_FLOW, MAIN, check_flow_name, check_name
-from ..proto.packing import fields
 from ..sync.environment import Environment
 from ..sync.flow.erase.plan import Erasure, plan_erasure
 from ..sync.flow.writer import FlowWriter
@@ -36,9 +35,11 @@ from ..sync.history.admission import Arrival
 from ..sync.history.authoring import Author
 from ..sync.history.erasure import review_unlisted
 from ..sync.history.host import Host
+from ..sync.history.port import SyncPort
 from ..sync.history.verification import Progress, verify_store
 from ..sync.nats.address import check_url
-from ..sync.protocol.responder import Hold, Outgoing, Responder
+from ..sync.protocol.listeners import Listeners
+from ..sync.protocol.responder import Hold, Outgoing, Responder, Served
 from ..sync.storage import files
 from ..sync.storage import key_file as keys
 from ..sync.storage.database import check_durability
@@ -51,7 +52,6 @@ from .device_status import CONTACTS_TABLE, Contacts
 from .feed import CHANGES_TABLE, Committed, Feed
 from .feed_states import FEED_STATE_TABLES
 from .gate import Door, Request
-from ..sync.protocol.listeners import Listeners
 from .lost_records import erase_late_work
 from .membership import MEMBERSHIP_TABLES, Device, Logins, Membership, is_whole_key
 from .notices import Notices
@@ -109,10 +109,9 @@ class Aggregator:
         self._membership = Membership(self._store, self._author)
         self._contacts = Contacts(opened)
         self._door = Door(self._signer.key)
-        self._responder = Responder(self._store, self._signer.key, None, environment.clock)
-        self._responder.on_report, self._responder.on_arrivals = self._reported, self._arrived
-        self._responder.followers = self._listeners = Listeners(opened)
-        self._notices = Notices(self._store, self._responder, self._listeners)
+        self._listeners, port = Listeners(), SyncPort(self._store, self._signer.key)
+        self._responder = Responder(port, self._listeners, environment.clock, on_report=self._reported)
+        self._notices = Notices(self._responder, self._listeners)
         self._news = News(opened, self._listeners, environment.random)
         self._author.on_write = self._wrote
         self._store.on_incomplete = partial(erase_late_work, self._store, self._author)
@@ -315,7 +314,7 @@ class Aggregator:
         return [
             (
                 messages.broadcast_subject(fleet),
-                self._responder.seal(MessageKind.ANNOUNCE, fleet, bytes(LINK_BYTES), []),
+                self._responder.seal(MessageKind.ANNOUNCE, fleet, bytes(LINK_BYTES), bodies.Empty()),
             )
         ]
 
@@ -362,7 +361,7 @@ class Aggregator:
         self._responder.hold = Hold(standing.hold, error) if standing.hold else None
         return standing
 
-    def _to_tell(self, moved: list[str]) -> list[str]:
+    def _to_tell(self, moved: Sequence[str]) -> Sequence[str]:
         """A notice can carry nodes."""
         return [flow for flow in moved if flow == FLEET_FLOW] if self._responder.hold else moved
 
@@ -375,11 +374,11 @@ class Aggregator:
 
     def _answer(self, admitted: Request) -> list[Outgoing]:
         """`_handle`, for a request that has been through a Door."""
-        responder, request, moved = self._responder, admitted.message, list[str]()
-        outcome: list[Any] | FlowStateError
+        responder, request, served = self._responder, admitted.message, Served(bodies.Empty())
+        outcome: bodies.ReplyBody | FlowStateError
         with self._store.database.lock if self._server is None else self._server.one_request():
             try:
-                outcome, moved = self._serve(admitted)
+                outcome = (served := self._serve(admitted)).reply
                 if request.kind not in (MessageKind.FOLLOW, MessageKind.COMPARE):  # which acknowledge nothing
                     self._await_standbys()
             except FlowStateError as error:
@@ -388,20 +387,19 @@ class Aggregator:
                 log.log(level, "refused a request from %r: %s", admitted.name, error, extra={"device": admitted.name})
                 if self._server is not None and isinstance(error, StorageError) and not isinstance(error, Corrupted):
                     outcome = StorageError("its database cannot be used right now")  # a device is not told where
-            self._news.moved(moved)
-            moved = self._to_tell(moved)
-            notices = self._notices.at_once(moved, request) if self._news.polled else responder.notices(moved, request)
+            self._news.moved(served.moved)
+            notify = self._notices.at_once if self._news.polled else responder.notices
+            notices = notify(self._to_tell(served.moved), request, served.arrivals)
             self._counts["notices"] += len(notices)
             outgoing = [*notices, responder.answer(request, outcome)]
         self._store.cleanup.finish()
         return outgoing
 
-    def _serve(self, admitted: Request) -> tuple[list[Any], list[str]]:
-        """The reply's body, and the flows that have moved."""
+    def _serve(self, admitted: Request) -> Served:
         request, restores = admitted.message, self._restores
         standing = self._heed(restores.standing())
         if request.kind == MessageKind.ENROL:
-            return self._enrol(request), []
+            return Served(self._enrol(request))
         if admitted.account == request.sender and self._membership.has_forgotten(request.sender):
             standing = self._heed(restores.suspect("it had forgotten a device"))
         device = self._responder.member(request)
@@ -410,19 +408,20 @@ class Aggregator:
             restores.recount()
             raise Revoked(f"the key of {device.name!r} is revoked; its work stays on the device")
         if request.kind == MessageKind.REPORT:
-            self._responder.check_trust(request)
-            restores.report(device.key, *fields(request.body(), "a report after a restore", bytes))
+            self._responder.check_revocations(request)
+            restores.report(device.key, bodies.RestoreReport.read(request.body()).restore)
             self._heed(restores.recount())
-            return [], []
-        reply, moved = self._responder.serve(request, device)
-        if FLEET_FLOW in moved:
+            return Served(bodies.Empty())
+        served = self._responder.serve(request, device)
+        self._arrived(device, served.arrivals)
+        if FLEET_FLOW in served.moved:
             restores.suspect("it had forgotten a revocation")
             self._heed(restores.recount())
-        if moved:
+        if served.moved:
             restores.committed()
             if request.kind == MessageKind.CHUNKS:
                 self._storage_error = None
-        return reply, moved
+        return served
 
     def _wrote(self, flow: str) -> None:
         self._news.wrote(flow)
@@ -430,8 +429,7 @@ class Aggregator:
 
     def _read_ahead(self) -> list[Outgoing]:
         """For an idle moment after an answer."""
-        with self._store.database.lock:
-            self._responder.read_ahead.work()
+        self._responder.port.read_ahead()
         return []
 
     def _turn_away(self, request: Message, error: FlowStateError) -> Outgoing:
@@ -455,20 +453,21 @@ class Aggregator:
         self._restores.reconnected()
         self._store.database.on_rollback()
 
-    def _enrol(self, request: Message) -> list[Any]:
-        certificate = self._membership.enrol(request.sender, request.body(), self._environment.clock())
+    def _enrol(self, request: Message) -> bodies.EnrolReply:
+        body = bodies.EnrolRequest.read(request.body())
+        certificate = self._membership.enrol(request.sender, body, self._environment.clock())
         self._restores.committed()
         name, key = certificate.name, certificate.key.hex()[:12]
         log.info("enrolled %r with key %s, for %s", name, key, list(certificate.write), extra={"device": name})
-        return [certificate.sealed]
+        return bodies.EnrolReply(certificate.sealed)
 
-    def _reported(self, device: Certificate, report: Any) -> bool:
+    def _reported(self, device: Certificate, report: bodies.DeviceReport) -> bool:
         cloned, shown = self._contacts.report(device.key, report, self._environment.clock())
         if shown:
             log.warning("the key of %r writes from two places: the device was cloned, or its key stolen", device.name)
         return cloned
 
-    def _arrived(self, device: Certificate, arrivals: list[Arrival]) -> None:
+    def _arrived(self, device: Certificate, arrivals: Sequence[Arrival]) -> None:
         for arrival in arrivals:
             about = {"device": device.name, "flow": arrival.flow, "nodes": arrival.new_nodes}
             if arrival.error is not None and not isinstance(arrival.error, Withheld):

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from ..proto.errors import PeerError
 from ..proto.packing import pack, unpack
-from ..sync.storage.database import Database
 from ..sync.protocol.listeners import Listeners
+from ..sync.storage.database import Database
 
 NEWS_TABLES = (
     "CREATE TABLE news (number INTEGER PRIMARY KEY, sender BLOB NOT NULL, said BLOB NOT NULL)",

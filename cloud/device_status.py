@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from ..proto.bodies import DeviceReport
 from ..proto.errors import PeerError, StorageError
-from ..proto.packing import array_of, fields, pack, unpack
-from ..sync.history.device_report import MARK_BYTES, TRAIL_MARKS
+from ..proto.packing import fields, pack, unpack
 from ..sync.storage.database import Database
 
 CONTACTS_TABLE = """CREATE TABLE contacts (
@@ -36,10 +36,9 @@ class Contacts:
         sound = (row for row in rows if all(type(number) is int and 0 <= number < 1 << 37 for number in row[1:]))
         return {key: Contact(heard, backlog, _is_recent(cloned, now)) for key, heard, backlog, cloned in sound}
 
-    def report(self, key: bytes, report: Any, now: float) -> tuple[bool, bool]:
+    def report(self, key: bytes, report: DeviceReport, now: float) -> tuple[bool, bool]:
         """Whether the key counts as cloned, and whether this report shows it."""
-        backlog, marks = fields(report, "a report", int, list)
-        array_of(marks, "a trail", bytes, TRAIL_MARKS, MARK_BYTES)
+        backlog, marks = report.backlog, report.trail
         database, cloned_s, shown = self._database, 0, False
         with suppress(StorageError), database.write(durable=False, flows=[f"\0{key.hex()}"]):
             trail, ends = [], []

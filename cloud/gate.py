@@ -11,12 +11,14 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..proto.errors import InvalidValue, MalformedMessage, PeerError, ReplayedMessage
+from ..proto.bodies import EnrolRequest
+from ..proto.errors import InvalidValue, MalformedMessage, PeerError
 from ..proto.identity import check_signature, read_certificate
 from ..proto.invitations import ENROLMENT, Grant
 from ..proto.limits import MAX_MESSAGE_BYTES
 from ..proto.messages import REQUESTS, Message, MessageKind, open_message
-from ..proto.packing import fields, pack
+from ..proto.packing import pack
+from ..sync.protocol.replays import SeenRequests
 
 STRANGERS = b""
 BURST_S = 2.0
@@ -38,10 +40,8 @@ class Request(NamedTuple):
 
 
 class Door:
-    def __init__(self, fleet: bytes) -> None:
-        self._fleet = fleet
-        self._seen: set[bytes] = set()
-        self._seen_before: set[bytes] = set()
+    def __init__(self, fleet: bytes, remembered_requests: int = REMEMBERED_REQUESTS) -> None:
+        self._fleet, self._seen = fleet, SeenRequests(remembered_requests)
 
     def open(self, data: bytes) -> Request:
         """Raises PeerError for a message that deserves no answer: malformed, forged or replayed."""
@@ -50,16 +50,16 @@ class Door:
             raise MalformedMessage(f"a message of kind {message.kind} is not a request")
         account, name = self._account(message)
         if account != STRANGERS:  # or a flood of theirs would push the members' requests out of memory
-            self._refuse_replay(message)
+            self._seen.refuse_replay(message)
         return Request(message, account, name, len(data))
 
     def _account(self, message: Message) -> tuple[bytes, str]:
         key = message.sender.hex()[:12]
         try:
             if message.kind == MessageKind.ENROL:
-                sealed, name, proof, _ = fields(message.body(), "an enrolment", bytes, str, bytes, bytes)
-                grant = Grant.unseal(self._fleet, sealed)
-                check_signature(grant.key, proof, ENROLMENT, pack([message.sender, name]), "the enrolment")
+                body = EnrolRequest.read(message.body())
+                grant = Grant.unseal(self._fleet, body.grant)
+                check_signature(grant.key, body.proof, ENROLMENT, pack([message.sender, body.name]), "the enrolment")
                 return grant.key, key
             certificate = read_certificate(self._fleet, message.certificate)
             if certificate.key == message.sender:
@@ -67,15 +67,6 @@ class Door:
         except PeerError:
             pass  # the aggregator tells it what is wrong
         return STRANGERS, key
-
-    def _refuse_replay(self, message: Message) -> None:
-        """Requests are idempotent, so one too old to be remembered changes nothing."""
-        key = message.sender[:8] + message.request
-        if key in self._seen or key in self._seen_before:
-            raise ReplayedMessage(f"a request from {message.sender.hex()[:12]} came twice, or was replayed")
-        if len(self._seen) >= REMEMBERED_REQUESTS:
-            self._seen, self._seen_before = set(), self._seen
-        self._seen.add(key)
 
 
 @dataclass(slots=True)

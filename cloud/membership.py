@@ -9,12 +9,13 @@ from datetime import UTC, datetime
 from itertools import islice
 from typing import Any, NamedTuple
 
+from ..proto.bodies import EnrolRequest
 from ..proto.errors import Corrupted, InvalidToken, InvalidValue, PeerError, Revoked, UsageError
 from ..proto.identity import Certificate, check_signature
 from ..proto.invitations import ENROLMENT, SUCCESSION, Grant
 from ..proto.names import FLEET_FLOW, MAIN, check_name
 from ..proto.nodes import NodeKind
-from ..proto.packing import fields, pack
+from ..proto.packing import pack
 from ..proto.values import Path
 from ..sync.document.deltas import Add
 from ..sync.flow.writer import FlowWriter
@@ -76,12 +77,12 @@ class Membership:
                 "INSERT INTO invitations VALUES (?, ?) ON CONFLICT DO NOTHING", grant.key, grant.expires_s
             )
 
-    def enrol(self, device: bytes, body: Any, now: float) -> Certificate:
+    def enrol(self, device: bytes, request: EnrolRequest, now: float) -> Certificate:
         """Asking again gives the same certificate and takes no further use of the invitation."""
-        sealed, name, proof, succession = fields(body, "an enrolment", bytes, str, bytes, bytes)
+        name, succession = request.name, request.succession
         try:
-            grant = Grant.unseal(self._fleet.key, sealed)
-            check_signature(grant.key, proof, ENROLMENT, pack([device, name]), "the enrolment")
+            grant = Grant.unseal(self._fleet.key, request.grant)
+            check_signature(grant.key, request.proof, ENROLMENT, pack([device, name]), "the enrolment")
         except PeerError as error:
             raise InvalidToken("the invitation was not issued by this fleet") from error
         former = succession[:32]

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from ..proto.limits import MAX_FLOWS_PER_MESSAGE
 from ..proto.messages import Message
-from ..sync.history.host import Host
-from ..sync.protocol.followers import Listener
+from ..sync.history.port import Arrival
+from ..sync.protocol.listeners import Listener, Listeners
 from ..sync.protocol.responder import Outgoing, Responder
-from ..sync.protocol.listeners import Listeners
 
 CROWD = 32
 NOTICES_PER_POLL = 200
@@ -20,12 +19,14 @@ NOTICES_PER_POLL = 200
 class Notices:
     """Callers hold the database's lock."""
 
-    def __init__(self, host: Host, responder: Responder, listeners: Listeners) -> None:
-        self._host, self._responder, self._listeners = host, responder, listeners
+    def __init__(self, responder: Responder, listeners: Listeners) -> None:
+        self._responder, self._listeners = responder, listeners
         self._crowded: dict[str, None] = {}
         self._round: deque[tuple[Listener, list[str]]] = deque()
 
-    def at_once(self, flows: Iterable[str], cause: Message | None = None) -> list[Outgoing]:
+    def at_once(
+        self, flows: Iterable[str], cause: Message | None = None, arrivals: Sequence[Arrival] = ()
+    ) -> list[Outgoing]:
         """For the flows with few listeners. The others are left to `next_part`."""
         few = []
         for flow in flows:
@@ -33,7 +34,7 @@ class Notices:
                 self._crowded[flow] = None
             else:
                 few.append(flow)
-        return self._responder.notices(few, cause)
+        return self._responder.notices(few, cause, arrivals)
 
     def next_part(self, now: float) -> list[Outgoing]:
         if self._crowded and not self._round:
@@ -44,6 +45,6 @@ class Notices:
         notices = []
         for _ in range(min(len(self._round), NOTICES_PER_POLL)):
             listener, flows = self._round.popleft()
-            if listener.certificate.key not in self._host.trust.revoked:
+            if not self._responder.port.is_revoked(listener.certificate.key):
                 notices.append(self._responder.notice(listener, flows))
         return notices

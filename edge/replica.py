@@ -17,10 +17,10 @@ from ..proto.names import FLEET_FLOW, MAIN, check_flow_name, check_name
 from ..sync.environment import Environment
 from ..sync.history.authoring import Author
 from ..sync.history.compaction import Compactor
+from ..sync.history.device_report import backlog
 from ..sync.history.host import Host
 from ..sync.history.verification import Progress, count_nodes, verify_store
 from ..sync.nats.address import check_url
-from ..sync.history.device_report import backlog
 from ..sync.storage import files
 from ..sync.storage.chunks import Held, last_chunk_number
 from ..sync.storage.database import check_durability

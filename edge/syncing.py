@@ -29,16 +29,19 @@ from ..proto.importing import load
 from ..proto.invitations import Invitation
 from ..proto.names import check_name
 from ..proto.values import show
-from ..sync.environment import Attachment, Environment
+from ..sync.environment import Attachment, Environment, Machine
 from ..sync.history.erasure import review_unlisted
 from ..sync.history.host import Host
 from ..sync.history.open_flow import OpenFlow
-from ..sync.protocol.chunk_exchange import BulkErrand
+from ..sync.history.port import SyncPort
+from ..sync.protocol.chunk_exchange import ChunkTask
+from ..sync.protocol.device import DeviceSync
 from ..sync.protocol.enrolment import Enrolment
-from ..sync.protocol.peers import SiteLink
-from ..sync.protocol.requests import Pace, Requester, is_passing
-from ..sync.protocol.session import Link
+from ..sync.protocol.pace import Pace
+from ..sync.protocol.requests import Requests, is_transient
+from ..sync.protocol.session import Session
 from ..sync.storage.chunks import Held
+from ..sync.storage.sync_state import count_chunks
 from .folder import keep_membership
 
 log = logging.getLogger("flowstate.sync")
@@ -77,9 +80,9 @@ class Syncer:
         self._on_nodes = on_nodes
         self._lock = threading.Lock()
         self._membership: Membership | None = None
-        self._running: tuple[SiteLink, Attachment] | None = None
+        self._running: tuple[DeviceSync, Attachment] | None = None
         self._enrolments: set[Attachment] = set()
-        self._pace = Pace(cap_bytes_per_s=cap_bytes_per_s or math.inf)
+        self._pace = Pace(environment.tuning.min_timeout_s, cap_bytes_per_s or math.inf)
         self._with_peers = False
         self._noted_peers: tuple[tuple[str, ...], float] = (), 0
         self._waiting = 0
@@ -154,33 +157,34 @@ class Syncer:
             raise InvalidToken("the token is for another fleet than the one that this replica has joined")
         enrolment = Enrolment(signer, invitation, name, self._environment.random, former)
         with self._lock:
-            self._enrolments.add(attachment := self._attach(enrolment, self._nats or invitation.nats))
+            self._enrolments.add(attachment := self._attach(enrolment.requests, self._nats or invitation.nats))
         try:
             finished = attachment.wait(enrolment.finished, timeout_s)
         finally:
             self._enrolments.discard(attachment)
             attachment.close()
         if enrolment.certificate is None:
-            raise enrolment.error if finished and enrolment.error else self._gave_up("join", enrolment, timeout_s)
+            error = enrolment.requests.error
+            raise error if finished and error else self._gave_up("join", enrolment.requests, timeout_s)
         return enrolment.certificate
 
     def sync(self, timeout_s: float, progress: Callable[[SyncReport], object] | None = None) -> SyncReport:
         _check_timeout(timeout_s)
         earlier = self._failure
-        with self._in_use() as (link, attachment):
-            before = _moved(link)
+        with self._in_use() as (session, attachment):
+            before = _moved(session)
 
             def report() -> SyncReport:
-                return SyncReport(*(late - early for early, late in zip(before, _moved(link), strict=True)))
+                return SyncReport(*(late - early for early, late in zip(before, _moved(session), strict=True)))
 
             def ended() -> bool:
-                return link.is_level(number) or self._failure is not earlier
+                return session.state.finished_round >= number or self._failure is not earlier
 
             self._noted_at = -math.inf
             left_s, deadline = timeout_s, time.monotonic() + timeout_s
             reached = None
             while True:
-                number = link.demand_round()
+                number = session.state.demand_round()
                 attachment.wake()
                 while (
                     progress and left_s > _PROGRESS_S and not self._closed and not attachment.wait(ended, _PROGRESS_S)
@@ -192,67 +196,73 @@ class Syncer:
                 has_room = not self._closed and self.make_room()
                 starved = self._failure is not earlier and isinstance(self._failure, DiskFull)
                 left_s = deadline - time.monotonic()
-                if not (starved and has_room and left_s > 0) or reached == (reached := self._reached(link)):
+                if not (starved and has_room and left_s > 0) or reached == (reached := self._reached(session)):
                     break
                 earlier = self._failure
         if self._failure is not None and self._failure is not earlier:
             raise self._failure
-        if not link.is_level(number):
-            error = self._gave_up("sync", link, timeout_s)
+        if session.state.finished_round < number:
+            error = self._gave_up("sync", session.requests, timeout_s)
             self._note(error)
             raise error
         return report()
 
-    def _reached(self, link: Link) -> tuple[int, int]:
+    def _reached(self, session: Session) -> tuple[int, int]:
         """It changes when nodes or chunks are stored."""
-        awaited = self._host.database.value("SELECT count(*) FROM chunks WHERE state = ?", int(Held.WANTED))
-        return link.nodes_received, awaited
+        awaited = count_chunks(self._host.database, Held.WANTED)
+        return session.state.nodes_received, awaited
 
     def fetch(self, flow: OpenFlow, chunks: list[bytes]) -> None:
         """Bring bulk chunks, or with none named, an evicted flow. It waits for as long as something arrives."""
         what = f"a large value of flow {flow.name!r}" if chunks else f"the evicted flow {flow.name!r}"
-        errand = BulkErrand(flow.name, 0, chunks)
+        task = ChunkTask(flow.name, 0, chunks)
         try:
-            with self._in_use() as (link, attachment):
-                stale, heard, seen = link.error, link.bytes_received, -1
+            with self._in_use() as (session, attachment):
+                stale, heard, seen = session.requests.error, session.requests.bytes_received, -1
                 if chunks:
-                    link.fetches.append(errand)
+                    session.state.fetches.append(task)
                 else:
-                    link.restoring.append(flow.name)
-                number = link.demand_round()
+                    session.state.evicted_wanted.append(flow.name)
+                number = session.state.demand_round()
                 attachment.wake()
 
                 def ended() -> bool:
-                    done = errand.done if chunks else not flow.evicted or link.is_level(number, but_for_bulk=True)
-                    error = None if link.error is stale or link.unanswered else link.error
-                    offline = isinstance(error, NetworkError) and link.bytes_received == heard
-                    return done or offline or (error is not None and not is_passing(error))
+                    done = task.done if chunks else not flow.evicted or session.state.compared_round >= number
+                    error = (
+                        None
+                        if session.requests.error is stale or session.requests.unanswered
+                        else session.requests.error
+                    )
+                    offline = isinstance(error, NetworkError) and session.requests.bytes_received == heard
+                    return done or offline or (error is not None and not is_transient(error))
 
                 # On a slow link one reply can take longer than that, and the transport knows that it is moving.
-                while seen < (seen := errand.moved + link.nodes_received) or link.in_flight:
+                while seen < (seen := task.moved + session.state.nodes_received) or session.requests.in_flight:
                     if attachment.wait(ended, FETCH_TIMEOUT_S):
                         break
-                errand.done = True
-                cause = errand.error or link.blocked.get(flow.name) or link.error
+                task.done = True
+                cause = task.error or session.tasks.blocked.get(flow.name) or session.requests.error
         except UsageError as error:
             raise Evicted(f"{what} is not on this device, and cannot be fetched: {error}") from error
         with self._host.database.late_read():
             self._host.refresh(flow)
             if flow.evicted or any(flow.chunks.state(chunk) in (Held.WANTED, Held.ELSEWHERE) for chunk in chunks):
-                if not cause and not chunks and link.is_level(number, but_for_bulk=True):
+                if not cause and not chunks and session.state.compared_round >= number:
                     raise Evicted(
                         f"the aggregator has lost part of {what}; `flowstate repair` goes on with what is left"
                     )
-                why = cause or ("the aggregator does not have it" if link.bytes_received else "there is no answer")
+                why = cause or (
+                    "the aggregator does not have it" if session.requests.bytes_received else "there is no answer"
+                )
                 raise Evicted(f"{what} is not on this device, and cannot be fetched: {why}")
 
     @contextmanager
-    def _in_use(self) -> Iterator[tuple[Link, Attachment]]:
+    def _in_use(self) -> Iterator[tuple[Session, Attachment]]:
         with self._lock:
-            running = self._ensure_running()
+            device, attachment = self._ensure_running()
             self._waiting += 1
         try:
-            yield running
+            yield device.session, attachment
         finally:
             with self._lock:
                 self._waiting -= 1
@@ -260,7 +270,7 @@ class Syncer:
 
     def peers(self) -> tuple[str, ...]:
         if running := self._running:
-            return running[0].peers
+            return running[0].peers.names
         names, noted_at = self._host.store.setting("peers") or ((), 0)
         return tuple(names) if abs(self._environment.clock() - noted_at) < 3 * _NOTE_EVERY_S else ()
 
@@ -274,18 +284,18 @@ class Syncer:
 
     def start(self, peers: bool) -> None:
         with self._lock:
-            link, attachment = self._ensure_running(live=True)
-            self._with_peers = link.with_peers = peers
+            device, attachment = self._ensure_running(live=True)
+            self._with_peers = device.peers.allowed = peers
             if not self.live:
-                self.live = link.live = True
-                link.demand_round()
+                self.live = device.session.state.live = True
+                device.session.state.demand_round()
                 attachment.wake()
 
     def stop(self) -> None:
         with self._lock:
             self.live = False
             if self._running:
-                self._running[0].live = False
+                self._running[0].session.state.live = False
         self._stop_if_unused()
 
     def wake(self) -> None:
@@ -308,23 +318,18 @@ class Syncer:
         if running:
             running[1].close()
 
-    def _ensure_running(self, live: bool = False) -> tuple[SiteLink, Attachment]:
+    def _ensure_running(self, live: bool = False) -> tuple[DeviceSync, Attachment]:
         if self._running is None:
             membership = self.membership()
             if membership is None:
                 raise UsageError("this replica has not joined a fleet: join it with a token first")
-            link = SiteLink(self._host, membership.fleet, membership.certificate, self._environment.random)
-            link.live, link.pace, link.on_nodes, link.on_outcome = (
-                live,
-                self._pace,
-                lambda _: self._on_nodes(),
-                self._outcome,
-            )
-            link.on_peers = self._note_peers
-            self._running = link, self._attach(link, membership.nats)
+            port, listeners = SyncPort(self._host, membership.fleet), (self._on_nodes, self._outcome, self._note_peers)
+            device = DeviceSync(port, membership.certificate, self._environment, self._pace, *listeners)
+            device.session.state.live = live
+            self._running = device, self._attach(device, membership.nats)
         return self._running
 
-    def _attach(self, machine: Requester, url: str) -> Attachment:
+    def _attach(self, machine: Machine, url: str) -> Attachment:
         if self._closed:
             raise UsageError("the replica is closed")
         network = self._environment.network
@@ -346,7 +351,7 @@ class Syncer:
         if text == self._noted_error and (error is not None or abs(now - self._noted_at) < _NOTE_EVERY_S):
             return
         if error is not None:
-            log.log(logging.INFO if is_passing(error) else logging.WARNING, "sync failed: %s", error)
+            log.log(logging.INFO if is_transient(error) else logging.WARNING, "sync failed: %s", error)
         self._latest_error = text
         with suppress(StorageError, UsageError), self._host.database.write(durable=False):
             self._host.store.set_setting("last_error", text)
@@ -361,18 +366,23 @@ class Syncer:
         latest = self._latest_error
         return self._host.store.setting("last_error") if latest == self._noted_error else latest
 
-    def _gave_up(self, doing: str, machine: Requester, timeout_s: float) -> FlowStateError:
+    def _gave_up(self, doing: str, requests: Requests, timeout_s: float) -> FlowStateError:
         if self._closed:
             return UsageError(f"the replica was closed during {doing}")
-        cause = machine.error or (
-            "it is still under way" if machine.bytes_received else "the aggregator does not answer"
+        cause = requests.error or (
+            "it is still under way" if requests.bytes_received else "the aggregator does not answer"
         )
-        ignored = f" (a message was ignored: {machine.rejected})" if machine.rejected else ""
+        ignored = f" (a message was ignored: {requests.rejected})" if requests.rejected else ""
         return NetworkError(f"could not {doing} within {timeout_s:g} s: {cause}{ignored}")
 
 
-def _moved(link: Link) -> tuple[int, int, int, int]:
-    return link.nodes_sent, link.nodes_received, link.bytes_sent, link.bytes_received
+def _moved(session: Session) -> tuple[int, int, int, int]:
+    return (
+        session.state.nodes_sent,
+        session.state.nodes_received,
+        session.requests.bytes_sent,
+        session.requests.bytes_received,
+    )
 
 
 def _check_timeout(timeout_s: float) -> None:

@@ -47,6 +47,8 @@ MAX_RUN_NODES = 64
 MAX_SYNC_TIPS = 4096
 """Childless nodes of one flow that a device can tell the other side about."""
 MAX_FLOWS_PER_MESSAGE = 64
+DIGEST_BYTES = 16
+"""Of a flow or a range of flows, in a comparison."""
 MAX_WANTS = 256
 """Missing chunks named in one message."""
 MAX_REQUESTS_PER_S = 500

@@ -7,6 +7,7 @@ from hashlib import sha256
 from typing import Any, NamedTuple
 
 from . import errors
+from .bodies import Refusal, on_wire
 from .errors import FlowStateError, ForgedMessage, LimitExceeded, MalformedMessage, PeerError, ReplayedMessage
 from .identity import SIGNATURE_BYTES, Signer, check_signature
 from .limits import MAX_MESSAGE_BYTES
@@ -54,7 +55,7 @@ class Message(NamedTuple):
     for which it waits for REPORTs. Devices of the first release ignore that, and send none."""
 
     def body(self) -> Any:
-        """Decompress only once the sender is known to be entitled to the effort."""
+        """For a record of `bodies` to read. Decompress only once the sender is known to be entitled to the effort."""
         return unpack(decompress(self.payload, MAX_MESSAGE_BYTES, "a message"), "a message's body")
 
     def seal(self, signer: Signer, fleet: bytes) -> bytes:
@@ -63,7 +64,7 @@ class Message(NamedTuple):
 
 
 def payload(body: Any) -> bytes:
-    data = pack(body)
+    data = pack(on_wire(body))
     if len(data) > MAX_MESSAGE_BYTES - (16 << 10):  # the rest is the envelope's
         raise LimitExceeded(f"a message of {len(data)} bytes does not fit in {MAX_MESSAGE_BYTES}")
     return compress(data)
@@ -121,15 +122,15 @@ class Busy(Unavailable):
         self.wait_s = wait_s
 
 
-def refusal(error: FlowStateError) -> list[Any]:
+def refusal_of(error: FlowStateError) -> Refusal:
     text = str(error).encode(errors="replace")[:600].decode(errors="ignore")
     if isinstance(error, Busy):
-        return ["busy", text, round(error.wait_s * 1000)]
-    return [next((word for word, kind in _CAUSES.items() if isinstance(error, kind)), "other"), text, 0]
+        return Refusal("busy", text, round(error.wait_s * 1000))
+    return Refusal(next((word for word, kind in _CAUSES.items() if isinstance(error, kind)), "other"), text, 0)
 
 
-def read_refusal(item: Any, by: str = "the aggregator") -> FlowStateError:
-    word, text, wait_ms = fields(item, "a refusal", str, str, int)
+def error_of(refusal: Refusal, by: str = "the aggregator") -> FlowStateError:
+    word, text, wait_ms = refusal
     if word == "busy":
         return Busy(f"{by} refused: {text[:600]}", wait_ms / 1000)
     kind = Unavailable if word == "storage" else PeerError if word == "damaged" else _CAUSES.get(word, PeerError)

@@ -113,13 +113,6 @@ class Parcel(NamedTuple):
         return cls(certificates, read_pieces(pieces), [_read_run(run) for run in runs])
 
 
-def check_one_packed(entries: list[Any], place: int) -> None:
-    """Before a message's entries are read. Each has its parcel at `place`, and only one may have packed runs."""
-    parcels = [entry[place] for entry in entries if type(entry) is list and len(entry) > place]
-    if sum(type(parcel) is list and bytes in map(type, parcel) for parcel in parcels) > 1:
-        raise MalformedMessage("a message has several parcels with packed runs")
-
-
 def read_wants(item: Any) -> list[Want]:
     wants = [Want(*fields(want, "a want", bytes, int)) for want in array_of(item, "the wants", list, MAX_WANTS)]
     if any(len(chunk) != 32 or offset < 0 for chunk, offset in wants):
@@ -153,3 +146,9 @@ def _read_run(item: Any) -> Run:
     if _REWIND in [step.kind for step in steps[1:]]:
         raise MalformedMessage("a rewind must start its run")
     return Run(branch, author, parents, generation, signature, steps)
+
+
+def still_wanted(wants: Sequence[Want], pieces: Sequence[Piece], reported: Sequence[Want]) -> list[Want]:
+    """What the receiver `reported` after `pieces` were sent, and then the earlier wants that no piece touched."""
+    touched = {piece.chunk for piece in pieces} | {want.chunk for want in reported}
+    return [*reported, *(want for want in wants if want.chunk not in touched)][:MAX_WANTS]

@@ -21,6 +21,7 @@ from ..cloud import Aggregator
 from ..edge import Replica
 from ..proto.errors import UsageError
 from ..proto.names import is_name
+from ..sync.environment import Tuning
 from .checks import invariants
 from .checks.settling import settle
 from .files import suggest
@@ -61,6 +62,7 @@ class Fleet:
         live: bool = True,
         encrypted: Iterable[str] = (),
         may_erase: Iterable[str] = (),
+        tuning: Tuning | None = None,
     ) -> None:
         if any(isinstance(one, str) for one in (devices, encrypted, may_erase)) or type(seed) is not int:
             raise UsageError("devices, encrypted and may_erase must be lists of names, and seed a whole number")
@@ -74,7 +76,7 @@ class Fleet:
         """For your own random choices, so that the seed repeats them too."""
         self._live = live
         self._scheduler = Scheduler()
-        self._broker = Broker(self._scheduler, seed)
+        self._broker = Broker(self._scheduler, seed, tuning or Tuning())
         self._ledger = Ledger(self._scheduler, self._broker.faults)
         self._hosts: dict[str, Host] = {}
         self._conditions = Conditions()

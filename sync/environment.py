@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Protocol
 
 from ..proto.identity import Signer
+from ..proto.limits import MAX_SYNC_TIPS, RELAY_AFTER_S
 
 
 class Machine(Protocol):
@@ -32,8 +33,10 @@ class Machine(Protocol):
     fleet: bytes
     login: Signer
     """The key with which to log in to the broker: the device's, or while enrolling the invitation's."""
-    unanswered: int
-    """Requests in a row that timed out. When it rises, the connection may be a black hole."""
+
+    @property
+    def unanswered(self) -> int:
+        """Requests in a row that timed out. When it rises, the connection may be a black hole."""
 
     def poll(self, now: float) -> bytes | None:
         """The next request, if one is due. Call it after every other call, on waking, and at `deadline`."""
@@ -81,6 +84,19 @@ def _free_bytes(folder: Path) -> int:
 
 
 @dataclass(frozen=True)
+class Tuning:
+    """The protocol's waits and sizes that may differ from device to device."""
+
+    min_timeout_s: float = 2.0
+    max_heartbeat_s: float = 60.0
+    max_tips: int = MAX_SYNC_TIPS
+    """That one request names of a flow. The other side refuses more than the default."""
+    hello_delay_s: float = 1.5
+    """The longest before a device offers itself as a hub. The aggregator may only be restarting."""
+    relay_after_s: float = RELAY_AFTER_S
+
+
+@dataclass(frozen=True)
 class Environment:
     clock: Callable[[], float] = time.time
     """Wall time, for display and for the expiry of invitations. It never decides a merge."""
@@ -92,3 +108,4 @@ class Environment:
     """Runs watchers' callbacks later, outside any call to the library. None means a thread."""
     free_bytes: Callable[[Path], int] = _free_bytes
     """What is left on the disk that holds a folder."""
+    tuning: Tuning = Tuning()

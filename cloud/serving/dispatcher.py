@@ -183,7 +183,7 @@ class Dispatcher:
                     self._publish(outgoing or [])
             if not self._stopping and (waiting := self._queue.take()):
                 await self._answer(worker, waiting)
-                if not self._queue and self._aggregator._responder.read_ahead.due:
+                if not self._queue and self._aggregator._responder.port.can_read_ahead:
                     await asyncio.sleep(0.001)  # so that the answer leaves first
                     await self._call(worker, self._aggregator._read_ahead)
             else:

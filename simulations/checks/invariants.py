@@ -34,7 +34,7 @@ MAX_IDLE_REQUESTS = 5
 
 def check_delivery(host: DeviceHost, ledger: Ledger, now: float) -> None:
     """Run after every message that a device receives."""
-    if any(link.error is None for link in links(host)):
+    if any(link.session.requests.error is None for link in links(host)):
         host.in_touch_s = now
     unsent = {flow: len(nodes) for flow, nodes in ledger.never_uploaded[host.name].items() if nodes}
     if unsent and host.up and host.replica:

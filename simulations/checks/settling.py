@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from ...proto.errors import DiskFull
 from ...proto.names import FLEET_FLOW, matches
-from ...sync.protocol.peers import SiteLink
+from ...sync.protocol.device import DeviceSync
 from ..ledger.record import CLOUD, Ledger
 from ..observing import awaited_chunks, held_chunks, is_evicted
 from ..scheduler import Crashed
@@ -63,8 +63,8 @@ def _stays_away(host: Host) -> bool:
     return host.disk.full or (not host.up and host.down_s == math.inf)
 
 
-def links(host: DeviceHost) -> list[SiteLink]:
-    return [one.machine for one in host.port.connections if isinstance(one.machine, SiteLink)]
+def links(host: DeviceHost) -> list[DeviceSync]:
+    return [one.machine for one in host.port.connections if isinstance(one.machine, DeviceSync)]
 
 
 def _unsettled(fleet: Fleet) -> Iterator[str]:
@@ -82,9 +82,9 @@ def _unsettled(fleet: Fleet) -> Iterator[str]:
             yield "the aggregator is down"
         elif host.name in member_names and not cloud.disk.full:
             for link in links(host):
-                trouble = link.error or next(iter(link.blocked.values()), None)
+                trouble = link.session.requests.error or next(iter(link.session.tasks.blocked.values()), None)
                 why = f" ({trouble})" if trouble else ""
-                if not link.idle:
+                if not link.session.idle:
                     yield f"{host.name} is still busy{why}"
                 flows = [flow for flow in synced_flows(host, fleet._ledger) if not is_evicted(host.store, flow)]
                 yield from (reason + why for reason in _differences(host, cloud, flows, fleet._ledger))
@@ -104,7 +104,7 @@ def _unsettled_site(hosts: list[DeviceHost], ledger: Ledger) -> Iterator[str]:
                 first.setdefault((_rights(host), flow), host)
                 first.setdefault((("*",), flow), host)
     for host in hosts if hosts[1:] else ():
-        if not all(link.site_idle for link in links(host)):
+        if not all(link.peers.idle for link in links(host)):
             yield f"{host.name} is still busy with its peers"
         for (rights, flow), other in first.items():
             if other is host or rights != _rights(host) or flow in evicted:
@@ -114,7 +114,7 @@ def _unsettled_site(hosts: list[DeviceHost], ledger: Ledger) -> Iterator[str]:
 
 
 def _rights(host: DeviceHost) -> tuple[str, ...]:
-    return links(host)[0]._rights.read
+    return links(host)[0].own.certificate.read
 
 
 def _differences(host: DeviceHost, other: Host, flows: list[str], ledger: Ledger) -> Iterator[str]:

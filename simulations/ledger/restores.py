@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from ...proto.bodies import ChunksReply, ChunksRequest, ExchangeReply, ExchangeRequest, Notice
 from ...proto.messages import Message, MessageKind
 from ...proto.names import FLEET_FLOW
 from ...proto.nodes import NodeKind
@@ -63,11 +64,13 @@ class Restores:
 
 def _handed_out(request: Message, message: Message) -> set[str]:
     """The flows of which the message carries nodes or large values."""
-    body, parcels = message.body(), list[tuple[str, Any]]()
-    if message.kind == MessageKind.NOTICE and body[1] is not None:
-        parcels = [(body[0][0], body[1])]
+    parcels: list[tuple[str, Parcel]] = []
+    if message.kind == MessageKind.NOTICE:
+        notice = Notice.read(message.body())
+        parcels = [(notice.flows[0], notice.parcel)] if notice.parcel else []
     elif message.kind == MessageKind.REPLY and request.kind == MessageKind.EXCHANGE:
-        parcels = [(asked[0], given[3]) for asked, given in zip(request.body()[1], body, strict=True)]
-    elif message.kind == MessageKind.REPLY and request.kind == MessageKind.CHUNKS and body[1]:
-        return {request.body()[0]}
-    return {flow for flow, parcel in parcels if Parcel.read(parcel) != Parcel.empty()} - {FLEET_FLOW}
+        pairs = zip(ExchangeRequest.read(request.body()).flows, ExchangeReply.read(message.body()).flows, strict=True)
+        parcels = [(asked.flow, given.parcel) for asked, given in pairs]
+    elif message.kind == MessageKind.REPLY and request.kind == MessageKind.CHUNKS:
+        return {ChunksRequest.read(request.body()).flow} if ChunksReply.read(message.body()).pieces else set()
+    return {flow for flow, parcel in parcels if parcel != Parcel.empty()} - {FLEET_FLOW}

@@ -157,7 +157,13 @@ class Host:
     def _environment(self) -> Environment:
         network = None if self.name == CLOUD else self._broker.network(self.name)
         return Environment(
-            self.clock, self._random.randbytes, self.disk.connect, network, self._defer, lambda _: _FREE_BYTES
+            self.clock,
+            self._random.randbytes,
+            self.disk.connect,
+            network,
+            self._defer,
+            lambda _: _FREE_BYTES,
+            self._broker.tuning,
         )
 
     def _plan(self, event: Event | None) -> None:

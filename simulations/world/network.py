@@ -14,8 +14,8 @@ from random import Random
 from typing import NamedTuple
 
 from ...proto.errors import UsageError
-from ...sync.environment import Machine
-from ...sync.protocol.session import Link
+from ...sync.environment import Machine, Tuning
+from ...sync.protocol.device import DeviceSync
 from ..scheduler import Crashed, Event, Scheduler
 from .traces import Trace
 from .wires import DIRECTIONS, DOWN, UP, Wire
@@ -36,8 +36,8 @@ class Site(NamedTuple):
 
 
 class Broker:
-    def __init__(self, scheduler: Scheduler, seed: int = 0) -> None:
-        self.scheduler = scheduler
+    def __init__(self, scheduler: Scheduler, seed: int, tuning: Tuning) -> None:
+        self.scheduler, self.tuning = scheduler, tuning
         self.faults: Counter[str] = Counter()
         self.running = True
         self.aggregator_bytes = {UP: 0, DOWN: 0}
@@ -73,7 +73,7 @@ class Broker:
         """The key and the link of each other device that is syncing on the same site."""
         others = (other for other in self._ports.values() if other is not port and other.site == port.site)
         machines = (connection.machine for other in others for connection in other.connections)
-        return [(machine.login.key, machine.link) for machine in machines if isinstance(machine, Link)]
+        return [(machine.login.key, machine.own.link) for machine in machines if isinstance(machine, DeviceSync)]
 
     def stop(self) -> None:
         self.running = False

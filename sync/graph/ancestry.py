@@ -14,6 +14,7 @@ from typing import NamedTuple
 GENERATION = (1 << 32) - 1
 NEVER = 1 << 32
 _CACHED_SEGMENTS = 100_000
+_MAX_SAMPLES = 256
 
 Heads = tuple[int, ...]
 """Sorted positions, none an ancestor of another."""
@@ -262,3 +263,32 @@ class Graph:
             far = self.segment(segment.jump)
             segment = far if far.depth >= depth else self.segment(segment.anchor >> 32)
         return segment
+
+
+def sample(graph: Graph, tips: Heads) -> list[int]:
+    """The nodes at distances 0, 1, 2, 4, 8… below the top. Whatever the depth, one of them is near the common past."""
+    top = top_generation(tips)
+    spans = graph.unseen(tips)
+    levels = sorted({top, 1, *(top - (1 << power) for power in range(32) if 1 << power < top)})
+    samples = sorted(tips, key=lambda tip: -(tip & GENERATION))[: _MAX_SAMPLES // 4]
+    per_level = dict.fromkeys(levels, 0)
+    for number, (first, last) in spans.items():
+        for level in levels:
+            if first & GENERATION <= level <= last & GENERATION and per_level[level] < 5:
+                per_level[level] += 1
+                samples.append(number << 32 | level)
+    return list(dict.fromkeys(samples))[:_MAX_SAMPLES]
+
+
+def spans_after(graph: Graph, spans: Spans, position: int) -> Spans:
+    """What `Graph.in_order` puts after the node at `position`."""
+
+    def rank(number: int) -> tuple[int, int]:
+        return graph.segment(number).start & GENERATION, number
+
+    own = position >> 32
+    reached = rank(own)
+    later = {number: span for number, span in spans.items() if rank(number) > reached}
+    if own in spans and spans[own][1] > position:
+        later[own] = max(spans[own][0], position + 1), spans[own][1]
+    return later

@@ -38,8 +38,8 @@ class Arrival:
 
     flow: str
     parcel: Parcel
-    ends: list[int] = field(default_factory=list)
-    """The position of the last node of each run that is now held. Those are the parcel's first runs."""
+    ends: list[bytes] = field(default_factory=list)
+    """The id of the last node of each run that is now held. Those are the parcel's first runs."""
     new_nodes: int = 0
     wants: list[Want] = field(default_factory=list)
     error: FlowStateError | None = None
@@ -202,7 +202,7 @@ class _Admission:
             if complete:
                 if new and not self._add(flow, line, new, struck):
                     return  # the sender overestimated what is here; the reply tells it so
-                self.arrival.ends += (flow.position_of(end) or 0 for end in line.ends)
+                self.arrival.ends += line.ends
                 # A sender that has not heard of an erasure brings chunks that must not stay.
                 for node, (_, chunks) in line.unusual.items():
                     self._spare += chunks if node in struck or node not in needed else ()

@@ -18,11 +18,11 @@ from ...proto.records import is_reference, read_reference
 from ..document.cells import Cell
 from ..flow.state import State
 from ..graph.ancestry import size
-from ..storage.sync_state import shared_tips
 from ..storage.chunks import Held, Incomplete, last_chunk_number
 from ..storage.flow_use import FlowUse
 from ..storage.nodes import PACK_BYTES, PACK_NODES
 from ..storage.relayed import is_relayed, relayed_names
+from ..storage.sync_state import shared_tips
 from .authoring import Author, Draft, Outdated
 from .eviction import evict_flow, finish_evictions
 from .host import Host

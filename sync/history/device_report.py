@@ -8,15 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
+from ...proto.bodies import MARK_BYTES, TRAIL_MARKS, DeviceReport
 from ...proto.errors import StorageError
 from ..graph.ancestry import size
-from .host import Host
 from ..storage.sync_state import shared_tips
-
-MARK_BYTES = 8
-TRAIL_MARKS = 4
+from .host import Host
 
 
 def backlog(host: Host) -> dict[str, int]:
@@ -27,7 +24,7 @@ def backlog(host: Host) -> dict[str, int]:
     return {name: count for name, count in sorted(counts.items()) if count}
 
 
-def make_report(host: Host, has_sent: bool, random: Callable[[int], bytes]) -> list[Any]:
+def make_report(host: Host, has_sent: bool, random: Callable[[int], bytes]) -> DeviceReport:
     waiting = sum(backlog(host).values())
     marks, seen = host.store.setting("trail") or ([], True)
     if seen and (waiting or has_sent):
@@ -38,12 +35,12 @@ def make_report(host: Host, has_sent: bool, random: Callable[[int], bytes]) -> l
                     longer = [*longer, random(MARK_BYTES)][-TRAIL_MARKS:]
                     host.store.set_setting("trail", [longer, False])
             marks = longer
-    return [waiting, marks]
+    return DeviceReport(waiting, marks)
 
 
-def report_seen(host: Host, report: list[Any], cloned: bool) -> None:
-    if host.store.setting("trail") == [report[1], False] or bool(host.store.setting("cloned")) != cloned:
+def report_seen(host: Host, report: DeviceReport, cloned: bool) -> None:
+    if host.store.setting("trail") == [report.trail, False] or bool(host.store.setting("cloned")) != cloned:
         with suppress(StorageError), host.database.write(durable=False):
-            if host.store.setting("trail") == [report[1], False]:
-                host.store.set_setting("trail", [report[1], True])
+            if host.store.setting("trail") == [report.trail, False]:
+                host.store.set_setting("trail", [report.trail, True])
             host.store.set_setting("cloned", cloned)

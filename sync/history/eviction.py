@@ -7,7 +7,7 @@ rows that it leaves over go a few at a time. A setting lists them meanwhile, and
 from __future__ import annotations
 
 from ...proto.identity import flow_digest
-from ..protocol.range_digests import DIGEST_BYTES
+from ...proto.limits import DIGEST_BYTES
 from ..storage.heads import Eviction, manifest
 from ..storage.relayed import is_relayed
 from .host import Host

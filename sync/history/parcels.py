@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
-from ...proto.limits import INLINE_BODY_BYTES, MAX_BATCH_BYTES, MAX_PACKED_RUNS_BYTES, MAX_RUN_NODES, MAX_WANTS
+from ...proto.limits import INLINE_BODY_BYTES, MAX_BATCH_BYTES, MAX_PACKED_RUNS_BYTES, MAX_RUN_NODES
 from ...proto.nodes import SealedNode
 from ...proto.packing import compress, pack
 from ...proto.parcels import Parcel, Piece, Run, Want, body_bytes, continues
@@ -28,14 +28,17 @@ _PACKED_NODES = 1024
 @dataclass
 class Offer:
     parcel: Parcel = field(default_factory=Parcel.empty)
-    ends: list[int] = field(default_factory=list)
-    """The position of each run's last node."""
+    ends: list[bytes] = field(default_factory=list)
+    """The id of each run's last node."""
+    positions: list[int] = field(default_factory=list)
+    """Of the same nodes. They hold only under the lock, so the protocol must not use them."""
     size_bytes: int = 0
     more: bool = False
     packed_runs: bytes | None = None
 
-    def on_wire(self) -> list[Any]:
-        return [self.parcel.certificates, self.parcel.pieces, self.packed_runs or self.parcel.runs]
+    def on_wire(self) -> Parcel:
+        """Only for sending: packed runs stand in the place of the list, and `Parcel.read` expands them."""
+        return self.parcel._replace(runs=cast(Any, self.packed_runs)) if self.packed_runs else self.parcel
 
 
 def offer_packed(host: Host, flow: OpenFlow, fleet: bytes, spans: Spans, room_bytes: int) -> Offer | None:
@@ -85,11 +88,11 @@ def offer_nodes(
         if extends:
             run += unit
             run_bytes += bodies_bytes
-            offer.ends[-1] = end
+            offer.positions[-1] = end
         else:
             run, run_bytes = unit, bodies_bytes
             runs.append(run)
-            offer.ends.append(end)
+            offer.positions.append(end)
             offer.parcel.certificates.extend(sealed)
             authors.add(header.author)
         if refers:
@@ -97,6 +100,7 @@ def offer_nodes(
             attached.update(piece.chunk for piece in eager)
             run = [] if _goes_alone(unit[-1]) else run
     offer.parcel.runs.extend(map(Run.of, runs))
+    offer.ends = [nodes[-1].id for nodes in runs]
     return offer
 
 
@@ -150,9 +154,3 @@ def offer_pieces(flow: OpenFlow, wants: Sequence[Want], room_bytes: int) -> Offe
         offer.parcel.pieces.append(piece)
         offer.size_bytes += len(piece.data) + _PIECE_BYTES
     return offer
-
-
-def still_wanted(wants: Sequence[Want], pieces: Sequence[Piece], reported: Sequence[Want]) -> list[Want]:
-    """What the receiver `reported` after `pieces` were sent, and then the earlier wants that no piece touched."""
-    touched = {piece.chunk for piece in pieces} | {want.chunk for want in reported}
-    return [*reported, *(want for want in wants if want.chunk not in touched)][:MAX_WANTS]

@@ -39,10 +39,10 @@ class ReadAhead:
         flow.next_offer = None
         if offer is None or guessed != spans or offer.size_bytes > room_bytes:
             offer = self._fill(flow, spans, room_bytes)
-        if offer.more and offer.ends:
+        if offer.more and offer.positions:
             if self._guess:
                 self._guess.flow.next_offer = None
-            self._guess, self.due = _Guess(flow, _beyond(spans, offer.ends), room_bytes), True
+            self._guess, self.due = _Guess(flow, _beyond(spans, offer.positions), room_bytes), True
         elif self._guess and self._guess.flow is flow:
             self._guess, self.due = None, False
         return offer

@@ -1,38 +1,20 @@
-"""Moving bulk chunks, which travel after their nodes so that small changes overtake them. Both sides; no I/O.
+"""Both sides of moving bulk chunks, which travel after their nodes so that small changes overtake them.
 
 The asker offers the chunks that it has not had confirmed, and names those that it wants. If the other side still lacks
-some, the asker reads through that list too, in case it has them: so a restored aggregator is refilled.
+some, the asker audits that list too, in case it has them: so a restored aggregator is refilled.
 """
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ...proto.errors import (
-    Corrupted,
-    DiskFull,
-    FlowStateError,
-    ForgedMessage,
-    MalformedMessage,
-    NotAllowed,
-    PeerError,
-    UsageError,
-)
-from ...proto.identity import Certificate
+from ...proto.bodies import CHUNK_HELD, CHUNK_NOT_NEEDED, NO_LISTING, ChunksReply, ChunksRequest
+from ...proto.errors import Corrupted, DiskFull, FlowStateError, MalformedMessage, PeerError, UsageError
 from ...proto.limits import MAX_WANTS
-from ...proto.messages import read_refusal, refusal
-from ...proto.names import is_name
-from ...proto.packing import array_of, fields
-from ...proto.parcels import Piece, Want, read_pieces, read_wants
-from ..history.host import Host
-from ..history.open_flow import OpenFlow
-from ..history.parcels import offer_pieces
-from ..history.recovery import can_supply, take_pieces
-from ..storage.chunks import Held, last_chunk_number
-from ..storage.room import Purpose
-from ..storage.sync_state import Book
+from ...proto.messages import error_of
+from ...proto.parcels import Piece, Want
+from ..history.port import SyncPort
 
-_THERE, _NOT_NEEDED = -1, -2
 _OFFERS = 16
 _ID_BYTES = 40
 
@@ -41,15 +23,19 @@ def _ids_in(room_bytes: int) -> int:
     return min(max(room_bytes // (8 * _ID_BYTES), 4), MAX_WANTS)
 
 
-class Asked(NamedTuple):
-    body: list[Any]
+def _is_last(piece: Piece) -> bool:
+    return piece.offset + len(piece.data) == piece.size
+
+
+class SentRequest(NamedTuple):
+    body: ChunksRequest
     numbers: list[int]
     """Of the wanted chunks."""
     exhaustive: bool
-    """Whether no list of this side's had more to name."""
+    """Whether this side had no more to offer or to want."""
 
 
-class BulkErrand:
+class ChunkTask:
     """One flow's bulk chunks. With `only`, it just fetches those, whether or not they were wanted before."""
 
     def __init__(self, name: str, round_number: int, only: list[bytes] | None = None) -> None:
@@ -63,7 +49,7 @@ class BulkErrand:
         self._again = 0  # the round that needs another pass
         self._audit_after: int | None = None  # how far the other side's list has been read; None if it need not be
         self._owed: dict[bytes, int | None] = {}  # with the offset to go on from, once the other side has given it
-        self._bodies_sent: set[bytes] = set()  # one that lacks what the other side does stays wanted there
+        self._bodies_sent: set[bytes] = set()  # sent once only: a body with the same gaps stays wanted there
         self._offered_to = self._wanted_to = 0
         self._last: int | None = None  # a pass ends there, however fast new chunks are written
 
@@ -75,165 +61,122 @@ class BulkErrand:
         if audit and self._audit_after is None:
             self._audit_after = 0
 
-    def request(self, host: Host, book: Book, partner: bytes, send_bytes: int, room_bytes: int) -> Asked:
-        with host.database.lock:
-            flow, fresh = host.ensure(self.name), []
-            self._last = last = last_chunk_number(host.database) if self._last is None else self._last
-            self._owed = {chunk: offset for chunk, offset in self._owed.items() if can_supply(flow, chunk)}
-            offering = self.only is None and book.confirms
-            topped_up = offering and len(self._owed) < _OFFERS
-            if topped_up:
-                fresh = [row for row in flow.chunks.listed(Held.UNSENT, self._offered_to, _OFFERS) if row[0] <= last]
-            for number, chunk in fresh:
-                self._offered_to = number
+    def request(self, port: SyncPort, partner: bytes, send_bytes: int, room_bytes: int) -> SentRequest:
+        name, chunks = self.name, port.chunks
+        self._last = last = chunks.last_number() if self._last is None else self._last
+        self._owed = {chunk: self._owed[chunk] for chunk in chunks.available(name, self._owed)}
+        all_offered = self.only is not None or not port.confirms
+        if not all_offered and len(self._owed) < _OFFERS:
+            fresh = _up_to(chunks.unsent(name, self._offered_to, _OFFERS), last)
+            self._offered_to, all_offered = max(fresh, default=self._offered_to), len(fresh) < _OFFERS
+            for chunk in fresh.values():
                 self._owed.setdefault(chunk, None)
-            known = [Want(chunk, offset) for chunk, offset in self._owed.items() if offset is not None]
-            try:
-                pieces = offer_pieces(flow, known[: MAX_WANTS // 2], send_bytes).parcel.pieces
-            except Corrupted as error:
-                pieces, self.error = [], error
-            unasked = [chunk for chunk, offset in self._owed.items() if offset is None]
-            offers = [*(piece.chunk for piece in pieces), *unasked[: min(_OFFERS, _ids_in(send_bytes))]]
-            most = min(_OFFERS if self.moved else MAX_WANTS, _ids_in(send_bytes))
-            wanted = self._wanted(flow, most)
-            wants = [Want(chunk, len(flow.chunks.partial(partner, chunk))) for _, chunk in wanted]
-        after = -1 if self._audit_after is None or self._owed else self._audit_after
-        all_offered = not offering or (topped_up and len(fresh) < _OFFERS)
-        body = [self.name, room_bytes, offers, pieces, wants, after]
-        return Asked(body, [number for number, _ in wanted], len(wanted) < most and all_offered)
-
-    def _wanted(self, flow: OpenFlow, most: int) -> list[tuple[int, bytes]]:
-        if self.no_room:
-            return []
-        if self.only is None:
-            return [
-                row for row in flow.chunks.listed(Held.WANTED, self._wanted_to, most) if row[0] <= (self._last or 0)
-            ]
-        return list(enumerate(self.only[self._wanted_to : self._wanted_to + most], self._wanted_to + 1))
-
-    def take(self, host: Host, book: Book, partner: bytes, asked: Asked, reply: Any) -> bool:
-        """Returns whether any data moved. A failure of this flow alone is left in `error`."""
-        *reply, refused = fields(reply, "a reply", list, list, int, list, int, int, (list, type(None)))
+        asked = [Want(chunk, offset) for chunk, offset in self._owed.items() if offset is not None]
         try:
-            if refused is not None:
-                raise read_refusal(refused, "the other side")
-            return self._take(host, book, partner, asked, reply)
+            pieces = port.offer_pieces(name, asked[: MAX_WANTS // 2], send_bytes).parcel.pieces
+        except Corrupted as error:
+            pieces, self.error = [], error
+        unasked = [chunk for chunk, offset in self._owed.items() if offset is None]
+        offers = [*(piece.chunk for piece in pieces), *unasked[: min(_OFFERS, _ids_in(send_bytes))]]
+        most = min(_OFFERS if self.moved else MAX_WANTS, _ids_in(send_bytes))
+        if self.no_room:
+            wanted = {}
+        elif self.only is None:
+            wanted = _up_to(chunks.wanted(name, self._wanted_to, most), last)
+        else:
+            wanted = dict(enumerate(self.only[self._wanted_to : self._wanted_to + most], self._wanted_to + 1))
+        after = NO_LISTING if self._audit_after is None or self._owed else self._audit_after
+        body = ChunksRequest(name, room_bytes, offers, pieces, chunks.wants(name, partner, wanted.values()), after)
+        return SentRequest(body, list(wanted), len(wanted) < most and all_offered)
+
+    def take_reply(self, port: SyncPort, partner: bytes, sent: SentRequest, body: Any) -> bool:
+        """Returns whether any data moved. A failure of this flow alone is left in `error`."""
+        try:
+            reply = ChunksReply.read(body)
+            if reply.refusal:
+                raise error_of(reply.refusal, "the other side")
+            _check_fit(sent.body, reply)
+            if reply.pieces:
+                self._store_pieces(port, partner, reply.pieces)
+            self._advance(port, sent, reply)
+            return bool(sent.body.pieces or reply.pieces)
         except (PeerError, UsageError) as error:
             self.error = error
             return False
         finally:
             self.done = self.done or self.error is not None
 
-    def _take(self, host: Host, book: Book, partner: bytes, asked: Asked, reply: list[Any]) -> bool:
-        _, room_bytes, offers, sent, _, after = asked.body
-        offsets, pieces, settled, page, page_end, mark = reply
-        if len(array_of(offsets, "a reply", int, len(offers))) != len(offers) or not 0 <= settled <= len(asked.numbers):
-            raise MalformedMessage("a reply does not fit its request")
-        array_of(page, "a list of chunks", bytes, MAX_WANTS, 32)
-        pieces = read_pieces(pieces)
-        if (asked.numbers and not settled and not pieces) or (page and page_end <= after) or not 0 <= mark < 1 << 62:
-            raise MalformedMessage("a reply makes no progress")
-        if pieces:
-            self._keep(host, partner, pieces, Held.SENT if book.confirms else Held.UNSENT)
-        with host.database.write(durable=False):
-            flow = host.ensure(self.name)
-            found = [chunk for chunk in page if can_supply(flow, chunk) and chunk not in self._bodies_sent]
-            ends = (piece.chunk for piece in sent if piece.offset + len(piece.data) == piece.size)
-            self._bodies_sent |= (bodies := {chunk for chunk in ends if not flow.chunks.has(chunk)})
-            for chunk in found if book.confirms else ():
-                flow.chunks.move(chunk, Held.SENT, Held.UNSENT)
-            for chunk, offset in zip(offers, offsets, strict=True):
-                if offset == _THERE and book.confirms:
-                    flow.chunks.move(chunk, Held.UNSENT, Held.SENT)
-            if after >= 0 and not found and len(page) < _ids_in(room_bytes):
-                book.note_audited(flow, mark)
-        for chunk, offset in zip(offers, offsets, strict=True):
+    def _store_pieces(self, port: SyncPort, partner: bytes, pieces: list[Piece]) -> None:
+        try:
+            if port.chunks.admit_fetched(self.name, partner, pieces, for_a_read=self.only is not None):
+                self.renew(self.round, audit=False)
+        except DiskFull as error:
+            self.no_room, self.error = error, None if self.only is None else error
+
+    def _advance(self, port: SyncPort, sent: SentRequest, reply: ChunksReply) -> None:
+        name, chunks, request = self.name, port.chunks, sent.body
+        offsets = list(zip(request.offers, reply.offsets, strict=True))
+        found = [chunk for chunk in chunks.available(name, reply.listed) if chunk not in self._bodies_sent]
+        bodies = chunks.bodies_among(name, (piece.chunk for piece in request.pieces if _is_last(piece)))
+        self._bodies_sent |= bodies
+        chunks.confirm(name, held=[chunk for chunk, offset in offsets if offset == CHUNK_HELD], lacked=found)
+        for chunk, offset in offsets:
             if offset < 0 or (not offset and chunk in self._bodies_sent):
                 self._owed.pop(chunk, None)
             elif chunk in self._owed:
                 self._owed[chunk] = offset
         self._owed.update(dict.fromkeys(found))
-        self._wanted_to = asked.numbers[settled - 1] if settled else self._wanted_to
-        if after >= 0:
-            self._audit_after = page_end if len(page) >= _ids_in(room_bytes) else None
-        elif not mark:
+        self._wanted_to = sent.numbers[reply.settled - 1] if reply.settled else self._wanted_to
+        if request.list_after != NO_LISTING:
+            list_ended = len(reply.listed) < _ids_in(request.room_bytes)
+            if list_ended and not found:
+                chunks.note_audited(name, reply.lacking)
+            self._audit_after = None if list_ended else reply.listed_to
+        elif not reply.lacking:
             self._audit_after = None
-        if bodies and mark and self._audit_after is None:
+        if bodies and reply.lacking and self._audit_after is None:
             self._audit_after = 0  # the other side may now want their chunks
-        self.moved += len(sent) + len(pieces)
-        self.mid_chunk = any(self._owed.values()) or any(one.offset + len(one.data) < one.size for one in pieces)
-        if asked.exhaustive and settled == len(asked.numbers) and not self._owed and self._audit_after is None:
+        self.moved += len(request.pieces) + len(reply.pieces)
+        self.mid_chunk = any(self._owed.values()) or not all(map(_is_last, reply.pieces))
+        if sent.exhaustive and reply.settled == len(sent.numbers) and not self._owed and self._audit_after is None:
             self.done, self.round = self.done or not self._again, self._again or self.round
             self._offered_to, self._wanted_to, self._again, self._last = 0, 0, 0, None
-        return bool(sent or pieces)
-
-    def _keep(self, host: Host, partner: bytes, pieces: list[Piece], state: Held) -> None:
-        try:
-            with host.database.write(durable=False):  # the other side has it too
-                host.database.spend_on(Purpose.RECEIVED if self.only is None else Purpose.OWN)
-                flow = host.ensure(self.name)
-                absent = (one for one in pieces if flow.chunks.state(one.chunk) in (Held.WANTED, Held.ELSEWHERE))
-                recovering = bool(flow.incomplete)
-                if take_pieces(host, flow, partner, absent, state) and recovering:
-                    self.renew(self.round, audit=False)  # a body that has come back may need chunks of its own
-        except DiskFull as error:
-            self.no_room, self.error = error, None if self.only is None else error
 
 
-def answer_chunks(host: Host, asker: Certificate, room_bytes: int, body: list[Any]) -> tuple[list[Any], bool]:
-    """The reply, and whether the flow has just become complete."""
-    try:
-        reply, complete = _answer(host, asker, room_bytes, body)
-    except (NotAllowed, ForgedMessage, Corrupted) as error:
-        return [[], [], 0, [], 0, 0, refusal(error)], False
-    return [*reply, None], complete
+def _up_to(chunks: dict[int, bytes], last: int) -> dict[int, bytes]:
+    return {number: chunk for number, chunk in chunks.items() if number <= last}
 
 
-def _answer(host: Host, asker: Certificate, room_bytes: int, body: list[Any]) -> tuple[list[Any], bool]:
-    name, _, offers, pieces, wants, after = body
-    if not is_name(name):
-        raise MalformedMessage("a request names an impossible flow")
-    if not asker.may_read(name):
-        raise NotAllowed(f"{asker.name!r} may not use the flow {name!r}")
-    array_of(offers, "the offered chunks", bytes, MAX_WANTS, 32)
-    pieces, wants = read_pieces(pieces), read_wants(wants)
-    flow = host.find(name)
-    if flow is None:
-        return [[_NOT_NEEDED] * len(offers), [], len(wants), [], 0, 0], False
-    completed = False
-    if pieces:
-        with host.database.write(flows=[name]):
-            host.database.spend_on(Purpose.RECEIVED)
-            wanted = (piece for piece in pieces if flow.chunks.state(piece.chunk) == Held.WANTED)
-            completed = take_pieces(host, flow, asker.key, wanted, Held.UNSENT)
-    given, settled = _give(flow, wants, room_bytes)
-    page = flow.chunks.listed(Held.WANTED, after, _ids_in(room_bytes)) if 0 <= after < 1 << 62 else []
-    offsets, mark = [_offset(flow, asker.key, chunk) for chunk in offers], flow.chunks.lacking()
-    return [
-        offsets,
-        given,
-        settled,
-        [chunk for _, chunk in page],
-        page[-1][0] if page else 0,
-        mark,
-    ], completed and not mark
+def _check_fit(request: ChunksRequest, reply: ChunksReply) -> None:
+    if len(reply.offsets) != len(request.offers) or not 0 <= reply.settled <= len(request.wants):
+        raise MalformedMessage("a reply does not fit its request")
+    stalls = request.wants and not reply.settled and not reply.pieces
+    if stalls or (reply.listed and reply.listed_to <= request.list_after) or not 0 <= reply.lacking < 1 << 62:
+        raise MalformedMessage("a reply makes no progress")
 
 
-def _offset(flow: OpenFlow, sender: bytes, chunk: bytes) -> int:
-    if flow.chunks.state(chunk) == Held.WANTED:
-        return len(flow.chunks.partial(sender, chunk))
-    return _THERE if flow.chunks.is_kept(chunk) else _NOT_NEEDED
+def answer_chunks(port: SyncPort, asker: bytes, request: ChunksRequest, room_bytes: int) -> tuple[ChunksReply, bool]:
+    """The reply, and whether the flow has just got its last missing chunk."""
+    name, chunks = request.flow, port.chunks
+    if not port.exists(name):
+        return ChunksReply([CHUNK_NOT_NEEDED] * len(request.offers), [], len(request.wants), [], 0, 0), False
+    completed = bool(request.pieces) and chunks.admit_offered(name, asker, request.pieces)
+    pieces, settled = _give(port, request, room_bytes)
+    listed = chunks.wanted(name, request.list_after, _ids_in(room_bytes)) if 0 <= request.list_after < 1 << 62 else {}
+    offsets, lacking = chunks.offsets(name, asker, request.offers), chunks.lacking(name) or 0
+    reply = ChunksReply(offsets, pieces, settled, list(listed.values()), max(listed, default=0), lacking)
+    return reply, completed and not lacking
 
 
-def _give(flow: OpenFlow, wants: list[Want], room_bytes: int) -> tuple[list[Piece], int]:
-    """The pieces, and how many of the wants are settled: sent to their end, or not here."""
+def _give(port: SyncPort, request: ChunksRequest, room_bytes: int) -> tuple[list[Piece], int]:
+    """The pieces, and how many of the wants they settle."""
     pieces: list[Piece] = []
-    for settled, want in enumerate(wants):
+    for settled, want in enumerate(request.wants):
         if room_bytes <= 0:
             return pieces, settled
-        offer = offer_pieces(flow, [want], room_bytes)
+        offer = port.offer_pieces(request.flow, [want], room_bytes)
         pieces += offer.parcel.pieces
         room_bytes -= offer.size_bytes
-        if any(piece.offset + len(piece.data) < piece.size for piece in offer.parcel.pieces):
+        if not all(map(_is_last, offer.parcel.pieces)):
             return pieces, settled
-    return pieces, len(wants)
+    return pieces, len(request.wants)

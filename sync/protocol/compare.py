@@ -3,95 +3,68 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
-from ...proto.errors import Corrupted, MalformedMessage
+from ...proto.bodies import CompareReply, Follow, FollowReply, FollowRequest, RangeDigest
+from ...proto.errors import MalformedMessage
 from ...proto.limits import MAX_FLOWS_PER_MESSAGE
-from ...proto.names import is_name
-from ...proto.packing import fields
-from ..history.host import Host
-from ..storage.heads import Eviction
-from ..storage.relayed import relayed_names
+from ..history.port import SyncPort
+from .range_digests import RangeDigests
 from .scopes import extend_scope
-from ..storage.sync_state import Book
-from .range_digests import Inventory, marked
 
 
 class ScopeLost(Exception):
     """The other side does not know what this device follows, and must be told again."""
 
 
-class Survey:
-    def __init__(self, host: Host, book: Book, may_use: Callable[[str], bool]) -> None:
-        self._host, self._book, self._may_use = host, book, may_use
+class FlowComparison:
+    def __init__(self, port: SyncPort, may_use: Callable[[str], bool]) -> None:
+        self._port, self._may_use = port, may_use
+        self.scope, self._last_follow = port.known_scope()
         self.ranges: list[bytes] = []
-        """Still to be compared in this round."""
+        """The prefixes that are still to be compared in this round."""
+
+    def restart(self) -> None:
+        self.ranges = [b""]
 
     @property
     def at_start(self) -> bool:
         """Whether a comparison of everything comes next."""
         return self.ranges == [b""]
 
-    def unheard(self, most: int) -> list[tuple[int, int, str]]:
-        """The follows that the other side has not heard of."""
-        sql = "SELECT number, is_pattern, text FROM follows WHERE number > ? ORDER BY number LIMIT ?"
-        rows = self._host.database.rows(sql, self._book.scope[1], most)
-        if not all(is_name(text) for _, _, text in rows):
-            raise Corrupted("the list of followed flows was altered")
-        return rows
+    def unsent_follows(self, most: int) -> dict[int, Follow]:
+        return self._port.follows.own(self._last_follow, most)
 
-    def followed(self, scope: bytes, added: list[list[Any]], last: int, body: Any) -> None:
-        if not fields(body, "a reply", bool)[0]:
+    def followed(self, request: FollowRequest, last_follow: int, reply: FollowReply) -> None:
+        if not reply.knows_scope:
             self._lose_scope()
-        self._book.scope = extend_scope(scope, added), last
+        scope = extend_scope(request.scope, request.added)
+        self._port.note_scope(scope, last_follow)
+        self.scope, self._last_follow = scope, last_follow
 
-    def inventory(self) -> Inventory:
-        digests = {
-            name: marked(summary.digest, self._book.audited(name, summary))
-            for name, summary in self._host.store.summaries().items()
-        }
-        for name, (digest, _) in self._evicted().items() if self._book.confirms else ():
-            if digest:
-                digests.setdefault(name, digest)
-        relayed = relayed_names(self._host.database)  # which are in no scope, and so would always differ
-        return Inventory({name: one for name, one in digests.items() if name not in relayed and self._may_use(name)})
+    def digests(self) -> RangeDigests:
+        return RangeDigests(self._port.expected_summaries(), self._may_use)
 
-    def questions(self, inventory: Inventory) -> list[list[bytes]]:
-        return [[prefix, inventory.digest(prefix)] for prefix in self.ranges[:MAX_FLOWS_PER_MESSAGE]]
+    def questions(self, digests: RangeDigests) -> list[RangeDigest]:
+        return [RangeDigest(prefix, digests.digest(prefix)) for prefix in self.ranges[:MAX_FLOWS_PER_MESSAGE]]
 
-    def compared(self, inventory: Inventory, known: bool, answers: list[Any]) -> list[str]:
+    def compared(self, digests: RangeDigests, reply: CompareReply) -> list[str]:
         """The flows that differ."""
-        if not known:
+        if not reply.knows_scope:
             self._lose_scope()
-        if not 0 < len(answers) <= len(self.ranges):
+        if not 0 < len(reply.ranges) <= len(self.ranges):
             raise MalformedMessage("a reply does not fit its request")
-        ranges, differing = self.ranges[len(answers) :], dict[str, bytes]()
-        for prefix, answer in zip(self.ranges, answers, strict=False):
-            flows, parts = inventory.compare(prefix, answer)
+        ranges, differing = self.ranges[len(reply.ranges) :], dict[str, bytes]()
+        for prefix, content in zip(self.ranges, reply.ranges, strict=False):
+            flows, parts = digests.compare(prefix, content)
             ranges += parts
             differing.update(flows)
-        if differing and self._book.confirms:
-            self._keep_up_with_evicted(differing)
+        self._port.note_digests(differing)
         self.ranges = ranges
         return list(differing)
 
-    def _keep_up_with_evicted(self, differing: dict[str, bytes]) -> None:
-        """An evicted flow stays away however it changes, and must not look different in every round."""
-        if evicted := {name: tips for name, (_, tips) in self._evicted().items() if name in differing}:
-            with self._host.database.write(durable=False):
-                for name, tips in evicted.items():
-                    sql = "UPDATE flows SET evicted = ? WHERE name = ? AND evicted IS NOT NULL"
-                    self._host.database.run(
-                        sql, Eviction(differing[name], tips).seal(self._host.database.vault, name), name
-                    )
-
-    def _evicted(self) -> dict[str, Eviction]:
-        database = self._host.database
-        rows = database.rows("SELECT name, evicted FROM flows WHERE evicted IS NOT NULL")
-        return {name: Eviction.open(database.vault, name, stored) for name, stored in rows}
-
     def _lose_scope(self) -> None:
-        if not self._book.scope[0]:
+        if not self.scope:
             raise MalformedMessage("the other side does not know the empty scope")
-        self._book.scope, self.ranges = (b"", 0), [b""]
+        self.scope, self._last_follow = b"", 0
+        self.restart()
         raise ScopeLost

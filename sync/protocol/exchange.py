@@ -1,4 +1,4 @@
-"""A device's side of exchanging nodes, flow by flow. No I/O but the store.
+"""A device's side of exchanging nodes, flow by flow.
 
 For each flow the device remembers the tips of what it shares with the other side. It sends what lies beyond them, and
 names them in every request. They are only a guess: the reply says which of them are really there, so a
@@ -7,32 +7,36 @@ restored or emptied aggregator is noticed and refilled.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
+from ...proto.bodies import FlowReply, FlowRequest
 from ...proto.errors import DiskFull, FlowStateError, MalformedMessage, PeerError
-from ...proto.identity import RECEIPT, check_signature, flow_digest
-from ...proto.limits import MAX_SYNC_TIPS
-from ...proto.messages import read_refusal
-from ...proto.packing import fields
-from ...proto.parcels import Parcel, Want, read_wants
-from ..graph.ancestry import GENERATION, Heads, top_generation
-from ..history.admission import Arrival
-from ..history.host import Host
-from ..history.open_flow import OpenFlow
-from ..history.parcels import Offer, offer_pieces, still_wanted
-from ..storage.relayed import is_relayed
-from ..storage.sync_state import Book
-from ..history.read_ahead import ReadAhead
-from .sweep import Sweep
+from ...proto.messages import error_of
+from ...proto.parcels import Parcel, Want, still_wanted
+from ..history.port import Arrival, Confirmation, Offer, SyncPort
 
-_MAX_HINTS = 256
 _MAX_MISSES = 4
+_ID_BYTES, _WANT_BYTES = 34, 40
 
 
 @dataclass
-class Errand:
+class Sweep:
+    """One pass over a flow that has more tips than a request can name.
+
+    The device names the newest, which cover the most history. The other side then offers nodes that the device has as
+    well as those that it lacks, always in one order, so the device also says how far it has got in that order. Nodes
+    that reach the other side meanwhile may fall before that point: only the next sweep finds them.
+    """
+
+    shared: list[bytes]
+    """What the other side was believed to hold at the start."""
+    named: list[bytes]
+    received: list[bytes] = field(default_factory=list)
+    """The last node of each run that came."""
+
+
+@dataclass
+class FlowSyncTask:
     """One flow that may differ from the other side's copy, until an exchange shows that it does not."""
 
     name: str
@@ -50,7 +54,7 @@ class Errand:
     idle_sweeps: int = 0
     """Those that broke off since the last new node."""
     again: int | None = None
-    """The round that needs another errand, since it asked when the sweep had begun."""
+    """The round that needs another task, since it asked when the sweep had begun."""
 
     @property
     def mid_chunk(self) -> bool:
@@ -58,177 +62,146 @@ class Errand:
 
 
 class Exchange:
-    """One errand's part of one request and its reply."""
+    """One task's part of one request and its reply: `request`, `take_reply`, `confirmation`, then `conclude`."""
 
-    def __init__(self, host: Host, book: Book, ahead: ReadAhead, errand: Errand, room_bytes: int) -> None:
-        self.errand = errand
-        self._host, self._book = host, book
+    def __init__(self, port: SyncPort, task: FlowSyncTask, room_bytes: int, max_tips: int) -> None:
+        self.task, self._port, self._max_tips = task, port, max_tips
         self.offer = Offer()
-        self._shared: Heads = ()
-        self._named: list[int] = []
-        self._pulls = True
         self._sweep: Sweep | None = None
-        self._sends_only = errand.no_room is not None or is_relayed(host.database, errand.name)
-        shared_ids: list[bytes] = []
-        hint_ids: list[bytes] = []
-        after: list[bytes] = []
-        with host.database.lock:
-            if flow := host.find(errand.name):
-                tips, self._shared = flow.tips(), book.shared(flow)
-                self._pulls = len(self._shared) <= MAX_SYNC_TIPS
-                may_sweep = not (self._pulls or self._sends_only or errand.probing)
-                shared = sorted(self._shared) if self._pulls else []
-                hints = _samples(flow, tuple(tips)) if errand.probing else []
-                if not may_sweep or errand.sweep is None:
-                    errand.sweep = None
-                    named_bytes = 34 * len(shared + hints) + 40 * len(errand.wanted)
-                    self._fill_offer(flow, tips, ahead, max(room_bytes - named_bytes, 1))
-                if may_sweep and not self.offer.size_bytes:
-                    self._sweep = errand.sweep = errand.sweep or Sweep(self._shared, MAX_SYNC_TIPS)
-                    self._pulls, shared = True, self._sweep.named
-                    after = [flow.id_of(self._sweep.last)] if self._sweep.last else []
-                self._named = shared + hints
-                shared_ids, hint_ids = list(map(flow.id_of, shared)), list(map(flow.id_of, hints))
+        self._sends_only = task.no_room is not None or port.is_relayed(task.name)
+        shared = port.shared(task.name)
+        self.shared = shared or []
+        self._pulls = len(self.shared) <= max_tips
+        named, hints = self.shared if self._pulls else [], []
+        if shared is not None:
+            may_sweep = not (self._pulls or self._sends_only or task.probing)
+            hints = port.sample(task.name) if task.probing else []
+            if not may_sweep or task.sweep is None:
+                task.sweep = None
+                self._fill_offer(max(room_bytes - _ID_BYTES * len(named + hints) - _WANT_BYTES * len(task.wanted), 1))
+            if may_sweep and not self.offer.size_bytes:
+                self._sweep = task.sweep = task.sweep or self._new_sweep(shared)
+                self._pulls, named = True, self._sweep.named
+        self._named = named + hints
+        after = self._sweep.received[-1] if self._sweep and self._sweep.received else None
         pulls = self._pulls and not self._sends_only
-        self.request = [errand.name, shared_ids, hint_ids, pulls, errand.wanted, self.offer.on_wire(), *after]
-        self.size_bytes = self.offer.size_bytes + 34 * len(self._named) + 40 * len(errand.wanted) + 4 * len(errand.name)
+        self.request = FlowRequest(task.name, named, hints, pulls, task.wanted, self.offer.on_wire(), after)
+        names_bytes = _ID_BYTES * len(self._named) + _WANT_BYTES * len(task.wanted) + 4 * len(task.name)
+        self.size_bytes = self.offer.size_bytes + names_bytes
 
-    def _fill_offer(self, flow: OpenFlow, tips: Iterable[int], ahead: ReadAhead, room_bytes: int) -> None:
-        errand = self.errand
-        if errand.probing:
+    def _new_sweep(self, shared: list[bytes]) -> Sweep:
+        return Sweep(shared, self._port.newest(self.task.name, shared, self._max_tips))
+
+    def _fill_offer(self, room_bytes: int) -> None:
+        task = self.task
+        if task.probing:
             self.offer.more = True
-        elif errand.owed:
-            self.offer = offer_pieces(flow, errand.owed, max(room_bytes, 1024))
+        elif task.owed:
+            self.offer = self._port.offer_pieces(task.name, task.owed, max(room_bytes, 1024))
             if not self.offer.size_bytes:
-                errand.owed = self._missed(errand.owed)
-        if not errand.probing and not errand.owed:
-            self.offer = ahead.offer(flow, flow.graph.unseen(tips, self._shared), room_bytes)
+                task.owed = self._missed(task.owed)
+        if not task.probing and not task.owed:
+            self.offer = self._port.offer_unshared(task.name, room_bytes)
 
-    def read_reply(self, item: Any, by: str) -> Arrival:
-        item = fields(item, "a reply", list, int, list, list, bool, bytes, int, (list, type(None)))
-        self._known, self._held, wants, parcel, self._more, self._receipt, self.lacking, refusal = item
-        if refusal is None and (len(self._known) != len(self._named) or not 0 <= self._held <= len(self.offer.ends)):
+    def take_reply(self, reply: FlowReply, by: str) -> Arrival:
+        fits = len(reply.known) == len(self._named) and 0 <= reply.held_runs <= len(self.offer.ends)
+        if reply.refusal is None and not fits:
             raise MalformedMessage("a reply does not fit its request")
-        self._more &= not self._sends_only
-        self._asked = read_wants(wants)
-        self._refusal = None if refusal is None else read_refusal(refusal, by)
-        self.arrival = Arrival(self.errand.name, Parcel.read(parcel))
-        self._served = bool(self.arrival.parcel.runs) or not self._more
+        self.reply = reply = reply._replace(more=reply.more and not self._sends_only)
+        self._refusal = error_of(reply.refusal, by) if reply.refusal else None
+        self.arrival = Arrival(self.task.name, reply.parcel)
         return self.arrival
 
     def discard_arrival(self, error: DiskFull) -> None:
         """There is no room for what the reply brought. What it acknowledged still counts."""
         if self.arrival.parcel.runs or self.arrival.parcel.pieces:
-            self.arrival, self._receipt = Arrival(self.errand.name, Parcel.empty()), b""
-            self.errand.no_room, self.errand.wanted = error, []
+            self.arrival, self.reply = Arrival(self.task.name, Parcel.empty()), self.reply._replace(receipt=b"")
+            self.task.no_room, self.task.wanted = error, []
 
     @property
     def sent_nodes(self) -> int:
-        return sum(len(run.steps) for run in self.offer.parcel.runs[: self._held])
+        return sum(len(run.steps) for run in self.offer.parcel.runs[: self.reply.held_runs])
 
     @property
-    def carried(self) -> bool:
+    def carried_data(self) -> bool:
         return self.offer.size_bytes > 0 or self.arrival.parcel != Parcel.empty()
 
     @property
-    def tips(self) -> int:
-        """How many the request had to name."""
-        return len(self._shared)
+    def _all_taken(self) -> bool:
+        return len(self.arrival.ends) == len(self.arrival.parcel.runs)
+
+    @property
+    def _guess_was_wrong(self) -> bool:
+        return not all(self.reply.known[: len(self.shared) if self._pulls else 0])
+
+    def confirmation(self) -> Confirmation | None:
+        """What the reply showed the other side to hold, once its nodes are committed here."""
+        reply, sent, arrived = self.reply, self.offer.ends, self.arrival.ends
+        if len(reply.known) != len(self._named):
+            return None
+        known = [node for node, is_known in zip(self._named, reply.known, strict=True) if is_known]
+        unchecked = self.shared if not self._pulls or (self._sweep and all(reply.known)) else []
+        return Confirmation(
+            self.task.name,
+            nodes=[*known, *sent[: reply.held_runs], *arrived, *unchecked],
+            witnesses=[*self._named[:1], *sent[:1], *arrived[:1]],
+            lost=self._guess_was_wrong,
+            receipt=reply.receipt if self._all_taken else b"",
+            receipt_in_doubt=self._sweep is not None,
+        )
 
     def conclude(self) -> bool:
-        """Note what the reply showed, in a transaction, once its nodes are committed. True if the flow was level."""
-        errand, arrival = self.errand, self.arrival
-        flow = self._host.find(errand.name)
-        if flow and self._was_evicted(flow):
-            return True
-        if flow and len(self._known) == len(self._named):
-            self._note_shared(flow)
+        """Move the task on. True if the two sides hold the same nodes."""
+        task, reply, arrival, all_taken = self.task, self.reply, self.arrival, self._all_taken
         if error := self._refusal or arrival.error:
             raise error
-        errand.probing = not all(self._known[: len(self._shared) if self._pulls else 0])
-        if flow and errand.probing and self._book.confirms:
-            flow.chunks.doubt()
-        errand.owed = still_wanted(errand.owed, self.offer.parcel.pieces, self._asked)
-        if errand.wanted and not errand.probing and self._served and not arrival.parcel.pieces:
-            errand.wanted = self._missed(errand.wanted)
-        if arrival.ends or self._held:
-            errand.misses = 0
-        errand.wanted = still_wanted(errand.wanted, arrival.parcel.pieces, arrival.wants)
-        all_sent = self._held == len(self.offer.ends)
-        all_taken = len(arrival.ends) == len(arrival.parcel.runs)
-        if flow and self._sweep:
-            return self._conclude_sweep(flow, self._sweep, all_taken)
-        if not all_taken and not errand.wanted:
+        task.probing = self._guess_was_wrong
+        task.owed = still_wanted(task.owed, self.offer.parcel.pieces, reply.wants)
+        served = bool(reply.parcel.runs) or not reply.more
+        if task.wanted and not task.probing and served and not arrival.parcel.pieces:
+            task.wanted = self._missed(task.wanted)
+        if arrival.ends or reply.held_runs:
+            task.misses = 0
+        task.wanted = still_wanted(task.wanted, arrival.parcel.pieces, arrival.wants)
+        if self._sweep:
+            return self._conclude_sweep(self._sweep)
+        if not all_taken and not task.wanted:
             raise self._stuck("nodes came without their parents")
-        if not all_sent and not errand.owed and not errand.probing:
+        all_sent = reply.held_runs == len(self.offer.ends)
+        if not all_sent and not task.owed and not task.probing:
             if self._pulls:
                 raise self._stuck("the other side neither took the nodes nor asked for anything")
-            self._book.note(self._host.ensure(errand.name), (), b"")
-        sent = all_sent and not (self.offer.more or errand.probing)
-        if sent and not self._pulls and not self._sends_only and flow:
-            errand.sweep = Sweep(self._book.shared(flow), MAX_SYNC_TIPS)  # now, or a busy writer would never receive
-        return sent and (self._pulls or self._sends_only) and all_taken and not self._more
+            self._port.set_shared(task.name, [])
+        sent = all_sent and not (self.offer.more or task.probing)
+        if sent and not self._pulls and not self._sends_only:
+            task.sweep = self._new_sweep(self._port.shared(task.name) or [])  # now, or a busy writer never receives
+        return sent and (self._pulls or self._sends_only) and all_taken and not reply.more
 
-    def _conclude_sweep(self, flow: OpenFlow, sweep: Sweep, all_taken: bool) -> bool:
-        errand = self.errand
-        if errand.sweep is not sweep:  # the answer is late
+    def _conclude_sweep(self, sweep: Sweep) -> bool:
+        task = self.task
+        if task.sweep is not sweep:  # the answer is late
             return False
-        sweep.advance(self.arrival.ends)
-        errand.idle_sweeps *= not self.arrival.new_nodes
-        if errand.probing or not (all_taken or errand.wanted):  # the other side has lost nodes, or gained parents
-            errand.sweep, errand.idle_sweeps = None, errand.idle_sweeps + 1
-            if errand.idle_sweeps > _MAX_MISSES:
+        sweep.received += self.arrival.ends
+        task.idle_sweeps *= not self.arrival.new_nodes
+        if task.probing or not (self._all_taken or task.wanted):  # the other side has lost nodes, or gained parents
+            task.sweep, task.idle_sweeps = None, task.idle_sweeps + 1
+            if task.idle_sweeps > _MAX_MISSES:
                 raise self._stuck("nodes came without their parents")
             return False
-        if self._more or not all_taken:
+        if self.reply.more or not self._all_taken:
             return False
-        errand.sweep = None
-        if flow.graph.includes(sweep.held, sweep.shared):
+        task.sweep, held = None, sweep.named + sweep.received
+        if self._port.includes(task.name, held, sweep.shared):
             return True
-        self._book.note(flow, flow.graph.reduce(sweep.held, flow.tips()), b"")  # so that the rest is sent again
+        self._port.set_shared(task.name, held)  # so that the rest is sent again
         return False
-
-    def _was_evicted(self, flow: OpenFlow) -> bool:
-        """Since the request. The revision cannot tell, since an erasure raises it too, as when the flow comes back."""
-        positions = *self._named[:1], *self.offer.ends[:1], *self.arrival.ends[:1]
-        sql = "SELECT 1 FROM segments WHERE id = ?"
-        return bool(flow.revision) and not all(flow.database.value(sql, position >> 32) for position in positions)
 
     def _missed(self, wants: list[Want]) -> list[Want]:
         """The nodes are sent again, and say afresh what they need."""
-        self.errand.misses += 1
-        if self.errand.misses > _MAX_MISSES:
+        self.task.misses += 1
+        if self.task.misses > _MAX_MISSES:
             raise self._stuck(f"chunk {wants[0].chunk.hex()[:12]} is needed, and its sender does not have it")
         return []
 
     def _stuck(self, reason: str) -> FlowStateError:
-        return PeerError(f"flow {self.errand.name!r}: {reason}")
-
-    def _note_shared(self, flow: OpenFlow) -> None:
-        confirmed = [position for position, known in zip(self._named, self._known, strict=True) if known]
-        unchecked = self._shared if not self._pulls or (self._sweep and all(self._known)) else ()
-        confirmed += [*self.offer.ends[: self._held], *self.arrival.ends, *unchecked]
-        shared = flow.graph.reduce(confirmed, flow.tips())
-        complete = len(self.arrival.ends) == len(self.arrival.parcel.runs)
-        if complete and self._sweep and self._receipt:
-            try:  # a sweep may have missed nodes that the receipt covers
-                digest = flow_digest(flow.name, map(flow.id_of, shared))
-                check_signature(self._host.fleet or b"", self._receipt, RECEIPT, digest, "a receipt")
-            except PeerError:
-                complete = False
-        self._book.note(flow, shared, self._receipt if complete else b"")
-
-
-def _samples(flow: OpenFlow, tips: Heads) -> list[int]:
-    """The nodes at distances 0, 1, 2, 4, 8… below the top. Whatever the depth, one of them is near the common past."""
-    top = top_generation(tips)
-    spans = flow.graph.unseen(tips)
-    levels = sorted({top, 1, *(top - (1 << power) for power in range(32) if 1 << power < top)})
-    samples = sorted(tips, key=lambda tip: -(tip & GENERATION))[: _MAX_HINTS // 4]
-    per_level = dict.fromkeys(levels, 0)
-    for number, (first, last) in spans.items():
-        for level in levels:
-            if first & GENERATION <= level <= last & GENERATION and per_level[level] < 5:
-                per_level[level] += 1
-                samples.append(number << 32 | level)
-    return list(dict.fromkeys(samples))[:_MAX_HINTS]
+        return PeerError(f"flow {self.task.name!r}: {reason}")

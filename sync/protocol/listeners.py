@@ -7,11 +7,15 @@ from __future__ import annotations
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
+from ...proto.identity import Certificate
 from ...proto.names import FLEET_FLOW, literal_start
-from .followers import LEASE_S, MAX_LISTENERS, Followers, Listener
-from ..storage.database import Database
+from .scopes import Scope
 
+LEASE_S = 180
+"""Three of the slowest heartbeats."""
+MAX_LISTENERS = 100_000
 _MAX_FILED_NAMES = 64
 """A device that follows more is asked about every flow, which costs less than filing all its names at each change."""
 
@@ -19,11 +23,22 @@ Key = tuple[bytes, bytes]
 """A device's key, and its link."""
 
 
-class Listeners(Followers):
+class Listener(NamedTuple):
+    certificate: Certificate
+    link: bytes
+    scope: Scope
+    heard_at: float
+
+    @property
+    def key(self) -> Key:
+        return self.certificate.key, self.link
+
+
+class Listeners:
     """A commit costs what its audience does, however large the fleet."""
 
-    def __init__(self, database: Database) -> None:
-        super().__init__(database)
+    def __init__(self, most: int = MAX_LISTENERS, most_filed_names: int = _MAX_FILED_NAMES) -> None:
+        self._most, self._most_filed_names = most, most_filed_names
         self.heard: dict[Key, int] = {}
         """Since the other aggregators were last told, each with the size of its scope."""
         self._all: OrderedDict[Key, Listener] = OrderedDict()
@@ -33,10 +48,17 @@ class Listeners(Followers):
     def __len__(self) -> int:
         return len(self._all)
 
+    def get(self, key: Key) -> Listener | None:
+        return self._all.get(key)
+
+    def clear(self) -> None:
+        for key in list(self._all):
+            self._remove(key)
+
     def listen(self, listener: Listener) -> None:
-        self._remove(key := (listener.certificate.key, listener.link))
+        self._remove(key := listener.key)
         self._all[key], self.heard[key] = listener, _size(listener)
-        for prefix in _prefixes(listener):
+        for prefix in _prefixes(listener, self._most_filed_names):
             if prefix not in self._by_prefix:
                 self._by_prefix[prefix] = {}
                 self._lengths[len(prefix)] += 1
@@ -52,7 +74,7 @@ class Listeners(Followers):
     def expire(self, now: float) -> None:
         while self._all:
             key, oldest = next(iter(self._all.items()))
-            if len(self._all) <= MAX_LISTENERS and now - oldest.heard_at <= LEASE_S:
+            if len(self._all) <= self._most and now - oldest.heard_at <= LEASE_S:
                 return
             self._remove(key)
 
@@ -78,7 +100,7 @@ class Listeners(Followers):
     def _remove(self, key: Key) -> None:
         self.heard.pop(key, None)
         listener = self._all.pop(key, None)
-        for prefix in _prefixes(listener) if listener else ():
+        for prefix in _prefixes(listener, self._most_filed_names) if listener else ():
             del self._by_prefix[prefix][key]
             if not self._by_prefix[prefix]:
                 del self._by_prefix[prefix]
@@ -89,9 +111,9 @@ def _size(listener: Listener) -> int:
     return len(listener.scope.names) + len(listener.scope.patterns)
 
 
-def _prefixes(listener: Listener) -> set[str]:
+def _prefixes(listener: Listener, most_names: int) -> set[str]:
     """Every flow that it may be told of starts with one of these. A whole name ends in NUL."""
     scope = listener.scope
-    names = [name + "\0" for name in scope.names] if len(scope.names) <= _MAX_FILED_NAMES else [""]
+    names = [name + "\0" for name in scope.names] if len(scope.names) <= most_names else [""]
     prefixes = {*names, *map(literal_start, scope.patterns)}
     return set(map(literal_start, listener.certificate.read)) if "" in prefixes else prefixes

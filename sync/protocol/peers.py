@@ -1,39 +1,31 @@
-"""A link that goes on among the devices of one broker while the aggregator is away. No I/O but the store.
-
-One of them stands in as a hub, with the aggregator's own code and rules, for the flows that `relay` lets it take. It
-gives no receipts, so everything stays unacknowledged, and whichever device reaches the aggregator first carries up all
-that it holds.
-"""
+"""Sync among the devices of one broker while the aggregator is away: finding hubs, and being one."""
 
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from math import inf
-from math import log as logarithm
-from typing import Any
 
 from ...proto import messages
+from ...proto.bodies import Hello
 from ...proto.errors import FlowStateError, ForgedMessage, NetworkError, PeerError
-from ...proto.identity import Certificate, read_certificate
-from ...proto.limits import MAX_GUESTS
-from ...proto.messages import Busy, Message, MessageKind
-from ...proto.packing import fields
-from ..history.host import Host
+from ...proto.identity import read_certificate
+from ...proto.messages import Busy, Message, MessageKind, OtherRevocations
+from ..environment import Environment
+from ..history.port import SyncPort
 from .election import Peer, best
-from .followers import LEASE_S, Followers
-from .guest import GuestLink
-from .relay import Relay
-from .requests import is_passing
-from .responder import Outgoing, Responder
-from .session import Link
+from .hub import Hub
+from .pace import Pace
+from .requests import is_transient
+from .responder import Outgoing
+from .session import Session
 
 log = logging.getLogger("flowstate.sync")
 
-_PATIENCE_S = 1.5
-"""Before a device offers itself. The aggregator may only be restarting."""
 _SPREAD = 12
-"""The delays thin out exponentially, so among up to e**12 devices a few speak first and silence the rest."""
+"""The delays before a HELLO thin out exponentially, so among up to e**12 devices a few speak first."""
 _HELLO_EVERY_S, _LONELY_HELLO_S = 20.0, 600.0
 _ANSWER_GAP_S = 1.0
 _PROBE_EVERY_S = 10.0
@@ -42,238 +34,203 @@ _SHUNNED_S = 30.0
 _MAX_KNOWN = 1024
 
 
-class SiteLink(Link):
-    def __init__(self, host: Host, fleet: bytes, certificate: Certificate, random: Callable[[int], bytes]) -> None:
-        super().__init__(host, fleet, certificate, random)
-        self.with_peers = False
-        self.on_peers: Callable[[tuple[str, ...]], None] = lambda names: None
-        """Told after every turn."""
-        self._self = Peer(certificate, self.link)
-        self._now = 0.0
-        self._responder = Responder(host, fleet, certificate, lambda: self._now)
-        self._relay = self._responder.relay = Relay(host, self._responder.followers)
-        self._last_follow = 0
+@dataclass(slots=True)
+class _Election:
+    known: dict[Peer, float] = field(default_factory=dict)
+    """Those who said HELLO, each with when it may be chosen."""
+    other_revocations: set[Peer] = field(default_factory=set)
+    """Those who know other revocations, perhaps of this device's hub. Each gets one round."""
+    announced: bool = False
+    """Whether this device is a candidate."""
+    stale: bool = False
+    """Whether the hubs must be chosen again."""
+    hello_at: float = inf
+    hello_gap_s: float = _HELLO_EVERY_S
+    said_at: float = -inf
+    probed_at: float = -inf
+
+
+class Peers:
+    """`cloud` is the session with the aggregator, whose failures say when that is away."""
+
+    def __init__(
+        self, port: SyncPort, own: Peer, environment: Environment, cloud: Session, on_nodes: Callable[[], None]
+    ) -> None:
+        self._port, self._own, self._environment, self._cloud, self._on_nodes = port, own, environment, cloud, on_nodes
+        self.allowed = False
+        self._away = False
+        self._election = _Election()
+        self._hub = Hub(port.for_peer(), own.certificate, environment.tuning.relay_after_s)
+        self._sessions: dict[Peer, Session] = {}  # with the hubs that this device has chosen
         self._outbox: list[Outgoing] = []
-        self._known: dict[Peer, float] = {}  # those who said HELLO, each with when it may be chosen
-        self._hubs: dict[Peer, Link] = {}
-        self._briefing: set[Peer] = set()  # those who know other revocations, perhaps of this device's hub
-        self._guests: dict[tuple[bytes, bytes], tuple[str, float]] = {}
-        self._told: set[tuple[str, int]] = set()
-        self._news = False
-        self._seen_version: object = None
-        self._away = self._announced = self._choice_stale = False
-        self._hello_at = inf
-        self._hello_gap_s = _HELLO_EVERY_S
-        self._said_at = self._probed_at = -inf
 
     @property
-    def peers(self) -> tuple[str, ...]:
-        """The names of the devices that it syncs with just now."""
-        hubs = (peer.certificate.name for peer, link in list(self._hubs.items()) if link.bytes_received)
-        guests = (name for name, _ in list(self._guests.values())) if self._away else ()
+    def names(self) -> tuple[str, ...]:
+        """Of the devices that it syncs with just now."""
+        hubs = (hub.certificate.name for hub, one in list(self._sessions.items()) if one.requests.bytes_received)
+        guests = (name for name, _ in list(self._hub.guests.values())) if self._away else ()
         return tuple(sorted({*hubs, *guests}))
 
     @property
-    def site_idle(self) -> bool:
-        """Whether nothing is left to do among the peers, but for heartbeats."""
-        choosing = self._away and (self._choice_stale or (self._hello_at < inf and not self._announced))
-        return not (choosing or self._outbox or (self._news and self._guests and self._away)) and all(
-            link.idle for link in self._hubs.values()
-        )
+    def idle(self) -> bool:
+        """Whether nothing is left to do but heartbeats."""
+        election = self._election
+        choosing = election.stale or (election.hello_at < inf and not election.announced)
+        busy = self._outbox or (self._away and (choosing or (self._hub.written and self._hub.guests)))
+        return not busy and all(session.idle for session in self._sessions.values())
 
     def wrote(self) -> None:
-        super().wrote()
-        self._news = True
-        for link in list(self._hubs.values()):
-            link.wrote()
+        self._hub.written = True
+        for session in list(self._sessions.values()):
+            session.state.wrote()
 
     def connected(self, now: float) -> None:
-        super().connected(now)
-        for link in self._hubs.values():
-            link.connected(now)
-        if self._away and self.failures:  # it may be another broker, where nobody knows this device
-            self._announced, self._choice_stale, self._hello_at = False, True, inf
+        for session in self._sessions.values():
+            session.connected(now)
+        if self._away and self._cloud.requests.failures:  # it may be another broker, where nobody knows this device
+            self._election.announced, self._election.stale, self._election.hello_at = False, True, inf
 
     def deadline(self) -> float:
-        return min(super().deadline(), self._hello_at, *(link.deadline() for link in self._hubs.values()))
+        return min([self._election.hello_at, *(session.deadline() for session in self._sessions.values())])
 
     def take(self, message: Message, size_bytes: int, now: float) -> None:
-        self._now = now
-        if message.sender == self.fleet:
-            super().take(message, size_bytes, now)
-        elif self.live and self.with_peers:
-            try:
-                self._take_from_peer(message, size_bytes, now)
-            except FlowStateError as error:
-                log.debug("ignored a peer's message: %s", error)
-
-    def _take_from_peer(self, message: Message, size_bytes: int, now: float) -> None:
-        if message.kind in messages.REQUESTS:
-            self._serve(message, now)
-        elif message.kind == MessageKind.HELLO:
-            self._heard(message, now)
-        else:
-            for peer, link in self._hubs.items():
-                # A clone shares its key, and only the request's id tells whose answer it is.
-                if peer.certificate.key == message.sender and message.kind != MessageKind.ANNOUNCE:
-                    link.take(message, size_bytes, now)
-
-    def poll_peers(self, now: float) -> list[Outgoing]:
-        self._now = now
+        if not (self.allowed and self._cloud.state.live):
+            return
         try:
-            self._follow_the_aggregator(now)
+            if message.kind in messages.REQUESTS:
+                self._serve(message, now)
+            elif message.kind == MessageKind.HELLO:
+                self._on_hello(message, now)
+            elif message.kind != MessageKind.ANNOUNCE:
+                for hub, session in self._sessions.items():
+                    if hub.certificate.key == message.sender:  # a clone too: the request's id tells whose answer it is
+                        session.take(message, size_bytes, now)
+        except FlowStateError as error:
+            log.debug("ignored a peer's message: %s", error)
+
+    def poll(self, now: float) -> list[Outgoing]:
+        try:
+            self._watch_aggregator(now)
             self._drop_lost_hubs(now)
-            self._guests = {guest: heard for guest, heard in self._guests.items() if now - heard[1] <= LEASE_S}
-            if self._choice_stale:
+            self._hub.expire_guests(now)
+            if self._election.stale:
                 self._choose(now)
-            if now >= self._hello_at:
+            if now >= self._election.hello_at:
                 self._say_hello(now)
-            for link in self._hubs.values():
-                if (request := link.poll(now)) is not None:
-                    self._outbox.append((link.request_subject, request))
-            self._tell_guests(now)
+            for session in self._sessions.values():
+                if (request := session.poll(now)) is not None:
+                    self._outbox.append((session.requests.request_subject, request))
+            self._outbox += self._hub.notices(now) if self._away else []
         except FlowStateError as error:
             log.warning("sync with peers failed: %s", error)
-        self.on_peers(self.peers)
         outbox, self._outbox = self._outbox, []
         return outbox
 
-    def _follow_the_aggregator(self, now: float) -> None:
-        away = (
-            self.live
-            and self.with_peers
-            and isinstance(self.error, NetworkError)
-            and (self._away or self.failures > 0 or self.unanswered > 1)
+    def _watch_aggregator(self, now: float) -> None:
+        requests, election = self._cloud.requests, self._election
+        failing = isinstance(requests.error, NetworkError) and (
+            self._away or requests.failures or requests.unanswered > 1
         )
+        away = bool(self.allowed and self._cloud.state.live and failing)
         if away != self._away:
-            self._away, self._choice_stale, self._announced, self._hello_at = away, away, False, inf
-            self._hello_gap_s = _HELLO_EVERY_S
-            if not away:
-                self._known.clear()
-                self._hubs.clear()
-                self._briefing.clear()
-                self._guests.clear()
-                self._responder.followers = Followers(self._host.database)
-            ended = self._relay
-            self._relay = self._responder.relay = Relay(self._host, self._responder.followers, now if away else inf)
-            if not away:
-                ended.end()
+            self._away = election.stale = away
+            election.announced, election.hello_at, election.hello_gap_s = False, inf, _HELLO_EVERY_S
+            if away:
+                self._hub.begin_outage(now)
+            else:
+                election.known.clear()
+                election.other_revocations.clear()
+                self._sessions.clear()
+                self._hub.end_outage()
 
     def _drop_lost_hubs(self, now: float) -> None:
-        for peer, link in list(self._hubs.items()):
-            refused = link.error is not None and not is_passing(link.error)
-            if (
-                peer.certificate.key in self._host.trust.revoked
-                or refused
-                or link.failures + link.unanswered >= _MAX_FAILURES
-            ):
-                del self._hubs[peer]
-                self._briefing.discard(peer)
-                self._known[peer], self._choice_stale = inf if link.unanswered else now + _SHUNNED_S, True
-            elif peer in self._briefing and link.is_level(1, but_for_bulk=True):
-                self._briefing.remove(peer)
-                self._choice_stale = True
+        election = self._election
+        for hub, session in list(self._sessions.items()):
+            requests = session.requests
+            refused = requests.error is not None and not is_transient(requests.error)
+            failing = requests.failures + requests.unanswered >= _MAX_FAILURES
+            if refused or failing or self._port.is_revoked(hub.certificate.key):
+                del self._sessions[hub]
+                election.other_revocations.discard(hub)
+                election.known[hub], election.stale = inf if requests.unanswered else now + _SHUNNED_S, True
+            elif hub in election.other_revocations and session.state.compared_round:
+                election.other_revocations.remove(hub)
+                election.stale = True
 
     def _candidates(self, now: float) -> list[Peer]:
-        revoked = self._host.trust.revoked
-        heard = [peer for peer, since in self._known.items() if since <= now and peer.certificate.key not in revoked]
-        return [*heard, self._self] if self._announced else heard
+        known = self._election.known.items()
+        heard = [peer for peer, since in known if since <= now and not self._port.is_revoked(peer.certificate.key)]
+        return [*heard, self._own] if self._election.announced else heard
 
     def _choose(self, now: float) -> None:
-        self._choice_stale = False
+        election = self._election
+        election.stale = False
         if not self._away:
             return
         candidates = self._candidates(now)
-        chosen = [best(pattern, candidates) for pattern in self._rights.read]
-        partners = [*chosen, *(peer for peer in candidates if peer in self._briefing)]
-        self._hubs = {
-            peer: self._hubs.get(peer) or self._link_to(peer) for peer in partners if peer and peer != self._self
+        chosen = [best(pattern, candidates) for pattern in self._own.certificate.read]
+        hubs = [*chosen, *(peer for peer in candidates if peer in election.other_revocations)]
+        self._sessions = {
+            hub: self._sessions.get(hub) or self._join(hub, now) for hub in hubs if hub and hub != self._own
         }
         if None in chosen:
-            chance = max(int.from_bytes(self._random(4)), 1) / 2**32
-            self._hello_at = min(self._hello_at, now + _PATIENCE_S * max(1 + logarithm(chance) / _SPREAD, 0))
-        elif self._self not in chosen:
-            self._hello_at = inf
-        elif self._hello_at == inf:
-            self._hello_at = now  # it is the best again, and must say so
+            chance = max(int.from_bytes(self._environment.random(4)), 1) / 2**32
+            delay_s = self._environment.tuning.hello_delay_s * max(1 + math.log(chance) / _SPREAD, 0)
+            election.hello_at = min(election.hello_at, now + delay_s)
+        elif self._own not in chosen:
+            election.hello_at = inf
+        elif election.hello_at == inf:
+            election.hello_at = now  # it is the best again, and must say so
 
-    def _link_to(self, peer: Peer) -> Link:
-        link = GuestLink(self._host, self.fleet, self._rights, self._random, peer, self.link, self._now)
-        link.live, link.on_nodes = True, self._arrived
-        return link
-
-    def _arrived(self, flows: list[str]) -> None:
-        self.wrote()
-        self.on_nodes(flows)
+    def _join(self, hub: Peer, now: float) -> Session:
+        pace = Pace(self._environment.tuning.min_timeout_s)
+        session = Session(self._port.for_peer(), self._own, self._environment, pace, self._on_nodes, hub=hub, now=now)
+        session.state.live = True
+        return session
 
     def _say_hello(self, now: float) -> None:
-        self._hello_gap_s = _HELLO_EVERY_S if self._guests else min(2 * self._hello_gap_s, _LONELY_HELLO_S)
-        self._hello_at, self._said_at = now + self._hello_gap_s * (1 - self._jitter() / 4), now
-        self._announced = self._choice_stale = True
-        hello = self._responder.seal(MessageKind.HELLO, self.fleet, self.link, [self.failures > 0])
-        self._outbox.append((self.broadcast_subject, hello))
+        election, requests = self._election, self._cloud.requests
+        election.hello_gap_s = _HELLO_EVERY_S if self._hub.guests else min(2 * election.hello_gap_s, _LONELY_HELLO_S)
+        election.hello_at, election.said_at = now + election.hello_gap_s * (1 - requests.jitter() / 4), now
+        election.announced = True
+        hello = self._hub.responder.seal(
+            MessageKind.HELLO, self._port.fleet, self._own.link, Hello(requests.failures > 0)
+        )
+        self._outbox.append((requests.broadcast_subject, hello))
         self._choose(now)
 
-    def _heard(self, message: Message, now: float) -> None:
-        peer = Peer(read_certificate(self.fleet, message.certificate), message.link)
+    def _on_hello(self, message: Message, now: float) -> None:
+        election, peer = self._election, Peer(read_certificate(self._port.fleet, message.certificate), message.link)
         if peer.certificate.key != message.sender:
             raise ForgedMessage("the certificate belongs to another key")
-        if peer == self._self or message.sender in self._host.trust.revoked:
+        if peer == self._own or self._port.is_revoked(message.sender):
             return
-        if self._known.get(peer, inf) == inf:
-            self._known.pop(peer, None)
-            self._known[peer], self._choice_stale = now, True
-            if len(self._known) > _MAX_KNOWN:
-                self._briefing.discard(oldest := next(iter(self._known)))
-                del self._known[oldest]
-        elif self._known[peer] <= now and peer not in self._hubs:
-            self._choice_stale = True
-        if message.trust != self._host.trust.digest and self._away:
-            self._briefing.add(peer)
-            self._choice_stale = True
-        (certain,) = fields(message.body(), "a greeting", bool)
-        if certain and not self._away and now > self._probed_at + _PROBE_EVERY_S:
-            self._probed_at = self._compare_at = now  # an idle device would not notice until its next heartbeat
+        if election.known.get(peer, inf) == inf:
+            election.known.pop(peer, None)
+            election.known[peer], election.stale = now, True
+            if len(election.known) > _MAX_KNOWN:
+                election.other_revocations.discard(oldest := next(iter(election.known)))
+                del election.known[oldest]
+        elif election.known[peer] <= now and peer not in self._sessions:
+            election.stale = True
+        if message.trust != self._port.revocations and self._away:
+            election.other_revocations.add(peer)
+            election.stale = True
+        if Hello.read(message.body()).certain and not self._away and now > election.probed_at + _PROBE_EVERY_S:
+            election.probed_at = self._cloud.state.next_round_at = now  # or an idle device waits for its heartbeat
         candidates = self._candidates(now)
-        if self._announced and any(best(pattern, candidates) == self._self for pattern in peer.certificate.read):
-            self._hello_at = min(self._hello_at, max(now, self._said_at + _ANSWER_GAP_S))
+        if election.announced and any(best(pattern, candidates) == self._own for pattern in peer.certificate.read):
+            election.hello_at = min(election.hello_at, max(now, election.said_at + _ANSWER_GAP_S))
 
     def _serve(self, request: Message, now: float) -> None:
-        responder, moved = self._responder, list[str]()
-        outcome: list[Any] | FlowStateError
-        with self._host.database.lock:
-            responder.refuse_replay(request)
-            self._tell_guests(now)
-            try:
-                device, guest = responder.member(request), (request.sender, request.link)
-                if guest not in self._guests and len(self._guests) >= MAX_GUESTS:
-                    raise Busy(f"it serves {MAX_GUESTS} devices already", 0)
-                self._guests[guest] = device.name, now
-                if self._away and not self._announced:  # or two former hubs could each count on the other
-                    self._announced = self._choice_stale = True
-                outcome, moved = responder.serve(request, device)
-            except FlowStateError as error:
-                if isinstance(error, PeerError) and not isinstance(error, Busy | messages.OtherRevocations):
-                    self.reject(error)
-                outcome = error
-            self._outbox += [*responder.notices(moved, request), responder.answer(request, outcome)]
-            if moved:
-                self._told.update(tip for tip in self._host.store.unsent_tips() if tip[0] in moved)
-        self._host.cleanup.finish()
-        if moved:
-            self._arrived(moved)
-
-    def _tell_guests(self, now: float) -> None:
-        """Of what this device wrote, or got from another hub."""
-        if not self._guests or not self._away:
-            return
-        version = self._host.database.foreign_commits()
-        if self._news or version != self._seen_version:
-            self._news, self._seen_version = False, version
-            tips = set(self._host.store.unsent_tips())
-            self._outbox += self._responder.notices(sorted({name for name, _ in tips - self._told}))
-            self._told = tips
-            last_follow = self._host.database.value("SELECT max(number) FROM follows")
-            if last_follow != self._last_follow:
-                self._last_follow = last_follow
-                self._outbox += self._responder.notices(self._relay.newly_needed(now))
+        self._hub.seen.refuse_replay(request)
+        self._outbox += self._hub.notices(now) if self._away else []
+        served, outgoing = self._hub.serve(request, now)
+        self._outbox += outgoing
+        if self._away and not self._election.announced and (request.sender, request.link) in self._hub.guests:
+            self._election.announced = self._election.stale = True  # or two former hubs could each count on the other
+        if isinstance(served.reply, PeerError) and not isinstance(served.reply, Busy | OtherRevocations):
+            self._cloud.requests.reject(served.reply)
+        self._port.finish_erasure()
+        if served.moved:
+            self._on_nodes()

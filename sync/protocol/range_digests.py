@@ -3,59 +3,53 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections.abc import Callable
 from hashlib import sha256
-from typing import Any
 
-from ...proto.errors import MalformedMessage
-from ...proto.names import is_name
-from ...proto.packing import array_of, fields
+from ...proto.bodies import RangeContent
+from ...proto.limits import DIGEST_BYTES
 
-DIGEST_BYTES = 16
 _LISTED_FLOWS = 64
 """A range with more flows than this is split 256 ways."""
 
 
-def marked(digest: bytes, lacking: int) -> bytes:
-    """A flow's digest, changed by the fingerprint of any bulk chunks that the answering side lacks."""
-    return sha256(digest + lacking.to_bytes(8, signed=True)).digest() if lacking else digest
+def _flow_digest(tips: bytes, lacking: int) -> bytes:
+    """It also changes with the bulk chunks that the answering side lacks."""
+    return (sha256(tips + lacking.to_bytes(8, signed=True)).digest() if lacking else tips)[:DIGEST_BYTES]
 
 
-class Inventory:
+class RangeDigests:
     """A range is the flows whose name's hash starts with a prefix."""
 
-    def __init__(self, digests: dict[str, bytes]) -> None:
+    def __init__(self, summaries: dict[str, tuple[bytes, int]], counts: Callable[[str], bool]) -> None:
         self._entries = sorted(
-            (sha256(name.encode()).digest(), name, one[:DIGEST_BYTES]) for name, one in digests.items()
+            (sha256(name.encode()).digest(), name, _flow_digest(*one))
+            for name, one in summaries.items()
+            if counts(name)
         )
 
-    def _range(self, prefix: bytes) -> list[tuple[bytes, str, bytes]]:
-        return self._entries[
-            bisect_left(self._entries, (prefix,)) : bisect_left(self._entries, (prefix + b"\xff" * 33,))
-        ]
+    def _flows(self, prefix: bytes) -> list[tuple[str, bytes]]:
+        start, end = (bisect_left(self._entries, (bound,)) for bound in (prefix, prefix + b"\xff" * 33))
+        return [(name, digest) for _, name, digest in self._entries[start:end]]
 
     def digest(self, prefix: bytes) -> bytes:
-        return sha256(b"".join(entry[2] for entry in self._range(prefix))).digest()[:DIGEST_BYTES]
+        return sha256(b"".join(digest for _, digest in self._flows(prefix))).digest()[:DIGEST_BYTES]
 
-    def answer(self, prefix: bytes, digest: bytes) -> list[Any] | None:
-        """None if the range is the same here; otherwise [its flows and their digests, or else its parts' digests]."""
+    def answer(self, prefix: bytes, digest: bytes) -> RangeContent | None:
+        """None if the range is the same here."""
         if digest == self.digest(prefix):
             return None
-        entries = self._range(prefix)
-        if len(entries) <= _LISTED_FLOWS:
-            return [[entry[1:] for entry in entries], []]
-        return [[], [self.digest(prefix + bytes([byte])) for byte in range(256)]]
+        if len(flows := self._flows(prefix)) <= _LISTED_FLOWS:
+            return RangeContent(flows, [])
+        return RangeContent([], [self.digest(prefix + bytes([byte])) for byte in range(256)])
 
-    def compare(self, prefix: bytes, answer: Any) -> tuple[dict[str, bytes], list[bytes]]:
+    def compare(self, prefix: bytes, theirs: RangeContent | None) -> tuple[dict[str, bytes], list[bytes]]:
         """The flows that differ, each with its digest there or else nothing, and the ranges to ask about next."""
-        if answer is None:
+        if theirs is None:
             return {}, []
-        listing, parts = fields(answer, "a range", list, list)
-        if array_of(parts, "a range's parts", bytes, 256):
-            prefixes = (prefix + bytes([byte]) for byte in range(256))
-            return {}, [part for part, digest in zip(prefixes, parts, strict=False) if digest != self.digest(part)]
-        theirs = {tuple(fields(entry, "a listed flow", str, bytes)) for entry in listing}
-        if not all(is_name(name) for name, _ in theirs):
-            raise MalformedMessage("a listed flow has an impossible name")
-        names = {name for name, _ in theirs ^ {entry[1:] for entry in self._range(prefix)}}
-        there = dict(sorted(theirs))
+        if theirs.parts:
+            parts = zip((prefix + bytes([byte]) for byte in range(256)), theirs.parts, strict=False)
+            return {}, [part for part, digest in parts if digest != self.digest(part)]
+        names = {name for name, _ in set(theirs.flows).symmetric_difference(self._flows(prefix))}
+        there = dict(sorted(theirs.flows))
         return {name: there.get(name, b"") for name in sorted(names)}, []

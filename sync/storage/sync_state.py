@@ -1,37 +1,21 @@
-"""What a device remembers about the other side of a link. It is only a guess, which every exchange corrects."""
+"""What sync keeps between messages: what the other side is believed to hold, and who follows which flows."""
 
 from __future__ import annotations
 
-from typing import Protocol
-
-from ...proto.errors import PeerError
+from ...proto.bodies import Follow
+from ...proto.errors import Corrupted, PeerError
+from ...proto.limits import MAX_FOLLOWS
+from ...proto.names import is_name
 from ...proto.packing import array_of, pack, unpack
 from ..graph.ancestry import Heads
-from ..history.host import Host
-from ..history.open_flow import OpenFlow
-from .store import Summary
+from .database import Database
+from .flow_log import FlowLog
+from .heads import Eviction
+from .store import Store, Summary
 
 
-class Book(Protocol):
-    confirms: bool
-    """Whether the other side's word that it holds something lets this side drop it."""
-    scope: tuple[bytes, int]
-    """The scope that the other side knows, and the number of the last follow in it."""
-
-    def shared(self, flow: OpenFlow) -> Heads:
-        """The tips of what both sides hold."""
-
-    def note(self, flow: OpenFlow, shared: Heads, receipt: bytes) -> None: ...
-
-    def unsent(self) -> list[str]: ...
-
-    def audited(self, name: str, summary: Summary | None = None) -> int:
-        """The fingerprint of the chunks that the other side lacked, when this side last had none of them."""
-
-    def note_audited(self, flow: OpenFlow, mark: int) -> None: ...
-
-
-def shared_tips(flow: OpenFlow) -> Heads:
+def shared_tips(flow: FlowLog) -> Heads:
+    """Of what the aggregator holds too. Nodes after these tips are unsent, so no queue is needed."""
     stored = flow.database.value("SELECT shared FROM flows WHERE id = ?", flow.number)
     try:
         return () if stored is None else tuple(array_of(unpack(stored, "it"), "it", int, len(stored)))
@@ -39,29 +23,22 @@ def shared_tips(flow: OpenFlow) -> Heads:
         return ()
 
 
-class AggregatorBook:
-    """Kept in the database, where it is the outbox."""
+def unsent_tips(database: Database) -> list[tuple[str, int, bytes]]:
+    """The flow, position and id of each tip that the aggregator has not acknowledged."""
+    sql = "SELECT name, position, heads.id FROM heads JOIN flows ON flows.id = flow WHERE unsent = 1 ORDER BY flow"
+    return database.rows(sql)
 
-    confirms = True
 
-    def __init__(self, host: Host) -> None:
-        self._host, self._database = host, host.database
-        self._scope: tuple[bytes, int] = host.store.setting("scope") or (b"", 0)
+class AggregatorState:
+    """What a device believes of the aggregator, kept in the database. It is a guess, which every exchange corrects."""
 
-    @property
-    def scope(self) -> tuple[bytes, int]:
-        return self._scope
+    def __init__(self, store: Store) -> None:
+        self._store, self._database = store, store.database
 
-    @scope.setter
-    def scope(self, scope: tuple[bytes, int]) -> None:
-        if scope[0]:
-            self._host.store.set_setting("scope", scope, durable=False)
-        self._scope = scope
-
-    def shared(self, flow: OpenFlow) -> Heads:
+    def shared(self, flow: FlowLog) -> Heads:
         return shared_tips(flow)
 
-    def note(self, flow: OpenFlow, shared: Heads, receipt: bytes) -> None:
+    def note_shared(self, flow: FlowLog, shared: Heads, receipt: bytes = b"") -> None:
         database = self._database
         with database.write(durable=False):
             database.run("UPDATE flows SET shared = ?1 WHERE id = ?2 AND shared IS NOT ?1", pack(shared), flow.number)
@@ -74,42 +51,111 @@ class AggregatorBook:
             database.run_many("UPDATE heads SET unsent = ? WHERE flow = ? AND position = ?", changes)
 
     def unsent(self) -> list[str]:
-        return self._host.store.unsent()
+        return self._store.unsent()
 
     def audited(self, name: str, summary: Summary | None = None) -> int:
-        return (
-            summary.audited if summary else self._database.value("SELECT audited FROM flows WHERE name = ?", name) or 0
-        )
+        """The hash of the other side's missing chunks when we last found that we could supply none."""
+        if summary:
+            return summary.audited
+        return self._database.value("SELECT audited FROM flows WHERE name = ?", name) or 0
 
-    def note_audited(self, flow: OpenFlow, mark: int) -> None:
+    def note_audited(self, name: str, lacking: int) -> None:
         with self._database.write(durable=False):
-            self._database.run("UPDATE flows SET audited = ? WHERE id = ?", mark, flow.number)
+            self._database.run("UPDATE flows SET audited = ? WHERE name = ?", lacking, name)
 
 
-class PeerBook:
-    """Kept in memory. It starts from what is shared with the aggregator, which a peer is likely to have too."""
+class PeerState:
+    """The same for a peer, in memory. It starts from what the aggregator holds, which a peer is likely to have too."""
 
-    confirms = False
-
-    def __init__(self, host: Host) -> None:
-        self._host = host
-        self.scope = b"", 0
+    def __init__(self, store: Store) -> None:
+        self._database = store.database
         self._shared: dict[str, tuple[int, Heads]] = {}
         self._audited: dict[str, int] = {}
 
-    def shared(self, flow: OpenFlow) -> Heads:
+    def shared(self, flow: FlowLog) -> Heads:
         revision, shared = self._shared.get(flow.name, (None, ()))
         return shared if revision == flow.revision else shared_tips(flow)
 
-    def note(self, flow: OpenFlow, shared: Heads, receipt: bytes) -> None:
+    def note_shared(self, flow: FlowLog, shared: Heads, receipt: bytes = b"") -> None:
         self._shared[flow.name] = flow.revision, shared
 
     def unsent(self) -> list[str]:
-        rows = self._host.store.unsent_tips()
-        return list({name: None for name, tip in rows if tip not in self._shared.get(name, (0, ()))[1]})
+        rows = unsent_tips(self._database)
+        return list({name: None for name, tip, _ in rows if tip not in self._shared.get(name, (0, ()))[1]})
 
     def audited(self, name: str, summary: Summary | None = None) -> int:
         return self._audited.get(name, 0)
 
-    def note_audited(self, flow: OpenFlow, mark: int) -> None:
-        self._audited[flow.name] = mark
+    def note_audited(self, name: str, lacking: int) -> None:
+        self._audited[name] = lacking
+
+
+class FollowTables:
+    """This replica's own follows, and the scopes of the devices that it answers. Each call stands alone."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def own(self, after: int, most: int) -> dict[int, Follow]:
+        """By their numbers, in order."""
+        sql = "SELECT number, is_pattern, text FROM follows WHERE number > ? ORDER BY number LIMIT ?"
+        rows = self._database.rows(sql, after, most)
+        if not all(is_name(text) for _, _, text in rows):
+            raise Corrupted("the list of followed flows was altered")
+        return {number: Follow(bool(is_pattern), text) for number, is_pattern, text in rows}
+
+    def own_patterns(self) -> list[str]:
+        return [text for (text,) in self._database.rows("SELECT text FROM follows WHERE is_pattern")]
+
+    def last_number(self) -> int:
+        return self._database.value("SELECT max(number) FROM follows") or 0
+
+    def scope_step(self, device: bytes, scope: bytes) -> tuple[bytes, bytes] | None:
+        """The scope that this one extends, and the packed follows that it adds."""
+        rows = self._database.rows("SELECT previous, added FROM scopes WHERE device = ? AND id = ?", device, scope)
+        return next(iter(rows), None)
+
+    def add_scope(self, device: bytes, scope: bytes, previous: bytes, added: list[Follow]) -> None:
+        with self._database.write(durable=False):
+            if self._database.value("SELECT count(*) FROM scopes WHERE device = ?", device) > 2 * MAX_FOLLOWS:
+                self.drop_scopes(device)  # clones leave them behind
+            sql = "INSERT INTO scopes VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING"
+            self._database.run(sql, device, scope, previous, pack(added))
+
+    def drop_scopes(self, device: bytes) -> None:
+        """The device then sends its follows again."""
+        with self._database.write(durable=False):
+            self._database.run("DELETE FROM scopes WHERE device = ?", device)
+
+    def drop_all_scopes(self) -> None:
+        if self._database.value("SELECT 1 FROM scopes LIMIT 1"):
+            with self._database.write(durable=False):
+                self._database.run("DELETE FROM scopes")
+
+
+def evictions(database: Database) -> dict[str, Eviction]:
+    rows = database.rows("SELECT name, evicted FROM flows WHERE evicted IS NOT NULL")
+    return {name: Eviction.open(database.vault, name, stored) for name, stored in rows}
+
+
+def update_eviction(database: Database, name: str, eviction: Eviction) -> None:
+    sql = "UPDATE flows SET evicted = ? WHERE name = ? AND evicted IS NOT NULL"
+    database.run(sql, eviction.seal(database.vault, name), name)
+
+
+def is_in_graph(flow: FlowLog, position: int | None) -> bool:
+    """An eviction removes a flow's segments at once, and its nodes later."""
+    return bool(position and flow.database.value("SELECT 1 FROM segments WHERE id = ?", position >> 32))
+
+
+def is_on_demand(flow: FlowLog) -> bool:
+    return bool(flow.database.value("SELECT on_demand FROM flows WHERE id = ?", flow.number))
+
+
+def flows_with_chunks(database: Database, one_state: int, other_state: int) -> list[str]:
+    sql = "SELECT name FROM flows WHERE id IN (SELECT DISTINCT flow FROM chunks WHERE state IN (?, ?)) ORDER BY id"
+    return [name for (name,) in database.rows(sql, int(one_state), int(other_state))]
+
+
+def count_chunks(database: Database, state: int) -> int:
+    return int(database.value("SELECT count(*) FROM chunks WHERE state = ?", int(state)))

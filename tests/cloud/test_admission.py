@@ -6,8 +6,7 @@ import pytest
 from members import Member
 
 from flowstate.cloud import Aggregator
-from flowstate.cloud import gate as admission
-from flowstate.cloud.gate import BURST_S, STRANGERS, Door, RateLimit
+from flowstate.cloud.gate import BURST_S, REFUSALS_PER_S, STRANGERS, Door, RateLimit
 from flowstate.proto.errors import ForgedMessage, InvalidValue, MalformedMessage, ReplayedMessage
 from flowstate.proto.messages import MessageKind
 
@@ -46,8 +45,8 @@ def test_an_enrolment_is_put_down_to_its_invitation(tmp_path, cloud, door):
         assert door.open(Member(cloud).enrolment("a", foreign.invite())).account == STRANGERS
 
 
-def test_strangers_cannot_make_it_forget_a_request_and_its_memory_is_bounded(cloud, door, monkeypatch):
-    monkeypatch.setattr(admission, "REMEMBERED_REQUESTS", 4)
+def test_strangers_cannot_make_it_forget_a_request_and_its_memory_is_bounded(cloud):
+    door = Door(bytes.fromhex(cloud.fleet), remembered_requests=4)
     member, stranger = Member(cloud).enrol("a"), Member(cloud)
     door.open(data := member.compare())
     for sender, count in [(stranger, 20), (member, 4)]:
@@ -83,7 +82,7 @@ def test_quiet_accounts_are_forgotten_and_a_flood_is_told_only_so_often():
         limit.spend(b"%d" % number, 100, number / 100)
     assert len(limit._accounts) <= 3
     told = sum(limit.may_tell(b"noisy", 1000.0) for _ in range(1000))
-    assert told == pytest.approx(admission.REFUSALS_PER_S * BURST_S, abs=1)
+    assert told == pytest.approx(REFUSALS_PER_S * BURST_S, abs=1)
 
 
 @pytest.mark.parametrize("rates", [(0, 1 << 20), (float("nan"), 1 << 20), (10, 1000)])

@@ -12,7 +12,8 @@ from shared_fleet import SharedFleet
 from flowstate.cloud import backup, notices
 from flowstate.cloud import cluster_events as news
 from flowstate.edge import Append, Increment, InvalidToken, InvalidValue, Revoked, Text
-from flowstate.proto.messages import MessageKind, read_refusal
+from flowstate.proto.bodies import Refusal
+from flowstate.proto.messages import MessageKind, error_of
 from flowstate.proto.names import FLEET_FLOW
 
 SCAN = random.Random(1).randbytes(400_000)
@@ -95,7 +96,7 @@ def test_an_invitations_last_use_and_a_name_go_to_one_device(shared):
     def enrol(aggregator, name, token):
         member = Member(aggregator)
         answer = member.open(aggregator._handle(member.enrolment(name, token))[-1][1])
-        return type(read_refusal(answer.body())) if answer.kind == MessageKind.REFUSAL else None
+        return type(error_of(Refusal.read(answer.body()))) if answer.kind == MessageKind.REFUSAL else None
 
     for number in range(5):
         for uses, names, refusal in [(1, "xy", InvalidToken), (2, "zz", InvalidValue)]:

@@ -1,14 +1,12 @@
 import random
-from types import SimpleNamespace
 
 import pytest
 from rpds import HashTrieSet
 
-from flowstate.sync.protocol import listeners as listeners_module
-from flowstate.sync.protocol.listeners import Listeners
 from flowstate.proto.identity import Certificate
 from flowstate.proto.names import FLEET_FLOW
-from flowstate.sync.protocol.followers import LEASE_S, Listener, Scope
+from flowstate.sync.protocol.listeners import LEASE_S, Listener, Listeners
+from flowstate.sync.protocol.scopes import Scope
 
 FLOWS = ["a", "a/1", "a/12", "ab", "b/1", "b/[x]", "é", FLEET_FLOW]
 PATTERNS = ["*", "a*", "a/?", "a/1", "[ab]/1", "b/[[]*", "*1", "é*"]
@@ -20,9 +18,8 @@ def listener(number, names, patterns, allowed=("*",), now=0.0):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_it_tells_those_that_a_search_of_everyone_would(seed, monkeypatch):
-    monkeypatch.setattr(listeners_module, "_MAX_FILED_NAMES", 2)
-    rng, table, everyone, now = random.Random(seed), Listeners(SimpleNamespace()), {}, 0.0
+def test_it_tells_those_that_a_search_of_everyone_would(seed):
+    rng, table, everyone, now = random.Random(seed), Listeners(most_filed_names=2), {}, 0.0
     for _ in range(400):
         now += rng.random() * 10
         names, patterns = rng.sample(FLOWS, rng.randrange(4)), rng.sample(PATTERNS, rng.randrange(2))
@@ -38,19 +35,18 @@ def test_it_tells_those_that_a_search_of_everyone_would(seed, monkeypatch):
         }
         assert {one.certificate.key: moved for one, moved in table.to_tell(flows, now)} == wanted
     table.expire(now + LEASE_S + 1)
-    assert not (len(table) or table.heard or table._by_prefix or table._lengths)
+    assert not (len(table) or table.heard or any(map(table.at_most, FLOWS)))
 
 
-def test_a_commit_looks_only_at_its_audience_and_the_table_is_bounded(monkeypatch):
-    monkeypatch.setattr(listeners_module, "MAX_LISTENERS", 900)
-    table = Listeners(SimpleNamespace())
+def test_a_commit_looks_only_at_its_audience_and_the_table_is_bounded():
+    table = Listeners(most=900)
     for number in range(1000):
         table.listen(listener(number, [f"device/{number}"], ["*"], [f"device/{number}", f"site/{number // 10}/*"]))
     assert (len(table), table.at_most("device/999"), table.at_most("site/50/map")) == (900, 1, 10)
 
 
 def test_a_device_is_handed_over_only_to_one_that_knows_as_much_and_spoke_later():
-    table, key = Listeners(SimpleNamespace()), (b"1", b"link")
+    table, key = Listeners(), (b"1", b"link")
     table.listen(listener(1, ["a", "b"], []))
     table.hand_over(key, 2)
     table.heard.clear()

@@ -22,10 +22,11 @@ from flowstate.cloud.serving import dispatcher, fair_queue
 from flowstate.cloud.serving import health as health_module
 from flowstate.cloud.serving import http as http_module
 from flowstate.edge import NetworkError, Replica, UsageError
-from flowstate.proto.messages import MessageKind, open_message, read_refusal
+from flowstate.proto.bodies import Refusal
+from flowstate.proto.messages import MessageKind, error_of, open_message
 from flowstate.sync.environment import Environment
 from flowstate.sync.nats import connection as broker_client
-from flowstate.sync.protocol.requests import is_passing
+from flowstate.sync.protocol.requests import is_transient
 
 TOKEN = "a-token-for-these-tests"
 HEALTHY = (200, {"status": "ok", "broker": "ok", "database": "ok"})
@@ -169,8 +170,8 @@ def test_a_full_queue_refuses_at_once_and_a_repeat_takes_no_room(
     with BareClient(nats_server.port, c.inbox) as inbox:
         for request in (b.compare(), repeat := b.compare(), c.compare()):
             client.publish(aggregator._subject, request)
-        refusal = read_refusal(c.open(inbox.next()).body())
-    assert is_passing(refusal) and "busy" in str(refusal)
+        refusal = error_of(Refusal.read(c.open(inbox.next()).body()))
+    assert is_transient(refusal) and "busy" in str(refusal)
     assert (counted(service, "busy"), counted(service, "replaced")) == (1, 1)
     assert metrics(service.http_address, TOKEN)["flowstate_queued_bytes"] == len(repeat)
     gate.opened.set()
@@ -199,7 +200,7 @@ def test_a_noisy_device_is_refused_and_strangers_cannot_spend_a_quiet_ones_allow
         assert quiet.open(quiet_inbox.next()).kind == MessageKind.REPLY
         while (answer := noisy.open(noisy_inbox.next())).kind != MessageKind.REFUSAL:
             pass
-        assert is_passing(refusal := read_refusal(answer.body())) and "rate limit" in str(refusal)
+        assert is_transient(refusal := error_of(Refusal.read(answer.body()))) and "rate limit" in str(refusal)
         assert counted(service, "rejected") == 100 and counted(service, "limited") > 80
     assert "'member-0' is over its rate limit" in caplog.text and "member-1" not in caplog.text
 

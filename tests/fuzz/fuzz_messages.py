@@ -98,7 +98,6 @@ class Target:
         cloud = cloud or Aggregator(self._folder / "cloud", environment=environment(connect=database))
         store = cloud._store
         changes, tips = store.database._connection.total_changes, store.store.summaries()
-        cloud._responder._answered.clear()
         try:
             cloud._handle(request if type(request) is bytes else request.seal(self._bob, self._fleet.key))
         finally:

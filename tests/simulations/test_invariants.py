@@ -1,18 +1,20 @@
 """Each invariant can fail: a bug is planted in the production code, and the simulator must catch it."""
 
+from functools import partial
+
 import pytest
 
 from flowstate.cloud import aggregator
 from flowstate.edge import Flow, Increment, Text
-from flowstate.simulations import BrokenInvariant, Simulation, violations
+from flowstate.simulations import BrokenInvariant, Simulation, fleet, violations
 from flowstate.simulations.runner import run_seeds
 from flowstate.sync.document import cells
 from flowstate.sync.document.text import three_way
+from flowstate.sync.environment import Tuning
 from flowstate.sync.flow.reader import FlowReader
 from flowstate.sync.history import lines
 from flowstate.sync.history.open_flow import OpenFlow
-from flowstate.sync.protocol import session as link
-from flowstate.sync.protocol.range_digests import Inventory
+from flowstate.sync.protocol.range_digests import RangeDigests
 from flowstate.sync.storage.sqlite import SqliteDatabase
 
 
@@ -46,7 +48,7 @@ def skip_the_signature_check(patch):
 
 def trust_the_cursor(patch):
     """Devices push what they have not sent and pull what they are told of, and heads are never compared."""
-    patch.setattr(Inventory, "answer", lambda self, prefix, digest: None)
+    patch.setattr(RangeDigests, "answer", lambda self, prefix, digest: None)
 
 
 def round_every_sum(patch):
@@ -55,7 +57,7 @@ def round_every_sum(patch):
 
 
 def never_rest(patch):
-    patch.setattr(link, "MAX_HEARTBEAT_S", 2.0)
+    patch.setattr(fleet, "Tuning", partial(Tuning, max_heartbeat_s=2.0))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 from flowstate.edge import Evicted, Increment, UsageError
 from flowstate.simulations import BrokenInvariant, Crashed, Simulation, simulate, violations
 from flowstate.sync.history import compaction
-from flowstate.sync.protocol import peers as site
+from flowstate.sync.protocol.peers import Peers
 from flowstate.sync.storage.chunks import Held
 
 
@@ -106,7 +106,7 @@ def test_a_tensor_is_fetched_over_a_link_on_which_one_reply_takes_long():
 
 
 def test_a_site_that_never_finds_its_peers_is_caught(monkeypatch):
-    monkeypatch.setattr(site.SiteLink, "_heard", lambda *arguments: None)
+    monkeypatch.setattr(Peers, "take", lambda *arguments: None)
     with Simulation(["a", "b"]) as sim:
         sim.partition(sim.devices)
         count(sim, "a", "b")

@@ -7,7 +7,7 @@ import pytest
 from flowstate.cloud.restores import Restores
 from flowstate.edge import InvalidToken
 from flowstate.simulations import Simulation, violations
-from flowstate.sync.protocol.session import Link
+from flowstate.sync.protocol.tasks import Tasks
 
 PIN = "493817"
 
@@ -61,7 +61,7 @@ def test_a_member_that_reports_before_it_has_sent_its_erasures_is_caught(monkeyp
         sim["a"].flow("f").erase(PIN)
         sim.settle()
         if planted:
-            monkeypatch.setattr(Link, "_add_errand", lambda self, name, round_number: None)
+            monkeypatch.setattr(Tasks, "add_flow", lambda self, name, round_number: None)
         sim.restore("cloud", backup)
         sim.run(10)
         monkeypatch.undo()

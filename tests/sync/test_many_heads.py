@@ -11,31 +11,15 @@ from direct_network import DirectFleet
 
 from flowstate.cloud import Aggregator
 from flowstate.edge import Increment, Replica
-from flowstate.simulations import simulate
-from flowstate.sync.environment import Environment
-from flowstate.sync.protocol import exchange
+from flowstate.simulations import Simulation
+from flowstate.sync.environment import Environment, Tuning
 
-STORY = """
-devices = ["writer", "follower", "late"]
-duration = "2m"
-network = { loss = "5%", duplication = "5%" }
-fault = [{ kind = "cut", devices = "late", for = "90s" }]
-work = [
-    { devices = "writer", flow = "f", at = "5s", siblings = 40, increment = { n = 1 }, blob = { "b.{step}" = 9000 } },
-    { devices = "writer", flow = "f", at = "60s", set = { merged = true } },
-    { devices = ["follower", "late"], flow = "f", at = "1s", increment = { n = 1 } },
-]
-"""
-
-
-@pytest.fixture(autouse=True)
-def few_tips(monkeypatch):
-    monkeypatch.setattr(exchange, "MAX_SYNC_TIPS", 10)
+FEW_TIPS = Tuning(max_tips=10)
 
 
 @pytest.fixture
 def fleet(tmp_path):
-    with closing(DirectFleet(tmp_path)) as fleet:
+    with closing(DirectFleet(tmp_path, Environment(tuning=FEW_TIPS))) as fleet:
         yield fleet
 
 
@@ -117,9 +101,22 @@ def test_a_restored_aggregator_gets_back_tips_that_were_not_named(fleet, kept):
     assert counts(writer) == [fleet.cloud.flow("f").get()["n"]] == [kept + 20]
 
 
-def test_a_simulated_fleet_converges_after_many_siblings(tmp_path):
-    (tmp_path / "story.toml").write_text(STORY)
-    assert simulate(tmp_path / "story.toml").passed
+def test_a_simulated_fleet_converges_after_many_siblings():
+    with Simulation(["writer", "follower", "late"], tuning=FEW_TIPS) as sim:
+        sim.shape(loss=0.05, duplication=0.05)
+        sim.cut("late")
+        flows = [sim[name].flow("f") for name in sim.devices]
+        for flow in flows[1:]:
+            flow.update({"n": Increment(1)})
+        for n in range(40):
+            flows[0].update("root", {"n": Increment(1), ("b", n): sim.random.randbytes(9000)})
+        sim.run(55)
+        assert flows[1].get()["n"] == 41
+        flows[0].update({"merged": True})
+        sim.run(30)
+        sim.heal()
+        sim.check()
+        assert [flow.get()["n"] for flow in flows] == [42] * 3
 
 
 def test_a_sibling_costs_the_same_however_many_there_are(tmp_path):

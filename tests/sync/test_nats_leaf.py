@@ -9,9 +9,9 @@ from servers import NatsLeaf, NatsServer, free_broker_port, wait_until
 from flowstate.cloud import Aggregator, Service
 from flowstate.edge import Append, Replica
 from flowstate.proto import messages
+from flowstate.proto.bodies import Hello
 from flowstate.proto.messages import MessageKind
-from flowstate.sync.protocol import peers as site
-from flowstate.sync.protocol import requests as requester
+from flowstate.sync.environment import Environment, Tuning
 
 ALLOWED = {"a": "*", "b": "*", "narrow": "public/*", "stolen": "*"}
 
@@ -19,7 +19,8 @@ ALLOWED = {"a": "*", "b": "*", "narrow": "public/*", "stolen": "*"}
 class Depot:
     """The devices in ALLOWED, live at `leaf`. "stolen" is revoked, and the leaf still lets it in."""
 
-    def __init__(self, stack, root, secured):
+    def __init__(self, stack, root, secured, **tuning):
+        environment = Environment(tuning=Tuning(hello_delay_s=0.2, **tuning))
         if secured:
             self.fleet = fleet = stack.enter_context(SecuredFleet(root))
             self.aggregator, port = fleet.aggregator, free_broker_port()
@@ -35,7 +36,7 @@ class Depot:
             self.aggregator = stack.enter_context(Aggregator.create(root / "fleet", nats=self.hub.url))
             tokens = self._invite(self.leaf.url)
         stack.enter_context(Service(self.aggregator))
-        self.devices = {name: stack.enter_context(Replica(root / name)) for name in ALLOWED}
+        self.devices = {name: stack.enter_context(Replica(root / name, environment=environment)) for name in ALLOWED}
         for name, device in self.devices.items():
             device.join(tokens[name], name=name)
         if secured:
@@ -59,8 +60,7 @@ def log_of(holder, flow):
 
 
 @pytest.fixture
-def stack(monkeypatch):
-    monkeypatch.setattr(site, "_PATIENCE_S", 0.2)
+def stack():
     with contextlib.ExitStack() as stack:
         yield stack
 
@@ -85,7 +85,7 @@ def test_devices_keep_syncing_by_the_fleets_rules_and_one_carries_all_their_work
             messages.open_message(data, depot.fleet.key, depot.fleet.key) for data in list(listener.messages.queue)
         ]
         assert {one.kind for one in heard} - {MessageKind.ANNOUNCE} == {MessageKind.HELLO}
-        assert all(isinstance(item, bool) for one in heard for item in one.body())
+        assert all(Hello.read(one.body()) for one in heard if one.kind == MessageKind.HELLO), "it names no flow"
 
     depot.leaf.restart()  # a site must also come up with no hub
     depot.write("a", "private")
@@ -104,9 +104,8 @@ def test_devices_keep_syncing_by_the_fleets_rules_and_one_carries_all_their_work
     assert log_of(depot.aggregator, "public/map") == ["a", "a", "b", "narrow"]
 
 
-def test_devices_find_each_other_when_the_uplink_only_falls_silent(stack, tmp_path, monkeypatch):
-    monkeypatch.setattr(requester, "MIN_TIMEOUT_S", 0.4)
-    depot = Depot(stack, tmp_path, secured=True)
+def test_devices_find_each_other_when_the_uplink_only_falls_silent(stack, tmp_path):
+    depot = Depot(stack, tmp_path, secured=True, min_timeout_s=0.4)
     a, b, *_ = depot.devices.values()
     depot.hub.pause()  # the leaf still thinks that somebody listens up there
     depot.write("a", "private"), depot.write("b", "private")

@@ -10,6 +10,7 @@ from wire import BareClient, ScriptedMachine
 from flowstate.proto.limits import MAX_MESSAGE_BYTES
 from flowstate.simulations.scheduler import Scheduler
 from flowstate.simulations.world.network import Broker
+from flowstate.sync.environment import Tuning
 from flowstate.sync.nats import connection as broker_client
 from flowstate.sync.nats.network import NatsNetwork
 
@@ -68,7 +69,7 @@ class Real:
 class Simulated:
     def __init__(self):
         self.scheduler = Scheduler()
-        self.broker = Broker(self.scheduler, seed=1)
+        self.broker = Broker(self.scheduler, 1, Tuning())
         self.run, self.publish = self.scheduler.run, self.broker.publish
         self.stop, self.start = self.broker.stop, self.broker.start
 

@@ -53,15 +53,15 @@ def test_a_device_that_has_missed_a_revocation_takes_no_pushed_node(sim):
 
 
 def test_a_device_that_asks_for_nothing_is_soon_sent_no_more_nodes(sim):
-    sim.partition(["a", "c", "cloud"], ["b"])
+    sim.cut("b", direction="up")
     sim.shape("a", delay_s=0.001)
-    flow, rng, pushing = sim["a"].flow("f"), random.Random(0), sim.cloud._responder._pushing
-    spent, spend = [], pushing.spend
-    pushing.spend = lambda key, link, size: spent.append(spend(key, link, size) and size) or bool(spent[-1])
+    flow, rng = sim["a"].flow("f"), random.Random(0)
     for _ in range(40):
         flow.update({"log": Append(rng.randbytes(2000))})
-        sim.run(0.1)
-    assert len(spent) == 40 and 2000 < sum(spent) <= 16 << 10
+        sim.run(0.04)
+    sim.run(DELAY_S)
+    assert len(sim.cloud.flow("f").get()["log"]) == 40
+    assert 2 <= len(sim["b"].flow("f").get()["log"]) <= 8  # its last request had room for 16 KiB
 
 
 def test_a_notice_that_is_lost_after_a_push_is_made_up_for_within_seconds(sim):

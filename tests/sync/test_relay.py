@@ -9,7 +9,9 @@ from servers import NatsServer, wait_until
 from flowstate.cloud import Aggregator, Service
 from flowstate.edge import Append, Corrupted, Replica, UnknownFlow
 from flowstate.simulations import BrokenInvariant, Simulation, violations
-from flowstate.sync.protocol import relay, session
+from flowstate.sync.environment import Tuning
+from flowstate.sync.history.port import SyncPort
+from flowstate.sync.protocol.relay import Relay
 
 
 def stored(folder):
@@ -145,18 +147,11 @@ def test_a_hub_passes_on_tensors_that_it_leaves_on_demand_itself():
         sim.check()
 
 
-@pytest.mark.parametrize(
-    ("module", "name", "planted"),
-    [
-        (relay.Relay, "refusal", lambda *_: None),
-        (relay, "RELAY_AFTER_S", 1),
-        (session, "drop_relayed", lambda *_: None),
-    ],
-    ids=["takes all", "takes at once", "keeps"],
-)
-def test_a_hub_that_takes_or_keeps_too_much_is_caught(monkeypatch, module, name, planted):
-    monkeypatch.setattr(module, name, planted)
-    with Simulation(list("abc")) as sim:
+@pytest.mark.parametrize("fault", ["takes all", "takes at once", "keeps"])
+def test_a_hub_that_takes_or_keeps_too_much_is_caught(monkeypatch, fault):
+    if planted := {"takes all": (Relay, "refusal"), "keeps": (SyncPort, "drop_relayed")}.get(fault):
+        monkeypatch.setattr(*planted, lambda *_: None)
+    with Simulation(list("abc"), tuning=None if planted else Tuning(relay_after_s=1)) as sim:
         _, *guests = cut_off(sim)
         for guest in guests:
             sim[guest].flow("pair").update({guest: 1})

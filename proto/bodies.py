@@ -1,0 +1,309 @@
+"""The body of each message, as a typed record. On the wire a record is an array of its fields, in order.
+
+`read` checks types and limits, and raises MalformedMessage. Whether a reply fits its request is for the asker to check.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from .errors import MalformedMessage
+from .limits import MAX_FLOWS_PER_MESSAGE, MAX_FOLLOWS, MAX_SYNC_TIPS, MAX_WANTS
+from .names import is_name
+from .packing import array_of, fields
+from .parcels import Parcel, Piece, Want, read_pieces, read_wants
+
+TRAIL_MARKS, MARK_BYTES = 4, 8
+CHUNK_HELD, CHUNK_NOT_NEEDED = -1, -2
+"""In place of the offset at which an offered chunk should go on."""
+NO_LISTING = -1
+
+_LIST_OR_NONE = list, type(None)
+
+
+class Refusal(NamedTuple):
+    cause: str
+    text: str
+    wait_ms: int
+
+    @classmethod
+    def read(cls, item: Any) -> Refusal:
+        return cls(*fields(item, "a refusal", str, str, int))
+
+
+class EnrolRequest(NamedTuple):
+    grant: bytes
+    name: str
+    proof: bytes
+    """The invitation's signature over the new key and the name."""
+    succession: bytes
+    """The key that is replaced under this name, followed by its signature. Or empty."""
+
+    @classmethod
+    def read(cls, item: Any) -> EnrolRequest:
+        return cls(*fields(item, "an enrolment", bytes, str, bytes, bytes))
+
+
+class EnrolReply(NamedTuple):
+    certificate: bytes
+
+    @classmethod
+    def read(cls, item: Any) -> EnrolReply:
+        return cls(*fields(item, "an enrolment", bytes))
+
+
+class Follow(NamedTuple):
+    is_pattern: bool
+    text: str
+
+
+def read_follows(item: Any) -> list[Follow]:
+    entries = array_of(item, "the flows to follow", list, MAX_FOLLOWS)
+    follows = [Follow(*fields(entry, "a flow to follow", bool, str)) for entry in entries]
+    if not all(is_name(follow.text) for follow in follows):
+        raise MalformedMessage("a flow to follow has an impossible name")
+    return follows
+
+
+class FollowRequest(NamedTuple):
+    scope: bytes
+    """The id of the list of follows to add to."""
+    live: bool
+    """Whether the sender wants notices."""
+    added: list[Follow]
+
+    @classmethod
+    def read(cls, item: Any) -> FollowRequest:
+        scope, live, added = fields(item, "a request to follow", bytes, bool, list)
+        return cls(scope, live, read_follows(added))
+
+
+class FollowReply(NamedTuple):
+    knows_scope: bool
+
+    @classmethod
+    def read(cls, item: Any) -> FollowReply:
+        return cls(*fields(item, "a reply", bool))
+
+
+class DeviceReport(NamedTuple):
+    backlog: int
+    """Nodes that the aggregator has not acknowledged."""
+    trail: list[bytes]
+    """Random marks, which fork if the device was cloned."""
+
+    @classmethod
+    def read(cls, item: Any) -> DeviceReport:
+        backlog, trail = fields(item, "a report", int, list)
+        return cls(backlog, array_of(trail, "a trail", bytes, TRAIL_MARKS, MARK_BYTES))
+
+
+class RangeDigest(NamedTuple):
+    """Of the flows whose name's hash starts with the prefix."""
+
+    prefix: bytes
+    digest: bytes
+
+
+class CompareRequest(NamedTuple):
+    scope: bytes
+    live: bool
+    room_bytes: int
+    """For the reply."""
+    ranges: list[RangeDigest]
+    report: DeviceReport | None = None
+
+    @classmethod
+    def read(cls, item: Any) -> CompareRequest:
+        scope, live, room_bytes, ranges, report = fields(item, "a comparison", bytes, bool, int, list, _LIST_OR_NONE)
+        array_of(ranges, "the ranges", list, MAX_FLOWS_PER_MESSAGE)
+        digests = [RangeDigest(*fields(one, "a range", bytes, bytes)) for one in ranges]
+        return cls(scope, live, room_bytes, digests, None if report is None else DeviceReport.read(report))
+
+
+class RangeContent(NamedTuple):
+    """A range that differs: the name and digest of each of its flows, or if it has many, the digests of its parts."""
+
+    flows: list[tuple[str, bytes]]
+    parts: list[bytes]
+
+    @classmethod
+    def read(cls, item: Any) -> RangeContent:
+        listed, parts = fields(item, "a range", list, list)
+        flows = [(name, digest) for name, digest in (fields(one, "a listed flow", str, bytes) for one in listed)]
+        if not all(is_name(name) for name, _ in flows):
+            raise MalformedMessage("a listed flow has an impossible name")
+        return cls(flows, array_of(parts, "a range's parts", bytes, 256))
+
+
+class CompareReply(NamedTuple):
+    knows_scope: bool
+    ranges: list[RangeContent | None]
+    """For the request's first ranges. None where the digests are equal."""
+    cloned: bool
+
+    @classmethod
+    def read(cls, item: Any) -> CompareReply:
+        knows_scope, ranges, cloned = fields(item, "a reply", bool, list, bool)
+        return cls(knows_scope, [None if one is None else RangeContent.read(one) for one in ranges], cloned)
+
+
+class FlowRequest(NamedTuple):
+    flow: str
+    shared: list[bytes]
+    """The tips of what the asker believes both sides to hold."""
+    hints: list[bytes]
+    """Further nodes that it holds, when that belief was wrong."""
+    pulls: bool
+    wants: list[Want]
+    parcel: Parcel
+    after: bytes | None = None
+    """In a sweep, the last node that the asker was given. Left off the wire otherwise."""
+
+    @classmethod
+    def read(cls, item: list[Any]) -> FlowRequest:
+        flow, shared, hints, pulls, wants, parcel = fields(item[:6], "an exchange", str, list, list, bool, list, list)
+        (after,) = array_of(item[6:], "the place in a sweep", bytes, 1, 32) or [None]
+        if not is_name(flow):
+            raise MalformedMessage("an exchange names an impossible flow")
+        for ids in shared, hints:
+            array_of(ids, "the nodes named in an exchange", bytes, MAX_SYNC_TIPS, 32)
+        return cls(flow, shared, hints, pulls, read_wants(wants), Parcel.read(parcel), after)
+
+
+class ExchangeRequest(NamedTuple):
+    room_bytes: int
+    flows: list[FlowRequest]
+
+    @classmethod
+    def read(cls, item: Any) -> ExchangeRequest:
+        room_bytes, flows = fields(item, "an exchange", int, list)
+        return cls(room_bytes, list(map(FlowRequest.read, _flow_entries(flows, FlowRequest._fields))))
+
+
+class FlowReply(NamedTuple):
+    known: list[bool]
+    """For each of the request's shared tips and then its hints, whether the answering side holds it."""
+    held_runs: int
+    """How many of the request's first runs are committed."""
+    wants: list[Want]
+    parcel: Parcel
+    more: bool
+    receipt: bytes
+    """The aggregator's signature over its tips, if the asker now has them all."""
+    lacking: int
+    """A hash of the bulk chunks that the answering side lacks; 0 for none."""
+    refusal: Refusal | None
+
+    @classmethod
+    def read(cls, item: Any) -> FlowReply:
+        kinds = list, int, list, list, bool, bytes, int, _LIST_OR_NONE
+        known, held_runs, wants, parcel, more, receipt, lacking, refusal = fields(item, "a reply", *kinds)
+        return cls(known, held_runs, read_wants(wants), Parcel.read(parcel), more, receipt, lacking, _refusal(refusal))
+
+
+class ExchangeReply(NamedTuple):
+    flows: list[FlowReply]
+    """On the wire this array is the whole body."""
+
+    @classmethod
+    def read(cls, item: Any) -> ExchangeReply:
+        return cls(list(map(FlowReply.read, _flow_entries(item, FlowReply._fields))))
+
+
+class ChunksRequest(NamedTuple):
+    flow: str
+    room_bytes: int
+    offers: list[bytes]
+    pieces: list[Piece]
+    wants: list[Want]
+    list_after: int
+    """Where to go on in the list of the chunks that the answering side lacks, or NO_LISTING."""
+
+    @classmethod
+    def read(cls, item: Any) -> ChunksRequest:
+        kinds = str, int, list, list, list, int
+        flow, room_bytes, offers, pieces, wants, list_after = fields(item, "a request for chunks", *kinds)
+        if not is_name(flow):
+            raise MalformedMessage("a request names an impossible flow")
+        array_of(offers, "the offered chunks", bytes, MAX_WANTS, 32)
+        return cls(flow, room_bytes, offers, read_pieces(pieces), read_wants(wants), list_after)
+
+
+class ChunksReply(NamedTuple):
+    offsets: list[int]
+    """For each offered chunk: how much of it has arrived, CHUNK_HELD or CHUNK_NOT_NEEDED."""
+    pieces: list[Piece]
+    settled: int
+    """How many of the first wants are sent to their end, or not to be had."""
+    listed: list[bytes]
+    listed_to: int
+    lacking: int
+    refusal: Refusal | None = None
+
+    @classmethod
+    def read(cls, item: Any) -> ChunksReply:
+        kinds = list, list, int, list, int, int, _LIST_OR_NONE
+        offsets, pieces, settled, listed, listed_to, lacking, refusal = fields(item, "a reply", *kinds)
+        array_of(offsets, "a reply", int, MAX_WANTS)
+        array_of(listed, "a list of chunks", bytes, MAX_WANTS, 32)
+        return cls(offsets, read_pieces(pieces), settled, listed, listed_to, lacking, _refusal(refusal))
+
+
+class RestoreReport(NamedTuple):
+    """The sender has given a restored aggregator all that it holds."""
+
+    restore: bytes
+
+    @classmethod
+    def read(cls, item: Any) -> RestoreReport:
+        return cls(*fields(item, "a report after a restore", bytes))
+
+
+class Notice(NamedTuple):
+    flows: list[str]
+    """They have moved."""
+    parcel: Parcel | None = None
+
+    @classmethod
+    def read(cls, item: Any) -> Notice:
+        listed, parcel = fields(item, "a notice", list, _LIST_OR_NONE)
+        flows = list(filter(is_name, array_of(listed, "a notice's flows", str, MAX_FLOWS_PER_MESSAGE)))
+        return cls(flows, Parcel.read(parcel) if parcel is not None and len(flows) == 1 else None)
+
+
+class Hello(NamedTuple):
+    certain: bool
+    """Whether the sender was told that the aggregator is away, rather than left without an answer."""
+
+    @classmethod
+    def read(cls, item: Any) -> Hello:
+        return cls(*fields(item, "a greeting", bool))
+
+
+class Empty(NamedTuple):
+    """An announcement, or the reply to a RestoreReport."""
+
+
+RequestBody = EnrolRequest | FollowRequest | CompareRequest | ExchangeRequest | ChunksRequest | RestoreReport
+ReplyBody = EnrolReply | FollowReply | CompareReply | ExchangeReply | ChunksReply | Empty
+MessageBody = RequestBody | ReplyBody | Refusal | Notice | Hello
+
+
+def on_wire(body: Any) -> Any:
+    if type(body) is ExchangeRequest:
+        return [body.room_bytes, [flow if flow.after else flow[:-1] for flow in body.flows]]
+    return body.flows if type(body) is ExchangeReply else body
+
+
+def _refusal(item: Any) -> Refusal | None:
+    return None if item is None else Refusal.read(item)
+
+
+def _flow_entries(item: Any, names: tuple[str, ...]) -> list[Any]:
+    """Only one parcel may have packed runs, since each expands. That is checked before any is read."""
+    entries, place = array_of(item, "the exchanges", list, MAX_FLOWS_PER_MESSAGE), names.index("parcel")
+    parcels = [entry[place] for entry in entries if len(entry) > place]
+    if sum(type(parcel) is list and bytes in map(type, parcel) for parcel in parcels) > 1:
+        raise MalformedMessage("a message has several parcels with packed runs")
+    return entries

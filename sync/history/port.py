@@ -1,0 +1,314 @@
+"""`SyncPort`: all that the protocol may ask of a replica's storage.
+
+Every call takes the lock and opens the transactions that it needs. Flows go by name and nodes by id, so what the
+protocol holds between two calls stays valid, whatever is written, erased or evicted meanwhile.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from ...proto.bodies import DeviceReport, FlowRequest
+from ...proto.errors import Corrupted, FlowStateError, PeerError, UsageError
+from ...proto.identity import RECEIPT, Certificate, check_signature, flow_digest
+from ...proto.names import FLEET_FLOW, matches
+from ...proto.parcels import Want
+from ..graph.ancestry import GENERATION, sample, spans_after
+from ..storage import relayed, sync_state
+from . import device_report
+from .admission import Arrival, accept
+from .chunk_port import ChunkPort
+from .eviction import drop_relayed
+from .host import Host
+from .open_flow import OpenFlow
+from .parcels import Offer, offer_nodes, offer_pieces
+from .read_ahead import ReadAhead
+
+__all__ = ["Arrival", "Confirmation", "FlowOffer", "Offer", "SyncPort"]
+
+_FEW_NODES = 16
+"""Up to so many are looked up one by one. More are mostly tips, which one query gives."""
+
+
+class Confirmation(NamedTuple):
+    """What a reply showed about one flow."""
+
+    flow: str
+    nodes: list[bytes]
+    """The other side holds these and their ancestors."""
+    witnesses: list[bytes]
+    """Nodes that were here during the exchange. If one is gone, the flow was evicted since."""
+    lost: bool
+    """Whether the other side lacks nodes that it had confirmed."""
+    receipt: bytes
+    receipt_in_doubt: bool
+    """Whether it may cover nodes that did not arrive, and so must be checked before it is kept."""
+
+
+class FlowOffer(NamedTuple):
+    """What an asker lacks of one flow."""
+
+    known: list[bool]
+    offer: Offer
+    lacking: int = 0
+    tips: Collection[bytes] = ()
+    """The flow's, if the offer reaches them all."""
+    withheld: bool = False
+
+
+class SyncPort:
+    """For one conversation. On a device that is with the aggregator, unless it is `with_peer`."""
+
+    def __init__(self, host: Host, fleet: bytes, with_peer: bool = False) -> None:
+        self._host, self._database = host, host.database
+        self._other = sync_state.PeerState(host.store) if with_peer else sync_state.AggregatorState(host.store)
+        self._read_ahead = ReadAhead(host, fleet)
+        self.signer, self.fleet = host.signer, fleet
+        self.confirms = not with_peer
+        """Whether the other side's word that it holds something lets this side drop it."""
+        self.chunks = ChunkPort(host, self._other, self.confirms)
+        self.follows = sync_state.FollowTables(host.database)
+
+    def for_peer(self) -> SyncPort:
+        return SyncPort(self._host, self.fleet, with_peer=True)
+
+    # The replica as a whole.
+
+    def refresh(self) -> None:
+        """Notice the revocations that other processes have stored."""
+        with self._database.lock:
+            self._host.refresh()
+
+    def foreign_commits(self) -> object:
+        """It changes when another process commits."""
+        return self._database.foreign_commits()
+
+    @property
+    def revocations(self) -> bytes:
+        """Their digest."""
+        return self._host.trust.digest
+
+    def is_revoked(self, key: bytes) -> bool:
+        return key in self._host.trust.revoked
+
+    def add_certificate(self, certificate: Certificate) -> None:
+        self._host.store.add_certificate(certificate)
+
+    def finish_erasure(self) -> None:
+        """Must follow `admit`."""
+        self._host.cleanup.finish()
+
+    def known_scope(self) -> tuple[bytes, int]:
+        """The scope that the other side knows, and the number of the last follow in it."""
+        return (self._host.store.setting("scope") if self.confirms else None) or (b"", 0)
+
+    def note_scope(self, scope: bytes, last_follow: int) -> None:
+        if self.confirms:
+            self._host.store.set_setting("scope", (scope, last_follow), durable=False)
+
+    def report(self, has_sent: bool, random: Callable[[int], bytes]) -> DeviceReport:
+        return device_report.make_report(self._host, has_sent, random)
+
+    def report_seen(self, report: DeviceReport, cloned: bool) -> None:
+        device_report.report_seen(self._host, report, cloned)
+
+    # Which flows there are, and which differ.
+
+    def exists(self, name: str) -> bool:
+        return self._host.find(name) is not None
+
+    def has_nodes(self, name: str) -> bool:
+        with self._database.lock:
+            return bool((flow := self._host.find(name)) and flow.tips())
+
+    def is_evicted(self, name: str) -> bool:
+        """True until all of it is back."""
+        return bool((flow := self._host.find(name)) and flow.evicted)
+
+    def summaries(self, names: Collection[str], prefixes: Iterable[str]) -> dict[str, tuple[bytes, int]]:
+        """For each flow with such a name or prefix: the digest of its tips, and the hash of its missing chunks."""
+        return {name: (one.digest, one.lacking) for name, one in self._host.store.summaries(names, prefixes).items()}
+
+    def expected_summaries(self) -> dict[str, tuple[bytes, int]]:
+        """What the other side's `summaries` would be if nothing were left to move."""
+        found = {
+            name: (one.digest, self._other.audited(name, one)) for name, one in self._host.store.summaries().items()
+        }
+        for name, eviction in sync_state.evictions(self._database).items() if self.confirms else ():
+            if eviction.digest:
+                found.setdefault(name, (eviction.digest, 0))
+        hidden = relayed.relayed_names(self._database)  # they are in no scope, and so would always differ
+        return {name: summary for name, summary in found.items() if name not in hidden}
+
+    def note_digests(self, theirs: dict[str, bytes]) -> None:
+        """An evicted flow stays away however it changes, and must not look different in every round."""
+        evictions = sync_state.evictions(self._database) if theirs and self.confirms else {}
+        if changed := [name for name in evictions if name in theirs]:
+            with self._database.write(durable=False):
+                for name in changed:
+                    sync_state.update_eviction(self._database, name, evictions[name]._replace(digest=theirs[name]))
+
+    def unsent(self) -> list[str]:
+        """The flows with a node that the other side is not known to hold."""
+        return self._other.unsent()
+
+    def unacknowledged_tips(self) -> set[tuple[str, bytes]]:
+        """By the aggregator, each with its flow."""
+        return {(name, node) for name, _, node in sync_state.unsent_tips(self._database)}
+
+    # Asking.
+
+    def shared(self, name: str) -> list[bytes] | None:
+        """The tips of what both sides are believed to hold. None if there is no such flow here."""
+        with self._database.lock:
+            if (flow := self._host.find(name)) is None:
+                return None
+            shared = sorted(self._other.shared(flow))
+            tips = flow.tips() if len(shared) > _FEW_NODES else {}
+            return [tips.get(position) or flow.id_of(position) for position in shared]
+
+    def sample(self, name: str) -> list[bytes]:
+        """Nodes at growing distances below the tips, by which to find a common past."""
+        with self._database.lock:
+            flow = self._host.ensure(name)
+            return list(map(flow.id_of, sample(flow.graph, tuple(flow.tips()))))
+
+    def newest(self, name: str, nodes: Collection[bytes], most: int) -> list[bytes]:
+        with self._database.lock:
+            held = _locate(self._host.ensure(name), nodes)
+            return [held[position] for position in sorted(sorted(held, key=GENERATION.__and__)[-most:])]
+
+    def includes(self, name: str, nodes: Collection[bytes], others: Collection[bytes]) -> bool:
+        """Whether all of `others` are among `nodes` and their ancestors."""
+        with self._database.lock:
+            flow = self._host.ensure(name)
+            return flow.graph.includes(_locate(flow, nodes), _locate(flow, others))
+
+    def offer_unshared(self, name: str, room_bytes: int) -> Offer:
+        """The first nodes beyond `shared` that fit."""
+        with self._database.lock:
+            flow = self._host.ensure(name)
+            return self._read_ahead.offer(flow, flow.graph.unseen(flow.tips(), self._other.shared(flow)), room_bytes)
+
+    def offer_pieces(self, name: str, wants: Sequence[Want], room_bytes: int) -> Offer:
+        with self._database.lock:
+            return offer_pieces(self._host.ensure(name), wants, room_bytes)
+
+    @property
+    def can_read_ahead(self) -> bool:
+        return self._read_ahead.due
+
+    def read_ahead(self) -> None:
+        """Prepare the next offer of a long transfer."""
+        with self._database.lock:
+            self._read_ahead.work()
+
+    def admit(self, sender: bytes, arrivals: Sequence[Arrival]) -> None:
+        """Commit what is sound, and note in each arrival what came of it."""
+        accept(self._host, self.fleet, sender, arrivals)
+
+    def confirm(self, confirmations: Iterable[Confirmation]) -> dict[str, FlowStateError | None]:
+        """In one commit. Returns the flows for which nothing was noted: with the error, or None if it was evicted."""
+        skipped: dict[str, FlowStateError | None] = {}
+        with self._database.write(durable=False):
+            for one in confirmations:
+                try:
+                    if (flow := self._host.find(one.flow)) and not self._confirm(flow, one):
+                        skipped[one.flow] = None
+                except (PeerError, UsageError, Corrupted) as error:
+                    skipped[one.flow] = error
+        return skipped
+
+    def _confirm(self, flow: OpenFlow, one: Confirmation) -> bool:
+        # The revision alone cannot tell, since an erasure raises it too.
+        if flow.revision and not all(sync_state.is_in_graph(flow, flow.position_of(node)) for node in one.witnesses):
+            return False
+        tips, receipt = flow.tips(), one.receipt
+        shared = flow.graph.reduce(_locate(flow, one.nodes, tips), tips)
+        if receipt and one.receipt_in_doubt:
+            try:
+                digest = flow_digest(flow.name, map(flow.id_of, shared))
+                check_signature(self.fleet, receipt, RECEIPT, digest, "a receipt")
+            except PeerError:
+                receipt = b""
+        self._other.note_shared(flow, shared, receipt)
+        if one.lost and self.confirms:
+            flow.chunks.doubt()
+        return True
+
+    def set_shared(self, name: str, nodes: Collection[bytes], *, add: bool = False) -> int:
+        """The other side holds these nodes, and unless they `add`, perhaps no more. Returns the number of tips."""
+        with self._database.write(durable=False):
+            flow = self._host.ensure(name)
+            tips = flow.tips()
+            if not (add and flow.evicted):
+                positions = [*(self._other.shared(flow) if add else ()), *_locate(flow, nodes, tips)]
+                self._other.note_shared(flow, flow.graph.reduce(positions, tips))
+            return len(tips)
+
+    # Answering.
+
+    def offer(self, request: FlowRequest, arrival: Arrival, room_bytes: int, withhold: bool) -> FlowOffer:
+        """The pieces that the asker wants, or else the first nodes that it lacks. `arrival` is what it has sent."""
+        named = request.shared + request.hints
+        with self._database.lock:
+            if (flow := self._host.find(request.flow)) is None:
+                return FlowOffer([False] * len(named), Offer())
+            positions = list(map(flow.position_of, named))
+            nothing = FlowOffer([at is not None for at in positions], Offer(more=True), flow.chunks.lacking())
+            if not request.pulls or not all(positions[: len(request.shared)]) or room_bytes <= 0:
+                return nothing
+            if not withhold and (pieces := offer_pieces(flow, request.wants, room_bytes)).size_bytes:
+                return nothing._replace(offer=pieces)
+            tips = flow.tips()
+            spans = flow.graph.unseen(tips, [*filter(None, positions), *_locate(flow, arrival.ends, tips)])
+            if request.after and (reached := flow.position_of(request.after)):
+                spans = spans_after(flow.graph, spans, reached)
+            if withhold and spans:
+                return nothing._replace(withheld=True)
+            offer = self._read_ahead.offer(flow, spans, room_bytes)
+            return nothing._replace(offer=offer, tips=() if offer.more else tips.values())
+
+    def offer_arrived(self, arrival: Arrival, room_bytes: int) -> Offer | None:
+        """Its nodes as they are stored, since an erasure may have overtaken what was sent."""
+        with self._database.lock, suppress(FlowStateError):  # whoever asks for them is told of the error
+            flow = self._host.ensure(arrival.flow)
+            spans = flow.graph.unseen(_locate(flow, arrival.ends), _locate(flow, arrival.parcel.runs[0].parents))
+            return offer_nodes(self._host, flow, self.fleet, spans, room_bytes)
+        return None
+
+    # The flows that a hub holds only for its guests.
+
+    def is_relayed(self, name: str) -> bool:
+        return relayed.is_relayed(self._database, name)
+
+    def relayed_flows(self) -> list[str]:
+        return relayed.held_for_others(self._database)
+
+    def is_followed(self, name: str) -> bool:
+        if self.exists(name):
+            return name == FLEET_FLOW or not self.is_relayed(name)
+        return name == FLEET_FLOW or matches(name, self.follows.own_patterns())
+
+    def start_relaying(self, name: str) -> None:
+        if not self.exists(name):
+            with self._database.write(durable=False):
+                if not self.is_followed(name):  # another process may just have opened it
+                    relayed.mark_relayed(self._database, name)
+                    self._host.ensure(name)
+
+    def drop_relayed(self, name: str) -> None:
+        drop_relayed(self._host, name)
+
+    def is_short_of_space(self) -> bool:
+        return bool((space := self._database.space()) and space.is_crowded)
+
+
+def _locate(flow: OpenFlow, nodes: Collection[bytes], tips: dict[int, bytes] | None = None) -> dict[int, bytes]:
+    """The position and id of each of `nodes` that is here."""
+    if tips is None:
+        tips = flow.tips() if len(nodes) > _FEW_NODES else {}
+    tip_at = {node: position for position, node in tips.items()}
+    return {position: node for node in nodes if (position := tip_at.get(node) or flow.position_of(node))}

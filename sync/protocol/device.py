@@ -1,0 +1,74 @@
+"""A device's whole side of sync, as the `Machine` that a network drives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ...proto.errors import FlowStateError
+from ...proto.identity import Certificate
+from ...proto.messages import LINK_BYTES
+from ..environment import Environment
+from ..history.port import SyncPort
+from .election import Peer
+from .pace import Pace
+from .peers import Peers
+from .responder import Outgoing
+from .session import Session
+
+
+class DeviceSync:
+    """`on_nodes` and `on_outcome` are the `Session`'s. `on_peers` is told the peers' names after every turn."""
+
+    def __init__(
+        self,
+        port: SyncPort,
+        certificate: Certificate,
+        environment: Environment,
+        pace: Pace,
+        on_nodes: Callable[[], None],
+        on_outcome: Callable[[FlowStateError | None, bool], None],
+        on_peers: Callable[[tuple[str, ...]], None],
+    ) -> None:
+        self._on_nodes, self._on_peers = on_nodes, on_peers
+        self.own = Peer(certificate, environment.random(LINK_BYTES))
+        self.session = Session(port, self.own, environment, pace, on_nodes, on_outcome)
+        """With the aggregator."""
+        self.peers = Peers(port, self.own, environment, self.session, self._on_nodes_from_peer)
+        self._requests = requests = self.session.requests
+        self.fleet, self.login, self.inbox_subject = requests.fleet, requests.login, requests.inbox_subject
+        self.request_subject, self.broadcast_subject = requests.request_subject, requests.broadcast_subject
+
+    @property
+    def unanswered(self) -> int:
+        return self._requests.unanswered
+
+    def wrote(self) -> None:
+        """Any thread may call it."""
+        self.session.state.wrote()
+        self.peers.wrote()
+
+    def poll(self, now: float) -> bytes | None:
+        return self.session.poll(now)
+
+    def poll_peers(self, now: float) -> list[Outgoing]:
+        outgoing = self.peers.poll(now)
+        self._on_peers(self.peers.names)
+        return outgoing
+
+    def deadline(self) -> float:
+        return min(self.session.deadline(), self.peers.deadline())
+
+    def receive(self, data: bytes, now: float) -> None:
+        if message := self._requests.open(data):
+            (self.session if message.sender == self.fleet else self.peers).take(message, len(data), now)
+
+    def connected(self, now: float) -> None:
+        self.session.connected(now)
+        self.peers.connected(now)
+
+    def unreachable(self, reason: str, now: float) -> None:
+        self._requests.unreachable(reason, now)
+
+    def _on_nodes_from_peer(self) -> None:
+        self.wrote()
+        self._on_nodes()

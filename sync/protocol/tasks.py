@@ -1,0 +1,114 @@
+"""The work that a session knows of: which flows need an exchange of nodes or of chunks, and which cannot be synced."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from math import inf
+
+from ...proto.errors import DiskFull, FlowStateError, NotAllowed
+from ...proto.identity import Certificate
+from ...proto.messages import Withheld
+from ...proto.names import FLEET_FLOW
+from ..history.port import SyncPort
+from .chunk_exchange import ChunkTask
+from .exchange import FlowSyncTask
+from .guest import GuestState
+
+_AUDIT_EVERY_S = 60.0
+"""While somebody else uploads, reading through what the aggregator lacks finds nothing to do."""
+
+
+class Tasks:
+    """Each task has the number of the first round that cannot end without it. They are served in turn."""
+
+    def __init__(
+        self, port: SyncPort, own: Certificate, may_use: Callable[[str], bool], guest: GuestState | None
+    ) -> None:
+        self._port, self._own, self._may_use, self._guest = port, own, may_use, guest
+        self.revocations: FlowSyncTask | None = None
+        """It goes before all others."""
+        self.flows: dict[str, FlowSyncTask] = {}
+        self.chunks: dict[str, ChunkTask] = {}
+        self.blocked: dict[str, FlowStateError] = {}
+        """The flows that cannot be synced. Each round tries them again."""
+        self.no_room: dict[str, DiskFull] = {}
+        """The flows that only send, for the rest of the round."""
+        self.audit_at: dict[str, float] = {}
+        self._carried_up: set[str] = set()  # relayed flows whose nodes the aggregator has acknowledged
+
+    def __bool__(self) -> bool:
+        return bool(self.flows or self.chunks or self.revocations)
+
+    def add_flow(self, name: str, round_number: int) -> None:
+        port, guest = self._port, self._guest
+        if guest and name in guest.deferred:
+            return
+        if name == FLEET_FLOW:
+            self.add_revocations()
+        elif not self._may_use(name):
+            if guest is None and port.has_nodes(name):
+                self.blocked[name] = NotAllowed(
+                    f"the flow {name!r} stays on this device: its invitation allows only {list(self._own.write)}"
+                )
+        elif not self._is_blocked(name) and (not port.is_evicted(name) or port.has_nodes(name)):
+            if name not in self.flows:
+                # The aggregator has nearly all of a relayed flow, so find out what it lacks before sending.
+                asks_first = guest.asks_first(name) if guest else port.is_relayed(name)
+                self.flows[name] = FlowSyncTask(name, round_number, asks_first, no_room=self.no_room.get(name))
+            task = self.flows[name]
+            task.round = min(task.round, round_number)
+            if task.sweep:
+                task.again = round_number if task.again is None else min(task.again, round_number)
+
+    def add_revocations(self) -> None:
+        self.revocations = self.revocations or FlowSyncTask(FLEET_FLOW, 0)
+
+    def add_chunks(self, name: str, round_number: int, theirs: int | None, now: float) -> None:
+        """`theirs` is the hash of what the other side lacks, if it has just said."""
+        chunks, guest = self._port.chunks, self._guest
+        if (guest and name in guest.deferred) or self._is_blocked(name) or not self._may_use(name):
+            return
+        if (lacking := chunks.lacking(name)) is None:
+            return
+        audited = chunks.audited(name)
+        if theirs == 0 and audited:
+            chunks.note_audited(name, 0)
+        audit = theirs not in (None, 0, audited) and (guest is not None or now >= self.audit_at.get(name, -inf))
+        wanted = lacking not in (0, audited if theirs is None else theirs)
+        if audit or wanted or (self._port.confirms and chunks.unsent(name, 0, 1)):
+            self.chunks.setdefault(name, ChunkTask(name, round_number)).renew(round_number, audit)
+            if audit:
+                self.audit_at[name] = now + _AUDIT_EVERY_S
+
+    def add_unfinished_chunks(self, round_number: int, now: float) -> None:
+        for name in self._port.chunks.unfinished_flows():
+            self.add_chunks(name, round_number, None, now)
+
+    def finish(self, task: FlowSyncTask) -> None:
+        self.flows.pop(task.name, None)
+        if self._port.confirms and self._port.is_relayed(task.name):
+            self._carried_up.add(task.name)
+        if task.again is not None:
+            self.add_flow(task.name, task.again)
+
+    def block(self, name: str, error: FlowStateError) -> None:
+        self.flows.pop(name, None)
+        if not isinstance(error, Withheld):
+            self.chunks.pop(name, None)
+        self.blocked[name] = error
+
+    def retry_withheld(self, round_number: int) -> None:
+        for name, error in list(self.blocked.items()):
+            if isinstance(error, Withheld):
+                del self.blocked[name]
+                self.add_flow(name, round_number)
+
+    def drop_carried_up(self) -> None:
+        for name in sorted(self._carried_up.difference(self.flows, self.chunks)):
+            self._carried_up.remove(name)
+            if name not in self.blocked:
+                self._port.drop_relayed(name)
+
+    def _is_blocked(self, name: str) -> bool:
+        """A flow that is only withheld can still be sent."""
+        return name in self.blocked and not isinstance(self.blocked[name], Withheld)
