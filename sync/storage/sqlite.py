@@ -280,27 +280,44 @@ class SqliteDatabase:
             if self.closed:
                 raise self._closed_error()
             synchronous = self._synchronous if durable else "NORMAL"
-            self._take_turn()
-            try:
-                self._writing = True
-                if synchronous != self._current_synchronous or self._handles.connection is None:
-                    self.run(f"PRAGMA synchronous = {synchronous}")
-                    self._current_synchronous = synchronous
-                with self.room or _NO_ROOM_KEPT:
-                    try:
-                        self.run("BEGIN IMMEDIATE")
-                        yield
-                        if self.room:
-                            self.room.check()
-                        self.run("COMMIT")
-                    except BaseException:
-                        with suppress(sqlite3.Error):
-                            self._connection.rollback()
-                        self.on_rollback()
-                        raise
-            finally:
-                self._writing = False
-                self._end_turn()
+            deadline = time.monotonic() + LOCK_TIMEOUT_S
+            while True:
+                self._take_turn()
+                try:
+                    self._writing = True
+                    if synchronous != self._current_synchronous or self._handles.connection is None:
+                        self.run(f"PRAGMA synchronous = {synchronous}")
+                        self._current_synchronous = synchronous
+                    with self.room or _NO_ROOM_KEPT:
+                        try:
+                            if self._begin():
+                                yield
+                                if self.room:
+                                    self.room.check()
+                                self.run("COMMIT")
+                                return
+                        except BaseException:
+                            with suppress(sqlite3.Error):
+                                self._connection.rollback()
+                            self.on_rollback()
+                            raise
+                finally:
+                    self._writing = False
+                    self._end_turn()
+                self._wait_for_writer(0 if self._optional else deadline, _OPTIONAL_WAIT_S)
+
+    def _begin(self) -> bool:
+        """False if a program that takes no turns, such as SQLite's shell, is writing. SQLite's wait would block reads."""
+        self.run("PRAGMA busy_timeout = 0")
+        try:
+            self._connection.execute("BEGIN IMMEDIATE")
+        except _FAILURES as error:
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF != sqlite3.SQLITE_BUSY:
+                raise self.explain(error) from error
+            return False
+        finally:
+            self.run(f"PRAGMA busy_timeout = {LOCK_TIMEOUT_S * 1000}")
+        return True
 
     @contextmanager
     def optional_write(self, flow: str) -> Iterator[None]:
@@ -394,11 +411,15 @@ class SqliteDatabase:
             return
         deadline = time.monotonic() + LOCK_TIMEOUT_S
         while not take_lock(self._lock_file, 0):
-            if time.monotonic() >= deadline:
-                raise StorageError(f"another process has held the write lock of {self.path} for {LOCK_TIMEOUT_S} s")
-            self._pause.wait(_POLL_S)
-            if self.closed:
-                raise self._closed_error()
+            self._wait_for_writer(deadline, _POLL_S)
+
+    def _wait_for_writer(self, deadline: float, pause_s: float) -> None:
+        """Other threads have the lock meanwhile."""
+        if time.monotonic() >= deadline:
+            raise StorageError(f"another process has held the write lock of {self.path} for {LOCK_TIMEOUT_S} s")
+        self._pause.wait(pause_s)
+        if self.closed:
+            raise self._closed_error()
 
     def _end_turn(self) -> None:
         if self._lock_file is not None:

@@ -21,6 +21,13 @@ def locked(folder):
         yield
 
 
+@contextmanager
+def locked_by_sql(folder):
+    with closing(sqlite3.connect(folder / "flowstate.db")) as other:
+        other.execute("BEGIN IMMEDIATE")
+        yield
+
+
 class Planning:
     """An embedder, which tells that an update has been planned and is about to wait for its turn."""
 
@@ -49,7 +56,8 @@ def read_everything(replica, flow):
     return state["n"]
 
 
-def test_reads_go_on_while_updates_wait(tmp_path):
+@pytest.mark.parametrize("locked", [locked, locked_by_sql])
+def test_reads_go_on_while_updates_wait(tmp_path, locked):
     planning = Planning(tmp_path)
     with planning.replica as replica, ThreadPoolExecutor() as pool:
         flow = planning.flow
@@ -79,7 +87,8 @@ def test_awaited_reads_go_on_while_more_updates_wait_than_the_loop_has_threads(t
     asyncio.run(main())
 
 
-def test_a_read_does_not_wait_to_fill_the_cache_of_states(tmp_path):
+@pytest.mark.parametrize("locked", [locked, locked_by_sql])
+def test_a_read_does_not_wait_to_fill_the_cache_of_states(tmp_path, locked):
     with Replica(tmp_path) as replica:
         flow = replica.flow("f")
         for _ in range(40):
