@@ -1,4 +1,8 @@
-"""Signed bundles that a stranger can check offline, the graph as JSON, and the repair of a damaged replica."""
+"""Signed bundles that anyone can check offline, the graph as JSON, and the repair of a damaged replica.
+
+It works on a replica's or an aggregator's `Host`, and adds nodes only through the checks that sync applies.
+Only `repair` uses the network or reads a database's file itself.
+"""
 
 from ..sync.document.json_form import from_json
 from .checking import Bundle, check

@@ -1,4 +1,4 @@
-"""Which values the proof of a state may withhold, and how its checker knows that none of them counts. No I/O.
+"""Which values the proof of a state may withhold, and how the checker knows that none affects the state. No I/O.
 
 The exporter gives every record's kind and path, and only the values that the state is made of. The checker replays
 the history with a decoy in place of each other value, one that is superseded exactly when the value would be. If no

@@ -51,11 +51,11 @@ class Exported:
 
 
 class _Stale(StorageError):
-    """What was read so far no longer holds."""
+    """An erasure or a damaged cache made what was read invalid, so the export must start again."""
 
 
 class Writer:
-    """One bundle in the making."""
+    """Writes one bundle."""
 
     def __init__(self, host: Host, write: Callable[[bytes], object], max_bytes: int | None) -> None:
         certificate, key = host.store.own_certificate(), host.signer.key

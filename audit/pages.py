@@ -47,7 +47,7 @@ class Pages:
         # A log is reused from its start under new salts, so these are the salts of its latest use.
         salts = {_read(self._log, 8, 16), _read(self._log, 8, _LOG_HEADER_BYTES + 8)}
         most, uncommitted = self._count + len(offsets), {}
-        if offsets and _read(self._log, 3, 0) != _LOG_MAGIC:  # one bad sector takes both copies
+        if offsets and _read(self._log, 3, 0) != _LOG_MAGIC:  # one bad sector can destroy both copies
             self.log_is_whole = False
             frames = (_read(self._log, 16, offset) for offset in offsets)
             salts = {next((frame[8:] for frame in frames if 0 < int.from_bytes(frame[:4]) <= most), b"")}
@@ -112,7 +112,7 @@ class Pages:
 
 
 def _read(descriptor: int, size: int, offset: int) -> bytes:
-    """Zeros stand for what a bad sector or the end of the file withholds."""
+    """Bytes in a bad sector, or past the end of the file, read as zeros."""
     try:
         return os.pread(descriptor, size, offset).ljust(size, b"\x00")
     except OSError:

@@ -42,11 +42,11 @@ class Found(NamedTuple):
     position: int
     node: SealedNode
     authentic: bool
-    """Whether its row's tag holds, which shows that this device once admitted it."""
+    """Whether its row's tag verifies, which shows that this device once admitted it."""
 
 
 class Remains:
-    """Nothing that was encrypted is written down in the clear."""
+    """The rows that were recovered. Nothing that was encrypted is written to disk in the clear."""
 
     def __init__(self, pages: Pages, vault: Vault) -> None:
         self._vault = vault
@@ -73,7 +73,7 @@ class Remains:
 
     def _take_nodes(self, row: Row) -> None:
         position, listed, header, stored = row["position"], row["id"], row["header"], row["body"]
-        if type(stored) is int:  # a row of `chunks` is as wide
+        if type(stored) is int:  # a row of `chunks` has as many columns
             return
         computed = node_id(header) if type(header) is bytes else b""
         body = self._vault.open(position.to_bytes(8) + computed, stored)
@@ -81,14 +81,14 @@ class Remains:
         if not authentic and _is_id(listed) and type(row["flow"]) is int:
             self._notes.run("INSERT INTO named VALUES (?, ?, NULL)", row["flow"], listed)
         if not authentic and computed == listed and not self._vault.encrypts:
-            body = stored[:-TAG_BYTES]  # its hash and signature will decide
+            body = stored[:-TAG_BYTES]  # its hash and signature are checked later
         if body is not None:
             self._note(position, row["flow"], header, read_body(body), row["signature"], authentic)
 
     def _take_packs(self, row: Row) -> None:
         data = self._vault.open(b"pack", row["data"])
         if not (authentic := data is not None) and not self._vault.encrypts:
-            data = row["data"][:-TAG_BYTES]  # each node's hash and signature will decide
+            data = row["data"][:-TAG_BYTES]  # each node's hash and signature are checked later
         for position, (_, header, body, signature) in read_pack(data or b"").items():
             self._note(position, row["flow"], pack(header), body, signature, authentic)
 

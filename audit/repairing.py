@@ -119,7 +119,7 @@ def _membership(folder: Path, keys: Keys, remains: Remains) -> list[Any] | None:
 
 
 def _is_whole(path: Path) -> bool:
-    """As a file. `immutable` keeps SQLite from touching it or its log."""
+    """Whether SQLite finds the file sound. `immutable` keeps SQLite from touching it or its log."""
     try:
         with closing(sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True)) as old:
             return path.stat().st_size > 0 and old.execute("PRAGMA quick_check(1)").fetchall() == [("ok",)]
@@ -130,7 +130,7 @@ def _is_whole(path: Path) -> bool:
 def _restore_follows(replica: Replica, remains: Remains, asked: list[str], certain: bool) -> tuple[str, ...]:
     held = {*remains.names.values(), *remains.flows()} - {FLEET_FLOW}
     patterns = [text for is_pattern, text in remains.follows if is_pattern] + asked
-    # A name that no flow bears out was altered, unless the list of flows may itself be gone.
+    # A name that matches no flow is damaged, unless the list of flows may itself be lost.
     names = {text for is_pattern, text in remains.follows if not is_pattern and (text in held or not certain)}
     if not (certain or remains.follows or asked):
         patterns = ["*"]

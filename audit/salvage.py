@@ -88,7 +88,7 @@ class Salvage:
         """The node, and those after it up to the signature that covers it."""
         signer, run = self._store.signer, [found.node]
         if found.authentic and found.node.header.author == signer.key:
-            return [found.node._replace(signature=signer.sign(NODE, found.node.id))]  # whatever became of the old one
+            return [found.node._replace(signature=signer.sign(NODE, found.node.id))]  # the old signature may be damaged
         while run[-1].signature is None and len(run) < MAX_RUN_NODES:
             later = [one.node for one in self._remains.at(found.position + len(run)) if continues(run[-1], one.node)]
             if not later:

@@ -30,7 +30,7 @@ _HEADER_TYPES = int, str, str, list, int, bytes, int, int, int, int, int, bytes
 
 
 class Disclosed(OpenFlow):
-    """It files headers as any flow does, and gives the engine decoys for what is withheld."""
+    """It stores headers as any flow does, and gives the engine decoys for what is withheld."""
 
     def __init__(self, host: Host, name: str, heads: list[bytes] | None, paths: Sequence[Path]) -> None:
         super().__init__(host.database, host.ensure(name).number, name)
@@ -51,7 +51,7 @@ class Disclosed(OpenFlow):
         header.check()
         node = SealedNode(node_id(data), header, b"", signature)
         if header.encode() != data or header.flow != self.name:
-            raise MalformedMessage(f"{_called(node)} is another flow's, or is not in its one valid encoding")
+            raise MalformedMessage(f"{_short_name(node)} is another flow's, or is not in its one valid encoding")
         self._check_author(node)
         if stored is not None:
             check_readable(header)
@@ -61,12 +61,12 @@ class Disclosed(OpenFlow):
         author = node.header.author
         if author not in self._members:
             if not any(one.may_write(self.name) for one in self._store.store.certificates(self._fleet, author)):
-                raise ForgedMessage(f"the author of {_called(node)} has no certificate to write to {self.name!r}")
+                raise ForgedMessage(f"the author of {_short_name(node)} has no certificate to write to {self.name!r}")
             self._members.add(author)
         if self._uncovered and not continues(self._uncovered, node):
-            raise ForgedMessage(f"no signature covers {_called(self._uncovered)}")
+            raise ForgedMessage(f"no signature covers {_short_name(self._uncovered)}")
         if node.signature is not None:
-            check_signature(author, node.signature, NODE, node.id, _called(node))
+            check_signature(author, node.signature, NODE, node.id, _short_name(node))
         self._uncovered = node if node.signature is None else None
 
     def _decode(self, node: SealedNode, stored: bytes | list[Any]) -> Body:
@@ -74,13 +74,13 @@ class Disclosed(OpenFlow):
             self._require(node, array_of(stored, "a body's chunks", bytes, MAX_ERASED_BODY_BYTES // CHUNK_BYTES, 32))
         body = Body.decode(stored if isinstance(stored, bytes) else self.chunks.join(stored))
         if body.digest() != node.header.records:
-            raise ForgedMessage(f"the records of {_called(node)} are not those that were signed")
+            raise ForgedMessage(f"the records of {_short_name(node)} are not those that were signed")
         self._require(node, list(body.chunks()))
         return body
 
     def _require(self, node: SealedNode, chunks: list[bytes]) -> None:
         if not all(map(self.chunks.has, chunks)):
-            raise MalformedMessage(f"{_called(node)} lacks a chunk")
+            raise MalformedMessage(f"{_short_name(node)} lacks a chunk")
 
     def _read_warrant(self, chunk: bytes) -> Warrant:
         return read_warrant(bytes(self.chunks.content(chunk)), self._fleet, self.name)
@@ -96,22 +96,22 @@ class Disclosed(OpenFlow):
             if self.count > MAX_CHOSEN_NODES:
                 raise MalformedMessage(f"it has more than {MAX_CHOSEN_NODES} nodes without their history")
             if node.id in self._chosen:
-                raise MalformedMessage(f"{_called(node)} comes twice")
+                raise MalformedMessage(f"{_short_name(node)} comes twice")
             self._chosen[node.id] = header.generation, node.id, self.count
             position = self.count
         else:
             self._decoys.admit(body, withheld)
             parents = [self.position_of(parent) or 0 for parent in header.parents]
             if not all(parents) or self.position_of(node.id) or header.generation != top_generation(parents) + 1:
-                raise MalformedMessage(f"{_called(node)} lacks a parent, comes twice, or has the wrong generation")
+                raise MalformedMessage(f"{_short_name(node)} lacks a parent, comes twice, or has the wrong generation")
             position = self.add([node], parents)
         row = self.number, position, header.encode(), body.encode(), pack(sorted(withheld)), revoked
         self.database.run("INSERT INTO shown VALUES (?, ?, ?, ?, ?, ?)", *row)
 
     def conclude(self) -> Heads | None:
-        """The state's heads, once it is known that nothing withheld counts in it."""
+        """The state's heads, once it is known that nothing withheld affects it."""
         if self._uncovered:
-            raise ForgedMessage(f"no signature covers {_called(self._uncovered)}")
+            raise ForgedMessage(f"no signature covers {_short_name(self._uncovered)}")
         if self._head_ids is None:
             return None
         heads = find_heads(self, self._head_ids)
@@ -155,5 +155,5 @@ def find_heads(flow: OpenFlow, ids: list[bytes]) -> Heads:
     return flow.graph.reduce(positions)
 
 
-def _called(node: SealedNode) -> str:
+def _short_name(node: SealedNode) -> str:
     return f"node {node.id.hex()[:12]}"

@@ -41,7 +41,7 @@ _HEADERS = [
 
 
 def load_token(path: str | os.PathLike[str]) -> str:
-    """FLOWSTATE_INSPECTOR_TOKEN, or else the folder's token, which is made on first use for its owner's eyes alone."""
+    """FLOWSTATE_INSPECTOR_TOKEN, or else the folder's token, which is made on first use and only its owner can read."""
     if given := os.environ.get(TOKEN_VARIABLE, "").strip():
         return check_token(given, TOKEN_VARIABLE)
     file = files.folder_path(path) / TOKEN_FILE
@@ -69,7 +69,7 @@ def _address(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 
 class Guard:
-    """Lets nothing but the page's own files out without the token, and puts the browser's policy on every reply."""
+    """Requires the token for all but the page's own files, and adds security headers to every reply."""
 
     def __init__(self, app: ASGIApp, token: str, hosts: Iterable[str]) -> None:
         self._app = app
@@ -98,7 +98,7 @@ class Guard:
 
     def _refusal(self, scope: Scope, public: bool) -> tuple[int, str, str] | None:
         headers = Headers(scope=scope)
-        if not self._meant_for_us(scope, headers.get("host", "")):
+        if not self._is_allowed_host(scope, headers.get("host", "")):
             return 421, "UnknownHost", f"use localhost or an IP address, or list this host's name in {HOSTS_VARIABLE}"
         if public:
             return None
@@ -115,8 +115,8 @@ class Guard:
             return 413, "LimitExceeded", f"a request's body needs a Content-Length of at most {MAX_BODY_BYTES} bytes"
         return None
 
-    def _meant_for_us(self, scope: Scope, host: str) -> bool:
-        """A stranger's name that leads to loopback is DNS rebinding. On other addresses, any name may be ours."""
+    def _is_allowed_host(self, scope: Scope, host: str) -> bool:
+        """An unknown name that resolves to loopback is DNS rebinding. On other addresses, any name may be ours."""
         local = _address((scope.get("server") or [""])[0])
         if local is None or not local.is_loopback:
             return True

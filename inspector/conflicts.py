@@ -47,7 +47,7 @@ def candidate_value(state: State, conflict: str, number: int) -> Any:
 
 
 def resolve(source: Source, asked: Resolution) -> Node:
-    """Writes on the state that was read, so whatever has arrived since stands."""
+    """Writes on the state that was read, so whatever has arrived since is kept."""
     path = read_path(asked.path)
     with source.lock:
         reader = source.reader(asked.flow, asked.branch)

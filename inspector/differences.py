@@ -1,4 +1,4 @@
-"""What differs between two states, with long lists and texts cut to where they part."""
+"""What differs between two states, with long lists and texts cut to where they start to differ."""
 
 from __future__ import annotations
 
@@ -39,13 +39,13 @@ def _change(previewer: Previewer, path: Path, old: Any, new: Any) -> Change:
         while shared < min(len(old), len(new)) and equal(old[shared], new[shared]):
             shared += 1
     elif type(old) is type(new) is str:
-        shared = max(_shared(old, new) - _LEAD_CHARS, 0)
+        shared = max(_common_prefix(old, new) - _LEAD_CHARS, 0)
         lines = _lines(old.split("\n"), new.split("\n")) if "\n" in old or "\n" in new else None
     before, after = (None if value is DELETE else previewer.glimpse(value, path, shared) for value in (old, new))
     return Change(path=path_text(path), before=before, after=after, lines=lines)
 
 
-def _shared(old: Sequence[str], new: Sequence[str]) -> int:
+def _common_prefix(old: Sequence[str], new: Sequence[str]) -> int:
     """The length of their common start."""
     lengths = range(min(len(old), len(new)))
     return bisect_left(lengths, True, key=lambda at: old[: at + 1] != new[: at + 1])
@@ -53,8 +53,8 @@ def _shared(old: Sequence[str], new: Sequence[str]) -> int:
 
 def _lines(old: list[str], new: list[str]) -> list[Line] | None:
     """None if the change is too large to show by lines."""
-    head = max(_shared(old, new) - _CONTEXT_LINES, 0)
-    tail = max(_shared(old[head:][::-1], new[head:][::-1]) - _CONTEXT_LINES, 0)
+    head = max(_common_prefix(old, new) - _CONTEXT_LINES, 0)
+    tail = max(_common_prefix(old[head:][::-1], new[head:][::-1]) - _CONTEXT_LINES, 0)
     tail = min(tail, max(min(len(old), len(new)) - head - 2 * _CONTEXT_LINES, 0))
     old, new = old[head : len(old) - tail], new[head : len(new) - tail]
     if max(len(old), len(new)) > _COMPARED_LINES:

@@ -1,4 +1,4 @@
-"""The flows of a store at a glance, and which of them hold conflicts."""
+"""A summary of each flow of a store, and which of them hold conflicts."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def _page(items: Sequence[T], key: Callable[[T], str], after: str | None, limit:
     return ordered[start : start + limit], key(ordered[start + limit - 1]) if start + limit < len(ordered) else None
 
 
-def _urgency(device: Device) -> str:
+def _device_sort_key(device: Device) -> str:
     rank = 3 if device.revoked else 0 if device.cloned else 1 if device.backlog else 2
     return f"{rank}{device.name or ''}\n{device.key}"
 
@@ -46,7 +46,7 @@ class Fleet:
     def devices(self, search: str, after: str | None, limit: int) -> Page[Device]:
         wanted = search.casefold()
         found = [d for d in self._source.devices() if wanted in (d.name or "").casefold() or d.key.startswith(wanted)]
-        items, following = _page(found, _urgency, after, limit)
+        items, following = _page(found, _device_sort_key, after, limit)
         return Page(items=items, total=len(found), next=following)
 
     def flows(self, search: str, after: str | None, limit: int) -> Page[Flow]:
@@ -117,7 +117,7 @@ class Fleet:
         return TroubledPage(items=items, total=len(found), next=following, conflicts=conflicts, unchecked=unchecked)
 
     def _forked(self) -> dict[str, object]:
-        """The flows that are more than one unbranched line, each with a mark that changes when its states do."""
+        """The flows that are more than one unbranched line, each with a version that changes when its states do."""
         sql = """SELECT name, revision, position, branch FROM flows JOIN heads ON flow = flows.id
                  WHERE flows.id IN (SELECT flow FROM segments GROUP BY flow HAVING count(*) > 1)
                  AND name != ? AND evicted IS NULL ORDER BY position"""

@@ -1,4 +1,4 @@
-"""Pages of a flow's graph, and a number's course through it."""
+"""Pages of a flow's graph, and how a number changes along it."""
 
 from __future__ import annotations
 

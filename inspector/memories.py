@@ -21,7 +21,7 @@ _SEARCHED_KEYS = 1000
 
 
 class _Pinned(FlowReader):
-    """A flow whose present is one state, for a Memory that only reads."""
+    """A read-only flow that always gives one state, for a Memory."""
 
     def __init__(self, reader: FlowReader, state: State) -> None:
         super().__init__(reader._store, reader._flow, reader.branch_name)

@@ -108,7 +108,7 @@ def _size_bytes(record: Operation) -> int:
 
 
 def _steps(node: reading.Node, max_bytes: int) -> list[Step]:
-    """What the node adds to a memory. A step's stand-in comes before it, and counts only once the step is erased."""
+    """What the node adds to a memory. A step's placeholder comes before it, and shows only once the step is erased."""
     entries = (r for r in node._records if r.kind is Kind.APPEND and r.path[1:] == ("log",) and r.value)
     steps: dict[str, Step] = {}
     for record in islice(entries, 2 * PAGE_RECORDS):
@@ -145,7 +145,7 @@ def _summary(node: reading.Node) -> str:
         if line := summarise(node, _thread_entries(node)):
             return clip(line, _SUMMARY_CHARS)
     records = _records(node)
-    # A dict's mark says nothing that its leaves do not, unless it has none.
+    # A dict's own record is shown only if it is empty: otherwise its leaves show it.
     above = {r.path[:depth] for r in records for depth in range(1, len(r.path))}
     telling = [r for r in records if r.kind is not Kind.KEEP and (r.kind is not Kind.DICT or r.path not in above)]
     telling = telling or records

@@ -133,7 +133,7 @@ def key_text(key: Any) -> str:
 
 
 class Previewer:
-    """Describes the values of one reply, which share its allowance of entries and pictures."""
+    """Describes the values of one reply, which share its limits on entries and thumbnails."""
 
     def __init__(self, conflicts: Collection[Path] = ()) -> None:
         self._conflicts = conflicts

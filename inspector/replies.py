@@ -1,4 +1,4 @@
-"""Every failure is a Problem in JSON, with a status that says whose fault it is."""
+"""Every failure is a Problem in JSON, with the HTTP status that fits its cause."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One face for a device and an aggregator. Nothing here makes a flow, follows one, fetches one or starts a branch."""
+"""One interface to a device or an aggregator. Nothing here makes a flow, follows one, fetches one or starts a branch."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class Source:
         )
 
     def devices(self) -> list[Device]:
-        """A device knows only how its own sync stands."""
+        """A device knows only the status of its own sync."""
         if isinstance(self.holder, Aggregator):
             return [Device.model_validate(one, from_attributes=True) for one in self.holder.devices()]
         status, certificate = self.holder.status(), self.host.store.own_certificate()

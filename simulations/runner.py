@@ -24,7 +24,7 @@ _SEEDS_AT_ONCE = 1000
 
 
 class Outcome(NamedTuple):
-    """As much of a report as is worth adding up over many seeds."""
+    """The part of a report that is added up over many seeds."""
 
     seed: int
     violations: list[Violation]
@@ -53,18 +53,18 @@ def simulate(scenario: str | os.PathLike[str], seed: int = 1) -> Report:
     """Run a built-in scenario or a TOML file. A broken invariant is in the report, and does not raise."""
     found = find_scenario(scenario, seed)
     with found.start(seed) as sim:
-        _play(sim, found)
+        _run(sim, found)
         return sim.report(found.name, found.story)
 
 
 def _outcome(scenario: str, seed: int) -> Outcome:
     found = find_scenario(scenario, seed)
     with found.start(seed) as sim:
-        _play(sim, found)
+        _run(sim, found)
         return Outcome(seed, sim._ledger.violations, len(sim._ledger.writes), dict(sim.faults))
 
 
-def _play(sim: Simulation, scenario: Scenario) -> None:
+def _run(sim: Simulation, scenario: Scenario) -> None:
     try:
         for step in scenario.steps:
             step(sim)

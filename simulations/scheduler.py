@@ -56,7 +56,7 @@ class Scheduler:
     def run_until(
         self, done: Callable[[], bool], timeout_s: float, wakers: list[Callable[[], None]] | None = None
     ) -> bool:
-        """Let time pass until `done()`. A task asks again only when somebody calls what it has put in `wakers`."""
+        """Let time pass until `done()`. A task checks again only when its function in `wakers` is called."""
         end = self.now + timeout_s
         if self.task is not None:
             return self.task.block(done, end, wakers if wakers is not None else [])

@@ -1,1 +1,4 @@
-"""The invariants that a simulated fleet is held to."""
+"""The invariants that a simulated fleet must keep.
+
+They read world/ and ledger/, let time pass, and record violations. They share no code with the merge.
+"""

@@ -1,4 +1,4 @@
-"""What a merged state owes to each write, judged from the history and never by the code that merged it.
+"""Checks a merged state against each write in its history, without using the code that merged it.
 
 A write is live when no rewind undid it and nobody who had read it wrote over it. Every live write must show.
 """
@@ -58,17 +58,17 @@ def broken_rules(nodes: Sequence[Node], state: State) -> Iterator[tuple[str, str
             continue
         above = [path[:length] for length in range(1, len(path) + 1)]
         replacing = [write for prefix in above for write in assignments.get(prefix, ())] + below.get(path, [])
-        live = _unread(ancestry, here, replacing)
+        live = _not_followed(ancestry, here, replacing)
         # Assigning a dict keeps the leaves that it repeats and drops the others, and the history does not say which.
-        certain = _unread(ancestry, live, [write for prefix in above for write in dicts.get(prefix, ())])
-        shown = _shown(document, conflicts, path)
+        certain = _not_followed(ancestry, live, [write for prefix in above for write in dicts.get(prefix, ())])
+        shown = _values_at(document, conflicts, path)
         # An Atomic dict above may hold a value of its own at this path.
         shadowed = any(type(write.value) is dict for prefix in above[:-1] for write in assignments.get(prefix, ()))
         exact = len(certain) == len(live) and path not in below and not shadowed
         texts_only = all(write.kind in ("text", "edit") for write in live)
         if exact and texts_only and path[0] != ROGUE_KEY and (made_up := _words(shown) - _written_words(nodes, path)):
             yield NO_SILENT_LOSS, f"at {'.'.join(map(str, path))}: nobody wrote the word {min(made_up)!r}"
-        for invariant, reason in _judge(ancestry, certain, shown, exact):
+        for invariant, reason in _broken_at_path(ancestry, certain, shown, exact):
             yield invariant, f"at {'.'.join(map(str, path))}: {reason}"
 
 
@@ -87,7 +87,7 @@ def _words(texts: Sequence[Any]) -> set[str]:
     return {word for word in found if len(word) <= 100}
 
 
-def _unread(ancestry: Ancestry, writes: list[_Write], by: list[_Write]) -> list[_Write]:
+def _not_followed(ancestry: Ancestry, writes: list[_Write], by: list[_Write]) -> list[_Write]:
     """The writes that none of `by` came after."""
     read = 0
     last_position: dict[int, int] = {}
@@ -97,7 +97,7 @@ def _unread(ancestry: Ancestry, writes: list[_Write], by: list[_Write]) -> list[
     return [w for w in writes if not read >> w.node & 1 and last_position.get(w.node, 0) <= w.position]
 
 
-def _shown(document: dict[Any, Any], conflicts: Mapping[Path, Sequence[Any]], path: Path) -> list[Any]:
+def _values_at(document: dict[Any, Any], conflicts: Mapping[Path, Sequence[Any]], path: Path) -> list[Any]:
     """Every value that a reader can find at the path: in the state, or in a conflict there or above."""
     found = [document]
     for length, key in enumerate(path, 1):
@@ -106,7 +106,7 @@ def _shown(document: dict[Any, Any], conflicts: Mapping[Path, Sequence[Any]], pa
     return found
 
 
-def _judge(ancestry: Ancestry, live: list[_Write], shown: list[Any], exact: bool) -> Iterator[tuple[str, str]]:
+def _broken_at_path(ancestry: Ancestry, live: list[_Write], shown: list[Any], exact: bool) -> Iterator[tuple[str, str]]:
     def of(*kinds: str) -> list[_Write]:
         return [write for write in live if write.kind in kinds and write.value is not ERASED]
 
@@ -116,16 +116,21 @@ def _judge(ancestry: Ancestry, live: list[_Write], shown: list[Any], exact: bool
 
     changes = {write.kind for write in live} - _ASSIGNMENTS
     edited = any(write.kind == "edit" for write in live)
-    assigned, seen = of("set", "text"), set(map(spell, shown))
+    assigned, seen = of("set", "text"), set(map(exact_bytes, shown))
     if not changes:
         for write in assigned:
-            if spell(write.value) not in seen:
+            if exact_bytes(write.value) not in seen:
                 yield NO_SILENT_LOSS, f"{by(write)} is neither the value nor in a conflict"
         if exact and live and all(write.value is ERASED for write in live) and shown:
             yield ERASURE, f"{shown!r:.80} shows where only erased values are left"
-        if assigned and of("delete") and spell(DELETE) not in seen:
+        if assigned and of("delete") and exact_bytes(DELETE) not in seen:
             yield NO_SILENT_LOSS, "a deletion lost to a concurrent write, and no conflict shows it"
-        if exact and assigned and not edited and seen - {spell(write.value) for write in assigned} - {spell(DELETE)}:
+        if (
+            exact
+            and assigned
+            and not edited
+            and seen - {exact_bytes(write.value) for write in assigned} - {exact_bytes(DELETE)}
+        ):
             yield NO_SILENT_LOSS, f"{shown!r:.80} holds a value that was replaced, undone or never written"
     elif edited:
         return
@@ -139,21 +144,23 @@ def _judge(ancestry: Ancestry, live: list[_Write], shown: list[Any], exact: bool
             if not any(type(value) is type(expected) and value == expected for value in shown):
                 yield COUNTERS, f"{start} and {len(amounts)} increments make {expected}, but it shows {shown!r:.80}"
     elif changes == {"append"} and all(type(write.value) is list for write in assigned):
-        items = Counter(spell(write.value) for write in of("append"))
-        lists = [Counter(map(spell, value)) for value in shown if type(value) is list]
+        items = Counter(exact_bytes(write.value) for write in of("append"))
+        lists = [Counter(map(exact_bytes, value)) for value in shown if type(value) is list]
         if not any(held == items if exact and not assigned else held >= items for held in lists):
             sizes = [held.total() for held in lists]
             yield NO_SILENT_LOSS, f"{items.total()} items were appended, and the list's {sizes} are not those"
     elif changes <= {"add", "discard"} and all(type(write.value) is set for write in assigned):
-        held = {spell(item) for value in shown if type(value) is set for item in value}
+        held = {exact_bytes(item) for value in shown if type(value) is set for item in value}
         discards: dict[bytes, list[_Write]] = {}
         for write in of("discard"):
-            discards.setdefault(spell(write.value), []).append(write)
+            discards.setdefault(exact_bytes(write.value), []).append(write)
         for write in of("add"):
-            if spell(write.value) not in held and _unread(ancestry, [write], discards.get(spell(write.value), [])):
+            if exact_bytes(write.value) not in held and _not_followed(
+                ancestry, [write], discards.get(exact_bytes(write.value), [])
+            ):
                 yield NO_SILENT_LOSS, f"{by(write)} was added to the set, and is not in it"
 
 
-def spell(value: Any) -> bytes:
+def exact_bytes(value: Any) -> bytes:
     """Equal exactly for values of the same type and bits."""
     return b"" if value is DELETE else values.encode(value)

@@ -14,7 +14,7 @@ from ..ledger.record import Ledger
 from ..observing import ELSEWHERE, is_evicted, is_unreadable, observed, shown
 from ..violations import ONE_VALUE
 from ..world.hosts import Host
-from .merge_rules import spell
+from .merge_rules import exact_bytes
 
 if TYPE_CHECKING:
     from ..fleet import Fleet
@@ -36,19 +36,19 @@ def check_states(fleet: Fleet) -> None:
             if (known := _erasures_in_force(ledger, host.name, flow, erase_nodes)) is not None:
                 alike[known].append(host)
         for group in alike.values():
-            for state_id in sorted({one for host in group for one in _present(host, flow)}) if group[1:] else ():
+            for state_id in sorted({one for host in group for one in _present_states(host, flow)}) if group[1:] else ():
                 _compare(ledger, group, flow, state_id)
 
 
 def _erasures_in_force(ledger: Ledger, machine: str, flow: str, erase_nodes: set[bytes]) -> frozenset[bytes] | None:
-    """None if it lacks one that it would obey, since shortened nodes can come ahead of their erase node."""
+    """None if it lacks one that it would obey, since nodes with erased records can arrive before their erase node."""
     held, revoked = ledger.held[machine][flow], ledger.revocations.revoked(machine)
     if any(ledger.headers[node].author not in revoked for node in erase_nodes - held):
         return None
     return frozenset((erase_nodes & held) - ledger.revocations.judge(machine, flow).flagged if erase_nodes else ())
 
 
-def _present(host: Host, flow: str) -> list[str]:
+def _present_states(host: Host, flow: str) -> list[str]:
     with observed(host.store, flow) as reader:
         stored = reader._flow
         return [
@@ -66,16 +66,22 @@ def _compare(ledger: Ledger, hosts: list[Host], flow: str, state_id: str) -> Non
     for name, values in read.items():
         for key in {key for other in read.values() for key in other}:
             if (value := values.get(key)) is not ELSEWHERE and not is_unreadable(value):
-                other, expected = first.setdefault(key, (name, spelled := key in values and spell(value)))
-                if spelled != expected:
+                other, expected = first.setdefault(key, (name, encoded := key in values and exact_bytes(value)))
+                if encoded != expected:
                     ledger.violate(
                         ONE_VALUE, f"{other} and {name} read the state {state_id[:12]} of {flow!r} differently"
                     )
 
 
 def fingerprint(state: State) -> tuple[object, ...]:
-    values = {key: value is ELSEWHERE or is_unreadable(value) or spell(value) for key, value in shown(state).items()}
+    values = {
+        key: value is ELSEWHERE or is_unreadable(value) or exact_bytes(value) for key, value in shown(state).items()
+    }
     conflicts = state.conflicts
     if is_unreadable([one.value for sides in conflicts.values() for one in sides]):
         return state.id, values  # with one tensor missing no other is fetched, so machines show different sides
-    return state.id, values, {path: [(one.node, spell(one.value)) for one in conflicts[path]] for path in conflicts}
+    return (
+        state.id,
+        values,
+        {path: [(one.node, exact_bytes(one.value)) for one in conflicts[path]] for path in conflicts},
+    )

@@ -1,1 +1,4 @@
-"""An outside record of what was written, erased and revoked, which shares no code with what it judges."""
+"""A record of what was written, committed, erased and revoked, kept outside the library.
+
+It reads machines through `observing` and changes none. It shares no code with what it checks.
+"""

@@ -1,4 +1,4 @@
-"""Who had read what, worked out from nodes' parents alone. It shares no code with the merge that it checks."""
+"""Each node's ancestors, worked out from nodes' parents alone. It shares no code with the merge that it checks."""
 
 from __future__ import annotations
 
@@ -28,10 +28,10 @@ class Ancestry:
         rewinds: list[tuple[int, int, int]] = []
         for n, node in enumerate(self.nodes):
             if node.kind == "rewind":
-                before = self._standing(self._below(node.parents), rewinds)
-                target = self._standing(self._below((node.target or "root").split("+")), rewinds)
+                before = self._not_undone(self._below(node.parents), rewinds)
+                target = self._not_undone(self._below((node.target or "root").split("+")), rewinds)
                 rewinds.append((n, before & ~target, target & ~before))
-        return self._standing((1 << len(self.nodes)) - 1, rewinds)
+        return self._not_undone((1 << len(self.nodes)) - 1, rewinds)
 
     def _below(self, ids: Iterable[str]) -> int:
         found = 0
@@ -40,7 +40,7 @@ class Ancestry:
                 found |= self.read[self.index[id]]
         return found
 
-    def _standing(self, among: int, rewinds: list[tuple[int, int, int]]) -> int:
+    def _not_undone(self, among: int, rewinds: list[tuple[int, int, int]]) -> int:
         known = [rewind for rewind in rewinds if among >> rewind[0] & 1]
         for n, undone, _ in known:
             for later, _, restored in known:

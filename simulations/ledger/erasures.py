@@ -1,4 +1,4 @@
-"""What each erasure must remove and must spare, worked out from the records before it. It shares no code with `erase`.
+"""What each erasure must remove and must keep, worked out from the records before it. It shares no code with `erase`.
 
 A record must go if it plainly holds the text, and must stay if it plainly does not. In between, as with escaped text,
 bytes, or any edit of a Text, either is right.
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from ...sync.history.host import Host as FlowHost
     from .record import Ledger
 
-MIN_SOUGHT_BYTES = 8
+MIN_SEARCHED_BYTES = 8
 """A shorter text could be in a file by chance."""
 _Marks = defaultdict[bytes, set[bytes]]
 
@@ -41,8 +41,8 @@ class Order:
     def must_take(self, record: Record) -> bool:
         if self.text is not None:
             return any(type(leaf) is str and self.text in leaf for leaf in leaves([record.path, record.value]))
-        says_something = record.kind not in ("delete", "dict")
-        return any(record.path[: len(path)] == path and (record.path != path or says_something) for path in self.paths)
+        has_value = record.kind not in ("delete", "dict")
+        return any(record.path[: len(path)] == path and (record.path != path or has_value) for path in self.paths)
 
     def keeps_place(self, record: Record) -> bool:
         """An erased value must go on replacing what it replaced, unless its path is itself what is erased."""
@@ -103,18 +103,18 @@ class Erasures:
     def ignored(self, order: Order, machine: str) -> None:
         self._ledger.violate(ERASURE, f"{machine} was to erase records of {order.flow!r}, and wrote no erase node")
 
-    def binding(self, machine: str, flow: str) -> list[Order]:
-        """The orders that the machine holds, but for those of a revoked key."""
+    def in_force(self, machine: str, flow: str) -> list[Order]:
+        """The erasures that the machine holds, except those of a revoked key."""
         if not (held := self.orders.keys() & self._ledger.held[machine][flow]):
             return []
         return [self.orders[node] for node in sorted(held - self._ledger.revocations.judge(machine, flow).flagged)]
 
     def withdrawn(self, machine: str, flow: str) -> bool:
-        """Whether an order does not bind the machine, though those who heard it in time have carried it out."""
-        return sum(order.flow == flow for order in self.orders.values()) > len(self.binding(machine, flow))
+        """Whether the machine ignores an erasure that others applied before they learnt of its author's revocation."""
+        return sum(order.flow == flow for order in self.orders.values()) > len(self.in_force(machine, flow))
 
     def check_records(self, machine: str, store: FlowHost, flow: str, nodes: Collection[bytes]) -> None:
-        orders = self.binding(machine, flow)
+        orders = self.in_force(machine, flow)
         with observed(store, flow) as reader:
             for node in sorted(nodes):
                 described = reader.node(node.hex())
@@ -144,17 +144,17 @@ class Erasures:
     def check(self, machine: str, store: FlowHost, folder: Path, flows: Collection[str]) -> None:
         for flow in sorted({order.flow for order in self.orders.values()}.intersection(flows)):
             self.check_records(machine, store, flow, self._ledger.held[machine][flow])
-            for text in sorted({order.text for order in self.binding(machine, flow) if order.text}):
-                place = next(self._traces(machine, store, folder, flow, text), None)
+            for text in sorted({order.text for order in self.in_force(machine, flow) if order.text}):
+                place = next(self._places_holding(machine, store, folder, flow, text), None)
                 if place and not self._explained(machine, store, flows, text):
                     self._ledger.violate(
                         ERASURE, f"{machine} still has a text that was erased from {flow!r}, in {place}"
                     )
 
-    def _traces(self, machine: str, store: FlowHost, folder: Path, flow: str, text: str) -> Iterator[str]:
-        if len(sought := text.encode(errors="replace")) >= MIN_SOUGHT_BYTES:
+    def _places_holding(self, machine: str, store: FlowHost, folder: Path, flow: str, text: str) -> Iterator[str]:
+        if len(encoded := text.encode(errors="replace")) >= MIN_SEARCHED_BYTES:
             for file in sorted(folder.rglob("*")):
-                if file.is_file() and not file.name.endswith(("-shm", ".lock")) and sought in file.read_bytes():
+                if file.is_file() and not file.name.endswith(("-shm", ".lock")) and encoded in file.read_bytes():
                     yield f"the file {os.path.relpath(file, folder)}"
         touched = {node for order in self.orders.values() if order.text == text for node in order.required}
         with observed(store, flow) as reader:
@@ -174,12 +174,12 @@ class Erasures:
         names += [sql or "" for (sql,) in store.database.rows("SELECT sql FROM sqlite_master")]
         if any(text in name for name in names):
             return True
-        sought = text.encode(errors="replace")
+        encoded = text.encode(errors="replace")
         for flow in flows:
             with observed(store, flow) as reader:
                 for node in self._ledger.held[machine][flow]:
                     for record in records(reader.node(node.hex())):
                         for leaf in leaves([record.path, record.value]):
-                            if (type(leaf) is str and text in leaf) or (type(leaf) is bytes and sought in leaf):
+                            if (type(leaf) is str and text in leaf) or (type(leaf) is bytes and encoded in leaf):
                                 return True
         return False

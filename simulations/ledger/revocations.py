@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Revocations:
-    """A machine is judged by those that it has heard of: the ones whose nodes it holds."""
+    """A machine is checked only against the revocations whose nodes it holds."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
@@ -30,15 +30,16 @@ class Revocations:
         nodes = [node for node in nodes if headers[node].flow == FLEET_FLOW]  # it may have written erase nodes too
         if not nodes:
             return
-        self._named[nodes[0]] = known - self.below(parent for node in known for parent in headers[node].parents)
+        self._named[nodes[0]] = known - self.with_ancestors(
+            parent for node in known for parent in headers[node].parents
+        )
         if revokes:
             self.keys[nodes[-1]] = key
 
     def revoked(self, machine: str) -> set[bytes]:
         return {key for node, key in self.keys.items() if node in self._ledger.held[machine][FLEET_FLOW]}
 
-    def below(self, nodes: Iterable[bytes]) -> set[bytes]:
-        """These and their ancestors."""
+    def with_ancestors(self, nodes: Iterable[bytes]) -> set[bytes]:
         found, waiting = set(), list(nodes)
         while waiting:
             if (node := waiting.pop()) not in found:
@@ -51,12 +52,12 @@ class Revocations:
         revoked, named = self.revoked(machine), defaultdict[bytes, list[bytes]](list)
         if not revoked:
             return Verdict(held[flow], set())
-        for ruling in held[FLEET_FLOW] & self._named.keys():
-            for node in self._named[ruling] & held[flow]:
+        for decision in held[FLEET_FLOW] & self._named.keys():
+            for node in self._named[decision] & held[flow]:
                 named[headers[node].author].append(node)
-        covered = {node for key in named for node in self.below(named[key]) if headers[node].author == key}
+        covered = {node for key in named for node in self.with_ancestors(named[key]) if headers[node].author == key}
         flagged = {node for node in held[flow] - covered if headers[node].author in revoked}
-        return Verdict(self.below(held[flow] - flagged), flagged)
+        return Verdict(self.with_ancestors(held[flow] - flagged), flagged)
 
     def check(self, machine: str, store: FlowHost, flows: Collection[str]) -> None:
         for flow in flows if self.keys else ():

@@ -1,1 +1,4 @@
-"""What a run came to, as data and as a page."""
+"""The result of a run, as data and as an HTML page.
+
+It reads world/ and ledger/, and changes neither.
+"""

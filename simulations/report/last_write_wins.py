@@ -1,6 +1,6 @@
 """What a last-write-wins store would have lost of the same writes.
 
-The baseline is the kindest usual one: each path is a register of its own, and the newest wall-clock time wins. A
+The baseline is the usual one that loses least: each path is a register of its own, and the newest wall-clock time wins. A
 counter, list, set or text is one value, which the writer reads, changes and writes back.
 """
 
@@ -30,7 +30,7 @@ class LostWrite:
     author: str
     node: str
     winner: str
-    """The author of the write that would have replaced it unread."""
+    """The author of the write that would have replaced it without having read it."""
 
 
 def lost_to_last_write_wins(flow: FlowReader) -> list[LostWrite]:
@@ -82,7 +82,7 @@ def _losers(ancestry: Ancestry, writes: dict[int, list[tuple[str, Any]]]) -> lis
 
 
 def _equal(one: list[tuple[str, Any]], other: list[tuple[str, Any]]) -> bool:
-    def spelled(writes: list[tuple[str, Any]]) -> list[bytes]:
+    def encoded(writes: list[tuple[str, Any]]) -> list[bytes]:
         return [b"" if kind == "delete" else values.encode(value) for kind, value in writes]
 
-    return spelled(one) == spelled(other)
+    return encoded(one) == encoded(other)

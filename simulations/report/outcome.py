@@ -108,11 +108,11 @@ def _path(path: tuple[Any, ...]) -> str:
 
 
 def _show(value: Any) -> str:
-    text = _spell(value)
+    text = _stable_repr(value)
     return text if len(text) <= MAX_VALUE_CHARS else text[: MAX_VALUE_CHARS - 1] + "…"
 
 
-def _spell(value: Any) -> str:
+def _stable_repr(value: Any) -> str:
     """Like repr, but a set's order does not depend on the process."""
     if value is DELETE:
         return "(deleted)"
@@ -121,9 +121,9 @@ def _spell(value: Any) -> str:
     if isinstance(value, bytes) and len(value) > 32:
         return f"({len(value):,} bytes)"
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{_spell(key)}: {_spell(item)}" for key, item in value.items()) + "}"
+        return "{" + ", ".join(f"{_stable_repr(key)}: {_stable_repr(item)}" for key, item in value.items()) + "}"
     if isinstance(value, set) and value:
-        return "{" + ", ".join(sorted(map(_spell, value))) + "}"
+        return "{" + ", ".join(sorted(map(_stable_repr, value))) + "}"
     if isinstance(value, list | tuple):
-        return ("[{}]" if isinstance(value, list) else "({})").format(", ".join(map(_spell, value)))
+        return ("[{}]" if isinstance(value, list) else "({})").format(", ".join(map(_stable_repr, value)))
     return f"({value.bit_length():,}-bit integer)" if type(value) is int and abs(value) >> 400 else repr(value)

@@ -1,7 +1,7 @@
 """The scenario that draws everything from its seed.
 
 Each seed turns on only some kinds of fault and of operation, since one kind often hides the bugs of another. A run is
-short and small: many brief storms find more than a few long ones, and a failure is easier to read.
+short and small: many brief runs find more than a few long ones, and a failure is easier to read.
 """
 
 from __future__ import annotations
@@ -33,10 +33,10 @@ def chaos(seed: int) -> Scenario:
     encrypted = [name for name in (CLOUD, *devices) if random.random() < 0.25]
     may_erase = [name for name in devices if random.random() < 0.5]
     story = "Devices, writes, faults and rates are all drawn from the seed."
-    return Scenario("chaos", story, devices, DURATION_S, [lambda sim: _Storm(sim).schedule()], encrypted, may_erase)
+    return Scenario("chaos", story, devices, DURATION_S, [lambda sim: _RandomRun(sim).schedule()], encrypted, may_erase)
 
 
-class _Storm:
+class _RandomRun:
     def __init__(self, sim: Simulation) -> None:
         self.sim, self.random = sim, sim.random
         self._serial = 0
@@ -66,21 +66,21 @@ class _Storm:
                 sim.at(time_s, partial(self.write, name))
         for fault in self._some(_FAULTS, random.choice((0.1, 0.2, 0.45))):
             sim.at(random.uniform(0, DURATION_S * 0.8), fault)
-        for theme in self._some(_THEMES, 0.25):
-            theme()
+        for combination in self._some(_COMBINATIONS, 0.25):
+            combination()
         if random.random() < 0.2:
             sim.at(random.uniform(0, DURATION_S), self.write_in_the_cloud)
         sim.every(DURATION_S / 6, partial(check_states, sim))
         if random.random() < 0.7:
-            self.weather()
+            self.shape_links()
         if random.random() < 0.2:
             sim.set_live(sim.devices[-1], False)
             sim.spawn(sim.devices[-1], self.sync_now_and_then)
 
-    # Themes: things that mean little unless they come together
+    # Combinations: operations and faults that find bugs only together
 
     def secrets_and_erasures(self) -> None:
-        self._operations += [self.confide] * (1 + len(self._operations) // 2)
+        self._operations += [self.write_secret] * (1 + len(self._operations) // 2)
         for _ in range(self.random.randint(2, 4)):
             self.sim.at(self.random.uniform(DURATION_S / 3, DURATION_S), self.erase)
 
@@ -90,7 +90,7 @@ class _Storm:
             self.sim.at(self.random.uniform(DURATION_S / 4, DURATION_S), self.compact)
 
     def a_site_without_the_cloud(self) -> None:
-        """It lasts, so that `check` has the site converge by itself. It may harbour a device that is revoked."""
+        """It lasts, so that `check` has the site converge by itself. One of its devices may be revoked."""
         sim, random = self.sim, self.random
         site, time_s = random.sample(sim.devices, random.randint(2, len(sim.devices))), random.uniform(0, 8)
         sim.at(time_s, partial(sim.partition, site))
@@ -132,7 +132,7 @@ class _Storm:
 
     def write(self, name: str) -> None:
         sim, random = self.sim, self.random
-        name = random.choice([twin for twin in sim.devices if twin[0] == name])
+        name = random.choice([one for one in sim.devices if one[0] == name])
         if not sim.is_up(name):
             return
         key = name, random.choice(self._flows)
@@ -211,7 +211,7 @@ class _Storm:
         else:
             self.random.choice((self.assign, self.count, self.append, self.rewind))(flow.branch("plan"))
 
-    def confide(self, flow: Flow) -> None:
+    def write_secret(self, flow: Flow) -> None:
         """Write a text that will be erased, in one of the places where one can hide."""
         random = self.random
         secret = f"{random.getrandbits(48):012x}@example.com"
@@ -266,7 +266,7 @@ class _Storm:
     def _later(self, action: Callable[[], object]) -> None:
         self.sim.at(self.sim.now + self.random.uniform(0.5, DURATION_S / 2), action)
 
-    def weather(self) -> None:
+    def shape_links(self) -> None:
         random = self.random
         limits = {"loss": 0.3, "duplication": 0.5, "reordering": 0.3, "corruption": 0.1, "delay_s": 0.8}
         conditions = {name: random.uniform(0, most) for name, most in limits.items() if random.random() < 0.5}
@@ -308,7 +308,7 @@ class _Storm:
         self.sim.fill_disk(name)
         self._later(partial(self.sim.free_disk, name))
 
-    def upset_clock(self) -> None:
+    def skew_clock(self) -> None:
         offset_s = self.random.choice((-20 * YEAR_S, -70 * YEAR_S, 30 * YEAR_S, self.random.uniform(-60, 60)))
         self.sim.set_clock(self._host(), offset_s=offset_s, rate=self.random.choice((0, 1, 1, 1.3)))
 
@@ -337,9 +337,9 @@ _OPERATIONS = (
     *("append", "tag", "edit", "reset", "delete", "reshape", "attach"),
     *("write_on_the_past", "rewind", "resolve", "branch"),
 )
-_THEMES = ("secrets_and_erasures", "tensors_and_compaction", "a_site_without_the_cloud", "a_revoked_key_erases")
+_COMBINATIONS = ("secrets_and_erasures", "tensors_and_compaction", "a_site_without_the_cloud", "a_revoked_key_erases")
 _FAULTS = (
-    *("weather", "partition", "cut_one_way", "flap", "cascade", "trace", "stop_broker"),
-    *("crash", "crash_at_a_commit", "fill_disk", "upset_clock", "restore", "clone", "empty_aggregator", "go_rogue"),
+    *("shape_links", "partition", "cut_one_way", "flap", "cascade", "trace", "stop_broker"),
+    *("crash", "crash_at_a_commit", "fill_disk", "skew_clock", "restore", "clone", "empty_aggregator", "go_rogue"),
     "revoke",
 )

@@ -1,1 +1,4 @@
-"""The simulated machines, disks, wires and broker, on which the production code runs."""
+"""The simulated machines, disks, links and broker, on which the production code runs.
+
+They report to ledger/, and know nothing of the checks or the scenarios. Time comes only from the scheduler.
+"""

@@ -107,15 +107,13 @@ class _Connection(sqlite3.Connection):
             self._added.clear()
         elif super().execute("SELECT 1 FROM sqlite_master WHERE name = 'nodes'").fetchall():
             added = self._added = []
-            self.create_function("witness", 2, lambda node, header: added.append((node, header)))
+            self.create_function("note_node", 2, lambda node, header: added.append((node, header)))
             # Compaction deletes the rows that it packs, and adds no node.
             self.create_function(
-                "witness_pack", 1, lambda data: added.extend(() if self._deleted else self.disk._unpack(data))
+                "note_pack", 1, lambda data: added.extend(() if self._deleted else self.disk._unpack(data))
             )
             super().execute("PRAGMA temp_store = MEMORY")
+            super().execute("CREATE TEMP TRIGGER seen_pack AFTER INSERT ON packs BEGIN SELECT note_pack(new.data); END")
             super().execute(
-                "CREATE TEMP TRIGGER seen_pack AFTER INSERT ON packs BEGIN SELECT witness_pack(new.data); END"
-            )
-            super().execute(
-                "CREATE TEMP TRIGGER seen AFTER INSERT ON nodes BEGIN SELECT witness(new.id, new.header); END"
+                "CREATE TEMP TRIGGER seen AFTER INSERT ON nodes BEGIN SELECT note_node(new.id, new.header); END"
             )

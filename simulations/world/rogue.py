@@ -39,7 +39,7 @@ class Rogue:
         self.fleet, self._certificate, self._ledger, self._random = fleet, certificate, ledger, random
         self.faults: Counter[str] = Counter()
         self.trust: Callable[[], bytes] = bytes
-        """The digest of the revocations, without which nobody listens."""
+        """The digest of the revocations, without which its requests are refused."""
         self.peers: Callable[[], list[tuple[bytes, bytes]]] = list
         self._to_peers: list[tuple[str, bytes]] = []
         self._link = random.randbytes(LINK_BYTES)
@@ -56,9 +56,9 @@ class Rogue:
         if now >= self._next_s:
             self._next_s = now + 2 * _MEAN_GAP_S * self._random.random()
             flows = sorted(name for name, nodes in self._ledger.held[CLOUD].items() if nodes) or [ROGUE_KEY]
-            lies = self._two_stories, self._forgery, self._forbidden_erasure
-            tricks = *lies, self._nonsense, self._impossible_node, self._garbled_message
-            self.faults[f"rogue: {self._random.choice(tricks)(self._random.choice(flows))}"] += 1
+            frauds = self._fork, self._forgery, self._forbidden_erasure
+            actions = *frauds, self._invalid_records, self._impossible_node, self._garbled_message
+            self.faults[f"rogue: {self._random.choice(actions)(self._random.choice(flows))}"] += 1
         while self._queue:
             kind, body = self._queue.pop(0)
             receiver, link = self._random.choice([(self.fleet, b"")] * 2 + self.peers())
@@ -84,7 +84,7 @@ class Rogue:
     def unreachable(self, reason: str, now: float) -> None:
         self._queue.clear()
 
-    def _nonsense(self, flow: str) -> str:
+    def _invalid_records(self, flow: str) -> str:
         random = self._random
         parts = [part for _ in range(random.randint(1, 4)) for part in self._record()]
         kind = random.choice([NodeKind.UPDATE, *NodeKind])
@@ -95,8 +95,8 @@ class Rogue:
         )
         return "signed a node of nonsense"
 
-    def _two_stories(self, flow: str) -> str:
-        """One history with two endings, each told as if it were the only one."""
+    def _fork(self, flow: str) -> str:
+        """Two children of one node, each sent as if it were the only one."""
         parents = self._parents(flow, 1)
         for story in ("one", "another"):
             self._push(
@@ -123,8 +123,8 @@ class Rogue:
 
     def _impossible_node(self, flow: str) -> str:
         parents = self._parents(flow, 1)
-        lie = self._random.choice(({"generation": 1000}, {"parents": [self._random.randbytes(32)]}, {"kind": 99}))
-        self._push(self._node(flow, parents, [], lie))
+        invalid = self._random.choice(({"generation": 1000}, {"parents": [self._random.randbytes(32)]}, {"kind": 99}))
+        self._push(self._node(flow, parents, [], invalid))
         return "signed an impossible node"
 
     def _garbled_message(self, flow: str) -> str:
@@ -162,15 +162,15 @@ class Rogue:
         return sorted(self._random.sample(held, min(count, len(held))))
 
     def _node(
-        self, flow: str, parents: list[bytes], parts: list[bytes], lie: dict[str, Any] | None = None, **fields: Any
+        self, flow: str, parents: list[bytes], parts: list[bytes], invalid: dict[str, Any] | None = None, **fields: Any
     ) -> SealedNode:
         body = Body(self._random.randbytes(SEED_BYTES), parts)
         generation = 1 + max((self._ledger.headers[parent].generation for parent in parents), default=0)
         header = Header(NODES.newest, flow, MAIN, parents, generation, self._signer.key, 0, 0, 0, 0, 1, body.digest())
-        header = header._replace(**fields, **(lie or {}))
+        header = header._replace(**fields, **(invalid or {}))
         node = node_id(header.encode())
         if header.author == self._signer.key:
-            self._ledger.headers[node] = header  # however odd, it is its author's
+            self._ledger.headers[node] = header  # it is authentic, even if invalid
         return SealedNode(node, header, body.encode(), self._signer.sign(NODE, node))
 
     def _push(self, node: SealedNode, *pieces: Piece) -> None:

@@ -90,7 +90,7 @@ class Wire:
         sent_s = self._send(direction, len(data), now)
         if sent_s == math.inf or self._happens(loss, "message lost"):
             return []
-        # Time must pass, or two machines could talk for ever within one instant.
+        # Time must pass, or two machines could exchange messages without end within one instant.
         arrival_s = sent_s + max(delay_s, 1e-4)
         if self._happens(conditions.reordering, "message held back"):
             arrival_s += self._lateness()

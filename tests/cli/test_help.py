@@ -40,7 +40,7 @@ def test_a_list_of_commands_imports_none_of_the_library_and_a_command_only_its_o
     assert modules_after("--help") & {"click", *heavy} == {"click"}
     loaded = modules_after("show", "missing", "trip")
     assert {name for name in loaded if ".cli.commands." in name} == {"flowstate.cli.commands.reading"}
-    assert not loaded & {"asyncio", "nats", "numpy", "flowstate.cloud"}
+    assert not loaded & {"asyncio", "nats", "numpy", "pydantic", "flowstate.cloud"}
 
 
 def test_help_is_also_a_command():
