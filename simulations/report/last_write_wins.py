@@ -1,6 +1,6 @@
 """What a last-write-wins store would have lost of the same writes.
 
-The baseline is the usual one that loses least: each path is a register of its own, and the newest wall-clock time wins. A
+The baseline is the best usual one: each path is a register of its own, and the newest wall-clock time wins. A
 counter, list, set or text is one value, which the writer reads, changes and writes back.
 """
 
