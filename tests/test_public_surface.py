@@ -45,11 +45,12 @@ RETURNED = {
     "memory.AsyncMemory.tool()": "memory.asynchronous.AsyncTool",
     "memory.Memory.tool()": "memory.recorder.tools.Tool",
     "memory.Step.calls[]": "memory.messages.steps.Call",
+    "memory.Step.results[]": "memory.messages.neutral.Result",
     "simulations.BrokenInvariant.violations[]": "simulations.violations.Violation",
     "simulations.Simulation.conditions()": "simulations.world.wires.Conditions",
 }
 # Callers only pass these on. A FlowReader is any flow.
-OPAQUE = {"Backup", "FlowReader", "Trace"}
+OPAQUE = {"Backup", "FlowReader", "Neutral", "Trace"}
 # Only the library makes these, and so it is with errors and most records.
 MADE_HERE = {"AsyncFlow", "Bundle", "Flow", "Proof", "State", "Watch"}
 RECORDS_MADE_BY_CALLERS = {"Add", "Append", "Atomic", "Candidate", "Discard", "Increment", "Text"}

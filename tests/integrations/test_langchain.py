@@ -218,7 +218,7 @@ def test_a_subagent_with_a_thread_of_its_own_stays_out_of_the_conversation(repli
 
 def test_the_context_is_bounded_and_keeps_an_early_id_and_the_newest_messages_whole(flow, book):
     thinking = AIMessage(
-        [{"type": "thinking", "thinking": "Hm.", "signature": "c2ln"}, {"type": "text", "text": "Booking."}],
+        [{"type": "reasoning", "reasoning": "Hm."}, {"type": "text", "text": "Booking."}],
         additional_kwargs={"thought_signature": "abc"},
         tool_calls=[{"name": "book", "args": {"city": "Oslo"}, "id": "c9"}],
     )
