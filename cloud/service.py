@@ -15,12 +15,13 @@ from ..proto.errors import UsageError
 from ..proto.importing import load
 from ..proto.limits import MAX_BYTES_PER_S, MAX_REQUESTS_PER_S
 from ..sync.nats.address import redact
-from ..sync.nats.connection import call_soon, new_loop, run_loop
+from ..sync.nats.loop import call_soon, new_loop, run_loop
 from .aggregator import Aggregator
 from .broker.process import own_broker
 from .gate import RateLimit
 from .serving.dispatcher import Dispatcher
 from .serving.log_limit import LogLimit
+from .serving.tuning import ServiceTuning
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
@@ -52,10 +53,12 @@ class Service:
         app: ASGIApp | None = None,
         requests_per_s: float = MAX_REQUESTS_PER_S,
         bytes_per_s: float = MAX_BYTES_PER_S,
+        tuning: ServiceTuning | None = None,
     ) -> None:
         self._broker = own_broker(aggregator, nats=nats, listen=listen)
         url = self._broker.url if self._broker else aggregator.nats if nats is None else nats
-        self._dispatcher = Dispatcher(aggregator, url, self._broker, RateLimit(requests_per_s, bytes_per_s))
+        rates = RateLimit(requests_per_s, bytes_per_s)
+        self._dispatcher = Dispatcher(aggregator, url, self._broker, rates, tuning or ServiceTuning())
         self._http, self._tokens, self._app = http, (token, metrics_token), app
         self._running: contextlib.ExitStack | None = None
         self.nats = redact(url)

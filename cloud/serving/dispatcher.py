@@ -19,7 +19,8 @@ from concurrent.futures import ThreadPoolExecutor
 from ...proto.errors import FlowStateError, PeerError
 from ...proto.messages import Busy, MessageKind
 from ...sync.nats.address import MAX_ADDRESSES, parse_url
-from ...sync.nats.connection import Connection, Login, stay_connected
+from ...sync.nats.connection import Connection, stay_connected
+from ...sync.nats.login import Login
 from ...sync.protocol.responder import Outgoing
 from ..aggregator import Aggregator
 from ..broker.process import LocalBroker
@@ -29,26 +30,24 @@ from ..restores import HELD_UNTIL
 from .fair_queue import FairQueue, Waiting
 from .health import OK, database_check
 from .metrics import OUTCOMES, Metrics
+from .tuning import ServiceTuning
 
 QUEUE_GROUP = "aggregators"
-PROBE_EVERY_S = 2.0
-STUCK_S = 30.0
-"""One request that takes this long makes the service unhealthy."""
-FLUSH_S = 1.0
-"""How long a stop waits for the last answer to reach the broker."""
 POLL_S = 0.1
 """How often it asks the database what other processes have written."""
-LOGINS_S = 1.0
 
 _log = logging.getLogger("flowstate.cloud")
 
 
 class Dispatcher:
-    def __init__(self, aggregator: Aggregator, url: str, broker: LocalBroker | None, rates: RateLimit) -> None:
+    def __init__(
+        self, aggregator: Aggregator, url: str, broker: LocalBroker | None, rates: RateLimit, tuning: ServiceTuning
+    ) -> None:
+        self._tuning = tuning
         self._aggregator, self._addresses, self._broker, self._rates = aggregator, parse_url(url), broker, rates
-        self._database = database_check(aggregator)
+        self._database = database_check(aggregator, tuning.min_free_bytes)
         self._door = Door(bytes.fromhex(aggregator.fleet))
-        self._queue = FairQueue()
+        self._queue = FairQueue(tuning.max_queued_requests)
         self._connection: Connection | None = None
         self.connected = threading.Event()
         self._away = "not connected yet"
@@ -70,13 +69,13 @@ class Dispatcher:
     async def liveness(self) -> dict[str, str]:
         """Only what a restart would cure."""
         since = self._working_since
-        stuck = since is not None and time.monotonic() - since > 4 * STUCK_S
-        return {"worker": f"one request has taken over {4 * STUCK_S:g} s" if stuck else OK}
+        stuck = since is not None and time.monotonic() - since > 4 * self._tuning.stuck_s
+        return {"worker": f"one request has taken over {4 * self._tuning.stuck_s:g} s" if stuck else OK}
 
     async def readiness(self) -> dict[str, str]:
         database, since = await self._database(), self._working_since
-        if database == OK and since is not None and time.monotonic() - since > STUCK_S:
-            database = f"a request has been waiting for it for over {STUCK_S:g} s"
+        if database == OK and since is not None and time.monotonic() - since > self._tuning.stuck_s:
+            database = f"a request has been waiting for it for over {self._tuning.stuck_s:g} s"
         elif database == OK and (error := self._aggregator._storage_error) is not None:
             database = f"the last write failed with {type(error).__name__}"
         broker = "the service is stopping" if self._stopping else OK if self.connected.is_set() else self._away
@@ -142,7 +141,13 @@ class Dispatcher:
         signer = self._aggregator._signer
         subjects, login = [self._aggregator._subject], Login(signer, signer.key)
         connecting = stay_connected(
-            self._addresses, subjects, self, queue=QUEUE_GROUP, probe_every_s=PROBE_EVERY_S, login=login
+            self._addresses,
+            subjects,
+            self,
+            login,
+            self._tuning.nats,
+            queue=QUEUE_GROUP,
+            probe_every_s=self._tuning.probe_every_s,
         )
         tasks = [asyncio.create_task(work) for work in (connecting, self._tick(), self._follow_logins())]
         try:
@@ -150,7 +155,7 @@ class Dispatcher:
                 await self._work(worker)
             if self._connection is not None:
                 with contextlib.suppress(Exception):  # the commit is safe, whatever becomes of its answer
-                    await asyncio.wait_for(self._connection.flush(), FLUSH_S)
+                    await asyncio.wait_for(self._connection.flush(), self._tuning.flush_s)
         finally:
             for task in tasks:
                 task.cancel()
@@ -167,7 +172,7 @@ class Dispatcher:
 
     async def _follow_logins(self) -> None:
         while self._broker is not None:
-            await asyncio.sleep(LOGINS_S)
+            await asyncio.sleep(self._tuning.logins_s)
             await asyncio.to_thread(self._broker.refresh)
 
     async def _work(self, worker: ThreadPoolExecutor) -> None:

@@ -35,7 +35,8 @@ class Waiting(NamedTuple):
 
 
 class FairQueue:
-    def __init__(self) -> None:
+    def __init__(self, max_requests: int = MAX_REQUESTS) -> None:
+        self._max_requests = max_requests
         self.size_bytes = 0
         self._count = 0
         self._accounts: dict[bytes, dict[bytes, Waiting]] = {}
@@ -62,7 +63,7 @@ class FairQueue:
             return False
         if earlier is None:
             owed = 1 + self._refusals.get(request.account, 0) / _MAX_REFUSALS
-            most = min(max(MAX_WAIT_S / self._mean_s, MIN_REQUESTS) * owed, MAX_REQUESTS)
+            most = min(max(MAX_WAIT_S / self._mean_s, MIN_REQUESTS) * owed, self._max_requests)
             if self._count >= most or len(waiting) >= MAX_PER_ACCOUNT:
                 return False
             self._count += 1

@@ -16,14 +16,13 @@ import aiosqlite
 from ..aggregator import Aggregator
 
 OK = "ok"
-MIN_FREE_BYTES = 1 << 20
 FRESH_S = 1.0
 
 
-def database_check(aggregator: Aggregator) -> Callable[[], Awaitable[str]]:
+def database_check(aggregator: Aggregator, min_free_bytes: int) -> Callable[[], Awaitable[str]]:
     """Its answer is OK, or what is wrong. That names no path, since anyone who reaches the port may ask."""
     server = aggregator._server
-    return _FileCheck(aggregator.database_path) if server is None else _ServerCheck(server.trouble)
+    return _FileCheck(aggregator.database_path, min_free_bytes) if server is None else _ServerCheck(server.trouble)
 
 
 class _ServerCheck:
@@ -45,15 +44,15 @@ class _ServerCheck:
 class _FileCheck:
     """Reads through a connection of its own, so that it never queues behind the aggregator's writes."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = Path(path).resolve()
+    def __init__(self, path: str | os.PathLike[str], min_free_bytes: int) -> None:
+        self._path, self._min_free_bytes = Path(path).resolve(), min_free_bytes
         self._inode = self._path.stat().st_ino
 
     async def __call__(self) -> str:
         try:
             if self._path.stat().st_ino != self._inode:
                 return "the file was replaced while in use: restart the aggregator"
-            if shutil.disk_usage(self._path).free < MIN_FREE_BYTES:
+            if shutil.disk_usage(self._path).free < self._min_free_bytes:
                 return "the disk is full"
             async with aiosqlite.connect(f"{self._path.as_uri()}?mode=ro", uri=True, timeout=1) as database:
                 tables = await database.execute_fetchall("SELECT 1 FROM sqlite_master LIMIT 1")

@@ -19,7 +19,7 @@ from .recovery import supply
 
 _EAGER_BYTES = 64 << 10
 """A value up to this size goes with its node unasked. A larger one may be there already, so the receiver asks."""
-_NODE_BYTES, _RUN_BYTES, _PIECE_BYTES = 50, 128, 64
+NODE_OVERHEAD_BYTES, _RUN_BYTES, _PIECE_BYTES = 50, 128, 64
 WHOLE_MESSAGE_BYTES = MAX_BATCH_BYTES - (4 << 10)
 _PACKED_NODES = 1024
 """Each message costs its receiver a commit, during which its own writers wait. So: few messages, but no long one."""
@@ -62,7 +62,7 @@ def offer_nodes(
     run: list[SealedNode] = []  # the last, while it may grow
     run_bytes = count = 0
     for end, unit, bodies_bytes, refers in () if offer.more else _signed_units(flow, spans):
-        header, cost = unit[0].header, bodies_bytes + _NODE_BYTES * len(unit)
+        header, cost = unit[0].header, bodies_bytes + NODE_OVERHEAD_BYTES * len(unit)
         extends = (
             0 < len(run) <= MAX_RUN_NODES - len(unit)
             and run_bytes + bodies_bytes <= INLINE_BODY_BYTES

@@ -1,1 +1,4 @@
-"""The transport: carries the protocol's messages over NATS, and knows nothing of their meaning."""
+"""The transport: it drives a `Machine` over NATS, and knows nothing of what the messages mean.
+
+`network` is a device's side, and `connection` what it shares with the service. It imports only proto and `environment`.
+"""

@@ -31,18 +31,13 @@ from ...proto.errors import NetworkError
 from ...proto.limits import MAX_MESSAGE_BYTES
 from .address import Address
 from .login import Login, nkey
-from .loop import call_soon, new_loop, run_loop
+from .tuning import NatsTuning
 
-__all__ = ["Connection", "Login", "call_soon", "new_loop", "run_loop", "stay_connected"]
-
-PATIENCE_S = 5.0
-"""Silence that ends a connection. It doubles each time that it does, in case the link is only slower than that."""
-MAX_PATIENCE_S = 40.0
+MAX_SILENCE_S = 40.0
 MIN_RETRY_S = 0.05
 MAX_RETRY_S = 5.0
 STABLE_S = 10.0
 """A connection that lasted this long resets the back-off."""
-MAX_BACKLOG_BYTES = 16 << 20
 _CHECK_S = 0.1
 _SMALL_BYTES = 512
 _NEVER_S = 10**9
@@ -86,7 +81,7 @@ class _DirectClient(Client):
     """Hands messages straight over: no second queue that drops in silence, and no decoding of a sender's reply
     subject or headers, where one stray byte would end the read loop."""
 
-    def __init__(self, deliver: Callable[[int, bytes, bytes | None], None], fleet: bytes | None, ca: bytes | None):
+    def __init__(self, deliver: Callable[[int, bytes, bytes | None], None], fleet: bytes, ca: bytes | None):
         super().__init__()
         self._ps = self.parser = _CountingParser(self)
         self._deliver, self._trusted = deliver, (fleet, ca)
@@ -110,18 +105,20 @@ class _DirectClient(Client):
 class Connection:
     """One TCP connection to one broker. Use it from its loop only."""
 
-    def __init__(self, address: Address, listener: Listener, patience_s: float, login: Login | None = None) -> None:
+    def __init__(
+        self, address: Address, listener: Listener, tuning: NatsTuning, login: Login, silence_s: float
+    ) -> None:
         self.address = address
         self.timed_out = False
         self.successor: Address | None = None
         self._login = login
         self._listener = listener
-        self._patience_s = patience_s
-        self._client = _DirectClient(self._deliver, None if login is None else login.fleet, address.ca)
+        self._silence_s, self._max_backlog_bytes = silence_s, tuning.max_backlog_bytes
+        self._client = _DirectClient(self._deliver, login.fleet, address.ca)
         self._subjects: dict[int, str] = {}
         self._error: Exception | None = None
-        self._doubted = False
-        self._attention = asyncio.Event()
+        self._probe_due = False
+        self._woken = asyncio.Event()
         self._received_bytes = 0
         self._record_arriving = False
         self._unsent_bytes = 0
@@ -133,7 +130,7 @@ class Connection:
         transport = self._transport("_io_writer")
         if transport is None or transport.is_closing() or not self._client.is_connected:
             return False
-        if len(data) > self._client.max_payload or self._backlog_bytes() + len(data) > MAX_BACKLOG_BYTES:
+        if len(data) > self._client.max_payload or self._backlog_bytes() + len(data) > self._max_backlog_bytes:
             return False
         transport.write(b"PUB %s %s %d\r\n%s\r\n" % (subject.encode(), reply.encode(), len(data), data))
         return True
@@ -141,12 +138,12 @@ class Connection:
     def leave_for(self, address: Address) -> None:
         self.successor = address
         self._error = NetworkError(f"it is cut off from the aggregator, which {address} reaches")
-        self._attention.set()
+        self._woken.set()
 
-    def doubt(self) -> None:
+    def probe(self) -> None:
         """Have the broker prove that it is still there. The connection ends if it cannot."""
-        self._doubted = True
-        self._attention.set()
+        self._probe_due = True
+        self._woken.set()
 
     def transferring(self, within_s: float) -> bool:
         """Whether part of a message, in either direction, was seen to move in the last `within_s`. Call it often."""
@@ -184,7 +181,7 @@ class Connection:
         if (limit := self._client.max_payload) < MAX_MESSAGE_BYTES:
             raise NetworkError(f"its max_payload is {limit}, and FlowState needs {MAX_MESSAGE_BYTES}")
         assert self._client._reading_task is not None
-        self._client._reading_task.add_done_callback(lambda _: self._attention.set())
+        self._client._reading_task.add_done_callback(lambda _: self._woken.set())
         self._notice_records()
         for subject in subjects:
             self._subjects[self._client._sid + 1] = subject
@@ -196,13 +193,13 @@ class Connection:
         while True:
             try:
                 async with asyncio.timeout(probe_every_s):
-                    await self._attention.wait()
+                    await self._woken.wait()
             except TimeoutError:
-                self._doubted = True
-            self._attention.clear()
+                self._probe_due = True
+            self._woken.clear()
             self._check()
-            if self._doubted:
-                self._doubted = False
+            if self._probe_due:
+                self._probe_due = False
                 await self._while_alive(self._client.rtt(_NEVER_S))
 
     def abort(self) -> None:
@@ -235,7 +232,7 @@ class Connection:
     async def _on_error(self, error: Exception) -> None:
         # A denied subject is reported only here, and would otherwise look like an aggregator that never answers.
         self._error = error
-        self._attention.set()
+        self._woken.set()
 
     def _check(self) -> None:
         reader = self._client._reading_task
@@ -255,9 +252,9 @@ class Connection:
                     return self._check()
                 self._check()
                 self._measure()
-                if time.monotonic() - self._moved_at > self._patience_s:
+                if time.monotonic() - self._moved_at > self._silence_s:
                     self.timed_out = True
-                    raise NetworkError(f"no answer in {self._patience_s:g} s")
+                    raise NetworkError(f"no answer in {self._silence_s:g} s")
         except nats_errors.NoServersError:
             raise NetworkError(_describe(self._error)) from None
         finally:
@@ -322,21 +319,22 @@ async def stay_connected(
     addresses: Sequence[Address],
     subjects: Sequence[str],
     listener: Listener,
+    login: Login,
+    tuning: NatsTuning,
     *,
     queue: str = "",
     probe_every_s: float | None = None,
-    login: Login | None = None,
     on_refused: Callable[[Address], None] = lambda address: None,
 ) -> None:
     """Keep `listener` subscribed to `subjects` at one of `addresses` until cancelled.
 
     `login` is used at an address that has no credentials. `on_refused` is told of a broker that does not list its key.
     """
-    delays, patience_s = _retry_delays(), dict.fromkeys(addresses, PATIENCE_S)
+    delays, silence_s = _retry_delays(), dict.fromkeys(addresses, tuning.silence_s)
     untried = _shuffled(addresses)
     while True:
         address = untried.pop()
-        connection, opened_at = Connection(address, listener, patience_s[address], login), None
+        connection, opened_at = Connection(address, listener, tuning, login, silence_s[address]), None
         try:
             await connection.open(subjects, queue)
             opened_at = time.monotonic()
@@ -344,7 +342,7 @@ async def stay_connected(
             await connection.watch(probe_every_s)
         except Exception as error:  # whatever a stranger on that port makes nats-py raise, the remedy is the same
             verb, cause = "cannot reach" if opened_at is None else "lost", _describe(error)
-            if _REFUSED in cause.lower() and login is not None and address.user is None:
+            if _REFUSED in cause.lower() and address.user is None:
                 verb, cause = "refused by", _REFUSED + _UNLISTED
                 on_refused(address)
             listener.on_lost(f"{verb} the broker at {address}: {cause}")
@@ -353,10 +351,10 @@ async def stay_connected(
         lasted_s = 0.0 if opened_at is None else time.monotonic() - opened_at
         if lasted_s > STABLE_S:
             delays, untried = _retry_delays(), _shuffled([other for other in addresses if other != address])
-        if lasted_s > patience_s[address] + MAX_PATIENCE_S:
-            patience_s[address] = PATIENCE_S
+        if lasted_s > silence_s[address] + MAX_SILENCE_S:
+            silence_s[address] = tuning.silence_s
         elif connection.timed_out:
-            patience_s[address] = min(patience_s[address] * 2, MAX_PATIENCE_S)
+            silence_s[address] = min(silence_s[address] * 2, MAX_SILENCE_S)
         if connection.successor is not None:
             untried = [connection.successor]
         elif not untried:

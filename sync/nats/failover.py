@@ -17,32 +17,31 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from ..environment import Machine
-from . import connection as broker_client
 from .address import Address
 from .connection import Connection
 from .login import Login
+from .tuning import NatsTuning
 
-FIRST_DETOUR_S = 3.0
-"""Longer than a broker takes to learn of a new device, or an aggregator to fail over."""
-MAX_DETOUR_S = 300.0
 _EPISODE_GAP_S = 120.0
+"""After so long without a failure, the delays start afresh."""
 
 _log = logging.getLogger("flowstate.sync")
 
 
-class Detours:
+class Failover:
     """Use it from the connection's loop only."""
 
-    def __init__(self, machine: Machine, addresses: Sequence[Address], login: Login) -> None:
+    def __init__(self, machine: Machine, addresses: Sequence[Address], login: Login, tuning: NatsTuning) -> None:
+        self._tuning = tuning
         self.request: bytes | None = None
         self._machine, self._addresses, self._login = machine, addresses, login
         self._task: asyncio.Task[None] | None = None
         self._turn = random.SystemRandom().randrange(len(addresses))
-        self._troubled_at = self._due_at = -float("inf")
-        self._delay_s = FIRST_DETOUR_S
+        self._failed_at = self._due_at = -float("inf")
+        self._delay_s = self._tuning.first_failover_s
 
     def reset(self) -> None:
-        self._troubled_at = -float("inf")
+        self._failed_at = -float("inf")
 
     def cut_off(self, connection: Connection) -> None:
         async def look_elsewhere(request: bytes) -> None:
@@ -61,28 +60,28 @@ class Detours:
         if self._machine.broadcast_subject:  # an enrolment would use up its invitation, and never hear the answer
             self._when_due(show_certificate)
 
-    def _when_due(self, detour: Callable[[bytes], Coroutine[Any, Any, None]]) -> None:
+    def _when_due(self, attempt: Callable[[bytes], Coroutine[Any, Any, None]]) -> None:
         now = time.monotonic()
-        is_new, self._troubled_at = now - self._troubled_at > _EPISODE_GAP_S, now
+        is_new, self._failed_at = now - self._failed_at > _EPISODE_GAP_S, now
         if is_new:
-            self._delay_s = FIRST_DETOUR_S
+            self._delay_s = self._tuning.first_failover_s
         elif now < self._due_at or self.request is None or not (self._task is None or self._task.done()):
             return
         else:
-            self._task = asyncio.create_task(detour(self.request))
-            self._delay_s = min(self._delay_s * 2, MAX_DETOUR_S)
+            self._task = asyncio.create_task(attempt(self.request))
+            self._delay_s = min(self._delay_s * 2, self._tuning.max_failover_s)
         self._due_at = now + self._delay_s * random.SystemRandom().uniform(0.5, 1)
 
     async def _send(self, address: Address, login: Login, request: bytes, inbox: str) -> bool:
         """Whether the request went out and nobody was said to be missing."""
         listener = _Outcome()
-        connection = Connection(address, listener, 2 * broker_client.PATIENCE_S, login)
+        connection = Connection(address, listener, self._tuning, login, 2 * self._tuning.silence_s)
         try:
             await connection.open([inbox] if inbox else [], "")
             sent = connection.send(self._machine.request_subject, request, inbox)
             await connection.flush()
         except Exception as error:  # the device's own connection reports what the user needs to know
-            _log.debug("a detour through %s failed with %s", address, type(error).__name__)
+            _log.debug("an attempt through %s failed with %s", address, type(error).__name__)
             return False
         finally:
             connection.abort()

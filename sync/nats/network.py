@@ -15,19 +15,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from ..environment import Attachment, Machine
+from ..environment import Machine
 from .address import Address, parse_url
 from .connection import Connection, stay_connected
-from .failover import Detours
+from .failover import Failover
 from .login import Login
 from .loop import call_soon, new_loop, run_loop
+from .tuning import NatsTuning
 
-__all__ = ["NatsNetwork"]
-
-POLL_S = 0.1
-"""Other processes write to the same folder, and cannot wake this one."""
-TRANSFER_GRACE_S = 5.0
-"""How long after a slow transfer last moved the machine may still not time out. It grows with the transfer's age."""
 MAX_TRANSFER_GRACE_S = 30.0
 CLOSE_S = 2.0
 _LONG_REQUEST_BYTES = 8 << 10
@@ -36,10 +31,13 @@ _log = logging.getLogger("flowstate.sync")
 _T = TypeVar("_T")
 
 
+@dataclass(frozen=True)
 class NatsNetwork:
-    def attach(self, machine: Machine, url: str) -> Attachment:
+    tuning: NatsTuning = field(default_factory=NatsTuning)
+
+    def attach(self, machine: Machine, url: str) -> NatsAttachment:
         """Start to drive `machine`, without blocking. Raises UsageError for a URL that is not valid."""
-        return _Driver(machine, parse_url(url))
+        return NatsAttachment(machine, parse_url(url), self.tuning)
 
 
 @dataclass(eq=False)
@@ -60,12 +58,12 @@ class _Waiter:
             self.woken.set()
 
 
-class _Driver:
-    def __init__(self, machine: Machine, addresses: list[Address]) -> None:
-        self._machine = machine
+class NatsAttachment:
+    def __init__(self, machine: Machine, addresses: list[Address], tuning: NatsTuning) -> None:
+        self._machine, self._tuning = machine, tuning
         self._addresses = addresses
         self._login = Login(machine.login, machine.fleet)
-        self._detours = Detours(machine, addresses, self._login)
+        self._failover = Failover(machine, addresses, self._login, tuning)
         self._connection: Connection | None = None
         self._away: str | None = None  # why there is no connection; None during the first attempt
         self._asked_at = 0.0
@@ -83,6 +81,11 @@ class _Driver:
 
     # The Attachment, for any thread.
 
+    @property
+    def address(self) -> Address | None:
+        """Of the broker that it is connected to."""
+        return connection.address if (connection := self._connection) else None
+
     def wake(self) -> None:
         if not self._wake_pending:  # a burst of writes costs one system call
             self._wake_pending = True
@@ -93,7 +96,7 @@ class _Driver:
         self._waiters.add(waiter)
         try:
             # If a call to the machine is under way, the check that follows it will do.
-            if self._calling.acquire(timeout=max(0.0, min(timeout_s, POLL_S))):
+            if self._calling.acquire(timeout=max(0.0, min(timeout_s, self._tuning.poll_s))):
                 try:
                     waiter.check()
                 finally:
@@ -121,7 +124,7 @@ class _Driver:
     def on_connected(self, connection: Connection) -> None:
         _log.debug("connected to the broker at %s", connection.address)
         self._connection = connection
-        self._detours.reset()
+        self._failover.reset()
         self._tell(self._machine.connected)
 
     def on_lost(self, reason: str) -> None:
@@ -134,7 +137,7 @@ class _Driver:
 
     def on_no_responders(self) -> None:
         if self._connection is not None:
-            self._detours.cut_off(self._connection)
+            self._failover.cut_off(self._connection)
         where = "" if self._connection is None else f" at {self._connection.address}"
         self._unreachable(f"the broker{where} is up, but no aggregator of this fleet is connected to it")
 
@@ -162,7 +165,9 @@ class _Driver:
         machine = self._machine
         subjects = [subject for subject in (machine.inbox_subject, machine.broadcast_subject) if subject]
         connecting = asyncio.create_task(
-            stay_connected(self._addresses, subjects, self, login=self._login, on_refused=self._detours.refused)
+            stay_connected(
+                self._addresses, subjects, self, self._login, self._tuning, on_refused=self._failover.refused
+            )
         )
         await self._ended.wait()
         connecting.cancel()
@@ -171,7 +176,7 @@ class _Driver:
         self._wake_pending = False
         if self._timer is not None:
             self._timer.cancel()
-        pause_s = POLL_S
+        pause_s = self._tuning.poll_s
         try:
             pause_s = self._step()
         finally:
@@ -181,7 +186,7 @@ class _Driver:
         """Poll once. Returns the seconds until the next time."""
         machine, connection = self._machine, self._connection
         if connection is None and self._away is None:
-            return POLL_S  # a request made now would be lost, and make the machine back off for nothing
+            return self._tuning.poll_s  # a request made now would be lost, and make the machine back off for nothing
         holding = connection is not None and self._would_time_out_too_soon(connection)
         asked_bytes = 0 if holding else self._ask(connection)
         for subject, data in self._call(machine.poll_peers) or ():
@@ -189,7 +194,11 @@ class _Driver:
                 connection.send(subject, data)
         if asked_bytes >= _LONG_REQUEST_BYTES:
             return 0.001  # once it is on its way, the machine can prepare the next
-        return POLL_S if holding else min(max(self._deadline() - time.monotonic(), 0.001), POLL_S)
+        return (
+            self._tuning.poll_s
+            if holding
+            else min(max(self._deadline() - time.monotonic(), 0.001), self._tuning.poll_s)
+        )
 
     def _ask(self, connection: Connection | None) -> int:
         """Returns the size of the request, if there was one."""
@@ -197,9 +206,9 @@ class _Driver:
         unanswered = machine.unanswered
         request = self._call(machine.poll)
         if connection is not None and machine.unanswered > unanswered:
-            connection.doubt()
+            connection.probe()
         if request is not None:
-            self._detours.request = request
+            self._failover.request = request
             self._asked_at, self._times_out_at = time.monotonic(), self._deadline()
             if connection is None:
                 self._call(lambda now: machine.unreachable(self._away or "", now))
@@ -213,8 +222,8 @@ class _Driver:
         if deadline != self._times_out_at:
             return False
         # The slower the link, the longer its last bytes take, unseen, through the buffers along the way.
-        grace_s = min(TRANSFER_GRACE_S * (1 + (now - self._asked_at) / 15), MAX_TRANSFER_GRACE_S)
-        return connection.transferring(grace_s) and deadline < now + POLL_S
+        grace_s = min(self._tuning.transfer_grace_s * (1 + (now - self._asked_at) / 15), MAX_TRANSFER_GRACE_S)
+        return connection.transferring(grace_s) and deadline < now + self._tuning.poll_s
 
     def _deadline(self) -> float:
         with self._calling:

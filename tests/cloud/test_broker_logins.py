@@ -12,16 +12,15 @@ from flowstate.proto import messages
 from flowstate.proto.errors import InvalidToken, NetworkError
 from flowstate.proto.identity import Signer
 from flowstate.proto.invitations import Invitation
-from flowstate.sync.nats import failover as broker_detours
 from flowstate.sync.nats.login import Login
+from flowstate.sync.nats.tuning import NatsTuning
 
 LINK = bytes(8)
 
 
 @pytest.fixture
-def fleet(tmp_path, monkeypatch):
-    monkeypatch.setattr(broker_detours, "FIRST_DETOUR_S", 0.1)
-    with SecuredFleet(tmp_path, managed=True) as fleet:
+def fleet(tmp_path):
+    with SecuredFleet(tmp_path, managed=True, nats=NatsTuning(first_failover_s=0.1)) as fleet:
         fleet.serve()
         yield fleet
 

@@ -7,7 +7,6 @@ import signal
 import socket
 import sqlite3
 import threading
-import time
 from contextlib import closing, contextmanager
 
 import pytest
@@ -18,15 +17,16 @@ from wire import BareClient
 
 from flowstate.cloud import Aggregator, Service
 from flowstate.cloud.service import serve
-from flowstate.cloud.serving import dispatcher, fair_queue
-from flowstate.cloud.serving import health as health_module
 from flowstate.cloud.serving import http as http_module
+from flowstate.cloud.serving.tuning import ServiceTuning
 from flowstate.edge import NetworkError, Replica, UsageError
 from flowstate.proto.bodies import Refusal
-from flowstate.proto.messages import MessageKind, error_of, open_message
+from flowstate.proto.identity import Signer
+from flowstate.proto.messages import MessageKind, broadcast_subject, error_of, open_message
 from flowstate.sync.environment import Environment
-from flowstate.sync.nats import connection as broker_client
+from flowstate.sync.nats.tuning import NatsTuning
 from flowstate.sync.protocol.requests import is_transient
+from flowstate.sync.storage.key_file import read_keys
 
 TOKEN = "a-token-for-these-tests"
 HEALTHY = (200, {"status": "ok", "broker": "ok", "database": "ok"})
@@ -39,8 +39,9 @@ def aggregator(tmp_path, nats_server):
 
 
 @pytest.fixture
-def service(aggregator):
-    with Service(aggregator, http="0", token=TOKEN, metrics_token="only-for-the-metrics") as service:
+def service(aggregator, request):
+    tuning = getattr(request, "param", None)
+    with Service(aggregator, http="0", token=TOKEN, metrics_token="only-for-the-metrics", tuning=tuning) as service:
         assert service.wait_connected(20)
         yield service
 
@@ -63,7 +64,11 @@ def members(aggregator):
     return [Member(aggregator).enrol(f"member-{number}") for number in range(3)]
 
 
-class Gate:
+def tuned(**tuning):
+    return pytest.mark.parametrize("service", [ServiceTuning(**tuning)], indirect=True, ids=["tuned"])
+
+
+class HeldWork:
     """Stands in for the aggregator's work, holds each request until it is opened, and answers with its id."""
 
     def __init__(self, aggregator):
@@ -137,36 +142,35 @@ def test_it_starts_without_a_broker_and_follows_it_coming_and_going(aggregator, 
     assert "secret" not in caplog.text + str(body) + service.nats
 
 
-def test_the_watchdog_replaces_a_silent_connection_and_announces_again(aggregator, proxy, client, monkeypatch):
-    monkeypatch.setattr(broker_client, "PATIENCE_S", 0.5)
-    monkeypatch.setattr(dispatcher, "PROBE_EVERY_S", 0.1)
-    aggregator._announce = lambda: [("answers", b"here")]
-    with Service(aggregator, nats=proxy.url):
-        assert client.next() == b"here"
+def test_the_watchdog_replaces_a_silent_connection_and_announces_again(aggregator, proxy, nats_server):
+    fleet, tuning = bytes.fromhex(aggregator.fleet), ServiceTuning(NatsTuning(silence_s=0.5), probe_every_s=0.1)
+    with (
+        BareClient(nats_server.port, broadcast_subject(fleet)) as client,
+        Service(aggregator, nats=proxy.url, tuning=tuning),
+    ):
+        assert open_message(client.next(), fleet, fleet).kind == MessageKind.ANNOUNCE
         proxy.forget()
-        assert client.next() == b"here"
+        assert open_message(client.next(), fleet, fleet).kind == MessageKind.ANNOUNCE
         assert proxy.connections >= 2
 
 
 def test_two_services_share_the_requests(aggregator, service, client, members):
-    gate = Gate(aggregator)
-    gate.opened.set()
+    work = HeldWork(aggregator)
+    work.opened.set()
     with Service(aggregator, http="0", token=TOKEN) as second:
         assert second.wait_connected(20)
         for _ in range(40):
             client.publish(aggregator._subject, request := members[0].compare())
-            assert client.next() == gate.id_of(request)
+            assert client.next() == work.id_of(request)
         shares = counted(service, "answered"), counted(second, "answered")
-    assert len(gate.requests) == sum(shares) == 40 and all(shares)
+    assert len(work.requests) == sum(shares) == 40 and all(shares)
 
 
-def test_a_full_queue_refuses_at_once_and_a_repeat_takes_no_room(
-    aggregator, service, client, members, nats_server, monkeypatch
-):
-    monkeypatch.setattr(fair_queue, "MAX_REQUESTS", 1)
-    gate, (a, b, c) = Gate(aggregator), members
+@tuned(max_queued_requests=1)
+def test_a_full_queue_refuses_at_once_and_a_repeat_takes_no_room(aggregator, service, client, members, nats_server):
+    work, (a, b, c) = HeldWork(aggregator), members
     client.publish(aggregator._subject, first := a.compare())
-    wait_until(lambda: gate.requests)
+    wait_until(lambda: work.requests)
     with BareClient(nats_server.port, c.inbox) as inbox:
         for request in (b.compare(), repeat := b.compare(), c.compare()):
             client.publish(aggregator._subject, request)
@@ -174,10 +178,10 @@ def test_a_full_queue_refuses_at_once_and_a_repeat_takes_no_room(
     assert is_transient(refusal) and "busy" in str(refusal)
     assert (counted(service, "busy"), counted(service, "replaced")) == (1, 1)
     assert metrics(service.http_address, TOKEN)["flowstate_queued_bytes"] == len(repeat)
-    gate.opened.set()
-    assert [client.next(), client.next()] == [gate.id_of(first), gate.id_of(repeat)]
+    work.opened.set()
+    assert [client.next(), client.next()] == [work.id_of(first), work.id_of(repeat)]
     client.publish(aggregator._subject, again := c.compare())
-    assert client.next() == gate.id_of(again)
+    assert client.next() == work.id_of(again)
 
 
 def test_a_noisy_device_is_refused_and_strangers_cannot_spend_a_quiet_ones_allowance(
@@ -205,31 +209,38 @@ def test_a_noisy_device_is_refused_and_strangers_cannot_spend_a_quiet_ones_allow
     assert "'member-0' is over its rate limit" in caplog.text and "member-1" not in caplog.text
 
 
-def test_a_device_that_is_held_to_its_rate_still_gets_everything_through(tmp_path, aggregator):
-    scan = random.Random(1).randbytes(900_000)
+def test_a_device_that_is_held_to_its_rate_still_gets_everything_through(tmp_path, aggregator, client):
+    scan = random.Random(1).randbytes(400_000)
     with (
         Service(aggregator, http="0", token=TOKEN, bytes_per_s=300_000) as service,
         Replica(tmp_path / "a") as device,
     ):
         device.join(aggregator.invite(), name="a")
         device.flow("map").update({"scan": scan})
-        started_at = time.monotonic()
+        twin = Member(aggregator, Signer(read_keys(tmp_path / "a" / "device.key", None).seed)).enrol("a")
+
+        def is_refused():
+            """Another program with the device's key spends the bytes that they share, in a few large requests."""
+            for _ in range(4):
+                client.publish(aggregator._subject, twin.request(MessageKind.COMPARE, scan[:200_000]))
+            return counted(service, "limited")
+
+        wait_until(is_refused)
         device.sync()
-        assert counted(service, "limited") or time.monotonic() - started_at > 1
     assert aggregator.flow("map").get()["scan"] == scan
 
 
 def test_stop_answers_the_request_in_hand_and_leaves_the_rest(aggregator, service, client, members):
-    gate = Gate(aggregator)
+    work = HeldWork(aggregator)
     client.publish(aggregator._subject, in_hand := members[0].compare())
     client.publish(aggregator._subject, members[1].compare())
-    wait_until(lambda: gate.requests)
+    wait_until(lambda: work.requests)
     stopping = threading.Thread(target=service.stop)
     stopping.start()
     wait_until(lambda: health(service.http_address, path="/readyz")[1]["broker"] == "the service is stopping")
-    gate.opened.set()
+    work.opened.set()
     stopping.join()
-    assert [client.next()] == gate.requests == [gate.id_of(in_hand)]
+    assert [client.next()] == work.requests == [work.id_of(in_hand)]
     assert not service.connected
 
 
@@ -245,25 +256,31 @@ def test_metrics_need_a_token_and_count_what_happened(aggregator, service, devic
         assert [fetch(without_a_token.http_address, "/metrics", token)[0] for token in (None, " ", "None")] == [401] * 3
 
 
-def test_stop_does_not_wait_for_a_frozen_broker(service, nats_server, monkeypatch):
-    monkeypatch.setattr(dispatcher, "FLUSH_S", 0.1)
-    monkeypatch.setattr(service._dispatcher._connection, "_patience_s", 3600)
+@tuned(flush_s=0.1, nats=NatsTuning(silence_s=3600))
+def test_stop_does_not_wait_for_a_frozen_broker(service, nats_server):
     nats_server.pause()
     service.stop()
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("flowstate-service")]
 
 
-def test_health_answers_during_a_write_and_reports_one_that_never_ends(aggregator, service, client, monkeypatch):
-    gate = Gate(aggregator)
+def test_health_answers_during_a_write(aggregator, service, client):
+    work = HeldWork(aggregator)
     with closing(sqlite3.connect(aggregator.database_path, isolation_level=None)) as writer:
         writer.execute("BEGIN IMMEDIATE")
         client.publish(aggregator._subject, Member(aggregator).compare())
-        wait_until(lambda: gate.requests)
+        wait_until(lambda: work.requests)
         assert health(service.http_address) == HEALTHY
-    monkeypatch.setattr(dispatcher, "STUCK_S", 0)
+    work.opened.set()
+
+
+@tuned(stuck_s=0)
+def test_health_reports_a_request_that_never_ends(aggregator, service, client):
+    work = HeldWork(aggregator)
+    client.publish(aggregator._subject, Member(aggregator).compare())
+    wait_until(lambda: work.requests)
     assert "has been waiting" in health(service.http_address, path="/readyz")[1]["database"]
     assert health(service.http_address, path="/livez")[0] == 503
-    gate.opened.set()
+    work.opened.set()
     wait_until(lambda: health(service.http_address) == HEALTHY)
 
 
@@ -275,8 +292,8 @@ def test_health_reports_a_database_that_was_removed_or_replaced(tmp_path, aggreg
     assert "replaced" in health(service.http_address)[1]["database"]
 
 
-def test_health_reports_a_full_disk(service, monkeypatch):
-    monkeypatch.setattr(health_module, "MIN_FREE_BYTES", 1 << 62)
+@tuned(min_free_bytes=1 << 62)
+def test_health_reports_a_full_disk(service):
     assert health(service.http_address)[1]["database"] == "the disk is full"
 
 

@@ -1,10 +1,19 @@
 """A network that hands each request straight to an aggregator, with hooks for tampering on the way."""
 
+import sqlite3
+from contextlib import closing
 from dataclasses import replace
 
 from flowstate.cloud import Aggregator
 from flowstate.edge import PeerError, Replica
+from flowstate.proto.messages import open_message
 from flowstate.sync.environment import Environment
+
+
+def sql(folder, statement):
+    """Run it on a folder's database, as another process would. Returns the first value, if any."""
+    with closing(sqlite3.connect(folder / "flowstate.db")) as database, database:
+        return next((value for value, *_ in database.execute(statement)), None)
 
 
 class DirectFleet:
@@ -24,6 +33,13 @@ class DirectFleet:
         if join:
             replica.join(self.cloud.invite(**invitation), name=name)
         return replica
+
+    def opened(self, data, receiver=None):
+        fleet = bytes.fromhex(self.cloud.fleet)
+        return open_message(data, fleet, bytes.fromhex(receiver.key) if receiver else fleet)
+
+    def request_ids(self, kind):
+        return [request.request for request in map(self.opened, self.requests) if request.kind == kind]
 
     def attach(self, machine, url):
         return _Attachment(self, machine)

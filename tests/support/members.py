@@ -3,6 +3,7 @@
 import os
 
 from flowstate.proto import messages
+from flowstate.proto.bodies import CompareRequest, EnrolReply, EnrolRequest, Follow, FollowRequest
 from flowstate.proto.identity import Signer
 from flowstate.proto.invitations import ENROLMENT, Invitation
 from flowstate.proto.messages import Message, MessageKind
@@ -11,9 +12,9 @@ from flowstate.sync.protocol.scopes import extend_scope
 
 
 class Member:
-    def __init__(self, cloud):
+    def __init__(self, cloud, signer=None):
         self._cloud, self._fleet = cloud, bytes.fromhex(cloud.fleet)
-        self._signer = Signer(os.urandom(32))
+        self._signer = signer or Signer(os.urandom(32))
         self.key, self.link, self.certificate, self.scope = self._signer.key, os.urandom(8), b"", b""
 
     @property
@@ -31,19 +32,19 @@ class Member:
         invitation = Invitation.from_token(token)
         proof = Signer(invitation.seed).sign(ENROLMENT, pack([self.key, name]))
         self.certificate = Signer(invitation.seed).key
-        return self.request(MessageKind.ENROL, [invitation.grant, name, proof, b""])
+        return self.request(MessageKind.ENROL, EnrolRequest(invitation.grant, name, proof, b""))
 
     def enrol(self, name, **invitation):
         reply = self._cloud._handle(self.enrolment(name, self._cloud.invite(**invitation)))[-1][1]
-        self.certificate = self.open(reply).body()[0]
+        self.certificate = EnrolReply.read(self.open(reply).body()).certificate
         return self
 
     def compare(self):
-        return self.request(MessageKind.COMPARE, [self.scope, False, 4096, [], None])
+        return self.request(MessageKind.COMPARE, CompareRequest(self.scope, False, 4096, []))
 
     def follow(self, *texts):
         """A live request to follow more. A text with a `*` is a pattern."""
-        added = [["*" in text, text] for text in texts]
-        request = self.request(MessageKind.FOLLOW, [self.scope, True, added])
+        added = [Follow("*" in text, text) for text in texts]
+        request = self.request(MessageKind.FOLLOW, FollowRequest(self.scope, True, added))
         self.scope = extend_scope(self.scope, added)
         return request

@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 from flowstate.edge import Replica
 from flowstate.proto import messages, values
+from flowstate.proto.bodies import ExchangeRequest
 from flowstate.proto.identity import Signer
 from flowstate.proto.messages import MessageKind
 from flowstate.proto.nodes import NodeKind
@@ -92,14 +93,36 @@ def hand_over(source, target, name, room_bytes=1 << 20):
 
 
 def resigned(fleet, name, change):
-    """A hook by which a member alters the bodies of its own exchanges, and signs the result."""
+    """A hook by which a member alters its own exchanges, and signs the result.
+
+    `change` takes the first FlowRequest, and returns those to send in its place.
+    """
     signer, key = Signer(read_keys(fleet.folder / name / "device.key", None).seed), bytes.fromhex(fleet.cloud.fleet)
 
     def hook(data):
         message = messages.open_message(data, key, key)
         if message.kind != MessageKind.EXCHANGE:
             return data
-        change(body := message.body())
+        body = ExchangeRequest.read(message.body())
+        first, *others = body.flows
+        body = body._replace(flows=[*change(first), *others])
         return message._replace(payload=messages.payload(body)).seal(signer, key)
 
     return hook
+
+
+def in_first_run(change):
+    """For `resigned`. `change` takes a Run and returns another."""
+
+    def changed(request):
+        first, *others = request.parcel.runs
+        return [request._replace(parcel=request.parcel._replace(runs=[change(first), *others]))]
+
+    return changed
+
+
+def in_step(number, change):
+    """The same for one Step of that run."""
+    return in_first_run(
+        lambda run: run._replace(steps=[change(step) if n == number else step for n, step in enumerate(run.steps)])
+    )

@@ -1,24 +1,26 @@
 """A fleet whose brokers run from generated configurations, with TLS and logins."""
 
 import contextlib
-from unittest import mock
 
 from commands import run_json
 from servers import NatsServer, free_broker_port
 from wire import BareClient
 
 from flowstate.cloud import Aggregator, Service
+from flowstate.cloud.serving.tuning import ServiceTuning
 from flowstate.edge import Replica
 from flowstate.proto.identity import Signer
+from flowstate.sync.environment import Environment
+from flowstate.sync.nats.network import NatsNetwork
 from flowstate.sync.storage.key_file import read_keys
 
 
 class SecuredFleet(contextlib.ExitStack):
     """With `managed` the service runs the broker. Otherwise `configure` and `run_server` do, as an operator would."""
 
-    def __init__(self, root, *, managed=False, servers=1, suffix=""):
+    def __init__(self, root, *, managed=False, servers=1, suffix="", nats=None):
+        self._options = {"environment": Environment(network=NatsNetwork(nats))} if nats else {}
         super().__init__()
-        self.enter_context(mock.patch("flowstate.cloud.serving.dispatcher.LOGINS_S", 0.05))
         self.root, self.folder = root, root / "fleet"
         self.ports = [free_broker_port() for _ in range(servers)]
         self.url = ",".join(f"tls://127.0.0.1:{port}" for port in self.ports) + suffix
@@ -27,7 +29,7 @@ class SecuredFleet(contextlib.ExitStack):
         self.service = None
 
     def serve(self):
-        self.service = self.enter_context(Service(self.aggregator))
+        self.service = self.enter_context(Service(self.aggregator, tuning=ServiceTuning(logins_s=0.05)))
         assert self.service.wait_connected(20)
 
     def lose(self, *patterns):
@@ -47,7 +49,7 @@ class SecuredFleet(contextlib.ExitStack):
         return self.enter_context(NatsServer(port, self.root / config))
 
     def device(self, name, token=None, timeout=30, **options):
-        replica = self.enter_context(Replica(self.root / name, **options))
+        replica = self.enter_context(Replica(self.root / name, **self._options | options))
         replica.join(token or self.aggregator.invite(), name=name, timeout=timeout)
         return replica
 

@@ -46,9 +46,9 @@ def test_opening_a_flow_and_reading_its_past_replay_little_and_disk_grows_linear
         sizes.append((tmp_path / "flowstate.db").stat().st_size)
     assert sizes[1] < 2.1 * sizes[0]
     with seeded_replica(0, tmp_path) as replica:
-        assert work(lambda: replica.flow("f").get()) < 200
+        assert 0 < work(lambda: replica.flow("f").get()) < 200
         for n in random.Random(0).sample(range(2000), 5):
-            assert work(lambda: replica.flow("f").get(ids[n])) < 200  # noqa: B023
+            assert 0 < work(lambda: replica.flow("f").get(ids[n])) < 200  # noqa: B023
             assert replica.flow("f").get(ids[n])["n"] == n + 1
         assert len(replica.flow("f").get()._document.root.children) == 4, "deleted keys leave nothing behind"
 
@@ -64,7 +64,7 @@ def test_a_merge_costs_no_more_as_three_writers_go_on(work, reads):
             for who, flow in enumerate(flows):
                 copy_nodes(flows[who - 1], flow, most=5 if n < 10 else 6)
         costs.append(sum(work(flow.get if reads else flow.peek) for flow in flows))
-    assert sum(costs[120:]) < 1.5 * sum(costs[30:60])
+    assert 0 < sum(costs[120:]) < 1.5 * sum(costs[30:60])
 
 
 def test_editing_a_text_together_reads_only_the_new_edits(work):
@@ -77,7 +77,7 @@ def test_editing_a_text_together_reads_only_the_new_edits(work):
         one.update({"t": Text(f"{n} " + one.get()["t"])})
         other.update({"t": Text(other.get()["t"] + f" {n}")})
     assert one.get()["t"].split()[:2] == ["59", "58"] and one.get()["t"].endswith("57 58")
-    assert sum(costs[50:]) < 1.5 * sum(costs[10:20])
+    assert 0 < sum(costs[50:]) < 1.5 * sum(costs[10:20])
 
 
 def test_merging_a_long_edited_text_after_a_restart_reads_little(tmp_path, work):
@@ -88,7 +88,7 @@ def test_merging_a_long_edited_text_after_a_restart_reads_little(tmp_path, work)
         for text in "A 1499 z", "a 1499 Z":
             flow.update(fork, {"t": Text(text)}, checkpoint=False)
     with seeded_replica(1, tmp_path) as replica:
-        assert work(replica.flow("f").get) < 600
+        assert 0 < work(replica.flow("f").get) < 600
         assert replica.flow("f").get()["t"] == "A 1499 Z"
 
 
@@ -113,7 +113,7 @@ def test_an_old_unmerged_branch_adds_nothing_to_finding_what_is_new(work):
     store = flow._flow
     before = store.tips()
     flow.update({"c": 1})
-    assert work(lambda: store.graph.unseen(store.tips(), before)) < 10
+    assert 0 < work(lambda: store.graph.unseen(store.tips(), before)) < 10
 
 
 def test_the_weave_of_writers_who_always_lag_stays_small():

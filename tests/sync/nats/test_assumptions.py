@@ -46,9 +46,9 @@ def test_a_request_without_subscribers_gets_an_empty_503_and_a_full_message_fits
         await client.publish("nobody", bytes(MAX_MESSAGE_BYTES), reply="inbox")
         answer = await inbox.next_msg(20)
         await client.close()
-        return answer.data, answer.headers
+        return answer.data, answer.headers["Status"]
 
-    assert asyncio.run(main()) == (b"", {"Status": "503"})
+    assert asyncio.run(main()) == (b"", "503")
 
 
 def test_a_ping_is_written_ahead_of_a_pending_subscription(nats_server):

@@ -8,9 +8,8 @@ from wire import BareClient, ScriptedMachine
 
 from flowstate.cloud import Aggregator, Service
 from flowstate.edge import Append, Replica
-from flowstate.sync.nats import connection as broker_client
-from flowstate.sync.nats import failover as broker_detours
 from flowstate.sync.nats.network import NatsNetwork
+from flowstate.sync.nats.tuning import NatsTuning
 
 
 @pytest.fixture
@@ -25,14 +24,14 @@ def stack():
         yield stack
 
 
-def attach(stack, machine, url):
-    attachment = stack.enter_context(contextlib.closing(NatsNetwork().attach(machine, url)))
+def attach(stack, machine, url, **tuning):
+    attachment = stack.enter_context(contextlib.closing(NatsNetwork(NatsTuning(**tuning)).attach(machine, url)))
     assert attachment.wait(lambda: machine.connections, 20)
     return attachment
 
 
 def port_of(attachment):
-    return attachment._connection.address.port
+    return attachment.address.port
 
 
 def test_a_fleet_syncs_live_through_whichever_server_is_left(cluster, stack, tmp_path):
@@ -67,10 +66,9 @@ def test_clients_spread_over_the_servers_that_are_up_and_reach_each_other(cluste
         wait_until(lambda: client.publish("test.all", b"x") or all(machine.received for machine in machines))
 
 
-def test_a_client_leaves_a_server_that_hangs(cluster, stack, monkeypatch):
-    monkeypatch.setattr(broker_client, "PATIENCE_S", 0.5)
+def test_a_client_leaves_a_server_that_hangs(cluster, stack):
     machine = ScriptedMachine(timeout_s=0.2)
-    attachment = attach(stack, machine, cluster.url)
+    attachment = attach(stack, machine, cluster.url, silence_s=0.5)
     hung, other, _ = sorted(cluster.servers, key=lambda server: server.port != port_of(attachment))
     stack.enter_context(BareClient(other.port, "test.cloud", lambda data: [(machine.inbox_subject, b"re:")]))
     hung.pause()
@@ -79,12 +77,12 @@ def test_a_client_leaves_a_server_that_hangs(cluster, stack, monkeypatch):
     assert port_of(attachment) != hung.port
 
 
-def test_a_client_leaves_a_server_that_is_cut_off_but_only_for_one_with_an_aggregator(stack, monkeypatch):
-    monkeypatch.setattr(broker_detours, "FIRST_DETOUR_S", 0.05)
-    monkeypatch.setattr(broker_detours, "MAX_DETOUR_S", 0.05)
+def test_a_client_leaves_a_server_that_is_cut_off_but_only_for_one_with_an_aggregator(stack):
     servers = [stack.enter_context(NatsServer()) for _ in range(3)]  # as a cluster is once its routes are lost
     machine = ScriptedMachine()
-    attachment = attach(stack, machine, ",".join(server.url for server in servers))
+    attachment = attach(
+        stack, machine, ",".join(server.url for server in servers), first_failover_s=0.05, max_failover_s=0.05
+    )
     machine.outbox.append(b"x")
     assert attachment.wait(lambda: len(machine.reasons) >= 5, 20)
     assert machine.connections == 1

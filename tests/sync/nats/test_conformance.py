@@ -11,8 +11,8 @@ from flowstate.proto.limits import MAX_MESSAGE_BYTES
 from flowstate.simulations.scheduler import Scheduler
 from flowstate.simulations.world.network import Broker
 from flowstate.sync.environment import Tuning
-from flowstate.sync.nats import connection as broker_client
 from flowstate.sync.nats.network import NatsNetwork
+from flowstate.sync.nats.tuning import NatsTuning
 
 SUBJECT = ScriptedMachine.request_subject
 
@@ -31,7 +31,7 @@ class Real:
         self.attachments, self.responder, self.handle = [], None, None
 
     def attach(self, machine):
-        self.attachments.append(NatsNetwork().attach(machine, self.proxy.url))
+        self.attachments.append(NatsNetwork(NatsTuning(silence_s=0.5)).attach(machine, self.proxy.url))
         return self.attachments[-1]
 
     def serve(self, handle):
@@ -96,8 +96,7 @@ class Simulated:
 
 
 @pytest.fixture(params=[Real, Simulated])
-def world(request, monkeypatch):
-    monkeypatch.setattr(broker_client, "PATIENCE_S", 0.5)
+def world(request):
     world = request.param()
     yield world
     world.close()

@@ -20,10 +20,10 @@ from wire import FLEET, BareClient, ScriptedMachine
 from flowstate.cloud.broker.credentials import server_pem
 from flowstate.proto.errors import UsageError
 from flowstate.proto.identity import Signer
-from flowstate.sync.nats import connection as broker_client
-from flowstate.sync.nats import network as transport
+from flowstate.sync.nats.connection import Connection
 from flowstate.sync.nats.network import NatsNetwork
 from flowstate.sync.nats.tls import certify
+from flowstate.sync.nats.tuning import NatsTuning
 
 INBOX = "test.device.a"
 
@@ -32,8 +32,8 @@ INBOX = "test.device.a"
 def attach():
     attachments = []
 
-    def attach(machine, url):
-        attachments.append(NatsNetwork().attach(machine, url))
+    def attach(machine, url, **tuning):
+        attachments.append(NatsNetwork(NatsTuning(**tuning)).attach(machine, url))
         return attachments[-1]
 
     yield attach
@@ -41,9 +41,8 @@ def attach():
         attachment.close()
 
 
-@pytest.fixture
-def impatient(monkeypatch):
-    monkeypatch.setattr(broker_client, "PATIENCE_S", 0.7)
+def transport_threads():
+    return {thread for thread in threading.enumerate() if thread.name == "flowstate-nats"}
 
 
 @pytest.fixture(params=["plain", "tls"])
@@ -158,10 +157,10 @@ def test_a_stray_reply_subject_or_header_does_not_cost_the_connection(attach, na
 
 
 @pytest.mark.parametrize("message", [request(padding_bytes=200_000), request(answer_bytes=200_000)], ids=["up", "down"])
-def test_a_slow_transfer_is_neither_dropped_nor_sent_twice(attach, any_server, impatient, message):
+def test_a_slow_transfer_is_neither_dropped_nor_sent_twice(attach, any_server, message):
     machine = ScriptedMachine(timeout_s=0.5)
     with Proxy(any_server.port) as proxy, BareClient(any_server.port, "test.cloud", respond):
-        attachment = attach(machine, proxy.url)
+        attachment = attach(machine, proxy.url, silence_s=0.7)
         assert attachment.wait(lambda: machine.connections, 20)
         proxy.throttle(150_000)
         machine.outbox.append(message)
@@ -170,10 +169,10 @@ def test_a_slow_transfer_is_neither_dropped_nor_sent_twice(attach, any_server, i
 
 
 @pytest.mark.parametrize("any_server", ["tls"], indirect=True)
-def test_one_tls_record_that_takes_longer_than_every_time_out_is_waited_for(attach, any_server, impatient):
+def test_one_tls_record_that_takes_longer_than_every_time_out_is_waited_for(attach, any_server):
     machine = ScriptedMachine(timeout_s=0.3)
     with Proxy(any_server.port) as proxy, BareClient(any_server.port, "test.cloud", respond):
-        attachment = attach(machine, proxy.url)
+        attachment = attach(machine, proxy.url, silence_s=0.7)
         machine.outbox.append(request(answer_bytes=200_000))  # the server's first records are small
         assert attachment.wait(lambda: machine.received, 20)
         proxy.throttle(12_000)
@@ -182,16 +181,15 @@ def test_one_tls_record_that_takes_longer_than_every_time_out_is_waited_for(atta
         assert (len(machine.sent), proxy.connections, machine.reasons) == (2, 1, [])
 
 
-def test_other_messages_do_not_pass_for_a_slow_answer_and_delay_a_time_out(attach, any_server, monkeypatch):
-    monkeypatch.setattr(transport, "TRANSFER_GRACE_S", 3600)
+def test_other_messages_do_not_pass_for_a_slow_answer_and_delay_a_time_out(attach, any_server):
     machine = ScriptedMachine(timeout_s=0.1)
     machine.outbox.append(b"x")
     with BareClient(any_server.port, "test.cloud", lambda data: [(INBOX, b"a notice")] * 20):
-        assert attach(machine, any_server.url).wait(lambda: machine.unanswered >= 2, 10)
+        assert attach(machine, any_server.url, transfer_grace_s=3600).wait(lambda: machine.unanswered >= 2, 10)
 
 
 def test_peers_are_served_while_a_time_out_is_held_back(attach, nats_server, monkeypatch):
-    monkeypatch.setattr(broker_client.Connection, "transferring", lambda *_: True)
+    monkeypatch.setattr(Connection, "transferring", lambda *_: True)
     machine = ScriptedMachine(timeout_s=0.01)
     machine.outbox.append(b"x")
     with BareClient(nats_server.port, "test.cloud") as client:
@@ -201,10 +199,9 @@ def test_peers_are_served_while_a_time_out_is_held_back(attach, nats_server, mon
         assert client.next() == b"for a peer"
 
 
-def test_what_waits_for_a_stalled_broker_is_bounded(attach, any_server, monkeypatch):
-    monkeypatch.setattr(broker_client, "MAX_BACKLOG_BYTES", 1 << 20)
+def test_what_waits_for_a_stalled_broker_is_bounded(attach, any_server):
     machine = ScriptedMachine()
-    attachment = attach(machine, any_server.url)
+    attachment = attach(machine, any_server.url, max_backlog_bytes=1 << 20)
     assert attachment.wait(lambda: machine.connections, 20)
     any_server.pause()
     machine.peer_outbox.extend([(INBOX, bytes(250_000))] * 200)
@@ -245,12 +242,9 @@ def test_a_certificate_that_only_names_the_fleet_as_its_issuer_is_refused(attach
         assert "signature failure" in first_reason(attach, f"tls://localhost:{server.port}")
 
 
-def test_a_connection_that_is_asked_for_proof_survives_while_bytes_move(
-    attach, proxy, responder, impatient, monkeypatch
-):
-    monkeypatch.setattr(transport, "TRANSFER_GRACE_S", 0)
+def test_a_connection_that_is_asked_for_proof_survives_while_bytes_move(attach, proxy, responder):
     machine = ScriptedMachine(timeout_s=0.3)
-    attachment = attach(machine, proxy.url)
+    attachment = attach(machine, proxy.url, transfer_grace_s=0, silence_s=0.7)
     assert attachment.wait(lambda: machine.connections, 20)
     proxy.throttle(100_000)
     machine.outbox.append(request(answer_bytes=200_000))
@@ -259,9 +253,9 @@ def test_a_connection_that_is_asked_for_proof_survives_while_bytes_move(
     assert (proxy.connections, machine.reasons) == (1, [])
 
 
-def test_a_connection_that_a_nat_forgot_is_replaced(attach, proxy, responder, impatient):
+def test_a_connection_that_a_nat_forgot_is_replaced(attach, proxy, responder):
     machine = ScriptedMachine(timeout_s=0.2)
-    attachment = attach(machine, proxy.url)
+    attachment = attach(machine, proxy.url, silence_s=0.7)
     assert attachment.wait(lambda: machine.connections, 20)
     proxy.forget()
     machine.outbox.append(request())
@@ -269,30 +263,30 @@ def test_a_connection_that_a_nat_forgot_is_replaced(attach, proxy, responder, im
     assert machine.reasons[0] == f"lost the broker at {proxy.url}: no answer in 0.7 s"
 
 
-def test_patience_grows_with_each_silent_attempt(attach, proxy, monkeypatch):
-    monkeypatch.setattr(broker_client, "PATIENCE_S", 0.1)
+def test_patience_grows_with_each_silent_attempt(attach, proxy):
     proxy.stall()
     machine = ScriptedMachine()
-    assert attach(machine, proxy.url).wait(lambda: len(machine.reasons) >= 3, 20)
+    assert attach(machine, proxy.url, silence_s=0.1).wait(lambda: len(machine.reasons) >= 3, 20)
     assert [reason.split()[-2] for reason in machine.reasons[:3]] == ["0.1", "0.2", "0.4"]
 
 
 @pytest.mark.parametrize("state", ["absent", "connecting", "connected", "buffers full"])
-def test_close_leaves_no_thread_or_socket_whatever_the_network_does(nats_server, state, caplog, monkeypatch):
-    monkeypatch.setattr(transport, "TRANSFER_GRACE_S", 0)
+def test_close_leaves_no_thread_or_socket_whatever_the_network_does(nats_server, state, caplog):
     if state == "connecting":
         nats_server.pause()
     machine = ScriptedMachine(timeout_s=0.001)
-    before = set(os.listdir("/dev/fd"))
-    attachment = NatsNetwork().attach(machine, f"127.0.0.1:{free_port()}" if state == "absent" else nats_server.url)
+    before, threads = set(os.listdir("/dev/fd")), transport_threads()
+    attachment = NatsNetwork(NatsTuning(transfer_grace_s=0)).attach(
+        machine, f"127.0.0.1:{free_port()}" if state == "absent" else nats_server.url
+    )
     attachment.wait(lambda: machine.connections or machine.reasons, 0.2 if state == "connecting" else 20)
     if state == "buffers full":
         nats_server.pause()
         machine.outbox.append(bytes(250_000))
         assert attachment.wait(lambda: len(machine.sent) > 120, 20)
-        assert attachment._connection._backlog_bytes() <= broker_client.MAX_BACKLOG_BYTES
+    assert transport_threads() - threads
     attachment.close()
-    assert not attachment._thread.is_alive()
+    assert transport_threads() <= threads
     assert len(os.listdir("/dev/fd")) <= len(before)
     assert not caplog.records
 
@@ -300,14 +294,14 @@ def test_close_leaves_no_thread_or_socket_whatever_the_network_does(nats_server,
 def test_a_name_lookup_that_hangs_holds_up_neither_close_nor_exit():
     program = """
 import socket, threading
-from flowstate.sync.nats import NatsNetwork
+from flowstate.sync.nats.network import NatsNetwork
 from wire import ScriptedMachine
 asked = threading.Event()
 socket.getaddrinfo = lambda *_, **__: (asked.set(), threading.Event().wait())
 attachment = NatsNetwork().attach(ScriptedMachine(), "localhost:1")
 asked.wait()
 attachment.close()
-assert not attachment._thread.is_alive()
+assert "flowstate-nats" not in [thread.name for thread in threading.enumerate()]
 """
     support = os.path.dirname(sys.modules["wire"].__file__)
     done = subprocess.run([sys.executable, "-c", program], cwd=support, capture_output=True, timeout=60)
@@ -315,20 +309,20 @@ assert not attachment._thread.is_alive()
 
 
 def test_close_releases_a_waiting_thread_and_may_be_called_by_the_machine(attach, nats_server):
-    machine = ScriptedMachine()
+    machine, others = ScriptedMachine(), transport_threads()
     attachment = attach(machine, nats_server.url)
+    (thread,) = transport_threads() - others
     assert attachment.wait(lambda: machine.connections, 20)
     machine.receive = lambda data, now: attachment.close()
     with BareClient(nats_server.port) as client:
         threading.Timer(0.1, client.publish, [INBOX, b"stop"]).start()
         assert attachment.wait(lambda: False, float("inf")) is False
-    wait_until(lambda: not attachment._thread.is_alive())
+    wait_until(lambda: not thread.is_alive())
 
 
-def test_wake_sends_without_waiting_for_the_timer(attach, nats_server, responder, monkeypatch):
-    monkeypatch.setattr(transport, "POLL_S", 3600)
+def test_wake_sends_without_waiting_for_the_timer(attach, nats_server, responder):
     machine = ScriptedMachine()
-    attachment = attach(machine, nats_server.url)
+    attachment = attach(machine, nats_server.url, poll_s=3600)
     assert attachment.wait(lambda: machine.connections, 20)
     for _ in range(200):
         machine.outbox.append(request())

@@ -4,15 +4,17 @@ import random
 from contextlib import closing
 
 import pytest
-from direct_network import DirectFleet
-from raw_nodes import resigned
+from direct_network import DirectFleet, sql
+from raw_nodes import in_step, resigned
 
 from flowstate.edge import Append, ForgedMessage, MalformedMessage
+from flowstate.proto.bodies import ExchangeReply
 from flowstate.proto.limits import MAX_BATCH_BYTES, MAX_MESSAGE_BYTES, MAX_PACKED_RUNS_BYTES
+from flowstate.proto.messages import MessageKind
 from flowstate.proto.packing import compress, pack
 from flowstate.proto.parcels import Step
-from flowstate.sync.history import parcels as transfer
 from flowstate.sync.history import read_ahead
+from flowstate.sync.history.parcels import NODE_OVERHEAD_BYTES
 
 
 @pytest.fixture
@@ -62,25 +64,25 @@ def test_each_parcel_that_was_read_ahead_is_used(fleet, monkeypatch):
     assert len(filled) == len(set(filled)) > 2
 
 
-def test_what_was_read_ahead_of_an_erasure_is_not_sent(fleet):
-    a, b, items = fleet.device("a"), fleet.device("b"), prose(60)
+def test_what_was_read_ahead_of_an_erasure_is_not_sent(fleet, monkeypatch):
+    a, b, items, erased = fleet.device("a"), fleet.device("b"), prose(60), []
     write(a, [*items, "a secret"], "f"), a.sync(), b.flow("f")
-    flow = fleet.cloud.flow("f")
+    offer_packed, read, sent = read_ahead.offer_packed, [], []
+    monkeypatch.setattr(read_ahead, "offer_packed", lambda *given: read.append(offer_packed(*given)) or read[-1])
 
     def erase_once_it_is_read():
-        spans, offer = flow._flow.next_offer or (None, None)
-        if offer and b"a secret" in pack(offer.parcel):
-            flow.erase("a secret")
-            assert flow._flow.next_offer is None
-            erased.append(spans)
+        if not erased and any(b"a secret" in pack(offer.parcel) for offer in read):
+            erased.append(fleet.cloud.flow("f").erase("a secret"))
 
-    erased = []
-    fleet.on_reply = reading_ahead(fleet, erase_once_it_is_read)
-    stored, insert = [], type(flow._flow.nodes).insert
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(type(flow._flow.nodes), "insert", lambda *given: stored.append(given[2]) or insert(*given))
-        b.sync()
-    assert erased and b.flow("f").get()["log"] == items and b"a secret" not in pack(stored)
+    def note_parcels(data):
+        if (reply := fleet.opened(data, b)).request in fleet.request_ids(MessageKind.EXCHANGE):
+            sent.extend(flow.parcel for flow in ExchangeReply.read(reply.body()).flows)
+        return reading_ahead(fleet, erase_once_it_is_read)(data)
+
+    fleet.on_reply = note_parcels
+    b.sync()
+    assert erased and b.flow("f").get()["log"] == items
+    assert b"item 59" in pack(sent) and b"a secret" not in pack(sent)
 
 
 def test_rows_and_packs_mix_in_one_line_and_compact_together(fleet):
@@ -88,7 +90,7 @@ def test_rows_and_packs_mix_in_one_line_and_compact_together(fleet):
     for count in 5, 80, 5, 600, 5:
         ids += write(a, range(len(ids), len(ids) + count))
         a.sync(), b.flow("f"), b.sync()
-    warm = b._store.database.value("SELECT count(*) FROM nodes")
+    warm = sql(fleet.folder / "b", "SELECT count(*) FROM nodes")
     assert 15 <= warm < 100 and b.verify() == len(ids)
     assert (b.compact().packed_nodes, b.verify()) == (warm, len(ids))
     assert [b.flow("f").get(ids[n])["log"] for n in (4, 50, 87, -1)] == [[*range(n)] for n in (5, 51, 88, 695)]
@@ -97,7 +99,7 @@ def test_rows_and_packs_mix_in_one_line_and_compact_together(fleet):
 def test_a_line_of_which_the_start_is_held_adds_only_the_rest(fleet):
     a = fleet.device("a")
     write(a, range(70)), a.sync()
-    a._store.database.run("UPDATE flows SET shared = NULL")
+    sql(fleet.folder / "a", "UPDATE flows SET shared = NULL")
     last = write(a, range(70, 150))[-1]
     a.sync()
     assert (fleet.cloud.flow("f").get().id, fleet.cloud.verify()) == (last, 150)
@@ -105,36 +107,32 @@ def test_a_line_of_which_the_start_is_held_adds_only_the_rest(fleet):
 
 def test_nodes_with_the_largest_headers_still_fit_their_parcel():
     step = Step(*[(1 << 63) - 1] * 3, 0, *[(1 << 63) - 1] * 2, bytes(300))
-    assert len(pack(step)) <= len(step.body) + transfer._NODE_BYTES
+    assert len(pack(step)) <= len(step.body) + NODE_OVERHEAD_BYTES
 
 
-def steps_of(body):
-    return body[1][0][5][2][0][5]
-
-
-def packed(runs):
-    def change(body):
-        body[1][0][5][2] = runs(body[1][0][5][2])
+def packed(pack_runs, copies=1):
+    def change(request):
+        parcel = request.parcel._replace(runs=compress(pack_runs(request.parcel.runs)))
+        return [request._replace(flow=name, parcel=parcel) for name in "fg"[:copies]]
 
     return change
 
 
-def packed_twice(body):
-    packed(lambda runs: compress(pack(runs)))(body)
-    body[1].append(["g", *body[1][0][1:]])
+def with_field(**field):
+    return in_step(20, lambda step: step._replace(**field))
 
 
 @pytest.mark.parametrize(
     ("change", "error", "cause"),
     [
-        (packed_twice, MalformedMessage, "several parcels"),
-        (packed(lambda runs: compress(bytes(MAX_PACKED_RUNS_BYTES + 1))), MalformedMessage, "expands"),
-        (packed(lambda runs: compress(pack(7))), MalformedMessage, "array"),
-        (lambda body: steps_of(body)[20].__setitem__(4, 99), MalformedMessage, "impossible"),
-        (lambda body: steps_of(body)[20].__setitem__(4, True), MalformedMessage, "wrong type"),
-        (lambda body: steps_of(body)[20].__setitem__(6, pack([bytes(16), ["k", b"v"]])), MalformedMessage, "type"),
-        (lambda body: steps_of(body)[20].__setitem__(6, pack([bytes(16), [b"k"]])), MalformedMessage, "half"),
-        (lambda body: steps_of(body)[20].__setitem__(6, pack([bytes(16), []])), ForgedMessage, "signature"),
+        (packed(pack, copies=2), MalformedMessage, "several parcels"),
+        (packed(lambda runs: bytes(MAX_PACKED_RUNS_BYTES + 1)), MalformedMessage, "expands"),
+        (packed(lambda runs: pack(7)), MalformedMessage, "array"),
+        (with_field(flags=99), MalformedMessage, "impossible"),
+        (with_field(flags=True), MalformedMessage, "wrong type"),
+        (with_field(body=pack([bytes(16), ["k", b"v"]])), MalformedMessage, "type"),
+        (with_field(body=pack([bytes(16), [b"k"]])), MalformedMessage, "half"),
+        (with_field(body=pack([bytes(16), []])), ForgedMessage, "signature"),
     ],
 )
 def test_a_bad_parcel_is_refused_whole(fleet, change, error, cause):

@@ -7,11 +7,13 @@ from queue import Queue
 
 import numpy as np
 import pytest
-from direct_network import DirectFleet
+from direct_network import DirectFleet, sql
 
 from flowstate.cloud import Aggregator
 from flowstate.edge import UNREADABLE, Append, Atomic, Evicted, InvalidValue, LimitExceeded, NetworkError, Replica
 from flowstate.proto import values
+from flowstate.proto.bodies import ChunksRequest
+from flowstate.proto.messages import MessageKind
 from flowstate.proto.tensors import array_parts, is_streamed
 from flowstate.sync.history.staging import Staging
 
@@ -216,13 +218,13 @@ def test_a_large_array_is_never_copied_whole(tmp_path):
     assert np.array_equal(found, array[1:])
 
 
-def test_a_refused_update_leaves_none_of_its_array_behind():
-    with Replica(":memory:") as replica:
+def test_a_refused_update_leaves_none_of_its_array_behind(tmp_path):
+    with Replica(tmp_path) as replica:
         with pytest.raises(InvalidValue, match="object"):
             replica.flow("f").update({"a": scan(1, 100_000), "b": object()})
         with pytest.raises(LimitExceeded, match="limit"):
             replica.flow("f").update({"a": np.broadcast_to(np.zeros(1), 1 << 29)})
-        assert replica._store.database.value("SELECT count(*) FROM chunk_data") == 0
+        assert sql(tmp_path, "SELECT count(*) FROM chunk_data") == 0
 
 
 def test_conflicts_and_watchers_work_without_the_tensors(fleet):
@@ -247,13 +249,12 @@ def test_a_list_of_absent_tensors_is_fetched_at_once(fleet):
     robot, viewer = fleet.device("robot"), fleet.device("viewer")
     robot.flow("f").update({"scans": Append(*(scan(n, 2000) for n in range(20)))})
     robot.sync()
-    flow, fetches = viewer.flow("f", tensors="on-demand"), []
+    flow = viewer.flow("f", tensors="on-demand")
     viewer.sync()
-    viewer._store.fetch = lambda *wanted: fetches.append(viewer._syncer.fetch(*wanted))
-    assert ([one.tobytes() for one in flow.get()["scans"]], len(fetches)) == (
-        [scan(n, 2000).tobytes() for n in range(20)],
-        1,
-    )
+    fleet.requests.clear()
+    assert [one.tobytes() for one in flow.get()["scans"]] == [scan(n, 2000).tobytes() for n in range(20)]
+    first = next(request for request in map(fleet.opened, fleet.requests) if request.kind == MessageKind.CHUNKS)
+    assert len(ChunksRequest.read(first.body()).wants) >= 20
 
 
 def test_sync_returns_although_tensors_keep_being_written(fleet):

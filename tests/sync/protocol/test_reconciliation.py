@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 from direct_network import DirectFleet
-from raw_nodes import resigned, write_raw
+from raw_nodes import in_first_run, in_step, resigned, write_raw
 
 from flowstate.cloud import Aggregator
 from flowstate.edge import (
@@ -38,10 +38,6 @@ from flowstate.sync.storage.key_file import read_keys
 def fleet(tmp_path):
     with closing(DirectFleet(tmp_path)) as fleet:
         yield fleet
-
-
-def first_run(body):
-    return body[1][0][5][2][0]
 
 
 def test_what_was_written_before_joining_syncs_and_is_acknowledged(fleet):
@@ -124,7 +120,7 @@ def test_a_narrow_invitation_neither_reads_nor_writes_other_flows(fleet):
         narrow.sync()
     assert (narrow.flow("mine/1").get(), narrow.flow("secret").get()) == ({"by": "wide"}, {})
     narrow.flow("mine/1").update({"k": 1})
-    fleet.on_request = resigned(fleet, "narrow", lambda body: body[1][0].__setitem__(0, "secret"))
+    fleet.on_request = resigned(fleet, "narrow", lambda request: [request._replace(flow="secret")])
     with pytest.raises(NotAllowed):
         narrow.sync()
     assert fleet.cloud.flows() == ["mine/1", "secret"] and fleet.cloud.verify() == narrow.verify() - 1 == 2
@@ -190,16 +186,16 @@ def test_a_bad_reply_acknowledges_nothing(fleet, cause):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda run: run[5][0].__setitem__(6, run[5][0][6].replace(b"true", b"fake")), "signature"),
-        (lambda run: run.__setitem__(1, Signer(bytes(32)).key), "not a member"),
-        (lambda run: run.__setitem__(4, b""), "signature"),
+        (in_step(0, lambda step: step._replace(body=step.body.replace(b"true", b"fake"))), "signature"),
+        (in_first_run(lambda run: run._replace(author=Signer(bytes(32)).key)), "not a member"),
+        (in_first_run(lambda run: run._replace(signature=b"")), "signature"),
     ],
 )
 def test_a_member_cannot_pass_off_an_altered_node(fleet, change, cause):
     a = fleet.device("a")
     for word in "true", "later":
         a.flow("f").update({"k": word})
-    fleet.on_request = resigned(fleet, "a", lambda body: change(first_run(body)))
+    fleet.on_request = resigned(fleet, "a", change)
     with pytest.raises(ForgedMessage, match=cause):
         a.sync()
     assert fleet.cloud.flows() == []

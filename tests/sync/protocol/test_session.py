@@ -1,4 +1,4 @@
-"""A link's scheduling, on simulated networks."""
+"""A session's scheduling, on simulated networks."""
 
 import random
 from contextlib import suppress
