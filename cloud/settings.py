@@ -6,23 +6,26 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
 
-from pydantic import with_config
+from pydantic_core import core_schema as schema
 
 from ..proto.errors import UsageError
 from ..proto.versions import SETTINGS
 from ..sync.nats.address import check_url
-from .json_files import checked_by, read_json
+from .json_files import checked_text, read_json
 
 KEY_FILE, SETTINGS_FILE = "fleet.key", "fleet.json"
 DATABASE_VARIABLE = "FLOWSTATE_DATABASE"
+_KEYS = {
+    "nats": checked_text(check_url),
+    "managed": schema.bool_schema(),
+    "database": schema.with_default_schema(schema.nullable_schema(schema.str_schema()), default=None),
+}
 
 
-@with_config({"extra": "forbid"})  # a misspelt "database" would open an empty one in the folder
 @dataclass(frozen=True, repr=False)
 class Settings:
-    nats: Annotated[str, checked_by(check_url)]
+    nats: str
     managed: bool
     database: str | None = None
     """A PostgreSQL URL. Without one, the data is in the folder."""
@@ -43,4 +46,4 @@ def read_settings(folder: Path) -> Settings:
                 "or, if `flowstate cloud init` was cut short, run that again"
             )
         raise UsageError(f"there is no fleet in {folder}: create one with `flowstate cloud init`")
-    return read_json(path, Settings, SETTINGS, "correct it, or restore it from a backup")
+    return Settings(**read_json(path, _KEYS, SETTINGS, "correct it, or restore it from a backup"))

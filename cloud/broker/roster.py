@@ -13,15 +13,15 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from pydantic import BaseModel, Field
+from pydantic_core import core_schema as schema
 
 from ...proto.errors import LimitExceeded, UsageError
 from ...proto.names import check_name
 from ...proto.versions import ROSTERS
 from ...sync.storage import files
-from ..json_files import checked_by, read_json
+from ..json_files import checked_text, read_json
 from .files import replace_file
 
 if TYPE_CHECKING:
@@ -33,6 +33,15 @@ INVITATION_GRACE_S = 7 * 86400
 RECOVERY_S = 30 * 86400
 MAX_SITES = 10_000
 
+_KEY = schema.no_info_after_validator_function(bytes.fromhex, schema.str_schema(pattern="^[0-9a-fA-F]{64}$"))
+_SITE = checked_text(lambda name: check_name(name, "site name"))
+_FILE_KEYS = {
+    **dict.fromkeys(["devices", "revoked"], schema.frozenset_schema(_KEY)),
+    **dict.fromkeys(["sites", "removed_sites"], schema.frozenset_schema(_SITE)),
+    "invitations": schema.dict_schema(_KEY, schema.int_schema()),
+    "recovery_until": schema.int_schema(),
+    "restored_s": schema.with_default_schema(schema.int_schema(), default=0),
+}
 _log = logging.getLogger("flowstate.cloud")
 
 
@@ -77,20 +86,6 @@ class Roster:
         if name not in self.sites | self.removed_sites:
             raise UsageError(f"there is no site {name!r}; the fleet has {sorted(self.sites)[:20] or 'none'}")
         return replace(self, sites=self.sites - {name}, removed_sites=self.removed_sites | {name})
-
-
-_Key = Annotated[bytes, Field(min_length=32, max_length=32)]
-_Site = Annotated[str, checked_by(lambda name: check_name(name, "site name"))]
-
-
-class _RosterFile(BaseModel, val_json_bytes="hex", defer_build=True):
-    devices: frozenset[_Key]
-    revoked: frozenset[_Key]
-    invitations: dict[_Key, int]
-    sites: frozenset[_Site]
-    removed_sites: frozenset[_Site]
-    recovery_until: int
-    restored_s: int = 0
 
 
 def check_no_roster(folder: Path) -> None:
@@ -144,5 +139,5 @@ def _encode(roster: Roster) -> bytes:
 def _read(path: Path) -> Roster | None:
     if not os.path.lexists(path):
         return None
-    found = read_json(path, _RosterFile, ROSTERS, "restore it, or delete it and add the sites again")
-    return Roster(**{**vars(found), "invitations": frozenset(found.invitations.items())})
+    found = read_json(path, _FILE_KEYS, ROSTERS, "restore it, or delete it and add the sites again")
+    return Roster(**{**found, "invitations": frozenset(found["invitations"].items())})
