@@ -23,9 +23,9 @@ from ..proto.parcels import Parcel, Piece
 from ..proto.records import SALT_BYTES, chunk_id
 from ..proto.values import Path
 from ..sync.environment import Environment
-from ..sync.flow.reader import FlowReader
+from ..sync.flow.branch import Branch
 from ..sync.graph.ancestry import Heads
-from ..sync.history.host import Host
+from ..sync.history.host import Host, Listener
 from ..sync.history.open_flow import OpenFlow
 from ..sync.storage.schema import STORE_1, STORE_2
 from ..sync.storage.sqlite import SqliteDatabase
@@ -44,79 +44,51 @@ class Section(NamedTuple):
     paths: list[Path]
 
 
-class Bundle:
-    """A bundle that has passed `check`. Close it, or use it in a `with`, to free its temporary file."""
+class Contents:
+    """A bundle, read into a temporary store and checked on the way."""
 
     def __init__(self, frames: FrameReader) -> None:
-        self._manifest = manifest = frames.manifest
-        self._certificate = frames.certificate
+        self.manifest = manifest = frames.manifest
+        self.certificate = frames.certificate
         # SQLite keeps a database without a name in memory while it is small, and deletes its file even in a crash.
         self._connection = sqlite3.connect("", isolation_level=None, check_same_thread=False)
         environment = Environment(connect=lambda _: self._connection)
-        database = SqliteDatabase(
-            None, [(*STORE_1, *STORE_2, SHOWN_TABLE)], "normal", environment, Vault(os.urandom(32), False)
+        migrations, vault = [(*STORE_1, *STORE_2, SHOWN_TABLE)], Vault(os.urandom(32), False)
+        self.host = Host(
+            lambda on_rollback: SqliteDatabase(None, migrations, "normal", environment, vault, on_rollback=on_rollback),
+            Signer(os.urandom(32)),
+            manifest.fleet,
+            environment,
+            _NothingToFetch(),
         )
-        self._store = Host(database, Signer(os.urandom(32)), manifest.fleet)
-        self._store.fetch = _not_in_bundle
-        self._sections: dict[str, Section] = {}
-        self._disclosed: dict[str, tuple[Disclosed, Heads | None]] = {}
-        self._welcome: tuple[Certificate, str] | None = None
-        self.fleet = manifest.fleet.hex()
-        self.exporter = self._certificate.name if self._certificate else self._name_of(manifest.fleet)
-        self.time = time_of(manifest.time_ms)
-        """When it was exported, by the exporter's clock."""
+        self.sections: dict[str, Section] = {}
+        self.disclosed: dict[str, tuple[Disclosed, Heads | None]] = {}
+        self.welcome: tuple[Certificate, str] | None = None
+        self.exporter = self.certificate.name if self.certificate else self.name_of(manifest.fleet)
         self.nodes = 0
         try:
-            with database.write():
+            with self.host.database.write():
                 self._read(frames.items())
         except BaseException:
             self.close()
             raise
 
-    @property
-    def flows(self) -> list[str]:
-        return [name for name in self._sections if name != FLEET_FLOW]
-
-    def proof(self, flow: str | None = None, state_id: str | None = None) -> Proof:
-        """Of the named flow, or the only one. A history can show any of its states; by default the present."""
-        self._store.database.check_open()
-        if flow is None and len(self.flows) != 1:
-            raise UsageError(f"the bundle holds {len(self.flows)} flows: name one")
-        name = self.flows[0] if flow is None else flow
-        if name not in self.flows:
-            raise UnknownFlow(f"the bundle has no flow {name!r:.80}")
-        _, head_ids, paths = self._sections[name]
-        if name in self._disclosed:
-            if state_id is not None:
-                raise UsageError("a snapshot proves only what it was made for; a history proves each of its states")
-            return Proof(self._store, *self._disclosed[name], paths, self._name_of)
-        stored = self._store.ensure(name)
-        if state_id is None and head_ids is not None:
-            return Proof(self._store, stored, find_heads(stored, head_ids), (), self._name_of)
-        return Proof(self._store, stored, FlowReader(self._store, stored, MAIN)._state(state_id), (), self._name_of)
-
     def close(self) -> None:
-        self._store.database.close()
+        self.host.database.close()
         self._connection.close()
 
-    def __enter__(self) -> Bundle:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def _name_of(self, key: bytes) -> str:
-        return key.hex()[:12] if self._manifest.alone else self._store.store.author_name(key)
+    def name_of(self, key: bytes) -> str:
+        return key.hex()[:12] if self.manifest.alone else self.host.store.author_name(key)
 
     def _read(self, items: Iterator[tuple[Tag, list[Any]]]) -> None:
-        host, fleet = self._store, self._manifest.fleet
+        host, fleet = self.host, self.manifest.fleet
         flow: OpenFlow | None = None
         for tag, item in items:
             if tag is Tag.CERTIFICATE:
                 host.store.add_certificate(read_certificate(fleet, *fields(item, "a certificate", bytes)))
-            elif tag is Tag.WELCOME and self._certificate is None and not self._manifest.alone:
+            elif tag is Tag.WELCOME and self.certificate is None and not self.manifest.alone:
                 sealed, nats = fields(item, "a welcome", bytes, str)
-                self._welcome = read_certificate(fleet, sealed), nats
+                self.welcome = read_certificate(fleet, sealed), nats
             elif tag is Tag.FLOW:
                 self._end(flow)
                 flow = self._begin(item)
@@ -139,21 +111,64 @@ class Bundle:
         array_of(head_ids or [], "a state's heads", bytes, MAX_FRAME_BYTES, 32)
         paths = [_read_path(one) for one in array_of(encoded, "the paths", bytes, MAX_CHOSEN_PATHS)]
         fits = {"history": not paths, "state": head_ids is not None, "nodes": head_ids is None}.get(scope)
-        if not is_name(name) or name in self._sections or not fits or paths != outermost(paths):
+        if not is_name(name) or name in self.sections or not fits or paths != outermost(paths):
             raise MalformedMessage("a flow comes twice, or has an impossible name, scope or path")
-        if name == FLEET_FLOW and (self._sections or scope != "history"):
+        if name == FLEET_FLOW and (self.sections or scope != "history"):
             raise MalformedMessage("the revocations must come first, and whole")
-        if self._certificate and not self._certificate.may_read(name):
+        if self.certificate and not self.certificate.may_read(name):
             raise NotAllowed(f"its exporter {self.exporter!r} may not use the flow {name!r}")
-        self._sections[name] = Section(scope, head_ids, paths)
-        return self._store.ensure(name) if scope == "history" else Disclosed(self._store, name, head_ids, paths)
+        self.sections[name] = Section(scope, head_ids, paths)
+        return self.host.ensure(name) if scope == "history" else Disclosed(self.host, name, head_ids, paths)
 
     def _end(self, flow: OpenFlow | None) -> None:
         if isinstance(flow, Disclosed):
-            self._disclosed[flow.name] = flow, flow.conclude()
+            self.disclosed[flow.name] = flow, flow.conclude()
             self.nodes += flow.count
         elif flow:
-            find_heads(flow, self._sections[flow.name].head_ids or [])
+            find_heads(flow, self.sections[flow.name].head_ids or [])
+
+
+class Bundle:
+    """A bundle that has passed `check`. Close it, or use it in a `with`, to free its temporary file."""
+
+    def __init__(self, frames: FrameReader) -> None:
+        self.internal = held = Contents(frames)
+        """For FlowState's own tools. It is no part of the API."""
+        self.fleet, self.exporter, self.nodes = held.manifest.fleet.hex(), held.exporter, held.nodes
+        self.time = time_of(held.manifest.time_ms)
+        """When it was exported, by the exporter's clock."""
+
+    @property
+    def flows(self) -> list[str]:
+        return [name for name in self.internal.sections if name != FLEET_FLOW]
+
+    def proof(self, flow: str | None = None, state_id: str | None = None) -> Proof:
+        """Of the named flow, or the only one. A history can show any of its states; by default the present."""
+        held = self.internal
+        held.host.database.check_open()
+        if flow is None and len(self.flows) != 1:
+            raise UsageError(f"the bundle holds {len(self.flows)} flows: name one")
+        name = self.flows[0] if flow is None else flow
+        if name not in self.flows:
+            raise UnknownFlow(f"the bundle has no flow {name!r:.80}")
+        _, head_ids, paths = held.sections[name]
+        if name in held.disclosed:
+            if state_id is not None:
+                raise UsageError("a snapshot proves only what it was made for; a history proves each of its states")
+            return Proof(held.host, *held.disclosed[name], paths, held.name_of)
+        stored = held.host.ensure(name)
+        if state_id is None and head_ids is not None:
+            return Proof(held.host, stored, find_heads(stored, head_ids), (), held.name_of)
+        return Proof(held.host, stored, Branch(held.host, stored, MAIN).heads_of(state_id), (), held.name_of)
+
+    def close(self) -> None:
+        self.internal.close()
+
+    def __enter__(self) -> Bundle:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
 def check(file: File, fleet: str | bytes) -> Bundle:
@@ -186,5 +201,6 @@ def _read_path(encoded: bytes) -> Path:
     return tuple(path)
 
 
-def _not_in_bundle(flow: OpenFlow, chunks: list[bytes]) -> None:
-    raise Evicted(f"a tensor of flow {flow.name!r} is not in the bundle: its exporter did not hold it")
+class _NothingToFetch(Listener):
+    def fetch(self, flow: OpenFlow, chunks: list[bytes]) -> None:
+        raise Evicted(f"a tensor of flow {flow.name!r} is not in the bundle: its exporter did not hold it")

@@ -21,8 +21,8 @@ from ..proto.records import SALT_BYTES, Body, chunk_id, split
 from ..proto.values import Path
 from ..proto.versions import BUNDLES
 from ..sync.document.source import DamagedCache
+from ..sync.flow.branch import Branch, state_id_of
 from ..sync.flow.reader import FlowReader
-from ..sync.flow.state import state_id_of
 from ..sync.graph.ancestry import Heads
 from ..sync.history.host import Host
 from ..sync.history.open_flow import OpenFlow
@@ -57,9 +57,9 @@ class _Stale(StorageError):
 class Writer:
     """Writes one bundle."""
 
-    def __init__(self, host: Host, write: Callable[[bytes], object], max_bytes: int | None) -> None:
+    def __init__(self, host: Host, write: Callable[[bytes], object], max_bytes: int | None, fetches: bool) -> None:
         certificate, key = host.store.own_certificate(), host.signer.key
-        self.host, self.fleet = host, host.fleet or key
+        self.host, self.fleet, self._fetches = host, host.fleet or key, fetches
         sealed = certificate.sealed if certificate else b""
         manifest = Manifest(BUNDLES.newest, self.fleet, key, sealed, time.time_ns() // 10**6, host.fleet is None)
         self.frames = FrameWriter(write, host.signer, manifest, max_bytes)
@@ -100,7 +100,8 @@ class Writer:
         for chunk in chunks:
             if chunk not in self._chunks:
                 self._chunks.add(chunk)
-                self.frames.add(Tag.CHUNK, self.host.fetching(flow, partial(flow.chunks.get, chunk)))
+                read = partial(flow.chunks.get, chunk)
+                self.frames.add(Tag.CHUNK, self.host.fetching(flow, read) if self._fetches else read())
 
     def history(self, flow: OpenFlow, heads: Heads | None) -> None:
         with self.flow(flow, "history", heads):
@@ -149,13 +150,15 @@ class Writer:
         return list(map(chunk_id, chunks))
 
 
-def write_bundle(host: Host, file: File, max_bytes: int | None, fill: Callable[[Writer], None]) -> Exported:
+def write_bundle(
+    host: Host, file: File, max_bytes: int | None, fill: Callable[[Writer], None], fetches: bool = True
+) -> Exported:
     host.database.check_open()
     attempts = 0
     while True:
         try:
             with writing(file) as write:
-                writer = Writer(host, write, max_bytes)
+                writer = Writer(host, write, max_bytes, fetches)
                 fill(writer)
                 writer.frames.finish()
             size_bytes = writer.frames.size_bytes
@@ -189,7 +192,7 @@ def export_state(
             for first, last in spans:
                 writer.line(stored, first, last, needs.withheld)
 
-    return write_bundle(host, file, max_bytes, fill)
+    return write_bundle(host, file, max_bytes, fill, flow.internal.fetches)
 
 
 def export_nodes(
@@ -199,7 +202,9 @@ def export_nodes(
     host, stored, _ = open_state(flow, None)
     chosen = outermost(_paths(paths))
     with host.database.lock:
-        positions = sorted({flow._position(one) for one in ([node_ids] if isinstance(node_ids, str) else node_ids)})
+        positions = sorted(
+            {flow.internal.position_of(one) for one in ([node_ids] if isinstance(node_ids, str) else node_ids)}
+        )
     if not 0 < len(positions) <= MAX_CHOSEN_NODES:
         raise LimitExceeded(f"a bundle of nodes takes 1 to {MAX_CHOSEN_NODES} of them, not {len(positions)}")
 
@@ -212,7 +217,7 @@ def export_nodes(
             for position in positions:
                 writer.line(stored, position, position, withheld)
 
-    return write_bundle(host, file, max_bytes, fill)
+    return write_bundle(host, file, max_bytes, fill, flow.internal.fetches)
 
 
 def export_history(
@@ -248,7 +253,7 @@ def export_history(
         if revocations := host.find(FLEET_FLOW):
             writer.history(revocations, None)
         for name in names:
-            _, stored, heads = open_state(FlowReader(host, host.ensure(name), MAIN), state_id)
+            _, stored, heads = open_state(FlowReader(Branch(host, host.ensure(name), MAIN)), state_id)
             writer.history(stored, None if state_id is None else heads)
 
     return write_bundle(host, file, max_bytes, fill)
@@ -275,8 +280,8 @@ def _fresh_cache(flow: OpenFlow) -> Iterator[None]:
 
 
 def store_of(holder: Replica | Aggregator) -> Host:
-    host = getattr(holder, "_store", None)
-    if not isinstance(host, Host) or isinstance(holder, FlowReader):
+    host = getattr(holder, "host", None)
+    if not isinstance(host, Host):
         raise UsageError(f"this takes a Replica or an Aggregator, not a {type(holder).__name__}")
     host.database.check_open()
     return host
@@ -285,13 +290,13 @@ def store_of(holder: Replica | Aggregator) -> Host:
 def open_state(flow: FlowReader, state_id: str | None) -> tuple[Host, OpenFlow, Heads]:
     if not isinstance(flow, FlowReader):
         raise UsageError(f"this takes a flow, such as replica.flow(name), not a {type(flow).__name__}")
-    host, stored = flow._store, flow._flow
+    host, stored = flow.internal.host, flow.internal.flow
     host.database.check_open()
     if stored.evicted:
-        host.fetch(stored, [])
+        host.listener.fetch(stored, [])
     with host.database.lock:
         host.refresh(stored)
-        return host, stored, flow._state(state_id)
+        return host, stored, flow.internal.heads_of(state_id)
 
 
 def _paths(paths: Iterable[Any]) -> list[Path]:

@@ -30,7 +30,7 @@ def export_json(flow: FlowReader, file: File, state_id: str | None = None) -> in
         ids = {branch: sorted(stored.id_of(head).hex() for head in some) for branch, some in named.items()}
 
     def large(reference: bytes, unreadable: Any) -> Any:
-        return host.fetching(stored, partial(stored.large, reference, unreadable))
+        return flow.internal.fetching(partial(stored.large, reference, unreadable))
 
     with writing(file) as write:
         start = {"format": "flowstate-graph", "version": 1, "flow": flow.name, "heads": ids}

@@ -53,42 +53,42 @@ def load(holder: Replica | Aggregator, file: File, *, fleet: str | bytes | None 
     if host.fleet not in (None, key):
         raise UsageError(f"this folder belongs to another fleet than {key.hex()[:12]}")
     with check(file, key) as bundle:
-        if bundle._welcome:
-            return _join(holder, key, *bundle._welcome)
+        if bundle.internal.welcome:
+            return _join(holder, key, *bundle.internal.welcome)
         if host.fleet is None:
             raise UsageError(
                 "this replica has not joined a fleet: load its welcome from `flowstate cloud certify` first"
             )
-        if bundle._disclosed:
+        if bundle.internal.disclosed:
             raise UsageError(f"{describe(file)} is a snapshot, which leaves history out: export it with its history")
         taken = [name for name in bundle.flows if own is None or own.may_read(name)]
         with blaming(file), host.database.write(flows=[FLEET_FLOW, *taken]):
-            if FLEET_FLOW in bundle._sections:
+            if FLEET_FLOW in bundle.internal.sections:
                 _pour(bundle, host, FLEET_FLOW)
             host.refresh()
-            if bundle._manifest.exporter in host.trust.revoked:
+            if bundle.internal.manifest.exporter in host.trust.revoked:
                 raise Revoked(f"its exporter {bundle.exporter!r} is revoked")
             nodes = {name: _pour(bundle, host, name) for name in taken}
             for name, new_nodes in nodes.items():
-                if own and bundle._certificate is None:
-                    _acknowledge(host, bundle._store.ensure(name))
+                if own and bundle.internal.certificate is None:
+                    _acknowledge(host, bundle.internal.host.ensure(name))
                 elif new_nodes and not isinstance(holder, Replica):
-                    holder._author.on_write(name)  # so that a running service tells the live devices
+                    host.listener.writing(name)  # so that a running service tells the live devices
         skipped = tuple(name for name in bundle.flows if name not in nodes)
     host.cleanup.finish()
     if isinstance(holder, Replica):
-        holder._wrote()
+        holder.internal.wrote()
     return Loaded(nodes, skipped, None)
 
 
 def _pour(bundle: Bundle, host: Host, name: str) -> int:
-    source, fleet = bundle._store.ensure(name), bundle._manifest.fleet
+    source, fleet = bundle.internal.host.ensure(name), bundle.internal.manifest.fleet
     if not source.tips():
         return 0
 
     supply = partial(recovery.supply, source)
     target = host.ensure(name)
-    parcels = runs_of(bundle._store, source, fleet, _lacking(source, target))
+    parcels = runs_of(bundle.internal.host, source, fleet, _lacking(source, target))
     new_nodes = sum(deliver(host, fleet, name, one.runs, one.certificates, supply) for one in parcels)
     deliver_bulk(host, target, supply)
     return new_nodes
@@ -119,12 +119,12 @@ def _acknowledge(host: Host, exported: OpenFlow) -> None:
 
 
 def _join(holder: Replica | Aggregator, fleet: bytes, certificate: Certificate, nats: str) -> Loaded:
-    if not isinstance(holder, Replica) or certificate.key != holder._store.signer.key:
+    if not isinstance(holder, Replica) or certificate.key != holder.host.signer.key:
         raise UsageError(f"that is the welcome of {certificate.name!r}, whose key is not this folder's")
     check_url(nats)
-    own = holder._store.store.own_certificate()
+    own = holder.host.store.own_certificate()
     if own is None or own.serial < certificate.serial:
-        holder._syncer.adopt(fleet, nats, certificate)
+        holder.internal.syncer.adopt(fleet, nats, certificate)
     return Loaded({}, (), holder.name)
 
 
@@ -152,7 +152,7 @@ def certify(
         raise InvalidValue("that is the fleet's key, not a device's")
 
     def fill(writer: Writer) -> None:
-        certificate = aggregator._membership.certify(device, name, patterns, bool(may_erase))
+        certificate = aggregator.internal.membership.certify(device, name, patterns, bool(may_erase))
         writer.frames.add(Tag.WELCOME, certificate.sealed, aggregator.nats)
 
     return write_bundle(host, file, None, fill)

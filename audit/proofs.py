@@ -15,7 +15,8 @@ from ..proto.values import Path
 from ..proto.warrants import read_warrant
 from ..sync.document import reading
 from ..sync.document.cells import Cell
-from ..sync.flow.state import Candidate, state_id_of
+from ..sync.flow.branch import state_id_of
+from ..sync.flow.state import Candidate
 from ..sync.graph.ancestry import Heads
 from ..sync.history.host import Host
 from ..sync.history.open_flow import OpenFlow

@@ -175,7 +175,7 @@ class Remains:
             if name and head:
                 position, branch, tag = unpack(head, "a head")
                 with suppress(ValueError):
-                    if tag == HeadTable(self._notes, flow, name)._tag(position, node, branch):
+                    if tag == HeadTable(self._notes, flow, name).tag(position, node, branch):
                         yield name, node
             elif name:
                 yield name, node

@@ -92,7 +92,7 @@ def repair(
                     replica, remains, [follow] if isinstance(follow, str) else list(follow), certain
                 )
                 fetched = _refill(replica, membership, timeout)
-                salvage = Salvage(remains, replica._store)
+                salvage = Salvage(remains, replica.host)
                 salvage.run()
                 lost, losses = salvage.losses()
                 replica.verify()
@@ -134,7 +134,7 @@ def _restore_follows(replica: Replica, remains: Remains, asked: list[str], certa
     names = {text for is_pattern, text in remains.follows if not is_pattern and (text in held or not certain)}
     if not (certain or remains.follows or asked):
         patterns = ["*"]
-    with replica._store.database.write():
+    with replica.host.database.write():
         for pattern in patterns:
             replica.follow(pattern)
         for pattern, on_demand in reversed(remains.tensor_choices):
@@ -142,7 +142,7 @@ def _restore_follows(replica: Replica, remains: Remains, asked: list[str], certa
                 replica.follow(pattern, tensors="on-demand" if on_demand else "all")
         for name in sorted(held | names - {FLEET_FLOW}):
             if name in names or name in remains.on_demand or not matches(name, patterns):
-                replica._following.add(name, False, "on-demand" if name in remains.on_demand else "all")
+                replica.internal.following.add(name, False, "on-demand" if name in remains.on_demand else "all")
     return tuple(dict.fromkeys(patterns))
 
 
@@ -150,11 +150,11 @@ def _refill(replica: Replica, membership: list[Any] | None, timeout_s: float) ->
     if membership is None:
         return 0
     fleet, nats, sealed = membership
-    replica._syncer.adopt(fleet, nats, read_certificate(fleet, sealed))
+    replica.internal.syncer.adopt(fleet, nats, read_certificate(fleet, sealed))
 
     def held() -> tuple[int, ...]:
         sql = "SELECT (SELECT count(*) FROM chunk_data), (SELECT total(length(data)) FROM partial_chunks)"
-        return replica.status().nodes, *replica._store.database.rows(sql)[0]
+        return replica.status().nodes, *replica.host.database.rows(sql)[0]
 
     while True:
         before = held()

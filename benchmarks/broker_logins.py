@@ -17,7 +17,10 @@ from flowstate.cloud.broker.roster import update_roster
 def add_devices(aggregator, count):
     keys = {os.urandom(32) for _ in range(count)}
     update_roster(
-        aggregator.folder, aggregator._logins(), time.time(), lambda old: replace(old, devices=old.devices | keys)
+        aggregator.folder,
+        aggregator.internal.logins(),
+        time.time(),
+        lambda old: replace(old, devices=old.devices | keys),
     )
 
 

@@ -165,7 +165,7 @@ class Run(ExitStack):
         return [item for pipe in self.pipes for item in pipe.recv()]
 
     def stored(self):
-        return self.cloud._store.database.value("SELECT (SELECT count(*) FROM nodes) + (SELECT count(*) FROM packed)")
+        return self.cloud.host.database.value("SELECT (SELECT count(*) FROM nodes) + (SELECT count(*) FROM packed)")
 
     def read(self):
         """Totals so far, over all processes."""
@@ -268,7 +268,7 @@ def measure(run, options):
         "devices": options.devices,
         "faults_at": faults,
         "peak_mb": [round(peak) for peak in run.peaks_mb.values()],
-        "bytes_per_node": round(int(run.cloud._store.database.value(size_sql)) / len(written)),
+        "bytes_per_node": round(int(run.cloud.host.database.value(size_sql)) / len(written)),
         "load_average": round(os.getloadavg()[1], 1),
         "phases": {"storm": storm, "idle": idle, "live": live},
         "checks": checks,

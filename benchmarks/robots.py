@@ -91,7 +91,7 @@ def tensors(root: Path, data: Path | None, scale: float) -> bool:
                         replica.join(cloud.invite(), f"{name} {side}")
                     a.flow(name).update({"arrays": Append(*values)})
                     flow, plain = b.flow(name), sum(value.nbytes for value in values)
-                    stored = a._store.database.value("SELECT sum(length(data)) FROM chunk_data")
+                    stored = a.host.database.value("SELECT sum(length(data)) FROM chunk_data")
                     up, down = (
                         cut_repeatedly(proxy, *way, plain // 50 + 300_000)
                         for way in ((a, "bytes_up"), (b, "bytes_down"))
@@ -175,7 +175,7 @@ def million(root: Path, _: Path | None, scale: float) -> bool:
     with Replica(root / "robot", durability="normal", checkpoint_threshold=0) as replica:
         flow = replica.flow("f")
         for start in range(0, count, 1000):
-            with replica._store.database.write():  # only to build it sooner
+            with replica.host.database.write():  # only to build it sooner
                 for n in range(start, start + 1000):
                     flow.update({"tick": n, "poses": Append([n / 7, n / 11, 0.3]), "metres": Increment(0.5)})
     code = f"""import sys, time
@@ -190,7 +190,7 @@ print(state["tick"], state["metres"], len(state.view("poses")), state.view("pose
         exact &= values == [str(count - 1), str(count / 2), str(count), "0.3"]
         print(f"{count:,} nodes, {how}: opened and read in {float(seconds) * 1000:.0f} ms, process peak {megabytes} MB")
         with Replica(root / "robot") as replica:
-            replica.flow("f")._flow.snapshots.drop()
+            replica.flow("f").internal.flow.state_cache.drop()
     return exact
 
 

@@ -43,7 +43,7 @@ def open_device(folder: str, *, create: bool = False, as_program: bool = False, 
     from ..edge import Replica
 
     replica = Replica(folder, create=create, **options)
-    replica._handles.count_as_use = as_program
+    replica.internal.handles.count_as_use = as_program
     return replica
 
 
@@ -92,16 +92,19 @@ def preview_flow(
 
     With `fetch` it gets those. A flow that was evicted is fetched in any case.
     """
+    from ..sync.flow.branch import Branch
     from ..sync.flow.reader import FlowReader
     from .display.tensors import PreviewFlow
 
     handle = read_flow(holder, name, branch)
-    with handle._lock:
-        return FlowReader(handle._store, PreviewFlow(handle._flow, whole=whole, fetch=fetch), branch)
+    with handle.internal.lock:
+        return FlowReader(
+            Branch(handle.internal.host, PreviewFlow(handle.internal.flow, whole=whole, fetch=fetch), branch)
+        )
 
 
 def is_evicted(holder: Replica | Aggregator, name: str) -> bool:
-    flow = holder._store.find(name)
+    flow = holder.host.find(name)
     return flow is not None and bool(flow.evicted)
 
 

@@ -15,7 +15,7 @@ from ..proto.errors import UsageError
 from ..proto.identity import Signer
 from ..proto.names import FLEET_FLOW
 from ..sync.environment import Environment
-from ..sync.history.host import Host
+from ..sync.history.host import Host, Listener
 from ..sync.history.verification import verify_store
 from ..sync.storage import files
 from ..sync.storage import key_file as keys
@@ -23,8 +23,10 @@ from ..sync.storage.database import Database
 from ..sync.storage.files import flush
 from ..sync.storage.key_file import Secret
 from ..sync.storage.sqlite import FILE_NAME, SqliteDatabase
-from .aggregator import CLOUD_MIGRATIONS, Aggregator
+from ..sync.storage.store import Store
+from .aggregator import Aggregator
 from .broker.roster import ROSTER_FILE
+from .core import CLOUD_MIGRATIONS
 from .postgres.address import parse_database_url
 from .restore_signs import file_identity
 from .restores import BACKUP, LOST, read_standing, set_place
@@ -43,7 +45,7 @@ def backup(aggregator: Aggregator, path: str | os.PathLike[str], *, key: bool = 
     folder = files.folder_path(path)
     if os.path.lexists(folder):
         raise UsageError(f"{folder} exists already: a backup goes into a new folder")
-    source, draft = aggregator._store.database, None
+    source, draft = aggregator.host.database, None
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         draft = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
@@ -51,12 +53,12 @@ def backup(aggregator: Aggregator, path: str | os.PathLike[str], *, key: bool = 
         if isinstance(source, SqliteDatabase):
             _copy_file(source, draft / FILE_NAME)
         with closing(SqliteDatabase(draft, CLOUD_MIGRATIONS, "full", Environment(), source.vault)) as target:
-            if aggregator._server is not None:
+            if aggregator.internal.server is not None:
                 from .postgres.copy import copy_out
 
-                copy_out(aggregator._server, target)
+                copy_out(aggregator.internal.server, target)
             target.check_integrity()
-            set_place(Host(target, aggregator._signer), BACKUP)
+            set_place(Store(target, aggregator.host.signer), BACKUP)
             copied = _count(target)
         flush(draft / FILE_NAME)
         for name in [KEY_FILE] * key + [ROSTER_FILE]:
@@ -98,10 +100,10 @@ def migrate(
         source = stack.enter_context(closing(SqliteDatabase(folder, *opening, exclusive=True))) if has_data else None
         target = stack.enter_context(closing(PostgresDatabase(address, Signer(held.seed).key, *opening, create=True)))
         signer = Signer(held.seed)
-        moved = Host(target, signer, signer.key)
+        moved = Host(lambda _: target, signer, signer.key, Environment(), Listener())  # any rollback ends the move
         if source is None:
             check_empty(target)
-            set_place(moved, LOST)
+            set_place(moved.store, LOST)
         else:
             source.check_integrity()
             source.scrub()
@@ -110,9 +112,9 @@ def migrate(
                     copy_in(reader, target)
                 except sqlite3.Error as error:
                     raise source.explain(error) from error
-                standing = read_standing(moved)
+                standing = read_standing(moved.store)
                 if standing is None or standing.place == file_identity(source.path):  # a copy stays a copy
-                    set_place(moved, target.identity())
+                    set_place(moved.store, target.identity())
                 verify_store(moved, None)
         copied = _count(target)
         files.replace(folder / SETTINGS_FILE, replace(settings, database=database).encode())

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from ..proto.errors import Corrupted, StorageError
 from ..proto.packing import pack, unpack
-from ..sync.flow.state import ROOT
+from ..sync.flow.branch import ROOT
 from ..sync.graph.ancestry import Spans, within
 from ..sync.history.open_flow import OpenFlow
 

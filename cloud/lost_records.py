@@ -15,7 +15,7 @@ from ..sync.history.recovery import missing_parts
 from ..sync.history.warrants import Warrants
 
 
-def erase_late_work(host: Host, author: Author, flow: OpenFlow) -> None:
+def erase_late_work(host: Host, flow: OpenFlow) -> None:
     """The gaps in nodes that a revoked key itself wrote, and that the aggregator had not seen when it revoked."""
 
     def is_late(position: int) -> bool:
@@ -24,10 +24,10 @@ def erase_late_work(host: Host, author: Author, flow: OpenFlow) -> None:
         can_tell = all(map(flow.position_of, host.trust.named(key, flow.name)))
         return can_tell and not host.trust.covers(flow, position, key)
 
-    _erase(host, author, flow, list(filter(is_late, flow.incomplete)))
+    _erase(host, flow, list(filter(is_late, flow.incomplete)))
 
 
-def erase_accepted_gaps(host: Host, author: Author, flow: OpenFlow, key: bytes) -> None:
+def erase_accepted_gaps(host: Host, flow: OpenFlow, key: bytes) -> None:
     """On revoking a key: what it erased as a member, where the shortened nodes have come but the erase node has not."""
     warrants = Warrants(host, flow)
 
@@ -35,10 +35,10 @@ def erase_accepted_gaps(host: Host, author: Author, flow: OpenFlow, key: bytes) 
         listed = flow.body(flow.node(position))[0].warrants
         return all(warrants.get(one).key == key or warrants.in_force(one) for one in listed)
 
-    _erase(host, author, flow, list(filter(is_by_key, flow.incomplete)))
+    _erase(host, flow, list(filter(is_by_key, flow.incomplete)))
 
 
-def _erase(host: Host, author: Author, flow: OpenFlow, positions: list[int]) -> None:
+def _erase(host: Host, flow: OpenFlow, positions: list[int]) -> None:
     if targets := [(flow.id_of(position), parts) for position, parts in missing_parts(host, flow, positions)]:
         # On the empty state, so that it admits nothing that is set aside.
-        author.erase(flow, MAIN, (), list(write_warrants(host.signer, b"", flow.name, targets)))
+        Author(host).erase(flow, MAIN, (), list(write_warrants(host.signer, b"", flow.name, targets)))

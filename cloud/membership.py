@@ -18,6 +18,7 @@ from ..proto.nodes import NodeKind
 from ..proto.packing import pack
 from ..proto.values import Path
 from ..sync.document.deltas import Add
+from ..sync.flow.writable import WritableBranch, WritePolicy
 from ..sync.flow.writer import FlowWriter
 from ..sync.history.authoring import Author, Draft
 from ..sync.history.erasure import apply_revocations
@@ -66,8 +67,8 @@ class Logins(NamedTuple):
 class Membership:
     """Callers hold the database's lock."""
 
-    def __init__(self, host: Host, author: Author) -> None:
-        self._host, self._author, self._database, self._fleet = host, author, host.database, host.signer
+    def __init__(self, host: Host) -> None:
+        self._host, self._database, self._fleet = host, host.database, host.signer
         self._keys: tuple[int, frozenset[bytes]] = -1, frozenset()
 
     def invited(self, grant: Grant, now: float) -> None:
@@ -112,7 +113,7 @@ class Membership:
             self._check_not_revoked(device)
             if check_name(name, "device name") == AGGREGATOR_NAME or self._members_named(name) - {device}:
                 raise InvalidValue(f"another device is already named {name!r}: choose another name")
-            if (standing := read_standing(self._host)) and name in standing.revoked_names:
+            if (standing := read_standing(self._host.store)) and name in standing.revoked_names:
                 raise InvalidValue(f"every device named {name!r} is revoked: choose another name")
             held = self._host.store.certificates(self._fleet.key, device)
             if held and not (_includes(allow, held[0].write) and _includes(allow * may_erase, held[0].erase)):
@@ -174,7 +175,7 @@ class Membership:
                 raise UsageError(f"{device} is one device's name and the start of another's key: give the whole key")
             keys = keys or starting
         if not keys and not unseen:
-            restored = (standing := read_standing(self._host)) is not None and standing.noticed_s > 0
+            restored = (standing := read_standing(self._host.store)) is not None and standing.noticed_s > 0
             hint = "; `revoke --unseen` takes one that enrolled after the backup" * restored
             raise UsageError(f"the fleet has no device {device!r}: see `flowstate cloud devices`{hint}")
         return sorted(keys)
@@ -190,7 +191,7 @@ class Membership:
                 apply_revocations(self._host)
                 sql = "SELECT name FROM flows WHERE id IN (SELECT flow FROM incomplete) ORDER BY name"
                 for (name,) in self._database.rows(sql):
-                    erase_accepted_gaps(self._host, self._author, self._host.ensure(name), key)
+                    erase_accepted_gaps(self._host, self._host.ensure(name), key)
 
     def set_aside(self, keys: Collection[bytes]) -> dict[str, int]:
         counts = {}
@@ -222,7 +223,7 @@ class Membership:
     def _join_readmitted(self, flow: OpenFlow, before: Collection[int]) -> None:
         """A new node on each branch that has changed, or the change feed would never tell of its new state."""
         for branch in sorted({branch for head, branch in flow.head_table.admitted().items() if head not in before}):
-            self._author.write(flow, branch, flow.heads(branch), Draft(NodeKind.JOIN))
+            Author(self._host).write(flow, branch, flow.heads(branch), Draft(NodeKind.JOIN))
 
     def _name_heads(self, key: bytes, only: Collection[str] | None) -> None:
         def entries() -> Iterator[tuple[Path, Add]]:
@@ -237,7 +238,7 @@ class Membership:
             self._write(delta)
 
     def _write(self, delta: dict[Path, Any]) -> None:
-        FlowWriter(self._host, self._author, self._host.ensure(FLEET_FLOW), MAIN).update(delta)
+        FlowWriter(WritableBranch(self._host, self._host.ensure(FLEET_FLOW), MAIN, WritePolicy())).update(delta)
 
     def _written_by(self, key: bytes) -> Iterator[OpenFlow]:
         sql = "SELECT name FROM writers JOIN flows ON flows.id = flow WHERE key = ? ORDER BY name"

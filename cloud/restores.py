@@ -22,6 +22,7 @@ from ..proto.names import FLEET_FLOW
 from ..proto.nodes import time_of
 from ..sync.environment import Environment
 from ..sync.history.host import Host
+from ..sync.storage.store import Store
 from .restore_signs import note_progress, read_progress
 
 REPORTS_TABLE = "CREATE TABLE restore_reports (key BLOB PRIMARY KEY, reported INTEGER NOT NULL) WITHOUT ROWID"
@@ -69,15 +70,15 @@ class Standing(NamedTuple):
     """Of devices that the operator revoked while the database did not know their keys."""
 
 
-def read_standing(host: Host) -> Standing | None:
+def read_standing(store: Store) -> Standing | None:
     """None in a new database, and in one that the first release wrote."""
-    stored = host.store.setting(_SETTING)
+    stored = store.setting(_SETTING)
     return stored and Standing(*stored)._replace(revoked_names=tuple(stored[-1]))
 
 
-def set_place(host: Host, place: bytes) -> None:
+def set_place(store: Store, place: bytes) -> None:
     """Say where a copy belongs. Anywhere else it counts as restored."""
-    host.store.set_setting(_SETTING, list((read_standing(host) or Standing(place))._replace(place=place)))
+    store.set_setting(_SETTING, list((read_standing(store) or Standing(place))._replace(place=place)))
 
 
 class Restores:
@@ -92,10 +93,10 @@ class Restores:
 
     def standing(self) -> Standing:
         """Call it before whatever a restore bears on: this is where one is acted on."""
-        standing = read_standing(self._host)
+        standing = read_standing(self._host.store)
         if standing is None or self._sign(standing):
             with self._database.write(flows=[FLEET_FLOW, _LOCK]):
-                standing = read_standing(self._host) or self._first_standing()
+                standing = read_standing(self._host.store) or self._first_standing()
                 if cause := self._sign(standing):
                     standing = self._begin(standing, cause)
                 self._save(standing)
@@ -114,7 +115,7 @@ class Restores:
 
     def status(self) -> Restore | None:
         """None unless data is held back. It writes nothing, so looking at a backup leaves it as it is."""
-        standing = read_standing(self._host) or self._first_standing()
+        standing = read_standing(self._host.store) or self._first_standing()
         self._host.refresh()
         revoked = self._host.trust.revoked
         if cause := self._sign(standing):
@@ -207,7 +208,7 @@ class Restores:
     def _changing(self, *flows: str) -> Iterator[Standing]:
         before = self.standing()
         with self._database.write(flows=[*flows, _LOCK]):
-            yield read_standing(self._host) or before
+            yield read_standing(self._host.store) or before
 
     def _save(self, standing: Standing) -> None:
         self._host.store.set_setting(_SETTING, list(standing))

@@ -28,12 +28,12 @@ from ..proto.importing import load as _load
 from ..proto.values import check_size
 from ..sync.document.deltas import DELETE, UNREADABLE, Add, Append, Atomic, Discard, Increment, Text
 from ..sync.flow.erase.plan import ErasedRecord, Erasure
-from ..sync.flow.reader import Difference, Node
+from ..sync.flow.node import Node
+from ..sync.flow.reader import Difference
 from ..sync.flow.state import Candidate, State
 from .compacting import Compaction
-from .flow import Flow
 from .redaction.policy import Redacted, Redaction
-from .replica import Replica, Status
+from .replica import Flow, Replica, Status
 from .syncing import SyncReport
 from .watching import Change, Watch
 

@@ -17,14 +17,14 @@ from typing import Any, Concatenate, Generic, Literal, ParamSpec, TypeVar
 
 from ..proto.errors import UsageError
 from ..sync.flow.state import State
-from ..sync.flow.writer import Delta
+from ..sync.flow.writable import Delta
 from ..sync.storage.key_file import Secret
 from .checkpoints.policy import DEFAULT_THRESHOLD
 from .checkpoints.similarity import Embedder
-from .flow import CancellableGet, Flow
+from .flow import CancellableGet
 from .following import Tensors
 from .redaction.policy import Redaction
-from .replica import Replica
+from .replica import Flow, Replica
 from .watching import POLL_S, Change, Watch, log
 
 P = ParamSpec("P")
@@ -164,7 +164,7 @@ class AsyncFlow(_Wrapper[Flow]):
         abandoned = False
 
         def ended() -> bool:
-            return abandoned or loop.is_closed() or (watch is not None and watch._cancelled)
+            return abandoned or loop.is_closed() or (watch is not None and watch.cancelled)
 
         async def deliver(change: Change) -> None:
             try:

@@ -17,8 +17,8 @@ from ..sync.environment import Environment
 from ..sync.history.compaction import Compactor
 from ..sync.history.verification import Progress
 from ..sync.storage.chunks import Held
+from ..sync.storage.database import Database
 from ..sync.storage.room import RESERVE_FILE, Purpose
-from ..sync.storage.sqlite import SqliteDatabase
 
 log = logging.getLogger("flowstate.compact")
 
@@ -93,7 +93,7 @@ def compact(
             host.cleanup.clear_fragments()
     database.shrink()
     if thorough and max_bytes is not None and measure() > max_bytes:
-        host.clear_indexes()
+        host.listener.clear_indexes()
     after = measure()
     excess = 0 if max_bytes is None else max(after - max_bytes, 0)
     done = compactor.joined, compactor.packed_nodes, compactor.evicted_chunks, tuple(compactor.evicted_flows)
@@ -127,7 +127,7 @@ class AutoCompaction:
 
     def __init__(
         self,
-        database: SqliteDatabase,
+        database: Database,
         quota_bytes: int | None,
         run: Callable[[int | None], Compaction],
         environment: Environment,
@@ -138,8 +138,6 @@ class AutoCompaction:
         self._closed, self._due = threading.Event(), threading.Event()
         self._running = threading.Lock()
         self._thread: threading.Thread | None = None
-        if database.room:
-            database.room.on_crowded = self._hurry
         if quota_bytes is not None:
             self._start()
 
@@ -160,7 +158,7 @@ class AutoCompaction:
         self._closed.set()
         self._due.set()
 
-    def _hurry(self) -> None:
+    def hurry(self) -> None:
         self._due.set()
         self._start()
 

@@ -5,58 +5,38 @@ from __future__ import annotations
 import hmac
 import secrets
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from ..proto.errors import InvalidValue
-from ..proto.names import check_name
-from ..proto.nodes import Flag, NodeKind
-from ..proto.records import Operation
+from ..proto.nodes import NodeKind
+from ..proto.records import Kind, Operation
+from ..proto.values import encode
+from ..sync.flow.branch import Branch
 from ..sync.flow.erase.derived import SALT, SALT_BYTES
-from ..sync.flow.erase.plan import sign_warrants
+from ..sync.flow.node import describe
 from ..sync.flow.reader import FlowReader, fetching, writing
 from ..sync.flow.state import State
-from ..sync.flow.writer import Delta, FlowWriter
+from ..sync.flow.writable import WritableBranch
+from ..sync.flow.writer import FlowWriter
 from ..sync.graph.ancestry import Heads
 from ..sync.history.authoring import Draft
 from ..sync.history.open_flow import OpenFlow
 from ..sync.history.verification import Progress, verify_flow
-from .redaction.policy import Redacted, Redaction
-from .redaction.streams import Streams
-from .redaction.tag_keys import with_fingerprint
+from .device import Device
 from .watching import Change, Watch
-
-if TYPE_CHECKING:
-    from .replica import Replica
 
 _salt_nodes: WeakKeyDictionary[OpenFlow, bytes] = WeakKeyDictionary()  # one serves all of a process's handles
 
 
-class Flow(FlowWriter):
-    """Made by `Replica.flow`.
+class DeviceFlow(FlowWriter):
+    """All of `Flow` that does not lead back to its replica."""
 
-    A write replaces only what its writer had read, so each handle has a base: the state that `update(delta)` builds on.
-    Only opening the handle, `get()` and the handle's own writes move it. Threads may share a handle, and then name the
-    state that they read: `update(state.id, delta)`.
-    """
-
-    def __init__(self, replica: Replica, flow: OpenFlow, branch: str) -> None:
-        super().__init__(replica._store, replica._author, flow, branch)
-        self._replica = replica
-        replica._handles.add(self)
-
-    @property
-    def replica(self) -> Replica:
-        return self._replica
-
-    @writing
-    def branch(self, name: str, at: str | None = None) -> Flow:
-        """A handle on the branch of this name. A new branch starts from the state `at`, or else from the base."""
-        handle = Flow(self._replica, self._flow, check_name(name, "branch name"))
-        self._start_branch(handle, at)
-        return handle
+    def __init__(self, device: Device, flow: OpenFlow, branch: str) -> None:
+        super().__init__(WritableBranch(device.host, flow, branch, device.write_policy))
+        self._device = device
+        device.handles.add(self)
 
     @fetching
     def watch(self, callback: Callable[[Change], object]) -> Watch:
@@ -64,14 +44,14 @@ class Flow(FlowWriter):
 
         Changes that come quickly are reported as one. Watching does not move the base.
         """
-        reader = FlowReader(self._store, self._flow, self._branch)
-        self._replica._handles.add(reader)
-        return self._replica._watchers.add(reader, callback)
+        reader = FlowReader(Branch(self.internal.host, self.internal.flow, self.internal.name))
+        self._device.handles.add(reader)
+        return self._device.watchers.add(reader, callback)
 
     def verify(self, *, progress: Progress | None = None) -> int:
         """Check all that is stored for the flow. Returns the number of nodes; raises Corrupted, naming the node."""
-        self._replica._syncer.membership()
-        return verify_flow(self._store, self._flow, progress)
+        self._device.syncer.membership()
+        return verify_flow(self.internal.host, self.internal.flow, progress)
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -79,16 +59,8 @@ class Flow(FlowWriter):
 
         The whole replica waits for the block, so do nothing in it but read and write: no network, and no other lock.
         """
-        with self._store.database.update_lock(), self._lock:
-            self._catch_up()
-            base = self._base
-            try:
-                with self._flow.database.write(flows=[self.name]):
-                    yield
-            except BaseException:
-                self._replica._checkpoints.forget()
-                self._move_base(base)
-                raise
+        with self.internal.transaction():
+            yield
 
     @writing
     def undo(self, node_ids: Iterable[str]) -> str:
@@ -98,21 +70,21 @@ class Flow(FlowWriter):
         """
         if isinstance(node_ids, str):
             raise InvalidValue("undo takes a list of node ids, not one")
-        graph = self._flow.graph
+        branch, flow = self.internal, self.internal.flow
         runs: dict[int, Heads] = {}  # by the last node of each, the parents of its first
-        headers = {position: self._flow.header(position) for position in map(self._position, node_ids)}
+        headers = {position: flow.header(position) for position in map(branch.position_of, node_ids)}
         for position, header in sorted(headers.items(), key=lambda pair: pair[1].generation):
-            if header.kind != NodeKind.UPDATE or not graph.includes(self._flow.heads(self._branch), (position,)):
-                raise InvalidValue(f"the node {self._flow.id_of(position).hex()} is no update of this branch")
-            parents = tuple(graph.parents(position))
+            if header.kind != NodeKind.UPDATE or not flow.graph.includes(flow.heads(branch.name), (position,)):
+                raise InvalidValue(f"the node {flow.id_of(position).hex()} is no update of this branch")
+            parents = tuple(flow.graph.parents(position))
             runs[position] = runs.pop(parents[0], parents) if len(parents) == 1 else parents
-        with self.transaction():
+        with branch.transaction():
             # A rewind undoes only what it has seen. So each unbroken run gets one of its own, on the run's last node.
-            heads = list(self._base)
+            heads = list(branch.last_read)
             for last, before in runs.items():
-                self._write((last,), Draft(NodeKind.REWIND), graph.reduce(before))
-                heads += self._base
-            self._move_base(graph.reduce(heads))
+                branch.write((last,), Draft(NodeKind.REWIND), flow.graph.reduce(before))
+                heads += branch.last_read
+            branch.note_read(flow.graph.reduce(heads))
         return self.base
 
     @writing
@@ -120,10 +92,13 @@ class Flow(FlowWriter):
         """A salted hash of `data` to store in this flow, for `matches`. Every erasure takes the salts, so that no
         digest can confirm a guess afterwards. A new salt is written as a node without changes.
         """
-        node = _salt_nodes.get(self._flow, b"")
+        branch = self.internal
+        node = _salt_nodes.get(branch.flow, b"")
         if (secret := self._secret(node)) is None:
-            meta = super()._meta({SALT: secrets.token_bytes(SALT_BYTES)})
-            node = _salt_nodes[self._flow] = bytes.fromhex(self._write(self._base, Draft(NodeKind.UPDATE, meta)))
+            meta = [Operation(Kind.META, (), encode({SALT: secrets.token_bytes(SALT_BYTES)}))]  # never redacted
+            node = _salt_nodes[branch.flow] = bytes.fromhex(
+                branch.write(branch.last_read, Draft(NodeKind.UPDATE, meta))
+            )
             secret = self._secret(node)
         assert secret is not None
         # Numbers, which no redaction's detector reads.
@@ -141,65 +116,13 @@ class Flow(FlowWriter):
 
     def _secret(self, node: bytes) -> bytes | None:
         """Under a redaction the salt alone must not do: the data may be just what the flow was not to hold."""
-        if not (position := node and self._flow.position_of(node)):
+        flow = self.internal.flow
+        if not (position := node and flow.position_of(node)):
             return None
-        salt = self._describe(self._flow.node(position), False).meta.get(SALT)
+        salt = describe(self.internal, flow.node(position), False).meta.get(SALT)
         if type(salt) is not bytes:
             return None
-        return salt if self._replica.redaction is None else self._replica.redaction.keyed(salt)
-
-    def _submit(self, state_id: str | None, delta: Delta, write: Callable[[str | None, Delta], str]) -> str:
-        policy = self._replica.redaction
-        if policy is None:
-            return write(state_id, delta)
-        if type(delta) is Redacted or not isinstance(delta, Mapping):
-            return write(state_id, policy._delta(delta))
-        streams, joined = self._join_pieces(policy, state_id, delta)
-        if not streams.targets:
-            node = write(state_id, policy._delta(joined))
-        else:
-            with self.transaction():
-                streams, joined = self._join_pieces(policy, state_id, delta)  # another thread may have written
-                if warrants := sign_warrants(self._store, self._flow, streams.targets):
-                    self._check_writable()
-                    self._move_base((self._author.erase(self._flow, self._branch, streams.base, warrants),))
-                    state_id = None
-                node = write(state_id, policy._delta(joined))
-            self._wrote(Draft(NodeKind.ERASE))
-            if not self._flow.database.is_writing():  # otherwise the next sync, erasure or opening does it
-                self._store.cleanup.finish()
-        with self._lock:
-            streams.written()
-        return node
-
-    @fetching
-    def _join_pieces(self, policy: Redaction, state_id: str | None, delta: Delta) -> tuple[Streams, Delta]:
-        streams = Streams(
-            policy, self._store, self._flow, self._base if state_id is None else self._own_state(state_id)
-        )
-        return streams, streams.joined(delta)
-
-    def _meta(self, meta: dict[Any, Any] | None) -> list[Operation]:
-        policy = self._replica.redaction
-        return super()._meta(policy._meta(meta) if policy is not None and type(meta) is dict else meta)
-
-    def _write(self, base: Heads, draft: Draft, target: Heads = ()) -> str:
-        if (policy := self._replica.redaction) is not None:
-            draft = draft._replace(operations=with_fingerprint(policy, self._flow, base, draft.operations))
-        return super()._write(base, draft, target)
-
-    def _is_checkpoint(self, base: Heads, operations: list[Operation], given: bool | None) -> bool:
-        return self._replica._checkpoints.decide(self, self._flow.at_hand, base, operations, given)
-
-    def _check_writable(self) -> None:
-        self._replica._check_writable(self._flow.name)
-
-    def _wrote(self, draft: Draft) -> None:
-        if draft.kind is NodeKind.UPDATE:
-            self._replica._checkpoints.wrote(self, self._base, bool(draft.flags & Flag.CHECKPOINT))
-        elif draft.kind is NodeKind.REWIND:
-            self._replica._checkpoints.forget(self)
-        self._replica._wrote()
+        return salt if self._device.redaction is None else self._device.redaction.keyed(salt)
 
 
 def _mac(secret: bytes, data: bytes) -> bytes:
@@ -209,27 +132,27 @@ def _mac(secret: bytes, data: bytes) -> bytes:
 class CancellableGet:
     """A `get()` that leaves the base alone if its caller gives up. A write must not replace what nobody has read."""
 
-    def __init__(self, flow: Flow) -> None:
+    def __init__(self, flow: FlowWriter) -> None:
         self._flow = flow
         self._deciding = threading.Lock()
         self._cancelled = False
-        self._moved: tuple[tuple[Heads, str, int], str] | None = None  # the base before, and the id of the new one
+        self._moved: tuple[tuple[Heads, str, int], str] | None = None  # the last read before, and the id of the new one
 
     def run(self) -> State:
-        flow = self._flow
-        with flow._store.database.lock:
+        flow, branch = self._flow, self._flow.internal
+        with branch.lock:
             state = flow.peek()  # the slow part, during which `cancel` does not wait
             with self._deciding:
                 if not self._cancelled:
-                    before, state = (flow._base, flow._base_id, flow._base_revision), flow.get()
+                    before, state = (branch.last_read, branch.last_read_id, branch.read_revision), flow.get()
                     self._moved = before, state.id
         return state
 
     def cancel(self) -> None:
-        flow = self._flow
+        branch = self._flow.internal
         with self._deciding:
             self._cancelled = True
         if self._moved:
-            with flow._store.database.lock:
-                if flow._base_id == self._moved[1]:
-                    flow._base, flow._base_id, flow._base_revision = self._moved[0]
+            with branch.lock:
+                if branch.last_read_id == self._moved[1]:
+                    branch.last_read, branch.last_read_id, branch.read_revision = self._moved[0]

@@ -30,7 +30,7 @@ class Handles:
         self.use.hold(flow)
         self._open[key] = flow
         self._note_use(flow)
-        # It must not refer to the store, whose hooks lead back to the replica and so to its handles.
+        # It must not refer to the host, whose listener leads to the watchers and so to handles.
         weakref.finalize(handle, _release, self.use, self._open, key, self._clock if self.count_as_use else None)
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""A device's store of flows."""
+"""What a program holds on a device: its replica, and handles on its flows."""
 
 from __future__ import annotations
 
@@ -10,36 +10,32 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Literal
 
-from ..proto.errors import Corrupted, InvalidValue, NetworkError, NotAllowed, UnknownFlow, UsageError
+from ..proto.errors import Corrupted, InvalidValue, NetworkError, NotAllowed, UnknownFlow, UnknownState, UsageError
 from ..proto.identity import Signer
 from ..proto.limits import MIN_UPLINK_BYTES_PER_S
 from ..proto.names import FLEET_FLOW, MAIN, check_flow_name, check_name
+from ..proto.nodes import NodeKind
 from ..sync.environment import Environment
-from ..sync.history.authoring import Author
-from ..sync.history.compaction import Compactor
+from ..sync.flow.reader import writing
+from ..sync.history.authoring import Draft
 from ..sync.history.device_report import backlog
-from ..sync.history.host import Host
+from ..sync.history.open_flow import OpenFlow
 from ..sync.history.verification import Progress, count_nodes, verify_store
 from ..sync.nats.address import check_url
 from ..sync.storage import files
-from ..sync.storage.chunks import Held, last_chunk_number
+from ..sync.storage.chunks import Held
 from ..sync.storage.database import check_durability
-from ..sync.storage.key_file import Keys, Secret, change_secret, load_secret
+from ..sync.storage.key_file import Secret, change_secret, load_secret
 from ..sync.storage.relayed import is_relayed, relayed_names
-from ..sync.storage.schema import DEVICE_MIGRATIONS
-from ..sync.storage.sqlite import SqliteDatabase
-from ..sync.storage.versions import FlowVersions
-from .checkpoints.policy import DEFAULT_THRESHOLD, Checkpoints, Policy
+from .checkpoints.policy import DEFAULT_THRESHOLD, Policy
 from .checkpoints.similarity import Embedder
-from .compacting import IDLE_S, AutoCompaction, Compaction, check_bytes, compact
-from .flow import Flow
-from .folder import KEY_FILE, adopt_keys, device_keys, next_keys, promote_successor
-from .following import Following, Tensors, check_tensors
-from .handles import Handles
-from .indexes import Indexes
+from .compacting import IDLE_S, Compaction, check_bytes
+from .device import Device, Options
+from .flow import DeviceFlow
+from .folder import KEY_FILE, adopt_keys, next_keys
+from .following import Tensors, check_tensors
 from .redaction.policy import Redaction
-from .syncing import Syncer, SyncReport
-from .watching import Watchers
+from .syncing import SyncReport
 
 
 @dataclass(frozen=True)
@@ -99,8 +95,7 @@ class Replica:
         checkpoint_embedder: Embedder | None = None,
         environment: Environment | None = None,
     ) -> None:
-        self._checkpoints = Checkpoints(Policy(checkpoint_threshold, checkpoint_embedder))
-        environment = environment or Environment()
+        checkpoints = Policy(checkpoint_threshold, checkpoint_embedder)
         check_durability(durability)
         if nats is not None:
             check_url(nats)
@@ -110,39 +105,11 @@ class Replica:
         rate: object = uplink_bytes_per_s
         if rate is not None and not (isinstance(rate, int | float) and rate >= MIN_UPLINK_BYTES_PER_S):
             raise InvalidValue(f"uplink_bytes_per_s must be {MIN_UPLINK_BYTES_PER_S} or more, not {rate!r:.80}")
-        self._redaction, self._clock = redact, environment.clock
-        self._folder = folder = None if path == ":memory:" else files.folder_path(path)
-        secret = load_secret(secret)
-        self._keys = (
-            device_keys(folder, create, secret, environment) if folder else Keys.new(environment.random, secret)
-        )
-        self._indexes = Indexes(folder / "indexes" if folder and secret is None else None)
-        database = SqliteDatabase(
-            folder, DEVICE_MIGRATIONS, durability, environment, self._keys.vault(), exclusive=self._alone, reserve=True
-        )
-        try:
-            self._store = host = Host(database, Signer(self._keys.seed))
-            host.clear_indexes = self.clear_indexes
-            self._following = Following(host)
-            host.on_new_flow, host.on_revised = self._following.note_new, self._checkpoints.forget
-            self._versions = FlowVersions(database)
-            self._author = Author(host, environment)
-            self._watchers = Watchers(database, environment)
-            promote_successor(host)
-            host.store.setting("flows")  # it fails at once if the key file is another folder's
-            if not self._alone:  # asking whether it is alone would give up the exclusive lock
-                self._following.forget_dropped()
-            self._syncer = Syncer(host, nats, environment, self._changed, uplink_bytes_per_s)
-            host.fetch = self._syncer.fetch
-            host.cleanup.finish()
-            self._handles, earlier = Handles(host, folder, environment.clock), last_chunk_number(database)
-            self._auto_compaction = AutoCompaction(
-                database, quota_bytes, lambda size: self._compact(size, IDLE_S, None, earlier), environment
-            )
-            self._syncer.make_room = self._auto_compaction.make_room
-        except BaseException:
-            database.close()
-            raise
+        folder = None if path == ":memory:" else files.folder_path(path)
+        options = Options(nats, durability, redact, quota_bytes, uplink_bytes_per_s, checkpoints, self._alone)
+        self.internal = Device(folder, create, load_secret(secret), options, environment or Environment())
+        """For FlowState's own tools, as is `host`. They are no part of the API."""
+        self.host = self.internal.host
 
     @staticmethod
     def replace_key(
@@ -162,11 +129,11 @@ class Replica:
         """
         environment = environment or Environment()
         with _SoleReplica(path, nats=nats, create=False, secret=secret, environment=environment) as replica:
-            if replica._folder is None or replica.name is None:
+            if replica.internal.folder is None or replica.name is None:
                 raise UsageError("only a folder that has joined a fleet can replace its key")
-            keys = next_keys(replica._folder, replica._keys, environment)
-            replica._syncer.enrol_successor(token, Signer(keys.seed), name, timeout)
-            adopt_keys(replica._folder, keys)
+            keys = next_keys(replica.internal.folder, replica.internal.keys, environment)
+            replica.internal.syncer.enrol_successor(token, Signer(keys.seed), name, timeout)
+            adopt_keys(replica.internal.folder, keys)
         # Its next write must not build on what a revocation of the old key has set aside.
         with (
             Replica(path, nats=nats, secret=secret, environment=environment) as renewed,
@@ -177,17 +144,17 @@ class Replica:
 
     @property
     def redaction(self) -> Redaction | None:
-        return self._redaction
+        return self.internal.redaction
 
     @property
     def key(self) -> str:
         """The device's public key, in hexadecimal."""
-        return self._store.signer.key.hex()
+        return self.host.signer.key.hex()
 
     @property
     def name(self) -> str | None:
         """The name under which the device joined."""
-        membership = self._syncer.known_membership or self._syncer.membership()
+        membership = self.internal.syncer.known_membership or self.internal.syncer.membership()
         return membership.certificate.name if membership else None
 
     def flow(self, name: str, *, create: bool = True, tensors: Tensors | None = None) -> Flow:
@@ -199,27 +166,27 @@ class Replica:
         """
         check_flow_name(name)
         check_tensors(tensors)
-        with self._store.database.lock:
-            if create and self._following.add(name, False, tensors):
-                self._syncer.wake()
-            flow = self._store.find(name)
-            if flow is None or (not create and is_relayed(self._store.database, name)):
+        with self.host.database.lock:
+            if create and self.internal.following.add(name, False, tensors):
+                self.internal.syncer.wake()
+            flow = self.host.find(name)
+            if flow is None or (not create and is_relayed(self.host.database, name)):
                 raise UnknownFlow(f"there is no flow {name!r} here")
 
         def open_handle() -> Flow:
-            with self._store.database.lock:
-                self._store.refresh(flow)
+            with self.host.database.lock:
+                self.host.refresh(flow)
                 flow.check_here()
                 handle = Flow(self, flow, MAIN)
-                self._store.refresh(flow)  # another process may have evicted it before the handle counted
+                self.host.refresh(flow)  # another process may have evicted it before the handle counted
                 flow.check_here()
                 return handle
 
-        return self._store.fetching(flow, open_handle)
+        return self.host.fetching(flow, open_handle)
 
     def flows(self) -> list[str]:
         """The names of the flows that were opened here or have arrived."""
-        return self._following.names()
+        return self.internal.following.names()
 
     def versions(self, flows: str | Iterable[str], *, revised: bool = False) -> Mapping[str, str | None]:
         """For the flows with this prefix, or these names, a text that changes whenever the flow does here.
@@ -227,7 +194,9 @@ class Replica:
         It opens no flow, and gives None for one that is evicted. With `revised`, of a prefix it gives only the flows
         whose `revision` is above 0.
         """
-        return self._versions.under(flows, revised) if isinstance(flows, str) else self._versions.of(flows)
+        return (
+            self.internal.versions.under(flows, revised) if isinstance(flows, str) else self.internal.versions.of(flows)
+        )
 
     def follow(self, *patterns: str, tensors: Tensors | None = None) -> None:
         """From now on, also receive every flow whose name matches one of these case-sensitive globs.
@@ -235,14 +204,14 @@ class Replica:
         `tensors` is as for `flow`.
         """
         check_tensors(tensors)
-        with self._store.database.write():
+        with self.host.database.write():
             for pattern in patterns:
-                self._following.add(check_name(pattern, "pattern"), True, tensors)
-        self._syncer.wake()
+                self.internal.following.add(check_name(pattern, "pattern"), True, tensors)
+        self.internal.syncer.wake()
 
     def join(self, token: str, name: str, *, timeout: float = 30) -> None:
         """Enrol in the token's fleet. What was written before will sync too. Raises InvalidToken or NetworkError."""
-        self._syncer.join(token, name, timeout)
+        self.internal.syncer.join(token, name, timeout)
 
     def sync(self, timeout: float = 30, *, progress: Callable[[SyncReport], object] | None = None) -> SyncReport:
         """Return once this replica and the aggregator are level both ways, tensors too as far as either has them.
@@ -250,35 +219,35 @@ class Replica:
         Raises NetworkError after `timeout` seconds; what had moved by then stays. If one flow is refused, the others
         are synced and then its error is raised. `progress` is told a few times a second what has moved so far.
         """
-        return self._syncer.sync(timeout, progress)
+        return self.internal.syncer.sync(timeout, progress)
 
     def start_sync(self, *, peers: bool = True) -> None:
         """Sync in the background until `stop_sync` or `close`, through outages of any length. Returns at once.
 
         With `peers`, it goes on with the other devices on its broker while the aggregator is away.
         """
-        self._syncer.start(bool(peers))
+        self.internal.syncer.start(bool(peers))
 
     def stop_sync(self) -> None:
-        self._syncer.stop()
+        self.internal.syncer.stop()
 
     def status(self) -> Status:
-        host, membership = self._store, self._syncer.membership()
+        host, membership = self.host, self.internal.syncer.membership()
         last_sync, sql = host.store.setting("last_sync"), "SELECT count(*) FROM chunks WHERE state = ? AND uses > 0"
         return Status(
             name=membership.certificate.name if membership else None,
             key=self.key,
             fleet=membership.fleet.hex() if membership else None,
             nats=membership.nats if membership else None,
-            flows=self._following.count(),
+            flows=self.internal.following.count(),
             nodes=count_nodes(host),
             unacknowledged=backlog(host),
-            live=self._syncer.live,
+            live=self.internal.syncer.live,
             last_sync=None if last_sync is None else datetime.fromtimestamp(last_sync, UTC),
-            last_error=self._syncer.error_text(),
+            last_error=self.internal.syncer.error_text(),
             revoked=bool(host.store.setting("revoked")),
             cloned=bool(host.store.setting("cloned")),
-            peers=self._syncer.peers(),
+            peers=self.internal.syncer.peers(),
             unsent_chunks=host.database.value(sql, int(Held.UNSENT)),
             awaited_chunks=host.database.value(sql, int(Held.WANTED)),
         )
@@ -288,12 +257,12 @@ class Replica:
 
         `progress` is called with the nodes checked so far, and their total.
         """
-        self._syncer.membership()
-        with self._store.database.moment(FLEET_FLOW):
-            if (self._store.store.setting("flows") or 0) != self._store.database.value("SELECT count(*) FROM flows"):
-                raise Corrupted(f"a flow was removed from {self._store.database.path}")
-            relayed_names(self._store.database)
-        return verify_store(self._store, progress)
+        self.internal.syncer.membership()
+        with self.host.database.moment(FLEET_FLOW):
+            if (self.host.store.setting("flows") or 0) != self.host.database.value("SELECT count(*) FROM flows"):
+                raise Corrupted(f"a flow was removed from {self.host.database.path}")
+            relayed_names(self.host.database)
+        return verify_store(self.host, progress)
 
     def compact(
         self, max_bytes: int | None = None, *, idle_s: float = IDLE_S, progress: Progress | None = None
@@ -307,36 +276,31 @@ class Replica:
         check_bytes(max_bytes, "max_bytes")
         if not isinstance(idle_s, int | float) or not idle_s >= 0:
             raise InvalidValue(f"idle_s must be a number of seconds, not {idle_s!r:.80}")
-        return self._compact(max_bytes, idle_s, progress, None)
+        return self.internal.compact(max_bytes, idle_s, progress, None)
 
     def change_secret(self, secret: Secret) -> None:
         """From now on only this secret opens the folder."""
-        self._store.database.check_open()
-        self._keys = change_secret(self._folder and self._folder / KEY_FILE, self._keys, secret)
+        self.host.database.check_open()
+        self.internal.keys = change_secret(
+            self.internal.folder and self.internal.folder / KEY_FILE, self.internal.keys, secret
+        )
 
     def index(self, name: str) -> AbstractContextManager[sqlite3.Connection]:
         """A transaction on a local SQLite database, for what can be worked out again from the flows.
 
         It is never synced, and the replica may empty it between any two transactions.
         """
-        self._store.database.check_open()
-        self._store.cleanup.finish(look=True)
-        return self._indexes.open(name)
+        self.host.database.check_open()
+        self.host.cleanup.finish(look=True)
+        return self.internal.indexes.open(name)
 
     def clear_indexes(self) -> None:
         """Remove every local index, and the values cached for checkpoints."""
-        self._indexes.clear()  # outside the database's lock, which a user of an index takes second
-        with self._store.database.lock:
-            self._checkpoints.forget()
+        self.internal.clear_indexes()
 
     def close(self) -> None:
         """Stop syncing and watching. It does not wait for the network: what is unsent stays for next time."""
-        self._auto_compaction.close()
-        self._syncer.close()
-        self._watchers.close()
-        self._indexes.close()
-        self._store.database.close()
-        self._handles.close()
+        self.internal.close()
 
     def __enter__(self) -> Replica:
         return self
@@ -344,34 +308,36 @@ class Replica:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _compact(
-        self, max_bytes: int | None, idle_s: float, progress: Progress | None, orphans_until: int | None
-    ) -> Compaction:
-        def may_write(flow: str) -> bool:
-            membership = self._syncer.known_membership
-            return membership is None or membership.certificate.may_write(flow)
 
-        self._syncer.membership()
-        compactor = Compactor(self._store, self._author, may_write, self._handles.use, self._clock())
-        try:
-            return compact(compactor, self._folder, max_bytes, idle_s, progress, orphans_until)
-        finally:
-            if compactor.joined:
-                self._wrote()
+class Flow(DeviceFlow):
+    """Made by `Replica.flow`.
 
-    def _changed(self) -> None:
-        self._watchers.wake()
-        self._auto_compaction.wake()
+    A write replaces only what its writer had read, so each handle has a base: the state that `update(delta)` builds on.
+    Only opening the handle, `get()` and the handle's own writes move it. Threads may share a handle, and then name the
+    state that they read: `update(state.id, delta)`.
+    """
 
-    def _check_writable(self, flow: str) -> None:
-        membership = self._syncer.known_membership
-        if membership is not None and not membership.certificate.may_write(flow):
-            allowed = list(membership.certificate.write)
-            raise NotAllowed(f"this device may not write to the flow {flow!r}: its invitation allows only {allowed}")
+    def __init__(self, replica: Replica, flow: OpenFlow, branch: str) -> None:
+        super().__init__(replica.internal, flow, branch)
+        self._replica = replica
 
-    def _wrote(self) -> None:
-        self._syncer.wake()
-        self._changed()
+    @property
+    def replica(self) -> Replica:
+        return self._replica
+
+    @writing
+    def branch(self, name: str, at: str | None = None) -> Flow:
+        """A handle on the branch of this name. A new branch starts from the state `at`, or else from the base."""
+        own, flow = self.internal, self.internal.flow
+        handle = Flow(self._replica, flow, check_name(name, "branch name"))
+        start, heads = own.last_read if at is None else own.heads_of(at), handle.internal.last_read
+        if not heads and name not in (own.name, MAIN):
+            if not flow.graph.includes(flow.head_table.admitted(), start):
+                raise UnknownState(f"the state {at} was set aside by a revocation")
+            handle.internal.write(start, Draft(NodeKind.BRANCH))
+        elif at is not None and not flow.graph.includes(heads, start):
+            raise UsageError(f"the branch {name!r} exists already, and does not come from the state {at}")
+        return handle
 
 
 class _SoleReplica(Replica):

@@ -74,6 +74,7 @@ class Syncer:
         nats: str | None,
         environment: Environment,
         on_nodes: Callable[[], None],
+        make_room: Callable[[], bool],
         cap_bytes_per_s: float | None,
     ) -> None:
         self._host, self._signer, self._nats, self._environment = host, host.signer, nats, environment
@@ -92,7 +93,7 @@ class Syncer:
         self._latest_error: str | None = ""
         self._noted_at = -math.inf
         self.live = False
-        self.make_room: Callable[[], bool] = lambda: False
+        self._make_room = make_room
         """Called after each `sync`. Says whether a low disk can take received data again."""
         self.membership()
         review_unlisted(host)  # it checks warrants, and so needs the fleet's key
@@ -193,7 +194,7 @@ class Syncer:
                     progress(report())
                 attachment.wait(ended, left_s)
                 # What was just acknowledged can be evicted, for the next write and for what could not be received.
-                has_room = not self._closed and self.make_room()
+                has_room = not self._closed and self._make_room()
                 starved = self._failure is not earlier and isinstance(self._failure, DiskFull)
                 left_s = deadline - time.monotonic()
                 if not (starved and has_room and left_s > 0) or reached == (reached := self._reached(session)):

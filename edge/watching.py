@@ -36,13 +36,17 @@ class Watch:
 
     def __init__(self, reader: FlowReader, callback: Callable[[Change], object], on_cancel: Callable[[Watch], None]):
         self._reader, self._callback, self._on_cancel = reader, callback, on_cancel
-        self._cancelled = False
+        self.cancelled = False
         state = reader.get()
-        self._reported, self._sides, self._revision = state.id, _sides(state._conflicts(fetch=False)), reader.revision
+        self._reported, self._sides, self._revision = (
+            state.id,
+            _sides(state.internal.conflicts(fetch=False)),
+            reader.revision,
+        )
 
     def cancel(self) -> None:
         """It does not wait for a call that is under way."""
-        self._cancelled = True
+        self.cancelled = True
         self._on_cancel(self)
 
     def __enter__(self) -> Watch:
@@ -53,8 +57,8 @@ class Watch:
 
     def _report(self) -> None:
         revision, state = self._reader.revision, self._reader.get()
-        if (state.id, revision) != (self._reported, self._revision) and not self._cancelled:
-            conflicts = state._conflicts(fetch=False)
+        if (state.id, revision) != (self._reported, self._revision) and not self.cancelled:
+            conflicts = state.internal.conflicts(fetch=False)
             sides = _sides(conflicts)
             new = {path: found for path, found in conflicts.items() if not sides[path] <= self._sides.get(path, set())}
             change = Change(self._reader.name, self._reported, state, new)

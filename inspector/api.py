@@ -109,7 +109,7 @@ def routes(source: Source) -> APIRouter:
         """A preview of a state, or of part of it."""
         (found, thread), keys = open_state(reader, state), read_path(path)
         value = descend(root_for(keys, found, thread), keys)
-        return Previewer(set(found._conflicts(fetch=False))).page(value, keys, start, limit)
+        return Previewer(set(found.internal.conflicts(fetch=False))).page(value, keys, start, limit)
 
     @api.get("/state/exact", tags=["states"])
     def get_exact_value(reader: FlowReader = flow_parameter, state: StateId = None, path: At = "") -> ExactJSON:

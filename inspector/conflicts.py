@@ -9,6 +9,7 @@ from ..proto.errors import UsageError
 from ..sync.document.reading import equal
 from ..sync.flow.reader import FlowReader
 from ..sync.flow.state import State
+from ..sync.flow.writer import as_written
 from ..sync.graph.ancestry import GENERATION
 from .models import Candidate, Conflict, Conflicts, Node, Resolution
 from .nodes import Standing, describe
@@ -24,11 +25,13 @@ class ConflictChanged(UsageError):
 def listed(source: Source, reader: FlowReader, start: int, limit: int) -> Conflicts:
     with source.lock:
         state = reader.get()
-        revision = reader._flow.revision
+        revision = reader.internal.flow.revision
         found = list(state.conflicts.items())
         page = found[start : start + limit]
-        positions = {side.node: reader._position(side.node) for _, sides in page for side in sides}
-        standing = Standing(reader._flow, min((at & GENERATION for at in positions.values()), default=GENERATION))
+        positions = {side.node: reader.internal.position_of(side.node) for _, sides in page for side in sides}
+        standing = Standing(
+            reader.internal.flow, min((at & GENERATION for at in positions.values()), default=GENERATION)
+        )
         nodes = {node: describe(reader, at, standing) for node, at in positions.items()}
     items = []
     for path, sides in page:
@@ -53,7 +56,7 @@ def resolve(source: Source, asked: Resolution) -> Node:
         reader = source.reader(asked.flow, asked.branch)
         state = reader.get(asked.state)
         seen, now = (one.conflicts.get(path, []) for one in (state, reader.get()))
-        if asked.revision not in (None, reader._flow.revision):  # the same state may now number its sides differently
+        if asked.revision not in (None, reader.internal.flow.revision):  # the sides may be numbered differently now
             raise ConflictChanged("an erasure or a revocation has changed this flow since you read it: look again")
         if not seen:
             raise UnknownPath(f"that state has no conflict at {asked.path!r:.80}")
@@ -71,10 +74,10 @@ def resolve(source: Source, asked: Resolution) -> Node:
             raise ConflictChanged(f"the conflict at {path_text(path)} has changed since you read it: look again")
         writer = source.writer(reader)
         if asked.take is not None:
-            value = writer._as_written(state, path, seen[asked.take])
+            value = as_written(state, path, seen[asked.take])
             inner = next((one for one in state.conflicts if one != path and one[: len(path)] == path), None)
             if inner and type(value) is dict:
                 raise UsageError(f"that side holds another conflict, at {path_text(inner)}: resolve it first")
         meta = {"resolves": [side.node for side in seen]}
-        position = reader._position(writer.update(state.id, {path: value}, meta=meta, origin="user"))
-        return describe(reader, position, Standing(reader._flow, position & GENERATION))
+        position = reader.internal.position_of(writer.update(state.id, {path: value}, meta=meta, origin="user"))
+        return describe(reader, position, Standing(reader.internal.flow, position & GENERATION))

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from ..proto.errors import FlowStateError
 from ..proto.names import FLEET_FLOW, MAIN
-from ..sync.flow.state import state_id_of
+from ..sync.flow.branch import state_id_of
 from ..sync.graph.ancestry import GENERATION, size
 from .models import Branch, Device, Flow, Page, Troubled, TroubledPage
 from .nodes import claimed_time, set_aside

@@ -23,11 +23,11 @@ MAX_LANES = 200
 def graph(
     source: Source, reader: FlowReader, start: int, limit: int, find: str | None, unfolded: Sequence[str] | None
 ) -> Graph:
-    flow = reader._flow
+    flow = reader.internal.flow
     with source.lock:
         # Looked up first: another process may add a node at any moment, and the outline must have these.
-        sought = None if find is None else reader._position(find)
-        opened = None if unfolded is None else [reader._position(node) for node in unfolded]
+        sought = None if find is None else reader.internal.position_of(find)
+        opened = None if unfolded is None else [reader.internal.position_of(node) for node in unfolded]
         mark, outline = version(flow), source.outline(flow)
         rows, found = outline.rows(opened), None
         if sought is not None:
@@ -85,7 +85,7 @@ def graph(
 
 def series(source: Source, reader: FlowReader, path: str, first: int, last: int, limit: int) -> Series:
     """The value after each node of a generation from `first` to `last`, as that node's author saw it."""
-    flow, keys = reader._flow, read_path(path)
+    flow, keys = reader.internal.flow, read_path(path)
     with source.lock:
         outline = source.outline(flow)
         order = outline.oldest_first
@@ -110,7 +110,7 @@ def series(source: Source, reader: FlowReader, path: str, first: int, last: int,
             points.append((position, point))
     for position, point in points:
         with source.lock:  # taken for each state, so that other requests and sync get their turns
-            state = State(source.host, flow, (position,))
+            state = State(reader.internal, (position,))
         try:
             point.value = as_number(descend(root_for(keys, state, view_of(state)), keys))
         except UnknownPath:

@@ -24,7 +24,7 @@ class _Pinned(FlowReader):
     """A read-only flow that always gives one state, for a Memory."""
 
     def __init__(self, reader: FlowReader, state: State) -> None:
-        super().__init__(reader._store, reader._flow, reader.branch_name)
+        super().__init__(reader.internal)
         self._pinned = state
 
     def peek(self) -> State:
@@ -38,7 +38,7 @@ class _Pinned(FlowReader):
 
 
 def _keys(state: State) -> list[str]:
-    root = state._document.root
+    root = state.internal.root
     keys = [key for key, _ in zip(state, range(_SEARCHED_KEYS), strict=False) if type(key) is str and key.strip()]
     return [key for key in keys if root.at((key, "log")).items and visible(key) == key and _is_memory(state, key)]
 

@@ -16,7 +16,7 @@ from ..proto.parcels import continues
 from ..proto.records import Kind, Operation, is_reference, read_reference
 from ..proto.warrants import read_warrant
 from ..sync.document.reading import stored_value
-from ..sync.flow import reader as reading
+from ..sync.flow import node as reading
 from ..sync.flow.reader import FlowReader
 from ..sync.flow.threads.view import Operations, messages_written, summarise
 from ..sync.graph.ancestry import GENERATION, Spans, within
@@ -65,12 +65,12 @@ class Standing:
 
 def describe(reader: FlowReader, position: int, standing: Standing) -> Node:
     """A node whose records cannot be read still has its row."""
-    ((_, node_id, header),) = headers(reader._flow, position, position)
+    ((_, node_id, header),) = headers(reader.internal.flow, position, position)
     shown = Node(
         id=node_id.hex(),
         parents=[parent.hex() for parent in header.parents],
         generation=header.generation,
-        author=reader._store.store.author_name(header.author),
+        author=reader.internal.host.store.author_name(header.author),
         author_key=header.author.hex(),
         time=claimed_time(header),
         kind="unknown",
@@ -80,7 +80,7 @@ def describe(reader: FlowReader, position: int, standing: Standing) -> Node:
         summary="cannot be read",
     )
     try:
-        node = reader._describe(reader._flow.node(position), shown.undone)
+        node = reading.describe(reader.internal, reader.internal.flow.node(position), shown.undone)
         copied = ("kind", "target", "checkpoint", "non_deterministic", "origin", "revoked", "erased")
         shown = shown.model_copy(update={name: getattr(node, name) for name in copied})
         shown.skipped = [clip(reason, 200) for reason in node.skipped[:_SUMMARY_RECORDS]]
@@ -91,14 +91,14 @@ def describe(reader: FlowReader, position: int, standing: Standing) -> Node:
 
 
 def _records(node: reading.Node) -> list[Operation]:
-    return [record for record in node._records if record.path]
+    return [record for record in node.internal.records if record.path]
 
 
 def _load(node: reading.Node, record: Operation) -> tuple[str, Any]:
     """One record's kind and value. `Node.operations` would load them all, however large."""
     if record.value is None:
         return "erased", None
-    value = stored_value(record.value, node._flow) if record.value else None
+    value = stored_value(record.value, node.internal.flow) if record.value else None
     kind = "dict" if record.kind is Kind.KEEP else record.kind.name.lower()
     return kind, value[2] if record.kind is Kind.EDIT and value else value
 
@@ -109,7 +109,7 @@ def _size_bytes(record: Operation) -> int:
 
 def _steps(node: reading.Node, max_bytes: int) -> list[Step]:
     """What the node adds to a memory. A step's placeholder comes before it, and shows only once the step is erased."""
-    entries = (r for r in node._records if r.kind is Kind.APPEND and r.path[1:] == ("log",) and r.value)
+    entries = (r for r in node.internal.records if r.kind is Kind.APPEND and r.path[1:] == ("log",) and r.value)
     steps: dict[str, Step] = {}
     for record in islice(entries, 2 * PAGE_RECORDS):
         if _size_bytes(record) > max_bytes:
@@ -158,11 +158,11 @@ def _summary(node: reading.Node) -> str:
 
 def _erased_nodes(node: reading.Node) -> list[str]:
     named: dict[bytes, list[int]] = {}
-    for kind, _, value in node._records:
+    for kind, _, value in node.internal.records:
         if kind is Kind.ERASE and value:
             with suppress(PeerError):  # a warrant that every replica skips
-                sealed = bytes(node._flow.chunks.content(read_reference(value).chunks[0]))
-                named |= read_warrant(sealed, node._store.fleet, node._flow.name).bounds
+                sealed = bytes(node.internal.flow.chunks.content(read_reference(value).chunks[0]))
+                named |= read_warrant(sealed, node.internal.branch.host.fleet, node.internal.flow.name).bounds
     return [one.hex() for one in named]
 
 
@@ -181,14 +181,14 @@ def _phrase(node: reading.Node, record: Operation) -> str:
 
 def detail(source: Source, reader: FlowReader, node_id: str) -> NodeDetail:
     with source.lock:
-        position = reader._position(node_id)
-        shown = describe(reader, position, Standing(reader._flow, position & GENERATION))
+        position = reader.internal.position_of(node_id)
+        shown = describe(reader, position, Standing(reader.internal.flow, position & GENERATION))
         empty = Records(total=0, next=None, items=[])
         found = NodeDetail(
             node=shown, signature=signature(source, reader, position), meta=None, tool=None, steps=[], records=empty
         )
         if shown.problem is None:
-            node = reader._describe(reader._flow.node(position), False)
+            node = reading.describe(reader.internal, reader.internal.flow.node(position), False)
             found.records = _page(node, 0, PAGE_RECORDS)
             with suppress(NetworkError):
                 found.steps = _steps(node, _LOADED_FOR_NODE_BYTES)
@@ -207,8 +207,8 @@ def _as_texts(about: dict[Any, Any], keys: Iterable[str]) -> dict[str, str]:
 
 
 def _node(reader: FlowReader, node_id: str) -> reading.Node:
-    with reader._lock:
-        return reader._describe(reader._flow.node(reader._position(node_id)), False)
+    with reader.internal.lock:
+        return reading.describe(reader.internal, reader.internal.flow.node(reader.internal.position_of(node_id)), False)
 
 
 def records(reader: FlowReader, node_id: str, start: int, limit: int) -> Records:
@@ -220,7 +220,7 @@ def _page(node: reading.Node, start: int, limit: int) -> Records:
     for number, record in enumerate(listed[start : start + limit], start):
         kind = record.kind.name.lower()
         try:
-            if (shown := unopened(node._flow, record.value, ())) is None:
+            if (shown := unopened(node.internal.flow, record.value, ())) is None:
                 kind, value = _load(node, record)
                 shown = None if kind in ("delete", "dict", "erased") else previewer.glimpse(value)
         except NetworkError as error:
@@ -241,7 +241,7 @@ def record_value(reader: FlowReader, node_id: str, number: int | None) -> Any:
 
 def signature(source: Source, reader: FlowReader, position: int) -> Signature:
     """Hashes the records and the headers up to the next signature, and checks that against the author's key."""
-    flow, fleet = reader._flow, source.fleet
+    flow, fleet = reader.internal.flow, source.fleet
     try:
         node = flow.node(position)
         author = node.header.author

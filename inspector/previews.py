@@ -18,7 +18,7 @@ from ..proto.tensors import layout
 from ..proto.values import Path
 from ..sync.document.json_form import is_bare
 from ..sync.document.reading import Marker
-from ..sync.flow.state import DictView, ListView
+from ..sync.flow.state import DictView, ListView, cell_of
 from ..sync.history.open_flow import OpenFlow
 from . import tensors
 from .models import Entry, Value
@@ -172,9 +172,8 @@ class Previewer:
         name = visible(key_text(key)) if isinstance(parent, Mapping) else str(key)
         try:
             if isinstance(parent, DictView):
-                document = parent._document
-                write = document.root.at((*parent._path, key)).options()[0].write
-                if write and (huge := unopened(document.flow, write.value, (*path, key))):
+                write = cell_of(parent, key).options()[0].write
+                if write and (huge := unopened(parent.internal.flow, write.value, (*path, key))):
                     return Entry(key=name, value=huge.model_copy(update={"conflict": (*path, key) in self._conflicts}))
             value = _child(parent, key)
             # A list in a state is loaded only when it is asked for, unless it is short.

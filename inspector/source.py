@@ -1,47 +1,31 @@
-"""One interface to a device or an aggregator. Nothing here makes a flow, follows one, fetches one or starts a branch."""
+"""One interface to a device and an aggregator. It never makes, follows or fetches a flow, or starts a branch."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import lru_cache
 from hashlib import sha256
-from typing import Any, TypeVar, cast
 
 from ..cloud import Aggregator
 from ..edge import Flow, Replica
 from ..proto.errors import UnknownFlow
 from ..proto.names import MAIN, check_name
+from ..sync.flow.branch import Branch
 from ..sync.flow.reader import FlowReader
 from ..sync.flow.writer import FlowWriter
-from ..sync.history.host import Host
 from ..sync.history.open_flow import OpenFlow
 from .models import Device, Overview
 from .outline import Outline
 
-T = TypeVar("T")
-
 _CACHED_OUTLINES = 8
-
-
-class _NeverFetching:
-    """A store whose evicted values raise at once. Fetching them would wait for the network, and fill a robot's disk."""
-
-    def __init__(self, host: Host) -> None:
-        self._host = host
-
-    def fetching(self, flow: OpenFlow, read: Callable[[], T]) -> T:
-        return read()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._host, name)
 
 
 class Source:
     def __init__(self, holder: Replica | Aggregator) -> None:
         self.holder = holder
-        self.host = cast(Host, _NeverFetching(holder._store))
+        self.host = holder.host
         self.lock = self.host.database.lock
-        self._outlines: dict[OpenFlow, Outline] = {}
+        self._outline = lru_cache(_CACHED_OUTLINES)(lambda flow, revision: Outline(flow))
 
     @property
     def fleet(self) -> bytes | None:
@@ -55,7 +39,7 @@ class Source:
             role="device" if device else "aggregator",
             name=device.name if device else None,
             fleet=fleet.hex() if fleet else None,
-            live=device._syncer.live if device else False,
+            live=device.internal.syncer.live if device else False,
             time=datetime.now(UTC),
         )
 
@@ -84,7 +68,8 @@ class Source:
         return flow
 
     def reader(self, name: str, branch: str = MAIN) -> FlowReader:
-        reader = FlowReader(self.host, self.find(name), branch)
+        # Fetching would wait for the network, and fill a robot's disk.
+        reader = FlowReader(Branch(self.host, self.find(name), branch, fetches=False))
         if branch not in (MAIN, *reader.branches()):
             raise UnknownFlow(f"{name!r} has no branch {branch!r}")
         return reader
@@ -93,17 +78,12 @@ class Source:
         with self.lock:
             if isinstance(self.holder, Aggregator):
                 return self.holder.flow(reader.name, reader.branch_name)
-            return Flow(self.holder, reader._flow, reader.branch_name)
+            return Flow(self.holder, reader.internal.flow, reader.branch_name)
 
     def outline(self, flow: OpenFlow) -> Outline:
         with self.lock:
-            outline = self._outlines.pop(flow, None)
-            if outline is None or outline.revision != flow.revision:
-                outline = Outline(flow)
+            outline = self._outline(flow, flow.revision)
             outline.catch_up()
-            self._outlines[flow] = outline
-            if len(self._outlines) > _CACHED_OUTLINES:
-                del self._outlines[next(iter(self._outlines))]
             return outline
 
 

@@ -13,7 +13,9 @@ from ..proto.errors import Evicted
 from ..proto.names import MAIN
 from ..proto.records import Kind
 from ..sync.document.reading import Marker
-from ..sync.flow.reader import FlowReader, Node
+from ..sync.flow.branch import Branch
+from ..sync.flow.node import Node
+from ..sync.flow.reader import FlowReader
 from ..sync.storage.chunks import Held
 
 if TYPE_CHECKING:
@@ -42,7 +44,7 @@ def records(node: Node) -> list[Record]:
     except Evicted:
         values = iter(())
     found = []
-    for kind, path, stored in node._records:
+    for kind, path, stored in node.internal.records:
         if kind is not Kind.ERASE:
             value = ERASED if stored is None else next(values, ELSEWHERE) if path else node.meta
             mark = b"" if stored is None else sha256(repr((int(kind), path)).encode() + stored).digest()
@@ -56,7 +58,7 @@ def observed(store: FlowHost, flow: str, branch: str = MAIN) -> Iterator[FlowRea
     with store.database.lock:
         found = store.find(flow)
         assert found is not None
-        yield FlowReader(store, found, branch)
+        yield FlowReader(Branch(store, found, branch))
 
 
 def is_evicted(store: FlowHost, flow: str) -> bool:

@@ -61,7 +61,7 @@ def _outcome(scenario: str, seed: int) -> Outcome:
     found = find_scenario(scenario, seed)
     with found.start(seed) as sim:
         _run(sim, found)
-        return Outcome(seed, sim._ledger.violations, len(sim._ledger.writes), dict(sim.faults))
+        return Outcome(seed, sim.internal.ledger.violations, len(sim.internal.ledger.writes), dict(sim.faults))
 
 
 def _run(sim: Simulation, scenario: Scenario) -> None:
@@ -75,7 +75,9 @@ def _run(sim: Simulation, scenario: Scenario) -> None:
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames if not Path(frame.filename).is_relative_to(Path(__file__).parent.parent)]
         frame = (own or frames)[-1]
-        sim._ledger.violate(NO_ERROR, f"{type(error).__name__}: {error} ({Path(frame.filename).name}:{frame.lineno})")
+        sim.internal.ledger.violate(
+            NO_ERROR, f"{type(error).__name__}: {error} ({Path(frame.filename).name}:{frame.lineno})"
+        )
 
 
 def cores() -> int:

@@ -46,7 +46,7 @@ class Simulation(Fleet):
         """
         if any(isinstance(group, str) for group in groups):
             raise UsageError('each group must be a list of names, as in partition(["a"], ["b", "cloud"])')
-        sides = [[self._host(name).name for name in group] for group in groups]
+        sides = [[self.internal.host(name).name for name in group] for group in groups]
         if len({name for side in sides for name in side}) != sum(len(set(side)) for side in sides):
             raise UsageError("a name is in two groups of the partition")
         for side in sides:
@@ -54,23 +54,23 @@ class Simulation(Fleet):
             if CLOUD not in side and len(names) == 1:
                 self.cut(names[0])
                 continue
-            site = self._broker.new_site() if names and CLOUD not in side else None
+            site = self.internal.broker.new_site() if names and CLOUD not in side else None
             for name in names:
                 self.heal(name)
                 if site:
-                    self._broker.move(name, site)
+                    self.internal.broker.move(name, site)
 
     def cut(self, name: str, *, direction: str = "both") -> None:
         """Make a black hole of the device's link: "both" ways, only "up" to the aggregator, or only "down"."""
         self._stop_flapping(name)
-        self._broker.cut(name, direction)
+        self.internal.broker.cut(name, direction)
         self.faults["link cut" if direction == "both" else "link cut one way"] += 1
 
     def heal(self, *names: str) -> None:
         """End cuts, flapping and partitions."""
         for name in names or self.devices:
             self._stop_flapping(name)
-            self._broker.heal(name)
+            self.internal.broker.heal(name)
 
     def flap(self, name: str, *, up_s: float, down_s: float) -> None:
         """Take the link down and up, for random times around these, until it is healed."""
@@ -79,50 +79,52 @@ class Simulation(Fleet):
 
         def turn(down: bool) -> None:
             self.faults["link flapped"] += down
-            self._broker.cut(name) if down else self._broker.mend(name)
-            self._flapping[name] = self._scheduler.after(spans[down] * (0.5 + random.random()), lambda: turn(not down))
+            self.internal.broker.cut(name) if down else self.internal.broker.mend(name)
+            self.internal.flapping[name] = self.internal.scheduler.after(
+                spans[down] * (0.5 + random.random()), lambda: turn(not down)
+            )
 
         self._stop_flapping(name)
         turn(True)
 
     def cascade(self, *names: str, gap_s: float, for_s: float) -> None:
         """Cut the links one by one, `gap_s` apart; `for_s` after the last, heal them as slowly in a random order."""
-        for name, from_s, until_s in self._cascade(names or self.devices, gap_s, for_s):
-            self._plan(from_s, partial(self.cut, name))
+        for name, from_s, until_s in cascade_times(self, names or self.devices, gap_s, for_s):
+            self.internal.plan(from_s, partial(self.cut, name))
             if until_s < math.inf:
-                self._plan(until_s, partial(self.heal, name))
+                self.internal.plan(until_s, partial(self.heal, name))
 
     def shape(self, *names: str, **conditions: float) -> None:
         """Set any of loss, duplication, reordering and corruption (chances), delay_s and bandwidth_kbps."""
-        for key in conditions.keys() - vars(self._conditions).keys():
-            raise UsageError(f"a link has no condition {key!r}; {suggest(key, vars(self._conditions))}")
-        changed = replace(self._conditions, **conditions)
+        for key in conditions.keys() - vars(self.internal.conditions).keys():
+            raise UsageError(f"a link has no condition {key!r}; {suggest(key, vars(self.internal.conditions))}")
+        changed = replace(self.internal.conditions, **conditions)
         if not names:
-            self._conditions = changed
-        for host in [self._device(name) for name in names or self.devices]:
+            self.internal.conditions = changed
+        for host in [self.internal.device(name) for name in names or self.devices]:
             host.port.wire.conditions = replace(host.port.wire.conditions, **conditions)
             host.note_state()
 
     def conditions(self, name: str) -> Conditions:
-        return self._device(name).port.wire.conditions
+        return self.internal.device(name).port.wire.conditions
 
     def replay(self, name: str, trace: str | os.PathLike[str] | Trace | None, *, start_s: float = 0) -> None:
         """Have the link follow a recorded CSV trace from `start_s` into it, round and round. None ends that."""
-        self._device(name)
+        self.internal.device(name)
         recorded = trace if trace is None or isinstance(trace, Trace) else read_trace(Path(trace))
-        self._broker.replay(name, recorded, check_seconds("start_s", start_s))
+        self.internal.broker.replay(name, recorded, check_seconds("start_s", start_s))
 
     def stop_broker(self) -> None:
-        self.faults["broker stopped"] += self._broker.running
-        self._broker.stop()
-        for host in self._hosts.values():
+        self.faults["broker stopped"] += self.internal.broker.running
+        self.internal.broker.stop()
+        for host in self.internal.hosts.values():
             host.note_state()
 
     def start_broker(self) -> None:
-        if not self._broker.running:
-            self._broker.start()
-            self._cloud.note_state()
-            self._scheduler.after(1, self._cloud.announce)
+        if not self.internal.broker.running:
+            self.internal.broker.start()
+            self.internal.cloud.note_state()
+            self.internal.scheduler.after(1, self.internal.cloud.announce)
 
     # Faults of machines. Each takes a device's name or "cloud".
 
@@ -131,7 +133,7 @@ class Simulation(Fleet):
 
         A call that the crash interrupts raises Crashed.
         """
-        host = self._host(name)
+        host = self.internal.host(name)
         if boundary is not None and (type(boundary) is not int or boundary < 0):
             raise UsageError(f"boundary must be a whole number, 0 or more, not {boundary!r}")
         host.down_s = check_seconds("down_s", down_s, endless=True)
@@ -142,46 +144,46 @@ class Simulation(Fleet):
             host.crash()
 
     def fill_disk(self, name: str) -> None:
-        self._host(name).disk.full = True
-        self._host(name).note_state()
+        self.internal.host(name).disk.full = True
+        self.internal.host(name).note_state()
 
     def free_disk(self, name: str) -> None:
-        self._host(name).disk.full = False
-        self._host(name).note_state()
+        self.internal.host(name).disk.full = False
+        self.internal.host(name).note_state()
 
     def set_clock(self, name: str, *, offset_s: float = 0, rate: float = 1) -> None:
         """Jump the wall clock to the true time plus `offset_s`, and let it run at `rate`: 0 freezes it."""
         if not abs(offset_s) <= MAX_CLOCK_OFFSET_S or not 0 <= rate <= 100:
             raise UsageError("a clock's offset must be within 1,000 years, and its rate from 0 to 100")
-        self._host(name).set_clock(offset_s, rate)
+        self.internal.host(name).set_clock(offset_s, rate)
         if offset_s or rate != 1:
             shift = f"{show_time(abs(offset_s))} {'ahead' if offset_s > 0 else 'behind'}" * bool(offset_s)
             pace = "" if rate == 1 else f"at rate {rate:g}" if rate else "frozen"
-            self._host(name).note("clock upset", f"({', '.join(filter(None, [shift, pace]))})")
+            self.internal.host(name).note("clock upset", f"({', '.join(filter(None, [shift, pace]))})")
 
     def backup(self, name: str) -> Backup:
-        return self._host(name).backup()
+        return self.internal.host(name).backup()
 
     def restore(self, name: str, backup: Backup) -> None:
         """Replace the machine's folder with its backup, and reboot it."""
-        host = self._host(name)
-        if backup._of != name:
-            raise UsageError(f"that is a backup of {backup._of}, not of {name}; `clone` copies a device")
-        if self._scheduler.task is not None:
+        host = self.internal.host(name)
+        if backup.machine != name:
+            raise UsageError(f"that is a backup of {backup.machine}, not of {name}; `clone` copies a device")
+        if self.internal.scheduler.task is not None:
             raise UsageError("an agent cannot restore a machine; schedule that with `at`")
         host.note("restored from a backup")
         self._reinstall(host, backup)
 
     def empty_aggregator(self) -> None:
         """Delete the aggregator's database, keep its key, and reboot it."""
-        files = {name: file for name, file in self.backup(CLOUD)._files.items() if not name.startswith(DATABASE)}
-        self._cloud.note("database emptied")
-        self._reinstall(self._cloud, Backup(CLOUD, files))
+        files = {name: file for name, file in self.backup(CLOUD).files.items() if not name.startswith(DATABASE)}
+        self.internal.cloud.note("database emptied")
+        self._reinstall(self.internal.cloud, Backup(CLOUD, files))
 
     def clone(self, name: str, new_name: str) -> None:
         """Boot another machine from a copy of the device's folder. To the fleet both are the same device."""
-        original = self._device(name)
-        host = self._new_device(new_name)
+        original = self.internal.device(name)
+        host = self.internal.new_device(new_name)
         host.live, host.peers, host.secret, host.options = (
             original.live,
             original.peers,
@@ -189,13 +191,15 @@ class Simulation(Fleet):
             original.options,
         )
         host.opened, host.patterns = set(original.opened), set(original.patterns)
-        self._ledger.wiped[new_name] |= self._ledger.wiped[name]  # what the original evicted, the copy lacks too
+        self.internal.ledger.wiped[new_name] |= self.internal.ledger.wiped[
+            name
+        ]  # what the original evicted, the copy lacks too
         host.note("cloned", f"from {name}")
         self._reinstall(host, original.backup())
 
     def go_rogue(self, name: str, rogue: bool = True) -> None:
         """Have a member abuse its key: it signs nonsense, forges others' nodes and tells conflicting stories."""
-        host = self._device(name)
+        host = self.internal.device(name)
         if rogue:
             host.events.append((self.now, "went rogue"))
         host.set_rogue(rogue)
@@ -210,47 +214,47 @@ class Simulation(Fleet):
         """Admit the revoked device's work that has reached the aggregator since. It too waits for the aggregator."""
 
         def readmit(key: str) -> None:
-            if bytes.fromhex(key) in self._ledger.revocations.revoked(CLOUD):
+            if bytes.fromhex(key) in self.internal.ledger.revocations.revoked(CLOUD):
                 self.cloud.readmit(key)
 
         self._operate(name, readmit)
 
     def _operate(self, name: str, action: Callable[[str], object]) -> None:
-        key = self._ledger.keys[self._device(name).name].hex()
+        key = self.internal.ledger.keys[self.internal.device(name).name].hex()
         with suppress(DiskFull):
-            if self._cloud.up and any(device.key == key for device in self.cloud.devices()):
+            if self.internal.cloud.up and any(device.key == key for device in self.cloud.devices()):
                 action(key)
                 return
-        self._plan(self.now + _RETRY_S, partial(self._operate, name, action))
+        self.internal.plan(self.now + _RETRY_S, partial(self._operate, name, action))
 
     # The verdict
 
     def check(self) -> None:
         """End all agents, plans and faults, let the fleet settle, and raise BrokenInvariant unless all is well."""
-        if self._scheduler.task is not None:
+        if self.internal.scheduler.task is not None:
             raise UsageError("check ends every agent, so an agent cannot call it")
-        if any(self._device(name).port.site for name in self.devices):
+        if any(self.internal.device(name).port.site for name in self.devices):
             self._mend(but_for_sites=True)  # each must first converge by itself
-            settle(self, invariants.SETTLE_S)
-        check_states(self)
+            settle(self.internal, invariants.SETTLE_S)
+        check_states(self.internal)
         self._mend()
-        invariants.check(self)
-        if self._ledger.violations:
-            raise BrokenInvariant(self.seed, self._ledger.violations)
+        invariants.check(self.internal)
+        if self.internal.ledger.violations:
+            raise BrokenInvariant(self.seed, self.internal.ledger.violations)
 
     def report(self, name: str = "simulation", story: str = "") -> Report:
         """What has happened so far. Call `check` first for a verdict on every invariant."""
-        return build_report(self, name, story)
+        return build_report(self.internal, name, story)
 
     def _mend(self, but_for_sites: bool = False) -> None:
-        self._mended_s = self.now
-        self._plans += 1
+        self.internal.mended_s = self.now
+        self.internal.plans += 1
         for name in self.devices:
             self._stop_flapping(name)
-            self._broker.mend(name) if but_for_sites else self._broker.heal(name)
+            self.internal.broker.mend(name) if but_for_sites else self.internal.broker.heal(name)
         self.shape(loss=0, duplication=0, reordering=0, corruption=0)
         self.start_broker()
-        for name, host in self._hosts.items():
+        for name, host in self.internal.hosts.items():
             host.disk.boundaries_left = None
             self.free_disk(name)
             if isinstance(host, DeviceHost):
@@ -262,21 +266,22 @@ class Simulation(Fleet):
             if isinstance(host, DeviceHost) and self[name].name is not None:
                 self.set_live(name, True)
 
-    def _cascade(self, names: Iterable[str], gap_s: float, for_s: float) -> list[tuple[str, float, float]]:
-        """Each link, with the times of its cut and its repair."""
-        order = [self._device(name).name for name in names]
-        last_s = check_seconds("gap_s", gap_s) * (len(order) - 1) + check_seconds("for_s", for_s, endless=True)
-        self.faults["cascade of cuts"] += 1
-        turns = {name: n for n, name in enumerate(self.random.sample(order, len(order)))}
-        return [(name, self.now + n * gap_s, self.now + last_s + turns[name] * gap_s) for n, name in enumerate(order)]
-
     def _reinstall(self, host: Host, backup: Backup) -> None:
-        before = self._ledger.nodes_of(host.name)
+        before = self.internal.ledger.nodes_of(host.name)
         host.install(backup)
-        if host is self._cloud:
-            self._ledger.restores.restored(before, certified_keys(host.folder / DATABASE))
+        if host is self.internal.cloud:
+            self.internal.ledger.restores.restored(before, certified_keys(host.folder / DATABASE))
         host.boot()
 
     def _stop_flapping(self, name: str) -> None:
-        if self._device(name).name in self._flapping:
-            self._flapping.pop(name).cancel()
+        if self.internal.device(name).name in self.internal.flapping:
+            self.internal.flapping.pop(name).cancel()
+
+
+def cascade_times(sim: Simulation, names: Iterable[str], gap_s: float, for_s: float) -> list[tuple[str, float, float]]:
+    """Each link, with the times of its cut and its repair."""
+    order = [sim.internal.device(name).name for name in names]
+    last_s = check_seconds("gap_s", gap_s) * (len(order) - 1) + check_seconds("for_s", for_s, endless=True)
+    sim.faults["cascade of cuts"] += 1
+    turns = {name: n for n, name in enumerate(sim.random.sample(order, len(order)))}
+    return [(name, sim.now + n * gap_s, sim.now + last_s + turns[name] * gap_s) for n, name in enumerate(order)]

@@ -78,7 +78,7 @@ def broker_config(folder: str, **given: Any) -> None:
     _check_flags(flags)
     with send_logs_to_stderr(), open_aggregator(folder) as aggregator:
         if flags.out is None:
-            logins, now = aggregator._logins(), time.time()
+            logins, now = aggregator.internal.logins(), time.time()
             _report(flags, None, update_roster(aggregator.folder, logins, now, lambda old: _edited(old, flags)), None)
             return
         url = flags.nats or aggregator.nats
@@ -105,7 +105,7 @@ def broker_config(folder: str, **given: Any) -> None:
             broker.check(roster := _edited(roster, flags))
             return roster
 
-        roster = update_roster(aggregator.folder, aggregator._logins(), time.time(), edit)
+        roster = update_roster(aggregator.folder, aggregator.internal.logins(), time.time(), edit)
         needs = broker.refresh()
         _report(flags, broker, roster, needs if was_written else None)
         if any(address.scheme != "tls" for address in parse_url(url)):

@@ -39,7 +39,7 @@ def compact(folder: str, max_bytes: int | None, idle: int, as_json: bool) -> int
     with open_device(folder) as replica:
         with Progress("compacting") as progress:
             done = replica.compact(max_bytes, idle_s=idle, progress=progress.update)
-        traces = _has_traces(replica._store)
+        traces = _has_traces(replica.host)
     if as_json:
         say_json(vars(done) | {"traces": traces})
         return int(done.excess_bytes > 0 or traces)
@@ -75,7 +75,7 @@ def _compact_aggregator(folder: str, max_bytes: int | None, as_json: bool) -> in
     with open_aggregator(folder, with_data=True) as aggregator, Progress("compacting"):
         before = _database_bytes(folder)
         aggregator.compact()
-        after, traces = _database_bytes(folder), _has_traces(aggregator._store)
+        after, traces = _database_bytes(folder), _has_traces(aggregator.host)
     if as_json:
         say_json({"bytes_before": before, "bytes_after": after, "traces": traces})
     else:

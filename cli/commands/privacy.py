@@ -57,7 +57,7 @@ def scan(
         if uses > 1:
             raise CommandError(f"{uses} patterns are named {name!r}", "give each a name of its own")
     scanner = Scanner(detectors=detectors or _DETECTORS, custom=dict(patterns))
-    search = fetching(lambda reader: scanner.scan(reader._flow))
+    search = fetching(lambda reader: scanner.scan(reader.internal.flow))
     found: list[tuple[str, Path | None, Finding]] = []
     with open_either(folder) as holder:
         names = holder.flows() if flow_name is None else [flow_name]

@@ -304,7 +304,7 @@ def _say_changes(flow: FlowReader, seen: State, state: State, as_json: bool) -> 
 
 def _set_aside(reader: FlowReader) -> tuple[str, str]:
     """Two states, whose histories differ by the nodes that revocations have set aside."""
-    with reader._lock:
-        flow = reader._flow
+    with reader.internal.lock:
+        flow = reader.internal.flow
         held, admitted = flow.tips().values(), map(flow.id_of, flow.head_table.admitted())
         return "+".join(node.hex() for node in held) or "root", "+".join(node.hex() for node in admitted) or "root"

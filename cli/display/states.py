@@ -185,7 +185,9 @@ def summarise(node: Node) -> str:
 
 def _has_unlisted_leaves(node: Node, at: Path) -> bool:
     """Whether the dict assigned there had leaves that were unchanged, and so not written, or that were erased."""
-    return any(kind is Kind.KEEP if path == at else path[: len(at)] == at for kind, path, _ in node._records if path)
+    return any(
+        kind is Kind.KEEP if path == at else path[: len(at)] == at for kind, path, _ in node.internal.records if path
+    )
 
 
 def marks_of(node: Node, *, brief: bool = False) -> list[str]:

@@ -122,7 +122,7 @@ class BrokerFolder:
         return needs
 
     def _read_roster(self) -> Roster:
-        folder, logins, now = self._aggregator.folder, self._aggregator._logins(), time.time()
+        folder, logins, now = self._aggregator.folder, self._aggregator.internal.logins(), time.time()
         try:
             status = os.stat(folder / ROSTER_FILE)
             version = status.st_ino, status.st_mtime_ns, status.st_size
@@ -149,12 +149,12 @@ class BrokerFolder:
                 others = [other for other in self._endpoints if self._is_cluster and other != own]
                 configs[name] = config.hub_config(bind, others, roster, leaves=self._takes_leaves(roster))
             else:
-                configs[name] = config.site_config(bind, self._hubs, self._aggregator._signer, self._site)
+                configs[name] = config.site_config(bind, self._hubs, self._aggregator.host.signer, self._site)
         return configs
 
     def _files(self, roster: Roster) -> dict[str, bytes]:
         """Each before those that name it."""
-        fleet, hosts = self._aggregator._signer, [endpoint.host for endpoint in self._endpoints]
+        fleet, hosts = self._aggregator.host.signer, [endpoint.host for endpoint in self._endpoints]
         signed = server_pem(fleet, hosts, self._site or "")
         files = {
             config.LOGINS_FILE: config.logins_config(fleet, roster, with_sites=self._takes_leaves(roster)).encode(),

@@ -98,6 +98,8 @@ class PostgresDatabase:
         vault: Vault,
         *,
         create: bool = False,
+        on_rollback: Callable[[], None] = lambda: None,
+        on_reconnect: Callable[[], None] = lambda: None,
     ) -> None:
         check_durability(durability)
         self.address, self.path, self.vault = address, address.label, vault
@@ -107,8 +109,8 @@ class PostgresDatabase:
         self.lock = threading.RLock()
         self.closed = self._writing = self._reopened = False
         self.open_packs: dict[tuple[int, int], Any] = {}
-        self.on_rollback: Callable[[], None] = lambda: None
-        self.on_reconnect: Callable[[], None] = lambda: None
+        self._on_rollback: Callable[[], None] = lambda: None  # until it is open, its owner has nothing cached
+        self._on_reconnect = self._on_rollback
         self._durable = durability == "full"
         self._process = os.getpid()
         self._cursor: psycopg.Cursor[tuple[Any, ...]] | None = None
@@ -121,6 +123,7 @@ class PostgresDatabase:
         except BaseException:
             self.close()
             raise
+        self._on_rollback, self._on_reconnect = on_rollback, on_reconnect
 
     def _prepare_tables(self, migrations: Migrations, create: bool) -> None:
         version = self._version(migrations)
@@ -211,7 +214,7 @@ class PostgresDatabase:
             connection.close()
             raise
         cursor = self._cursor = connection.cursor()
-        self.on_reconnect()
+        self._on_reconnect()
         return cursor
 
     def _on_notice(self, notice: psycopg.errors.Diagnostic) -> None:
@@ -328,7 +331,7 @@ class PostgresDatabase:
             self._disconnect()
         self._writing = False
         with suppress(StorageError):  # then the caches go when it connects again
-            self.on_rollback()
+            self._on_rollback()
 
     def _locks(self, flows: Collection[str]) -> str:
         """Everyone takes them in the same order. A name that starts with NUL is no flow, and stands apart."""

@@ -59,10 +59,12 @@ class Dispatcher:
         self._metrics.gauge("queued_requests", "Requests that wait", lambda: len(self._queue))
         self._metrics.gauge("queued_bytes", "Their size", lambda: self._queue.size_bytes)
         self._metrics.gauge("broker_connected", "1 while subscribed at a broker", self.connected.is_set)
-        self._metrics.gauge("listeners", "Live devices that were last heard here", lambda: len(aggregator._listeners))
-        self._metrics.total("committed_nodes", "New nodes from devices", lambda: aggregator._counts["nodes"])
-        self._metrics.total("refusals", "Requests and flows refused", lambda: aggregator._counts["refusals"])
-        self._metrics.total("notices", "Notices to live devices", lambda: aggregator._counts["notices"])
+        self._metrics.gauge(
+            "listeners", "Live devices that were last heard here", lambda: len(aggregator.internal.listeners)
+        )
+        self._metrics.total("committed_nodes", "New nodes from devices", lambda: aggregator.internal.counts["nodes"])
+        self._metrics.total("refusals", "Requests and flows refused", lambda: aggregator.internal.counts["refusals"])
+        self._metrics.total("notices", "Notices to live devices", lambda: aggregator.internal.counts["notices"])
 
     # For the HTTP port, on its loop.
 
@@ -76,10 +78,10 @@ class Dispatcher:
         database, since = await self._database(), self._working_since
         if database == OK and since is not None and time.monotonic() - since > self._tuning.stuck_s:
             database = f"a request has been waiting for it for over {self._tuning.stuck_s:g} s"
-        elif database == OK and (error := self._aggregator._storage_error) is not None:
+        elif database == OK and (error := self._aggregator.internal.storage_error) is not None:
             database = f"the last write failed with {type(error).__name__}"
         broker = "the service is stopping" if self._stopping else OK if self.connected.is_set() else self._away
-        restore = {"restore": HELD_UNTIL} if self._aggregator._responder.hold else {}
+        restore = {"restore": HELD_UNTIL} if self._aggregator.internal.responder.hold else {}
         return {"broker": broker, "database": database, **restore}
 
     def metrics(self) -> bytes:
@@ -131,15 +133,15 @@ class Dispatcher:
     def _turn_away(self, request: Request, outcome: str, reason: str, wait_s: float) -> None:
         self._metrics.count(outcome)
         if self._rates.may_tell(request.account, time.monotonic()):
-            self._publish([self._aggregator._turn_away(request.message, Busy(reason, wait_s))])
+            self._publish([self._aggregator.internal.turn_away(request.message, Busy(reason, wait_s))])
 
     def begin_stop(self) -> None:
         self._stopping = True
         self._due.set()
 
     async def run(self) -> None:
-        signer = self._aggregator._signer
-        subjects, login = [self._aggregator._subject], Login(signer, signer.key)
+        signer = self._aggregator.host.signer
+        subjects, login = [self._aggregator.internal.subject], Login(signer, signer.key)
         connecting = stay_connected(
             self._addresses,
             subjects,
@@ -180,23 +182,23 @@ class Dispatcher:
             self._due.clear()
             if self._announcement_due:
                 self._announcement_due = False
-                self._publish(self._aggregator._announce())
+                self._publish(self._aggregator.internal.announce())
             if self._poll_due:
-                outgoing = await self._call(worker, self._aggregator._poll)
+                outgoing = await self._call(worker, self._aggregator.internal.poll)
                 self._poll_due = False
                 if self._connection is not None:  # otherwise the announcement that follows stands for them
                     self._publish(outgoing or [])
             if not self._stopping and (waiting := self._queue.take()):
                 await self._answer(worker, waiting)
-                if not self._queue and self._aggregator._responder.port.can_read_ahead:
+                if not self._queue and self._aggregator.internal.responder.port.can_read_ahead:
                     await asyncio.sleep(0.001)  # so that the answer leaves first
-                    await self._call(worker, self._aggregator._read_ahead)
+                    await self._call(worker, self._aggregator.internal.read_ahead)
             else:
                 await self._due.wait()
 
     async def _answer(self, worker: ThreadPoolExecutor, waiting: Waiting) -> None:
         request, started_at = waiting.request, time.monotonic()
-        outgoing = await self._call(worker, lambda: self._aggregator._answer(request))
+        outgoing = await self._call(worker, lambda: self._aggregator.internal.answer(request))
         self._queue.done(work_s := time.monotonic() - started_at)
         self._metrics.timed(request.message.kind, started_at - waiting.since, work_s)
         self._metrics.count("failed" if outgoing is None else "answered")

@@ -21,7 +21,7 @@ FRESH_S = 1.0
 
 def database_check(aggregator: Aggregator, min_free_bytes: int) -> Callable[[], Awaitable[str]]:
     """Its answer is OK, or what is wrong. That names no path, since anyone who reaches the port may ask."""
-    server = aggregator._server
+    server = aggregator.internal.server
     return _FileCheck(aggregator.database_path, min_free_bytes) if server is None else _ServerCheck(server.trouble)
 
 

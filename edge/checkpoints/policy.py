@@ -22,9 +22,11 @@ from ...proto.values import Path
 from ...sync.document import reading
 from ...sync.document.cells import EMPTY_SET, Cell, Shape
 from ...sync.document.source import DamagedCache
+from ...sync.flow.branch import Branch
 from ...sync.flow.reader import FlowReader
 from ...sync.graph.ancestry import Heads
 from ...sync.history.open_flow import OpenFlow
+from ...sync.history.values import IfAbsent, Values
 from .similarity import LOG_ITEMS, LOG_WINDOW, Bag, Embedder, Feature, cosine, feature, newest_words
 
 DEFAULT_THRESHOLD = 0.85
@@ -55,7 +57,7 @@ class _Drift:
     """How far one branch has moved since its last checkpoint."""
 
     def __init__(self, flow: OpenFlow, policy: Policy, anchor: Heads) -> None:
-        self.flow, self.policy = flow, policy
+        self.flow, self.policy, self._values = flow, policy, Values(flow, IfAbsent.SKIP)
         self.head: Heads | None = None  # the state that this describes; None while a write is under way
         self.now: dict[Path, Feature] = {}
         self.restart(anchor)
@@ -166,7 +168,7 @@ class _Drift:
             return True
         value = self._value(data)
         if kind is Kind.INCREMENT or kind is Kind.EDIT:
-            held = reading.read(cell, self.flow) if cell.visible else None
+            held = reading.read(cell, self._values) if cell.visible else None
             if kind is Kind.EDIT:
                 splices, value = value[2], held if type(held) is str else ""
                 for position, removed, inserted in sorted(splices, reverse=True):
@@ -177,7 +179,7 @@ class _Drift:
         return feature(value, path[-1])
 
     def _value(self, data: bytes) -> Any:
-        return self.flow.large(data, None) if is_reference(data) else values.decode(data)
+        return self._values.large(data, None) if is_reference(data) else values.decode(data)
 
     def _read(self, root: Cell, path: Path) -> Feature:
         cell = root.at(path)
@@ -187,9 +189,9 @@ class _Drift:
         if shape is Shape.DICT or shape is Shape.SET:
             return True
         if shape is Shape.LIST and cell.items and (length := cell.items.length):
-            newest = reading.appended(cell, self.flow, max(length - LOG_WINDOW, 0), length)
+            newest = reading.appended(cell, self._values, max(length - LOG_WINDOW, 0), length)
             return Bag(newest_words(newest))
-        return feature(reading.read(cell, self.flow), path[-1])
+        return feature(reading.read(cell, self._values), path[-1])
 
 
 def _is_variable(path: Path) -> bool:
@@ -206,16 +208,10 @@ class Checkpoints:
         self._policy = policy
         self._drifts: dict[tuple[str, str], _Drift] = {}
 
-    def decide(
-        self,
-        reader: FlowReader,
-        flow: OpenFlow,
-        base: Heads,
-        operations: Sequence[Operation],
-        given: bool | None,
-    ) -> bool:
+    def decide(self, branch: Branch, base: Heads, operations: Sequence[Operation], given: bool | None) -> bool:
         """`given` is the answer if the caller has one. The update then only counts towards later decisions."""
-        key, policy = (flow.name, reader.branch_name), self._policy
+        flow, policy = branch.flow, self._policy
+        key = flow.name, branch.name
         drift = self._drifts.pop(key, None)
         if drift and (drift.flow is not flow or drift.head is None):
             drift = None
@@ -227,7 +223,7 @@ class Checkpoints:
             answer = bool(given)
         else:
             try:
-                drift = drift or self._recover(reader, flow, policy, base)
+                drift = drift or self._recover(branch, policy, base)
                 answer = drift.judge(base, operations)
             except UsageError:
                 raise
@@ -239,24 +235,25 @@ class Checkpoints:
             drift.head, self._drifts[key] = None, drift
         return answer
 
-    def wrote(self, reader: FlowReader, head: Heads, is_checkpoint: bool) -> None:
-        if drift := self._drifts.get((reader.name, reader.branch_name)):
+    def wrote(self, branch: Branch, head: Heads, is_checkpoint: bool) -> None:
+        if drift := self._drifts.get((branch.flow.name, branch.name)):
             drift.head = head
             if is_checkpoint:
                 try:
-                    drift.restart(head, drift.flow.engine.root(head))  # at hand now, and perhaps not later
+                    drift.restart(head, drift.flow.engine.root(head))  # in memory now, and perhaps not later
                 except FlowStateError:  # the update is written, and must not seem to have failed
                     drift.restart(head)
 
-    def forget(self, reader: FlowReader | None = None) -> None:
+    def forget(self, branch: Branch | None = None) -> None:
         """After a rewind the last checkpoint is another. After an erasure no old value may stay in memory."""
-        if reader is None:
+        if branch is None:
             self._drifts.clear()
         else:
-            self._drifts.pop((reader.name, reader.branch_name), None)
+            self._drifts.pop((branch.flow.name, branch.name), None)
 
     @staticmethod
-    def _recover(reader: FlowReader, flow: OpenFlow, policy: Policy, base: Heads) -> _Drift:
+    def _recover(branch: Branch, policy: Policy, base: Heads) -> _Drift:
+        flow, reader = branch.flow, FlowReader(branch)
         if not base:
             return _Drift(flow, policy, ())
         state_id = "+".join(flow.id_of(head).hex() for head in base)
@@ -271,5 +268,5 @@ class Checkpoints:
         position = flow.position_of(bytes.fromhex(nodes[start].id)) if nodes and start is not None else None
         drift = _Drift(flow, policy, (position,) if position else () if start is None else base)
         since = nodes if start is None else nodes[start + 1 :]
-        drift.defer(operation for node in reversed(since) for operation in node._records)
+        drift.defer(operation for node in reversed(since) for operation in node.internal.records)
         return drift

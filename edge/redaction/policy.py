@@ -19,6 +19,7 @@ from ...proto.limits import MAX_DEPTH
 from ...proto.tensors import check_streamed, is_streamed
 from ...proto.values import Path, measure, numpy_of, show
 from ...sync.document.deltas import DELETE, Add, Append, Atomic, Discard, Text
+from ...sync.flow.erase.strings import leaves, unpacked, windows
 from . import paths as redaction_paths
 from .detectors import DETECTORS, Detector, Find
 from .paths import Rests, after_item, after_key
@@ -38,6 +39,10 @@ _MAX_LEVELS = 3 * MAX_DEPTH  # above any path with a value below it
 _LEAST_NUMBER, _MOST_NUMBER = 10**6, 10**19
 _MAX_QUOTED = 4
 """JSON in a string in JSON, and so on. Deeper than this it is searched as plain text."""
+REACH = 4096
+"""The longest finding that is seen across the edge of an edit, or of a piece of a large binary value."""
+Found = tuple[str, str]
+"""A detector's name, and the text that it found."""
 
 
 class _Place(NamedTuple):
@@ -102,7 +107,7 @@ class Redaction:
     def has_key(self) -> bool:
         return self._tags_values
 
-    def _delta(self, delta: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    def delta(self, delta: Mapping[Any, Any]) -> Mapping[Any, Any]:
         """The delta as it will be stored."""
         if not isinstance(delta, Mapping):
             return delta
@@ -176,7 +181,7 @@ class Redaction:
             redacted[key] = REDACTED if len(keys) < len(path) else self._walk(value, place)
         return redacted
 
-    def _meta(self, meta: dict[Any, Any]) -> dict[Any, Any]:
+    def meta(self, meta: dict[Any, Any]) -> dict[Any, Any]:
         """A node's metadata as it will be stored. To `paths` it lies under the key "meta"."""
         measure(meta, ("meta",))
         redacted = self._walk(meta, self._root.below("meta"))
@@ -364,6 +369,44 @@ def has_tag(name: Any) -> bool:
     if type(name) is tuple:
         return any(map(has_tag, name))
     return type(name) is str and _TAG.search(name) is not None
+
+
+class Finder(Redaction):
+    """It walks a value as a redaction would, and looks into binary data too, since it changes nothing."""
+
+    _found: list[Found]
+
+    @property
+    def detectors(self) -> Container[str]:
+        return self._detectors
+
+    def find(self, text: str) -> list[tuple[int, int, str]]:
+        return self._find(text)
+
+    def inside(self, value: Any, path: Path = ()) -> list[Found]:
+        self._found = []
+        self.value(value, path)
+        return self._found
+
+    def _walk(self, value: Any, place: _Place) -> Any:
+        if type(value).__module__ == "numpy":
+            super()._walk(list(leaves(value)), place)
+            return value
+        return super()._walk(value, place)
+
+    def _name(self, data: str, name: str, place: _Place) -> str:
+        self._found.append((name, data))
+        return data
+
+    def _bytes(self, data: bytes, place: _Place) -> bytes:
+        # Read as text, msgpack's length bytes would stick to the numbers that follow them.
+        inner = data if place.quoted else unpacked(data)
+        if inner is not data:
+            self._walk(inner, place._replace(level=0, quoted=1))
+            return data
+        for text in windows(data, REACH):
+            self._string(text, place)
+        return data
 
 
 def _letters(data: bytes) -> str:

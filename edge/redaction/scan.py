@@ -12,18 +12,13 @@ from ...proto.values import Path
 from ...sync.document.cells import TEXTS
 from ...sync.flow.erase.search import segment_starts
 from ...sync.flow.erase.stored import content, records
-from ...sync.flow.erase.strings import leaves, unpacked, windows
 from ...sync.flow.erase.texts import Passage, TextHistory, Version
 from ...sync.history.open_flow import OpenFlow
+from ...sync.history.values import IfAbsent, Values
 from . import pieces
-from .policy import Redaction, _Place
+from .policy import REACH, Finder, Found
 
-_REACH = 4096
-"""The longest finding that is seen across the edge of an edit, or of a piece of a large binary value."""
 _MAX_COMPARED_CHARS = 1 << 20
-
-Found = tuple[str, str]
-"""A detector's name, and the text that it found."""
 
 
 @dataclass
@@ -38,11 +33,7 @@ class Finding:
     nodes: dict[str, None] = field(default_factory=dict)
 
 
-class Scanner(Redaction):
-    """It walks a value as a redaction would, and looks into binary data too, since it changes nothing."""
-
-    _found: list[Found]
-
+class Scanner(Finder):
     def scan(self, flow: OpenFlow) -> list[Finding]:
         """Every branch and all of history. The caller holds the database's lock."""
         findings: dict[tuple[Path, str], Finding] = {}
@@ -52,12 +43,12 @@ class Scanner(Redaction):
             if again or found[1] not in finding.data:
                 finding.data[found[1]] = finding.nodes[flow.id_of(position).hex()] = None
 
-        history = TextHistory(flow, _REACH)
+        history, source = TextHistory(flow, REACH), Values(flow, IfAbsent.FETCH)
         versions: dict[Path, str] = {}
         ends: dict[Path, str] = {}
         for record in records(flow):
             position, path, operation = record.position, record.path, record.operation
-            value, passages = content(flow, record), []
+            value, passages = content(source, record), []
             if operation and operation.kind in TEXTS and record.stored:
                 whole = values.decode(record.stored) if operation.kind is Kind.EDIT else value
                 passages = history.add(Version(position, path), operation.kind, whole)
@@ -76,14 +67,6 @@ class Scanner(Redaction):
                 note(*passage.versions[-1], found, again=False)
         return list(findings.values())
 
-    def find(self, text: str) -> list[tuple[int, int, str]]:
-        return self._find(text)
-
-    def inside(self, value: Any, path: Path = ()) -> list[Found]:
-        self._found = []
-        self.value(value, path)
-        return self._found
-
     def _in_pieces(
         self, operation: Operation, text: Any, versions: dict[Path, str], ends: dict[Path, str]
     ) -> Iterator[Found]:
@@ -96,8 +79,8 @@ class Scanner(Redaction):
         if type(text) is not str:
             return
         if kind is Kind.APPEND:
-            joined, found = end + text, self._find(end + text)
-            whole = self._find(text)
+            joined, found = end + text, self.find(end + text)
+            whole = self.find(text)
             # A finding that grows with each item is reported as it grows, as in a text that is edited.
             for start, stop, name in () if whole else pieces.crossing([end, text], found):
                 if start > 0 or len(end) < pieces.JOINED_CHARS:
@@ -110,33 +93,13 @@ class Scanner(Redaction):
                 earlier
                 and "[" in text
                 and (piece := pieces.replaced_piece(earlier, text))
-                and piece[0] in self._detectors
+                and piece[0] in self.detectors
             ):
                 yield piece
 
     def _within(self, passage: Passage) -> Iterator[Found]:
         text = passage.whole[passage.start : passage.stop]
-        for start, stop, name in self._find(text):
+        for start, stop, name in self.find(text):
             is_cut = (start == 0 and passage.start > 0) or (stop == len(text) and passage.stop < len(passage.whole))
             if not is_cut:
                 yield name, text[start:stop]
-
-    def _walk(self, value: Any, place: _Place) -> Any:
-        if type(value).__module__ == "numpy":
-            super()._walk(list(leaves(value)), place)
-            return value
-        return super()._walk(value, place)
-
-    def _name(self, data: str, name: str, place: _Place) -> str:
-        self._found.append((name, data))
-        return data
-
-    def _bytes(self, data: bytes, place: _Place) -> bytes:
-        # Read as text, msgpack's length bytes would stick to the numbers that follow them.
-        inner = data if place.quoted else unpacked(data)
-        if inner is not data:
-            self._walk(inner, place._replace(level=0, quoted=1))
-            return data
-        for text in windows(data, _REACH):
-            self._string(text, place)
-        return data

@@ -25,6 +25,7 @@ from ...sync.flow.erase.plan import erasable_authors
 from ...sync.graph.ancestry import Heads
 from ...sync.history.host import Host
 from ...sync.history.open_flow import OpenFlow
+from ...sync.history.values import IfAbsent, Values
 from . import pieces
 from .pieces import JOINED_CHARS, Finding, Replacement
 from .policy import Redaction
@@ -125,7 +126,7 @@ class Streams:
         flow, heads = self._flow, self.base
         while options := (cell := flow.engine.root(heads).at(path)).options():
             shape, shown = options[0]
-            text = reading.read(cell, flow.at_hand) if shape is Shape.VALUE else None
+            text = reading.read(cell, Values(flow, IfAbsent.SKIP)) if shape is Shape.VALUE else None
             if shown is None or type(text) is not str:
                 return
             positions = [write.position for write in cell.writes if write.value == shown.value]

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import TYPE_CHECKING
 
 from ...edge import Flow, State
 from ...proto.errors import Evicted, StorageError, UnknownFlow
+from ...sync.flow.branch import Branch
 from ...sync.flow.reader import FlowReader
 from ..ledger.record import CLOUD, Ledger
 from ..observing import (
@@ -19,12 +19,10 @@ from ..observing import (
 from ..violations import ACKNOWLEDGEMENT, AUTHENTICITY, CONVERGENCE, DURABILITY, ONLY_COPY, ONLY_ITS_OWN, SILENCE
 from ..world.hosts import DeviceHost, Host
 from ..world.wires import MAX_HELD_BACK_S, UP
+from ..world.world import World
 from .merge_rules import broken_rules
 from .one_value import check_states, fingerprint
 from .settling import links, members, settle, synced_flows
-
-if TYPE_CHECKING:
-    from ..fleet import Fleet
 
 SETTLE_S = 3600.0
 SILENCE_S = 60.0
@@ -47,100 +45,100 @@ def check_delivery(host: DeviceHost, ledger: Ledger, now: float) -> None:
                 ledger.violate(ACKNOWLEDGEMENT, detail)
 
 
-def check(fleet: Fleet) -> None:
+def check(world: World) -> None:
     """The fleet has been mended."""
-    ledger = fleet._ledger
-    if settle(fleet, SETTLE_S):
-        _give_up_lost_records(fleet)
-        _check_silence(fleet)
-    check_states(fleet)
-    synced: dict[str, list[str]] = {name: [] for name in fleet.devices}
-    synced.update({name: synced_flows(fleet._device(name), ledger) for name in members(fleet)})
-    handles = _bring_back(fleet, synced)
-    _check_chunks(fleet)
-    _check_nothing_is_relayed(fleet)
+    ledger = world.ledger
+    if settle(world, SETTLE_S):
+        _give_up_lost_records(world)
+        _check_silence(world)
+    check_states(world)
+    synced: dict[str, list[str]] = {name: [] for name in world.devices}
+    synced.update({name: synced_flows(world.device(name), ledger) for name in members(world)})
+    handles = _bring_back(world, synced)
+    _check_chunks(world)
+    _check_nothing_is_relayed(world)
     found: defaultdict[str, set[str]] = defaultdict(set)
-    for name in fleet.cloud.flows():
-        for branch in fleet.cloud.flow(name).branches():
-            expected = fingerprint(_check_branch(fleet._cloud, name, branch, found[CLOUD], ledger))
+    for name in world.aggregator.flows():
+        for branch in world.aggregator.flow(name).branches():
+            expected = fingerprint(_check_branch(world.cloud, name, branch, found[CLOUD], ledger))
             for device, handle in handles[name].items():
-                read = fingerprint(FlowReader(handle._store, handle._flow, branch).get())
+                read = fingerprint(FlowReader(Branch(handle.internal.host, handle.internal.flow, branch)).get())
                 if read != expected:
                     ledger.violate(CONVERGENCE, f"{device} and the aggregator read {name!r} ({branch}) differently")
     present = {
         name: [flow for flow in host.store.store.names() if not is_evicted(host.store, flow)]
-        for name, host in fleet._hosts.items()
+        for name, host in world.hosts.items()
     }
-    for device in fleet.devices:
+    for device in world.devices:
         for name in sorted(set(present[device]) - set(synced[device])):
-            with observed(fleet._host(device).store, name) as reader:
-                if incomplete_nodes(fleet._host(device).store, name):  # it is revoked, and cannot fetch them
+            with observed(world.host(device).store, name) as reader:
+                if incomplete_nodes(world.host(device).store, name):  # it is revoked, and cannot fetch them
                     found[device].update(node.hex() for node in ledger.held[device][name])
                     continue
                 for branch in reader.branches():
-                    _check_branch(fleet._host(device), name, branch, found[device], ledger)
+                    _check_branch(world.host(device), name, branch, found[device], ledger)
     _check_writes(ledger, synced, found)
-    for name, host in fleet._hosts.items():
+    for name, host in world.hosts.items():
         ledger.revocations.check(name, host.store, present[name])
         ledger.erasures.check(name, host.store, host.folder, present[name])
         try:
-            fleet[name].verify()
+            (world.aggregator if name == CLOUD else world.replica(name)).verify()
         except StorageError as error:
-            if name != CLOUD and name not in members(fleet) and "that a revoked key erased" in str(error):
+            if name != CLOUD and name not in members(world) and "that a revoked key erased" in str(error):
                 continue
-            ledger.violate(AUTHENTICITY, f"{name} does not verify: {error}".replace(str(fleet._root), ""))
+            ledger.violate(AUTHENTICITY, f"{name} does not verify: {error}".replace(str(world.root), ""))
 
 
-def _give_up_lost_records(fleet: Fleet) -> None:
+def _give_up_lost_records(world: World) -> None:
     """As the operator would, where a revoked key's erasure has reached every member's copy of a record."""
-    cloud, ledger = fleet._cloud.store, fleet._ledger
-    for name in fleet.cloud.flows():
+    cloud, ledger = world.cloud.store, world.ledger
+    for name in world.aggregator.flows():
         if lost := incomplete_nodes(cloud, name):
-            for device in members(fleet):
-                for node in lost & ledger.held[device][name] - incomplete_nodes(fleet._host(device).store, name):
+            for device in members(world):
+                for node in lost & ledger.held[device][name] - incomplete_nodes(world.host(device).store, name):
                     detail = f"{device} has the records of {node.hex()[:12]} that the aggregator waits for"
                     ledger.violate(CONVERGENCE, detail)
-            fleet.faults["records lost to a revoked key"] += 1
-            fleet.cloud.erase_missing(name)
-            settle(fleet, SETTLE_S)
+            world.faults["records lost to a revoked key"] += 1
+            world.aggregator.erase_missing(name)
+            settle(world, SETTLE_S)
 
 
-def _bring_back(fleet: Fleet, synced: dict[str, list[str]]) -> defaultdict[str, dict[str, Flow]]:
+def _bring_back(world: World, synced: dict[str, list[str]]) -> defaultdict[str, dict[str, Flow]]:
     """Open every flow, which fetches those that were evicted. The handles keep them from being evicted again."""
-    ledger, start_s = fleet._ledger, fleet.now
+    ledger, start_s = world.ledger, world.now
     handles: defaultdict[str, dict[str, Flow]] = defaultdict(dict)
     for device, flows in synced.items():
         for name in flows:
             try:
-                handles[name][device] = fleet[device].flow(name, create=False)
+                handles[name][device] = world.replica(device).flow(name, create=False)
             except (Evicted, UnknownFlow) as error:
                 lost = ledger.wiped[device] - ledger.held[CLOUD][name]
                 if not any(ledger.headers[node].flow == name for node in lost):
                     ledger.violate(CONVERGENCE, f"{device} cannot open {name!r}: {error}")
-    if fleet.now != start_s:
-        settle(fleet, SETTLE_S)
+    if world.now != start_s:
+        settle(world, SETTLE_S)
     return handles
 
 
-def _check_nothing_is_relayed(fleet: Fleet) -> None:
+def _check_nothing_is_relayed(world: World) -> None:
     """A revoked device cannot learn that the aggregator has what it holds for others."""
-    for host in map(fleet._device, members(fleet)):
-        held = {flow for flow, nodes in fleet._ledger.held[host.name].items() if nodes}
-        held.update(fleet[host.name].flows(), (flow for flow, _ in held_chunks(host.store.database.rows)))
+    for host in map(world.device, members(world)):
+        held = {flow for flow, nodes in world.ledger.held[host.name].items() if nodes}
+        held.update(world.replica(host.name).flows(), (flow for flow, _ in held_chunks(host.store.database.rows)))
         for flow in sorted(flow for flow in held if not host.asked_for(flow)):
-            fleet._ledger.violate(ONLY_ITS_OWN, f"{host.name} still has {flow!r}, which it never opened or followed")
+            world.ledger.violate(ONLY_ITS_OWN, f"{host.name} still has {flow!r}, which it never opened or followed")
 
 
-def _check_chunks(fleet: Fleet) -> None:
+def _check_chunks(world: World) -> None:
     """The aggregator may lack only large values that a restore or an erasure destroyed, or a revoked device has."""
-    lacking = awaited_chunks(fleet._cloud.store.database.rows)
+    lacking = awaited_chunks(world.cloud.store.database.rows)
     if lacking:
-        fleet.faults["large value lost with its only copy"] += len({flow for flow, _ in lacking})
-    for name in set(fleet.devices) - set(members(fleet)) if lacking else ():
-        lacking -= held_chunks(fleet._host(name).store.database.rows)
-    for flow in sorted({flow for flow, _ in lacking - fleet._ledger.wiped_chunks}):
-        if not fleet._ledger.erasures.withdrawn(CLOUD, flow):
-            fleet._ledger.violate(ONLY_COPY, f"nobody has a large value of {flow!r}, and no restore destroyed it")
+        world.faults["large value lost with its only copy"] += len({flow for flow, _ in lacking})
+    for name in set(world.devices) - set(members(world)) if lacking else ():
+        lacking -= held_chunks(world.host(name).store.database.rows)
+    for flow in sorted({flow for flow, _ in lacking - world.ledger.wiped_chunks}):
+        if not world.ledger.erasures.withdrawn(CLOUD, flow):
+            world.ledger.violate(ONLY_COPY, f"nobody has a large value of {flow!r}, and no restore destroyed it")
 
 
 def _check_writes(ledger: Ledger, synced: dict[str, list[str]], found: dict[str, set[str]]) -> None:
@@ -170,17 +168,19 @@ def _check_branch(host: Host, flow: str, branch: str, found: set[str], ledger: L
     return state
 
 
-def _check_silence(fleet: Fleet) -> None:
-    ledger, wires = fleet._ledger, {name: fleet._device(name).port.wire for name in fleet.devices}
-    fleet.run(2 * MAX_HELD_BACK_S)  # stragglers may still prompt a question, or bring a node that was thought lost
-    if not settle(fleet, SETTLE_S):
+def _check_silence(world: World) -> None:
+    ledger, wires = world.ledger, {name: world.device(name).port.wire for name in world.devices}
+    world.scheduler.run(
+        2 * MAX_HELD_BACK_S
+    )  # stragglers may still prompt a question, or bring a node that was thought lost
+    if not settle(world, SETTLE_S):
         return
     nodes, before = len(ledger.headers), {name: wire.messages[UP] for name, wire in wires.items()}
-    fleet.run(SILENCE_S)
+    world.scheduler.run(SILENCE_S)
     if len(ledger.headers) != nodes:
         ledger.violate(SILENCE, f"{len(ledger.headers) - nodes} nodes appeared though nobody was writing")
     # While a large value is missing, each heartbeat also asks about its flow and its chunks.
-    most = MAX_IDLE_REQUESTS * (3 if awaited_chunks(fleet._cloud.store.database.rows) else 1)
+    most = MAX_IDLE_REQUESTS * (3 if awaited_chunks(world.cloud.store.database.rows) else 1)
     for name, wire in wires.items():
         if (sent := wire.messages[UP] - before[name]) > most:
             ledger.violate(SILENCE, f"{name} sent {sent} requests in {SILENCE_S:g} s with nothing to say")

@@ -4,26 +4,24 @@ from __future__ import annotations
 
 from collections import defaultdict
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...edge import State
 from ...proto.errors import Evicted, StorageError
 from ...proto.nodes import NodeKind
-from ...sync.flow.state import ROOT
+from ...sync.flow.branch import ROOT
 from ..ledger.record import Ledger
 from ..observing import ELSEWHERE, is_evicted, is_unreadable, observed, shown
 from ..violations import ONE_VALUE
 from ..world.hosts import Host
+from ..world.world import World
 from .merge_rules import exact_bytes
 
-if TYPE_CHECKING:
-    from ..fleet import Fleet
 
-
-def check_states(fleet: Fleet) -> None:
+def check_states(world: World) -> None:
     """Every machine reads the present state of every other, if it holds its nodes. It may raise, but not differ."""
-    ledger, holders = fleet._ledger, defaultdict[str, list[Host]](list)
-    for host in fleet._hosts.values():
+    ledger, holders = world.ledger, defaultdict[str, list[Host]](list)
+    for host in world.hosts.values():
         for flow in host.store.store.names() if host.up else ():
             if not is_evicted(host.store, flow):
                 holders[flow].append(host)
@@ -50,7 +48,7 @@ def _erasures_in_force(ledger: Ledger, machine: str, flow: str, erase_nodes: set
 
 def _present_states(host: Host, flow: str) -> list[str]:
     with observed(host.store, flow) as reader:
-        stored = reader._flow
+        stored = reader.internal.flow
         return [
             "+".join(sorted(stored.id_of(at).hex() for at in stored.heads(one))) or ROOT for one in reader.branches()
         ]

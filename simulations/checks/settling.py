@@ -6,7 +6,6 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from ...proto.errors import DiskFull
 from ...proto.names import FLEET_FLOW, matches
@@ -17,44 +16,42 @@ from ..scheduler import Crashed
 from ..violations import CONVERGENCE
 from ..world.hosts import DeviceHost, Host
 from ..world.network import Site
-
-if TYPE_CHECKING:
-    from ..fleet import Fleet
+from ..world.world import World
 
 OPERATOR_S = 120.0
 """After so long in vain, the operator confirms a restore that most members have not reported on."""
 
 
-def settle(fleet: Fleet, timeout_s: float) -> bool:
-    start_s = fleet.now
+def settle(world: World, timeout_s: float) -> bool:
+    start_s = world.now
     while True:
-        fleet.run(min(max((fleet.now - start_s) / 4, 0.25), 10))
-        reason = next(_unsettled(fleet), None)
+        world.scheduler.run(min(max((world.now - start_s) / 4, 0.25), 10))
+        reason = next(_unsettled(world), None)
         if reason is None:
             return True
-        if fleet.now - start_s >= OPERATOR_S and fleet._cloud.up:
+        if world.now - start_s >= OPERATOR_S and world.cloud.up:
             with suppress(DiskFull, Crashed):
-                if fleet.cloud.restore_status():
-                    fleet.cloud.confirm_restore()
-                    fleet._cloud.note("restore confirmed")
-        if fleet.now - start_s >= timeout_s:
-            fleet._ledger.violate(CONVERGENCE, f"after {timeout_s:g} s, {reason.replace(str(fleet._root), '')}")
+                if world.aggregator.restore_status():
+                    world.aggregator.confirm_restore()
+                    world.cloud.note("restore confirmed")
+        if world.now - start_s >= timeout_s:
+            world.ledger.violate(CONVERGENCE, f"after {timeout_s:g} s, {reason.replace(str(world.root), '')}")
             return False
 
 
-def members(fleet: Fleet) -> list[str]:
+def members(world: World) -> list[str]:
     """The devices that the aggregator has not revoked."""
-    revoked = fleet._ledger.revocations.revoked(CLOUD)
-    return [name for name in fleet.devices if fleet._ledger.keys.get(name) not in revoked]
+    revoked = world.ledger.revocations.revoked(CLOUD)
+    return [name for name in world.devices if world.ledger.keys.get(name) not in revoked]
 
 
 def synced_flows(host: DeviceHost, ledger: Ledger, source: str = CLOUD) -> list[str]:
     """The flows that the device holds, or follows and `source` holds, within its certificate."""
     replica = host.replica
-    membership = replica._syncer.known_membership if replica else None
+    membership = replica.internal.syncer.known_membership if replica else None
     if replica is None or membership is None:
         return []
-    patterns = tuple(text for (text,) in replica._store.database.rows("SELECT text FROM follows WHERE is_pattern"))
+    patterns = tuple(text for (text,) in replica.host.database.rows("SELECT text FROM follows WHERE is_pattern"))
     followed = (name for name, nodes in ledger.held[source].items() if nodes and matches(name, patterns))
     return sorted(filter(membership.certificate.may_read, {*replica.flows(), *followed} - {FLEET_FLOW}))
 
@@ -67,12 +64,12 @@ def links(host: DeviceHost) -> list[DeviceSync]:
     return [one.machine for one in host.port.connections if isinstance(one.machine, DeviceSync)]
 
 
-def _unsettled(fleet: Fleet) -> Iterator[str]:
+def _unsettled(world: World) -> Iterator[str]:
     """What keeps the fleet from being level, among the devices that can sync now or will be able to unaided."""
-    cloud, member_names = fleet._cloud, set(members(fleet))
+    cloud, member_names = world.cloud, set(members(world))
     sites: defaultdict[Site | None, list[DeviceHost]] = defaultdict(list)
-    for host in map(fleet._device, fleet.devices if fleet._broker.running else ()):
-        if not host.live or _stays_away(host) or (host.port.wire.hopeless and host.name not in fleet._flapping):
+    for host in map(world.device, world.devices if world.broker.running else ()):
+        if not host.live or _stays_away(host) or (host.port.wire.hopeless and host.name not in world.flapping):
             continue
         if not host.up:
             yield f"{host.name} is down"
@@ -86,10 +83,10 @@ def _unsettled(fleet: Fleet) -> Iterator[str]:
                 why = f" ({trouble})" if trouble else ""
                 if not link.session.idle:
                     yield f"{host.name} is still busy{why}"
-                flows = [flow for flow in synced_flows(host, fleet._ledger) if not is_evicted(host.store, flow)]
-                yield from (reason + why for reason in _differences(host, cloud, flows, fleet._ledger))
+                flows = [flow for flow in synced_flows(host, world.ledger) if not is_evicted(host.store, flow)]
+                yield from (reason + why for reason in _differences(host, cloud, flows, world.ledger))
     for hosts in sites.values():
-        yield from _unsettled_site(hosts, fleet._ledger)
+        yield from _unsettled_site(hosts, world.ledger)
 
 
 def _unsettled_site(hosts: list[DeviceHost], ledger: Ledger) -> Iterator[str]:

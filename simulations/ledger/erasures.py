@@ -16,13 +16,14 @@ from typing import TYPE_CHECKING, Any
 from ...proto.errors import Evicted
 from ..observing import ELSEWHERE, ERASED, Record, leaves, observed, records
 from ..violations import ERASURE, NOTHING_ELSE
+from .holdings import Holdings
+from .revocations import Revocations
 
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from ...sync.flow.reader import Node
+    from ...sync.flow.node import Node
     from ...sync.history.host import Host as FlowHost
-    from .record import Ledger
 
 MIN_SEARCHED_BYTES = 8
 """A shorter text could be in a file by chance."""
@@ -71,8 +72,8 @@ def _lacks(leaf: Any, text: str) -> bool:
 
 
 class Erasures:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, ledger: Holdings, revocations: Revocations) -> None:
+        self._ledger, self._revocations = ledger, revocations
         self.orders: dict[bytes, Order] = {}
         """By the erase node."""
         self._written: _Marks = defaultdict(set)
@@ -107,7 +108,7 @@ class Erasures:
         """The erasures that the machine holds, except those of a revoked key."""
         if not (held := self.orders.keys() & self._ledger.held[machine][flow]):
             return []
-        return [self.orders[node] for node in sorted(held - self._ledger.revocations.judge(machine, flow).flagged)]
+        return [self.orders[node] for node in sorted(held - self._revocations.judge(machine, flow).flagged)]
 
     def withdrawn(self, machine: str, flow: str) -> bool:
         """Whether the machine ignores an erasure that others applied before they learnt of its author's revocation."""

@@ -9,14 +9,13 @@ from typing import NamedTuple
 from ...proto.nodes import Header
 from ..observing import Chunk
 from ..scheduler import Scheduler
-from ..violations import AUTHENTICITY, CAUSALITY, ONLY_COPY, Violation
+from ..violations import AUTHENTICITY, CAUSALITY, ONLY_COPY
 from .erasures import Erasures
+from .holdings import Holdings
 from .restores import Restores
 from .revocations import Revocations
 
 CLOUD = "cloud"
-MAX_VIOLATIONS = 3
-"""Kept for each invariant. One fault tends to repeat itself."""
 
 
 class Write(NamedTuple):
@@ -25,15 +24,11 @@ class Write(NamedTuple):
     time_s: float
 
 
-class Ledger:
+class Ledger(Holdings):
     def __init__(self, scheduler: Scheduler, faults: Counter[str]) -> None:
+        super().__init__(scheduler)
         self.faults = faults
-        self.violations: list[Violation] = []
         self.writes: dict[bytes, Write] = {}
-        self.headers: dict[bytes, Header] = {}
-        self.keys: dict[str, bytes] = {}
-        self.held: defaultdict[str, defaultdict[str, set[bytes]]] = defaultdict(lambda: defaultdict(set))
-        """By machine and by flow."""
         self.never_uploaded: defaultdict[str, defaultdict[str, set[bytes]]] = defaultdict(lambda: defaultdict(set))
         """What a device holds that no aggregator has ever committed, by device and by flow."""
         self.authored: defaultdict[str, list[bytes]] = defaultdict(list)
@@ -42,8 +37,8 @@ class Ledger:
         self.wiped: defaultdict[str, set[bytes]] = defaultdict(set)
         """What a restore or an eviction took from each machine, whether or not another had a copy."""
         self.wiped_chunks: set[Chunk] = set()
-        self.erasures, self.revocations = Erasures(self), Revocations(self)
-        self.restores = Restores(self, CLOUD)
+        self.revocations = Revocations(self)
+        self.erasures, self.restores = Erasures(self, self.revocations), Restores(self, self.revocations, CLOUD)
         self.note: Callable[[str, str], None] = lambda machine, event: None
         self.backlog: dict[str, list[tuple[float, int]]] = {}
         """How many nodes each device holds that the aggregator lacks, and under "cloud" how many it lacks in all."""
@@ -54,11 +49,6 @@ class Ledger:
         self._uploaded: set[bytes] = set()
         self._waiting: defaultdict[str, set[bytes]] = defaultdict(set)
         self._disturbed_s = 0.0
-
-    def violate(self, invariant: str, detail: str) -> None:
-        earlier = [one.detail for one in self.violations if one.invariant == invariant]
-        if len(earlier) < MAX_VIOLATIONS and detail not in earlier:
-            self.violations.append(Violation(invariant, self._scheduler.now, detail))
 
     def returned(self, device: str, flow: str, node: bytes) -> None:
         self.writes.setdefault(node, Write(device, flow, self._scheduler.now))
@@ -122,9 +112,6 @@ class Ledger:
     def destroyed_writes(self) -> set[bytes]:
         """A backup, or a message still on its way, can bring one back."""
         return (self._destroyed & self.writes.keys()).difference(*map(self.nodes_of, list(self.held)))
-
-    def nodes_of(self, machine: str) -> set[bytes]:
-        return set().union(*self.held[machine].values())
 
     def _note_waiting(self, device: str, nodes: list[bytes]) -> None:
         for node in nodes:

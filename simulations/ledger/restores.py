@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from ...proto.bodies import ChunksReply, ChunksRequest, ExchangeReply, ExchangeRequest, Notice
 from ...proto.messages import Message, MessageKind
 from ...proto.names import FLEET_FLOW
 from ...proto.nodes import NodeKind
 from ...proto.parcels import Parcel
 from ..violations import RESTORE
-
-if TYPE_CHECKING:
-    from .record import Ledger
+from .holdings import Holdings
+from .revocations import Revocations
 
 
 class Restores:
-    def __init__(self, ledger: Ledger, cloud: str) -> None:
-        self._ledger, self._cloud = ledger, cloud
+    def __init__(self, ledger: Holdings, revocations: Revocations, cloud: str) -> None:
+        self._ledger, self._cloud, self._revocations = ledger, cloud, revocations
         self.invitations: set[bytes] = set()
         """The keys of those that were made since the last restore."""
         self._enrolled: set[tuple[bytes, bytes]] = set()
@@ -48,7 +45,7 @@ class Restores:
                     ledger.violate(RESTORE, "a device enrolled with an invitation from before the restore")
         elif self._members is not None:
             self._heard.add(request.sender)
-            members = self._members - ledger.revocations.revoked(self._cloud)
+            members = self._members - self._revocations.revoked(self._cloud)
             reported = members & self._heard & {ledger.keys[name] for name in self._owed if self._has_sent_all(name)}
             if 2 * len(reported) > len(members):
                 self._members = None

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, NamedTuple
 from ...proto.names import FLEET_FLOW
 from ..observing import observed
 from ..violations import REVOCATION
+from .holdings import Holdings
 
 if TYPE_CHECKING:
     from ...sync.history.host import Host as FlowHost
-    from .record import Ledger
 
 
 class Revocations:
     """A machine is checked only against the revocations whose nodes it holds."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Holdings) -> None:
         self._ledger = ledger
         self.keys: dict[bytes, bytes] = {}
         """The revoked key, by the node that says so."""

@@ -5,44 +5,22 @@ from __future__ import annotations
 import json
 import statistics
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...edge import DELETE, UNREADABLE
 from ..violations import INVARIANTS
+from ..world.hosts import Host
+from ..world.world import World
+from .facts import Facts
 from .last_write_wins import lost_to_last_write_wins
 from .page import render
-
-if TYPE_CHECKING:
-    from ..simulation import Simulation
-    from ..world.hosts import Host
 
 MAX_VALUE_CHARS = 120
 
 
 @dataclass(frozen=True)
-class Report:
+class Report(Facts):
     """The fields are the keys of the JSON report. Times are seconds of virtual time, and values are shown as text."""
-
-    scenario: str
-    story: str
-    seed: int
-    checked: bool
-    """False until `Simulation.check` has run: most invariants can be judged only at the end."""
-    passed: bool
-    invariants: list[str]
-    violations: list[dict[str, Any]]
-    end_s: float
-    writes: int
-    writes_destroyed: int
-    """Writes whose only copy was on a disk that the scenario restored from a backup or emptied."""
-    converged_after_s: float
-    """From the last write or repair before it, to the arrival of the last node anywhere."""
-    upload_delay_s: dict[str, float]
-    """From a write to its commit at the aggregator: the median and the longest."""
-    faults: dict[str, int]
-    machines: list[dict[str, Any]]
-    conflicts: list[dict[str, Any]]
-    lost_to_last_write_wins: list[dict[str, Any]]
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=1) + "\n"
@@ -52,11 +30,11 @@ class Report:
         return render(self)
 
 
-def build_report(sim: Simulation, scenario: str, story: str) -> Report:
-    ledger = sim._ledger
+def build_report(world: World, scenario: str, story: str) -> Report:
+    ledger = world.ledger
     conflicts, lost = [], []
-    for name in sorted(sim.cloud.flows()) if sim.is_up("cloud") else ():
-        flow = sim.cloud.flow(name)
+    for name in sorted(world.aggregator.flows()) if world.host("cloud").up else ():
+        flow = world.aggregator.flow(name)
         for path, candidates in sorted(flow.get().conflicts.items(), key=lambda item: _path(item[0])):
             sides = [{"value": _show(one.value), "author": one.author} for one in candidates]
             conflicts.append({"flow": name, "path": _path(path), "candidates": sides})
@@ -65,13 +43,13 @@ def build_report(sim: Simulation, scenario: str, story: str) -> Report:
             for write in lost_to_last_write_wins(flow)
         ]
     delays = ledger.upload_delays_s or [0.0]
-    end_s = max(sim._mended_s, ledger.last_arrival_s) if sim._mended_s is not None else sim.now
+    end_s = max(world.mended_s, ledger.last_arrival_s) if world.mended_s is not None else world.now
     return Report(
         scenario=scenario,
         story=story,
-        seed=sim.seed,
-        checked=sim._mended_s is not None,
-        passed=sim._mended_s is not None and not ledger.violations,
+        seed=world.seed,
+        checked=world.mended_s is not None,
+        passed=world.mended_s is not None and not ledger.violations,
         invariants=list(INVARIANTS),
         violations=[{**one._asdict(), "time_s": round(one.time_s, 3)} for one in ledger.violations],
         end_s=round(end_s, 3),
@@ -79,27 +57,27 @@ def build_report(sim: Simulation, scenario: str, story: str) -> Report:
         writes_destroyed=len(ledger.destroyed_writes()),
         converged_after_s=round(ledger.converged_after_s, 3),
         upload_delay_s={"median": round(statistics.median(delays), 3), "longest": round(max(delays), 3)},
-        faults=dict(sorted(sim.faults.items())),
-        machines=[_machine(sim, host, end_s) for host in sim._hosts.values()],
+        faults=dict(sorted(world.faults.items())),
+        machines=[_machine(world, host, end_s) for host in world.hosts.values()],
         conflicts=conflicts,
         lost_to_last_write_wins=lost,
     )
 
 
-def _machine(sim: Simulation, host: Host, end_s: float) -> dict[str, Any]:
+def _machine(world: World, host: Host, end_s: float) -> dict[str, Any]:
     ends = [time_s for time_s, _ in host.timeline[1:]] + [end_s]
     return {
         "name": host.name,
-        "writes": sum(write.device == host.name for write in sim._ledger.writes.values()),
-        "bytes_sent": sim.bytes_sent(host.name),
-        "bytes_received": sim.bytes_received(host.name),
+        "writes": sum(write.device == host.name for write in world.ledger.writes.values()),
+        "bytes_sent": world.bytes_sent(host.name),
+        "bytes_received": world.bytes_received(host.name),
         "timeline": [
             [round(start_s, 3), round(min(until_s, end_s), 3), state]
             for (start_s, state), until_s in zip(host.timeline, ends, strict=True)
             if start_s < min(until_s, end_s)
         ],
         "events": [[round(time_s, 3), text] for time_s, text in host.events],
-        "backlog": [[round(time_s, 3), nodes] for time_s, nodes in sim._ledger.backlog.get(host.name, ())],
+        "backlog": [[round(time_s, 3), nodes] for time_s, nodes in world.ledger.backlog.get(host.name, ())],
     }
 
 

@@ -6,12 +6,10 @@ import html
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from .facts import Facts
 from .units import show_bytes, show_time
-
-if TYPE_CHECKING:
-    from .outcome import Report
 
 MAX_ROWS = 200
 _WIDTH, _LEFT, _RIGHT = 1060, 110, 24
@@ -52,7 +50,7 @@ def _text(value: object) -> str:
     return html.escape("".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value)))
 
 
-def render(report: Report) -> str:
+def render(report: Facts) -> str:
     devices = [machine for machine in report.machines if machine["name"] != "cloud"]
     tiles = [
         (f"{report.writes:,}", f"writes on {len(devices):,} device{'s' * (len(devices) != 1)}"),
@@ -96,7 +94,7 @@ def render(report: Report) -> str:
 """
 
 
-def _verdict(report: Report) -> str:
+def _verdict(report: Facts) -> str:
     if report.violations:
         items = "".join(
             f"<li><b>{_text(one['invariant'])}</b>, at {show_time(one['time_s'])}: {_text(one['detail'])}</li>"
@@ -128,7 +126,7 @@ def _place(item: dict[str, Any]) -> str:
     return f'<code>{_text(item["path"])}</code><br><span class="note">{_text(item["flow"])}</span>'
 
 
-def _conflicts(report: Report) -> str:
+def _conflicts(report: Facts) -> str:
     def side(one: dict[str, str]) -> str:
         return f'<code>{_text(one["value"])}</code> <span class="note">by {_text(one["author"])}</span>'
 
@@ -136,7 +134,7 @@ def _conflicts(report: Report) -> str:
     return _table(["Path", "Candidates"], rows)
 
 
-def _losses(report: Report) -> str:
+def _losses(report: Facts) -> str:
     groups: dict[tuple[str, ...], list[dict[str, Any]]] = {}
     for write in report.lost_to_last_write_wins:
         groups.setdefault((write["flow"], write["path"], write["kind"]), []).append(write)
@@ -166,7 +164,7 @@ def _chart(label: str, height: int, end_s: float, shapes: Iterable[str]) -> str:
     return f'<div class="chart">{frame}{axis}\n{"".join(shapes)}</svg></div>'
 
 
-def _timeline(report: Report) -> str:
+def _timeline(report: Facts) -> str:
     pitch = 24 if len(report.machines) <= 24 else 14 if len(report.machines) <= 50 else 3
     thickness = pitch * 3 // 4 if pitch > 3 else 3
     shapes = []

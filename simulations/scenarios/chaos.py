@@ -70,7 +70,7 @@ class _RandomRun:
             combination()
         if random.random() < 0.2:
             sim.at(random.uniform(0, DURATION_S), self.write_in_the_cloud)
-        sim.every(DURATION_S / 6, partial(check_states, sim))
+        sim.every(DURATION_S / 6, partial(check_states, sim.internal))
         if random.random() < 0.7:
             self.shape_links()
         if random.random() < 0.2:

@@ -15,7 +15,7 @@ from ...proto.errors import DiskFull
 from ..files import InvalidScenario, suggest
 from ..ledger.record import CLOUD
 from ..scheduler import Crashed
-from ..simulation import MAX_CLOCK_OFFSET_S, Simulation
+from ..simulation import MAX_CLOCK_OFFSET_S, Simulation, cascade_times
 from ..world.traces import read_trace
 from ..world.wires import DIRECTIONS
 from .tables import Chance, Number, Offset, Place, Seconds, Table, Texts, Whole, one_of
@@ -121,16 +121,16 @@ def plan_fault(place: Place, fault: Fault, names: list[str]) -> Callable[[Simula
 
         match fault.kind:
             case "partition" if len(names) > 1:
-                hold("link", partial(sim._broker.move, site=sim._broker.new_site()), sim.heal)
+                hold("link", partial(sim.internal.broker.move, site=sim.internal.broker.new_site()), sim.heal)
             case "cut" | "partition":
                 hold("link", partial(sim.cut, direction=fault.direction), sim.heal)
             case "cascade":
-                for name, from_s, until_s in sim._cascade(names, fault.gap_s, for_s):
+                for name, from_s, until_s in cascade_times(sim, names, fault.gap_s, for_s):
                     sim.at(from_s, partial(_hold, sim, "link", sim.cut, sim.heal, name, until_s))
             case "flap":
                 hold("link", partial(sim.flap, up_s=fault.up_s, down_s=fault.down_s), sim.heal)
             case "shape":
-                usual = vars(sim._conditions)
+                usual = vars(sim.internal.conditions)
                 hold("conditions", partial(sim.shape, **fault.conditions()), partial(sim.shape, **usual))
             case "trace":
                 hold(
@@ -172,7 +172,7 @@ def _compact(sim: Simulation, name: str, max_bytes: int | None, idle_s: float) -
 
 def _hold(sim: Simulation, part: str, apply: _Action, repair: _Action, name: str, until_s: float) -> None:
     """Faults can overlap on one part of a machine. When one ends, the others must go on."""
-    faults = sim._lasting.setdefault((part, name), [])
+    faults = sim.internal.lasting.setdefault((part, name), [])
     faults.append(fault := partial(apply, name))
     fault()
 

@@ -14,9 +14,9 @@ from pydantic import Field
 
 from ...proto.errors import UsageError
 from ..files import suggest
-from ..fleet import MAX_DEVICES, check_device_names
 from ..ledger.record import CLOUD
 from ..simulation import Simulation
+from ..world.world import MAX_DEVICES, check_device_names
 from .faults import KINDS, Conditions, Fault, check_keys, plan_fault
 from .tables import Place, Seconds, Table, Texts, read_toml
 from .work import Agent, Work, plan_agent, plan_work

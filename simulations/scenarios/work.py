@@ -103,7 +103,7 @@ def plan_work(place: Place, work: Work, names: list[str], duration_s: float) -> 
         try:
             handle = sim[name].flow(_fill(flow, words, text=True))
             if work.rewind:
-                key = sim._ledger.keys[name].hex()
+                key = sim.internal.ledger.keys[name].hex()
                 own = [node for node in handle.history() if node.author_key == key][-work.rewind :]
                 if own:
                     handle.rewind("+".join(own[0].parents) or "root")

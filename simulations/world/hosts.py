@@ -42,8 +42,8 @@ _RESTART_S = 59.0
 class Backup:
     """A machine's folder as it was at one instant. It is opaque: give it to `restore`."""
 
-    _of: str
-    _files: dict[str, tuple[int, bytes]]
+    machine: str
+    files: dict[str, tuple[int, bytes]]
 
 
 class Host:
@@ -112,7 +112,7 @@ class Host:
         _, chunks = self._contents()
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir()
-        for name, (mode, data) in backup._files.items():
+        for name, (mode, data) in backup.files.items():
             (self.folder / name).write_bytes(data)
             (self.folder / name).chmod(mode)
         nodes, kept = self._contents()
@@ -216,7 +216,7 @@ class DeviceHost(Host):
     @property
     def store(self) -> FlowHost:
         assert self.replica is not None
-        return self.replica._store
+        return self.replica.host
 
     def asked_for(self, flow: str) -> bool:
         return flow in self.opened or matches(flow, sorted(self.patterns))
@@ -243,7 +243,7 @@ class DeviceHost(Host):
         self._is_rogue = rogue
         if self._rogue:
             self._rogue.close()
-        membership = self.replica._syncer.known_membership if self.up and self.replica else None
+        membership = self.replica.internal.syncer.known_membership if self.up and self.replica else None
         if rogue and membership:
             random, store = Random(self._random.random()), self.store
             machine = Rogue(store.signer, membership.fleet, membership.certificate.sealed, self._ledger, random)
@@ -273,8 +273,8 @@ class DeviceHost(Host):
         self.replica = WitnessedReplica(
             self.folder, self.name, self._ledger, secret=self.secret, environment=self._environment(), **self.options
         )
-        self.replica._on_asked, self.in_touch_s = self._note_asked, self._scheduler.now
-        self.replica._on_live = lambda **how: vars(self).update(how)
+        self.replica.on_asked, self.in_touch_s = self._note_asked, self._scheduler.now
+        self.replica.on_live = lambda **how: vars(self).update(how)
         if self.live and self.replica.name is not None:
             self.replica.start_sync(peers=self.peers)
         self.set_rogue(self._is_rogue)
@@ -306,7 +306,7 @@ class CloudHost(Host):
     @property
     def store(self) -> FlowHost:
         assert self.aggregator is not None
-        return self.aggregator._store
+        return self.aggregator.host
 
     def _start(self) -> None:
         options: dict[str, Any] = {"durability": "normal", "secret": self.secret, "environment": self._environment()}
@@ -314,8 +314,8 @@ class CloudHost(Host):
             self.aggregator = cast(WitnessedAggregator, WitnessedAggregator.create(self.folder, BROKER_URL, **options))
         else:
             self.aggregator = WitnessedAggregator(self.folder, **options)
-        self.aggregator._ledger, self._ledger.keys[CLOUD] = self._ledger, self.aggregator._signer.key
-        self._broker.serve(self.aggregator._subject, self._handle)
+        self.aggregator.report_to(self._ledger)
+        self._broker.serve(self.aggregator.internal.subject, self._handle)
         self.announce()
         self._polling, self.disk.on_write = False, self._poll_soon
         self._poll_soon()
@@ -329,24 +329,24 @@ class CloudHost(Host):
     def _poll(self) -> None:
         assert self.aggregator is not None
         self._polling = False
-        for subject, data in self.aggregator._poll():
+        for subject, data in self.aggregator.internal.poll():
             self._broker.publish(subject, data)
             self._poll_soon()
 
     def announce(self) -> None:
-        for subject, data in self.aggregator._announce() if self.up and self.aggregator else ():
+        for subject, data in self.aggregator.internal.announce() if self.up and self.aggregator else ():
             self._broker.publish(subject, data)
 
     def _handle(self, data: bytes) -> list[tuple[str, bytes]]:
         assert self.aggregator is not None
         try:
-            return self.aggregator._handle(data) + self.aggregator._read_ahead()
+            return self.aggregator.internal.handle(data) + self.aggregator.internal.read_ahead()
         except PeerError:
             return []
 
     def _unplug(self) -> None:
         if self.aggregator:
-            self._broker.unserve(self.aggregator._subject)
+            self._broker.unserve(self.aggregator.internal.subject)
 
     def _close(self) -> None:
         aggregator, self.aggregator = self.aggregator, None

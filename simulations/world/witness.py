@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from ...cloud import Aggregator
+from ...cloud.core import Core
 from ...edge import Compaction, Erasure, Flow, Replica, State
+from ...edge.device import Device
 from ...proto.errors import UsageError
 from ...proto.identity import SIGNATURE_BYTES, Signer
 from ...proto.invitations import Invitation
@@ -33,63 +35,76 @@ class WitnessedReplica(Replica):
         # A simulated crash never reaches the real disk, so waiting for it would only cost time.
         super().__init__(folder, durability="normal", **options)
         self._machine, self._ledger = machine, ledger
-        self._on_live: Callable[..., None] = lambda **how: None
-        self._on_asked: Callable[[list[str], list[str]], None] = lambda flows, patterns: None
+        self.on_live: Callable[..., None] = lambda **how: None
+        self.on_asked: Callable[[list[str], list[str]], None] = lambda flows, patterns: None
+        self.internal.__class__ = _WitnessedDevice
+        cast(_WitnessedDevice, self.internal).ledger = ledger
         ledger.keys[machine] = bytes.fromhex(self.key)
 
     def flow(self, name: str, **options: Any) -> Flow:
-        self._on_asked([name] if options.get("create", True) else [], [])
+        self.on_asked([name] if options.get("create", True) else [], [])
         return _witnessed(super().flow(name, **options), self._machine, self._ledger)
 
     def follow(self, *patterns: str, **options: Any) -> None:
-        self._on_asked([], [pattern for pattern in patterns if is_name(pattern)])
+        self.on_asked([], [pattern for pattern in patterns if is_name(pattern)])
         super().follow(*patterns, **options)
 
     def start_sync(self, *, peers: bool = True) -> None:
         super().start_sync(peers=peers)
-        self._on_live(live=True, peers=peers)
+        self.on_live(live=True, peers=peers)
 
     def stop_sync(self) -> None:
         super().stop_sync()
-        self._on_live(live=False)
+        self.on_live(live=False)
 
-    def _compact(self, max_bytes: int | None, *arguments: Any) -> Compaction:
-        if max_bytes is not None and self._handles:
+
+class _WitnessedDevice(Device):
+    ledger: Ledger
+
+    def compact(self, max_bytes: int | None, *arguments: Any) -> Compaction:
+        if max_bytes is not None and self.handles:
             gc.collect()  # a flow with a handle is never evicted, and chance must not decide when one goes
         try:
-            done = super()._compact(max_bytes, *arguments)
+            done = super().compact(max_bytes, *arguments)
         except Crashed:
-            self._ledger.faults["crash during compaction"] += 1
+            self.ledger.faults["crash during compaction"] += 1
             raise
         counts = {"heads joined": done.joined, "node packed": done.packed_nodes, "chunk evicted": done.evicted_chunks}
         counts = {"run": 1, "flow evicted": len(done.evicted_flows), **counts}
-        self._ledger.faults.update({f"compaction: {what}": count for what, count in counts.items() if count})
+        self.ledger.faults.update({f"compaction: {what}": count for what, count in counts.items() if count})
         return done
 
 
+class _WitnessedCore(Core):
+    ledger: Ledger
+
+    def handle(self, data: bytes) -> list[tuple[str, bytes]]:
+        outgoing = super().handle(data)
+        self.ledger.restores.answered(_opened(data), [_opened(message) for _, message in outgoing])
+        return outgoing
+
+
 class WitnessedAggregator(Aggregator):
-    _ledger: Ledger
+    def report_to(self, ledger: Ledger) -> None:
+        self.internal.__class__ = _WitnessedCore
+        self.ledger = cast(_WitnessedCore, self.internal).ledger = ledger
+        ledger.keys[CLOUD] = self.host.signer.key
 
     def flow(self, name: str, branch: str = MAIN) -> FlowWriter:
-        return _witnessed(super().flow(name, branch), CLOUD, self._ledger)
+        return _witnessed(super().flow(name, branch), CLOUD, self.ledger)
 
     def invite(self, *arguments: Any, **options: Any) -> str:
         token = super().invite(*arguments, **options)
-        self._ledger.restores.invitations.add(Signer(Invitation.from_token(token).seed).key)
+        self.ledger.restores.invitations.add(Signer(Invitation.from_token(token).seed).key)
         return token
 
     def confirm_restore(self) -> None:
-        self._ledger.restores.confirmed()  # first, since a crash may come just after the commit
+        self.ledger.restores.confirmed()  # first, since a crash may come just after the commit
         super().confirm_restore()
 
     def close(self) -> None:
         with suppress(Crashed):  # a simulated machine only ever stops by losing power
             super().close()
-
-    def _handle(self, data: bytes) -> list[tuple[str, bytes]]:
-        outgoing = super()._handle(data)
-        self._ledger.restores.answered(_opened(data), [_opened(message) for _, message in outgoing])
-        return outgoing
 
     def revoke(self, device: str, *, unseen: bool = False) -> None:
         if unseen:
@@ -104,7 +119,7 @@ class WitnessedAggregator(Aggregator):
 
     @contextmanager
     def _ruling(self, device: str, flows: list[str] | None, revokes: bool) -> Iterator[None]:
-        ledger, key = self._ledger, self._membership.keys_of(device)[0]
+        ledger, key = self.ledger, self.internal.membership.keys_of(device)[0]
         held = (node for flow, nodes in ledger.held[CLOUD].items() if flows is None or flow in flows for node in nodes)
         known, count = {node for node in held if ledger.headers[node].author == key}, len(ledger.authored[CLOUD])
         try:
@@ -158,11 +173,11 @@ class _WitnessedWriter(FlowWriter):
         planned = super().erase(text, dry_run=True, **options)
         if dry_run:
             return planned
-        ledger, machine, certificate = self._ledger, self._machine, self._store.store.own_certificate()
+        ledger, machine, certificate = self._ledger, self._machine, self.internal.host.store.own_certificate()
         paths = [options["path"]] if options.get("path") is not None else options.get("paths") or ()
         order = Order(self.name, text, [()] if options.get("everything") else list(dict.fromkeys(map(as_path, paths))))
         any_author = machine == CLOUD or bool(certificate and certificate.may_erase(self.name))
-        ledger.erasures.foresee(order, machine, self._store, any_author)
+        ledger.erasures.foresee(order, machine, self.internal.host, any_author)
         count = len(ledger.authored[machine])
         try:
             erasure = super().erase(text, **options)

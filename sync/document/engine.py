@@ -68,7 +68,7 @@ class Engine:
 
     def rebuild(self, heads: Heads) -> Cell:
         self._forget()
-        self._source.snapshots.drop()
+        self._source.state_cache.drop()
         return self._reach(heads).root
 
     def wrote(self, parents: Heads, position: int, operations: Sequence[Operation], size_bytes: int) -> None:
@@ -105,7 +105,7 @@ class Engine:
         if not heads:
             return _NOTHING
         document = self._cache.get(heads)
-        if document is None and (data := self._source.snapshots.get(heads)) is not None:
+        if document is None and (data := self._source.state_cache.get(heads)) is not None:
             document = Document(snapshots.decode(data), 0, len(data))
         if document is not None:
             self._remember(heads, document)
@@ -122,7 +122,7 @@ class Engine:
         known = [heads[0] for heads in self._cache if len(heads) == 1 and segment.start <= heads[0] < head]
         best = max(known, default=0)
         if best < head - 1:
-            best = max(best, self._source.snapshots.last_on(segment.start, head - 1) or 0)
+            best = max(best, self._source.state_cache.last_on(segment.start, head - 1) or 0)
         if best:
             return (best,)
         return self._graph.reduce(segment.parents if segment.target is None else segment.target)
@@ -184,7 +184,7 @@ class Engine:
 
         # Writers that never read each other leave a last merge that is far closer than either's own state.
         parts = first_inside([self._last_merged] if self._last_merged in self._cache else [])
-        parts += first_inside([*self._cache, *self._source.snapshots.between(lowest, highest)])
+        parts += first_inside([*self._cache, *self._source.state_cache.between(lowest, highest)])
         return [(part, self._graph.unseen(heads, part)) for part in dict.fromkeys(parts)]
 
     def _merge(self, document: Document, start: Heads, heads: Heads) -> tuple[Document, int]:
@@ -212,7 +212,7 @@ class Engine:
         if not before.is_due(weight):
             return Document(root, before.debt + weight, before.size)
         data, pages = snapshots.encode(root)
-        if self._source.snapshots.save(heads, data, {page.id: content for page, content in pages}):
+        if self._source.state_cache.save(heads, data, {page.id: content for page, content in pages}):
             for page, _ in pages:
                 page.held = None
         return Document(root, 0, len(data))

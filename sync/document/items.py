@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ...proto.packing import pack, unpack
 from ..graph.ancestry import GENERATION
-from .source import Source
+from .source import ValueSource
 
 Item = tuple[int, bytes]
 """The position of the node that appended it, and its value."""
@@ -32,14 +32,14 @@ class Page:
     def of(cls, items: tuple[Item, ...]) -> Page:
         return cls(len(items), items[-1][0], max([position & GENERATION for position, _ in items]), held=items)
 
-    def items(self, source: Source) -> tuple[Item, ...]:
+    def items(self, source: ValueSource) -> tuple[Item, ...]:
         held = self.held
-        return _items_of(source.snapshots.page(self.id)) if held is None else held
+        return _items_of(source.state_cache.page(self.id)) if held is None else held
 
-    def values(self, source: Source) -> list[bytes]:
+    def values(self, source: ValueSource) -> list[bytes]:
         if (held := self.held) is not None:
             return [value for _, value in held]
-        found: list[bytes] = unpack(source.snapshots.page(self.id), "a page")[1]
+        found: list[bytes] = unpack(source.state_cache.page(self.id), "a page")[1]
         return found
 
 
@@ -66,7 +66,7 @@ class Items(NamedTuple):
     def append(self, item: Item) -> Items:
         return self._with_tail((*self.tail, item), self.tail_bytes + len(item[1]))
 
-    def insert(self, item: Item, source: Source) -> Items:
+    def insert(self, item: Item, source: ValueSource) -> Items:
         """Put the item where list order says, after its node's earlier items."""
 
         def goes_before(position: int) -> bool:
@@ -84,7 +84,7 @@ class Items(NamedTuple):
         pages = (*self.pages[:at], *map(Page.of, parts), *self.pages[at + 1 :])
         return Items(pages, self.tail, self.tail_bytes, self.length + 1)
 
-    def keep(self, survives: Callable[[int], bool], floor: int, source: Source) -> Items | None:
+    def keep(self, survives: Callable[[int], bool], floor: int, source: ValueSource) -> Items | None:
         """The items that survive a reset. None of generation `floor` or lower does, so their pages stay unread."""
         kept = Items()
         for part in [*(page.items(source) for page in self.pages if page.top > floor), self.tail]:
@@ -93,7 +93,7 @@ class Items(NamedTuple):
                     kept = kept.append(item)
         return self if kept.length == self.length else kept if kept.length else None
 
-    def values(self, source: Source, start: int, stop: int) -> Iterator[list[bytes]]:
+    def values(self, source: ValueSource, start: int, stop: int) -> Iterator[list[bytes]]:
         """Page by page."""
         offset = 0
         for page in self.pages:

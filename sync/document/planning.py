@@ -16,7 +16,7 @@ from .cells import EMPTY, EMPTY_SET, TEXTS, Cell, Shape
 from .delta_checks import too_many_records
 from .deltas import DELETE, Add, Append, Atomic, Discard, Increment, Stored, Text
 from .replay import Replay
-from .source import Source
+from .source import ValueSource
 from .text.diff import close_splices
 from .text.words import by_words
 
@@ -35,7 +35,7 @@ def as_path(key: Any) -> Path:
     return path
 
 
-def plan(root: Cell, delta: Mapping[Any, Any], source: Source) -> list[Operation]:
+def plan(root: Cell, delta: Mapping[Any, Any], source: ValueSource) -> list[Operation]:
     if type(delta) is not dict and not isinstance(delta, Mapping):
         raise InvalidValue(f"a delta is a dict of changes, not a {type(delta).__name__}")
     planner = _Planner(source)
@@ -62,7 +62,7 @@ def _only_its_keys(cell: Cell) -> bool:
 
 
 class _Planner:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ValueSource) -> None:
         self.operations: list[Operation] = []
         self._source = source
         self._inline_bytes = 0

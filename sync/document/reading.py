@@ -13,7 +13,7 @@ from ...proto.records import is_reference, may_refer
 from ...proto.values import Path
 from .cells import Cell, Option, Shape
 from .members import IS_SET, NO_MEMBERS
-from .source import Source
+from .source import ValueSource
 
 
 class Marker(Enum):
@@ -43,7 +43,7 @@ def without_unfetched(value: Any) -> Any:
     return Marker.UNREADABLE if type(value) is Unfetched else value
 
 
-def stored_value(stored: bytes, source: Source) -> Any:
+def stored_value(stored: bytes, source: ValueSource) -> Any:
     return source.large(stored, Marker.UNREADABLE) if is_reference(stored) else values.decode(stored)
 
 
@@ -51,12 +51,12 @@ def keys(cell: Cell) -> list[Any]:
     return sorted((key for key, child in cell.children.items() if child.visible), key=key_order)
 
 
-def read(cell: Cell, source: Source) -> Any:
+def read(cell: Cell, source: ValueSource) -> Any:
     """The provisional value of a visible cell."""
     return read_option(cell, cell.options()[0], source)
 
 
-def read_option(cell: Cell, option: Option, source: Source) -> Any:
+def read_option(cell: Cell, option: Option, source: ValueSource) -> Any:
     shape, write = option
     if shape is Shape.DICT:
         return {key: read(cell.children[key], source) for key in keys(cell)}
@@ -73,12 +73,12 @@ def read_option(cell: Cell, option: Option, source: Source) -> Any:
     return cell.total.on(base) if shape is Shape.NUMBER and cell.total else base
 
 
-def assigned_list(option: Option, source: Source) -> list[Any]:
+def assigned_list(option: Option, source: ValueSource) -> list[Any]:
     base = stored_value(option.write.value, source) if option.write and option.write.value else []
     return base if type(base) is list else [Marker.UNREADABLE]
 
 
-def appended(cell: Cell, source: Source, start: int, stop: int) -> list[Any]:
+def appended(cell: Cell, source: ValueSource, start: int, stop: int) -> list[Any]:
     found: list[Any] = []
     for page in cell.items.values(source, start, stop) if cell.items else ():
         joined = b"".join([b"\xdd", len(page).to_bytes(4), *page])  # as one msgpack array
@@ -129,7 +129,7 @@ def equal(one: Any, other: Any) -> bool:
     return _fingerprint(one) == _fingerprint(other)
 
 
-def _candidates(cell: Cell, source: Source) -> list[tuple[Any, int]]:
+def _candidates(cell: Cell, source: ValueSource) -> list[tuple[Any, int]]:
     shared, own = _members(cell)
     distinct: dict[Hashable, Option] = {}  # equal assignments are read once, with all that lies on top of them
     for option in cell.options():
@@ -147,7 +147,7 @@ def _candidates(cell: Cell, source: Source) -> list[tuple[Any, int]]:
     return list(found.values())
 
 
-def conflicts(cell: Cell, source: Source, path: Path = ()) -> Iterator[tuple[Path, list[tuple[Any, int]]]]:
+def conflicts(cell: Cell, source: ValueSource, path: Path = ()) -> Iterator[tuple[Path, list[tuple[Any, int]]]]:
     """Each path with several values: the provisional one first, each with the position of a node that wrote it."""
     if len(cell.options()) > 1 and len(candidates := _candidates(cell, source)) > 1:
         yield path, candidates
@@ -155,7 +155,7 @@ def conflicts(cell: Cell, source: Source, path: Path = ()) -> Iterator[tuple[Pat
         yield from conflicts(cell.children[key], source, (*path, key))
 
 
-def writer(cell: Cell, option: Option, source: Source) -> int:
+def writer(cell: Cell, option: Option, source: ValueSource) -> int:
     """The position of a node that wrote this reading."""
     if option.write is not None:
         return option.write.position
@@ -173,7 +173,7 @@ def writer(cell: Cell, option: Option, source: Source) -> int:
     return newest
 
 
-def differences(before: Cell, after: Cell, source: Source, path: Path = ()) -> Iterator[tuple[Path, Any, Any]]:
+def differences(before: Cell, after: Cell, source: ValueSource, path: Path = ()) -> Iterator[tuple[Path, Any, Any]]:
     """The innermost paths whose values differ. What two documents share is passed over unread."""
     if before is after:
         return

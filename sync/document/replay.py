@@ -12,7 +12,7 @@ from ...proto.values import Path
 from .cells import DICTS, EMPTY, TEXTS, Cell, Total, Write
 from .items import NO_ITEMS
 from .members import IS_SET, NO_MEMBERS
-from .source import Source
+from .source import ValueSource
 from .text.weave import spliced
 
 Step = tuple[int, Sequence[Operation]]
@@ -23,7 +23,7 @@ _SET, _APPEND = Kind.SET, Kind.APPEND  # Python 3.11 is slow to look up an enum'
 
 
 class Replay:
-    def __init__(self, source: Source, root: Cell) -> None:
+    def __init__(self, source: ValueSource, root: Cell) -> None:
         self.unwoven: Unwoven = set()
         self._source, self._root = source, root
         self._changed: dict[Any, Cell] = {}  # top-level keys, so that the root is rebuilt only once
@@ -82,7 +82,7 @@ def without_overwritten(line: list[Step]) -> list[Step]:
     return steps[::-1]
 
 
-def added(source: Source, total: Total | None, position: int, value: bytes) -> Total:
+def added(source: ValueSource, total: Total | None, position: int, value: bytes) -> Total:
     amount = values.decode(value)
     amount = amount if type(amount) is int else Fraction(amount)
     if total is None:
@@ -90,7 +90,7 @@ def added(source: Source, total: Total | None, position: int, value: bytes) -> T
     return Total(total.amount + amount, position if source.graph.older(total.newest, position) else total.newest)
 
 
-def text_write(source: Source, position: int, kind: Kind, value: bytes | None) -> Write:
+def text_write(source: ValueSource, position: int, kind: Kind, value: bytes | None) -> Write:
     """An edit has no value yet."""
     if kind is Kind.TEXT:
         return Write(position, kind, value, source.id_of(position))
@@ -100,7 +100,7 @@ def text_write(source: Source, position: int, kind: Kind, value: bytes | None) -
     return Write(position, kind, None, edit.first, orphan=edit.by_words)
 
 
-def edited(source: Source, write: Write, versions: Sequence[Write], edit: bytes) -> Write:
+def edited(source: ValueSource, write: Write, versions: Sequence[Write], edit: bytes) -> Write:
     """`write` with its text, if the edit was made on exactly these versions, which its node must have seen."""
     _, ids, splices, hidden, _ = TextEdit(*values.decode(edit))
     if (

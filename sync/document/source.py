@@ -11,15 +11,15 @@ from ..graph.ancestry import Graph, Heads
 
 
 class DamagedCache(Corrupted):
-    """A snapshot or page is missing or altered. The nodes can rebuild it."""
+    """A cached state or page is missing or altered. The nodes can rebuild it."""
 
 
-class Snapshots(Protocol):
+class CachedStates(Protocol):
     def between(self, lowest: int, highest: int) -> list[Heads]:
-        """States with a snapshot whose top generation lies in this range."""
+        """The cached states whose top generation lies in this range."""
 
     def last_on(self, first: int, last: int) -> int | None:
-        """The last node of a span that has a snapshot of its own state."""
+        """The last node of a span whose own state is cached."""
 
     def get(self, heads: Heads) -> bytes | None: ...
 
@@ -31,24 +31,30 @@ class Snapshots(Protocol):
     def drop(self) -> None: ...
 
 
-class Source(Protocol):
+class ValueSource(Protocol):
+    """Enough to read the values of a state that has been worked out."""
+
     graph: Graph
 
     @property
-    def snapshots(self) -> Snapshots: ...
-
-    def operations(self, first: int, last: int) -> Iterator[tuple[int, Sequence[Operation], int]]:
-        """For each node of a span: its position, its operations, and its size in bytes."""
+    def state_cache(self) -> CachedStates: ...
 
     def id_of(self, position: int) -> bytes: ...
-
-    def position_of(self, node: bytes) -> int | None: ...
 
     def value(self, stored: bytes) -> bytes | None:
         """A record's encoded value, put together from its chunks if need be. None if those are no value."""
 
     def large(self, stored: bytes, unreadable: Any) -> Any:
         """The value that a reference stands for."""
+
+
+class Source(ValueSource, Protocol):
+    """Enough to work states out."""
+
+    def operations(self, first: int, last: int) -> Iterator[tuple[int, Sequence[Operation], int]]:
+        """For each node of a span: its position, its operations, and its size in bytes."""
+
+    def position_of(self, node: bytes) -> int | None: ...
 
     def rewound_since(self, generation: int) -> bool:
         """Whether the flow has a rewind of a higher generation."""

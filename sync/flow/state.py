@@ -5,30 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast, overload
+from itertools import chain
+from typing import Any, TypeVar, overload
 
 from ...proto.errors import Corrupted, Evicted
 from ...proto.names import is_key, plain_key
 from ...proto.values import Path, show
 from ..document import reading
 from ..document.cells import Cell, Shape
-from ..document.source import DamagedCache, Source
+from ..document.source import DamagedCache
 from ..graph.ancestry import Heads
-from ..history.host import Host
-from ..history.open_flow import OpenFlow
+from ..history.values import IfAbsent, Values
 from ..storage.chunks import Absent
-from .values import Gathering
-
-ROOT = "root"
-"""The id of the state before the first node."""
+from .branch import ROOT, Branch
 
 T = TypeVar("T")
-
-
-def state_id_of(flow: OpenFlow, heads: Heads) -> str:
-    if len(heads) == 1:
-        return flow.id_of(heads[0]).hex()
-    return "+".join(sorted(flow.id_of(head).hex() for head in heads)) or ROOT
 
 
 @dataclass(frozen=True)
@@ -40,18 +31,19 @@ class Candidate:
     node: str
 
 
-class _Document:
+class StateCells:
     """One state's cells, shared by its views. Large values and old list items are loaded on each read."""
 
-    def __init__(self, host: Host, flow: OpenFlow, heads: Heads) -> None:
-        self.host, self.flow = host, flow
+    def __init__(self, branch: Branch, heads: Heads) -> None:
+        flow = self.flow = branch.flow
+        self.host, self._fetching = branch.host, branch.fetching
         self.ids = sorted(map(flow.id_of, heads))
         self._heads, self._revision, self._root = heads, flow.revision, flow.engine.root(heads)
 
     @property
     def root(self) -> Cell:
         if self._revision != self.flow.revision:  # what has been erased since must not be read from memory
-            self.host.fetching(self.flow, self._load)
+            self._fetching(self._load)
         return self._root
 
     def at(self, path: Path) -> Cell:
@@ -64,17 +56,18 @@ class _Document:
             self._heads = self.flow.positions(self.ids)
             self._revision, self._root = self.flow.revision, self.flow.engine.root(self._heads)
 
-    def read(self, path: Path, reader: Callable[[Cell, Source], T], fetch: bool = True) -> T:
+    def read(self, path: Path, reader: Callable[[Cell, Values], T], fetch: bool = True) -> T:
         def attempt() -> T:
             self.host.refresh_if_open(self.flow)
-            source = Gathering(self.flow)
-            found = reader(self.root.at(path), cast(Source, source))
+            source = Values(self.flow, IfAbsent.COLLECT)
+            found = reader(self.root.at(path), source)
             if fetch and source.absent:
-                raise Absent(f"a large value of flow {self.flow.name!r} is not here", dict.fromkeys(source.absent))
+                chunks = dict.fromkeys(chain.from_iterable(source.absent.values()))
+                raise Absent(f"a large value of flow {self.flow.name!r} is not here", chunks)
             return found
 
         try:
-            return self.host.fetching(self.flow, attempt)
+            return self._fetching(attempt)
         except Corrupted as error:
             with self.flow.database.late_read():
                 self.host.refresh(self.flow)
@@ -82,34 +75,52 @@ class _Document:
                     if not isinstance(error, DamagedCache):
                         raise
                     self._root = self.flow.engine.rebuild(self._heads)
-            return self.host.fetching(self.flow, attempt)
+            return self._fetching(attempt)
+
+    def conflicts(self, fetch: bool, below: Path = ()) -> dict[Path, list[Candidate]]:
+        flow = self.flow
+        if not self.root.suspect:
+            return {}
+
+        def candidate(value: Any, position: int) -> Candidate:
+            author = self.host.store.author_name(flow.header(position).author)
+            return Candidate(value if fetch else reading.without_unfetched(value), author, flow.id_of(position).hex())
+
+        def read(cell: Cell, source: Values) -> dict[Path, list[Candidate]]:
+            with flow.database.late_read():
+                return {
+                    path: [candidate(*one) for one in found] for path, found in reading.conflicts(cell, source, below)
+                }
+
+        return self.read(below, read, fetch)
 
 
 class DictView(Mapping[Any, Any]):
     """A dict inside a state. It decodes only the keys that are read."""
 
-    def __init__(self, document: _Document, path: Path) -> None:
-        self._document = document
+    def __init__(self, cells: StateCells, path: Path) -> None:
+        self.internal = cells
+        """For FlowState's own tools. It is no part of the API."""
         self._path = path
 
     def __getitem__(self, key: Any) -> Any:
-        def read(cell: Cell, source: Source) -> Any:
+        def read(cell: Cell, source: Values) -> Any:
             if not cell.visible:
                 raise KeyError(key)
             return reading.read(cell, source)
 
         if not is_key(step := plain_key(key)):
             raise KeyError(key)
-        return self._document.read((*self._path, step), read)
+        return self.internal.read((*self._path, step), read)
 
     def __contains__(self, key: object) -> bool:
-        return is_key(step := plain_key(key)) and self._document.at((*self._path, step)).visible
+        return is_key(step := plain_key(key)) and self.internal.at((*self._path, step)).visible
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(reading.keys(self._document.at(self._path)))
+        return iter(reading.keys(self.internal.at(self._path)))
 
     def __len__(self) -> int:
-        return self._document.at(self._path).shown
+        return self.internal.at(self._path).shown
 
     def to_dict(self) -> dict[Any, Any]:
         """A plain copy, which the caller may change."""
@@ -129,11 +140,11 @@ class DictView(Mapping[Any, Any]):
         if path[0] not in self:
             raise KeyError(path[0])
         here = (*self._path, plain_key(path[0]))
-        shape = self._document.root.at(here).options()[0].shape
+        shape = self.internal.root.at(here).options()[0].shape
         if shape is Shape.DICT:
-            return DictView(self._document, here).view(*path[1:])
+            return DictView(self.internal, here).view(*path[1:])
         if len(path) == 1:
-            return ListView(self._document, here) if shape is Shape.LIST else self[path[0]]
+            return ListView(self.internal, here) if shape is Shape.LIST else self[path[0]]
         value = self[path[0]]
         for key in path[1:]:
             if type(value) is not dict:
@@ -145,29 +156,33 @@ class DictView(Mapping[Any, Any]):
         return repr(self.to_dict())
 
 
+def cell_of(view: DictView, key: Any) -> Cell:
+    return view.internal.root.at((*view._path, key))
+
+
 class ListView(Sequence[Any]):
     """A list inside a state. Of its appended items, it loads only those that are read."""
 
-    def __init__(self, document: _Document, path: Path) -> None:
-        self._document = document
+    def __init__(self, cells: StateCells, path: Path) -> None:
+        self.internal = cells
         self._path = path
         self._counted = -1, 0  # the flow's revision, and the length of the assigned list then
 
     def _assigned(self) -> list[Any]:
-        def read(cell: Cell, source: Source) -> list[Any]:
+        def read(cell: Cell, source: Values) -> list[Any]:
             return reading.assigned_list(cell.options()[0], source) if cell.visible else []
 
-        return self._document.read(self._path, read)
+        return self.internal.read(self._path, read)
 
     @property
     def _assigned_count(self) -> int:
-        revision = self._document.flow.revision
+        revision = self.internal.flow.revision
         if self._counted[0] != revision:
             self._counted = revision, len(self._assigned())
         return self._counted[1]
 
     def __len__(self) -> int:
-        items = self._document.at(self._path).items
+        items = self.internal.at(self._path).items
         return self._assigned_count + (items.length if items else 0)
 
     @overload
@@ -196,7 +211,7 @@ class ListView(Sequence[Any]):
     def _between(self, start: int, stop: int) -> list[Any]:
         count = self._assigned_count
         bounds = max(start - count, 0), max(stop - count, 0)
-        appended = self._document.read(self._path, lambda cell, source: reading.appended(cell, source, *bounds))
+        appended = self.internal.read(self._path, lambda cell, source: reading.appended(cell, source, *bounds))
         return (self._assigned()[start:stop] if start < count else []) + appended
 
     def __repr__(self) -> str:
@@ -206,10 +221,9 @@ class ListView(Sequence[Any]):
 class State(DictView):
     """A flow's variables at one state. Only an erasure changes it, and every value read from it is a fresh copy."""
 
-    def __init__(self, host: Host, flow: OpenFlow, heads: Heads) -> None:
-        super().__init__(_Document(host, flow, heads), ())
-        self._host = host
-        self._id = "+".join(node.hex() for node in self._document.ids) or ROOT
+    def __init__(self, branch: Branch, heads: Heads) -> None:
+        super().__init__(StateCells(branch, heads), ())
+        self._id = "+".join(node.hex() for node in self.internal.ids) or ROOT
 
     @property
     def heads(self) -> tuple[str, ...]:
@@ -228,27 +242,10 @@ class State(DictView):
         A tensor that is not here and cannot be fetched shows as UNREADABLE.
         """
         try:
-            return self._conflicts(fetch=True)
+            return self.internal.conflicts(fetch=True)
         except Evicted:
-            return self._conflicts(fetch=False)
-
-    def _conflicts(self, fetch: bool, below: Path = ()) -> dict[Path, list[Candidate]]:
-        flow = self._document.flow
-        if not self._document.root.suspect:
-            return {}
-
-        def candidate(value: Any, position: int) -> Candidate:
-            author = self._host.store.author_name(flow.header(position).author)
-            return Candidate(value if fetch else reading.without_unfetched(value), author, flow.id_of(position).hex())
-
-        def read(cell: Cell, source: Source) -> dict[Path, list[Candidate]]:
-            with flow.database.late_read():
-                return {
-                    path: [candidate(*one) for one in found] for path, found in reading.conflicts(cell, source, below)
-                }
-
-        return self._document.read(below, read, fetch)
+            return self.internal.conflicts(fetch=False)
 
     def __repr__(self) -> str:
         keys = ", ".join(show(key) for key in list(self)[:8]) + (", …" if len(self) > 8 else "")
-        return f"<State {'+'.join(head[:12] for head in self.heads) or ROOT} of {self._document.flow.name!r}: {keys}>"
+        return f"<State {'+'.join(head[:12] for head in self.heads) or ROOT} of {self.internal.flow.name!r}: {keys}>"

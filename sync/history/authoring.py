@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -26,7 +26,6 @@ from ...proto.records import (
     split_growing,
 )
 from ...proto.tensors import form_of
-from ..environment import Environment
 from ..graph.ancestry import Heads, top_generation
 from ..storage.flow_log import chunks_of
 from ..storage.room import Purpose
@@ -60,11 +59,9 @@ class Unstaged(Exception):
 
 
 class Author:
-    def __init__(self, host: Host, environment: Environment) -> None:
+    def __init__(self, host: Host) -> None:
         self._host, self._signer = host, host.signer
-        self._environment = environment
-        self.on_write: Callable[[str], None] = lambda flow: None
-        """Called inside each write's transaction."""
+        self._environment = host.environment
 
     def write(self, flow: OpenFlow, branch: str, base: Heads, draft: Draft, target: Heads = ()) -> int:
         """Commit a node on `base`, with join nodes before it where needed. `target` is for a rewind."""
@@ -93,7 +90,7 @@ class Author:
                     _referring(flow, one, large[n]) if n in large else one for n, one in enumerate(operations)
                 ]
             flow.database.spend_on(Purpose.UPKEEP if draft.kind is NodeKind.ERASE else Purpose.OWN)
-            self.on_write(flow.name)
+            self._host.listener.writing(flow.name)
             if not flow.written_here:
                 flow.database.run(
                     "INSERT INTO writers VALUES (?, ?) ON CONFLICT DO NOTHING", self._signer.key, flow.number

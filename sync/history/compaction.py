@@ -16,8 +16,8 @@ from ...proto.nodes import NodeKind, SealedNode
 from ...proto.parcels import body_bytes
 from ...proto.records import is_reference, read_reference
 from ..document.cells import Cell
-from ..flow.state import State
-from ..graph.ancestry import size
+from ..document.reading import conflicts
+from ..graph.ancestry import Heads, size
 from ..storage.chunks import Held, Incomplete, last_chunk_number
 from ..storage.flow_use import FlowUse
 from ..storage.nodes import PACK_BYTES, PACK_NODES
@@ -27,6 +27,7 @@ from .authoring import Author, Draft, Outdated
 from .eviction import evict_flow, finish_evictions
 from .host import Host
 from .open_flow import OpenFlow
+from .values import IfAbsent, Values
 from .verification import Progress, acknowledged_tips
 
 log = logging.getLogger("flowstate.compact")
@@ -42,7 +43,6 @@ _SMALL_FLOWS_SHARE = 0.1
 @dataclass
 class Compactor:
     host: Host
-    author: Author
     may_write: Callable[[str], bool]
     use: FlowUse
     now_s: float
@@ -85,7 +85,7 @@ class Compactor:
                         database.skip_zeroing()
                         flow.chunks.drop_unused()
                         if size(flow.graph.unseen(flow.tips())) <= _QUICK_REPLAY_NODES:
-                            flow.snapshots.delete_all()
+                            flow.state_cache.delete_all()
                             flow.forget()
             if progress:
                 progress(done, len(names))
@@ -143,8 +143,8 @@ class Compactor:
                 # If everyone joined everyone's joins, a fleet would never fall silent.
                 if len(heads) > 1 and any(flow.header(head).kind != NodeKind.JOIN for head in heads):
                     settled = flow.graph.includes(shared_tips(flow), heads) or self.host.fleet is None
-                    if settled and not State(self.host, flow, heads)._conflicts(fetch=False):
-                        self.author.write(flow, branch, heads, Draft(NodeKind.JOIN))
+                    if settled and not _has_conflicts(flow, heads):
+                        Author(self.host).write(flow, branch, heads, Draft(NodeKind.JOIN))
                         self.joined += 1
 
     def _pack(self, flow: OpenFlow, least_nodes: int) -> None:
@@ -231,7 +231,7 @@ class Compactor:
             if self._is_open(flow) or not self._is_acknowledged(flow):
                 return
         # No erasure reaches an evicted flow, so its words must go first. This cannot be done under the lock.
-        self.host.clear_indexes()
+        self.host.listener.clear_indexes()
         with ExitStack() as until_committed, database.write():
             self.host.refresh(flow)
             unopened = until_committed.enter_context(self.use.unless_open(flow.number))
@@ -285,3 +285,7 @@ def _present_chunks(flow: OpenFlow, cell: Cell) -> Iterator[bytes]:
             yield from read_reference(value).chunks
     for child in cell.children.values():
         yield from _present_chunks(flow, child)
+
+
+def _has_conflicts(flow: OpenFlow, heads: Heads) -> bool:
+    return flow.with_state(heads, lambda root: any(conflicts(root, Values(flow, IfAbsent.COLLECT))))

@@ -120,9 +120,9 @@ class Eraser:
             host.cleanup.schedule()
         if self._honoured or recovered:
             flow.revise()
-            host.on_revised()
+            host.listener.revised()
         if flow.incomplete:
-            host.on_incomplete(flow)
+            host.listener.incomplete(flow)
 
     def _defer(self, position: int) -> None:
         sql = "INSERT INTO deferred_erasures VALUES (?, ?) ON CONFLICT DO NOTHING"
@@ -167,7 +167,7 @@ def apply_revocations(host: Host) -> list[str]:
         before = flow.head_table.admitted()
         if host.trust.reconsider(flow, before):
             flow.revise()
-            host.on_revised()
+            host.listener.revised()
         _review_erasures(host, flow)
         if flow.head_table.admitted() != before:
             changed.append(flow.name)

@@ -31,7 +31,7 @@ def evict_flow(host: Host, flow: OpenFlow) -> None:
     database.run(sql, evicted, manifest(database.vault, flow.number, flow.name, 0, 0), flow.number)
     flow.revise()
     delete_leftovers(host, flow, database.rows_at_once())
-    host.on_revised()
+    host.listener.revised()
 
 
 def finish_evictions(host: Host) -> None:

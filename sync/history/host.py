@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 from ...proto.errors import Corrupted, Evicted, StorageError, UsageError
 from ...proto.identity import Signer
 from ...proto.names import FLEET_FLOW
+from ..environment import Environment
 from ..storage.chunks import Absent, Incomplete
 from ..storage.database import Database
 from ..storage.store import Store
@@ -23,35 +24,58 @@ _FETCH_ATTEMPTS = 3
 T = TypeVar("T")
 
 
+class Listener:
+    """What a host tells its owner, and asks of it. By default nothing happens, and nothing can be fetched."""
+
+    def flow_added(self, name: str) -> None:
+        """In the transaction that makes a flow."""
+
+    def writing(self, name: str) -> None:
+        """In each transaction that adds nodes to the flow other than by sync."""
+
+    def revised(self) -> None:
+        """Under the lock, when values that are held in memory may have been erased."""
+
+    def incomplete(self, flow: OpenFlow) -> None:
+        """In a transaction that leaves the flow with incomplete nodes."""
+
+    def clear_indexes(self) -> None:
+        """Without the lock, after an erasure or an eviction."""
+
+    def fetch(self, flow: OpenFlow, chunks: list[bytes]) -> None:
+        """Bring bulk chunks, or with none named, an evicted flow. Raises Evicted."""
+        raise Evicted(f"a large value of flow {flow.name!r} has not arrived here: its writer has yet to send it")
+
+
 class Host:
-    def __init__(self, database: Database, signer: Signer, fleet: bytes | None = None) -> None:
-        self.database, self.signer = database, signer
-        self.store = Store(database, signer, fleet)
+    """`open_database` is given the function that the database must call after each rollback."""
+
+    def __init__(
+        self,
+        open_database: Callable[[Callable[[], None]], Database],
+        signer: Signer,
+        fleet: bytes | None,
+        environment: Environment,
+        listener: Listener,
+    ) -> None:
+        self.signer, self.environment, self.listener = signer, environment, listener
+        self.database = open_database(self.drop_caches)
+        self.store = Store(self.database, signer, fleet)
         self.trust = Trust(lambda: self.find(FLEET_FLOW), lambda: bool(self.store.setting("revocations")))
-        self.on_new_flow: Callable[[str], None] = lambda name: None
-        """Called in the transaction that makes one."""
-        self.on_revised: Callable[[], None] = lambda: None
-        """Called under the lock when values that are held in memory may have been erased."""
-        self.on_incomplete: Callable[[OpenFlow], None] = lambda flow: None
-        """Called in a transaction that leaves the flow with incomplete nodes."""
-        self.clear_indexes: Callable[[], None] = lambda: None
-        self.fetch: Callable[[OpenFlow, list[bytes]], None] = _nobody_to_ask
-        """Brings bulk chunks, or with none named, an evicted flow. Raises Evicted."""
         self.being_read: dict[int, list[list[bytes]]] = {}
         """The chunks that reads in progress have fetched, and that a quota must leave alone."""
-        self.cleanup = Cleanup(self.store, lambda: self.clear_indexes())
+        self.cleanup = Cleanup(self.store, listener.clear_indexes)
         self._open: WeakValueDictionary[str, OpenFlow] = WeakValueDictionary()
         self._recent: dict[str, OpenFlow] = {}
         self._first_new = 1 << 62  # the lowest number of a flow that was made here
         self._stamp: object = None
-        database.on_rollback = self._forget
 
     @property
     def fleet(self) -> bytes | None:
         """None until a device has joined."""
         return self.store.fleet
 
-    def _forget(self) -> None:
+    def drop_caches(self) -> None:
         """The numbers of flows and segments that were rolled back will be given out again."""
         self._stamp = None
         self.trust.unsettle()
@@ -75,7 +99,7 @@ class Host:
             flow.evicted, flow.head_table.checked = evicted is not None, False
             if revision != flow.revision:
                 flow.forget()
-                self.on_revised()
+                self.listener.revised()
             flow.stamp = stamp
         if stamp != self._stamp:
             self.trust.reload()
@@ -109,7 +133,7 @@ class Host:
         if flow is None:
             with self.database.write(flows=[name]):
                 if self.store.add_flow(name):
-                    self.on_new_flow(name)
+                    self.listener.flow_added(name)
                 self._first_new = min(self._first_new, self.store.number_of(name) or 0)
                 flow = self.find(name)
         if flow is None:
@@ -129,7 +153,7 @@ class Host:
                     fetched.append(absent.chunks)
                     self.being_read[id(fetched)] = fetched
                     try:
-                        self.fetch(flow, absent.chunks)
+                        self.listener.fetch(flow, absent.chunks)
                     except Evicted as error:
                         if isinstance(absent, Incomplete):
                             raise absent from error
@@ -137,7 +161,3 @@ class Host:
         finally:
             if fetched:
                 del self.being_read[id(fetched)]
-
-
-def _nobody_to_ask(flow: OpenFlow, chunks: list[bytes]) -> None:
-    raise Evicted(f"a large value of flow {flow.name!r} has not arrived here: its writer has yet to send it")

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from ...proto import values
 from ...proto.errors import PeerError
 from ...proto.importing import load
 from ...proto.records import Operation, Reference, holds_list, is_reference, read_reference
 from ...proto.tensors import layout
+from ..document.cells import Cell
 from ..document.engine import Engine
-from ..flow.values import AtHand
+from ..document.source import DamagedCache
+from ..graph.ancestry import Heads
 from ..storage.flow_log import FlowLog
-from ..storage.state_cache import SnapshotStore
+from ..storage.state_cache import StateCache
 
 _CACHED_NODE_BYTES = 512 << 10
+
+T = TypeVar("T")
 
 
 class OpenFlow(FlowLog):
@@ -23,9 +27,8 @@ class OpenFlow(FlowLog):
 
     def forget(self) -> None:
         super().forget()
-        self.snapshots = SnapshotStore(self.database, self.number, self.name, self.revision)
+        self.state_cache = StateCache(self.database, self.number, self.name, self.revision)
         self.engine = Engine(self)
-        self.at_hand = cast("OpenFlow", AtHand(self))
         self.next_offer: Any = None
         """What was read ahead, for whoever asks for these nodes."""
         self._decoded: dict[int, tuple[int, Sequence[Operation], int]] = {}  # a merge reads its nodes twice
@@ -34,8 +37,15 @@ class OpenFlow(FlowLog):
     def revise(self) -> None:
         """In the caller's transaction: past states may read differently from now on, in every process."""
         self.database.run("UPDATE flows SET revision = revision + 1 WHERE id = ?", self.number)
-        self.snapshots.delete_all()
+        self.state_cache.delete_all()
         self.forget()
+
+    def with_state(self, heads: Heads, use: Callable[[Cell], T]) -> T:
+        """Call `use` with the state's root, and again with a rebuilt one if the state cache turns out damaged."""
+        try:
+            return use(self.engine.root(heads))
+        except DamagedCache:
+            return use(self.engine.rebuild(heads))
 
     def operations(self, first: int, last: int) -> Iterator[tuple[int, Sequence[Operation], int]]:
         while first <= last and (known := self._decoded.get(first)):

@@ -64,7 +64,7 @@ def take_pieces(host: Host, flow: OpenFlow, sender: bytes, pieces: Iterable[Piec
             whole |= recovery.take_body(position, data, in_pieces=piece.offset > 0)
     if recovery.restore_ready():
         flow.revise()
-        host.on_revised()
+        host.listener.revised()
     return whole
 
 

@@ -109,7 +109,7 @@ def _verify_flow(host: Host, flow: OpenFlow, progress: Progress | None) -> int:
             if flow.position_of(tip) is None:
                 raise flow.altered(tip, "is named in the aggregator's receipt, and is missing")
         try:
-            flow.snapshots.check()
+            flow.state_cache.check()
         except DamagedCache as error:
             flow.engine.rebuild(())
             raise Corrupted(

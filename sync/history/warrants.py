@@ -5,6 +5,8 @@ A warrant is in force unless its signer is revoked. Then it takes an erase node 
 
 from __future__ import annotations
 
+from functools import lru_cache, partial
+
 from ...proto.nodes import NodeKind, SealedNode
 from ...proto.records import Body
 from ...proto.warrants import Warrant, read_warrant
@@ -19,16 +21,8 @@ class Warrants:
 
     def __init__(self, host: Host, flow: OpenFlow) -> None:
         self._host, self._flow, self._database = host, flow, host.database
-        self._read: dict[bytes, Warrant] = {}
-
-    def get(self, chunk: bytes) -> Warrant:
+        self.get = lru_cache(_CACHED)(partial(_read, host, flow))
         """Raises PeerError unless it is genuine."""
-        if chunk not in self._read:
-            if len(self._read) >= _CACHED:
-                self._read.clear()
-            sealed = bytes(self._flow.chunks.content(chunk))
-            self._read[chunk] = read_warrant(sealed, self._host.fleet, self._flow.name)
-        return self._read[chunk]
 
     def parts(self, chunk: bytes, node: SealedNode, body: Body) -> set[int]:
         """Those that it erases from this node."""
@@ -49,3 +43,7 @@ class Warrants:
     def missing(self, node: SealedNode, body: Body) -> set[int]:
         """The parts that the body lacks, and that no warrant in force erases."""
         return body.erased().difference(*(self.parts(one, node, body) for one in body.warrants if self.in_force(one)))
+
+
+def _read(host: Host, flow: OpenFlow, chunk: bytes) -> Warrant:
+    return read_warrant(bytes(flow.chunks.content(chunk)), host.fleet, flow.name)

@@ -25,7 +25,6 @@ class Database(Protocol):
     """Threads share the one connection, and hold this while they use it."""
     open_packs: dict[tuple[int, int], Any]
     """Kept here for the node tables, so that all flows share one bound on their memory."""
-    on_rollback: Callable[[], None]
 
     def rows(self, sql: str, *parameters: Any) -> list[Any]: ...
 

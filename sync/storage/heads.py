@@ -90,7 +90,7 @@ class HeadTable:
         """False unless `old` was a tip, and filed under this branch."""
         sql = """UPDATE heads SET position = ?, id = ?, tag = ?, unsent = 1
                  WHERE flow = ? AND position = ? AND tip = 1 AND branch = ?"""
-        return bool(self._database.run(sql, new, node, self._tag(new, node, branch), self._flow, old, branch))
+        return bool(self._database.run(sql, new, node, self.tag(new, node, branch), self._flow, old, branch))
 
     def start_line(self, end: int, node: bytes, branch: str, retired: Collection[int], parents: Iterable[int]) -> None:
         """It reads no other row. The count in the manifest is carried on, so a removed row still shows."""
@@ -133,14 +133,14 @@ class HeadTable:
         database.run("UPDATE flows SET manifest = ? WHERE id = ?", counted, self._flow)
 
     def _insert(self, position: int, node: bytes, branch: str, tip: bool, unsent: bool) -> None:
-        row = self._flow, position, node, branch, int(tip), int(unsent), self._tag(position, node, branch)
+        row = self._flow, position, node, branch, int(tip), int(unsent), self.tag(position, node, branch)
         self._database.run("INSERT INTO heads VALUES (?, ?, ?, ?, ?, ?, ?)", *row)
 
-    def _tag(self, position: int, node: bytes, branch: str) -> bytes:
+    def tag(self, position: int, node: bytes, branch: str) -> bytes:
         return self._database.vault.tag(self._place, position.to_bytes(8, signed=True) + node + branch.encode())
 
     def _checked(self, position: int, node: bytes, branch: str, tag: bytes) -> int:
-        if (type(position), type(node), type(branch)) != (int, bytes, str) or tag != self._tag(position, node, branch):
+        if (type(position), type(node), type(branch)) != (int, bytes, str) or tag != self.tag(position, node, branch):
             raise self._altered()
         return position
 

@@ -82,14 +82,16 @@ class _Sql(Protocol):
 class Room:
     """The database enters it around each transaction, holding its write lock, and calls `check` before the commit."""
 
-    def __init__(self, database: Path, free_bytes: Callable[[Path], int], sql: _Sql) -> None:
+    def __init__(
+        self, database: Path, free_bytes: Callable[[Path], int], sql: _Sql, on_crowded: Callable[[], None]
+    ) -> None:
         self._database, self._free_bytes, self._sql = database, free_bytes, sql
         self._folder, self._reserve_file = database.parent, database.with_name(RESERVE_FILE)
         self._before: Space | None = None
         self._zeroing = True
         self.purpose = Purpose.UPKEEP
         """Of the transaction under way."""
-        self.on_crowded: Callable[[], None] = lambda: None
+        self._on_crowded = on_crowded
         self._held = _size(self._reserve_file) > 0
         if self._held and self._free() < MIN_RESERVE_BYTES // 4:
             self._hold(0)  # or the database could not be opened
@@ -152,7 +154,7 @@ class Room:
         if space.held < (size := min(wanted, spare)) * 0.9:
             self._hold(size)
         if space.is_crowded:
-            self.on_crowded()
+            self._on_crowded()
 
     def _refusal(self) -> DiskFull:
         full = f"the disk that holds {self._database} is"

@@ -48,7 +48,10 @@ _SYNCHRONOUS = {"full": "FULL", "normal": "NORMAL"}
 
 
 class SqliteDatabase:
-    """With `exclusive`, nobody else may have the folder open meanwhile. With `reserve`, it never fills its disk."""
+    """A `Database`. With `exclusive`, nobody else may have the folder open meanwhile.
+
+    With `on_crowded` it never fills its disk, and calls that when it is time to evict.
+    """
 
     def __init__(
         self,
@@ -59,7 +62,8 @@ class SqliteDatabase:
         vault: Vault,
         *,
         exclusive: bool = False,
-        reserve: bool = False,
+        on_crowded: Callable[[], None] | None = None,
+        on_rollback: Callable[[], None] = lambda: None,
     ) -> None:
         check_durability(durability)
         self.vault = vault
@@ -70,7 +74,7 @@ class SqliteDatabase:
         self.closed = self._optional = self._crowded = False
         self.room: Room | None = None
         self.open_packs: dict[tuple[int, int], Any] = {}
-        self.on_rollback: Callable[[], None] = lambda: None
+        self._on_rollback = on_rollback
         self._synchronous, self._current_synchronous = _SYNCHRONOUS[durability], ""
         self._connect = environment.connect
         self._process = os.getpid()
@@ -86,8 +90,8 @@ class SqliteDatabase:
                 self._handles.descriptors.append(claim_folder(folder, exclusive))
                 self._lock_file = os.open(folder / "flowstate.lock", os.O_RDWR | os.O_CREAT, 0o600)
                 self._handles.descriptors.append(self._lock_file)
-                if reserve:
-                    self.room = Room(Path(self.path), environment.free_bytes, weakref.proxy(self))
+                if on_crowded:
+                    self.room = Room(Path(self.path), environment.free_bytes, weakref.proxy(self), on_crowded)
                 create_private(self.path)
             with self.lock:
                 self._prepare(migrations, exclusive)
@@ -299,7 +303,7 @@ class SqliteDatabase:
                         except BaseException:
                             with suppress(sqlite3.Error):
                                 self._connection.rollback()
-                            self.on_rollback()
+                            self._on_rollback()
                             raise
                 finally:
                     self._writing = False
@@ -307,7 +311,7 @@ class SqliteDatabase:
                 self._wait_for_writer(0 if self._optional else deadline, _OPTIONAL_WAIT_S)
 
     def _begin(self) -> bool:
-        """False if a program that takes no turns, such as SQLite's shell, is writing. SQLite's wait would block reads."""
+        """False if a program that takes no turns, like SQLite's shell, is writing. SQLite's wait would block reads."""
         self.run("PRAGMA busy_timeout = 0")
         try:
             self._connection.execute("BEGIN IMMEDIATE")

@@ -16,7 +16,7 @@ _MAX_BYTES = 900 << 20  # below SQLite's limit for one value
 _CANDIDATES = 32
 
 
-class SnapshotStore:
+class StateCache:
     def __init__(self, database: Database, flow: int, name: str, revision: int) -> None:
         self._database = database
         self._vault = database.vault

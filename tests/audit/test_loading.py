@@ -18,8 +18,8 @@ from flowstate.proto.messages import open_message
 
 
 def dump(holder):
-    tables = holder._store.database.rows("SELECT name FROM sqlite_master WHERE type = 'table'")
-    return [holder._store.database.rows(f"SELECT * FROM {name}") for (name,) in tables]
+    tables = holder.host.database.rows("SELECT name FROM sqlite_master WHERE type = 'table'")
+    return [holder.host.database.rows(f"SELECT * FROM {name}") for (name,) in tables]
 
 
 def test_a_device_enrols_and_syncs_both_ways_without_any_network(fleet, tmp_path):
@@ -122,7 +122,7 @@ def test_a_device_cannot_smuggle_in_a_flow_that_it_may_not_use(fleet):
     manifest = taken_apart(history(narrow).getvalue(), fleet.cloud.fleet)[0]
     items = taken_apart(history(ann).getvalue(), fleet.cloud.fleet)[1]
     with pytest.raises(InvalidBundle, match="'narrow' may not use the flow 'f'"):
-        audit.load(fleet.cloud, io.BytesIO(signed_again(manifest, items, narrow._store.signer)))
+        audit.load(fleet.cloud, io.BytesIO(signed_again(manifest, items, narrow.host.signer)))
 
 
 def test_a_bundle_that_is_broken_at_its_end_or_meets_a_full_disk_imports_nothing(fleet, monkeypatch):
@@ -135,7 +135,7 @@ def test_a_bundle_that_is_broken_at_its_end_or_meets_a_full_disk_imports_nothing
         (data[:-1], "cut short"),
         (data + b"\n", "goes on after its end"),
         (data[:-99] + bytes([data[-99] ^ 1]) + data[-98:], "frame at byte .* does not verify"),
-        (signed_again(manifest, items[:-2] + items[-1:], ann._store.signer), "lacks a chunk"),
+        (signed_again(manifest, items[:-2] + items[-1:], ann.host.signer), "lacks a chunk"),
     ]:
         with pytest.raises(InvalidBundle, match=cause):
             audit.load(bob, io.BytesIO(broken))
@@ -180,11 +180,11 @@ def test_memory_does_not_grow_with_the_bundle(fleet, tmp_path):
 
 def test_live_devices_hear_of_what_the_aggregator_loads(fleet):
     ann, bob = fleet.device("ann"), fleet.device("bob")
-    bob.flow("f"), bob.start_sync(), bob.sync(), fleet.cloud._poll()
+    bob.flow("f"), bob.start_sync(), bob.sync(), fleet.cloud.internal.poll()
     ann.flow("f").update({"x": 1})
     audit.load(fleet.cloud, history(ann))
-    [(_, data)] = fleet.cloud._poll()
-    assert open_message(data, fleet.cloud._signer.key, bytes.fromhex(bob.key)).body() == [["f"], None]
+    [(_, data)] = fleet.cloud.internal.poll()
+    assert open_message(data, fleet.cloud.host.signer.key, bytes.fromhex(bob.key)).body() == [["f"], None]
 
 
 def test_what_was_evicted_is_fetched_for_a_snapshot_and_left_out_of_a_stick(fleet):

@@ -235,10 +235,10 @@ FORGERIES = {
 def test_a_member_cannot_export_what_the_authors_did_not_sign(fleet, trip, reason):
     flow, state = trip
     manifest, items = taken_apart(exported(audit.export_state, flow, state), fleet.cloud.fleet)
-    checked(signed_again(manifest, items, flow._store.signer), fleet.cloud.fleet).close()
+    checked(signed_again(manifest, items, flow.internal.host.signer), fleet.cloud.fleet).close()
     FORGERIES[reason](items, [item for item in items if item[0] == Tag.NODE])
     with pytest.raises(InvalidBundle, match=reason):
-        checked(signed_again(manifest, items, flow._store.signer), fleet.cloud.fleet)
+        checked(signed_again(manifest, items, flow.internal.host.signer), fleet.cloud.fleet)
 
 
 def test_only_a_member_of_the_fleet_can_export(fleet, trip):
@@ -304,7 +304,7 @@ def test_a_callers_mistake_is_named(fleet, trip, tmp_path):
 def test_an_erasure_that_was_signed_for_one_bundle_is_shown_with_its_signer(fleet, monkeypatch):
     ann, bob = fleet.device("ann"), fleet.device("bob")
     ann.flow("f").update({"price": 100}), bob.follow("*"), ann.sync(), bob.sync()
-    state, signer = bob.flow("f").update({"price": 9000}), bob._store.signer
+    state, signer = bob.flow("f").update({"price": 9000}), bob.host.signer
     monkeypatch.setattr(disclosure.Needs, "_needs", lambda *_: True)
     manifest, items = taken_apart(exported(audit.export_state, bob.flow("f")), fleet.cloud.fleet)
     chunk = bytes(16) + next(write_warrants(signer, b"", "f", [(bytes.fromhex(state), {0, 1})]))
@@ -332,10 +332,10 @@ def test_an_exporter_can_neither_reorder_nor_repeat_chosen_nodes(fleet):
     ids = [flow.update({"order": word}) for word in ("buy", "cancel")]
     manifest, items = taken_apart(exported(audit.export_nodes, flow, ids), fleet.cloud.fleet)
     *rest, buy, cancel = items
-    with checked(signed_again(manifest, [*rest, cancel, buy], flow._store.signer), fleet.cloud.fleet) as bundle:
+    with checked(signed_again(manifest, [*rest, cancel, buy], flow.internal.host.signer), fleet.cloud.fleet) as bundle:
         assert [node.id for node in bundle.proof().nodes()] == ids
     with pytest.raises(InvalidBundle, match="comes twice"):
-        checked(signed_again(manifest, [*items, buy], flow._store.signer), fleet.cloud.fleet)
+        checked(signed_again(manifest, [*items, buy], flow.internal.host.signer), fleet.cloud.fleet)
 
 
 def test_a_tilde_that_names_no_user_is_part_of_the_file_name(tmp_path, monkeypatch):

@@ -40,7 +40,7 @@ def contents(folder):
 def test_a_fleet_with_no_device_admits_nobody_but_its_aggregator(fleet):
     assert fleet.configure("nats")["needs"] == "start"
     fleet.run_server("nats/nats.conf", fleet.ports[0])
-    assert fleet.admits(fleet.aggregator._signer) and not fleet.admits(None)
+    assert fleet.admits(fleet.aggregator.host.signer) and not fleet.admits(None)
     assert fleet.configure("nats")["needs"] == "nothing"
     out = fleet.root / "nats"
     assert {stat.S_IMODE(path.stat().st_mode) for path in (out, *out.iterdir())} == {0o700, 0o600}
@@ -59,7 +59,7 @@ def test_a_server_whose_logins_are_empty_or_cut_short_does_not_start(fleet):
 def test_a_key_with_two_roles_is_listed_once(fleet):
     key = bytes(range(32))
     roster = Roster(devices=frozenset([key, fleet.key]), invitations=frozenset([(key, 0)]))
-    text = logins_config(fleet.aggregator._signer, roster, with_sites=True)
+    text = logins_config(fleet.aggregator.host.signer, roster, with_sites=True)
     assert (text.count(nkey(key)), text.count(nkey(fleet.key))) == (1, 1)
 
 

@@ -56,7 +56,7 @@ def test_a_site_enrols_syncs_and_revokes_under_the_same_permissions(fleet):
 def test_a_sites_login_hears_no_requests_is_no_clients_and_can_be_taken_away(fleet):
     site = Site(fleet, "depot")
     fleet.configure("other", "--site", "other", "--nats", "tls://127.0.0.1:1")
-    user, password = site_login(fleet.aggregator._signer, "depot")
+    user, password = site_login(fleet.aggregator.host.signer, "depot")
     assert "password" not in (fleet.root / "other/logins.conf").read_text()
     site.server.kill()
     # Whoever holds the site's machine can take the logins out of its configuration.
@@ -73,7 +73,7 @@ def test_a_sites_login_hears_no_requests_is_no_clients_and_can_be_taken_away(fle
         thief.subscribe(subject)
     inbox = messages.inbox_subject(fleet.key, bytes(32), bytes(8))
     thief.subscribe(inbox), thief.flush()
-    hub = fleet.client(fleet.aggregator._signer)
+    hub = fleet.client(fleet.aggregator.host.signer)
     wait_until(lambda: hub.publish(inbox, b"linked") or thief.messages.qsize())
     device = fleet.device("a")
     device.sync()
@@ -83,7 +83,7 @@ def test_a_sites_login_hears_no_requests_is_no_clients_and_can_be_taken_away(fle
     fleet.configure(None, "--remove-site", "depot")
     assert hub.ended.wait(20)
     device.sync()
-    hub = fleet.client(fleet.aggregator._signer)
+    hub = fleet.client(fleet.aggregator.host.signer)
     for _ in range(15):  # the site tries again every second
         hub.publish(inbox, b"after")
         assert not thief.ended.wait(0.1)

@@ -35,7 +35,7 @@ def feed(aggregator, after=None, limit=7):
 
 def told(fleet, member):
     """What a few polls of each aggregator have for this member: the flows of each notice."""
-    outgoing = [one for _ in range(2) for aggregator in fleet.serving for one in aggregator._poll()]
+    outgoing = [one for _ in range(2) for aggregator in fleet.serving for one in aggregator.internal.poll()]
     return [member.open(data).body()[0] for subject, data in outgoing if subject == member.inbox]
 
 
@@ -45,7 +45,7 @@ def test_a_history_that_came_in_bulk_is_read_and_erased_from_at_either(shared):
     for item in items:
         flow.update({"log": Append(item)})
     a.sync()
-    assert shared.first._store.database.value("SELECT count(*) FROM packed") > 100
+    assert shared.first.host.database.value("SELECT count(*) FROM packed") > 100
     assert shared.second.flow("f").get()["log"] == items
     shared.first.flow("f").erase(items.pop(70))
     b.flow("f"), b.sync()
@@ -81,7 +81,9 @@ def test_every_kind_of_history_comes_back_from_an_encrypted_fleet_as_it_was_writ
 
 def test_the_same_nodes_arriving_at_both_at_once_are_stored_once(shared):
     a, b = shared.device("a"), shared.device("b")
-    shared.handle = lambda data: together(lambda: shared.first._handle(data), lambda: shared.second._handle(data))[0]
+    shared.handle = lambda data: together(
+        lambda: shared.first.internal.handle(data), lambda: shared.second.internal.handle(data)
+    )[0]
     for number in range(5):
         for replica in (a, b):
             for name in (f"new/{number}", "busy") if replica is a else ("busy", f"new/{number}"):
@@ -89,13 +91,13 @@ def test_the_same_nodes_arriving_at_both_at_once_are_stored_once(shared):
         together(a.sync, b.sync)
     assert shared.first.flow("busy").get()["n"] == 10
     assert shared.second.verify() == len(feed(shared.first)) == 20
-    assert not shared.first._counts["refusals"] and not shared.second._counts["refusals"]
+    assert not shared.first.internal.counts["refusals"] and not shared.second.internal.counts["refusals"]
 
 
 def test_an_invitations_last_use_and_a_name_go_to_one_device(shared):
     def enrol(aggregator, name, token):
         member = Member(aggregator)
-        answer = member.open(aggregator._handle(member.enrolment(name, token))[-1][1])
+        answer = member.open(aggregator.internal.handle(member.enrolment(name, token))[-1][1])
         return type(error_of(Refusal.read(answer.body()))) if answer.kind == MessageKind.REFUSAL else None
 
     for number in range(5):
@@ -109,10 +111,10 @@ def test_an_invitations_last_use_and_a_name_go_to_one_device(shared):
 def test_a_commit_at_one_is_told_once_to_a_device_that_listens_at_either(shared):
     writer, listener = shared.device("writer"), Member(shared.first).enrol("listener", allow=["site/*", "own"])
     told(shared, listener)
-    shared.first._handle(listener.follow("own"))
-    shared.second._handle(listener.follow("*"))
+    shared.first.internal.handle(listener.follow("own"))
+    shared.second.internal.handle(listener.follow("*"))
     assert told(shared, listener) == []
-    assert (len(shared.first._listeners), len(shared.second._listeners)) == (0, 1)
+    assert (len(shared.first.internal.listeners), len(shared.second.internal.listeners)) == (0, 1)
     for name in ("site/1", "secret"):
         writer.flow(name).update({"x": 1})
     shared.sync_at(shared.first, writer)
@@ -124,12 +126,12 @@ def test_a_commit_at_one_is_told_once_to_a_device_that_listens_at_either(shared)
 def test_devices_are_asked_to_register_again_when_an_aggregator_falls_silent(shared):
     def announced():
         shared.now += news.PRESENCE_S
-        return [len(aggregator._poll()) for aggregator in shared.serving]
+        return [len(aggregator.internal.poll()) for aggregator in shared.serving]
 
     assert not any(any(announced()) for _ in range(20))
     shared.serving.pop()
     assert sum(announced()[0] for _ in range(20)) == 1
-    database = shared.first._store.database
+    database = shared.first.host.database
     rows = database.value("SELECT count(*) FROM news")
     assert not any(announced()[0] for _ in range(10))
     assert database.value("SELECT count(*) FROM news") <= rows + 1  # alone, it hardly writes
@@ -140,13 +142,13 @@ def test_a_crowd_is_told_in_parts_and_of_many_commits_at_once(shared, monkeypatc
     monkeypatch.setattr(notices, "NOTICES_PER_POLL", 3)
     cloud, writer = shared.first, shared.device("writer")
     crowd = [Member(cloud).enrol(f"m{number}") for number in range(5)]
-    cloud._poll()
+    cloud.internal.poll()
     for member in crowd:
-        cloud._handle(member.follow("all"))
+        cloud.internal.handle(member.follow("all"))
     for number in range(4):
         writer.flow("all").update({"n": number})
         shared.sync_at(cloud, writer)
-    parts = [[subject for subject, _ in cloud._poll()] for _ in range(3)]
+    parts = [[subject for subject, _ in cloud.internal.poll()] for _ in range(3)]
     assert [len(part) for part in parts] == [3, 2, 0]
     assert {*parts[0], *parts[1]} == {member.inbox for member in crowd}
 
@@ -169,7 +171,7 @@ def test_an_erasure_at_one_takes_effect_at_the_other_whatever_it_had_cached(shar
         assert list(reader.get()) == ["log"] and len(reader.get()["log"]) == 12
     shared.first.compact()
     assert shared.second.verify() == late.verify()
-    assert shared.second._store.database.value("SELECT sum(length(data)) FROM chunk_data") < 20_000
+    assert shared.second.host.database.value("SELECT sum(length(data)) FROM chunk_data") < 20_000
 
 
 def test_a_revocation_at_one_takes_effect_at_the_other(shared):
@@ -177,19 +179,19 @@ def test_a_revocation_at_one_takes_effect_at_the_other(shared):
     stolen.flow("trip").update({"x": "before"})
     shared.sync_at(shared.second, stolen)
     told(shared, listener)
-    shared.second._handle(listener.follow("other"))
+    shared.second.internal.handle(listener.follow("other"))
     shared.first.revoke("stolen")
     stolen.flow("trip").update({"x": "after"})
     with pytest.raises(Revoked):
         shared.sync_at(shared.second, stolen)
     assert shared.second.flow("trip").get()["x"] == "before"
     assert [device.revoked for device in shared.second.devices()] == [False, True]
-    assert len(shared.second._logins().revoked) == 1
+    assert len(shared.second.internal.logins().revoked) == 1
     assert told(shared, listener) == [[FLEET_FLOW]]
 
 
 def test_a_failed_transaction_leaves_nothing_behind(shared):
-    a, store = shared.device("a"), shared.first._store
+    a, store = shared.device("a"), shared.first.host
     with pytest.raises(ZeroDivisionError), store.database.write(flows=["trip"]):
         store.ensure("trip")
         shared.first.flow("trip").update({"x": "lost"})

@@ -103,7 +103,7 @@ def test_reading_the_newest_item_takes_as_many_statements_in_an_old_flow_as_in_a
                 cursor = last.cursor
             with Aggregator(fleet.folder) as reader:
                 statements = []
-                reader._store.database._connection.set_trace_callback(statements.append)
+                reader.internal.host.database._connection.set_trace_callback(statements.append)
                 assert reader.changes(before.cursor) == [last]
                 costs.append(len(statements))
         assert costs[1] <= costs[0] + 2

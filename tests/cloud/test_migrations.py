@@ -8,7 +8,7 @@ import psycopg
 import pytest
 
 from flowstate.cloud import postgres_schema
-from flowstate.cloud.aggregator import CLOUD_MIGRATIONS
+from flowstate.cloud.core import CLOUD_MIGRATIONS
 from flowstate.cloud.postgres.address import parse_database_url
 from flowstate.cloud.postgres.database import PostgresDatabase
 from flowstate.edge import StorageError, UsageError

@@ -14,7 +14,7 @@ import pytest
 from shared_fleet import SharedFleet
 
 from flowstate.cloud import Aggregator, Copied, backup, migrate, postgres_schema
-from flowstate.cloud.aggregator import CLOUD_MIGRATIONS
+from flowstate.cloud.core import CLOUD_MIGRATIONS
 from flowstate.cloud.postgres import copy as postgres_copy
 from flowstate.cloud.postgres import database as postgres_module
 from flowstate.cloud.postgres.address import parse_database_url
@@ -37,7 +37,7 @@ def write(replica, name="trip"):
 def test_the_tables_are_sqlites_and_each_statement_about_a_flow_reads_one_partition(tmp_path, postgres, monkeypatch):
     monkeypatch.setattr(postgres_schema, "PARTITIONS", 3)
     with SharedFleet(tmp_path, postgres.url) as fleet, closing(sqlite3.connect(":memory:")) as model:
-        database, a, b = fleet.first._server, fleet.device("a"), fleet.device("b")
+        database, a, b = fleet.first.internal.server, fleet.device("a"), fleet.device("b")
         model.executescript(";".join(sum(CLOUD_MIGRATIONS, ())))
         for (table,) in model.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall():
             with database.cursor() as cursor:
@@ -63,7 +63,7 @@ def test_the_tables_are_sqlites_and_each_statement_about_a_flow_reads_one_partit
 
 
 def test_a_write_holds_up_its_own_flow_alone_and_the_fleets_flow_holds_up_all(fleet):
-    one, other = fleet.first._server, fleet.second._server
+    one, other = fleet.first.internal.server, fleet.second.internal.server
     other.script("SET lock_timeout = '50ms'")
 
     def can_write(*flows):
@@ -81,10 +81,10 @@ def test_a_write_holds_up_its_own_flow_alone_and_the_fleets_flow_holds_up_all(fl
 def test_a_frozen_aggregator_loses_its_locks_and_its_transaction(tmp_path, postgres, monkeypatch):
     monkeypatch.setattr(postgres_module, "IDLE_TRANSACTION_S", 0.3)
     with SharedFleet(tmp_path, postgres.url) as fleet:
-        store = fleet.first._store
+        store = fleet.first.host
         with pytest.raises(StorageError), store.database.write(flows=["trip"]):
             store.store.set_setting("half", 1)
-            fleet.second._store.ensure("trip")
+            fleet.second.host.ensure("trip")
             with suppress(StorageError):
                 store.store.set_setting("lost", 1)
             store.store.set_setting("on a new connection", 1)
@@ -92,7 +92,7 @@ def test_a_frozen_aggregator_loses_its_locks_and_its_transaction(tmp_path, postg
 
 
 def test_a_commit_does_not_pass_for_done_after_an_error_that_was_swallowed(fleet):
-    database = fleet.first._server
+    database = fleet.first.internal.server
     with pytest.raises(StorageError, match="failed in a transaction"), database.write(), suppress(StorageError):
         database.value("SELECT 1 / 0")
 
@@ -101,8 +101,8 @@ def test_an_acknowledgement_waits_for_the_disk_whatever_the_servers_default(tmp_
     url = f"{postgres.url}?options=-csynchronous_commit%3Doff"
     with Aggregator.create(tmp_path, NATS, database=url) as cloud:
         for durable, setting in [(True, "on"), (False, "off"), (True, "on")]:
-            with cloud._server.write(durable):
-                assert cloud._server.value("SHOW synchronous_commit") == setting
+            with cloud.internal.server.write(durable):
+                assert cloud.internal.server.value("SHOW synchronous_commit") == setting
 
 
 def test_it_rides_out_a_crash_that_loses_commits_and_the_devices_refill_it(fleet, postgres, caplog, monkeypatch):
@@ -113,8 +113,8 @@ def test_it_rides_out_a_crash_that_loses_commits_and_the_devices_refill_it(fleet
     a.sync()
     write(a, "lost"), write(a, "kept")
     fleet.sync_at(fleet.first, a)
-    assert fleet.second.flow("lost").get()["n"] == 1 and not fleet.second._poll()
-    database = fleet.first._server
+    assert fleet.second.flow("lost").get()["n"] == 1 and not fleet.second.internal.poll()
+    database = fleet.first.internal.server
     number = database.value("SELECT id FROM flows WHERE name = 'lost'")
     for table in database.tables:  # as after a fail-over to a standby that lagged
         if table.by_flow:
@@ -126,16 +126,16 @@ def test_it_rides_out_a_crash_that_loses_commits_and_the_devices_refill_it(fleet
         write(b, "new")
         with pytest.raises(FlowStateError, match="its database cannot be used right now"):
             b.sync(timeout=1)
-        assert fleet.second._poll() == [] and database.trouble()
+        assert fleet.second.internal.poll() == [] and database.trouble()
     finally:
         postgres.start()
-    assert not database.trouble() and [subject for subject, _ in fleet.second._poll()] == [
-        fleet.second._announce()[0][0]
+    assert not database.trouble() and [subject for subject, _ in fleet.second.internal.poll()] == [
+        fleet.second.internal.announce()[0][0]
     ]
     b.sync(), a.sync()
     for cloud in fleet.serving:
         assert [cloud.flow(name).get()["n"] for name in ("kept", "lost", "new")] == [2, 1, 1]
-        assert cloud.verify() == 4 and cloud._storage_error is None
+        assert cloud.verify() == 4 and cloud.internal.storage_error is None
     assert "connection refused" in caplog.text.lower() and postgres.password not in caplog.text
 
 
@@ -176,7 +176,7 @@ def test_another_database_is_never_taken_for_the_fleets(tmp_path, fleet, postgre
         assert small.database_path.endswith("flowstate.db")
     with pytest.raises(UsageError, match="cloud migrate"):
         Aggregator(tmp_path / "small", database=postgres.url)
-    fleet.first._server.run("UPDATE format SET version = 99")
+    fleet.first.internal.server.run("UPDATE format SET version = 99")
     with pytest.raises(UpgradeRequired):
         Aggregator(fleet.folder, database=postgres.url)
 
@@ -191,7 +191,7 @@ Aggregator.create("two", "{NATS}", database="postgresql://127.0.0.1:1/x")"""
 
 
 def test_erased_bytes_leave_the_tables_files_with_vacuum_full_and_stay_in_the_log(fleet, postgres):
-    secret, database, a = os.urandom(16).hex(), fleet.first._server, fleet.device("a")
+    secret, database, a = os.urandom(16).hex(), fleet.first.internal.server, fleet.device("a")
 
     def holders():
         postgres.administer("CHECKPOINT")
@@ -266,8 +266,8 @@ def test_a_move_that_fails_changes_nothing_and_can_be_repeated(tmp_path, postgre
 def test_a_fleet_whose_tables_are_lost_starts_empty_and_is_refilled(fleet, postgres):
     write(a := fleet.device("a"))
     a.sync()
-    fleet.first._server.script(f"DROP SCHEMA {fleet.first._server.namespace} CASCADE")
-    assert fleet.first._server.trouble()
+    fleet.first.internal.server.script(f"DROP SCHEMA {fleet.first.internal.server.namespace} CASCADE")
+    assert fleet.first.internal.server.trouble()
     assert migrate(fleet.folder, postgres.url, empty=True) == Copied(0, 0, 0)
     fleet.serving = [fleet.open()]
     a.sync()
@@ -278,9 +278,9 @@ def test_the_devices_that_a_fail_over_lost_are_not_remembered_in_place_of_new_on
     cloud, lost = fleet.first, fleet.device("lost")
     fleet.sync_at(cloud, lost)
     assert [device.name for device in cloud.devices()] == ["lost"]
-    cloud._server.run("DELETE FROM certificates")
+    cloud.internal.server.run("DELETE FROM certificates")
     for aggregator in fleet.serving:
-        aggregator._server._disconnect()
+        aggregator.internal.server._disconnect()
     fleet.device("new")
     assert [device.name for device in cloud.devices()] == ["new"]
     fleet.sync_at(cloud, lost)

@@ -74,7 +74,7 @@ class HeldWork:
     def __init__(self, aggregator):
         self.requests, self.opened = [], threading.Event()
         self._fleet = bytes.fromhex(aggregator.fleet)
-        aggregator._answer = self
+        aggregator.internal.answer = self
 
     def __call__(self, request):
         self.requests.append(request.message.request)
@@ -107,8 +107,8 @@ def test_a_live_write_is_relayed_to_a_follower(tmp_path, aggregator, device):
 
 def test_bad_messages_cannot_flood_the_log_and_the_others_are_served(aggregator, service, device, client, caplog):
     for junk in [b"", b"\xc1", b"\x1b[2J" * 100, bytes(300_000)] * 10:
-        client.publish(aggregator._subject, junk, reply=b"answers")
-    client.publish(aggregator._subject, b"x", reply=b"\xff")
+        client.publish(aggregator.internal.subject, junk, reply=b"answers")
+    client.publish(aggregator.internal.subject, b"x", reply=b"\xff")
     client.flush()
     check_it_serves(device, aggregator)
     assert 0 < caplog.text.count("rejected a message") <= 10
@@ -120,10 +120,10 @@ def test_bad_messages_cannot_flood_the_log_and_the_others_are_served(aggregator,
 
 
 def test_a_request_that_raises_is_logged_and_the_next_is_served(aggregator, service, device, client, caplog):
-    aggregator._answer = lambda request: 1 / 0
-    client.publish(aggregator._subject, Member(aggregator).compare())
+    aggregator.internal.answer = lambda request: 1 / 0
+    client.publish(aggregator.internal.subject, Member(aggregator).compare())
     wait_until(lambda: "ZeroDivisionError" in caplog.text)
-    del aggregator._answer
+    del aggregator.internal.answer
     check_it_serves(device, aggregator)
 
 
@@ -160,7 +160,7 @@ def test_two_services_share_the_requests(aggregator, service, client, members):
     with Service(aggregator, http="0", token=TOKEN) as second:
         assert second.wait_connected(20)
         for _ in range(40):
-            client.publish(aggregator._subject, request := members[0].compare())
+            client.publish(aggregator.internal.subject, request := members[0].compare())
             assert client.next() == work.id_of(request)
         shares = counted(service, "answered"), counted(second, "answered")
     assert len(work.requests) == sum(shares) == 40 and all(shares)
@@ -169,18 +169,18 @@ def test_two_services_share_the_requests(aggregator, service, client, members):
 @tuned(max_queued_requests=1)
 def test_a_full_queue_refuses_at_once_and_a_repeat_takes_no_room(aggregator, service, client, members, nats_server):
     work, (a, b, c) = HeldWork(aggregator), members
-    client.publish(aggregator._subject, first := a.compare())
+    client.publish(aggregator.internal.subject, first := a.compare())
     wait_until(lambda: work.requests)
     with BareClient(nats_server.port, c.inbox) as inbox:
         for request in (b.compare(), repeat := b.compare(), c.compare()):
-            client.publish(aggregator._subject, request)
+            client.publish(aggregator.internal.subject, request)
         refusal = error_of(Refusal.read(c.open(inbox.next()).body()))
     assert is_transient(refusal) and "busy" in str(refusal)
     assert (counted(service, "busy"), counted(service, "replaced")) == (1, 1)
     assert metrics(service.http_address, TOKEN)["flowstate_queued_bytes"] == len(repeat)
     work.opened.set()
     assert [client.next(), client.next()] == [work.id_of(first), work.id_of(repeat)]
-    client.publish(aggregator._subject, again := c.compare())
+    client.publish(aggregator.internal.subject, again := c.compare())
     assert client.next() == work.id_of(again)
 
 
@@ -195,12 +195,12 @@ def test_a_noisy_device_is_refused_and_strangers_cannot_spend_a_quiet_ones_allow
         BareClient(nats_server.port, quiet.inbox) as quiet_inbox,
     ):
         assert service.wait_connected(20)
-        client.publish(aggregator._subject, overheard := quiet.compare())
+        client.publish(aggregator.internal.subject, overheard := quiet.compare())
         assert quiet.open(quiet_inbox.next()).kind == MessageKind.REPLY
         for _ in range(100):
             for request in (noisy.compare(), stranger.compare(), overheard):
-                client.publish(aggregator._subject, request)
-        client.publish(aggregator._subject, quiet.compare())
+                client.publish(aggregator.internal.subject, request)
+        client.publish(aggregator.internal.subject, quiet.compare())
         assert quiet.open(quiet_inbox.next()).kind == MessageKind.REPLY
         while (answer := noisy.open(noisy_inbox.next())).kind != MessageKind.REFUSAL:
             pass
@@ -222,7 +222,7 @@ def test_a_device_that_is_held_to_its_rate_still_gets_everything_through(tmp_pat
         def is_refused():
             """Another program with the device's key spends the bytes that they share, in a few large requests."""
             for _ in range(4):
-                client.publish(aggregator._subject, twin.request(MessageKind.COMPARE, scan[:200_000]))
+                client.publish(aggregator.internal.subject, twin.request(MessageKind.COMPARE, scan[:200_000]))
             return counted(service, "limited")
 
         wait_until(is_refused)
@@ -232,8 +232,8 @@ def test_a_device_that_is_held_to_its_rate_still_gets_everything_through(tmp_pat
 
 def test_stop_answers_the_request_in_hand_and_leaves_the_rest(aggregator, service, client, members):
     work = HeldWork(aggregator)
-    client.publish(aggregator._subject, in_hand := members[0].compare())
-    client.publish(aggregator._subject, members[1].compare())
+    client.publish(aggregator.internal.subject, in_hand := members[0].compare())
+    client.publish(aggregator.internal.subject, members[1].compare())
     wait_until(lambda: work.requests)
     stopping = threading.Thread(target=service.stop)
     stopping.start()
@@ -267,7 +267,7 @@ def test_health_answers_during_a_write(aggregator, service, client):
     work = HeldWork(aggregator)
     with closing(sqlite3.connect(aggregator.database_path, isolation_level=None)) as writer:
         writer.execute("BEGIN IMMEDIATE")
-        client.publish(aggregator._subject, Member(aggregator).compare())
+        client.publish(aggregator.internal.subject, Member(aggregator).compare())
         wait_until(lambda: work.requests)
         assert health(service.http_address) == HEALTHY
     work.opened.set()
@@ -276,7 +276,7 @@ def test_health_answers_during_a_write(aggregator, service, client):
 @tuned(stuck_s=0)
 def test_health_reports_a_request_that_never_ends(aggregator, service, client):
     work = HeldWork(aggregator)
-    client.publish(aggregator._subject, Member(aggregator).compare())
+    client.publish(aggregator.internal.subject, Member(aggregator).compare())
     wait_until(lambda: work.requests)
     assert "has been waiting" in health(service.http_address, path="/readyz")[1]["database"]
     assert health(service.http_address, path="/livez")[0] == 503

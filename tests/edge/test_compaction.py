@@ -276,7 +276,7 @@ def test_what_a_read_has_fetched_is_not_evicted_under_it(fleet):
     flow.update({"scans": Append(*map(scan, range(4)))})
     robot.sync()
     robot.compact(max_bytes=0)
-    robot._store.fetch = lambda *wanted: (robot._syncer.fetch(*wanted), robot.compact(max_bytes=0))
+    robot.host.listener.fetch = lambda *wanted: (robot.internal.syncer.fetch(*wanted), robot.compact(max_bytes=0))
     assert [one.tobytes() for one in flow.get()["scans"]] == [scan(n).tobytes() for n in range(4)]
 
 
@@ -284,7 +284,7 @@ def test_a_damaged_flow_is_skipped_and_named(tmp_path):
     with Replica(tmp_path, durability="normal") as replica:
         for name in ["bad", "good"] * 10:
             replica.flow(name).update({"n": Increment()})
-        replica._store.database.run("UPDATE nodes SET body = x'00' WHERE flow = 1")
+        replica.host.database.run("UPDATE nodes SET body = x'00' WHERE flow = 1")
         result = replica.compact(max_bytes=0)
     assert (result.skipped_flows, result.packed_nodes) == (("bad",), 10)
 
@@ -295,7 +295,7 @@ def test_a_reader_in_the_way_of_an_erasure_causes_no_repeated_rewrites(tmp_path,
         closing(sqlite3.connect(tmp_path / "flowstate.db")) as reader,
     ):
         replica.flow("f").update({"mail": "jane@example.com"})
-        rewrites, store = [], replica._store
+        rewrites, store = [], replica.host
         monkeypatch.setattr(store.database, "rewrite", lambda: rewrites.append(1))
         reader.execute("BEGIN")
         reader.execute("SELECT * FROM nodes").fetchall()
@@ -315,7 +315,7 @@ def test_a_quota_leaves_no_words_of_an_evicted_flow_where_no_erasure_would_reach
         files = (path for path in (fleet.folder / "robot").rglob("*") if path.is_file())
         return [path for path in files if b"porcupine" in path.read_bytes() and "flowstate" not in path.name]
 
-    assert robot._compact(0, 0, None, orphans_until=0).evicted_flows == () and holders()
+    assert robot.internal.compact(0, 0, None, orphans_until=0).evicted_flows == () and holders()
     robot.sync()
-    assert robot._compact(0, 0, None, orphans_until=0).evicted_flows == ("f",)
+    assert robot.internal.compact(0, 0, None, orphans_until=0).evicted_flows == ("f",)
     assert not holders()

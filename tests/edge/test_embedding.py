@@ -70,7 +70,7 @@ def test_a_cancelled_call_of_watch_leaves_no_watch():
     async def main():
         async with AsyncReplica(":memory:") as replica:
             flow, changes, later = await replica.flow("f"), [], asyncio.Queue()
-            with replica.blocking._store.database.lock, pytest.raises(TimeoutError):
+            with replica.blocking.host.database.lock, pytest.raises(TimeoutError):
                 await asyncio.wait_for(flow.watch(changes.append), 0.05)
             await asyncio.sleep(0.05)
             await flow.watch(later.put)

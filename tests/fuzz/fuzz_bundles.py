@@ -21,11 +21,11 @@ FILE, MANIFEST, FRAME, OWN_NODES = range(4)
 class Target:
     def __init__(self, folder):
         fleet, ann, bob = populated(folder)
-        self._folder, self._signer, self._key = folder, fleet.cloud._signer, fleet.cloud.fleet
+        self._folder, self._signer, self._key = folder, fleet.cloud.host.signer, fleet.cloud.fleet
         self._database = frozen(fleet.cloud)
         bob.sync()
         cloud, trip = fleet.cloud, fleet.cloud.flow("trip")
-        self._ann = ann._store.signer
+        self._ann = ann.host.signer
         small = exported(audit.export_nodes, ann.flow("trip"), [ann.flow("trip").history()[0].id], paths=["hotel"])
         state = exported(audit.export_state, cloud.flow("trip"), ann.flow("trip").get().id)
         bundles = [

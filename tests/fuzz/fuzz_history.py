@@ -47,7 +47,7 @@ def populated(folder):
 
 def frozen(holder):
     """For `Environment(connect=…)`: each call gives the holder's database as it is now, in memory."""
-    data = bytearray(holder._store.database._connection.serialize())
+    data = bytearray(holder.host.database._connection.serialize())
     data[18:20] = b"\x01\x01"  # no write-ahead log
 
     def connect(path):

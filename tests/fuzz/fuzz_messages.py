@@ -24,7 +24,7 @@ class Target:
         fleet, ann, bob = populated(folder)
         ann.sync()
         self._hub, self._asked = frozen(ann), []
-        self._folder, self._fleet, self._bob = folder, fleet.cloud._signer, bob._store.signer
+        self._folder, self._fleet, self._bob = folder, fleet.cloud.host.signer, bob.host.signer
         self._device = frozen(bob)
         self._modes, self.seeds, self._script, self._clouds = [], [], [], {}
         enrolment = self._opened(next(data for data in fleet.requests if self._opened(data).sender == self._bob.key))
@@ -37,11 +37,11 @@ class Target:
         for kind, body in [(MessageKind.REFUSAL, ["busy", "wait", 5]), (MessageKind.NOTICE, [["trip"], None])]:
             self._add(partial(self._reply, 0, kind), pack(body))
         for kind in (*REQUESTS, MessageKind.HELLO):
-            receiver = self._fleet.key if kind == MessageKind.HELLO else ann._store.signer.key
+            receiver = self._fleet.key if kind == MessageKind.HELLO else ann.host.signer.key
             self._modes.append(partial(self._from_peer, last._replace(kind=kind, receiver=receiver)))
             bodies = [request.body() for request in self._asked if request.kind == kind] or [[True]]
             self.seeds += [(len(self._modes) - 1, pack(body)) for body in bodies[-3:]]
-        flow = bob._store.find("trip")
+        flow = bob.host.find("trip")
         nodes = [node for span in flow.graph.unseen(flow.tips()).values() for _, node in flow.sealed(*span)]
         self._parent = next(node for node in nodes if node.header.author == self._bob.key)
         self._modes.append(partial(self._node, level))
@@ -96,10 +96,10 @@ class Target:
         cloud = self._clouds.pop(database, None)
         forget_progress(self._folder / "cloud")  # or an earlier database would count as restored, and offer nothing
         cloud = cloud or Aggregator(self._folder / "cloud", environment=environment(connect=database))
-        store = cloud._store
+        store = cloud.host
         changes, tips = store.database._connection.total_changes, store.store.summaries()
         try:
-            cloud._handle(request if type(request) is bytes else request.seal(self._bob, self._fleet.key))
+            cloud.internal.handle(request if type(request) is bytes else request.seal(self._bob, self._fleet.key))
         finally:
             if store.database._connection.total_changes == changes:
                 self._clouds[database] = cloud
@@ -109,7 +109,7 @@ class Target:
                     self._check(cloud, tips)
 
     def _check(self, holder, before):
-        moved = [name for name, now in holder._store.store.summaries().items() if now != before.get(name)]
+        moved = [name for name, now in holder.host.store.summaries().items() if now != before.get(name)]
         for name in moved:
             read_all(holder.flow(name))
         try:
@@ -120,11 +120,11 @@ class Target:
     def _reply(self, step, kind, body):
         network = Scripted(self._fleet, [*self._script[:step], (kind, b"\x00" + body)])
         with Replica(self._folder / "bob", environment=environment(connect=self._device, network=network)) as bob:
-            before = bob._store.store.summaries()
+            before = bob.host.store.summaries()
             with suppress(FlowStateError):
                 bob.sync()
             bob.status()
-            for name, now in bob._store.store.summaries().items():
+            for name, now in bob.host.store.summaries().items():
                 if now != before.get(name):
                     read_all(bob.flow(name))
 
@@ -133,7 +133,7 @@ class Target:
         network = Scripted(self._fleet, [])
         with Replica(self._folder / "ann", environment=environment(connect=self._hub, network=network)) as ann:
             ann.start_sync()
-            machine, before = network.machine, ann._store.store.summaries()
+            machine, before = network.machine, ann.host.store.summaries()
             machine.unreachable("no responders", 0), machine.poll_peers(0)
             machine.receive(message._replace(payload=b"\x00" + body).seal(self._bob, self._fleet.key), 1)
             machine.poll_peers(1)

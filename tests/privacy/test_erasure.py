@@ -13,8 +13,9 @@ import pytest
 from raw_nodes import seeded_replica
 from traces import amid_noise, marker, traces
 
-from flowstate.edge import DELETE, Add, Append, Atomic, Flow, Increment, InvalidValue, Replica, Text, UsageError
+from flowstate.edge import DELETE, Add, Append, Atomic, Increment, InvalidValue, Replica, Text, UsageError
 from flowstate.memory import Memory
+from flowstate.sync.flow.writable import WritableBranch
 
 MAIL = "ada@example.org"
 
@@ -165,7 +166,7 @@ def test_no_byte_of_it_stays_in_pages_snapshots_or_the_log(folder, replica, seed
         item = amid_noise(rng, secret if holds else "", rng.choice([60, 300, 300, 900, 2500, 5000]))
         writer.update({"log": Append(item), "last": item})
         kept[writer] += [] if holds else [item]
-    assert replica._store.database.value("SELECT count(*) FROM snapshots")
+    assert replica.host.database.value("SELECT count(*) FROM snapshots")
     assert traces(folder, secret)
 
     flows[0].erase(secret)
@@ -326,12 +327,12 @@ def test_an_update_is_planned_again_after_an_erasure_by_another_process(folder, 
     with Replica(folder) as one, Replica(folder) as other:
         eraser = other.flow("f")
         eraser.update({"user": {"name": "Ann", "city": "Oslo"}})
-        flow, plan = one.flow("f"), Flow._plan
+        flow, plan = one.flow("f"), WritableBranch.plan
 
         def erase():
             monkeypatch.undo()
             eraser.erase(path=("user", "city"))
 
-        monkeypatch.setattr(Flow, "_plan", lambda *given: (plan(*given), erase())[0]) if midway else erase()
+        monkeypatch.setattr(WritableBranch, "plan", lambda *given: (plan(*given), erase())[0]) if midway else erase()
         flow.update({"user": {"name": "Bob", "city": "Oslo"}})
         assert flow.get()["user"] == {"name": "Bob", "city": "Oslo"}

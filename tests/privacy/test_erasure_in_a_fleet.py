@@ -98,7 +98,7 @@ def test_old_requests_that_arrive_again_do_not_bring_back_its_nodes_or_chunks(fl
     fleet.cloud.close()
     fleet.cloud = Aggregator(fleet.folder / "cloud")  # which has forgotten that it saw them
     for request in fleet.requests[1:]:
-        assert fleet.cloud._handle(request)
+        assert fleet.cloud.internal.handle(request)
         assert traces(fleet.folder / "cloud", secret) == []
     assert trip(fleet.cloud) == LEFT
 
@@ -129,7 +129,7 @@ def test_it_reaches_history_that_was_packed(fleet, rng):
         flow.update({"log": Append(secret if number % 50 == 7 else number)})
     device.sync()
     device.compact()
-    assert device._store.database.value("SELECT count(*) FROM packs")
+    assert device.host.database.value("SELECT count(*) FROM packs")
     flow.erase(secret)
     assert trip(device) == {"log": [number for number in range(300) if number % 50 != 7]}
     assert (traces(fleet.folder / "one", secret), device.verify()) == ([], 301)

@@ -16,6 +16,7 @@ from flowstate.edge import DELETE, Add, Append, Atomic, Discard, Increment, Text
 from flowstate.proto.limits import CHUNK_BYTES
 from flowstate.proto.records import Kind, Operation
 from flowstate.sync.flow.erase.search import locate
+from flowstate.sync.history.values import IfAbsent, Values
 
 NAME = 'Zoë "Z" O\'Hara/😀'
 MAIL = "ada@example.org"
@@ -30,10 +31,10 @@ def flow():
 def found(flow, **what):
     """{(node, path, whether the key goes too)}"""
     listed = set()
-    with flow._lock:
-        for position, parts, paths in locate(flow._flow, **what):
+    with flow.internal.lock:
+        for position, parts, paths in locate(Values(flow.internal.flow, IfAbsent.FETCH), **what):
             for number, path in zip(sorted({part // 2 for part in parts}), paths, strict=True):
-                listed.add((flow._flow.id_of(position).hex(), path, 2 * number in parts))
+                listed.add((flow.internal.flow.id_of(position).hex(), path, 2 * number in parts))
     return listed
 
 
@@ -155,8 +156,8 @@ def test_every_version_that_a_reader_could_see_the_text_in_is_found(seed):
         flow, listed = flows[0], nodes(flows[0], text="aba")
         for state in [*states, flow.get().id]:
             if "aba" in flow.get(state)["note"]:
-                writes = flow._flow.engine.root(flow._state(state)).at(("note",)).writes
-                assert {flow._flow.id_of(write.position).hex() for write in writes} <= listed
+                writes = flow.internal.flow.engine.root(flow.internal.heads_of(state)).at(("note",)).writes
+                assert {flow.internal.flow.id_of(write.position).hex() for write in writes} <= listed
         assert nodes(flow, text="abc") == set()
 
 
@@ -176,8 +177,8 @@ def test_a_path_takes_its_values_all_below_it_and_whole_values_around_it(flow):
 
 def test_everything_is_every_part(flow):
     flow.update({"a": {"b": 1}, "c": DELETE}, meta={"m": 1})
-    with flow._lock:
-        assert [target.parts for target in locate(flow._flow)] == [set(range(8))]
+    with flow.internal.lock:
+        assert [target.parts for target in locate(Values(flow.internal.flow, IfAbsent.FETCH))] == [set(range(8))]
 
 
 def test_a_key_stays_while_it_hides_a_record_that_may_not_be_erased(flow):

@@ -33,15 +33,15 @@ def test_every_kind_of_delta_is_redacted_and_the_callers_is_not_changed():
         }
 
     given = delta(ADA)
-    assert Redaction()._delta(given) == delta("[email]")
+    assert Redaction().delta(given) == delta("[email]")
     assert given == delta(ADA)
-    assert Redaction()._meta({"by": [ADA]}) == {"by": ["[email]"]}
+    assert Redaction().meta({"by": [ADA]}) == {"by": ["[email]"]}
     assert Redaction().value(np.array([["x", ADA]])).tolist() == [["x", "[email]"]]
 
 
 def test_keys_and_elements_that_differed_still_differ():
     policy = Redaction(key=KEY)
-    delta = policy._delta({("users", ADA): 1, "users": {BOB: 2}, "in": Add(ADA, BOB), "out": Discard(ADA), "s": {BOB}})
+    delta = policy.delta({("users", ADA): 1, "users": {BOB: 2}, "in": Add(ADA, BOB), "out": Discard(ADA), "s": {BOB}})
     ada, bob = delta["in"].items
     assert ada != bob
     assert re.fullmatch(r"\[email:[a-z]{12}\]", ada)
@@ -73,7 +73,7 @@ def test_tags_agree_between_policies_only_under_one_key():
     ],
 )
 def test_paths(pattern, delta, expected):
-    assert Redaction([pattern])._delta(delta) == expected
+    assert Redaction([pattern]).delta(delta) == expected
 
 
 def test_a_number_is_redacted_under_a_key_that_says_what_it_is():
@@ -83,8 +83,8 @@ def test_a_number_is_redacted_under_a_key_that_says_what_it_is():
 
 
 def test_paths_reach_metadata():
-    assert Redaction(["meta.user"])._meta({"user": 1, "step": 2}) == {"user": "[redacted]", "step": 2}
-    assert Redaction(["meta"])._meta({"user": 1}) == {}
+    assert Redaction(["meta.user"]).meta({"user": 1, "step": 2}) == {"user": "[redacted]", "step": 2}
+    assert Redaction(["meta"]).meta({"user": 1}) == {}
 
 
 def random_value(rng, depth=0):
@@ -162,7 +162,7 @@ def test_a_wrong_detector_or_an_endless_value_is_refused():
     endless = []
     endless += endless, endless
     with pytest.raises(LimitExceeded):
-        Redaction()._delta({"a": endless})
+        Redaction().delta({"a": endless})
 
 
 def test_deep_json_from_a_tool_is_redacted_and_not_refused():
@@ -196,7 +196,7 @@ def test_a_replica_with_a_policy_stores_none_of_it(tmp_path):
 def test_a_path_names_a_flat_key_with_dots_too():
     policy = Redaction(["span.user.dob", "**.secret"])
     given = {"span": {"user.dob": 1, "user.dob.year": 2, "user.age": 3}, "a.b.secret": 4, "user.dob": 5}
-    assert policy._delta(given) == {
+    assert policy.delta(given) == {
         "span": {"user.dob": "[redacted]", "user.dob.year": "[redacted]", "user.age": 3},
         "a.b.secret": "[redacted]",
         "user.dob": 5,

@@ -117,7 +117,7 @@ def test_a_stale_copy_that_comes_after_its_erasure_does_not_bring_the_data_back(
         sim.heal("b")
         sim.settle()
         assert ("guest" in sim.cloud.flow("f").get()) == planted
-        assert [one.invariant for one in sim._ledger.violations] == [violations.ERASURE] * planted
+        assert [one.invariant for one in sim.internal.ledger.violations] == [violations.ERASURE] * planted
 
 
 def test_a_member_that_erases_without_the_right_is_caught(monkeypatch):

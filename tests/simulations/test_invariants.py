@@ -4,14 +4,15 @@ from functools import partial
 
 import pytest
 
-from flowstate.cloud import aggregator
-from flowstate.edge import Flow, Increment, Text
+from flowstate.cloud.core import Core
+from flowstate.edge import Increment, Text
 from flowstate.simulations import BrokenInvariant, Simulation, fleet, violations
 from flowstate.simulations.runner import run_seeds
 from flowstate.sync.document import cells
 from flowstate.sync.document.text import three_way
 from flowstate.sync.environment import Tuning
 from flowstate.sync.flow.reader import FlowReader
+from flowstate.sync.flow.writable import WritableBranch
 from flowstate.sync.history import lines
 from flowstate.sync.history.open_flow import OpenFlow
 from flowstate.sync.protocol.range_digests import RangeDigests
@@ -20,21 +21,21 @@ from flowstate.sync.storage.sqlite import SqliteDatabase
 
 def acknowledge_before_commit(patch):
     """The aggregator leaves each transaction open, and commits it when the next request comes."""
-    run, handle = SqliteDatabase.run, aggregator.Aggregator._handle
+    run, handle = SqliteDatabase.run, Core.handle
 
     def lazy_run(self, sql, *parameters):
         postponed = sql in ("BEGIN IMMEDIATE", "COMMIT") and self._connection.in_transaction
         return 0 if postponed and hasattr(self, "lazy") else run(self, sql, *parameters)
 
     def lazy_handle(self, data):
-        database = self._store.database
+        database = self.host.database
         database.lazy = True
         if database._connection.in_transaction and not database._connection.disk.full:
             run(database, "COMMIT")
         return handle(self, data)
 
     patch.setattr(SqliteDatabase, "run", lazy_run)
-    patch.setattr(aggregator.Aggregator, "_handle", lazy_handle)
+    patch.setattr(Core, "handle", lazy_handle)
 
 
 def last_write_wins(patch):
@@ -103,15 +104,15 @@ def test_a_merge_that_makes_up_a_word_is_caught(monkeypatch):
 
 
 def test_a_write_that_returns_without_being_stored_is_caught(monkeypatch):
-    monkeypatch.setattr(Flow, "_write", lambda *arguments: "ab" * 32)
+    monkeypatch.setattr(WritableBranch, "write", lambda *arguments: "ab" * 32)
     with Simulation(["a"]) as sim:
         sim["a"].flow("f").update({"k": 1})
         assert broken(sim) == {violations.DURABILITY}
 
 
 def test_a_write_that_replaces_what_it_never_read_is_caught(monkeypatch):
-    write = Flow._write
-    monkeypatch.setattr(Flow, "_write", lambda self, base, draft: write(self, self._flow.heads("main"), draft))
+    write = WritableBranch.write
+    monkeypatch.setattr(WritableBranch, "write", lambda self, base, draft: write(self, self.flow.heads("main"), draft))
     with Simulation(["a", "b"]) as sim:
         stale = sim["b"].flow("f")
         sim["a"].flow("f").update({"k": 1})
@@ -132,7 +133,7 @@ def test_a_node_committed_before_its_parent_is_caught(monkeypatch):
         flow.update({"k": 2})
         monkeypatch.setattr(OpenFlow, "add", add_only_the_last)
         sim.run(0.5)
-        assert violations.CAUSALITY in {violation.invariant for violation in sim._ledger.violations}
+        assert violations.CAUSALITY in {violation.invariant for violation in sim.internal.ledger.violations}
 
 
 def test_an_honest_value_that_reads_as_unreadable_is_caught(monkeypatch):

@@ -71,7 +71,7 @@ def test_devices_look_for_peers_when_one_time_out_is_followed_by_no_responders()
     with Simulation(["a", "b"]) as sim:
         sim.run(1)
         sim.partition(sim.devices)
-        for port in (sim._device(name).port for name in sim.devices):
+        for port in (sim.internal.device(name).port for name in sim.devices):
             port.site = port.site._replace(noticed_s=sim.now + 1)
         count(sim, "a", "b")
         sim.settle(60)
@@ -86,11 +86,11 @@ def test_two_former_hubs_that_choose_each_other_still_take_in_a_third_device():
         sim.shape(delay_s=0.8)  # so that both offer themselves before either hears the other
         count(sim, *sim.devices)
         sim.settle()
-        assert all(sim._device(name).port.connections[0].machine._announced for name in hubs)
+        assert all(sim.internal.device(name).port.connections[0].machine._announced for name in hubs)
         sim.stop_broker()
         sim.start_broker()
         sim.run(60)
-        sim._broker.mend(late)
+        sim.internal.broker.mend(late)
         sim.settle(120)
         assert writers(sim, late) == "abc"
 
@@ -120,7 +120,7 @@ def site_traffic(devices):
         for name in sim.devices:
             sim[name].flow("f")
         sim.settle()
-        wires = [sim._device(name).port.wire for name in sim.devices]
+        wires = [sim.internal.device(name).port.wire for name in sim.devices]
         before = sum(sum(wire.messages.values()) for wire in wires)
         sim.partition(sim.devices)
         for name in sim.devices[:5]:

@@ -37,7 +37,7 @@ def test_any_one_message_can_be_dropped():
     for victim in itertools.count():
         with Simulation([]) as sim:
             numbers = itertools.count()
-            sim._broker.intercept = lambda name, way, data, n=numbers, v=victim: None if next(n) == v else data
+            sim.internal.broker.intercept = lambda name, way, data, n=numbers, v=victim: None if next(n) == v else data
             for name in "ab":
                 sim.add_device(name)
                 write(sim, name, name)
@@ -47,7 +47,7 @@ def test_any_one_message_can_be_dropped():
             sim.run(3)
             if next(numbers) <= victim:
                 break
-            sim._broker.intercept = None
+            sim.internal.broker.intercept = None
             sim.run(65)  # and by its own retries, before `check` mends anything
             assert sim["b"].flow("f").get()["n"] == 3, victim
             assert_everywhere(sim, "a", "b", "again")
@@ -139,7 +139,7 @@ def test_a_members_edit_of_a_text_that_never_existed_reads_alike_everywhere(sim)
     sim["a"].flow("f").update({"plan": {"step": 1}})
     sim.settle()
     sim.go_rogue("b")
-    (rogue,) = [one.machine for one in sim._device("b").port.connections if isinstance(one.machine, Rogue)]
+    (rogue,) = [one.machine for one in sim.internal.device("b").port.connections if isinstance(one.machine, Rogue)]
     edit = [values.encode([int(Kind.EDIT), "plan"]), values.encode([bytes(32), [bytes(32)], [[6, 6, "x"]], []])]
     node = rogue._node("f", [bytes.fromhex(sim["b"].flow("f").base)], edit)
     rogue._push(node)

@@ -32,7 +32,7 @@ def restore_behind_a_revocation_and_an_erasure(sim):
 
 
 def details(sim):
-    return [one.detail for one in sim._ledger.violations if one.invariant == violations.RESTORE]
+    return [one.detail for one in sim.internal.ledger.violations if one.invariant == violations.RESTORE]
 
 
 def test_members_that_come_back_end_the_hold_without_an_operator():

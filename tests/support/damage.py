@@ -61,7 +61,7 @@ class Site:
             bob.flow("trip/1").update(delta)
             for delta in ({"n": Increment(4)}, {"photo": random.Random(2).randbytes(20_000)}, {"done": "last word"})
         ]
-        for store in bob._store, fleet.cloud._store:
+        for store in bob.host, fleet.cloud.host:
             with store.database.write():
                 store.find("trip/1").chunks.receive(bytes(32), Piece(bytes(32), 9, 0, b"half"))
 

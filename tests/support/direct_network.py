@@ -65,7 +65,7 @@ class _Attachment:
             self._now += 0.01
             fleet.requests.append(request)
             try:
-                outgoing = fleet.cloud._handle(fleet.on_request(request))
+                outgoing = fleet.cloud.internal.handle(fleet.on_request(request))
             except PeerError as error:
                 fleet.dropped.append(error)
                 continue

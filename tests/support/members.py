@@ -35,7 +35,7 @@ class Member:
         return self.request(MessageKind.ENROL, EnrolRequest(invitation.grant, name, proof, b""))
 
     def enrol(self, name, **invitation):
-        reply = self._cloud._handle(self.enrolment(name, self._cloud.invite(**invitation)))[-1][1]
+        reply = self._cloud.internal.handle(self.enrolment(name, self._cloud.invite(**invitation)))[-1][1]
         self.certificate = EnrolReply.read(self.open(reply).body()).certificate
         return self
 

@@ -45,7 +45,7 @@ def canonical(value):
 
 class Oracle:
     def __init__(self, flow):
-        store = flow._flow
+        store = flow.internal.flow
         self.headers, self.ops = {}, {}
         for first, last in store.graph.unseen(store.tips()).values():
             for _, node in store.sealed(first, last):

@@ -28,10 +28,11 @@ def seeded_replica(seed, path=":memory:", **environment):
 
 def write_raw(flow, operations):
     """Sign these operations on the handle's base, whether or not they make sense."""
-    with flow._lock:
-        flow._flow.engine._forget()  # so that it reads the node back, as any other replica would
+    with flow.internal.lock:
+        flow.internal.flow.engine._forget()  # so that it reads the node back, as any other replica would
         draft = Draft(NodeKind.UPDATE, operations)
-        flow._move_base((flow.replica._author.write(flow._flow, flow.branch_name, flow._base, draft),))
+        branch = flow.internal
+        branch.note_read((branch.author.write(branch.flow, branch.name, branch.last_read, draft),))
     return flow.base
 
 
@@ -53,7 +54,7 @@ def edits_of_version_1():
 
 def copy_nodes(source, target, rng=None, most=None):
     """Give `target` the nodes of `source` that it lacks, or the first `most`, in a random causal order."""
-    theirs, ours = source._flow, target._flow
+    theirs, ours = source.internal.flow, target.internal.flow
     spans = theirs.graph.unseen(theirs.tips(), filter(None, map(theirs.position_of, ours.tips().values())))
     waiting = [node for span in spans.values() for _, node in theirs.sealed(*span) if not ours.position_of(node.id)]
     waiting.sort(key=lambda node: node.header.generation)
@@ -71,13 +72,13 @@ def copy_nodes(source, target, rng=None, most=None):
 
 def hand_over(source, target, name, room_bytes=1 << 20):
     """One parcel of what `target` lacks, through the rules of admission: as from a peer that has heard nothing."""
-    theirs, store = source._store.find(name), target._store
+    theirs, store = source.host.find(name), target.host
     if theirs is None:
         return 0
     ours = store.find(name)
     everything = theirs.graph.unseen(theirs.tips()).values()
     known = [at for span in everything for at, node in theirs.sealed(*span) if ours and ours.position_of(node.id)]
-    offer = offer_nodes(source._store, theirs, store.fleet, theirs.graph.unseen(theirs.tips(), known), room_bytes)
+    offer = offer_nodes(source.host, theirs, store.fleet, theirs.graph.unseen(theirs.tips(), known), room_bytes)
     arrival = Arrival(name, offer.parcel)
     for _ in range(4):  # a body, then its values and warrants
         wanted = offer_pieces(theirs, arrival.wants, 1 << 30).parcel.pieces

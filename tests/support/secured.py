@@ -25,7 +25,7 @@ class SecuredFleet(contextlib.ExitStack):
         self.ports = [free_broker_port() for _ in range(servers)]
         self.url = ",".join(f"tls://127.0.0.1:{port}" for port in self.ports) + suffix
         self.aggregator = self.enter_context(Aggregator.create(self.folder, nats=self.url, managed=managed))
-        self.key = self.aggregator._signer.key
+        self.key = self.aggregator.host.signer.key
         self.service = None
 
     def serve(self):

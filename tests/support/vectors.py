@@ -97,7 +97,10 @@ def make():
 
 
 def described(flow, states):
-    nodes = [next(flow._flow.sealed(at, at))[1] for at in (flow._position(node.id) for node in flow.history())]
+    nodes = [
+        next(flow.internal.flow.sealed(at, at))[1]
+        for at in (flow.internal.position_of(node.id) for node in flow.history())
+    ]
     return {
         "nodes": [
             {"id": n.id.hex(), "header": n.header.encode().hex(), "body": n.body.hex(), "signature": n.signature.hex()}

@@ -50,7 +50,7 @@ def test_opening_a_flow_and_reading_its_past_replay_little_and_disk_grows_linear
         for n in random.Random(0).sample(range(2000), 5):
             assert 0 < work(lambda: replica.flow("f").get(ids[n])) < 200  # noqa: B023
             assert replica.flow("f").get(ids[n])["n"] == n + 1
-        assert len(replica.flow("f").get()._document.root.children) == 4, "deleted keys leave nothing behind"
+        assert len(replica.flow("f").get().internal.root.children) == 4, "deleted keys leave nothing behind"
 
 
 @pytest.mark.parametrize("reads", [True, False], ids=["lagging", "never reading"])
@@ -110,7 +110,7 @@ def test_an_old_unmerged_branch_adds_nothing_to_finding_what_is_new(work):
     for n in range(100):
         base = flow.get().id
         flow.update(base, {"a": n}), flow.update(base, {"b": n})
-    store = flow._flow
+    store = flow.internal.flow
     before = store.tips()
     flow.update({"c": 1})
     assert 0 < work(lambda: store.graph.unseen(store.tips(), before)) < 10
@@ -126,5 +126,5 @@ def test_the_weave_of_writers_who_always_lag_stays_small():
             words[who] = f"[{who}:{n}]"
             line.append(flow.update(state.id, {"t": Text(" ".join(words))}, checkpoint=False))
     assert flow.get()["t"] == "[0:99] [1:99] [2:99]"
-    ((woven, _),) = flow._flow.engine._weaver._weaves.values()
+    ((woven, _),) = flow.internal.flow.engine._weaver._weaves.values()
     assert len(woven.weave.views) < 100 and len(woven.weave._runs) < 150

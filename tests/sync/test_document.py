@@ -46,8 +46,8 @@ def erase(monkeypatch):
     def erase(flows, node, parts):
         erased.setdefault(bytes.fromhex(node), set()).update(parts)
         for flow in flows:
-            flow._flow.forget()
-            flow._flow.engine.rebuild(())
+            flow.internal.flow.forget()
+            flow.internal.flow.engine.rebuild(())
 
     monkeypatch.setattr(OpenFlow, "body", without)
     return erase
@@ -194,7 +194,7 @@ def test_every_state_equals_the_naive_replay(mix, writers, erase):
             copy_nodes(flow, late, rng)
         copy_nodes(late, flows[0], rng)
         oracle = Oracle(late)
-        everything = "+".join(tip.hex() for tip in late._flow.tips().values())
+        everything = "+".join(tip.hex() for tip in late.internal.flow.tips().values())
         for state in [*rng.sample(seen, min(len(seen), 12)), flows[0].get(everything), late.get(everything)]:
             assert_matches(oracle, state)
             again = late.get(state.id)
@@ -204,7 +204,7 @@ def test_every_state_equals_the_naive_replay(mix, writers, erase):
         for node in rng.sample(nodes := late.history(everything), min(len(nodes), 4)):
             assert_matches(oracle, late.get(node.id))
         undone = {bytes.fromhex(node.id) for node in late.history(everything) if node.undone}
-        assert undone == oracle.headers.keys() - oracle.in_effect(late._flow.tips().values())
+        assert undone == oracle.headers.keys() - oracle.in_effect(late.internal.flow.tips().values())
         for branch in late.branches():
             named = {node for node, header in oracle.headers.items() if header.branch == branch}
             heads = {node.hex() for node in named if not any(node in oracle.past[other] for other in named - {node})}

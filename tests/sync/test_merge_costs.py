@@ -47,7 +47,7 @@ def test_merging_two_long_branches_is_linear(monkeypatch, sides):
         fork = line(flow, "root", [kept(-1), {"n": Increment(1), "s": Add(0)}])
         for side in SIDES[sides]:
             line(flow, fork, map(side, range(length)))
-        flow._flow.engine.rebuild(())
+        flow.internal.flow.engine.rebuild(())
         return calls(flow.get)
 
     assert cost(240) < 5.5 * cost(60)
@@ -86,7 +86,7 @@ def test_reading_many_heads_is_linear(writes):
         fork = flow.update(kept(-1))
         for n in range(writers):
             line(flow, fork, WRITERS[writes](n))
-        flow._flow.engine.rebuild(())
+        flow.internal.flow.engine.rebuild(())
         return calls(lambda: (flow.get().to_dict(), flow.get().conflicts))
 
     assert cost(200) < 5.5 * cost(50)

@@ -103,7 +103,7 @@ def test_verifying_a_flow_does_not_hide_the_erasure_of_another_process_from_the_
     with Replica(tmp_path) as replica, Replica(tmp_path) as other:
         flow, revised = replica.flow("f"), []
         flow.update({"guest": "porcupine"})
-        replica._store.on_revised = lambda: revised.append(True)
+        replica.host.listener.revised = lambda: revised.append(True)
         other.flow("f").erase("porcupine")
         flow.verify()
         assert revised

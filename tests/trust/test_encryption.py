@@ -11,6 +11,7 @@ from direct_network import DirectFleet
 from flowstate.cloud import Aggregator
 from flowstate.edge import Append, Corrupted, Replica, WrongSecret
 from flowstate.memory import Memory
+from flowstate.sync.storage.key_file import load_secret, read_keys
 
 SECRET, OTHER = bytes(range(32)), bytes(range(1, 33))
 MARK = os.urandom(24)  # no compression can hide it
@@ -40,8 +41,9 @@ def test_no_record_chunk_snapshot_index_or_key_is_on_the_disk_in_the_clear(tmp_p
         device.sync()
         assert len(fleet.cloud.flow("f").get()["log"]) == 300
         for holder, name in ((device, "robot"), (fleet.cloud, "cloud")):
-            assert holder._store.database.value("SELECT count(*) FROM pages") > 0
-            assert holds(tmp_path / name, MARK, holder._keys.seed.hex().encode()) == [secret is None] * 2
+            assert holder.host.database.value("SELECT count(*) FROM pages") > 0
+            seed = read_keys(next((tmp_path / name).glob("*.key")), load_secret(secret)).seed
+            assert holds(tmp_path / name, MARK, seed.hex().encode()) == [secret is None] * 2
         assert holds(tmp_path / "robot", WORD.encode()) == [secret is None]
         device.compact()
         assert holds(tmp_path / "robot", MARK) == [secret is None]
@@ -121,7 +123,7 @@ def test_a_swapped_or_plain_row_is_not_read(tmp_path, trick):
     with Replica(tmp_path, secret=SECRET) as replica:
         flow = replica.flow("f")
         first, _ = flow.update({"k": 1}), flow.update({"k": 2})
-        genuine = flow._flow.node(flow._position(first)).body
+        genuine = flow.internal.flow.node(flow.internal.position_of(first)).body
     with closing(sqlite3.connect(tmp_path / "flowstate.db")) as database, database:
         (position, _), (_, other) = database.execute("SELECT position, body FROM nodes ORDER BY position")
         body = other if trick == "swapped" else b"\0" + genuine

@@ -23,7 +23,7 @@ from flowstate.edge import (
 )
 from flowstate.proto.names import FLEET_FLOW
 from flowstate.proto.nodes import NodeKind
-from flowstate.sync.history.authoring import Draft
+from flowstate.sync.history.authoring import Author, Draft
 
 SEEDS = int(os.environ.get("FLOWSTATE_TEST_SEEDS", "5"))
 
@@ -60,7 +60,7 @@ def test_a_revoked_device_is_refused_and_keeps_its_work(fleet, stolen):
     assert (log_of(fleet.cloud), log_of(member), log_of(thief)) == (["before"], ["before"], ["after", "before"])
     assert (thief.status().revoked, member.status().revoked, member.flows()) == (True, False, ["f"])
     assert [(one.name, one.revoked) for one in fleet.cloud.devices()] == [("member", False), ("thief", True)]
-    assert fleet.cloud._logins().revoked == {bytes.fromhex(thief.key)}
+    assert fleet.cloud.internal.logins().revoked == {bytes.fromhex(thief.key)}
     with pytest.raises(UsageError, match="no device 'nobody'"):
         fleet.cloud.revoke("nobody")
 
@@ -139,13 +139,13 @@ def test_only_the_fleet_key_writes_revocations(fleet, stolen):
     for holder in thief, fleet.cloud:
         with pytest.raises(InvalidValue, match="reserved"):
             holder.flow(FLEET_FLOW)
-    thief._author.write(thief._store.ensure(FLEET_FLOW), "main", (), Draft(NodeKind.UPDATE))
+    Author(thief.host).write(thief.host.ensure(FLEET_FLOW), "main", (), Draft(NodeKind.UPDATE))
     with pytest.raises((NotAllowed, ForgedMessage)):
         hand_over(thief, member, FLEET_FLOW)
 
 
 def stored_nodes(holder):
-    flow = holder._store.find("f")
+    flow = holder.host.find("f")
     spans = flow.graph.unseen(flow.tips()).values() if flow else ()
     return {node.id: node.header for span in spans for _, node in flow.sealed(*span)}
 
@@ -166,12 +166,12 @@ def test_the_admitted_heads_depend_on_no_order_of_arrival(fleet, seed):
     vouched, steps = [], 0  # for each node of the fleet's flow: a key, and those of its nodes that the cloud had
 
     def check(holder):
-        nodes, revocations = stored_nodes(holder), holder._store.find(FLEET_FLOW)
+        nodes, revocations = stored_nodes(holder), holder.host.find(FLEET_FLOW)
         known = vouched[: max((tip & 0xFFFFFFFF for tip in revocations.tips()), default=0)] if revocations else []
         revoked = {key for key, _ in known}
         named = {node for _, ids in known for node in ids if node in nodes}
         admitted = ancestry(nodes, named | {node for node, header in nodes.items() if header.author not in revoked})
-        flow = holder._store.find("f")
+        flow = holder.host.find("f")
         for branch in ("main", "side") if flow else ():
             own = {node for node in admitted if nodes[node].branch == branch}
             heads = own - ancestry(nodes, [parent for node in own for parent in nodes[node].parents])
@@ -182,7 +182,7 @@ def test_the_admitted_heads_depend_on_no_order_of_arrival(fleet, seed):
         own = {node for node, header in nodes.items() if header.author == key}
         action(device.name)
         newest = own - ancestry(nodes, [parent for node in own for parent in nodes[node].parents])
-        (tip,) = cloud._store.find(FLEET_FLOW).tips()
+        (tip,) = cloud.host.find(FLEET_FLOW).tips()
         vouched.extend([(key, newest)] * ((tip & 0xFFFFFFFF) - len(vouched)))
 
     while (steps := steps + 1) < 120:
@@ -197,13 +197,13 @@ def test_the_admitted_heads_depend_on_no_order_of_arrival(fleet, seed):
                 else:
                     flow.update({"n": steps})
             except Revoked:
-                assert bytes.fromhex(device.key) in device._store.trust.revoked
+                assert bytes.fromhex(device.key) in device.host.trust.revoked
         elif dice < 0.93:
             source, target = rng.sample([*devices, cloud], 2)
             hand_over(source, target, *(("f", rng.choice([1, 600, 1 << 20])) if dice < 0.8 else (FLEET_FLOW,)))
             check(target)
         elif device is not devices[0]:
-            is_revoked = bytes.fromhex(device.key) in cloud._store.trust.revoked
+            is_revoked = bytes.fromhex(device.key) in cloud.host.trust.revoked
             vouch(cloud.readmit if is_revoked else cloud.revoke, device)
             check(cloud)
     for source, target in [*((device, cloud) for device in devices), *((cloud, device) for device in devices)]:

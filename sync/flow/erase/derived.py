@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ....proto import values
 from ....proto.records import Kind
-from ...history.open_flow import OpenFlow
+from ...history.values import Values
 from . import first_release
 from .stored import Record, records
 
@@ -17,15 +17,15 @@ SALT_BYTES = 32
 _SALT_START = values.encode({SALT: bytes(SALT_BYTES)})[:-SALT_BYTES]
 
 
-def derived(flow: OpenFlow, chosen: set[tuple[int, int]], text: str | None) -> Iterator[Record]:
+def derived(source: Values, chosen: set[tuple[int, int]], text: str | None) -> Iterator[Record]:
     """`chosen` has the position and number of each record that the erasure takes anyway.
 
     A digest may be of data that the flow never held, so no search can tell which to take. Every salt goes instead.
     """
     hashes = []
-    for record in records(flow):
+    for record in records(source.flow):
         if record.operation and record.operation.kind is Kind.META and (record.stored or b"").startswith(_SALT_START):
             yield record
         elif first_release.holds_hash(record):
             hashes.append(record)
-    yield from first_release.telling_hashes(flow, hashes, chosen, text)
+    yield from first_release.telling_hashes(source, hashes, chosen, text)

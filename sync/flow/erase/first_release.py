@@ -17,7 +17,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from ....proto.records import Kind
-from ...history.open_flow import OpenFlow
+from ...history.values import Values
 from .stored import Record, content, records
 from .strings import leaves
 
@@ -32,13 +32,13 @@ def holds_hash(record: Record) -> bool:
 
 
 def telling_hashes(
-    flow: OpenFlow, hashes: Sequence[Record], chosen: set[tuple[int, int]], text: str | None
+    source: Values, hashes: Sequence[Record], chosen: set[tuple[int, int]], text: str | None
 ) -> Iterator[Record]:
     """Every copy of each hash whose data is being erased, was erased before, or was redacted."""
     copies: defaultdict[Hashable, list[Record]] = defaultdict(list)
     sources: defaultdict[int, set[Hashable]] = defaultdict(set)
     for record in hashes:
-        value = content(flow, record)
+        value = content(source, record)
         if record.path:
             copies[record.path].append(record)
             if type(value) is list and value[1:2] == [None]:  # the call's start, whose node has the arguments
@@ -49,11 +49,12 @@ def telling_hashes(
     if not copies:
         return
     spoilt = {position for position, _ in chosen}
+    flow = source.flow
     spoilt.update(position for position in sources if flow.readable(flow.node(position))[0].erased())
     telling: set[Hashable] = set()
     for record in records(flow):
         if record.position in sources and record.position not in spoilt:
-            value = content(flow, record)
+            value = content(source, record)
             if any(type(leaf) is str and _REDACTED.search(leaf) for leaf in leaves([record.path, value])):
                 spoilt.add(record.position)
             elif text is not None and (name := _tool_name(value)):  # a key was stored nowhere but in its hash

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import cast
 
 from ....proto.values import Path
 from ....proto.warrants import write_warrants
 from ...history.host import Host
 from ...history.open_flow import OpenFlow
 from ...history.recovery import missing_parts
-from ..values import Offline
+from ...history.values import IfAbsent, Values
 
 
 @dataclass(frozen=True)
@@ -50,20 +49,20 @@ def sign_warrants(host: Host, flow: OpenFlow, targets: Mapping[bytes, set[int]])
 
 
 def plan_erasure(
-    host: Host, flow: OpenFlow, text: str | None, path: Path | None, fetch: bool, only_missing: bool = False
+    host: Host, source: Values, text: str | None, path: Path | set[Path] | None, only_missing: bool = False
 ) -> tuple[Erasure, list[bytes]]:
     from .search import Target, locate
 
+    flow, fetch = source.flow, source.if_absent is IfAbsent.FETCH
     may_erase = erasable_authors(host, flow)
     allowed: list[ErasedRecord] = []
     refused: list[ErasedRecord] = []
     targets: dict[bytes, set[int]] = {}
-    names, partly = {}, Offline(flow)
-    searched = flow if fetch else cast(OpenFlow, partly)
+    names: dict[bytes, str] = {}
     selective = text is not None or path is not None
     if flow.incomplete and selective and fetch:
         raise flow.lacks_records(min(flow.incomplete))  # what comes back later must not escape the search
-    found = [] if only_missing else locate(searched, text=text, path=path, may_erase=may_erase)
+    found = [] if only_missing else locate(source, text=text, path=path, may_erase=may_erase)
     for position, parts in () if selective else missing_parts(host, flow, flow.incomplete):
         found.append(Target(position, parts, [()] * len({part // 2 for part in parts})))
     for position, parts, paths in found:
@@ -76,5 +75,5 @@ def plan_erasure(
         )
         if may_erase(author):
             targets.setdefault(node.id, set()).update(parts)
-    erasure = Erasure(tuple(allowed), tuple(refused), unsearched=len(partly.missed) + selective * len(flow.incomplete))
+    erasure = Erasure(tuple(allowed), tuple(refused), unsearched=len(source.absent) + selective * len(flow.incomplete))
     return erasure, sign_warrants(host, flow, targets)

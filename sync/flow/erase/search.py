@@ -14,6 +14,7 @@ from ....proto.records import Kind, holds_list
 from ....proto.values import Path
 from ...document.cells import TEXTS
 from ...history.open_flow import OpenFlow
+from ...history.values import Values
 from ..state import State
 from .derived import derived
 from .stored import Record, content, records
@@ -37,7 +38,7 @@ def segment_starts(flow: OpenFlow) -> list[int]:
 
 
 def locate(
-    flow: OpenFlow,
+    source: Values,
     *,
     text: str | None = None,
     path: Path | set[Path] | None = None,
@@ -49,11 +50,11 @@ def locate(
     keys and discards that supersede them are not, or their values would come back.
     """
     if text is not None:
-        found = _holding_or_telling(flow, Sought(text), may_erase, Threads())
+        found = _holding_or_telling(source, Sought(text), may_erase, Threads())
     elif path is not None:
-        found = list(_at(flow, path if isinstance(path, set) else {path}))
+        found = list(_at(source, path if isinstance(path, set) else {path}))
     else:
-        found = [_chosen(record, key=True) for record in records(flow)]
+        found = [_chosen(record, key=True) for record in records(source.flow)]
     staying = [one for one in found if may_erase and not may_erase(one.author)]
     covering = {one.path[:depth] for one in staying for depth in range(1, len(one.path) + 1)}
     added = {(one.path, one.element) for one in staying if one.kind is Kind.ADD}
@@ -68,7 +69,7 @@ def locate(
             target.paths.append(one.path)
     if text is not None or path is not None:
         taken = {(one.position, one.number) for one in found if not may_erase or may_erase(one.author)}
-        for record in derived(flow, taken, text):
+        for record in derived(source, taken, text):
             if not may_erase or may_erase(record.author):
                 target = targets.setdefault(record.position, Target(record.position, set(), []))
                 target.parts.update(2 * record.number + part for part in _chosen(record, key=True).parts)
@@ -76,11 +77,11 @@ def locate(
 
 
 def thread_replacements(
-    flow: OpenFlow, text: str, may_erase: Callable[[bytes], bool], present: State
+    source: Values, text: str, may_erase: Callable[[bytes], bool], present: State
 ) -> Iterator[dict[Any, Any]]:
     """The deltas that a LangGraph thread needs in place of the hashes that `locate` takes with a text."""
     threads: Threads[_Chosen] = Threads()
-    _holding_or_telling(flow, Sought(text), may_erase, threads)
+    _holding_or_telling(source, Sought(text), may_erase, threads)
     return threads.replacements(present)
 
 
@@ -102,12 +103,12 @@ def _chosen(record: Record, key: bool) -> _Chosen:
     return _Chosen(record.position, record.number, record.author, record.path, parts, kind, element)
 
 
-def _at(flow: OpenFlow, paths: set[Path]) -> Iterator[_Chosen]:
+def _at(source: Values, paths: set[Path]) -> Iterator[_Chosen]:
     below: dict[Path, list[Path]] = {}
     for path in paths:
         for depth in range(1, len(path)):
             below.setdefault(path[:depth], []).append(path[depth:])
-    for record in records(flow):
+    for record in records(source.flow):
         if record.operation is None or not record.path:
             continue
         kind, here, stored = record.operation
@@ -117,7 +118,7 @@ def _at(flow: OpenFlow, paths: set[Path]) -> Iterator[_Chosen]:
             if kind is not Kind.DELETE:
                 yield _chosen(record, key=False)
         elif kind is Kind.SET and here in below and stored and not holds_list(stored):
-            value = content(flow, record)
+            value = content(source, record)
             if any(_contains(value, rest) for rest in below[here]):
                 yield _chosen(record, key=False)
 
@@ -131,9 +132,9 @@ def _contains(value: Any, path: Path) -> bool:
 
 
 def _holding_or_telling(
-    flow: OpenFlow, sought: Sought, may_erase: Callable[[bytes], bool] | None, threads: Threads[_Chosen]
+    source: Values, sought: Sought, may_erase: Callable[[bytes], bool] | None, threads: Threads[_Chosen]
 ) -> list[_Chosen]:
-    found = {one[:2]: one for one in _holding(flow, sought, threads)}
+    found = {one[:2]: one for one in _holding(source, sought, threads)}
     for one in threads.pieces(sought):
         if _VALUE in one.parts:
             found.setdefault(one[:2], one._replace(parts=(_VALUE,)))
@@ -141,15 +142,15 @@ def _holding_or_telling(
     return list((found | {one[:2]: one for one in hashes}).values())
 
 
-def _holding(flow: OpenFlow, sought: Sought, threads: Threads[_Chosen]) -> Iterator[_Chosen]:
-    history = TextHistory(flow, sought.reach)
+def _holding(source: Values, sought: Sought, threads: Threads[_Chosen]) -> Iterator[_Chosen]:
+    history = TextHistory(source.flow, sought.reach)
     versions: dict[Version, _Chosen] = {}
     holders: set[Version] = set()
-    for record in records(flow):
+    for record in records(source.flow):
         operation = record.operation
         is_named = sought.in_value(record.path if operation else record.key)
         is_thread = record.path[:1] in (("values",), ("events",))
-        value = content(flow, record) if is_thread or not is_named else None
+        value = content(source, record) if is_thread or not is_named else None
         if is_thread:
             threads.note(_chosen(record, key=True), record.path, record.stored is None, value)
         if is_named:
@@ -168,6 +169,6 @@ def _holding(flow: OpenFlow, sought: Sought, threads: Threads[_Chosen]) -> Itera
                 holders |= history.sources(passage, sought.places)
         elif holds:
             yield _chosen(record, key=False)
-    for passage in history.merged(segment_starts(flow)):
+    for passage in history.merged(segment_starts(source.flow)):
         holders |= history.sources(passage, sought.places)
     yield from (versions[version] for version in history.built_on(holders))

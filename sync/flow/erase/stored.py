@@ -11,6 +11,7 @@ from ....proto.nodes import NodeKind
 from ....proto.records import Body, Form, Kind, Operation, is_reference, read_reference
 from ....proto.values import Path
 from ...history.open_flow import OpenFlow
+from ...history.values import Values
 
 _NO_SEED = bytes(16)
 
@@ -45,7 +46,7 @@ def records(flow: OpenFlow) -> Iterator[Record]:
                     yield Record(position, number, node.header.author, key, stored, next(iter(operations), None))
 
 
-def content(flow: OpenFlow, record: Record) -> Any:
+def content(source: Values, record: Record) -> Any:
     """What a record's value says: for an edit, the strings that it inserts. What cannot be decoded comes as bytes."""
     data = record.stored
     if not data:
@@ -55,7 +56,7 @@ def content(flow: OpenFlow, record: Record) -> Any:
             reference = read_reference(data)
             if reference.form == Form.NUMBERS:  # it holds no text and may not be here
                 return None
-            data = flow.chunks.join(reference.chunks)
+            data = source.join(reference.chunks)
         value = values.decode_checked(data)
     except PeerError:
         return data

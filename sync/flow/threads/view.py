@@ -13,7 +13,9 @@ from typing import Any
 from ....proto.errors import UnknownState
 from ....proto.values import Path
 from ...document.reading import Marker, equal
-from ..reader import Difference, FlowReader, Node
+from ..branch import Branch
+from ..node import Node
+from ..reader import Difference, FlowReader
 from ..state import State
 from .events import Batch, Checkpoint, Event, Graph, Position, Pruned, read_entry
 from .objects import CLASS, as_json, as_messages, calls_of, speaker, text_of
@@ -222,7 +224,8 @@ def _differences(path: Path, old: Any, new: Any) -> Iterator[tuple[Path, Differe
 def _added(node: Node, operations: Operations) -> Iterator[tuple[Event, Callable[[bytes], Any]]]:
     """Each event that a node adds, and what reads its values."""
     # The present has the parts, unless they were rewound or deleted, and is the cheaper state to read.
-    reader = FlowReader(node._store, node._flow, node.branch)
+    read = node.internal.branch
+    reader = FlowReader(Branch(read.host, read.flow, node.branch, read.fetches))
     states = [cache(reader.get), cache(partial(reader.get, node.id))]
     for kind, path, entry in operations:
         if kind == "append" and len(path) == 2 and path[0] == "events":

@@ -34,7 +34,7 @@ def prose(count):
 
 def reading_ahead(fleet, then=lambda: None):
     def hook(data):
-        fleet.cloud._read_ahead()
+        fleet.cloud.internal.read_ahead()
         then()
         return data
 

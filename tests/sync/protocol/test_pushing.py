@@ -40,7 +40,7 @@ def test_a_small_write_needs_no_request_from_its_reader(sim, value, hops):
     sim.run(1)
     b = sim["b"]
     assert b.status().unacknowledged == {}
-    assert [tip.hex() for tip in acknowledged_tips(b.flow("f")._flow, b._store.fleet)] == [b.flow("f").get().id]
+    assert [tip.hex() for tip in acknowledged_tips(b.flow("f").internal.flow, b.host.fleet)] == [b.flow("f").get().id]
 
 
 def test_a_device_that_has_missed_a_revocation_takes_no_pushed_node(sim):
@@ -49,7 +49,7 @@ def test_a_device_that_has_missed_a_revocation_takes_no_pushed_node(sim):
     sim.run(2)
     sim.shape("b", loss=0, delay_s=DELAY_S)
     assert hops_until_seen(sim, 1) > 4
-    assert sim["b"]._store.trust.revoked
+    assert sim["b"].host.trust.revoked
 
 
 def test_a_device_that_asks_for_nothing_is_soon_sent_no_more_nodes(sim):

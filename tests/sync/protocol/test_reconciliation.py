@@ -155,12 +155,12 @@ def test_truncated_forged_and_replayed_requests_are_refused_and_service_goes_on(
     forged = request[:-70] + bytes([request[-70] ^ 1]) + request[-69:]
     for data, kind in (request[:-80], MalformedMessage), (forged, ForgedMessage), (request, ReplayedMessage):
         with pytest.raises(kind):
-            fleet.cloud._handle(data)
+            fleet.cloud.internal.handle(data)
     with pytest.raises(ReplayedMessage, match="another receiver"):
-        fleet.cloud._handle(fleet.replies[-1])
+        fleet.cloud.internal.handle(fleet.replies[-1])
     fleet.cloud.close()
     fleet.cloud = Aggregator(fleet.folder / "cloud")
-    fleet.cloud._handle(request)
+    fleet.cloud.internal.handle(request)
     a.flow("f").update({"n": Increment(1)})
     a.sync()
     assert fleet.cloud.flow("f").get() == {"n": 2}
@@ -223,7 +223,7 @@ def test_a_members_random_nonsense_raises_only_typed_errors(fleet):
             holder = inner
         holder[at] = rng.choice(junk)
         message = message._replace(request=rng.randbytes(12), payload=messages.payload(body))
-        assert fleet.cloud._handle(message.seal(signer, key))
+        assert fleet.cloud.internal.handle(message.seal(signer, key))
     assert fleet.cloud.flow("f").get() == a.flow("f").get() and fleet.cloud.verify() == 2
 
 

@@ -1,0 +1,129 @@
+"""The parts of an open replica, and how they are wired together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from ..proto.identity import Signer
+from ..sync.environment import Environment
+from ..sync.history.compaction import Compactor
+from ..sync.history.host import Host, Listener
+from ..sync.history.open_flow import OpenFlow
+from ..sync.history.verification import Progress
+from ..sync.storage.chunks import last_chunk_number
+from ..sync.storage.key_file import Keys
+from ..sync.storage.schema import DEVICE_MIGRATIONS
+from ..sync.storage.sqlite import SqliteDatabase
+from ..sync.storage.versions import FlowVersions
+from .checkpoints.policy import Checkpoints, Policy
+from .compacting import IDLE_S, AutoCompaction, Compaction, compact
+from .folder import device_keys, promote_successor
+from .following import Following
+from .handles import Handles
+from .indexes import Indexes
+from .redaction.policy import Redaction
+from .syncing import Syncer
+from .watching import Watchers
+from .write_policy import DeviceWritePolicy
+
+
+class Options(NamedTuple):
+    """`Replica`'s arguments, checked."""
+
+    nats: str | None
+    durability: str
+    redaction: Redaction | None
+    quota_bytes: int | None
+    uplink_bytes_per_s: float | None
+    checkpoints: Policy
+    exclusive: bool
+
+
+class Device(Listener):
+    def __init__(
+        self, folder: Path | None, create: bool, secret: bytes | None, options: Options, environment: Environment
+    ) -> None:
+        self.folder, self.redaction = folder, options.redaction
+        self.keys = device_keys(folder, create, secret, environment) if folder else Keys.new(environment.random, secret)
+        self.indexes = Indexes(folder / "indexes" if folder and secret is None else None)
+        self._checkpoints, self._is_open = Checkpoints(options.checkpoints), False
+
+        def open_database(on_rollback: Callable[[], None]) -> SqliteDatabase:
+            settings = DEVICE_MIGRATIONS, options.durability, environment, self.keys.vault()
+            return SqliteDatabase(
+                folder, *settings, exclusive=options.exclusive, on_crowded=self._crowded, on_rollback=on_rollback
+            )
+
+        self.host = host = Host(open_database, Signer(self.keys.seed), None, environment, self)
+        database = host.database
+        try:
+            self.following, self.versions = Following(host), FlowVersions(database)
+            self.watchers = Watchers(database, environment)
+            promote_successor(host)
+            host.store.setting("flows")  # it fails at once if the key file is another folder's
+            if not options.exclusive:  # asking whether it is alone would give up the exclusive lock
+                self.following.forget_dropped()
+            self.syncer = Syncer(
+                host, options.nats, environment, self._changed, self._make_room, options.uplink_bytes_per_s
+            )
+            self.write_policy = DeviceWritePolicy(self.syncer, self.redaction, self._checkpoints, self.wrote)
+            host.cleanup.finish()
+            self.handles, earlier = Handles(host, folder, environment.clock), last_chunk_number(database)
+            self._auto_compaction = AutoCompaction(
+                database, options.quota_bytes, lambda size: self.compact(size, IDLE_S, None, earlier), environment
+            )
+            self._is_open = True
+        except BaseException:
+            database.close()
+            raise
+
+    def flow_added(self, name: str) -> None:
+        self.following.note_new(name)
+
+    def revised(self) -> None:
+        self._checkpoints.forget()
+
+    def clear_indexes(self) -> None:
+        self.indexes.clear()  # outside the database's lock, which a user of an index takes second
+        with self.host.database.lock:
+            self._checkpoints.forget()
+
+    def fetch(self, flow: OpenFlow, chunks: list[bytes]) -> None:
+        self.syncer.fetch(flow, chunks)
+
+    def wrote(self) -> None:
+        """After a commit of nodes that sync has not seen."""
+        self.syncer.wake()
+        self._changed()
+
+    def compact(
+        self, max_bytes: int | None, idle_s: float, progress: Progress | None, orphans_until: int | None
+    ) -> Compaction:
+        def may_write(flow: str) -> bool:
+            membership = self.syncer.known_membership
+            return membership is None or membership.certificate.may_write(flow)
+
+        self.syncer.membership()
+        compactor = Compactor(self.host, may_write, self.handles.use, self.host.environment.clock())
+        try:
+            return compact(compactor, self.folder, max_bytes, idle_s, progress, orphans_until)
+        finally:
+            if compactor.joined:
+                self.wrote()
+
+    def close(self) -> None:
+        for part in self._auto_compaction, self.syncer, self.watchers, self.indexes, self.host.database, self.handles:
+            part.close()
+
+    def _changed(self) -> None:
+        self.watchers.wake()
+        self._auto_compaction.wake()
+
+    def _make_room(self) -> bool:
+        return self._auto_compaction.make_room()
+
+    def _crowded(self) -> None:
+        if self._is_open:
+            self._auto_compaction.hurry()

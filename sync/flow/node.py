@@ -1,0 +1,122 @@
+"""A node as users see it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from ...proto.nodes import ORIGINS, Flag, NodeKind, SealedNode, time_of
+from ...proto.records import Kind, Operation
+from ...proto.values import Path
+from ..document.reading import stored_value
+from .branch import ROOT, Branch
+
+
+class NodeRecords:
+    """A node's records, which are read again if an erasure may have changed them."""
+
+    def __init__(self, branch: Branch, node: bytes, records: list[Operation]) -> None:
+        self.branch, self.flow = branch, branch.flow
+        self._node, self._records, self._revision = node, records, branch.flow.revision
+
+    @property
+    def records(self) -> list[Operation]:
+        flow = self.flow
+        if self._revision == flow.revision:
+            return self._records
+        with flow.database.late_read():
+            return flow.readable(flow.node(flow.positions([self._node])[0]))[0].operations()[0]
+
+    def meta(self) -> dict[Any, Any]:
+        self.branch.host.refresh_if_open(self.flow)
+        stored = next((value for kind, _, value in self.records if kind is Kind.META), None)
+        meta = stored_value(stored, self.flow) if stored else None
+        return meta if type(meta) is dict else {}
+
+    def operations(self) -> list[tuple[str, Path, Any]]:
+        self.branch.host.refresh_if_open(self.flow)
+        listed = []
+        for kind, path, stored in self.records:
+            if path and stored is not None:
+                value = stored_value(stored, self.flow) if stored else None
+                name = "dict" if kind is Kind.KEEP else kind.name.lower()
+                listed.append((name, path, value[2] if kind is Kind.EDIT and value else value))
+        return listed
+
+
+@dataclass(frozen=True)
+class Node:
+    """One signed step of a flow's history."""
+
+    id: str
+    parents: tuple[str, ...]
+    generation: int
+    author: str
+    author_key: str
+    time: datetime
+    """By the author's clock, for display alone."""
+    kind: str
+    """update, rewind, join, branch, merge or erase."""
+    branch: str
+    target: str | None
+    """The state that a rewind restores."""
+    checkpoint: bool
+    non_deterministic: bool
+    origin: str
+    undone: bool
+    """Whether a rewind has abandoned it, in the state whose history lists it."""
+    skipped: tuple[str, ...]
+    """Why any of its records make no sense. Every replica skips those alike."""
+    erased: int
+    """How many of its records are erased, wholly or in their value."""
+    revoked: bool
+    """Whether a revoked key wrote it, unknown to the aggregator at the time. It counts if a member built on it."""
+    _records: NodeRecords = field(repr=False, compare=False)
+
+    @property
+    def internal(self) -> NodeRecords:
+        """For FlowState's own tools. It is no part of the API."""
+        return self._records
+
+    @cached_property
+    def meta(self) -> dict[Any, Any]:
+        """What was passed as `meta=`."""
+        return self._records.branch.fetching(self._records.meta)
+
+    @cached_property
+    def operations(self) -> list[tuple[str, Path, Any]]:
+        """(kind, path, value) for each record. An edit's value is its splices: [position, removed, inserted].
+
+        Erased records are left out.
+        """
+        return self._records.branch.fetching(self._records.operations)
+
+
+def describe(branch: Branch, node: SealedNode, undone: bool) -> Node:
+    header = node.header
+    flow, trust = branch.flow, branch.host.trust
+    body = flow.readable(node)[0]
+    records, skipped = body.operations()
+    is_rewind = header.kind == NodeKind.REWIND
+    return Node(
+        id=node.id.hex(),
+        parents=tuple(parent.hex() for parent in header.parents),
+        generation=header.generation,
+        author=branch.host.store.author_name(header.author),
+        author_key=header.author.hex(),
+        time=time_of(header.time_ms),
+        kind=NodeKind(header.kind).name.lower(),
+        branch=header.branch,
+        target=("+".join(head.hex() for head in header.target_ids()) or ROOT) if is_rewind else None,
+        checkpoint=bool(header.flags & Flag.CHECKPOINT),
+        non_deterministic=bool(header.flags & Flag.NON_DETERMINISTIC),
+        origin=ORIGINS[header.origin],
+        undone=undone,
+        skipped=tuple(skipped),
+        erased=len({part // 2 for part in body.erased()}),
+        revoked=header.author in trust.revoked
+        and not trust.covers(flow, flow.position_of(node.id) or 0, header.author),
+        _records=NodeRecords(branch, node.id, records),
+    )

@@ -1,0 +1,160 @@
+"""What a handle writes through: a branch, the state that it last read, and its owner's policy."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from ...proto import values
+from ...proto.errors import InvalidValue, StorageError, UnknownState
+from ...proto.nodes import Flag, NodeKind
+from ...proto.records import Kind, Operation
+from ..document.planning import plan
+from ..graph.ancestry import Heads
+from ..history.authoring import Author, Draft, Outdated, Unstaged
+from ..history.host import Host
+from ..history.open_flow import OpenFlow
+from ..history.staging import Staging, has_large_array
+from ..history.values import IfAbsent, Values
+from .branch import Branch, state_id_of
+
+Delta = Mapping[Any, Any]
+Write = Callable[[str | None, Delta], str]
+"""Writes a delta on a state, or with None on the last read, and returns the new state's id."""
+
+_STAGING_ATTEMPTS = 3
+
+
+class WritePolicy:
+    """What a handle's owner adds to a write. This one, the aggregator's, adds nothing."""
+
+    def check_writable(self, flow: str) -> None:
+        """Raises NotAllowed."""
+
+    def submit(self, branch: WritableBranch, state_id: str | None, delta: Delta, write: Write) -> str:
+        """The whole of an update, without the lock. It may change the delta."""
+        return write(state_id, delta)
+
+    def meta(self, meta: dict[Any, Any]) -> dict[Any, Any]:
+        return meta
+
+    def is_checkpoint(self, branch: Branch, base: Heads, operations: list[Operation], given: bool | None) -> bool:
+        return bool(given)
+
+    def amend(self, flow: OpenFlow, base: Heads, draft: Draft) -> Draft:
+        """The last step before a node is signed."""
+        return draft
+
+    def wrote(self, branch: WritableBranch, draft: Draft) -> None:
+        """Once the node is stored and has become the last read."""
+
+    def rolled_back(self) -> None:
+        """A transaction has failed, and with it the writes that `wrote` was told of."""
+
+
+class WritableBranch(Branch):
+    def __init__(self, host: Host, flow: OpenFlow, name: str, policy: WritePolicy) -> None:
+        super().__init__(host, flow, name)
+        self.author, self.policy, self._values = Author(host), policy, Values(flow, IfAbsent.SKIP)
+        self.note_read(flow.heads(name))
+
+    def note_read(self, heads: Heads) -> None:
+        self.last_read, self.last_read_id = heads, state_id_of(self.flow, heads)
+        self.read_revision = self.flow.revision
+
+    @property
+    def is_behind(self) -> bool:
+        return self.read_revision != self.flow.revision
+
+    def catch_up(self) -> None:
+        super().catch_up()
+        if self.is_behind:  # what a revocation has set aside leaves the last read
+            flow, ids = self.flow, self.last_read_id.split("+") if self.last_read else []
+            read = flow.positions([bytes.fromhex(node) for node in ids])
+            self.note_read(flow.graph.without(read, flow.graph.unseen(read, flow.head_table.admitted())))
+
+    def own_heads(self, state_id: str) -> Heads:
+        """Like `heads_of`, for a state that this branch may build on."""
+        if state_id is None:
+            raise UnknownState("a state id is a str, not None")
+        heads = self.heads_of(state_id)
+        if heads != self.last_read and not self._includes(heads):
+            raise UnknownState(f"the state {state_id} is not part of the branch {self.name!r}: merge its branch first")
+        return heads
+
+    def _includes(self, heads: Heads) -> bool:
+        """A member's node is part of the branch that it was written to, which spares reading all of its heads."""
+        flow, revoked = self.flow, self.host.trust.revoked
+        if all(header.branch == self.name and header.author not in revoked for header in map(flow.header, heads)):
+            return True
+        return flow.graph.includes(flow.heads(self.name), heads)
+
+    def meta(self, meta: dict[Any, Any] | None) -> list[Operation]:
+        if meta is None:
+            return []
+        if type(meta) is not dict:
+            raise InvalidValue(f"meta must be a dict, not a {type(meta).__name__}")
+        values.measure(meta := self.policy.meta(meta), ("meta",))
+        return [Operation(Kind.META, (), values.encode(meta, ("meta",)))]
+
+    def plan(self, base: Heads, delta: Delta) -> list[Operation]:
+        return self.flow.with_state(base, lambda root: plan(root, delta, self._values))
+
+    def update(self, state_id: str | None, delta: Delta, *options: Any) -> str:
+        """Large arrays are stored first, without the lock."""
+        if "numpy" not in sys.modules or not has_large_array(delta):
+            return self.run(partial(self._update, state_id, delta, *options), writes=True)
+        self.policy.check_writable(self.flow.name)
+        staging = Staging(self.flow)
+        try:
+            for _ in range(_STAGING_ATTEMPTS):
+                with suppress(Unstaged):
+                    return self.run(partial(self._update, state_id, staging.staged(delta), *options), writes=True)
+            raise StorageError("erasures or compactions keep interrupting the storing of a large array")
+        except BaseException:
+            staging.abandon()
+            raise
+
+    def _update(
+        self,
+        state_id: str | None,
+        delta: Delta,
+        meta: list[Operation],
+        checkpoint: bool | None,
+        origin: int,
+        non_deterministic: bool,
+    ) -> str:
+        base, revision = self.last_read if state_id is None else self.own_heads(state_id), self.flow.revision
+        operations = self.plan(base, delta) + meta
+        given = False if checkpoint is None and non_deterministic else checkpoint
+        checkpoint = self.policy.is_checkpoint(self, base, operations, given)
+        if self.flow.revision != revision:  # the test for a checkpoint can read history, and so catch up
+            raise Outdated
+        flags = (Flag.CHECKPOINT if checkpoint else 0) + (Flag.NON_DETERMINISTIC if non_deterministic else 0)
+        return self.write(base, Draft(NodeKind.UPDATE, operations, flags, origin))
+
+    def write(self, base: Heads, draft: Draft, target: Heads = ()) -> str:
+        draft = self.policy.amend(self.flow, base, draft)
+        self.policy.check_writable(self.flow.name)
+        self.note_read((self.author.write(self.flow, self.name, base, draft, target),))
+        self.policy.wrote(self, draft)
+        return self.last_read_id
+
+    def erase(self, base: Heads, warrants: Sequence[bytes]) -> None:
+        self.note_read((self.author.erase(self.flow, self.name, base, warrants),))
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        with self.host.database.update_lock(), self.lock:
+            self.catch_up()
+            before = self.last_read
+            try:
+                with self.host.database.write(flows=[self.flow.name]):
+                    yield
+            except BaseException:
+                self.policy.rolled_back()
+                self.note_read(before)
+                raise
