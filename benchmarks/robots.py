@@ -22,6 +22,7 @@ import numpy as np
 
 from flowstate.cloud import Aggregator
 from flowstate.edge import Append, Increment, NetworkError, Replica
+from flowstate.proto.bodies import ChunksRequest
 from flowstate.proto.identity import SIGNATURE_BYTES
 from flowstate.proto.messages import Message, MessageKind
 from flowstate.proto.packing import unpack
@@ -67,7 +68,7 @@ def count_pieces(counts: list[int]) -> None:
     def counting(self: Connection, subject: str, data: bytes, *rest: str) -> bool:
         message = Message(*unpack(data[:-SIGNATURE_BYTES], "a request")[1:])
         if message.kind == MessageKind.CHUNKS:
-            counts.append(sum(len(piece[3]) for piece in message.body()[3]))
+            counts.append(sum(len(piece.data) for piece in ChunksRequest.read(message.body()).pieces))
         return send(self, subject, data, *rest)
 
     Connection.send = counting
