@@ -5,7 +5,7 @@ The schemas are those of pydantic's core: importing its models would slow every 
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,7 @@ def checked_text(check: Callable[[str], object]) -> CoreSchema:
     return schema.no_info_after_validator_function(validate, schema.str_schema())
 
 
-def read_json(path: Path, keys: dict[str, CoreSchema], versions: Versions, remedy: str) -> Any:
+def read_json(path: Path, keys: Mapping[str, CoreSchema], versions: Versions, remedy: str) -> Any:
     """The values of `keys`. The key "format" is checked first, since a newer one may have other keys."""
     try:
         found = _validator({"format": schema.int_schema()}).validate_python(
@@ -54,5 +54,5 @@ def read_json(path: Path, keys: dict[str, CoreSchema], versions: Versions, remed
     raise Corrupted(f"{path} is damaged: {cause}; {remedy}")
 
 
-def _validator(keys: dict[str, CoreSchema]) -> SchemaValidator:
+def _validator(keys: Mapping[str, CoreSchema]) -> SchemaValidator:
     return SchemaValidator(schema.typed_dict_schema({key: schema.typed_dict_field(one) for key, one in keys.items()}))

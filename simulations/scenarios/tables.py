@@ -50,7 +50,7 @@ def one_of(choices: Collection[str]) -> AfterValidator:
 
 
 # A number may also stand in quotes. A type's description is the hint at the end of its errors.
-Whole = Annotated[int, Field(ge=0), BeforeValidator(_number)]
+Whole = Annotated[int, BeforeValidator(_number), Field(ge=0)]
 Number = Annotated[float, BeforeValidator(_number)]
 Chance = Annotated[float, Field(ge=0, le=1, description='write 0.3 or "30%"'), BeforeValidator(_percentage)]
 Offset = Annotated[float, Field(description='a time is seconds, or text such as "1h30m"'), BeforeValidator(_time)]

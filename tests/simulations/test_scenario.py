@@ -74,6 +74,7 @@ def test_a_scenario_saved_on_windows_just_works(tmp_path, encoding):
         ('"10s"', '"-1s"', "line 6, [[work]] 1, at: must be greater than or equal to 0"),
         ('"10s"', '"2m"', "line 6, [[work]] 1, at: is after the end, which is at 60 s"),
         ('at = "10s"', "every = 0", "line 6, [[work]] 1, every: must be greater than or equal to 0.001"),
+        ('at = "10s"', "siblings = 0", "line 6, [[work]] 1, siblings: must be greater than or equal to 1"),
         ('at = "10s"', "siblings = 1.5", "line 6, [[work]] 1, siblings: must be a valid integer"),
         ('at = "10s"', "blob = { a = -1 }", "line 6, [[work]] 1, blob: must be greater than or equal to 0, not -1"),
         ('at = "10s"', "add = [1]", "line 6, [[work]] 1, add: must be a table of paths and values"),
