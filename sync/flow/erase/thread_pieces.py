@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 
 from .strings import Sought
 from .thread_layout import ADDRESS_BYTES, MAX_DEPTH, UNKNOWN, Event, Part, Ref, is_stored, read_part
@@ -17,7 +18,7 @@ from .thread_layout import ADDRESS_BYTES, MAX_DEPTH, UNKNOWN, Event, Part, Ref, 
 Place = tuple[object, ...]  # a channel's name, and the keys of dicts below it
 
 _INPUT = "__start__"  # this channel holds the others by name
-_TELLING_CHARS = 16  # messages without ids that start alike for this long are taken for versions of one
+_TELLING_CHARS = 16  # a message this long that starts another counts as its version: adding chunks changes the id
 _MAX_PARTS = 4_000_000  # in one value. Shared parts let a few bytes describe far more
 
 
@@ -44,15 +45,13 @@ def pieces_of(sought: Sought, parts: Mapping[bytes, Part], events: Sequence[Even
 
 
 def _earlier_versions(sought: Sought, parts: Iterable[Part]) -> Iterator[str]:
-    versions: dict[str, set[str]] = defaultdict(set)
-    for part in parts:
-        if part.message_id is not None and part.text:
-            versions[part.message_id].add(part.text)
-    for message_id, texts in versions.items():
-        for whole in filter(sought.in_text, texts if len(texts) > 1 else ()):
-            start, _ = next(sought.places(whole), (len(whole), 0))
-            shortest = max(start + 1, 0 if message_id else _TELLING_CHARS)
-            yield from (text for text in texts if len(text) >= shortest and whole.startswith(text))
+    messages = {(part.message_id, part.text) for part in parts if part.message_id is not None and part.text}
+    for message_id, whole in messages:
+        for start, _ in islice(sought.places(whole), 1) if sought.in_text(whole) else ():
+            for other_id, text in messages:
+                is_version = len(text) >= _TELLING_CHARS or (message_id and other_id == message_id)
+                if is_version and len(text) > start and whole.startswith(text):
+                    yield text
 
 
 def _reaching(run: list[Part], start: int, stop: int) -> Iterator[str]:
