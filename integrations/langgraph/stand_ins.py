@@ -7,7 +7,15 @@ that was said. So an erased message keeps its place, a tool call its result, and
 from typing import Any
 
 import msgpack
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, RemoveMessage, SystemMessage, ToolMessage
+from langchain_core.messages import (
+    AIMessage,
+    AIMessageChunk,
+    BaseMessage,
+    HumanMessage,
+    RemoveMessage,
+    SystemMessage,
+    ToolMessage,
+)
 from langgraph._internal._typing import MISSING
 from langgraph.types import Send
 
@@ -15,7 +23,7 @@ from ...memory import ERASED
 
 # No tool has this name, so a call that had not run yet is refused instead of being made with other arguments.
 _NO_TOOL = "erased"
-_CLASSES = (HumanMessage, AIMessage, SystemMessage, ToolMessage)
+_CLASSES = (HumanMessage, AIMessage, SystemMessage, ToolMessage, AIMessageChunk)  # a reducer adds to a chunk
 _ROLES = ("user", "assistant", "system", "tool", "developer", "human", "ai")
 _TEXT, _MESSAGE, _CHAT, _CALL, _SEND = range(5)
 
@@ -41,7 +49,7 @@ def outline(value: Any) -> bytes:
     if type(value) is str:
         row = (_TEXT,)
     elif isinstance(value, BaseMessage) and not isinstance(value, RemoveMessage):
-        kind = next((number for number, cls in enumerate(_CLASSES) if isinstance(value, cls)), 0)
+        kind = max((number for number, cls in enumerate(_CLASSES) if isinstance(value, cls)), default=0)
         calls = _ids(value.tool_calls) + _ids(value.invalid_tool_calls) if isinstance(value, AIMessage) else []
         row = _MESSAGE, kind, _id(value.id), value.tool_call_id if isinstance(value, ToolMessage) else None, calls
     elif is_chat_message(value):
@@ -76,8 +84,8 @@ def stand_in(packed: bytes) -> Any:
     cls = _CLASSES[role]
     if cls is ToolMessage:
         return ToolMessage(ERASED, id=message_id, tool_call_id=answers)
-    if cls is AIMessage:
-        return AIMessage(ERASED, id=message_id, tool_calls=list(map(_call, calls)))
+    if issubclass(cls, AIMessage):
+        return cls(ERASED, id=message_id, tool_calls=list(map(_call, calls)))
     return cls(ERASED, id=message_id)
 
 

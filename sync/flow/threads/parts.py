@@ -17,7 +17,7 @@ MAX_PARTS = 4_000_000
 MAX_VALUE_BYTES = 2 << 30
 _ADDRESS_BYTES = 17
 _MESSAGE, _CHAT = 1, 2  # outlines
-_OUTLINE_ROLES = ("user", "assistant", "system", "tool")
+_OUTLINE_ROLES = ("user", "assistant", "system", "tool", "assistant")
 
 
 class Parts:
