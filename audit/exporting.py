@@ -11,7 +11,16 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ..proto import values
-from ..proto.errors import Corrupted, InvalidValue, LimitExceeded, NotAllowed, StorageError, UnknownFlow, UsageError
+from ..proto.errors import (
+    Corrupted,
+    DamagedCache,
+    InvalidValue,
+    LimitExceeded,
+    NotAllowed,
+    StorageError,
+    UnknownFlow,
+    UsageError,
+)
 from ..proto.identity import Certificate
 from ..proto.limits import INLINE_BODY_BYTES, MAX_DEPTH
 from ..proto.names import FLEET_FLOW, MAIN, check_flow_name, check_name, is_key
@@ -20,7 +29,6 @@ from ..proto.parcels import continues
 from ..proto.records import SALT_BYTES, Body, chunk_id, split
 from ..proto.values import Path
 from ..proto.versions import BUNDLES
-from ..sync.document.source import DamagedCache
 from ..sync.flow.branch import Branch, state_id_of
 from ..sync.flow.reader import FlowReader
 from ..sync.graph.ancestry import Heads

@@ -1,4 +1,7 @@
-"""The aggregator: a fleet's members and its copy of every flow."""
+"""The aggregator: a fleet's members and its copy of every flow.
+
+`Aggregator` is the operator's API, and `core.py` answers devices from a `Host`. It may import `sync` and `proto`.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,7 @@
-"""What a device embeds."""
+"""What a device embeds.
+
+`Replica` and `Flow` are the API, and `device.py` wires their parts to a `Host`. It may import `sync` and `proto`.
+"""
 
 from typing import TYPE_CHECKING
 

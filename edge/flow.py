@@ -130,7 +130,7 @@ def _mac(secret: bytes, data: bytes) -> bytes:
 
 
 class CancellableGet:
-    """A `get()` that leaves the base alone if its caller gives up. A write must not replace what nobody has read."""
+    """A `get()` that leaves the last read alone if its caller gives up, or a write would replace what nobody saw."""
 
     def __init__(self, flow: FlowWriter) -> None:
         self._flow = flow

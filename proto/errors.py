@@ -79,3 +79,7 @@ class NetworkError(FlowStateError):
 
 class Evicted(NetworkError):
     """A tensor or flow is not on this device, and could not be fetched."""
+
+
+class DamagedCache(Corrupted):
+    """A cached state or page is missing or altered. The nodes can rebuild it."""

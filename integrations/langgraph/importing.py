@@ -11,7 +11,7 @@ from langgraph.checkpoint.serde.types import _TranscriptRef, _TranscriptWrite
 
 from ...edge import InvalidValue, MalformedMessage, UsageError
 from .reading import address
-from .saver import FlowStateSaver
+from .saver import FlowStateSaver, threads_of
 
 Progress = Callable[[int, int], object]
 
@@ -193,7 +193,7 @@ class _Copy:
             yield
 
     def _has_erasures(self) -> bool:
-        with self._saver._existing(self._thread_id) as thread:
+        with threads_of(self._saver).existing(self._thread_id) as thread:
             return thread is not None and any(node.erased for node in thread.flow.history())
 
     def _note_transcripts(self, ns: str, values: Mapping[str, Any]) -> None:
@@ -253,7 +253,7 @@ class _Copy:
         for task, channel, value in () if self._went_on_here else found.pending_writes or ():
             parts.setdefault(f"the write of task {task} to {channel!r}", []).append(value)
         header = {key: value for key, value in found.checkpoint.items() if key != "channel_values"}
-        if self._saver._replica.redaction:
+        if threads_of(self._saver).replica.redaction:
             parts = dict.fromkeys(parts)
         return {**parts, "its parent": link.parent, "its versions": header}
 

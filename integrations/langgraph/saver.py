@@ -405,3 +405,7 @@ def _many(ids: Sequence[str], name: str) -> list[str]:
     if isinstance(ids, str):
         raise InvalidValue(f"{name} is a list of ids, not one id")
     return [str(each) for each in ids]
+
+
+def threads_of(saver: FlowStateSaver) -> Threads:
+    return saver._threads

@@ -26,7 +26,7 @@ class Threads:
 
     def __init__(self, replica: Replica, prefix: str, follow: bool, serde: SerializerProtocol) -> None:
         self.lock = threading.RLock()
-        self._replica, self._prefix, self._follow, self._serde = replica, prefix, follow, serde
+        self.replica, self._prefix, self._follow, self._serde = replica, prefix, follow, serde
         self._open: OrderedDict[str, Thread] = OrderedDict()
         self._catalogue = Catalogue(replica, prefix)
         self._swept: dict[str, str] = {}
@@ -37,7 +37,7 @@ class Threads:
     def _get(self, thread_id: str, *, create: bool, flow: Flow | None = None) -> Thread | None:
         if (thread := self._open.pop(thread_id, None)) is None:
             try:
-                flow = flow or self._replica.flow(flow_name(self._prefix, thread_id), create=create or not self._follow)
+                flow = flow or self.replica.flow(flow_name(self._prefix, thread_id), create=create or not self._follow)
             except UnknownFlow:
                 return None
             thread = Thread(thread_id, flow)
@@ -51,7 +51,7 @@ class Threads:
         """Now it is cheap to describe. If that fails, a listing will say why."""
         if thread.was_written:
             with suppress(FlowStateError):
-                version = self._replica.versions([thread.flow.name]).get(thread.flow.name)
+                version = self.replica.versions([thread.flow.name]).get(thread.flow.name)
                 thread.refresh()
                 self._catalogue.note(thread.flow.name, describe(Reader(thread, self._serde), version))
 
@@ -70,7 +70,7 @@ class Threads:
     def in_flow(self, name: str) -> Thread | None:
         """None for a flow under the prefix that is no thread's."""
         with self.lock:
-            flow = self._replica.flow(name, create=False)
+            flow = self.replica.flow(name, create=False)
             thread_id = thread_id_of(self._prefix, flow)
             return None if thread_id is None else self._get(thread_id, create=False, flow=flow)
 
@@ -106,7 +106,7 @@ class Threads:
             if time.monotonic() < self._next_sweep:
                 return
             started = time.thread_time()
-            versions = self._replica.versions(self._prefix, revised=True)
+            versions = self.replica.versions(self._prefix, revised=True)
             due = [
                 (name, version) for name, version in versions.items() if version and self._swept.get(name) != version
             ]
@@ -115,7 +115,7 @@ class Threads:
             for name, version in due[:SWEPT_THREADS]:
                 self._swept[name] = version
                 try:
-                    if "erased" in (flow := self._replica.flow(name, create=False)).peek():
+                    if "erased" in (flow := self.replica.flow(name, create=False)).peek():
                         thread = Thread("", flow)
                         thread.refresh()
                         last = thread if thread.erase_deleted().records else last

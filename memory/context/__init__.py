@@ -1,1 +1,4 @@
-"""Builds what the model is shown within a budget."""
+"""Builds what the model is shown within a budget.
+
+Of memory's subfolders it may import `messages`.
+"""

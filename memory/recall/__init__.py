@@ -1,1 +1,4 @@
-"""Finds past steps by their words or their meaning."""
+"""Finds past steps by their words or their meaning.
+
+Of memory's subfolders it may import `messages`.
+"""

@@ -1,4 +1,6 @@
 """What happens in a run: scenario files, the built-in ones in stories/, and the random `chaos`.
 
 A file is validated by pydantic models, and becomes steps that drive a `Simulation`.
+
+They drive a `Simulation`, and may import `world`, `ledger` and `checks`.
 """

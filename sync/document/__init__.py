@@ -2,4 +2,5 @@
 
 A state is defined by the naive replay in docs/format.md, which the tests keep as their oracle. Everything here is a
 shortcut that must give the same result, whatever is cached and in whatever order the nodes arrived.
+It may import only `proto` and `graph`.
 """

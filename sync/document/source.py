@@ -5,13 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
-from ...proto.errors import Corrupted
+from ...proto.errors import DamagedCache as DamagedCache
 from ...proto.records import Operation
 from ..graph.ancestry import Graph, Heads
-
-
-class DamagedCache(Corrupted):
-    """A cached state or page is missing or altered. The nodes can rebuild it."""
 
 
 class CachedStates(Protocol):

@@ -7,11 +7,10 @@ from contextlib import suppress
 from functools import partial, wraps
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
-from ...proto.errors import InvalidValue
+from ...proto.errors import DamagedCache, InvalidValue
 from ...proto.nodes import Flag, SealedNode
 from ...proto.values import Path, show
 from ..document import reading
-from ..document.source import DamagedCache
 from ..graph.ancestry import GENERATION, Heads, Spans, size, top_generation
 from ..graph.rewinds import Undone
 from .branch import Branch

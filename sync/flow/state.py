@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any, TypeVar, overload
 
-from ...proto.errors import Corrupted, Evicted
+from ...proto.errors import Corrupted, DamagedCache, Evicted
 from ...proto.names import is_key, plain_key
 from ...proto.values import Path, show
 from ..document import reading
 from ..document.cells import Cell, Shape
-from ..document.source import DamagedCache
 from ..graph.ancestry import Heads
 from ..history.values import IfAbsent, Values
 from ..storage.chunks import Absent

@@ -27,7 +27,7 @@ MAX_SOUGHT_CHARS = 1 << 20
 
 
 class FlowWriter(FlowReader):
-    """A write replaces only what its writer had read, so each handle has a base: the state that `update` builds on.
+    """A write replaces only what its writer had read, so each handle keeps its last read, whose id is `base`.
 
     Only opening the handle, `get()` and the handle's own writes move it. Threads may share a handle, and then name the
     state that they read: `update(state.id, delta)`.

@@ -1,1 +1,4 @@
-"""Ancestry and rewinds: which nodes come before which, and which still count. Pure; imports only `proto`."""
+"""Ancestry and rewinds: which nodes come before which, and which still count.
+
+No I/O. It may import only `proto`.
+"""

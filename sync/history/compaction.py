@@ -34,7 +34,7 @@ log = logging.getLogger("flowstate.compact")
 
 _LEAST_PACK_NODES = 4
 _QUICK_REPLAY_NODES = 512
-"""A flow of no more needs no snapshots."""
+"""A flow with at most this many nodes replays quickly, and needs no state cache."""
 _CHUNKS_AT_ONCE = 32
 _SMALL_FLOWS_SHARE = 0.1
 """Of the limit, for the smallest flows that a program has ever opened. Evicting a device's settings gains nothing."""
@@ -73,7 +73,7 @@ class Compactor:
                 self.host.ensure(name).chunks.drop_unused([chunk])
 
     def tidy(self, thorough: bool, progress: Progress | None) -> None:
-        """What costs nothing later. Only if `thorough` does it make small packs, or disturb transfers."""
+        """Free what never has to be fetched again. Only if `thorough` does it make small packs or disturb transfers."""
         names, database = self.host.store.names(), self.host.database
         finish_evictions(self.host)
         for done, name in enumerate(names, 1):
@@ -91,9 +91,9 @@ class Compactor:
                 progress(done, len(names))
 
     def evict(self, max_bytes: int, idle_s: float) -> None:
-        """Until the database fits: old snapshots, tensors of the past, idle flows, and the other tensors not in use."""
+        """Until the database fits: old cached states, past tensors, idle flows, then the other tensors not in use."""
         if not self._fits(max_bytes):
-            self._thin_snapshots()
+            self._thin_state_cache()
         self._until_it_fits(
             max_bytes,
             self._chunks(lambda flow: True),
@@ -174,7 +174,7 @@ class Compactor:
             spans.pop()
         return nodes, False
 
-    def _thin_snapshots(self) -> None:
+    def _thin_state_cache(self) -> None:
         with suppress(DiskFull), self.host.database.write(durable=False):
             self.host.database.skip_zeroing()
             self.host.database.run(
@@ -230,7 +230,7 @@ class Compactor:
         with database.lock:
             if self._is_open(flow) or not self._is_acknowledged(flow):
                 return
-        # No erasure reaches an evicted flow, so its words must go first. This cannot be done under the lock.
+        # No erasure reaches an evicted flow, so the indexes are cleared first, which needs the lock free.
         self.host.listener.clear_indexes()
         with ExitStack() as until_committed, database.write():
             self.host.refresh(flow)

@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from ...proto import values
-from ...proto.errors import PeerError
+from ...proto.errors import DamagedCache, PeerError
 from ...proto.importing import load
 from ...proto.records import Operation, Reference, holds_list, is_reference, read_reference
 from ...proto.tensors import layout
 from ..document.cells import Cell
 from ..document.engine import Engine
-from ..document.source import DamagedCache
 from ..graph.ancestry import Heads
 from ..storage.flow_log import FlowLog
 from ..storage.state_cache import StateCache

@@ -99,7 +99,7 @@ class Recovery:
         held = flow.body(node)[0]
         missing = self._warrants.missing(node, held)
         if in_pieces and held.erased() - missing - given.erased():
-            self._host.cleanup.schedule()  # the giver has not heard of an erasure, and its pieces were on disk
+            self._host.cleanup.schedule()  # the sender has not heard of an erasure, and its pieces were on disk
         if missing & given.erased():
             return False
         if given.seed is None or missing != held.erased():

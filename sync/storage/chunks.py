@@ -35,7 +35,7 @@ class Held(IntEnum):
 
 
 _NEEDED = b""
-"""In place of the content's key, for a chunk that is wanted even where bulk ones stay away."""
+"""In place of the content's key, for a chunk that is wanted even in a flow that fetches on demand."""
 _PIN = f", state = {Held.PINNED.value}"
 
 
@@ -157,7 +157,7 @@ class Chunks:
                     self.move(chunk, Held.ELSEWHERE, Held.WANTED)
 
     def need(self, chunk: bytes) -> None:
-        """Count one more use of it, and want it, whether or not the flow's bulk chunks stay away."""
+        """Count one more use of it, and want it, even if the flow fetches its bulk chunks on demand."""
         here = self.has(chunk)
         self.use({chunk: not here}, acknowledged=True)
         if not here:
@@ -195,7 +195,7 @@ class Chunks:
         return evicted
 
     def set_on_demand(self, on_demand: bool) -> None:
-        """Whether bulk chunks that are not here stay away until they are read."""
+        """Whether bulk chunks that are not here are fetched only when they are read."""
         before, after = (Held.WANTED, Held.ELSEWHERE) if on_demand else (Held.ELSEWHERE, Held.WANTED)
         self._database.run("UPDATE flows SET on_demand = ? WHERE id = ?", int(on_demand), self._flow)
         while listed := self.listed(before, 0, 1024):

@@ -32,7 +32,7 @@ def chunks_of(stored: StoredBody, body: Body) -> dict[bytes, bool]:
 
 
 class FlowLog:
-    """Callers hold the database's lock."""
+    """Callers hold the database's lock. `OpenFlow` adds the states."""
 
     def __init__(self, database: Database, number: int, name: str) -> None:
         self.database = database

@@ -1,4 +1,4 @@
-"""A flow's rows of nodes. Warm ones have a row each. Those that are cold, or came in bulk, are compressed in packs.
+"""A flow's rows of nodes. Recent ones have a row each. Older ones, and long synced lines, are compressed in packs.
 
 A tag ties every node that is read to its id and its place. Nodes only ever move into packs, so a reader that looks at
 the rows first misses none.
@@ -39,12 +39,12 @@ Pack = dict[int, list[Any]]
 
 
 def read_pack(data: bytes) -> Pack:
-    """Once its box is open. Raises PeerError."""
+    """From a pack's bytes, after the vault has checked them. Raises PeerError."""
     return dict(unpack(decompress(data, _MAX_UNPACKED_BYTES, "a pack"), "a pack"))
 
 
 def read_body(data: bytes) -> StoredBody:
-    """A row's body, once its box is open."""
+    """A row's body, after the vault has checked it."""
     body: StoredBody = unpack(data[1:], "") if data[:1] == _CHUNKED else decompress(data, INLINE_BODY_BYTES, "")
     return body
 

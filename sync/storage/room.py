@@ -1,4 +1,4 @@
-"""Sharing out a device's disk when it runs low, so that a full one is never the end.
+"""Sharing out a device's disk when it runs low, so that the device can still recover from a full one.
 
 Of what the database could take, a reserve is kept for upkeep: opening, noting acknowledgements and evicting. A share
 beside it is kept for the device's own writes, so received data is refused first. Half of the reserve is held in a file,

@@ -1,12 +1,11 @@
-"""A flow's snapshots and their pages. They are a cache: damage is noticed, and failing to save is no error."""
+"""A flow's cached states (the table `snapshots`) and their pages. Damage is noticed; a failed save is no error."""
 
 from __future__ import annotations
 
 from contextlib import suppress
 
-from ...proto.errors import PeerError, StorageError, UsageError
+from ...proto.errors import DamagedCache, PeerError, StorageError, UsageError
 from ...proto.packing import compress, decompress, pack, unpack
-from ..document.source import DamagedCache
 from ..graph.ancestry import GENERATION, Heads, top_generation
 from .database import Database
 from .room import Purpose
@@ -96,16 +95,16 @@ class StateCache:
             self._page(key)
 
     def _key(self, heads: Heads) -> bytes:
-        """It names the revision, so that a snapshot from before an erasure cannot be put back."""
+        """It names the revision, so that a state from before an erasure cannot be put back."""
         data = pack(heads)
         return data + self._vault.tag(pack(["heads", self._name, self._revision]), data)
 
     def _read_heads(self, key: bytes) -> Heads:
         with suppress(PeerError, TypeError):
-            heads = tuple(unpack(key[:-TAG_BYTES], "a snapshot's heads"))
+            heads = tuple(unpack(key[:-TAG_BYTES], "a cached state's heads"))
             if self._key(heads) == key:
                 return heads
-        raise DamagedCache("a cached snapshot was altered")
+        raise DamagedCache("a cached state was altered")
 
 
 def _expand(stored: object) -> bytes:
@@ -114,4 +113,4 @@ def _expand(stored: object) -> bytes:
             return decompress(stored, _MAX_BYTES, "it")
     except PeerError:
         pass
-    raise DamagedCache("a cached snapshot or page is missing or altered")
+    raise DamagedCache("a cached state or page is missing or altered")

@@ -54,11 +54,6 @@ class Store:
         sql = "SELECT name FROM flows WHERE id IN (SELECT flow FROM heads WHERE unsent = 1) AND name != ? ORDER BY id"
         return _checked(self.database.rows(sql, FLEET_FLOW))
 
-    def unsent_tips(self) -> list[tuple[str, int]]:
-        """The flow and position of each childless node that the aggregator has not acknowledged."""
-        sql = "SELECT name, position FROM heads JOIN flows ON flows.id = flow WHERE unsent = 1 ORDER BY flow"
-        return self.database.rows(sql)
-
     def summaries(self, names: Collection[str] = (), prefixes: Iterable[str] = ("",)) -> dict[str, Summary]:
         """Of the named flows and those that start with a prefix. A flow without nodes has none."""
         sql = """SELECT name, lacking, audited, heads.id FROM flows JOIN heads ON flow = flows.id

@@ -1,4 +1,4 @@
-"""The value of a text that was edited concurrently, worked out from as little of its history as will do."""
+"""The value of a text that was edited concurrently, worked out from as little of its history as possible."""
 
 from __future__ import annotations
 
@@ -143,7 +143,7 @@ class Weaver:
         return _Woven(weave, heads, undone) if weave.suits(undone) else None
 
     def _woven_at(self, position: int, text: _Text) -> _Woven | None:
-        """A version's text, from its own state. Not from inside such a question, which could nest without bound."""
+        """A version's text, from its own state. Never from inside another such call, which could nest without bound."""
         self._asking = True
         try:
             writes = self._root_at((position,)).at(text.path).writes

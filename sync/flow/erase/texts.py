@@ -8,10 +8,10 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ....proto import values
+from ....proto.errors import DamagedCache
 from ....proto.records import Kind, TextEdit
 from ....proto.values import Path
 from ...document.cells import TEXTS, Write
-from ...document.source import DamagedCache
 from ...document.text.diff import splices
 from ...document.text.weave import Splices, spliced
 from ...graph.ancestry import Heads
