@@ -8,6 +8,8 @@ import subprocess
 import sys
 import tomllib
 import zipfile
+from functools import cache
+from graphlib import TopologicalSorter
 from importlib import import_module
 from importlib.util import resolve_name
 from pathlib import Path
@@ -22,19 +24,95 @@ SOURCES = [path.relative_to(ROOT) for folder in FOLDERS for path in sorted((ROOT
 # A folder imports only from folders of a lower layer.
 ORDER = ["proto", "sync", "edge cloud", "audit memory", "inspector integrations simulations", "cli"]
 LAYERS = {folder: layer for layer, folders in enumerate(ORDER) for folder in folders.split()}
+# Within a folder, a subfolder imports only the subfolders that are listed for it.
+ROOMS = {
+    "sync/graph": "",
+    "sync/document": "graph",
+    "sync/storage": "graph",
+    "sync/history": "graph document storage",
+    "sync/flow": "graph document storage history",
+    "sync/protocol": "graph history",
+    "sync/nats": "",
+    "edge/checkpoints": "",
+    "edge/redaction": "",
+    "cloud/broker": "",
+    "cloud/postgres": "",
+    "cloud/serving": "broker",
+    "memory/messages": "",
+    "memory/context": "messages",
+    "memory/importing": "messages",
+    "memory/recall": "messages",
+    "memory/recorder": "messages",
+    "integrations/tools": "",
+    "integrations/langchain": "tools",
+    "integrations/langgraph": "",
+    "integrations/llamaindex": "",
+    "simulations/ledger": "",
+    "simulations/world": "ledger",
+    "simulations/checks": "ledger world",
+    "simulations/report": "ledger world",
+    "simulations/scenarios": "ledger world checks",
+    "cli/display": "",
+    "cli/commands": "display",
+    "cli/demo": "display",
+}
 
 
 def package_of(source):
     return ".".join(["flowstate", *source.parent.parts])
 
 
+MODULES = {f"{package_of(source)}.{source.stem}".removesuffix(".__init__"): source for source in SOURCES}
+
+
+@cache
+def tree_of(source):
+    return ast.parse((ROOT / source).read_bytes())
+
+
 def imports(source):
-    for node in ast.walk(ast.parse((ROOT / source).read_bytes())):
+    """Those inside functions and under TYPE_CHECKING too."""
+    for node in ast.walk(tree_of(source)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             module = resolve_name("." * node.level + (node.module or ""), package_of(source))
             yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def imported_sources(source):
+    ours = (name for name in imports(source) if name.startswith("flowstate."))
+    return {MODULES.get(name) or MODULES[name.rpartition(".")[0]] for name in ours} - {source}
+
+
+def room_of(source):
+    return "/".join(source.parts[:2]) if len(source.parts) > 2 else None
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def defined_in(tree):
+    """Functions, classes, variables, and the attributes that are set on `self`."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name) | ast.ClassDef(name=name):
+                yield name
+            case ast.Name(name, ast.Store()) | ast.Attribute(ast.Name("self"), name, ast.Store()):
+                yield name
+
+
+def foreign_attributes(tree):
+    """The private attributes that a module uses and does not define. Without types, this goes by their names."""
+    defined = {block: set(defined_in(block)) for block in tree.body}
+    for block in tree.body:
+        for node in ast.walk(block):
+            if isinstance(node, ast.Attribute) and is_private(node.attr):
+                owners = {other for other, names in defined.items() if node.attr in names}
+                # `super()._x` and `self._other._x` are not the class's own `_x`.
+                if not (owners if isinstance(node.value, ast.Name) else owners - {block}):
+                    yield node
 
 
 def test_the_package_list_is_complete():
@@ -61,6 +139,61 @@ def test_imports_run_one_way():
     assert upward == []
 
 
+def test_imports_between_subfolders_run_one_way():
+    assert ROOMS.keys() == set(map(room_of, SOURCES)) - {None}
+    forbidden = [
+        f"{source} imports {target}"
+        for source in SOURCES
+        for target in imported_sources(source)
+        if room_of(source) and room_of(target) and target.parts[0] == source.parts[0]
+        if target.parts[1] not in (source.parts[1], *ROOMS[room_of(source)].split())
+    ]
+    assert forbidden == []
+
+
+def test_the_protocol_reaches_history_only_through_the_port():
+    used = {target for source in SOURCES if room_of(source) == "sync/protocol" for target in imported_sources(source)}
+    assert {target.name for target in used if room_of(target) == "sync/history"} == {"port.py"}
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    TopologicalSorter({source: imported_sources(source) for source in SOURCES}).prepare()  # raises CycleError
+
+
+def test_no_module_uses_the_private_names_of_another():
+    """Other libraries' names are not judged. A module such as `_chat` is private to the package that it is in."""
+    ours = {name for source in SOURCES for name in defined_in(tree_of(source))}
+    ours -= {"_fields", "_connect_command", "_transport"}  # also NamedTuple's, and those of the NATS client
+    used = [
+        f"{source}:{node.lineno} uses {ast.unparse(node)}"
+        for source in SOURCES
+        for node in foreign_attributes(tree_of(source))
+        if node.attr in ours
+    ]
+    for source in SOURCES:
+        for name in imports(source):
+            owner, private, _ = name.partition("._")
+            is_own_module = f"{package_of(source)}.".startswith(f"{owner}.") and not is_private(name.split(".")[-1])
+            if private and owner.startswith("flowstate.") and not name.endswith("__") and not is_own_module:
+                used.append(f"{source} imports {name}")
+    assert used == []
+
+
+@pytest.mark.parametrize(
+    ("code", "found"),
+    [
+        ("class A:\n def f(self, other): self._x = other._x", []),
+        ("class A:\n _x = 1\ndef f(b): return b.a._x", []),
+        ("def f(flow): return flow._x", ["flow._x"]),
+        ("class A(Base):\n def f(self): return self._x", ["self._x"]),
+        ("class A(Base):\n def _x(self): return super()._x()", ["super()._x"]),
+        ("class A:\n def _x(self): return self.b._x()", ["self.b._x"]),
+    ],
+)
+def test_the_search_for_private_attributes_tells_a_modules_own_from_others(code, found):
+    assert list(map(ast.unparse, foreign_attributes(ast.parse(code)))) == found
+
+
 def test_the_memory_and_the_integrations_import_only_what_is_public():
     packages = ["flowstate.audit", "flowstate.edge", "flowstate.memory"]
     public = {*packages, *(f"{package}.{name}" for package in packages for name in import_module(package).__all__)}
@@ -72,12 +205,21 @@ def test_the_memory_and_the_integrations_import_only_what_is_public():
         for name in imports(source)
         if name.startswith("flowstate.") and name.split(".")[1] != source.parts[0] and name not in public
     ]
+    private += [
+        f"{source}:{node.lineno} uses {ast.unparse(node)}"
+        for source in SOURCES
+        if source.parts[0] in ("memory", "integrations")
+        for node in ast.walk(tree_of(source))
+        if isinstance(node, ast.Attribute) and node.attr in ("internal", "host")
+    ]
     assert private == []
 
 
 def test_the_format_and_the_merge_import_no_io():
     banned = {"aiosqlite", "asyncio", "nats", "socket", "sqlite3", "subprocess", "time"}
-    pure = [source for source in SOURCES if source.parts[0] == "proto" or source.parts[:2] == ("sync", "document")]
+    pure = [
+        source for source in SOURCES if source.parts[0] == "proto" or room_of(source) in ("sync/graph", "sync/document")
+    ]
     assert pure
     assert [(source, name) for source in pure for name in imports(source) if name.split(".")[0] in banned] == []
 
