@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -56,6 +56,8 @@ class Exported:
     fleet: str
     """The key to check it with. A device that has joined no fleet signs with its own."""
     state_id: str | None
+    evicted_flows: tuple[str, ...] = ()
+    """Left out of an export of all flows, since only the aggregator holds them."""
 
 
 class _Stale(StorageError):
@@ -247,8 +249,6 @@ def export_history(
         raise UnknownFlow(f"there is no flow {unknown[0]!r} here")
     if state_id is not None and len(names) != 1:
         raise UsageError("a state belongs to one flow: name that flow alone")
-    if flows is None:  # the aggregator has all of an evicted flow, and may be out of reach
-        names = [name for name in names if not host.ensure(name).evicted]
     if own := host.store.own_certificate():
         # What was written before joining, outside the invitation, stays on the device as it does in a sync.
         names = names if flows is not None else [name for name in names if own.may_write(name)]
@@ -256,6 +256,9 @@ def export_history(
             raise NotAllowed(f"the flow {barred[0]!r} stays on this device: its invitation allows only {own.write}")
     if device is not None:
         names = list(filter(_certificate_of(host, device).may_read, names))
+    # The aggregator has all of an evicted flow, and may be out of reach.
+    evicted = {name for name in names if flows is None and host.ensure(name).evicted}
+    names = [name for name in names if name not in evicted]
 
     def fill(writer: Writer) -> None:
         if revocations := host.find(FLEET_FLOW):
@@ -264,7 +267,7 @@ def export_history(
             _, stored, heads = open_state(FlowReader(Branch(host, host.ensure(name), MAIN)), state_id)
             writer.history(stored, None if state_id is None else heads)
 
-    return write_bundle(host, file, max_bytes, fill)
+    return replace(write_bundle(host, file, max_bytes, fill), evicted_flows=tuple(sorted(evicted)))
 
 
 def writers_of(flow: FlowReader, state_id: str | None = None, paths: Iterable[Any] = ()) -> list[str]:

@@ -104,10 +104,16 @@ def export(
             )
     flows, count, size_bytes, fleet = exported.flows, exported.nodes, exported.size_bytes, exported.fleet
     if as_json:
-        say_json({"flows": flows, "nodes": count, "bytes": size_bytes, "fleet": fleet, "state": exported.state_id})
+        state_and_rest = {"state": exported.state_id, "evicted_flows": exported.evicted_flows}
+        say_json({"flows": flows, "nodes": count, "bytes": size_bytes, "fleet": fleet, **state_and_rest})
     else:
         warn(f"Exported {plural(count, 'node')} of {plural(len(flows), 'flow')}, in {plural(size_bytes, 'byte')}.")
         warn(f"The key that checks it is {fleet}.")
+        if evicted := exported.evicted_flows:
+            warn(
+                f"It lacks {plural(len(evicted), 'evicted flow')}, such as {evicted[0]!r}, which only the aggregator "
+                "holds. To include them, export there, or fetch them with --match '*'."
+            )
 
 
 def _destination(output: str | None, folder: str, as_json: bool, *, binary: bool = True) -> str | IO[bytes]:

@@ -68,3 +68,16 @@ def test_repair_through_a_real_broker(key, tmp_path):
     assert status == 1 and "3 nodes from the aggregator, and 1 that" in out and "set late 2" in out
     assert lost[:12] in out and "damaged-1.db" in err
     assert run_json("show", "rover", "trip")["state"] == saved and run_json("verify", "rover")["nodes"] == 4
+
+
+def test_export_says_which_flows_it_leaves_out_because_they_were_evicted(fleet, tmp_path):
+    with fleet.device("ann") as ann:
+        ann.flow("old").update({"x": 1})
+        ann.sync()
+        assert ann.compact(0, idle_s=0).evicted_flows == ("old",)
+        ann.flow("new").update({"x": 2})
+    command = "export", str(fleet.folder / "ann"), "-o", str(tmp_path / "all.fsb")
+    exported = run_json(*command)
+    assert (exported["flows"], exported["evicted_flows"]) == (["new"], ["old"])
+    said = subprocess.run([*FLOWSTATE, *command], capture_output=True, text=True, check=True).stderr
+    assert "lacks 1 evicted flow, such as 'old'" in said
