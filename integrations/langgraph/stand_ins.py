@@ -81,10 +81,10 @@ def stand_in(packed: bytes) -> Any:
         return {"role": role, "content": ERASED} | {name: value for name, value in more.items() if value}
     if role not in range(len(_CLASSES)):
         raise ValueError("unknown kind of message")
-    cls = _CLASSES[role]
+    cls: Any = _CLASSES[role]
     if cls is ToolMessage:
         return ToolMessage(ERASED, id=message_id, tool_call_id=answers)
-    if issubclass(cls, AIMessage):
+    if cls in (AIMessage, AIMessageChunk):
         return cls(ERASED, id=message_id, tool_calls=list(map(_call, calls)))
     return cls(ERASED, id=message_id)
 
