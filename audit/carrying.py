@@ -1,4 +1,4 @@
-"""Whole runs of nodes out of one store and into another, under the rules of sync but with no network between."""
+"""Copies runs of nodes from one store to another, with the checks of sync but no network."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ def deliver(
     return new_nodes
 
 
-def deliver_bulk(host: Host, flow: OpenFlow, supply: Supply, state: Held = Held.WANTED) -> None:
+def deliver_tensors(host: Host, flow: OpenFlow, supply: Supply, state: Held = Held.WANTED) -> None:
     """A node is admitted without the chunks of its tensors, so those follow. So do missing records."""
     after = 0
     while wanted := flow.chunks.listed(state, after, MAX_WANTS):

@@ -174,12 +174,12 @@ class Bundle:
 def check(file: File, fleet: str | bytes) -> Bundle:
     """Verify a whole bundle against the fleet's public key, offline. Raises InvalidBundle, with the reason."""
     key = read_key(fleet, "the fleet's key")
-    with reading(file) as read, blaming(file):
+    with reading(file) as read, naming_in_errors(file):
         return Bundle(FrameReader(read, key))
 
 
 @contextmanager
-def blaming(file: File) -> Iterator[None]:
+def naming_in_errors(file: File) -> Iterator[None]:
     try:
         yield
     except (PeerError, NotAllowed, InvalidBundle) as error:

@@ -20,8 +20,8 @@ from ..sync.history.open_flow import OpenFlow
 from ..sync.nats.address import check_url
 from ..sync.storage.chunks import Held
 from ..sync.storage.sync_state import AggregatorState
-from .carrying import deliver, deliver_bulk, runs_of
-from .checking import Bundle, blaming, check, read_key
+from .carrying import deliver, deliver_tensors, runs_of
+from .checking import Bundle, check, naming_in_errors, read_key
 from .exporting import Exported, Writer, store_of, write_bundle
 from .files import File, describe
 from .frames import Tag
@@ -62,13 +62,13 @@ def load(holder: Replica | Aggregator, file: File, *, fleet: str | bytes | None 
         if bundle.internal.disclosed:
             raise UsageError(f"{describe(file)} is a snapshot, which leaves history out: export it with its history")
         taken = [name for name in bundle.flows if own is None or own.may_read(name)]
-        with blaming(file), host.database.write(flows=[FLEET_FLOW, *taken]):
+        with naming_in_errors(file), host.database.write(flows=[FLEET_FLOW, *taken]):
             if FLEET_FLOW in bundle.internal.sections:
-                _pour(bundle, host, FLEET_FLOW)
+                _load_flow(bundle, host, FLEET_FLOW)
             host.refresh()
             if bundle.internal.manifest.exporter in host.trust.revoked:
                 raise Revoked(f"its exporter {bundle.exporter!r} is revoked")
-            nodes = {name: _pour(bundle, host, name) for name in taken}
+            nodes = {name: _load_flow(bundle, host, name) for name in taken}
             for name, new_nodes in nodes.items():
                 if own and bundle.internal.certificate is None:
                     _acknowledge(host, bundle.internal.host.ensure(name))
@@ -81,7 +81,7 @@ def load(holder: Replica | Aggregator, file: File, *, fleet: str | bytes | None 
     return Loaded(nodes, skipped, None)
 
 
-def _pour(bundle: Bundle, host: Host, name: str) -> int:
+def _load_flow(bundle: Bundle, host: Host, name: str) -> int:
     source, fleet = bundle.internal.host.ensure(name), bundle.internal.manifest.fleet
     if not source.tips():
         return 0
@@ -90,7 +90,7 @@ def _pour(bundle: Bundle, host: Host, name: str) -> int:
     target = host.ensure(name)
     parcels = runs_of(bundle.internal.host, source, fleet, _lacking(source, target))
     new_nodes = sum(deliver(host, fleet, name, one.runs, one.certificates, supply) for one in parcels)
-    deliver_bulk(host, target, supply)
+    deliver_tensors(host, target, supply)
     return new_nodes
 
 

@@ -97,7 +97,7 @@ class Pages:
             data += overflow[4:]
         return rowid, _record(bytes(data[:size]))
 
-    def absorb_log(self) -> None:
+    def checkpoint(self) -> None:
         """Move the log's pages into the file, so that one rename can replace it. A crash on the way loses nothing."""
         if self._logged:
             descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)

@@ -45,7 +45,7 @@ class Found(NamedTuple):
     """Whether its row's tag verifies, which shows that this device once admitted it."""
 
 
-class Remains:
+class RecoveredRows:
     """The rows that were recovered. Nothing that was encrypted is written to disk in the clear."""
 
     def __init__(self, pages: Pages, vault: Vault) -> None:

@@ -25,7 +25,7 @@ from ..sync.storage.key_file import Keys, Secret, load_secret, read_keys
 from ..sync.storage.locks import claim_folder
 from ..sync.storage.sqlite import FILE_NAME
 from .pages import Pages
-from .remains import Remains
+from .remains import RecoveredRows
 from .salvage import Loss, Salvage
 
 _DRAFT = ".repair"
@@ -79,20 +79,18 @@ def repair(
             draft.mkdir(mode=0o700)
             (draft / KEY_FILE).symlink_to(folder / KEY_FILE)
             pages = stack.enter_context(closing(Pages(folder / FILE_NAME)))
-            remains = stack.enter_context(closing(Remains(pages, keys.vault())))
-            membership = _membership(folder, keys, remains)
+            rows = stack.enter_context(closing(RecoveredRows(pages, keys.vault())))
+            membership = _membership(folder, keys, rows)
             # A database without the membership has lost it, or was made afresh in place of a missing one.
             certain = (
-                pages.log_is_whole
-                and _is_whole(folder / FILE_NAME)
-                and (membership is None or bool(remains.memberships))
+                pages.log_is_whole and _is_whole(folder / FILE_NAME) and (membership is None or bool(rows.memberships))
             )
             with Replica(draft, secret=keys.secret, nats=nats, environment=environment) as replica:
                 patterns = _restore_follows(
-                    replica, remains, [follow] if isinstance(follow, str) else list(follow), certain
+                    replica, rows, [follow] if isinstance(follow, str) else list(follow), certain
                 )
                 fetched = _refill(replica, membership, timeout)
-                salvage = Salvage(remains, replica.host)
+                salvage = Salvage(rows, replica.host)
                 salvage.run()
                 lost, losses = salvage.losses()
                 replica.verify()
@@ -104,13 +102,13 @@ def repair(
     return Repair(fetched, salvage.saved, lost, tuple(losses), certain, patterns, kept)
 
 
-def _membership(folder: Path, keys: Keys, remains: Remains) -> list[Any] | None:
+def _membership(folder: Path, keys: Keys, rows: RecoveredRows) -> list[Any] | None:
     """The fleet's key, the broker's address and the certificate. None for a device that never joined."""
-    copy, found = folder / MEMBERSHIP_FILE, list(remains.memberships)
+    copy, found = folder / MEMBERSHIP_FILE, list(rows.memberships)
     if copy.exists() and (data := keys.vault().open(MEMBERSHIP_FILE.encode(), copy.read_bytes())):
         found.append(unpack(data, "the membership"))
     own = [one for one in found if read_certificate(one[0], one[2]).key == Signer(keys.seed).key]
-    if not own and (copy.exists() or remains.certificates):
+    if not own and (copy.exists() or rows.certificates):
         raise Corrupted(
             f"{folder} has lost both records of its fleet: move {FILE_NAME} and its -wal away, "
             "run `flowstate join`, move them back, and repair again"
@@ -127,22 +125,22 @@ def _is_whole(path: Path) -> bool:
         return False
 
 
-def _restore_follows(replica: Replica, remains: Remains, asked: list[str], certain: bool) -> tuple[str, ...]:
-    held = {*remains.names.values(), *remains.flows()} - {FLEET_FLOW}
-    patterns = [text for is_pattern, text in remains.follows if is_pattern] + asked
+def _restore_follows(replica: Replica, rows: RecoveredRows, asked: list[str], certain: bool) -> tuple[str, ...]:
+    held = {*rows.names.values(), *rows.flows()} - {FLEET_FLOW}
+    patterns = [text for is_pattern, text in rows.follows if is_pattern] + asked
     # A name that matches no flow is damaged, unless the list of flows may itself be lost.
-    names = {text for is_pattern, text in remains.follows if not is_pattern and (text in held or not certain)}
-    if not (certain or remains.follows or asked):
+    names = {text for is_pattern, text in rows.follows if not is_pattern and (text in held or not certain)}
+    if not (certain or rows.follows or asked):
         patterns = ["*"]
     with replica.host.database.write():
         for pattern in patterns:
             replica.follow(pattern)
-        for pattern, on_demand in reversed(remains.tensor_choices):
+        for pattern, on_demand in reversed(rows.tensor_choices):
             if pattern in patterns:
                 replica.follow(pattern, tensors="on-demand" if on_demand else "all")
         for name in sorted(held | names - {FLEET_FLOW}):
-            if name in names or name in remains.on_demand or not matches(name, patterns):
-                replica.internal.following.add(name, False, "on-demand" if name in remains.on_demand else "all")
+            if name in names or name in rows.on_demand or not matches(name, patterns):
+                replica.internal.following.add(name, False, "on-demand" if name in rows.on_demand else "all")
     return tuple(dict.fromkeys(patterns))
 
 
@@ -173,7 +171,7 @@ def _swap(folder: Path, pages: Pages, keep: bool) -> Path | None:
     with new.open("rb") as file:
         os.fsync(file.fileno())
     shutil.rmtree(folder / "indexes", ignore_errors=True)
-    pages.absorb_log()  # or the old log would be replayed into the new file
+    pages.checkpoint()  # or the old log would be replayed into the new file
     if keep and old.exists() and old.stat().st_size:
         kept = next(one for n in count(1) if not (one := folder / f"damaged-{n}.db").exists())
         os.link(old, kept)

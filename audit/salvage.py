@@ -14,8 +14,8 @@ from ..proto.parcels import Run, continues
 from ..proto.records import Body
 from ..sync.history.host import Host
 from ..sync.storage.chunks import Held
-from .carrying import deliver, deliver_bulk
-from .remains import Found, Remains
+from .carrying import deliver, deliver_tensors
+from .remains import Found, RecoveredRows
 from .signed_nodes import Record, read_records
 
 MAX_LISTED_LOSSES = 1000
@@ -31,30 +31,30 @@ class Loss(NamedTuple):
 
 
 class Salvage:
-    def __init__(self, remains: Remains, host: Host) -> None:
-        self._remains, self._store = remains, host
+    def __init__(self, rows: RecoveredRows, host: Host) -> None:
+        self._rows, self._store = rows, host
         self._own = host.store.own_certificate()
         self._failed: dict[tuple[str, bytes], Loss | None] = {}
         self.saved = 0
 
     def run(self) -> None:
-        host, remains = self._store, self._remains
+        host, rows = self._store, self._rows
         with host.database.write():
-            for sealed in sorted(remains.certificates) if host.fleet else ():
+            for sealed in sorted(rows.certificates) if host.fleet else ():
                 with suppress(PeerError):
                     host.store.add_certificate(read_certificate(host.fleet, sealed))
-            for name in sorted(remains.flows(), key=lambda name: name != FLEET_FLOW):
-                for found in remains.nodes(name):
+            for name in sorted(rows.flows(), key=lambda name: name != FLEET_FLOW):
+                for found in rows.nodes(name):
                     if not self._holds(name, found.node.id):
                         self._save(name, found)
             for flow in map(host.ensure, host.store.names()):
                 for state in Held.WANTED, Held.ELSEWHERE:
-                    deliver_bulk(host, flow, remains.chunk, state)
+                    deliver_tensors(host, flow, rows.chunk, state)
                 flow.chunks.drop_unused()
         host.cleanup.finish()
-        for name, node in remains.named():
+        for name, node in rows.named():
             self._fail(name, node, "its row is damaged or gone")
-        for name, chunk in remains.unsent_chunks():
+        for name, chunk in rows.unsent_chunks():
             held = host.find(name)
             if held and held.chunks.state(chunk) == Held.WANTED:
                 self._fail(name, chunk, "this chunk of a tensor is damaged, and the aggregator lacks it")
@@ -80,7 +80,7 @@ class Salvage:
         unlicensed = node.header.author == key and not (self._own and self._own.may_write(name))
         fleet = key if unlicensed or host.fleet is None else host.fleet
         try:
-            self.saved += deliver(host, fleet, name, [Run.of(self._signed(found))], (), self._remains.chunk)
+            self.saved += deliver(host, fleet, name, [Run.of(self._signed(found))], (), self._rows.chunk)
         except (PeerError, NotAllowed) as error:
             self._fail(name, node.id, str(error), node)
 
@@ -90,7 +90,7 @@ class Salvage:
         if found.authentic and found.node.header.author == signer.key:
             return [found.node._replace(signature=signer.sign(NODE, found.node.id))]  # the old signature may be damaged
         while run[-1].signature is None and len(run) < MAX_RUN_NODES:
-            later = [one.node for one in self._remains.at(found.position + len(run)) if continues(run[-1], one.node)]
+            later = [one.node for one in self._rows.at(found.position + len(run)) if continues(run[-1], one.node)]
             if not later:
                 break
             run.append(later[0])

@@ -12,7 +12,7 @@ from ..sync.flow.state import State
 from ..sync.flow.writer import as_written
 from ..sync.graph.ancestry import GENERATION
 from .models import Candidate, Conflict, Conflicts, Node, Resolution
-from .nodes import Standing, describe
+from .nodes import NodeStatus, describe
 from .previews import Previewer, UnknownPath
 from .source import Source
 from .text import path_text, read_path, read_value
@@ -29,14 +29,14 @@ def listed(source: Source, reader: FlowReader, start: int, limit: int) -> Confli
         found = list(state.conflicts.items())
         page = found[start : start + limit]
         positions = {side.node: reader.internal.position_of(side.node) for _, sides in page for side in sides}
-        standing = Standing(
+        status = NodeStatus(
             reader.internal.flow, min((at & GENERATION for at in positions.values()), default=GENERATION)
         )
-        nodes = {node: describe(reader, at, standing) for node, at in positions.items()}
+        nodes = {node: describe(reader, at, status) for node, at in positions.items()}
     items = []
     for path, sides in page:
         previewer = Previewer()
-        candidates = [Candidate(node=nodes[side.node], value=previewer.glimpse(side.value)) for side in sides]
+        candidates = [Candidate(node=nodes[side.node], value=previewer.short_preview(side.value)) for side in sides]
         items.append(Conflict(path=path_text(path), candidates=candidates))
     following = start + limit if start + limit < len(found) else None
     return Conflicts(state=state.id, revision=revision, total=len(found), next=following, items=items)
@@ -80,4 +80,4 @@ def resolve(source: Source, asked: Resolution) -> Node:
                 raise UsageError(f"that side holds another conflict, at {path_text(inner)}: resolve it first")
         meta = {"resolves": [side.node for side in seen]}
         position = reader.internal.position_of(writer.update(state.id, {path: value}, meta=meta, origin="user"))
-        return describe(reader, position, Standing(reader.internal.flow, position & GENERATION))
+        return describe(reader, position, NodeStatus(reader.internal.flow, position & GENERATION))

@@ -41,7 +41,7 @@ def _change(previewer: Previewer, path: Path, old: Any, new: Any) -> Change:
     elif type(old) is type(new) is str:
         shared = max(_common_prefix(old, new) - _LEAD_CHARS, 0)
         lines = _lines(old.split("\n"), new.split("\n")) if "\n" in old or "\n" in new else None
-    before, after = (None if value is DELETE else previewer.glimpse(value, path, shared) for value in (old, new))
+    before, after = (None if value is DELETE else previewer.short_preview(value, path, shared) for value in (old, new))
     return Change(path=path_text(path), before=before, after=after, lines=lines)
 
 

@@ -11,7 +11,7 @@ from ..sync.flow.state import State
 from ..sync.flow.threads.view import root_for, view_of
 from ..sync.graph.ancestry import GENERATION, within
 from .models import Edge, Graph, Lane, Point, Row, Series
-from .nodes import Standing, describe
+from .nodes import NodeStatus, describe
 from .previews import UnknownPath, as_number, descend
 from .source import Source, version
 from .text import path_text, read_path
@@ -35,12 +35,12 @@ def graph(
             start = found - found % limit
         indexes = rows.indexes[start : start + limit]
         lines = rows.lines(start, start + len(indexes)) if len(indexes) else []
-        standing = Standing(flow, int(outline.generations[indexes[-1]]) if len(indexes) else GENERATION)
+        status = NodeStatus(flow, int(outline.generations[indexes[-1]]) if len(indexes) else GENERATION)
 
         def undone(row: int) -> bool:
             index = rows.indexes[row]
             position, branch = int(outline.nodes["position"][index]), outline.lane_keys[outline.lanes[index]][1]
-            return standing.undone(position, branch) or within(standing.set_aside, position)
+            return status.undone(position, branch) or within(status.set_aside, position)
 
         counts = numpy.bincount(outline.lanes).tolist()
         return Graph(
@@ -60,7 +60,7 @@ def graph(
             ],
             rows=[
                 Row(
-                    node=describe(reader, int(outline.nodes["position"][index]), standing),
+                    node=describe(reader, int(outline.nodes["position"][index]), status),
                     lane=int(outline.lanes[index]),
                     column=int(outline.columns[index]),
                     folded=int(outline.folded[index]),
@@ -94,7 +94,7 @@ def series(source: Source, reader: FlowReader, path: str, first: int, last: int,
         if len(inside) > limit:
             by_lane = inside[numpy.argsort(outline.lanes[inside], kind="stable")]
             picked = inside[numpy.isin(inside, by_lane[numpy.linspace(0, len(inside) - 1, limit).astype(int)])]
-        standing, points = Standing(flow, first), []
+        status, points = NodeStatus(flow, first), []
         for position, lane in zip(
             outline.nodes["position"][picked].tolist(), outline.lanes[picked].tolist(), strict=True
         ):
@@ -104,7 +104,7 @@ def series(source: Source, reader: FlowReader, path: str, first: int, last: int,
                 generation=position & GENERATION,
                 lane=lane,
                 author=source.host.store.author_name(key),
-                undone=standing.undone(position, branch) or within(standing.set_aside, position),
+                undone=status.undone(position, branch) or within(status.set_aside, position),
                 value=None,
             )
             points.append((position, point))

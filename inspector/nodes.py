@@ -47,7 +47,7 @@ def set_aside(flow: OpenFlow) -> Spans:
     return flow.graph.unseen(flow.tips(), flow.head_table.admitted())
 
 
-class Standing:
+class NodeStatus:
     """Whether nodes of generation `lowest` and up are abandoned or set aside. Hold the lock while using it."""
 
     def __init__(self, flow: OpenFlow, lowest: int) -> None:
@@ -63,7 +63,7 @@ class Standing:
         return self._rewound and position in self._undone[branch]
 
 
-def describe(reader: FlowReader, position: int, standing: Standing) -> Node:
+def describe(reader: FlowReader, position: int, status: NodeStatus) -> Node:
     """A node whose records cannot be read still has its row."""
     ((_, node_id, header),) = headers(reader.internal.flow, position, position)
     shown = Node(
@@ -75,8 +75,8 @@ def describe(reader: FlowReader, position: int, standing: Standing) -> Node:
         time=claimed_time(header),
         kind="unknown",
         branch=header.branch,
-        undone=standing.undone(position, header.branch),
-        set_aside=within(standing.set_aside, position),
+        undone=status.undone(position, header.branch),
+        set_aside=within(status.set_aside, position),
         summary="cannot be read",
     )
     try:
@@ -182,7 +182,7 @@ def _phrase(node: reading.Node, record: Operation) -> str:
 def detail(source: Source, reader: FlowReader, node_id: str) -> NodeDetail:
     with source.lock:
         position = reader.internal.position_of(node_id)
-        shown = describe(reader, position, Standing(reader.internal.flow, position & GENERATION))
+        shown = describe(reader, position, NodeStatus(reader.internal.flow, position & GENERATION))
         empty = Records(total=0, next=None, items=[])
         found = NodeDetail(
             node=shown, signature=signature(source, reader, position), meta=None, tool=None, steps=[], records=empty
@@ -222,7 +222,7 @@ def _page(node: reading.Node, start: int, limit: int) -> Records:
         try:
             if (shown := unopened(node.internal.flow, record.value, ())) is None:
                 kind, value = _load(node, record)
-                shown = None if kind in ("delete", "dict", "erased") else previewer.glimpse(value)
+                shown = None if kind in ("delete", "dict", "erased") else previewer.short_preview(value)
         except NetworkError as error:
             shown = unavailable((), error)
         items.append(Record(number=number, kind=kind, path=path_text(record.path), value=shown))

@@ -142,7 +142,7 @@ class Previewer:
     def page(self, value: Any, path: Path = (), start: int = 0, limit: int = PAGE_ENTRIES) -> Value:
         return self._describe(value, path, start, limit, _PAGE_CHARS, _INNER_DEPTH)
 
-    def glimpse(self, value: Any, path: Path = (), start: int = 0) -> Value:
+    def short_preview(self, value: Any, path: Path = (), start: int = 0) -> Value:
         return self._describe(value, path, start, _INNER_ENTRIES, _INNER_CHARS, 1)
 
     def _describe(self, value: Any, path: Path, start: int, limit: int, chars: int, depth: int) -> Value:

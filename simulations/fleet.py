@@ -57,8 +57,8 @@ class Fleet:
         """For the checks and the scenarios. It is no part of the API."""
         world.broker.on_delivery = lambda name: invariants.check_delivery(world.device(name), world.ledger, world.now)
         # Faults cause warnings by the thousand. They still reach any handler that the user has set up.
-        self._muffler = logging.NullHandler()
-        logging.getLogger("flowstate").addHandler(self._muffler)
+        self._null_handler = logging.NullHandler()
+        logging.getLogger("flowstate").addHandler(self._null_handler)
         try:
             self.internal.first_boot(self.internal.cloud, CLOUD in encrypted)
             self._enrol(names, encrypted, may_erase)
@@ -77,7 +77,7 @@ class Fleet:
         try:
             self.internal.close()
         finally:
-            logging.getLogger("flowstate").removeHandler(self._muffler)
+            logging.getLogger("flowstate").removeHandler(self._null_handler)
 
     # The fleet
 

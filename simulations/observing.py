@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from ..proto.errors import Evicted
 from ..proto.names import MAIN
@@ -16,11 +16,9 @@ from ..sync.document.reading import Marker
 from ..sync.flow.branch import Branch
 from ..sync.flow.node import Node
 from ..sync.flow.reader import FlowReader
+from ..sync.flow.state import State
+from ..sync.history.host import Host as FlowHost
 from ..sync.storage.chunks import Held
-
-if TYPE_CHECKING:
-    from ..sync.flow.state import State
-    from ..sync.history.host import Host as FlowHost
 
 ERASED, ELSEWHERE = object(), object()
 Query = Callable[[str], Iterable[Any]]

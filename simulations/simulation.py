@@ -1,4 +1,4 @@
-"""The faults that can be done to a fleet, and the verdict afterwards."""
+"""`Simulation`: the faults that can be injected into a fleet, and the final check."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class Simulation(Fleet):
                     self.internal.broker.move(name, site)
 
     def cut(self, name: str, *, direction: str = "both") -> None:
-        """Make a black hole of the device's link: "both" ways, only "up" to the aggregator, or only "down"."""
+        """Silently drop what the device's link carries: "both" ways, only "up" to the aggregator, or only "down"."""
         self._stop_flapping(name)
         self.internal.broker.cut(name, direction)
         self.faults["link cut" if direction == "both" else "link cut one way"] += 1
@@ -79,7 +79,7 @@ class Simulation(Fleet):
 
         def turn(down: bool) -> None:
             self.faults["link flapped"] += down
-            self.internal.broker.cut(name) if down else self.internal.broker.mend(name)
+            self.internal.broker.cut(name) if down else self.internal.broker.unblock(name)
             self.internal.flapping[name] = self.internal.scheduler.after(
                 spans[down] * (0.5 + random.random()), lambda: turn(not down)
             )
@@ -109,7 +109,7 @@ class Simulation(Fleet):
         return self.internal.device(name).port.wire.conditions
 
     def replay(self, name: str, trace: str | os.PathLike[str] | Trace | None, *, start_s: float = 0) -> None:
-        """Have the link follow a recorded CSV trace from `start_s` into it, round and round. None ends that."""
+        """Have the link follow a recorded CSV trace from `start_s` into it, in a loop. None ends that."""
         self.internal.device(name)
         recorded = trace if trace is None or isinstance(trace, Trace) else read_trace(Path(trace))
         self.internal.broker.replay(name, recorded, check_seconds("start_s", start_s))
@@ -198,7 +198,7 @@ class Simulation(Fleet):
         self._reinstall(host, original.backup())
 
     def go_rogue(self, name: str, rogue: bool = True) -> None:
-        """Have a member abuse its key: it signs nonsense, forges others' nodes and tells conflicting stories."""
+        """Have a member abuse its key: it signs nonsense, forges others' nodes and forks its own history."""
         host = self.internal.device(name)
         if rogue:
             host.events.append((self.now, "went rogue"))
@@ -227,17 +227,17 @@ class Simulation(Fleet):
                 return
         self.internal.plan(self.now + _RETRY_S, partial(self._operate, name, action))
 
-    # The verdict
+    # The final check
 
     def check(self) -> None:
         """End all agents, plans and faults, let the fleet settle, and raise BrokenInvariant unless all is well."""
         if self.internal.scheduler.task is not None:
             raise UsageError("check ends every agent, so an agent cannot call it")
         if any(self.internal.device(name).port.site for name in self.devices):
-            self._mend(but_for_sites=True)  # each must first converge by itself
+            self._end_faults(keep_sites=True)  # each must first converge by itself
             settle(self.internal, invariants.SETTLE_S)
         check_states(self.internal)
-        self._mend()
+        self._end_faults()
         invariants.check(self.internal)
         if self.internal.ledger.violations:
             raise BrokenInvariant(self.seed, self.internal.ledger.violations)
@@ -246,12 +246,12 @@ class Simulation(Fleet):
         """What has happened so far. Call `check` first for a verdict on every invariant."""
         return build_report(self.internal, name, story)
 
-    def _mend(self, but_for_sites: bool = False) -> None:
-        self.internal.mended_s = self.now
+    def _end_faults(self, keep_sites: bool = False) -> None:
+        self.internal.faults_ended_s = self.now
         self.internal.plans += 1
         for name in self.devices:
             self._stop_flapping(name)
-            self.internal.broker.mend(name) if but_for_sites else self.internal.broker.heal(name)
+            self.internal.broker.unblock(name) if keep_sites else self.internal.broker.heal(name)
         self.shape(loss=0, duplication=0, reordering=0, corruption=0)
         self.start_broker()
         for name, host in self.internal.hosts.items():

@@ -46,7 +46,7 @@ def check_delivery(host: DeviceHost, ledger: Ledger, now: float) -> None:
 
 
 def check(world: World) -> None:
-    """The fleet has been mended."""
+    """Call it once every fault has ended."""
     ledger = world.ledger
     if settle(world, SETTLE_S):
         _give_up_lost_records(world)
@@ -54,7 +54,7 @@ def check(world: World) -> None:
     check_states(world)
     synced: dict[str, list[str]] = {name: [] for name in world.devices}
     synced.update({name: synced_flows(world.device(name), ledger) for name in members(world)})
-    handles = _bring_back(world, synced)
+    handles = _fetch_evicted(world, synced)
     _check_chunks(world)
     _check_nothing_is_relayed(world)
     found: defaultdict[str, set[str]] = defaultdict(set)
@@ -103,7 +103,7 @@ def _give_up_lost_records(world: World) -> None:
             settle(world, SETTLE_S)
 
 
-def _bring_back(world: World, synced: dict[str, list[str]]) -> defaultdict[str, dict[str, Flow]]:
+def _fetch_evicted(world: World, synced: dict[str, list[str]]) -> defaultdict[str, dict[str, Flow]]:
     """Open every flow, which fetches those that were evicted. The handles keep them from being evicted again."""
     ledger, start_s = world.ledger, world.now
     handles: defaultdict[str, dict[str, Flow]] = defaultdict(dict)
@@ -172,7 +172,7 @@ def _check_silence(world: World) -> None:
     ledger, wires = world.ledger, {name: world.device(name).port.wire for name in world.devices}
     world.scheduler.run(
         2 * MAX_HELD_BACK_S
-    )  # stragglers may still prompt a question, or bring a node that was thought lost
+    )  # late messages may still prompt a question, or bring a node that was thought lost
     if not settle(world, SETTLE_S):
         return
     nodes, before = len(ledger.headers), {name: wire.messages[UP] for name, wire in wires.items()}

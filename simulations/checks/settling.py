@@ -19,7 +19,7 @@ from ..world.network import Site
 from ..world.world import World
 
 OPERATOR_S = 120.0
-"""After so long in vain, the operator confirms a restore that most members have not reported on."""
+"""After waiting this long, the operator confirms a restore that most members have not reported on."""
 
 
 def settle(world: World, timeout_s: float) -> bool:
@@ -56,7 +56,7 @@ def synced_flows(host: DeviceHost, ledger: Ledger, source: str = CLOUD) -> list[
     return sorted(filter(membership.certificate.may_read, {*replica.flows(), *followed} - {FLEET_FLOW}))
 
 
-def _stays_away(host: Host) -> bool:
+def _stays_unavailable(host: Host) -> bool:
     return host.disk.full or (not host.up and host.down_s == math.inf)
 
 
@@ -65,15 +65,15 @@ def links(host: DeviceHost) -> list[DeviceSync]:
 
 
 def _unsettled(world: World) -> Iterator[str]:
-    """What keeps the fleet from being level, among the devices that can sync now or will be able to unaided."""
+    """What keeps the fleet from being in sync, among the devices that can sync now or will be able to unaided."""
     cloud, member_names = world.cloud, set(members(world))
     sites: defaultdict[Site | None, list[DeviceHost]] = defaultdict(list)
     for host in map(world.device, world.devices if world.broker.running else ()):
-        if not host.live or _stays_away(host) or (host.port.wire.hopeless and host.name not in world.flapping):
+        if not host.live or _stays_unavailable(host) or (host.port.wire.unusable and host.name not in world.flapping):
             continue
         if not host.up:
             yield f"{host.name} is down"
-        elif host.port.site or (not cloud.up and _stays_away(cloud)):
+        elif host.port.site or (not cloud.up and _stays_unavailable(cloud)):
             sites[host.port.site] += [host] * (host.peers and bool(links(host)))
         elif not cloud.up:
             yield "the aggregator is down"

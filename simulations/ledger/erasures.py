@@ -11,19 +11,16 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
 from ...proto.errors import Evicted
+from ...sync.flow.node import Node
+from ...sync.history.host import Host as FlowHost
 from ..observing import ELSEWHERE, ERASED, Record, leaves, observed, records
 from ..violations import ERASURE, NOTHING_ELSE
 from .holdings import Holdings
 from .revocations import Revocations
-
-if TYPE_CHECKING:
-    from pathlib import Path
-
-    from ...sync.flow.node import Node
-    from ...sync.history.host import Host as FlowHost
 
 MIN_SEARCHED_BYTES = 8
 """A shorter text could be in a file by chance."""
@@ -82,7 +79,7 @@ class Erasures:
         """The paths that each node wrote. Those in `_unplaced` may be erased themselves."""
         self._unplaced: defaultdict[bytes, set[tuple[Any, ...]]] = defaultdict(set)
 
-    def foresee(self, order: Order, machine: str, store: FlowHost, any_author: bool) -> None:
+    def predict(self, order: Order, machine: str, store: FlowHost, any_author: bool) -> None:
         """Call it just before the machine erases."""
         with observed(store, order.flow) as reader:
             for node in self._ledger.held[machine][order.flow]:

@@ -1,4 +1,4 @@
-"""An outside witness's record of a run: which writes returned, and which nodes each disk has committed."""
+"""A record of a run, kept outside the library: which writes returned, and which nodes each disk has committed."""
 
 from __future__ import annotations
 

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ...proto.names import FLEET_FLOW
+from ...sync.history.host import Host as FlowHost
 from ..observing import observed
 from ..violations import REVOCATION
 from .holdings import Holdings
-
-if TYPE_CHECKING:
-    from ...sync.history.host import Host as FlowHost
 
 
 class Revocations:

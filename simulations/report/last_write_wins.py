@@ -8,14 +8,12 @@ from __future__ import annotations
 
 import bisect
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...proto import values
+from ...sync.flow.reader import FlowReader
 from ..ledger.ancestry import Ancestry
 from ..observing import ELSEWHERE, ERASED, records
-
-if TYPE_CHECKING:
-    from ...sync.flow.reader import FlowReader
 
 _ASSIGNMENTS = ("set", "delete", "text")
 

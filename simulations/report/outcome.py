@@ -43,13 +43,13 @@ def build_report(world: World, scenario: str, story: str) -> Report:
             for write in lost_to_last_write_wins(flow)
         ]
     delays = ledger.upload_delays_s or [0.0]
-    end_s = max(world.mended_s, ledger.last_arrival_s) if world.mended_s is not None else world.now
+    end_s = max(world.faults_ended_s, ledger.last_arrival_s) if world.faults_ended_s is not None else world.now
     return Report(
         scenario=scenario,
         story=story,
         seed=world.seed,
-        checked=world.mended_s is not None,
-        passed=world.mended_s is not None and not ledger.violations,
+        checked=world.faults_ended_s is not None,
+        passed=world.faults_ended_s is not None and not ledger.violations,
         invariants=list(INVARIANTS),
         violations=[{**one._asdict(), "time_s": round(one.time_s, 3)} for one in ledger.violations],
         end_s=round(end_s, 3),

@@ -165,14 +165,14 @@ def plan_fault(place: Place, fault: Fault, names: list[str]) -> Callable[[Simula
 
 
 def _compact(sim: Simulation, name: str, max_bytes: int | None, idle_s: float) -> None:
-    with suppress(DiskFull, Crashed):  # one device's trouble must not keep the next from its turn
+    with suppress(DiskFull, Crashed):  # one device's failure must not stop the others
         if sim.is_up(name):
             sim[name].compact(max_bytes, idle_s=idle_s)
 
 
 def _hold(sim: Simulation, part: str, apply: _Action, repair: _Action, name: str, until_s: float) -> None:
     """Faults can overlap on one part of a machine. When one ends, the others must go on."""
-    faults = sim.internal.lasting.setdefault((part, name), [])
+    faults = sim.internal.active_faults.setdefault((part, name), [])
     faults.append(fault := partial(apply, name))
     fault()
 

@@ -19,7 +19,7 @@ from ..simulation import Simulation
 from .tables import Place, Seconds, Table, Texts, Whole
 
 MAX_WRITES = 50_000
-"""Of one place. Checking n nodes of a flow takes n²/16 bytes."""
+"""Of one table. Checking n nodes of a flow takes n²/16 bytes."""
 MAX_BLOB_BYTES = 64 << 20
 _OPERATIONS: dict[str, Callable[[Any], Any]] = {
     "set": lambda value: value,
@@ -161,7 +161,7 @@ def _erase(handle: Flow, erasure: dict[str, Any], words: dict[str, Any]) -> None
 def _try_out(
     place: Place, flow: str, device: str, writes: list[_Write], erasures: list[tuple[str, dict[str, Any]]]
 ) -> None:
-    """Let the library judge the names and values now, when its error can be given a line."""
+    """Let the library check the names and values now, when its error can be given a line."""
     words = {"device": device, "step": 1, "time": 0.0}
     key: str | None = "flow"
     with Replica(":memory:") as replica:

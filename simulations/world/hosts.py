@@ -24,7 +24,7 @@ from ..violations import ONLY_ITS_OWN
 from .disks import Disk
 from .network import Broker
 from .rogue import Rogue
-from .witness import WitnessedAggregator, WitnessedReplica
+from .witness import InstrumentedAggregator, InstrumentedReplica
 
 EPOCH_S = 1_767_225_600.0
 """What a true clock shows when a simulation starts: the first of January 2026."""
@@ -33,7 +33,7 @@ DATABASE = "flowstate.db"
 _BOOT_RETRY_S = 5.0
 _POLL_S = 0.1
 _FREE_BYTES = 1 << 40
-"""The real disk must have no say in a run. A simulated one fills at a stroke."""
+"""A run must not depend on the real disk's free space. A simulated disk is either this free or full."""
 _RESTART_S = 59.0
 """An outage of the aggregator that must make no device hold the flows of others."""
 
@@ -141,12 +141,12 @@ class Host:
 
     def _committed(self, nodes: list[tuple[bytes, bytes]]) -> None:
         self._ledger.committed(self.name, nodes)
-        self._defer(partial(self._look_at, [node for node, _ in nodes]))
+        self._defer(partial(self._check_erasures, [node for node, _ in nodes]))
 
-    def _look_at(self, nodes: list[bytes]) -> None:
+    def _check_erasures(self, nodes: list[bytes]) -> None:
         ledger = self._ledger
         for flow in sorted({ledger.headers[node].flow for node in nodes}) if ledger.erasures.orders else ():
-            with suppress(Evicted):  # the flow is on its way back, and is looked at in the end
+            with suppress(Evicted):  # the flow is being fetched again, and is checked in the end
                 ledger.erasures.check_arrivals(self.name, self.store, flow, nodes)
 
     def _defer(self, callback: Callable[[], object], delay_s: float = 0) -> None:
@@ -175,7 +175,7 @@ class Host:
         if self.up:
             self.up = False
             self.disk.cut_power()
-            self._unplug()
+            self._disconnect()
             self.note_state()
 
     def _halt(self) -> None:
@@ -189,7 +189,7 @@ class Host:
     def _start(self) -> None:
         raise NotImplementedError
 
-    def _unplug(self) -> None:
+    def _disconnect(self) -> None:
         raise NotImplementedError
 
     def _close(self) -> None:
@@ -206,7 +206,7 @@ class DeviceHost(Host):
         """With `opened`, all that its programs have ever asked for."""
         self.in_touch_s = 0.0
         """When it last booted, or was seen to be in touch with the aggregator."""
-        self.replica: WitnessedReplica | None = None
+        self.replica: InstrumentedReplica | None = None
         self._rogue: Attachment | None = None
         self._is_rogue = False
         self.port = self._broker.network(self.name)
@@ -270,7 +270,7 @@ class DeviceHost(Host):
             self._tasks.pop().kill()
 
     def _start(self) -> None:
-        self.replica = WitnessedReplica(
+        self.replica = InstrumentedReplica(
             self.folder, self.name, self._ledger, secret=self.secret, environment=self._environment(), **self.options
         )
         self.replica.on_asked, self.in_touch_s = self._note_asked, self._scheduler.now
@@ -281,7 +281,7 @@ class DeviceHost(Host):
         for agent in self._agents:
             self._launch(agent)
 
-    def _unplug(self) -> None:
+    def _disconnect(self) -> None:
         self.port.lose_power()
 
     def _close(self) -> None:
@@ -300,7 +300,7 @@ class DeviceHost(Host):
 
 
 class CloudHost(Host):
-    aggregator: WitnessedAggregator | None = None
+    aggregator: InstrumentedAggregator | None = None
     _polling = False
 
     @property
@@ -311,9 +311,11 @@ class CloudHost(Host):
     def _start(self) -> None:
         options: dict[str, Any] = {"durability": "normal", "secret": self.secret, "environment": self._environment()}
         if not self.folder.exists():
-            self.aggregator = cast(WitnessedAggregator, WitnessedAggregator.create(self.folder, BROKER_URL, **options))
+            self.aggregator = cast(
+                InstrumentedAggregator, InstrumentedAggregator.create(self.folder, BROKER_URL, **options)
+            )
         else:
-            self.aggregator = WitnessedAggregator(self.folder, **options)
+            self.aggregator = InstrumentedAggregator(self.folder, **options)
         self.aggregator.report_to(self._ledger)
         self._broker.serve(self.aggregator.internal.subject, self._handle)
         self.announce()
@@ -344,7 +346,7 @@ class CloudHost(Host):
         except PeerError:
             return []
 
-    def _unplug(self) -> None:
+    def _disconnect(self) -> None:
         if self.aggregator:
             self._broker.unserve(self.aggregator.internal.subject)
 

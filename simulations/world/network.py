@@ -94,9 +94,9 @@ class Broker:
 
     def heal(self, name: str) -> None:
         self.network(name).site = None
-        self.mend(name)
+        self.unblock(name)
 
-    def mend(self, name: str) -> None:
+    def unblock(self, name: str) -> None:
         """Repair the device's own wire, wherever it leads."""
         self.network(name).wire.blocked = frozenset()
         self._changed(name)
@@ -137,7 +137,7 @@ class Broker:
 
 
 class Port:
-    """One device's way into the network."""
+    """One device's place in the network: its wire, its site and its connections."""
 
     def __init__(self, broker: Broker, name: str, random: Random) -> None:
         self.broker, self.name, self.random = broker, name, random
@@ -272,9 +272,9 @@ class Connection:
         if time_s < self._timer_s:
             if self._timer:
                 self._timer.cancel()
-            self._timer, self._timer_s = self._scheduler.at(time_s, self._ring), time_s
+            self._timer, self._timer_s = self._scheduler.at(time_s, self._on_timer), time_s
 
-    def _ring(self) -> None:
+    def _on_timer(self) -> None:
         self._timer, self._timer_s = None, math.inf
         self._poll()
 

@@ -65,7 +65,7 @@ class Wire:
         return self.out or len(self.blocked) == 2
 
     @property
-    def hopeless(self) -> bool:
+    def unusable(self) -> bool:
         """No round trip will succeed until somebody changes something."""
         never = self.trace is not None and self.trace.change(0) == (True, math.inf)
         return bool(self.blocked) or never or 1 in (self.conditions.loss, self.conditions.corruption)

@@ -30,20 +30,20 @@ from ..violations import NO_SILENT_LOSS
 Handle = TypeVar("Handle", bound=FlowWriter)
 
 
-class WitnessedReplica(Replica):
+class InstrumentedReplica(Replica):
     def __init__(self, folder: Path, machine: str, ledger: Ledger, **options: Any) -> None:
         # A simulated crash never reaches the real disk, so waiting for it would only cost time.
         super().__init__(folder, durability="normal", **options)
         self._machine, self._ledger = machine, ledger
         self.on_live: Callable[..., None] = lambda **how: None
         self.on_asked: Callable[[list[str], list[str]], None] = lambda flows, patterns: None
-        self.internal.__class__ = _WitnessedDevice
-        cast(_WitnessedDevice, self.internal).ledger = ledger
+        self.internal.__class__ = _InstrumentedDevice
+        cast(_InstrumentedDevice, self.internal).ledger = ledger
         ledger.keys[machine] = bytes.fromhex(self.key)
 
     def flow(self, name: str, **options: Any) -> Flow:
         self.on_asked([name] if options.get("create", True) else [], [])
-        return _witnessed(super().flow(name, **options), self._machine, self._ledger)
+        return _instrumented(super().flow(name, **options), self._machine, self._ledger)
 
     def follow(self, *patterns: str, **options: Any) -> None:
         self.on_asked([], [pattern for pattern in patterns if is_name(pattern)])
@@ -58,7 +58,7 @@ class WitnessedReplica(Replica):
         self.on_live(live=False)
 
 
-class _WitnessedDevice(Device):
+class _InstrumentedDevice(Device):
     ledger: Ledger
 
     def compact(self, max_bytes: int | None, *arguments: Any) -> Compaction:
@@ -75,7 +75,7 @@ class _WitnessedDevice(Device):
         return done
 
 
-class _WitnessedCore(Core):
+class _InstrumentedCore(Core):
     ledger: Ledger
 
     def handle(self, data: bytes) -> list[tuple[str, bytes]]:
@@ -84,14 +84,14 @@ class _WitnessedCore(Core):
         return outgoing
 
 
-class WitnessedAggregator(Aggregator):
+class InstrumentedAggregator(Aggregator):
     def report_to(self, ledger: Ledger) -> None:
-        self.internal.__class__ = _WitnessedCore
-        self.ledger = cast(_WitnessedCore, self.internal).ledger = ledger
+        self.internal.__class__ = _InstrumentedCore
+        self.ledger = cast(_InstrumentedCore, self.internal).ledger = ledger
         ledger.keys[CLOUD] = self.host.signer.key
 
     def flow(self, name: str, branch: str = MAIN) -> FlowWriter:
-        return _witnessed(super().flow(name, branch), CLOUD, self.ledger)
+        return _instrumented(super().flow(name, branch), CLOUD, self.ledger)
 
     def invite(self, *arguments: Any, **options: Any) -> str:
         token = super().invite(*arguments, **options)
@@ -109,16 +109,16 @@ class WitnessedAggregator(Aggregator):
     def revoke(self, device: str, *, unseen: bool = False) -> None:
         if unseen:
             raise UsageError("a simulation revokes a forgotten device once it is back: use the simulation's `revoke`")
-        with self._ruling(device, None, revokes=True):
+        with self._recording_revocation(device, None, revokes=True):
             super().revoke(device)
 
     def readmit(self, device: str, flows: Iterable[str] | None = None) -> dict[str, int]:
         only = None if flows is None else [flows] if isinstance(flows, str) else list(flows)
-        with self._ruling(device, only, revokes=False):
+        with self._recording_revocation(device, only, revokes=False):
             return super().readmit(device, only)
 
     @contextmanager
-    def _ruling(self, device: str, flows: list[str] | None, revokes: bool) -> Iterator[None]:
+    def _recording_revocation(self, device: str, flows: list[str] | None, revokes: bool) -> Iterator[None]:
         ledger, key = self.ledger, self.internal.membership.keys_of(device)[0]
         held = (node for flow, nodes in ledger.held[CLOUD].items() if flows is None or flow in flows for node in nodes)
         known, count = {node for node in held if ledger.headers[node].author == key}, len(ledger.authored[CLOUD])
@@ -127,10 +127,10 @@ class WitnessedAggregator(Aggregator):
         finally:  # a crash may have come just after the commit
             if nodes := ledger.authored[CLOUD][count:]:
                 ledger.revocations.made(nodes, key, known, revokes)
-                ledger.note(next(name for name, its in ledger.keys.items() if its == key), _RULINGS[revokes])
+                ledger.note(next(name for name, its in ledger.keys.items() if its == key), _EVENTS[revokes])
 
 
-_RULINGS = {True: "revoked", False: "set-aside work readmitted"}
+_EVENTS = {True: "revoked", False: "set-aside work readmitted"}
 
 
 def _opened(data: bytes) -> Message:
@@ -138,7 +138,7 @@ def _opened(data: bytes) -> Message:
     return Message(*unpack(data[:-SIGNATURE_BYTES], "a message")[1:])
 
 
-class _WitnessedWriter(FlowWriter):
+class _InstrumentedWriter(FlowWriter):
     _machine: str
     _ledger: Ledger
     _last_read: str
@@ -177,7 +177,7 @@ class _WitnessedWriter(FlowWriter):
         paths = [options["path"]] if options.get("path") is not None else options.get("paths") or ()
         order = Order(self.name, text, [()] if options.get("everything") else list(dict.fromkeys(map(as_path, paths))))
         any_author = machine == CLOUD or bool(certificate and certificate.may_erase(self.name))
-        ledger.erasures.foresee(order, machine, self.internal.host, any_author)
+        ledger.erasures.predict(order, machine, self.internal.host, any_author)
         count = len(ledger.authored[machine])
         try:
             erasure = super().erase(text, **options)
@@ -198,13 +198,13 @@ class _WitnessedWriter(FlowWriter):
         return node
 
 
-class _WitnessedFlow(_WitnessedWriter, Flow):
+class _InstrumentedFlow(_InstrumentedWriter, Flow):
     def branch(self, name: str, at: str | None = None) -> Flow:
-        return _witnessed(super().branch(name, at), self._machine, self._ledger)
+        return _instrumented(super().branch(name, at), self._machine, self._ledger)
 
 
-def _witnessed(handle: Handle, machine: str, ledger: Ledger) -> Handle:
-    witness = cast(_WitnessedWriter, handle)
-    witness.__class__ = _WitnessedFlow if isinstance(handle, Flow) else _WitnessedWriter
-    witness._machine, witness._ledger, witness._last_read = machine, ledger, handle.base
+def _instrumented(handle: Handle, machine: str, ledger: Ledger) -> Handle:
+    instrumented = cast(_InstrumentedWriter, handle)
+    instrumented.__class__ = _InstrumentedFlow if isinstance(handle, Flow) else _InstrumentedWriter
+    instrumented._machine, instrumented._ledger, instrumented._last_read = machine, ledger, handle.base
     return handle

@@ -48,11 +48,11 @@ class World:
         self.hosts: dict[str, Host] = {}
         self.conditions = Conditions()
         self.flapping: dict[str, Event] = {}
-        self.lasting: dict[tuple[str, str], list[Callable[[], object]]] = {}
-        """The faults of a scenario file that are under way, by the part that they strike and its machine."""
+        self.active_faults: dict[tuple[str, str], list[Callable[[], object]]] = {}
+        """The faults of a scenario file that are under way, by the part that they affect and its machine."""
         self.plans = 0
         """Raising it cancels all that is planned."""
-        self.mended_s: float | None = None
+        self.faults_ended_s: float | None = None
         self.closed = False
         self.ledger.note = lambda name, event: self.hosts[name].note(event)
         self.broker.on_change = lambda name: self.hosts[name].note_state()

@@ -139,14 +139,14 @@ def test_a_bundle_that_is_broken_at_its_end_or_meets_a_full_disk_imports_nothing
     ]:
         with pytest.raises(InvalidBundle, match=cause):
             audit.load(bob, io.BytesIO(broken))
-    pour = loading._pour
+    deliver = loading.deliver
 
-    def fill_disk(bundle, store, name):
+    def fill_disk(host, key, name, *arguments):
         if name == "b":
             raise DiskFull("full")
-        return pour(bundle, store, name)
+        return deliver(host, key, name, *arguments)
 
-    monkeypatch.setattr(loading, "_pour", fill_disk)
+    monkeypatch.setattr(loading, "deliver", fill_disk)
     with pytest.raises(DiskFull):
         audit.load(bob, io.BytesIO(data))
     assert dump(bob) == before and bob.flows() == []

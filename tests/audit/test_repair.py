@@ -109,7 +109,7 @@ def test_a_pack_with_a_bad_tag_is_saved_and_the_nodes_of_a_lost_one_are_named(tm
         assert hand_over(b, a, "f") == 40
         a.close()
         execute(tmp_path / "a", f"UPDATE packs SET data = CAST({kept} AS BLOB)")
-        done = audit.repair(tmp_path / "a", environment=fleet._environment)
+        done = audit.repair(tmp_path / "a", environment=Environment(network=fleet))
         assert (done.salvaged, done.lost) == (40 - lost, lost)
 
 

@@ -6,6 +6,7 @@ import os
 import random
 from datetime import UTC, datetime, timedelta
 
+import inside
 import numpy
 import pytest
 from bundles import checked, exported, plain, signed_again, taken_apart
@@ -13,7 +14,7 @@ from oracle import canonical
 from raw_nodes import write_raw
 
 from flowstate import audit
-from flowstate.audit import InvalidBundle, Missing, disclosure
+from flowstate.audit import InvalidBundle, Missing
 from flowstate.audit.frames import Tag
 from flowstate.edge import (
     DELETE,
@@ -172,13 +173,12 @@ def summary(values, conflicts, paths):
 
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_whatever_an_exporter_withholds_the_checker_sees_the_true_state_or_refuses(seed, monkeypatch):
-    rng, honest, refused = random.Random(seed), disclosure.Needs._needs, 0
+    rng, refused = random.Random(seed), 0
     with Replica(":memory:") as replica:
         flow, states = tangled(replica, rng)
         for state in map(flow.get, states):
             for cheating in (0, 0, 0.1, 0.3, 1):
-                needs = lambda *record: honest(*record) and rng.random() >= cheating  # noqa: B023, E731
-                monkeypatch.setattr(disclosure.Needs, "_needs", needs)
+                inside.export_values(monkeypatch, lambda needed, odds=cheating: needed and rng.random() >= odds)
                 data = exported(audit.export_state, flow, state.id, paths=rng.sample(PATHS, rng.choice([0, 1, 2])))
                 try:
                     bundle = checked(data, replica.key)
@@ -305,7 +305,7 @@ def test_an_erasure_that_was_signed_for_one_bundle_is_shown_with_its_signer(flee
     ann, bob = fleet.device("ann"), fleet.device("bob")
     ann.flow("f").update({"price": 100}), bob.follow("*"), ann.sync(), bob.sync()
     state, signer = bob.flow("f").update({"price": 9000}), bob.host.signer
-    monkeypatch.setattr(disclosure.Needs, "_needs", lambda *_: True)
+    inside.export_values(monkeypatch, lambda needed: True)
     manifest, items = taken_apart(exported(audit.export_state, bob.flow("f")), fleet.cloud.fleet)
     chunk = bytes(16) + next(write_warrants(signer, b"", "f", [(bytes.fromhex(state), {0, 1})]))
     with_body(items[-1], lambda body: body.without({0, 1}, chunk_id(chunk)))

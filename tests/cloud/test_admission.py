@@ -2,6 +2,7 @@
 
 import random
 
+import inside
 import pytest
 from members import Member
 
@@ -80,7 +81,7 @@ def test_quiet_accounts_are_forgotten_and_a_flood_is_told_only_so_often():
     limit = RateLimit(100, 1 << 20)
     for number in range(10_000):
         limit.spend(b"%d" % number, 100, number / 100)
-    assert len(limit._accounts) <= 3
+    assert 0 < inside.longest_collection(limit) <= 3
     told = sum(limit.may_tell(b"noisy", 1000.0) for _ in range(1000))
     assert told == pytest.approx(REFUSALS_PER_S * BURST_S, abs=1)
 

@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 
+import inside
 import pytest
 from servers import accepts, free_port, wait_until
 from wire import BareClient
@@ -105,7 +106,7 @@ def test_a_fleets_own_broker_is_open_only_at_a_plain_loopback_address(
     if binds is None:
         assert broker is None
     else:
-        assert (str(broker._bind), broker.url, broker._folder is None) == (binds, reached, reached.startswith("nats"))
+        assert (broker.url, *inside.bind_and_security(broker)) == (reached, binds, reached.startswith("tls"))
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import stat
 import subprocess
 
+import inside
 import pytest
 from commands import Background, attempt, refused, run
 from secured import SecuredFleet
@@ -112,7 +113,7 @@ def test_a_generated_cluster_carries_a_fleet_past_the_loss_of_any_two_servers(tm
         configs = fleet.configure("nats")["configs"]
         servers = [fleet.run_server(*pair) for pair in zip(configs, fleet.ports, strict=True)]
         fleet.serve()
-        own = fleet.service._dispatcher._connection.address.port
+        own = inside.connected_port(fleet.service)
         last = next(server for server in servers if server.port != own)
         device = fleet.device("a", token, nats=f"tls://127.0.0.1:{last.port}")  # so it crosses a route
         fleet.configure("nats", "--reload", "kill -HUP " + " ".join(str(server.pid) for server in servers))

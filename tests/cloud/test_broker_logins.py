@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 
+import inside
 import pytest
 from secured import SecuredFleet
 from servers import wait_until
@@ -113,7 +114,7 @@ def test_devices_outlive_the_database_and_the_server_and_an_invitation_is_told_t
     device.sync()
     fleet.lose("flowstate.db*", "broker/*")
     assert fleet.admits(fleet.signer("a"))
-    os.kill(fleet.service._broker.pid, signal.SIGKILL)
+    os.kill(inside.broker_pid(fleet.service), signal.SIGKILL)
     device.sync()
     assert fleet.aggregator.flow("log").get()["n"] == 1
     with pytest.raises(InvalidToken, match="void"):

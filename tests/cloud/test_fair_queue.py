@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 
+import inside
 import pytest
 
 from flowstate.cloud.gate import Request
@@ -105,4 +106,4 @@ def test_it_forgets_accounts_that_have_gone():
         queue.put(request(number), 0)
         queue.take()
         queue.done(0.001)
-    assert len(queue._had_s) <= fair_queue.MAX_REQUESTS
+    assert 0 < inside.longest_collection(queue) <= fair_queue.MAX_REQUESTS

@@ -5,6 +5,7 @@ import shutil
 from collections import defaultdict
 from pathlib import Path
 
+import inside
 from shared_fleet import SharedFleet
 
 from flowstate.cloud import Aggregator, feed_states
@@ -103,7 +104,7 @@ def test_reading_the_newest_item_takes_as_many_statements_in_an_old_flow_as_in_a
                 cursor = last.cursor
             with Aggregator(fleet.folder) as reader:
                 statements = []
-                reader.internal.host.database._connection.set_trace_callback(statements.append)
+                inside.connection(reader.host.database).set_trace_callback(statements.append)
                 assert reader.changes(before.cursor) == [last]
                 costs.append(len(statements))
         assert costs[1] <= costs[0] + 2

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from contextlib import closing, suppress
 
+import inside
 import psycopg
 import pytest
 from shared_fleet import SharedFleet
@@ -280,7 +281,7 @@ def test_the_devices_that_a_fail_over_lost_are_not_remembered_in_place_of_new_on
     assert [device.name for device in cloud.devices()] == ["lost"]
     cloud.internal.server.run("DELETE FROM certificates")
     for aggregator in fleet.serving:
-        aggregator.internal.server._disconnect()
+        inside.drop_postgres_connection(aggregator)
     fleet.device("new")
     assert [device.name for device in cloud.devices()] == ["new"]
     fleet.sync_at(cloud, lost)

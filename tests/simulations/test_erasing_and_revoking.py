@@ -1,10 +1,10 @@
 """Erasure and revocation in a simulation: honest runs pass, and each planted bug is caught."""
 
+import inside
 import pytest
 
 from flowstate.edge import Append, Increment, Text
 from flowstate.proto import warrants
-from flowstate.proto.nodes import NodeKind
 from flowstate.simulations import BrokenInvariant, Simulation, simulate, violations
 from flowstate.sync.flow.erase import search as finding
 from flowstate.sync.history import admission, erasure, recovery
@@ -59,11 +59,6 @@ def find_nothing(patch):
     patch.setattr(finding, "locate", lambda *arguments, **options: [])
 
 
-def bring_back_the_older_value(patch):
-    chosen = finding._chosen
-    patch.setattr(finding, "_chosen", lambda record, key: chosen(record, True))
-
-
 def erase_the_whole_node(patch):
     parts = warrants.Warrant.parts
     patch.setattr(
@@ -77,7 +72,7 @@ def erase_the_whole_node(patch):
         (leave_it_in_the_log_of_pages, violations.ERASURE),
         (ignore_erasures_that_arrive, violations.ERASURE),
         (find_nothing, violations.ERASURE),
-        (bring_back_the_older_value, violations.ERASURE),
+        (inside.erase_the_path_with_its_value, violations.ERASURE),
         (erase_the_whole_node, violations.NOTHING_ELSE),
     ],
 )
@@ -103,13 +98,7 @@ def test_a_stale_copy_that_comes_after_its_erasure_does_not_bring_the_data_back(
         sim.restore("cloud", backup)
         stale.erase(SECRET)  # its base is the root, so the erase node can travel alone
         with monkeypatch.context() as patch:
-            commit = admission._Admission.commit
-
-            def only_the_erase_node(self):
-                self.lines = [line for line in self.lines if line.nodes[0].header.kind == NodeKind.ERASE]
-                commit(self)
-
-            patch.setattr(admission._Admission, "commit", only_the_erase_node)
+            inside.admit_only_erase_nodes(patch)
             sim.heal("a")
             sim.run(10)
             sim.cut("a")

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import inside
 import pytest
 
 from flowstate.cloud.core import Core
@@ -24,13 +25,13 @@ def acknowledge_before_commit(patch):
     run, handle = SqliteDatabase.run, Core.handle
 
     def lazy_run(self, sql, *parameters):
-        postponed = sql in ("BEGIN IMMEDIATE", "COMMIT") and self._connection.in_transaction
+        postponed = sql in ("BEGIN IMMEDIATE", "COMMIT") and inside.connection(self).in_transaction
         return 0 if postponed and hasattr(self, "lazy") else run(self, sql, *parameters)
 
     def lazy_handle(self, data):
         database = self.host.database
         database.lazy = True
-        if database._connection.in_transaction and not database._connection.disk.full:
+        if inside.connection(database).in_transaction and not inside.connection(database).disk.full:
             run(database, "COMMIT")
         return handle(self, data)
 

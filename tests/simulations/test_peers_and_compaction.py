@@ -3,6 +3,7 @@
 import itertools
 from contextlib import suppress
 
+import inside
 import pytest
 
 from flowstate.edge import Evicted, Increment, UsageError
@@ -86,11 +87,11 @@ def test_two_former_hubs_that_choose_each_other_still_take_in_a_third_device():
         sim.shape(delay_s=0.8)  # so that both offer themselves before either hears the other
         count(sim, *sim.devices)
         sim.settle()
-        assert all(sim.internal.device(name).port.connections[0].machine._announced for name in hubs)
+        assert all(inside.has_offered_to_be_hub(sim, name) for name in hubs)
         sim.stop_broker()
         sim.start_broker()
         sim.run(60)
-        sim.internal.broker.mend(late)
+        sim.internal.broker.unblock(late)
         sim.settle(120)
         assert writers(sim, late) == "abc"
 

@@ -2,13 +2,13 @@
 
 import itertools
 
+import inside
 import pytest
 
 from flowstate.edge import Append, Increment
 from flowstate.proto import values
 from flowstate.proto.records import Kind
 from flowstate.simulations import Simulation, lost_to_last_write_wins
-from flowstate.simulations.world.rogue import Rogue
 
 YEAR_S = 365 * 86400
 
@@ -48,7 +48,7 @@ def test_any_one_message_can_be_dropped():
             if next(numbers) <= victim:
                 break
             sim.internal.broker.intercept = None
-            sim.run(65)  # and by its own retries, before `check` mends anything
+            sim.run(65)  # and by its own retries, before `check` repairs anything
             assert sim["b"].flow("f").get()["n"] == 3, victim
             assert_everywhere(sim, "a", "b", "again")
     assert victim > 20
@@ -139,10 +139,8 @@ def test_a_members_edit_of_a_text_that_never_existed_reads_alike_everywhere(sim)
     sim["a"].flow("f").update({"plan": {"step": 1}})
     sim.settle()
     sim.go_rogue("b")
-    (rogue,) = [one.machine for one in sim.internal.device("b").port.connections if isinstance(one.machine, Rogue)]
     edit = [values.encode([int(Kind.EDIT), "plan"]), values.encode([bytes(32), [bytes(32)], [[6, 6, "x"]], []])]
-    node = rogue._node("f", [bytes.fromhex(sim["b"].flow("f").base)], edit)
-    rogue._push(node)
+    node = inside.send_as_rogue(sim, "b", "f", [bytes.fromhex(sim["b"].flow("f").base)], edit)
     sim.run(1)
     assert_everywhere(sim, "first")
     assert ["plan" in sim[name].flow("f").get(node.id.hex()) for name in ("a", "b", "cloud")] == [False] * 3

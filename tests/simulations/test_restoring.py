@@ -2,9 +2,9 @@
 
 from contextlib import suppress
 
+import inside
 import pytest
 
-from flowstate.cloud.restores import Restores
 from flowstate.edge import InvalidToken
 from flowstate.simulations import Simulation, violations
 from flowstate.sync.protocol.tasks import Tasks
@@ -43,7 +43,7 @@ def test_members_that_come_back_end_the_hold_without_an_operator():
 
 
 def test_a_restore_that_goes_unnoticed_is_caught(monkeypatch):
-    monkeypatch.setattr(Restores, "_sign", lambda self, standing: None)
+    inside.overlook_restores(monkeypatch)
     with Simulation(["a", "b", "thief"]) as sim:
         assert restore_behind_a_revocation_and_an_erasure(sim) == PIN
         assert details(sim)[:2] == [

@@ -44,7 +44,7 @@ class SharedFleet(ExitStack):
             del self.pinned.aggregator
 
     def handle(self, request):
-        return (getattr(self.pinned, "aggregator", None) or self._random.choice(self.serving))._handle(request)
+        return (getattr(self.pinned, "aggregator", None) or self._random.choice(self.serving)).internal.handle(request)
 
     def attach(self, machine, url):
         return _Attachment(self, machine)
