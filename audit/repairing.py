@@ -24,9 +24,9 @@ from ..sync.storage.files import flush
 from ..sync.storage.key_file import Keys, Secret, load_secret, read_keys
 from ..sync.storage.locks import claim_folder
 from ..sync.storage.sqlite import FILE_NAME
-from .pages import Pages
-from .remains import RecoveredRows
+from .recovered_rows import RecoveredRows
 from .salvage import Loss, Salvage
+from .sqlite_pages import Pages
 
 _DRAFT = ".repair"
 

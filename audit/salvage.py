@@ -15,7 +15,7 @@ from ..proto.records import Body
 from ..sync.history.host import Host
 from ..sync.storage.chunks import Held
 from .carrying import deliver, deliver_tensors
-from .remains import Found, RecoveredRows
+from .recovered_rows import Found, RecoveredRows
 from .signed_nodes import Record, read_records
 
 MAX_LISTED_LOSSES = 1000

@@ -22,9 +22,9 @@ from ..observing import Chunk, held_chunks, held_nodes
 from ..scheduler import Event, Task
 from ..violations import ONLY_ITS_OWN
 from .disks import Disk
+from .instrumented import InstrumentedAggregator, InstrumentedReplica
 from .network import Broker
 from .rogue import Rogue
-from .witness import InstrumentedAggregator, InstrumentedReplica
 
 EPOCH_S = 1_767_225_600.0
 """What a true clock shows when a simulation starts: the first of January 2026."""

@@ -11,7 +11,7 @@ from direct_network import DirectFleet
 from raw_nodes import hand_over
 
 from flowstate import audit
-from flowstate.audit.pages import PAGE_BYTES, Pages
+from flowstate.audit.sqlite_pages import PAGE_BYTES, Pages
 from flowstate.edge import Corrupted, Evicted, NetworkError, Replica, StorageError, UsageError, WrongSecret
 from flowstate.sync.environment import Environment
 

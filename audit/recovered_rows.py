@@ -20,7 +20,7 @@ from ..sync.storage.nodes import read_body, read_pack
 from ..sync.storage.schema import DEVICE_MIGRATIONS
 from ..sync.storage.sqlite import SqliteDatabase
 from ..sync.storage.vault import TAG_BYTES, Vault
-from .pages import Pages
+from .sqlite_pages import Pages
 
 _NOTES = (
     "CREATE TABLE nodes (flow TEXT, generation INTEGER, position INTEGER, id BLOB, data BLOB)",
