@@ -35,7 +35,7 @@ def erase_while_a_device_is_away(sim):
 def test_an_erasure_reaches_a_device_that_was_away_and_outlives_a_restore(encrypted):
     with Simulation(["a", "b"], encrypted=encrypted) as sim:
         erase_while_a_device_is_away(sim)
-        assert (SECRET.encode() in b"".join(data for _, data in sim.backup("b")._files.values())) == (not encrypted)
+        assert (SECRET.encode() in b"".join(data for _, data in sim.backup("b").files.values())) == (not encrypted)
         sim.cut("a")
         sim.empty_aggregator()
         sim.heal("b")
