@@ -23,6 +23,7 @@ class Bench:
         self.site, self.folder = site, site.copy("bob", folder / "bob")
         self.file = self.folder / "flowstate.db"
         self.cloud = site.open(site.copy("cloud", folder / "cloud"))
+        self.cloud.confirm_restore()  # a copy counts as restored, and would hand nothing out
         self.environment = Environment(network=NetworkTo(self.cloud))
 
     def repair(self, **options):
