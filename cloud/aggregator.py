@@ -118,7 +118,7 @@ class Aggregator:
         if database is None:
             files.create_private(str(folder / FILE_NAME))  # or it would count as lost
         aggregator = cls(folder, durability=durability, secret=secret, environment=environment, database=database)
-        aggregator.internal.restores.standing()  # which notes the database's place
+        aggregator.internal.restores.state()  # which notes the database's place
         return aggregator
 
     def invite(
@@ -141,7 +141,7 @@ class Aggregator:
         seed, expires = self._environment.random(32), math.ceil(self._environment.clock() + expires_s)
         grant = Grant(Signer(seed).key, patterns, bool(may_erase), uses, expires)
         with self.host.database.lock:
-            self.internal.restores.standing()  # first, or noticing a restore would void this one too
+            self.internal.restores.state()  # first, or noticing a restore would void this one too
             self.internal.membership.invited(grant, self._environment.clock())
             self.internal.restores.committed()
         return Invitation(self._signer.key, nats, seed, grant.seal(self._signer)).to_token()
@@ -169,7 +169,7 @@ class Aggregator:
         `unseen` is for one that a restore has forgotten: give its whole key, or its name, which none may then have.
         """
         with self.host.database.lock:
-            self.internal.restores.standing()
+            self.internal.restores.state()
             for key in self.internal.membership.keys_of(device, unseen=unseen):
                 self.internal.membership.revoke(key)
             if unseen and not is_whole_key(device):

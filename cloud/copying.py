@@ -29,7 +29,7 @@ from .broker.roster import ROSTER_FILE
 from .core import CLOUD_MIGRATIONS
 from .postgres.address import parse_database_url
 from .restore_signs import file_identity
-from .restores import BACKUP, LOST, read_standing, set_place
+from .restores import BACKUP, LOST, read_restore_state, set_place
 from .settings import KEY_FILE, SETTINGS_FILE, Settings, read_settings
 
 
@@ -112,8 +112,8 @@ def migrate(
                     copy_in(reader, target)
                 except sqlite3.Error as error:
                     raise source.explain(error) from error
-                standing = read_standing(moved.store)
-                if standing is None or standing.place == file_identity(source.path):  # a copy stays a copy
+                state = read_restore_state(moved.store)
+                if state is None or state.place == file_identity(source.path):  # a copy stays a copy
                     set_place(moved.store, target.identity())
                 verify_store(moved, None)
         copied = _count(target)

@@ -11,13 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..proto import bodies, messages
-from ..proto.errors import (
-    Corrupted,
-    DiskFull,
-    FlowStateError,
-    Revoked,
-    StorageError,
-)
+from ..proto.errors import Corrupted, DiskFull, FlowStateError, Revoked, StorageError
 from ..proto.identity import Certificate, Signer
 from ..proto.messages import LINK_BYTES, Message, MessageKind, OtherRevocations, Withheld
 from ..proto.names import FLEET_FLOW
@@ -33,27 +27,27 @@ from ..sync.storage.database import Database
 from ..sync.storage.key_file import Keys
 from ..sync.storage.schema import STORE_1, STORE_2
 from ..sync.storage.sqlite import FILE_NAME, SqliteDatabase
-from .cluster_events import NEWS_TABLES, News
-from .device_status import CONTACTS_TABLE, Contacts
+from .cluster_events import EVENT_TABLES, ClusterEvents
+from .device_status import DEVICE_STATUS_TABLE, DeviceStatuses
 from .feed import CHANGES_TABLE
 from .feed_states import FEED_STATE_TABLES
-from .gate import Door, Request
+from .gate import Gate, Request
 from .lost_records import erase_late_work
 from .membership import MEMBERSHIP_TABLES, Logins, Membership
 from .notices import Notices
 from .postgres.address import parse_database_url
 from .restore_signs import file_identity
-from .restores import HELD_UNTIL, LOST, REPORTS_TABLE, Restores, Standing, set_place
+from .restores import HELD_UNTIL, LOST, REPORTS_TABLE, Restores, RestoreState, set_place
 
 if TYPE_CHECKING:
     from .postgres.database import PostgresDatabase
 
 log = logging.getLogger("flowstate.cloud")
 
-CLOUD_SCHEMA = (*STORE_1, *MEMBERSHIP_TABLES, CONTACTS_TABLE, *NEWS_TABLES, CHANGES_TABLE)
+CLOUD_SCHEMA = (*STORE_1, *MEMBERSHIP_TABLES, DEVICE_STATUS_TABLE, *EVENT_TABLES, CHANGES_TABLE)
 """As version 1 has it. Later changes are migrations."""
 CLOUD_MIGRATIONS = (CLOUD_SCHEMA, (*STORE_2, *FEED_STATE_TABLES, REPORTS_TABLE))
-_CHORES_S = 1.0
+_UPKEEP_S = 1.0
 _REMINDER_S = 600.0
 
 
@@ -77,16 +71,16 @@ class Core(Listener):
         self.host = Host(open_database, self._signer, self._signer.key, environment, self)
         opened = self.host.database
         self.membership = Membership(self.host)
-        self.contacts = Contacts(opened)
-        self._door = Door(self._signer.key)
+        self.contacts = DeviceStatuses(opened)
+        self._gate = Gate(self._signer.key)
         self.listeners, port = Listeners(), SyncPort(self.host, self._signer.key)
         self.responder = Responder(port, self.listeners, environment.clock, on_report=self._reported)
         self._notices = Notices(self.responder, self.listeners)
-        self._news = News(opened, self.listeners, environment.random)
+        self._events = ClusterEvents(opened, self.listeners, environment.random)
         place = self.server.identity if self.server else lambda: file_identity(opened.path)
         self.restores = Restores(self.host, folder, place, environment)
         self._announced_hold, self._reminded_at = b"", -math.inf
-        self._chores_at = -math.inf
+        self._upkeep_at = -math.inf
         self.counts: Counter[str] = Counter()
         self.storage_error: StorageError | None = None
         """The latest failure of the disk, until nodes or a large value are committed again."""
@@ -97,38 +91,34 @@ class Core(Listener):
 
     def logins(self) -> Logins:
         with self.host.database.lock:
-            restored_s = self.restores.standing().noticed_s
+            restored_s = self.restores.state().noticed_s
             return self.membership.logins(self._environment.clock())._replace(restored_s=restored_s)
 
     def announce(self) -> list[Outgoing]:
         """What to publish on reaching the broker, so that live devices register again."""
         fleet = self._signer.key
-        return [
-            (
-                messages.broadcast_subject(fleet),
-                self.responder.seal(MessageKind.ANNOUNCE, fleet, bytes(LINK_BYTES), bodies.Empty()),
-            )
-        ]
+        announcement = self.responder.seal(MessageKind.ANNOUNCE, fleet, bytes(LINK_BYTES), bodies.Empty())
+        return [(messages.broadcast_subject(fleet), announcement)]
 
     def poll(self) -> list[Outgoing]:
         """The notices for what other aggregators, and any process with the fleet key, have written. Call it often."""
         now, outgoing = self._environment.clock(), []
-        chores = not 0 <= now - self._chores_at < _CHORES_S
+        upkeep_due = not 0 <= now - self._upkeep_at < _UPKEEP_S
         try:
             with self.host.database.lock:
-                heard = self._news.exchange(now)
+                update = self._events.exchange(now)
                 changed = self._watch_hold(now)
-                outgoing += self.announce() if heard.missed or changed else []
-                if chores or FLEET_FLOW in heard.flows:
+                outgoing += self.announce() if update.missed or changed else []
+                if upkeep_due or FLEET_FLOW in update.flows:
                     self.host.refresh()
                     self.listeners.expire(now)
-                outgoing += self._notices.at_once(self._to_tell(heard.flows)) + self._notices.next_part(now)
-                if heard.flows:
+                outgoing += self._notices.at_once(self._to_tell(update.flows)) + self._notices.next_part(now)
+                if update.flows:
                     self.restores.committed()
-                if chores:
+                if upkeep_due:
                     self.restores.count()
-            if chores:
-                self._chores_at = now
+            if upkeep_due:
+                self._upkeep_at = now
                 self.host.cleanup.finish(look=True)
         except StorageError as error:
             log.warning("%s", error)
@@ -137,7 +127,7 @@ class Core(Listener):
 
     def _watch_hold(self, now: float) -> bool:
         """Whether a hold has begun or ended since the last call, so that live devices should compare again."""
-        hold = self._heed(self.restores.standing()).hold
+        hold = self._apply_hold(self.restores.state()).hold
         changed, self._announced_hold = hold != self._announced_hold, hold
         if hold and (changed or not 0 <= now - self._reminded_at < _REMINDER_S):
             self._reminded_at = now
@@ -148,24 +138,24 @@ class Core(Listener):
             log.info("the aggregator hands data out again")
         return changed
 
-    def _heed(self, standing: Standing) -> Standing:
+    def _apply_hold(self, state: RestoreState) -> RestoreState:
         error = Withheld(f"it was restored: {HELD_UNTIL}")
-        self.responder.hold = Hold(standing.hold, error) if standing.hold else None
-        return standing
+        self.responder.hold = Hold(state.hold, error) if state.hold else None
+        return state
 
     def _to_tell(self, moved: Sequence[str]) -> Sequence[str]:
-        """A notice can carry nodes."""
-        return [flow for flow in moved if flow == FLEET_FLOW] if self.responder.hold else moved
+        """During a hold only revocations are announced, since a notice can carry nodes."""
+        return [flow for flow in moved if flow == FLEET_FLOW] if self.is_holding else moved
 
     def handle(self, data: bytes) -> list[Outgoing]:
         """Take one request, commit what it brings, and return the subjects and messages to publish.
 
         Raises PeerError for a message that deserves no answer: malformed, forged or replayed.
         """
-        return self.answer(self._door.open(data))
+        return self.answer(self._gate.open(data))
 
     def answer(self, admitted: Request) -> list[Outgoing]:
-        """`handle`, for a request that has been through a Door."""
+        """`handle`, for a request that has been through a Gate."""
         responder, request, served = self.responder, admitted.message, Served(bodies.Empty())
         outcome: bodies.ReplyBody | FlowStateError
         with self.host.database.lock if self.server is None else self.server.one_request():
@@ -174,13 +164,13 @@ class Core(Listener):
                 if request.kind not in (MessageKind.FOLLOW, MessageKind.COMPARE):  # which acknowledge nothing
                     self.await_standbys()
             except FlowStateError as error:
-                self._note(outcome := error)
+                self._count_refusal(outcome := error)
                 level = logging.DEBUG if isinstance(error, OtherRevocations) else logging.WARNING
                 log.log(level, "refused a request from %r: %s", admitted.name, error, extra={"device": admitted.name})
                 if self.server is not None and isinstance(error, StorageError) and not isinstance(error, Corrupted):
                     outcome = StorageError("its database cannot be used right now")  # a device is not told where
-            self._news.moved(served.moved)
-            notify = self._notices.at_once if self._news.polled else responder.notices
+            self._events.moved(served.moved)
+            notify = self._notices.at_once if self._events.polled else responder.notices
             notices = notify(self._to_tell(served.moved), request, served.arrivals)
             self.counts["notices"] += len(notices)
             outgoing = [*notices, responder.answer(request, outcome)]
@@ -189,26 +179,26 @@ class Core(Listener):
 
     def _serve(self, admitted: Request) -> Served:
         request, restores = admitted.message, self.restores
-        standing = self._heed(restores.standing())
+        state = self._apply_hold(restores.state())
         if request.kind == MessageKind.ENROL:
             return Served(self._enrol(request))
         if admitted.account == request.sender and self.membership.has_forgotten(request.sender):
-            standing = self._heed(restores.suspect("it had forgotten a device"))
+            state = self._apply_hold(restores.suspect("it had forgotten a device"))
         device = self.responder.member(request)
-        if device.name in standing.revoked_names:
+        if device.name in state.revoked_names:
             self.membership.revoke(device.key)
             restores.recount()
             raise Revoked(f"the key of {device.name!r} is revoked; its work stays on the device")
         if request.kind == MessageKind.REPORT:
             self.responder.check_revocations(request)
             restores.report(device.key, bodies.RestoreReport.read(request.body()).restore)
-            self._heed(restores.recount())
+            self._apply_hold(restores.recount())
             return Served(bodies.Empty())
         served = self.responder.serve(request, device)
         self._arrived(device, served.arrivals)
         if FLEET_FLOW in served.moved:
             restores.suspect("it had forgotten a revocation")
-            self._heed(restores.recount())
+            self._apply_hold(restores.recount())
         if served.moved:
             restores.committed()
             if request.kind == MessageKind.CHUNKS:
@@ -219,19 +209,28 @@ class Core(Listener):
         erase_late_work(self.host, flow)
 
     def writing(self, name: str) -> None:
-        self._news.wrote(name)
+        self._events.wrote(name)
         self.restores.committed()
+
+    @property
+    def is_holding(self) -> bool:
+        """Whether it withholds data after a restore."""
+        return self.responder.hold is not None
+
+    @property
+    def can_read_ahead(self) -> bool:
+        return self.responder.port.can_read_ahead
 
     def read_ahead(self) -> list[Outgoing]:
         """For an idle moment after an answer."""
         self.responder.port.read_ahead()
         return []
 
-    def turn_away(self, request: Message, error: FlowStateError) -> Outgoing:
+    def refuse(self, request: Message, error: FlowStateError) -> Outgoing:
         """The refusal of a request that was not handled."""
         return self.responder.answer(request, error)
 
-    def _note(self, error: FlowStateError | None) -> None:
+    def _count_refusal(self, error: FlowStateError | None) -> None:
         self.counts["refusals"] += error is not None
         # A server that was away is asked again by the health check, which need not wait for a device to write.
         if isinstance(error, StorageError if self.server is None else DiskFull):
@@ -243,7 +242,7 @@ class Core(Listener):
 
     def _reconnected(self) -> None:
         log.info("connected to %s again", self.host.database.path)
-        self._news.lose_track()
+        self._events.reset()
         self.membership.forget()
         self.restores.reconnected()
         self.host.drop_caches()
@@ -267,7 +266,7 @@ class Core(Listener):
             about = {"device": device.name, "flow": arrival.flow, "nodes": arrival.new_nodes}
             if arrival.error is not None and not isinstance(arrival.error, Withheld):
                 log.warning("refused flow %r from %r: %s", arrival.flow, device.name, arrival.error, extra=about)
-            self._note(arrival.error)
+            self._count_refusal(arrival.error)
             if arrival.new_nodes:
                 self.storage_error = None
                 self.counts["nodes"] += arrival.new_nodes

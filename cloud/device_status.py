@@ -10,7 +10,7 @@ from ..proto.errors import PeerError, StorageError
 from ..proto.packing import fields, pack, unpack
 from ..sync.storage.database import Database
 
-CONTACTS_TABLE = """CREATE TABLE contacts (
+DEVICE_STATUS_TABLE = """CREATE TABLE contacts (
     key BLOB PRIMARY KEY, heard INTEGER NOT NULL, backlog INTEGER NOT NULL, cloned INTEGER NOT NULL,
     trails BLOB NOT NULL) WITHOUT ROWID"""
 CLONE_WARNING_S = 7 * 86400
@@ -19,22 +19,22 @@ _KEPT_MARKS = 64
 _KEPT_ENDS = 16
 
 
-class Contact(NamedTuple):
+class DeviceStatus(NamedTuple):
     heard_s: int
     backlog: int
     cloned: bool
 
 
-class Contacts:
+class DeviceStatuses:
     """For display and warnings alone, so failing to store any of it is no error."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def all(self, now: float) -> dict[bytes, Contact]:
+    def all(self, now: float) -> dict[bytes, DeviceStatus]:
         rows = self._database.rows("SELECT key, heard, backlog, cloned FROM contacts")
         sound = (row for row in rows if all(type(number) is int and 0 <= number < 1 << 37 for number in row[1:]))
-        return {key: Contact(heard, backlog, _is_recent(cloned, now)) for key, heard, backlog, cloned in sound}
+        return {key: DeviceStatus(heard, backlog, _is_recent(cloned, now)) for key, heard, backlog, cloned in sound}
 
     def report(self, key: bytes, report: DeviceReport, now: float) -> tuple[bool, bool]:
         """Whether the key counts as cloned, and whether this report shows it."""

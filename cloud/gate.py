@@ -1,4 +1,4 @@
-"""The door of the service: whose request is this, and may it come in? No I/O.
+"""Before a request is queued: whose it is, whether it was seen before, and whether it is within their rate. No I/O.
 
 An allowance is spent only by a message that its owner signed and that was not seen before. So a stranger can spend
 nothing but the one allowance that all strangers share.
@@ -39,7 +39,7 @@ class Request(NamedTuple):
     size_bytes: int
 
 
-class Door:
+class Gate:
     def __init__(self, fleet: bytes, remembered_requests: int = REMEMBERED_REQUESTS) -> None:
         self._fleet, self._seen = fleet, SeenRequests(remembered_requests)
 

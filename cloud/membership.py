@@ -26,9 +26,9 @@ from ..sync.history.host import Host
 from ..sync.history.open_flow import OpenFlow
 from ..sync.history.revocations import heads_path, newest_by, revoked_path
 from ..sync.storage.store import AGGREGATOR_NAME
-from .device_status import Contact
+from .device_status import DeviceStatus
 from .lost_records import erase_accepted_gaps
-from .restores import read_standing
+from .restores import read_restore_state
 
 MEMBERSHIP_TABLES = (
     "CREATE TABLE invitations (key BLOB PRIMARY KEY, expires INTEGER NOT NULL) WITHOUT ROWID",
@@ -113,7 +113,7 @@ class Membership:
             self._check_not_revoked(device)
             if check_name(name, "device name") == AGGREGATOR_NAME or self._members_named(name) - {device}:
                 raise InvalidValue(f"another device is already named {name!r}: choose another name")
-            if (standing := read_standing(self._host.store)) and name in standing.revoked_names:
+            if (state := read_restore_state(self._host.store)) and name in state.revoked_names:
                 raise InvalidValue(f"every device named {name!r} is revoked: choose another name")
             held = self._host.store.certificates(self._fleet.key, device)
             if held and not (_includes(allow, held[0].write) and _includes(allow * may_erase, held[0].erase)):
@@ -127,7 +127,7 @@ class Membership:
             self._host.store.add_certificate(certificate)
         return certificate
 
-    def devices(self, contacts: dict[bytes, Contact]) -> list[Device]:
+    def devices(self, contacts: dict[bytes, DeviceStatus]) -> list[Device]:
         self._host.refresh()
         devices = []
         for key in self._all_keys():
@@ -175,7 +175,7 @@ class Membership:
                 raise UsageError(f"{device} is one device's name and the start of another's key: give the whole key")
             keys = keys or starting
         if not keys and not unseen:
-            restored = (standing := read_standing(self._host.store)) is not None and standing.noticed_s > 0
+            restored = (state := read_restore_state(self._host.store)) is not None and state.noticed_s > 0
             hint = "; `revoke --unseen` takes one that enrolled after the backup" * restored
             raise UsageError(f"the fleet has no device {device!r}: see `flowstate cloud devices`{hint}")
         return sorted(keys)

@@ -56,7 +56,7 @@ class Restore:
         return f"the aggregator was restored ({self.cause}): {HELD_UNTIL}; {so_far}"
 
 
-class Standing(NamedTuple):
+class RestoreState(NamedTuple):
     """What the database stores about itself."""
 
     place: bytes
@@ -70,15 +70,15 @@ class Standing(NamedTuple):
     """Of devices that the operator revoked while the database did not know their keys."""
 
 
-def read_standing(store: Store) -> Standing | None:
+def read_restore_state(store: Store) -> RestoreState | None:
     """None in a new database, and in one that the first release wrote."""
     stored = store.setting(_SETTING)
-    return stored and Standing(*stored)._replace(revoked_names=tuple(stored[-1]))
+    return stored and RestoreState(*stored)._replace(revoked_names=tuple(stored[-1]))
 
 
 def set_place(store: Store, place: bytes) -> None:
     """Say where a copy belongs. Anywhere else it counts as restored."""
-    store.set_setting(_SETTING, list((read_standing(store) or Standing(place))._replace(place=place)))
+    store.set_setting(_SETTING, list((read_restore_state(store) or RestoreState(place))._replace(place=place)))
 
 
 class Restores:
@@ -91,69 +91,69 @@ class Restores:
         self._seen = read_progress(folder)  # before the database is read, which is then never behind by a race
         self._uncounted = False
 
-    def standing(self) -> Standing:
+    def state(self) -> RestoreState:
         """Call it before whatever a restore bears on: this is where one is acted on."""
-        standing = read_standing(self._host.store)
-        if standing is None or self._sign(standing):
+        state = read_restore_state(self._host.store)
+        if state is None or self._sign(state):
             with self._database.write(flows=[FLEET_FLOW, _LOCK]):
-                standing = read_standing(self._host.store) or self._first_standing()
-                if cause := self._sign(standing):
-                    standing = self._begin(standing, cause)
-                self._save(standing)
-        self._saw(standing.progress)
-        return standing
+                state = read_restore_state(self._host.store) or self._first_state()
+                if cause := self._sign(state):
+                    state = self._begin(state, cause)
+                self._save(state)
+        self._saw(state.progress)
+        return state
 
-    def suspect(self, cause: str) -> Standing:
+    def suspect(self, cause: str) -> RestoreState:
         """A device has brought something that this database must once have held."""
-        standing = self.standing()
-        if self._is_explained(standing):
-            return standing
-        with self._changing(FLEET_FLOW) as standing:
-            if not self._is_explained(standing):
-                self._save(self._begin(standing, cause))
-        return self.standing()
+        state = self.state()
+        if self._is_explained(state):
+            return state
+        with self._changing(FLEET_FLOW) as state:
+            if not self._is_explained(state):
+                self._save(self._begin(state, cause))
+        return self.state()
 
     def status(self) -> Restore | None:
         """None unless data is held back. It writes nothing, so looking at a backup leaves it as it is."""
-        standing = read_standing(self._host.store) or self._first_standing()
+        state = read_restore_state(self._host.store) or self._first_state()
         self._host.refresh()
         revoked = self._host.trust.revoked
-        if cause := self._sign(standing):
+        if cause := self._sign(state):
             members = {key for (key,) in self._database.rows("SELECT key FROM certificates")} - revoked
             return Restore(time_of(int(self._environment.clock()) * 1000), cause, len(members), 0)
-        if not standing.hold:
+        if not state.hold:
             return None
         listed, reported = self._database.rows("SELECT count(*), count(nullif(reported, 0)) FROM restore_reports")[0]
         for key in revoked:
             for (did,) in self._database.rows("SELECT reported FROM restore_reports WHERE key = ?", key):
                 listed, reported = listed - 1, reported - did
-        return Restore(time_of(standing.noticed_s * 1000), standing.cause, listed, reported)
+        return Restore(time_of(state.noticed_s * 1000), state.cause, listed, reported)
 
-    def recount(self) -> Standing:
+    def recount(self) -> RestoreState:
         """End the hold if a report or a revocation has made those who have reported the majority."""
-        hold, status = self.standing().hold, self.status()
+        hold, status = self.state().hold, self.status()
         if status is not None and 2 * status.reported > status.members:
-            with self._changing() as standing:
-                if standing.hold == hold:
-                    self._end(standing)
-        return self.standing()
+            with self._changing() as state:
+                if state.hold == hold:
+                    self._end(state)
+        return self.state()
 
     def report(self, key: bytes, hold: bytes) -> None:
         """A member has sent all that it holds, in a round that began during `hold`."""
-        with self._changing() as standing:
-            if hold == standing.hold:
+        with self._changing() as state:
+            if hold == state.hold:
                 self._database.run("UPDATE restore_reports SET reported = 1 WHERE key = ?", key)
 
     def confirm(self) -> None:
-        with self._changing() as standing:
-            self._end(standing)
+        with self._changing() as state:
+            self._end(state)
 
     def revoke_name(self, name: str) -> None:
-        with self._changing() as standing:
-            names = tuple(sorted({*standing.revoked_names, name}))
+        with self._changing() as state:
+            names = tuple(sorted({*state.revoked_names, name}))
             if len(names) > MAX_UNSEEN_NAMES:
                 raise LimitExceeded(f"at most {MAX_UNSEEN_NAMES} devices can be revoked by name unseen: give its key")
-            self._save(standing._replace(revoked_names=names))
+            self._save(state._replace(revoked_names=names))
 
     def committed(self) -> None:
         """Something was stored that a restore would lose. `count` follows soon."""
@@ -163,10 +163,10 @@ class Restores:
         """Raise the progress if anything was committed, so that the copies from before are behind."""
         if self._uncounted:
             with suppress(StorageError):  # the next call tries again
-                with self._changing() as standing:
-                    self._save(standing._replace(progress=standing.progress + 1))
+                with self._changing() as state:
+                    self._save(state._replace(progress=state.progress + 1))
                 self._uncounted = False
-                self._saw(standing.progress + 1)
+                self._saw(state.progress + 1)
 
     def reconnected(self) -> None:
         """It may be another server."""
@@ -176,42 +176,42 @@ class Restores:
         self._place = self._place or self._find_place()
         return self._place
 
-    def _first_standing(self) -> Standing:
-        return Standing(LOST if self._seen else self._here(), 1)
+    def _first_state(self) -> RestoreState:
+        return RestoreState(LOST if self._seen else self._here(), 1)
 
-    def _sign(self, standing: Standing) -> str | None:
-        if standing.place != self._here():
-            return _CAUSES.get(standing.place, "its database is a copy")
-        return "its database is older than it was" if standing.progress < self._seen else None
+    def _sign(self, state: RestoreState) -> str | None:
+        if state.place != self._here():
+            return _CAUSES.get(state.place, "its database is a copy")
+        return "its database is older than it was" if state.progress < self._seen else None
 
-    def _is_explained(self, standing: Standing) -> bool:
-        recent = standing.noticed_s and abs(self._environment.clock() - standing.noticed_s) < RETURN_S
-        return bool(standing.hold or recent)
+    def _is_explained(self, state: RestoreState) -> bool:
+        recent = state.noticed_s and abs(self._environment.clock() - state.noticed_s) < RETURN_S
+        return bool(state.hold or recent)
 
-    def _begin(self, standing: Standing, cause: str) -> Standing:
+    def _begin(self, state: RestoreState, cause: str) -> RestoreState:
         self._database.run("DELETE FROM invitations")
         self._database.run("DELETE FROM restore_reports")
         self._database.run("INSERT INTO restore_reports SELECT DISTINCT key, 0 FROM certificates")
-        return standing._replace(
+        return state._replace(
             place=self._here(),
-            progress=(max(standing.progress, self._seen) // _PROGRESS_PER_RESTORE + 1) * _PROGRESS_PER_RESTORE,
+            progress=(max(state.progress, self._seen) // _PROGRESS_PER_RESTORE + 1) * _PROGRESS_PER_RESTORE,
             hold=self._environment.random(8),
             noticed_s=max(int(self._environment.clock()), 1),
             cause=cause,
         )
 
-    def _end(self, standing: Standing) -> None:
+    def _end(self, state: RestoreState) -> None:
         self._database.run("DELETE FROM restore_reports")
-        self._save(standing._replace(hold=b""))
+        self._save(state._replace(hold=b""))
 
     @contextmanager
-    def _changing(self, *flows: str) -> Iterator[Standing]:
-        before = self.standing()
+    def _changing(self, *flows: str) -> Iterator[RestoreState]:
+        before = self.state()
         with self._database.write(flows=[*flows, _LOCK]):
-            yield read_standing(self._host.store) or before
+            yield read_restore_state(self._host.store) or before
 
-    def _save(self, standing: Standing) -> None:
-        self._host.store.set_setting(_SETTING, list(standing))
+    def _save(self, state: RestoreState) -> None:
+        self._host.store.set_setting(_SETTING, list(state))
 
     def _saw(self, progress: int) -> None:
         if progress > self._seen:

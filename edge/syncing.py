@@ -1,4 +1,4 @@
-"""A replica's membership, and its dealings with the network: joining, one-shot sync and live sync."""
+"""A replica's membership, joining, one-shot sync and live sync: the blocking calls around the protocol's machines."""
 
 from __future__ import annotations
 
@@ -166,24 +166,24 @@ class Syncer:
             attachment.close()
         if enrolment.certificate is None:
             error = enrolment.requests.error
-            raise error if finished and error else self._gave_up("join", enrolment.requests, timeout_s)
+            raise error if finished and error else self._timeout_error("join", enrolment.requests, timeout_s)
         return enrolment.certificate
 
     def sync(self, timeout_s: float, progress: Callable[[SyncReport], object] | None = None) -> SyncReport:
         _check_timeout(timeout_s)
         earlier = self._failure
         with self._in_use() as (session, attachment):
-            before = _moved(session)
+            before = _counters(session)
 
             def report() -> SyncReport:
-                return SyncReport(*(late - early for early, late in zip(before, _moved(session), strict=True)))
+                return SyncReport(*(late - early for early, late in zip(before, _counters(session), strict=True)))
 
             def ended() -> bool:
                 return session.state.finished_round >= number or self._failure is not earlier
 
             self._noted_at = -math.inf
             left_s, deadline = timeout_s, time.monotonic() + timeout_s
-            reached = None
+            mark = None
             while True:
                 number = session.state.demand_round()
                 attachment.wake()
@@ -195,20 +195,20 @@ class Syncer:
                 attachment.wait(ended, left_s)
                 # What was just acknowledged can be evicted, for the next write and for what could not be received.
                 has_room = not self._closed and self._make_room()
-                starved = self._failure is not earlier and isinstance(self._failure, DiskFull)
+                was_full = self._failure is not earlier and isinstance(self._failure, DiskFull)
                 left_s = deadline - time.monotonic()
-                if not (starved and has_room and left_s > 0) or reached == (reached := self._reached(session)):
+                if not (was_full and has_room and left_s > 0) or mark == (mark := self._progress_mark(session)):
                     break
                 earlier = self._failure
         if self._failure is not None and self._failure is not earlier:
             raise self._failure
         if session.state.finished_round < number:
-            error = self._gave_up("sync", session.requests, timeout_s)
-            self._note(error)
+            error = self._timeout_error("sync", session.requests, timeout_s)
+            self._store_outcome(error)
             raise error
         return report()
 
-    def _reached(self, session: Session) -> tuple[int, int]:
+    def _progress_mark(self, session: Session) -> tuple[int, int]:
         """It changes when nodes or chunks are stored."""
         awaited = count_chunks(self._host.database, Held.WANTED)
         return session.state.nodes_received, awaited
@@ -324,7 +324,10 @@ class Syncer:
             membership = self.membership()
             if membership is None:
                 raise UsageError("this replica has not joined a fleet: join it with a token first")
-            port, listeners = SyncPort(self._host, membership.fleet), (self._on_nodes, self._outcome, self._note_peers)
+            port, listeners = (
+                SyncPort(self._host, membership.fleet),
+                (self._on_nodes, self._on_outcome, self._note_peers),
+            )
             device = DeviceSync(port, membership.certificate, self._environment, self._pace, *listeners)
             device.session.state.live = live
             self._running = device, self._attach(device, membership.nats)
@@ -341,12 +344,12 @@ class Syncer:
             network = NatsNetwork()
         return network.attach(machine, url)
 
-    def _outcome(self, error: FlowStateError | None, final: bool) -> None:
-        self._note(error)
+    def _on_outcome(self, error: FlowStateError | None, final: bool) -> None:
+        self._store_outcome(error)
         if error is not None and final:
             self._failure = error
 
-    def _note(self, error: FlowStateError | None) -> None:
+    def _store_outcome(self, error: FlowStateError | None) -> None:
         """Keep the outcome where `status` finds it, from any process."""
         text, now = None if error is None else str(error), self._environment.clock()
         if text == self._noted_error and (error is not None or abs(now - self._noted_at) < _NOTE_EVERY_S):
@@ -367,7 +370,7 @@ class Syncer:
         latest = self._latest_error
         return self._host.store.setting("last_error") if latest == self._noted_error else latest
 
-    def _gave_up(self, doing: str, requests: Requests, timeout_s: float) -> FlowStateError:
+    def _timeout_error(self, doing: str, requests: Requests, timeout_s: float) -> FlowStateError:
         if self._closed:
             return UsageError(f"the replica was closed during {doing}")
         cause = requests.error or (
@@ -377,7 +380,7 @@ class Syncer:
         return NetworkError(f"could not {doing} within {timeout_s:g} s: {cause}{ignored}")
 
 
-def _moved(session: Session) -> tuple[int, int, int, int]:
+def _counters(session: Session) -> tuple[int, int, int, int]:
     return (
         session.state.nodes_sent,
         session.state.nodes_received,

@@ -199,6 +199,7 @@ class FlowReply(NamedTuple):
     def read(cls, item: Any) -> FlowReply:
         kinds = list, int, list, list, bool, bytes, int, _LIST_OR_NONE
         known, held_runs, wants, parcel, more, receipt, lacking, refusal = fields(item, "a reply", *kinds)
+        array_of(known, "a reply", bool, 2 * MAX_SYNC_TIPS)
         return cls(known, held_runs, read_wants(wants), Parcel.read(parcel), more, receipt, lacking, _refusal(refusal))
 
 

@@ -25,7 +25,7 @@ from ...sync.protocol.responder import Outgoing
 from ..aggregator import Aggregator
 from ..broker.process import LocalBroker
 from ..feed import Committed
-from ..gate import Door, RateLimit, Request
+from ..gate import Gate, RateLimit, Request
 from ..restores import HELD_UNTIL
 from .fair_queue import FairQueue, Waiting
 from .health import OK, database_check
@@ -43,10 +43,10 @@ class Dispatcher:
     def __init__(
         self, aggregator: Aggregator, url: str, broker: LocalBroker | None, rates: RateLimit, tuning: ServiceTuning
     ) -> None:
-        self._tuning = tuning
+        self._core, self._tuning = aggregator.internal, tuning
         self._aggregator, self._addresses, self._broker, self._rates = aggregator, parse_url(url), broker, rates
         self._database = database_check(aggregator, tuning.min_free_bytes)
-        self._door = Door(bytes.fromhex(aggregator.fleet))
+        self._gate = Gate(bytes.fromhex(aggregator.fleet))
         self._queue = FairQueue(tuning.max_queued_requests)
         self._connection: Connection | None = None
         self.connected = threading.Event()
@@ -59,12 +59,10 @@ class Dispatcher:
         self._metrics.gauge("queued_requests", "Requests that wait", lambda: len(self._queue))
         self._metrics.gauge("queued_bytes", "Their size", lambda: self._queue.size_bytes)
         self._metrics.gauge("broker_connected", "1 while subscribed at a broker", self.connected.is_set)
-        self._metrics.gauge(
-            "listeners", "Live devices that were last heard here", lambda: len(aggregator.internal.listeners)
-        )
-        self._metrics.total("committed_nodes", "New nodes from devices", lambda: aggregator.internal.counts["nodes"])
-        self._metrics.total("refusals", "Requests and flows refused", lambda: aggregator.internal.counts["refusals"])
-        self._metrics.total("notices", "Notices to live devices", lambda: aggregator.internal.counts["notices"])
+        self._metrics.gauge("listeners", "Live devices that were last heard here", lambda: len(self._core.listeners))
+        self._metrics.total("committed_nodes", "New nodes from devices", lambda: self._core.counts["nodes"])
+        self._metrics.total("refusals", "Requests and flows refused", lambda: self._core.counts["refusals"])
+        self._metrics.total("notices", "Notices to live devices", lambda: self._core.counts["notices"])
 
     # For the HTTP port, on its loop.
 
@@ -78,10 +76,10 @@ class Dispatcher:
         database, since = await self._database(), self._working_since
         if database == OK and since is not None and time.monotonic() - since > self._tuning.stuck_s:
             database = f"a request has been waiting for it for over {self._tuning.stuck_s:g} s"
-        elif database == OK and (error := self._aggregator.internal.storage_error) is not None:
+        elif database == OK and (error := self._core.storage_error) is not None:
             database = f"the last write failed with {type(error).__name__}"
         broker = "the service is stopping" if self._stopping else OK if self.connected.is_set() else self._away
-        restore = {"restore": HELD_UNTIL} if self._aggregator.internal.responder.hold else {}
+        restore = {"restore": HELD_UNTIL} if self._core.is_holding else {}
         return {"broker": broker, "database": database, **restore}
 
     def metrics(self) -> bytes:
@@ -110,7 +108,7 @@ class Dispatcher:
     def on_message(self, subject: str, data: bytes) -> None:
         self._metrics.received_bytes.inc(len(data))
         try:
-            request = self._door.open(data)
+            request = self._gate.open(data)
         except PeerError as error:
             self._metrics.count("rejected")
             _log.warning("rejected a message: %s", error)
@@ -118,10 +116,10 @@ class Dispatcher:
         now, waiting = time.monotonic(), len(self._queue)
         if wait_s := self._rates.spend(request.account, request.size_bytes, now):
             _log.warning("%r is over its rate limit", request.name, extra={"device": request.name})
-            self._turn_away(request, "limited", "this device is over its rate limit", wait_s)
+            self._refuse(request, "limited", "this device is over its rate limit", wait_s)
         elif not self._queue.put(request, now):
             _log.warning("overloaded: asked a device to come back later")
-            self._turn_away(request, "busy", "it is busy", self._queue.book(request.account, now))
+            self._refuse(request, "busy", "it is busy", self._queue.reserve(request.account, now))
         elif len(self._queue) == waiting:
             self._metrics.count("replaced")
         else:
@@ -130,18 +128,18 @@ class Dispatcher:
     def on_no_responders(self) -> None:
         """The service makes no requests."""
 
-    def _turn_away(self, request: Request, outcome: str, reason: str, wait_s: float) -> None:
+    def _refuse(self, request: Request, outcome: str, reason: str, wait_s: float) -> None:
         self._metrics.count(outcome)
         if self._rates.may_tell(request.account, time.monotonic()):
-            self._publish([self._aggregator.internal.turn_away(request.message, Busy(reason, wait_s))])
+            self._publish([self._core.refuse(request.message, Busy(reason, wait_s))])
 
     def begin_stop(self) -> None:
         self._stopping = True
         self._due.set()
 
     async def run(self) -> None:
-        signer = self._aggregator.host.signer
-        subjects, login = [self._aggregator.internal.subject], Login(signer, signer.key)
+        signer = self._core.host.signer
+        subjects, login = [self._core.subject], Login(signer, signer.key)
         connecting = stay_connected(
             self._addresses,
             subjects,
@@ -182,23 +180,23 @@ class Dispatcher:
             self._due.clear()
             if self._announcement_due:
                 self._announcement_due = False
-                self._publish(self._aggregator.internal.announce())
+                self._publish(self._core.announce())
             if self._poll_due:
-                outgoing = await self._call(worker, self._aggregator.internal.poll)
+                outgoing = await self._call(worker, self._core.poll)
                 self._poll_due = False
                 if self._connection is not None:  # otherwise the announcement that follows stands for them
                     self._publish(outgoing or [])
             if not self._stopping and (waiting := self._queue.take()):
                 await self._answer(worker, waiting)
-                if not self._queue and self._aggregator.internal.responder.port.can_read_ahead:
+                if not self._queue and self._core.can_read_ahead:
                     await asyncio.sleep(0.001)  # so that the answer leaves first
-                    await self._call(worker, self._aggregator.internal.read_ahead)
+                    await self._call(worker, self._core.read_ahead)
             else:
                 await self._due.wait()
 
     async def _answer(self, worker: ThreadPoolExecutor, waiting: Waiting) -> None:
         request, started_at = waiting.request, time.monotonic()
-        outgoing = await self._call(worker, lambda: self._aggregator.internal.answer(request))
+        outgoing = await self._call(worker, lambda: self._core.answer(request))
         self._queue.done(work_s := time.monotonic() - started_at)
         self._metrics.timed(request.message.kind, started_at - waiting.since, work_s)
         self._metrics.count("failed" if outgoing is None else "answered")

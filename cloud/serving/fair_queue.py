@@ -45,9 +45,9 @@ class FairQueue:
         self._share_s = 0.0  # the time that an account would have had, if it had always been waiting
         self._had_s: dict[bytes, float] = {}
         self._sweep_at = MAX_REQUESTS
-        self._in_hand: bytes | None = None
+        self._being_served: bytes | None = None
         self._mean_s = 0.005
-        self._booked_until = 0.0
+        self._reserved_until = 0.0
         self._refusals: OrderedDict[bytes, int] = OrderedDict()
 
     def __len__(self) -> int:
@@ -70,21 +70,21 @@ class FairQueue:
             self._refusals.pop(request.account, None)
         if not waiting:
             self._accounts[request.account] = waiting
-            if request.account != self._in_hand:
-                self._line_up(request.account)
+            if request.account != self._being_served:
+                self._enqueue(request.account)
         waiting[link] = Waiting(request, earlier.since if earlier else now)
         self.size_bytes += added_bytes
         return True
 
-    def book(self, account: bytes, now: float) -> float:
+    def reserve(self, account: bytes, now: float) -> float:
         """When a request that found no room should come back. Each is told a later time, so a storm spreads out."""
         if account in self._accounts:  # it is being served already, and must not use up the others' times
             return min(self._count * self._mean_s, MAX_RETRY_S)
         self._refusals[account] = min(self._refusals.pop(account, 0) + 1, _MAX_REFUSALS)
         if len(self._refusals) > _REMEMBERED_REFUSED:
             self._refusals.popitem(last=False)
-        self._booked_until = min(max(self._booked_until, now + MAX_WAIT_S / 2) + self._mean_s, now + MAX_RETRY_S)
-        return self._booked_until - now
+        self._reserved_until = min(max(self._reserved_until, now + MAX_WAIT_S / 2) + self._mean_s, now + MAX_RETRY_S)
+        return self._reserved_until - now
 
     def take(self) -> Waiting | None:
         """The next request. Call `done` before taking another."""
@@ -92,7 +92,7 @@ class FairQueue:
             return None
         had_s, _, account = heapq.heappop(self._turns)
         self._share_s = max(self._share_s, had_s)
-        self._had_s[account], self._in_hand = had_s, account
+        self._had_s[account], self._being_served = had_s, account
         waiting = self._accounts[account]
         taken = waiting.pop(next(iter(waiting)))
         if not waiting:
@@ -102,19 +102,19 @@ class FairQueue:
         return taken
 
     def done(self, cost_s: float) -> None:
-        account, self._in_hand = self._in_hand, None
+        account, self._being_served = self._being_served, None
         assert account is not None
         self._mean_s += (min(max(cost_s, 1e-6), MAX_WAIT_S) - self._mean_s) / 32
         charge_s = min(cost_s, _MAX_CHARGE * self._mean_s)
         self._had_s[account] += charge_s
         self._share_s += charge_s / (len(self._turns) + 1)
         if account in self._accounts:
-            self._line_up(account)
+            self._enqueue(account)
         if len(self._had_s) > self._sweep_at:
             self._had_s = {one: had_s for one, had_s in self._had_s.items() if had_s > self._floor_s}
             self._sweep_at = max(2 * len(self._had_s), MAX_REQUESTS)
 
-    def _line_up(self, account: bytes) -> None:
+    def _enqueue(self, account: bytes) -> None:
         had_s = max(self._had_s.get(account, 0.0), self._floor_s)
         heapq.heappush(self._turns, (had_s, next(self._order), account))
 

@@ -10,14 +10,14 @@ from collections.abc import Callable
 from random import Random
 from typing import Any
 
-from ...proto import messages, values
+from ...proto import bodies, messages, values
 from ...proto.identity import Signer
 from ...proto.limits import MAX_BATCH_BYTES
 from ...proto.messages import LINK_BYTES, REQUEST_ID_BYTES, Message, MessageKind
 from ...proto.names import MAIN
 from ...proto.nodes import NODE, Header, NodeKind, SealedNode, node_id
 from ...proto.packing import pack, unpack
-from ...proto.parcels import Parcel, Piece, Run
+from ...proto.parcels import Parcel, Piece, Run, Want
 from ...proto.records import SALT_BYTES, SEED_BYTES, Body, Form, Kind, Reference, chunk_id
 from ...proto.versions import NODES
 from ...proto.warrants import write_warrants
@@ -130,16 +130,18 @@ class Rogue:
     def _garbled_message(self, flow: str) -> str:
         random, node = self._random, self._node(flow, self._parents(flow, 1), [])
         parcel = Parcel([self._certificate], [Piece(random.randbytes(32), 100, 0, bytes(50))], [Run.of([node])])
+        asked = bodies.FlowRequest(flow, node.header.parents, [], True, [Want(bytes(32), 0)], parcel)
+        follows = [bodies.Follow(False, flow), bodies.Follow(True, "*")]
         kind, body = random.choice(
             [
-                (MessageKind.EXCHANGE, [1000, [[flow, node.header.parents, [], True, [[bytes(32), 0]], parcel]]]),
-                (MessageKind.COMPARE, [b"", True, 1000, [[b"", bytes(16)]], None]),
-                (MessageKind.CHUNKS, [flow, 1000, [[bytes(32), 0]], parcel.pieces, [], 0]),
-                (MessageKind.FOLLOW, [b"", True, [[False, flow], [True, "*"]]]),
+                (MessageKind.EXCHANGE, bodies.ExchangeRequest(1000, [asked])),
+                (MessageKind.COMPARE, bodies.CompareRequest(b"", True, 1000, [bodies.RangeDigest(b"", bytes(16))])),
+                (MessageKind.CHUNKS, bodies.ChunksRequest(flow, 1000, [bytes(32)], parcel.pieces, [], 0)),
+                (MessageKind.FOLLOW, bodies.FollowRequest(b"", True, follows)),
                 (random.choice(list(MessageKind)), [b"", b""]),
             ]
         )
-        self._queue.append((kind, self._garble(unpack(pack(body), "its own message"))))
+        self._queue.append((kind, self._garble(unpack(pack(bodies.on_wire(body)), "its own message"))))
         return "signed a garbled message"
 
     def _garble(self, item: Any) -> Any:
@@ -175,4 +177,5 @@ class Rogue:
 
     def _push(self, node: SealedNode, *pieces: Piece) -> None:
         parcel = Parcel([], list(pieces), [Run.of([node])])
-        self._queue.append((MessageKind.EXCHANGE, [MAX_BATCH_BYTES, [[node.header.flow, [], [], False, [], parcel]]]))
+        asked = bodies.FlowRequest(node.header.flow, [], [], False, [], parcel)
+        self._queue.append((MessageKind.EXCHANGE, bodies.ExchangeRequest(MAX_BATCH_BYTES, [asked])))

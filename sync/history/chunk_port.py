@@ -5,7 +5,10 @@ Chunks are numbered in the order in which they were listed here. The protocol us
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
+from itertools import compress
+from typing import TypeVar
 
 from ...proto.bodies import CHUNK_HELD, CHUNK_NOT_NEEDED
 from ...proto.parcels import Piece, Want
@@ -13,7 +16,10 @@ from ..storage import sync_state
 from ..storage.chunks import Held, last_chunk_number
 from ..storage.room import Purpose
 from .host import Host
+from .open_flow import OpenFlow
 from .recovery import can_supply, take_pieces
+
+T = TypeVar("T")
 
 
 class ChunkPort:
@@ -41,32 +47,28 @@ class ChunkPort:
         with self._database.lock:
             return dict(self._host.ensure(name).chunks.listed(Held.WANTED, after, most))
 
-    def wants(self, name: str, sender: bytes, chunks: Iterable[bytes]) -> list[Want]:
+    def wants(self, name: str, sender: bytes, ids: Collection[bytes]) -> list[Want]:
         """Each with how much of it has come from this sender."""
-        with self._database.lock:
-            table = self._host.ensure(name).chunks
-            return [Want(chunk, len(table.partial(sender, chunk))) for chunk in chunks]
+        return self._each(name, ids, lambda flow, chunk: Want(chunk, len(flow.chunks.partial(sender, chunk))))
 
-    def offsets(self, name: str, sender: bytes, offered: Iterable[bytes]) -> list[int]:
-        with self._database.lock:
-            table, offsets = self._host.ensure(name).chunks, []
-            for chunk in offered:
-                if table.state(chunk) == Held.WANTED:
-                    offsets.append(len(table.partial(sender, chunk)))
-                else:
-                    offsets.append(CHUNK_HELD if table.is_kept(chunk) else CHUNK_NOT_NEEDED)
-            return offsets
+    def offsets(self, name: str, sender: bytes, offered: Collection[bytes]) -> list[int]:
+        def offset(flow: OpenFlow, chunk: bytes) -> int:
+            if flow.chunks.state(chunk) == Held.WANTED:
+                return len(flow.chunks.partial(sender, chunk))
+            return CHUNK_HELD if flow.chunks.is_kept(chunk) else CHUNK_NOT_NEEDED
 
-    def available(self, name: str, ids: Iterable[bytes]) -> list[bytes]:
+        return self._each(name, offered, offset)
+
+    def available(self, name: str, ids: Collection[bytes]) -> list[bytes]:
         """Those that can be sent. An id is a chunk's, or that of a node whose body the other side wants."""
-        with self._database.lock:
-            flow = self._host.ensure(name)
-            return [one for one in ids if can_supply(flow, one)]
+        return list(compress(ids, self._each(name, ids, can_supply)))
 
-    def bodies_among(self, name: str, ids: Iterable[bytes]) -> set[bytes]:
+    def bodies_among(self, name: str, ids: Collection[bytes]) -> set[bytes]:
+        return set(compress(ids, self._each(name, ids, lambda flow, one: not flow.chunks.has(one))))
+
+    def _each(self, name: str, ids: Collection[bytes], look_up: Callable[[OpenFlow, bytes], T]) -> list[T]:
         with self._database.lock:
-            table = self._host.ensure(name).chunks
-            return {one for one in ids if not table.has(one)}
+            return list(map(partial(look_up, self._host.ensure(name)), ids)) if ids else []
 
     def confirm(self, name: str, held: list[bytes], lacked: list[bytes]) -> None:
         """Note which chunks the other side has said that it holds, and which it lacks after all."""

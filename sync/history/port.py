@@ -222,8 +222,8 @@ class SyncPort:
         return skipped
 
     def _confirm(self, flow: OpenFlow, one: Confirmation) -> bool:
-        # The revision alone cannot tell, since an erasure raises it too.
-        if flow.revision and not all(sync_state.is_in_graph(flow, flow.position_of(node)) for node in one.witnesses):
+        # An eviction raises the revision, but so does an erasure.
+        if flow.revision and len(_locate(flow, one.witnesses)) < len(set(one.witnesses)):
             return False
         tips, receipt = flow.tips(), one.receipt
         shared = flow.graph.reduce(_locate(flow, one.nodes, tips), tips)
@@ -310,5 +310,7 @@ def _locate(flow: OpenFlow, nodes: Collection[bytes], tips: dict[int, bytes] | N
     """The position and id of each of `nodes` that is here."""
     if tips is None:
         tips = flow.tips() if len(nodes) > _FEW_NODES else {}
+    if flow.evicted and not flow.tips():
+        return {}  # its rows are deleted a few at a time, and those that are left are in no graph
     tip_at = {node: position for position, node in tips.items()}
     return {position: node for node in nodes if (position := tip_at.get(node) or flow.position_of(node))}

@@ -73,7 +73,7 @@ class ChunkTask:
                 self._owed.setdefault(chunk, None)
         asked = [Want(chunk, offset) for chunk, offset in self._owed.items() if offset is not None]
         try:
-            pieces = port.offer_pieces(name, asked[: MAX_WANTS // 2], send_bytes).parcel.pieces
+            pieces = port.offer_pieces(name, asked[: MAX_WANTS // 2], send_bytes).parcel.pieces if asked else []
         except Corrupted as error:
             pieces, self.error = [], error
         unasked = [chunk for chunk, offset in self._owed.items() if offset is None]
@@ -117,7 +117,7 @@ class ChunkTask:
         name, chunks, request = self.name, port.chunks, sent.body
         offsets = list(zip(request.offers, reply.offsets, strict=True))
         found = [chunk for chunk in chunks.available(name, reply.listed) if chunk not in self._bodies_sent]
-        bodies = chunks.bodies_among(name, (piece.chunk for piece in request.pieces if _is_last(piece)))
+        bodies = chunks.bodies_among(name, [piece.chunk for piece in request.pieces if _is_last(piece)])
         self._bodies_sent |= bodies
         chunks.confirm(name, held=[chunk for chunk, offset in offsets if offset == CHUNK_HELD], lacked=found)
         for chunk, offset in offsets:

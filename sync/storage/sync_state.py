@@ -143,11 +143,6 @@ def update_eviction(database: Database, name: str, eviction: Eviction) -> None:
     database.run(sql, eviction.seal(database.vault, name), name)
 
 
-def is_in_graph(flow: FlowLog, position: int | None) -> bool:
-    """An eviction removes a flow's segments at once, and its nodes later."""
-    return bool(position and flow.database.value("SELECT 1 FROM segments WHERE id = ?", position >> 32))
-
-
 def is_on_demand(flow: FlowLog) -> bool:
     return bool(flow.database.value("SELECT on_demand FROM flows WHERE id = ?", flow.number))
 

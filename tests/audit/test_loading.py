@@ -14,7 +14,7 @@ from flowstate import audit
 from flowstate.audit import InvalidBundle, loading
 from flowstate.audit.frames import Tag
 from flowstate.edge import Append, DiskFull, Evicted, Increment, InvalidValue, NotAllowed, Replica, UsageError
-from flowstate.proto.messages import open_message
+from flowstate.proto.bodies import Notice
 
 
 def dump(holder):
@@ -184,7 +184,7 @@ def test_live_devices_hear_of_what_the_aggregator_loads(fleet):
     ann.flow("f").update({"x": 1})
     audit.load(fleet.cloud, history(ann))
     [(_, data)] = fleet.cloud.internal.poll()
-    assert open_message(data, fleet.cloud.host.signer.key, bytes.fromhex(bob.key)).body() == [["f"], None]
+    assert Notice.read(fleet.opened(data, bob).body()) == Notice(["f"])
 
 
 def test_what_was_evicted_is_fetched_for_a_snapshot_and_left_out_of_a_stick(fleet):

@@ -7,7 +7,7 @@ import pytest
 from members import Member
 
 from flowstate.cloud import Aggregator
-from flowstate.cloud.gate import BURST_S, REFUSALS_PER_S, STRANGERS, Door, RateLimit
+from flowstate.cloud.gate import BURST_S, REFUSALS_PER_S, STRANGERS, Gate, RateLimit
 from flowstate.proto.errors import ForgedMessage, InvalidValue, MalformedMessage, ReplayedMessage
 from flowstate.proto.messages import MessageKind
 
@@ -19,45 +19,45 @@ def cloud(tmp_path):
 
 
 @pytest.fixture
-def door(cloud):
-    return Door(bytes.fromhex(cloud.fleet))
+def gate(cloud):
+    return Gate(bytes.fromhex(cloud.fleet))
 
 
-def test_only_a_members_own_fresh_message_is_put_down_to_it(cloud, door):
+def test_only_a_members_own_fresh_message_is_put_down_to_it(cloud, gate):
     member, stranger = Member(cloud).enrol("a"), Member(cloud)
     data = member.compare()
-    assert door.open(data).account == member.key
+    assert gate.open(data).account == member.key
     with pytest.raises(ReplayedMessage):
-        door.open(data)
+        gate.open(data)
     stranger.certificate = member.certificate
-    assert door.open(stranger.compare()).account == STRANGERS
+    assert gate.open(stranger.compare()).account == STRANGERS
     stranger.key = member.key
     with pytest.raises(ForgedMessage):
-        door.open(stranger.compare())
+        gate.open(stranger.compare())
     with pytest.raises(MalformedMessage):
-        door.open(member.request(MessageKind.NOTICE, []))
+        gate.open(member.request(MessageKind.NOTICE, []))
 
 
-def test_an_enrolment_is_put_down_to_its_invitation(tmp_path, cloud, door):
+def test_an_enrolment_is_put_down_to_its_invitation(tmp_path, cloud, gate):
     token = cloud.invite(uses=2)
-    first, second, other = (door.open(Member(cloud).enrolment("a", t)).account for t in (token, token, cloud.invite()))
+    first, second, other = (gate.open(Member(cloud).enrolment("a", t)).account for t in (token, token, cloud.invite()))
     assert first == second and len({first, other, STRANGERS}) == 3
     with Aggregator.create(tmp_path / "other", "nats://127.0.0.1:1") as foreign:
-        assert door.open(Member(cloud).enrolment("a", foreign.invite())).account == STRANGERS
+        assert gate.open(Member(cloud).enrolment("a", foreign.invite())).account == STRANGERS
 
 
 def test_strangers_cannot_make_it_forget_a_request_and_its_memory_is_bounded(cloud):
-    door = Door(bytes.fromhex(cloud.fleet), remembered_requests=4)
+    gate = Gate(bytes.fromhex(cloud.fleet), remembered_requests=4)
     member, stranger = Member(cloud).enrol("a"), Member(cloud)
-    door.open(data := member.compare())
+    gate.open(data := member.compare())
     for sender, count in [(stranger, 20), (member, 4)]:
         for _ in range(count):
-            door.open(sender.compare())
+            gate.open(sender.compare())
         with pytest.raises(ReplayedMessage):
-            door.open(data)
+            gate.open(data)
     for _ in range(4):
-        door.open(member.compare())
-    assert door.open(data).account == member.key
+        gate.open(member.compare())
+    assert gate.open(data).account == member.key
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -12,7 +12,7 @@ from shared_fleet import SharedFleet
 from flowstate.cloud import backup, notices
 from flowstate.cloud import cluster_events as news
 from flowstate.edge import Append, Increment, InvalidToken, InvalidValue, Revoked, Text
-from flowstate.proto.bodies import Refusal
+from flowstate.proto.bodies import Notice, Refusal
 from flowstate.proto.messages import MessageKind, error_of
 from flowstate.proto.names import FLEET_FLOW
 
@@ -36,7 +36,7 @@ def feed(aggregator, after=None, limit=7):
 def told(fleet, member):
     """What a few polls of each aggregator have for this member: the flows of each notice."""
     outgoing = [one for _ in range(2) for aggregator in fleet.serving for one in aggregator.internal.poll()]
-    return [member.open(data).body()[0] for subject, data in outgoing if subject == member.inbox]
+    return [Notice.read(member.open(data).body()).flows for subject, data in outgoing if subject == member.inbox]
 
 
 def test_a_history_that_came_in_bulk_is_read_and_erased_from_at_either(shared):

@@ -78,11 +78,11 @@ def test_it_is_bounded_in_bytes_for_each_account_and_in_time():
 def test_those_turned_away_are_spread_out_at_the_pace_of_the_worker():
     queue = FairQueue()
     keep_busy(queue, {"noisy": 0.01}, 500)
-    waits = [queue.book(b"%d" % number, 50.0) for number in range(1000)]
+    waits = [queue.reserve(b"%d" % number, 50.0) for number in range(1000)]
     assert waits == sorted(waits) and waits[-1] - waits[0] == pytest.approx(10, rel=0.01)
-    assert max(queue.book(b"noisy", 50.0) for _ in range(10_000)) < 0.1
-    assert queue.book(b"next", 50.0) == pytest.approx(waits[-1] + 0.01)
-    assert max(queue.book(b"%d" % number, 50.0) for number in range(10_000)) == fair_queue.MAX_RETRY_S
+    assert max(queue.reserve(b"noisy", 50.0) for _ in range(10_000)) < 0.1
+    assert queue.reserve(b"next", 50.0) == pytest.approx(waits[-1] + 0.01)
+    assert max(queue.reserve(b"%d" % number, 50.0) for number in range(10_000)) == fair_queue.MAX_RETRY_S
 
 
 def test_under_lasting_overload_nobody_stays_out_by_bad_luck():
@@ -92,7 +92,7 @@ def test_under_lasting_overload_nobody_stays_out_by_bad_luck():
         if queue.put(one, 0):
             refusals[one.name] = 0
         else:
-            queue.book(one.account, 0)
+            queue.reserve(one.account, 0)
             refusals[one.name] += 1
             worst = max(worst, refusals[one.name])
         if attempt % 4 == 0 and queue.take():
