@@ -23,22 +23,19 @@ from ...sync.document import reading
 from ...sync.document.cells import EMPTY_SET, Cell, Shape
 from ...sync.document.source import DamagedCache
 from ...sync.flow.branch import Branch
-from ...sync.flow.reader import FlowReader
 from ...sync.graph.ancestry import Heads
 from ...sync.history.open_flow import OpenFlow
 from ...sync.history.values import IfAbsent, Values
+from .recovery import MAX_VARIABLES, OF_SETS, Recovery, Variable, is_variable, variables_of
 from .similarity import LOG_ITEMS, LOG_WINDOW, Bag, Embedder, Feature, cosine, feature, newest_words
 
 DEFAULT_THRESHOLD = 0.85
 FOCUS = 4
 NEW_MEMBER = 0.5  # the cosine for a key or element that joins or leaves a collection, so that it takes two
-MAX_VARIABLES = 1024  # whose features are kept, for each branch
 MAX_BRANCHES = 256
-LOOK_BACK = (16, 512)  # nodes searched for the last checkpoint; failing that, the oldest of them stands in
-_SET, _APPEND, _OF_SETS = Kind.SET, Kind.APPEND, (Kind.ADD, Kind.DISCARD)
+_RECOVERED_FLOWS = 16
+_SET, _APPEND = Kind.SET, Kind.APPEND
 _LEAVES = tuple, Bag  # the features of values with no variables below them
-
-Variable = tuple[Path, bytes | None]  # with an element, if it is one of a set
 
 
 @dataclass(frozen=True)
@@ -58,6 +55,7 @@ class _Drift:
 
     def __init__(self, flow: OpenFlow, policy: Policy, anchor: Heads) -> None:
         self.flow, self.policy, self._values = flow, policy, Values(flow, IfAbsent.SKIP)
+        self.engine = flow.engine  # replaced whenever past states may read differently
         self.head: Heads | None = None  # the state that this describes; None while a write is under way
         self.now: dict[Path, Feature] = {}
         self.restart(anchor)
@@ -70,13 +68,12 @@ class _Drift:
         self._costly: dict[Path, tuple[Feature, Feature]] = {}  # compared last, and only if it can still matter
         self.unjudged: dict[Variable, None] = {}  # written since, and not yet compared
 
-    def defer(self, operations: Iterable[Operation]) -> None:
-        for kind, path, data in operations:
+    def defer(self, variables: Iterable[Variable]) -> None:
+        for variable in variables:
             if len(self.unjudged) >= MAX_VARIABLES:
                 break
-            if _is_variable(path):
-                self.now.clear()
-                self.unjudged[path, data if kind in _OF_SETS else None] = None
+            self.now.clear()
+            self.unjudged[variable] = None
 
     def judge(self, base: Heads, operations: Sequence[Operation]) -> bool:
         root = self.flow.engine.root(base)
@@ -90,11 +87,11 @@ class _Drift:
         self.unjudged.clear()
         last = len(operations) - LOG_WINDOW
         for number, (kind, path, data) in enumerate(operations):
-            if data is None or not _is_variable(path):
+            if data is None or not is_variable(path):
                 continue
             if number < last and kind is _APPEND and operations[number + LOG_WINDOW][:2] == (kind, path):
                 continue
-            if kind in _OF_SETS:
+            if kind in OF_SETS:
                 self._note_element(path, data, kind is Kind.ADD)
             else:
                 self._note(path, self._written(root, kind, path, data))
@@ -194,36 +191,30 @@ class _Drift:
         return feature(reading.read(cell, self._values), path[-1])
 
 
-def _is_variable(path: Path) -> bool:
-    for key in path:
-        if type(key) is str and key[:1] == "_":
-            return False
-    return bool(path)
-
-
 class Checkpoints:
     """One for each replica, used under its lock: `decide` before an update is written, and `wrote` after."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._drifts: dict[tuple[str, str], _Drift] = {}
+        self._recoveries: dict[str, Recovery] = {}
 
     def decide(self, branch: Branch, base: Heads, operations: Sequence[Operation], given: bool | None) -> bool:
         """`given` is the answer if the caller has one. The update then only counts towards later decisions."""
         flow, policy = branch.flow, self._policy
         key = flow.name, branch.name
         drift = self._drifts.pop(key, None)
-        if drift and (drift.flow is not flow or drift.head is None):
+        if drift and (drift.engine is not flow.engine or drift.head is None):
             drift = None
         if drift and drift.head != base:
             drift.now.clear()  # others have written too; the comparison stays with this replica's last checkpoint
         if given is not None or policy.threshold == 0:
             if drift:
-                drift.defer(operations)
+                drift.defer(variables_of(operations))
             answer = bool(given)
         else:
             try:
-                drift = drift or self._recover(branch, policy, base)
+                drift = drift or self._recover(flow, base)
                 answer = drift.judge(base, operations)
             except UsageError:
                 raise
@@ -248,25 +239,18 @@ class Checkpoints:
         """After a rewind the last checkpoint is another. After an erasure no old value may stay in memory."""
         if branch is None:
             self._drifts.clear()
+            self._recoveries.clear()
         else:
             self._drifts.pop((branch.flow.name, branch.name), None)
 
-    @staticmethod
-    def _recover(branch: Branch, policy: Policy, base: Heads) -> _Drift:
-        flow, reader = branch.flow, FlowReader(branch)
-        if not base:
-            return _Drift(flow, policy, ())
-        state_id = "+".join(flow.id_of(head).hex() for head in base)
-        for limit in LOOK_BACK:
-            listed = reader.history(state_id, limit=limit)
-            nodes = [node for node in listed if not node.undone]
-            start = max((at for at, node in enumerate(nodes) if node.checkpoint), default=None)
-            if start is not None or len(listed) < limit:
-                break
-        else:
-            start = 0
-        position = flow.position_of(bytes.fromhex(nodes[start].id)) if nodes and start is not None else None
-        drift = _Drift(flow, policy, (position,) if position else () if start is None else base)
-        since = nodes if start is None else nodes[start + 1 :]
-        drift.defer(operation for node in reversed(since) for operation in node.internal.records)
+    def _recover(self, flow: OpenFlow, base: Heads) -> _Drift:
+        recovery = self._recoveries.pop(flow.name, None)
+        if recovery is None or recovery.engine is not flow.engine:
+            recovery = Recovery(flow)
+        if len(self._recoveries) >= _RECOVERED_FLOWS:
+            del self._recoveries[next(iter(self._recoveries))]
+        self._recoveries[flow.name] = recovery
+        checkpoint, written = recovery.at(base)
+        drift = _Drift(flow, self._policy, checkpoint)
+        drift.defer(written)
         return drift

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from fractions import Fraction
 from hashlib import sha256
 from typing import Any
 
+from rpds import HashTrieMap
+
 from ...proto import values
 from ...proto.packing import pack, unpack
 from ...proto.records import Kind
+from .backlog import Backlog
 from .cells import Cell, Total, Write
 from .children import children_of
 from .items import Items, Page, encode_page
@@ -17,7 +21,7 @@ from .members import Members
 _KINDS = list(Kind)
 
 
-def encode(root: Cell) -> tuple[bytes, list[tuple[Page, bytes]]]:
+def encode(root: Cell, backlogs: Sequence[Backlog] = ()) -> tuple[bytes, list[tuple[Page, bytes]]]:
     """The snapshot, and the pages that the store does not have yet. Older pages are only named."""
     new_pages: list[tuple[Page, bytes]] = []
 
@@ -40,11 +44,36 @@ def encode(root: Cell) -> tuple[bytes, list[tuple[Page, bytes]]]:
             sorted([values.encode(key), lower(child)] for key, child in cell.children.items()),
         ]
 
-    return pack(lower(root)), new_pages
+    return pack([None, lower(root), *map(_lower_backlog, backlogs)] if backlogs else lower(root)), new_pages
 
 
-def decode(data: bytes) -> Cell:
-    return _raise(unpack(data, "a snapshot"))
+def decode(data: bytes) -> tuple[Cell, tuple[Backlog, ...]]:
+    item = unpack(data, "a snapshot")
+    return (_raise(item[1]), tuple(map(_raise_backlog, item[2:]))) if item[0] is None else (_raise(item), ())
+
+
+def _lower_backlog(backlog: Backlog) -> list[Any]:
+    return [
+        *backlog[:6],
+        sorted([values.encode(path), flags] for path, flags in backlog.paths.items()),
+        sorted([values.encode(path), view] for path, view in backlog.deletions.items()),
+        sorted(map(values.encode, backlog.cleared)),
+    ]
+
+
+def _raise_backlog(item: list[Any]) -> Backlog:
+    tip, origin, floor, counted, missed, rewound, paths, deletions, cleared = item
+    return Backlog(
+        tip,
+        origin,
+        floor,
+        tuple(counted),
+        missed,
+        rewound,
+        HashTrieMap({values.decode(path): flags for path, flags in paths}),
+        HashTrieMap({values.decode(path): None if view is None else tuple(view) for path, view in deletions}),
+        frozenset(map(values.decode, cleared)),
+    )
 
 
 def _raise(item: list[Any]) -> Cell:

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from ...proto.records import Operation
 from ..graph.ancestry import GENERATION, NEVER, Heads, Spans, size, top_generation
 from . import cache_codec as snapshots
+from .backlog import Backlog, Line, LineWindow, backlogs_from, keys_of, lines_of, worth_keeping
 from .cells import EMPTY, Cell
 from .merge import Merge
 from .replay import Replay, Step, Unwoven, without_overwritten
 from .source import DamagedCache, Source
 from .text.merge import Weaver
-from .window import Index, Window
+from .window import Index, Window, whole_window
 
 CACHED_STATES = 32
 SLICE_GENERATIONS = 256
@@ -30,6 +31,7 @@ class Document(NamedTuple):
     """The weight of the nodes applied since the last snapshot."""
     size: int
     """Of the last snapshot."""
+    backlogs: tuple[Backlog, ...] = ()
 
     def is_due(self, weight: int) -> bool:
         """Snapshots take at most half of what the nodes do, and no state lies further from one than its own size."""
@@ -51,6 +53,7 @@ class Engine:
         self._cache: dict[Heads, Document] = {}
         self._newest: tuple[Heads, Document] = (), _NOTHING  # the cache's last entry, which each write asks for
         self._last_merged: Heads = ()
+        self._last_result = _NOTHING  # kept apart, since a fast writer's states push all else out of the cache
         self._last_height = 0  # of its window
         self._index = Index()
         self._weaver = Weaver(self._source, lambda heads: self._reach(heads).root)
@@ -104,9 +107,10 @@ class Engine:
     def _stored(self, heads: Heads) -> Document | None:
         if not heads:
             return _NOTHING
-        document = self._cache.get(heads)
+        document = self._last_result if heads == self._last_merged else self._cache.get(heads)
         if document is None and (data := self._source.state_cache.get(heads)) is not None:
-            document = Document(snapshots.decode(data), 0, len(data))
+            root, backlogs = snapshots.decode(data)
+            document = Document(root, 0, len(data), backlogs)
         if document is not None:
             self._remember(heads, document)
         return document
@@ -125,7 +129,7 @@ class Engine:
             best = max(best, self._source.state_cache.last_on(segment.start, head - 1) or 0)
         if best:
             return (best,)
-        return self._graph.reduce(segment.parents if segment.target is None else segment.target)
+        return self._graph.reduce(self._graph.built_on(segment.start))
 
     def _follow_line(self, document: Document, start: Heads, head: int) -> Document:
         on_line = len(start) == 1 and start[0] >> 32 == head >> 32
@@ -152,9 +156,8 @@ class Engine:
         while True:
             highest = min(top, ceiling - 1)
             floor = max(min(highest, top - SLICE_GENERATIONS), 0)
-            choices = self._known_parts(heads, highest - SLICE_GENERATIONS, highest)
-            if choices:
-                start, incoming = min(choices, key=lambda choice: size(choice[1]))
+            if known := self._known_part(heads, highest):
+                start, incoming = known
                 floor = top_generation(start)
             else:
                 incoming = graph.unseen(heads, floor=floor)
@@ -173,46 +176,114 @@ class Engine:
         rest = graph.rewinds(graph.unseen(heads, start)) if start else []
         return start if all(graph.includes(graph.landing(one.parents, one.target or ()), start) for one in rest) else ()
 
-    def _known_parts(self, heads: Heads, lowest: int, highest: int) -> list[tuple[Heads, Spans]]:
-        """The highest known state inside `heads`, and the last merge's result, each with what it lacks."""
+    def _known_part(self, heads: Heads, highest: int) -> tuple[Heads, Spans] | None:
+        """A known state inside `heads`, not far below generation `highest`, and what it lacks.
 
-        def first_inside(states: list[Heads]) -> list[Heads]:
-            ranked = [(top_generation(state), len(state), state) for state in states if state != heads]
-            ranked.sort(key=lambda one: one[:2], reverse=True)
-            states = [state for top, _, state in ranked if lowest <= top <= highest]
-            return next(([state] for state in states if self._graph.includes(heads, state)), [])
+        The highest can lack the most: a writer that never reads has seen nothing of the others.
+        """
+        graph, last, depth = self._graph, self._last_merged, SLICE_GENERATIONS
+        if last and last != heads and 0 <= highest - top_generation(last) <= depth and graph.includes(heads, last):
+            best = last, graph.unseen(heads, last)
+            other = next(self._parts(heads, highest - depth, highest, []), last)
+            lacks = graph.unseen_if_few(heads, other, size(best[1])) if other != last else None
+            return (other, lacks) if lacks and size(lacks) < size(best[1]) else best
+        while True:
+            too_far: list[Heads] = []
+            for part in self._parts(heads, highest - depth, highest, too_far):
+                if lacks := graph.unseen_if_few(heads, part, depth + len(heads)):
+                    return part, lacks
+                too_far.append(part)
+            if not too_far:
+                return None
+            depth *= 4
 
-        # Writers that never read each other leave a last merge that is far closer than either's own state.
-        parts = first_inside([self._last_merged] if self._last_merged in self._cache else [])
-        parts += first_inside([*self._cache, *self._source.state_cache.between(lowest, highest)])
-        return [(part, self._graph.unseen(heads, part)) for part in dict.fromkeys(parts)]
+    def _parts(self, heads: Heads, lowest: int, highest: int, passed_over: list[Heads]) -> Iterator[Heads]:
+        """The known states inside `heads`, highest first, but none inside one that was passed over meanwhile."""
+        states = [*self._cache, *self._source.state_cache.between(lowest, highest), self._last_merged]
+        ranked = [(top_generation(state), len(state), state) for state in states if state and state != heads]
+        ranked.sort(key=lambda one: one[:2], reverse=True)
+        for state in (state for top, _, state in ranked if lowest <= top <= highest):
+            if not any(self._graph.includes(one, state) for one in passed_over) and self._graph.includes(heads, state):
+                yield state
 
     def _merge(self, document: Document, start: Heads, heads: Heads) -> tuple[Document, int]:
         """The merged document and NEVER; or the generation below which to start again."""
         incoming = self._graph.unseen(heads, start)
-        window = Window(self._graph, heads, incoming, self._index, self._source)
+        merged, reached, later = self._merge_lines(document, start, incoming)
+        ceiling, self._last_height = NEVER, 0
+        if reached != heads:
+            rest = incoming if reached == start else self._graph.unseen(heads, reached)
+            merged, ceiling = self._merge_window(merged, heads, rest, later)
+            if ceiling != NEVER and reached != start:  # it may be above `start`, and so be no reason to start lower
+                merged, ceiling = self._merge_window(document, heads, incoming, {})
+        if ceiling == NEVER:
+            self._last_merged, self._last_result = heads, merged
+        return merged, ceiling
+
+    def _merge_lines(
+        self, document: Document, heads: Heads, incoming: Spans
+    ) -> tuple[Document, Heads, dict[int, Backlog]]:
+        """Merge the lines whose backlogs suffice. Also returns the backlogs that the others will have."""
+        source, later = self._source, {}
+        known = {backlog.tip: backlog for backlog in document.backlogs}
+        lines = lines_of(self._graph, incoming) if known and not self._graph.rewinds(incoming) else []
+        lines = [line for line in lines if line.parent in known]
+        others_nodes = (len(lines) - 1) * size(incoming)  # each backlog reads them all, and a window only once
+        for line in lines if sum(known[line.parent].missed for line in lines) > len(lines) * others_nodes else ():
+            backlog = known[line.parent].caught_up(source, heads)
+            keys = list(keys_of(source, line.spans.values()))
+            extended = backlog.extended(line, keys)
+            if backlog.suffices(distinct := set(keys)):
+                after = extended.counted
+                window = LineWindow(source, backlog, line, distinct, after)
+                merge, weight = self._taken(window)
+                if merge.ceiling() == NEVER:
+                    document = document._replace(backlogs=_replaced(document.backlogs, [line], [extended], after))
+                    document = self._conclude(merge.onto(document.root), merge.unwoven, after, document, weight)
+                    heads = after
+                    continue
+            later[line.tip] = extended
+        return document, heads, later
+
+    def _merge_window(
+        self, document: Document, heads: Heads, incoming: Spans, later: dict[int, Backlog]
+    ) -> tuple[Document, int]:
+        graph = self._graph
+        window = Window(self._source, heads, incoming, whole_window(graph, heads, incoming), self._index)
         self._index = window.index
-        merge = Merge(self._source, window)
-        weight = 0
-        for span in self._graph.in_order(incoming):
+        merge, weight = self._taken(window)
+        if (ceiling := merge.ceiling()) != NEVER:
+            return document, ceiling
+        self._last_height = top_generation(heads) - window.floor
+        lines = lines_of(graph, incoming)
+        new = [*later.values(), *backlogs_from(graph, window, [one for one in lines if one.tip not in later], heads)]
+        document = document._replace(backlogs=_replaced(document.backlogs, lines, new, heads))
+        return self._conclude(merge.onto(document.root), merge.unwoven, heads, document, weight), NEVER
+
+    def _taken(self, window: Window) -> tuple[Merge, int]:
+        """A merge that has all the incoming records, and their weight."""
+        merge, weight = Merge(self._source, window), 0
+        for span in self._graph.in_order(window.incoming):
             for first, last in window.undone.standing(*span):
                 for position, operations, size_bytes in self._source.operations(first, last):
                     merge.take(position, operations)
                     weight += size_bytes
-        if (ceiling := merge.ceiling()) != NEVER:
-            return document, ceiling
-        self._last_merged, self._last_height = heads, top_generation(heads) - window.floor
         # A process that starts from here must read the window again, so that counts towards a snapshot too.
-        weight += NODE_WEIGHT * max(size(incoming), window.nodes_read)
-        return self._conclude(merge.onto(document.root), merge.unwoven, heads, document, weight), NEVER
+        return merge, weight + NODE_WEIGHT * max(size(window.incoming), window.nodes_read)
 
     def _conclude(self, root: Cell, unwoven: Unwoven, heads: Heads, before: Document, weight: int) -> Document:
         for path, first in unwoven:
             root = root.changed(path, partial(self._weaver.settle, path, first, heads))
         if not before.is_due(weight):
-            return Document(root, before.debt + weight, before.size)
-        data, pages = snapshots.encode(root)
+            return Document(root, before.debt + weight, before.size, before.backlogs)
+        backlogs = worth_keeping(before.backlogs, heads)
+        data, pages = snapshots.encode(root, backlogs)
         if self._source.state_cache.save(heads, data, {page.id: content for page, content in pages}):
             for page, _ in pages:
                 page.held = None
-        return Document(root, 0, len(data))
+        return Document(root, 0, len(data), backlogs)
+
+
+def _replaced(old: Sequence[Backlog], lines: list[Line], new: list[Backlog], heads: Heads) -> tuple[Backlog, ...]:
+    continued = {line.parent for line in lines}
+    return worth_keeping([*(one for one in old if one.tip not in continued), *new], heads)

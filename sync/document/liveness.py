@@ -37,7 +37,7 @@ class Resets:
         """Whether any comes after the record. Before the window, only the incoming ones count."""
         window = self._window
         if not within(window.spans, record.position):
-            return self.incoming
+            return self.incoming and window.has_seen(record.position)
         chain, generation = window.chain(record.position), record.position & GENERATION
         if (line := self.lines.get(chain)) and window.follows(line[-1], record):
             return True

@@ -111,7 +111,8 @@ class Merge:
 
         total = cell.total
         increments: Iterable[Record] = (record for kind, record in live if kind is Kind.INCREMENT)
-        if total is not None and not stays(0):  # position 0 stands for whatever is older than the window
+        # Position 0 stands for whatever is older than the window.
+        if total is not None and not stays(0) and self._window.has_seen_total(scope.path):
             total, increments = None, liveness.live(Group.INCREMENTS, resets, scope)
         total = self._total(total, increments)
 
@@ -156,8 +157,7 @@ class Merge:
         return [
             Write(position, Kind.DELETE, value)
             for position, _, value in self._liveness.live(Group.DELETES, resets, scope)
-            if position not in known
-            and any(window.concurrent(window.lines(Group.CONTESTS, scope.path).values(), position))
+            if position not in known and window.is_contested(scope.path, position)
         ]
 
     def _total(self, total: Total | None, increments: Iterable[Record]) -> Total | None:

@@ -7,7 +7,7 @@ operation inside it is still live can be told from the window alone.
 from __future__ import annotations
 
 from bisect import bisect_left, insort
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator
 from enum import IntEnum, auto
 from functools import lru_cache
 from typing import NamedTuple
@@ -36,6 +36,9 @@ class Group(IntEnum):
     CONTESTS = auto()
     """Operations that are in conflict with a concurrent deletion of the path."""
     ANY_BELOW = auto()
+
+
+Key = tuple[Group, Path]
 
 
 class Record(NamedTuple):
@@ -68,7 +71,7 @@ def _generation(position: int) -> int:
 
 
 @lru_cache(maxsize=4096)
-def _groups(kind: Kind, path: Path) -> tuple[tuple[Group, Path], ...]:
+def _groups(kind: Kind, path: Path) -> tuple[Key, ...]:
     prefixes = [path[:depth] for depth in range(1, len(path) + 1)]
     keys = [(Group.ANY_BELOW, prefix) for prefix in prefixes]
     if kind in KILLS or kind in DICTS:
@@ -85,11 +88,18 @@ def _groups(kind: Kind, path: Path) -> tuple[tuple[Group, Path], ...]:
     return tuple(keys)
 
 
+def groups_of(operation: Operation) -> tuple[Key, ...]:
+    kind, path, value = operation
+    if value is None and kind not in KILLS and kind not in DICTS:
+        return ()  # erased, and it replaced nothing
+    return _groups(kind, path)
+
+
 class Index:
     """The operations of recent windows, by path. It outlives a merge, since the next window is mostly the same."""
 
     def __init__(self) -> None:
-        self.records: dict[tuple[Group, Path], dict[int, Line]] = {}
+        self.records: dict[Key, dict[int, Line]] = {}
         self.keeps_below: dict[Path, set[Path]] = {}
         self._covered: Spans = {}
         self._nodes = 0
@@ -111,10 +121,10 @@ class Index:
 
     def _add(self, position: int, operations: Iterable[Operation]) -> None:
         self._nodes += 1
-        for number, (kind, path, value) in enumerate(operations):
-            if value is None and kind not in KILLS and kind not in DICTS:
-                continue  # erased, and it replaced nothing
-            keys = _groups(kind, path)
+        for number, operation in enumerate(operations):
+            if not (keys := groups_of(operation)):
+                continue
+            kind, path, value = operation
             if kind is Kind.ADD or kind is Kind.DISCARD:
                 keys += ((Group.MEMBERS, (*path, value)),)
             elif kind is Kind.KEEP:
@@ -129,20 +139,24 @@ class Index:
                     line.append(record)
 
 
+def whole_window(graph: Graph, heads: Heads, incoming: Spans) -> Spans:
+    roots = {
+        tuple(parents)
+        for parents in (graph.parents(first) for first, _ in incoming.values())
+        if not any(within(incoming, parent) for parent in parents)
+    }
+    return graph.unseen(heads, *roots)
+
+
 class Window:
-    def __init__(self, graph: Graph, heads: Heads, incoming: Spans, index: Index, source: Source) -> None:
-        self.incoming = incoming
-        roots = {
-            tuple(parents)
-            for parents in (graph.parents(first) for first, _ in incoming.values())
-            if not any(within(incoming, parent) for parent in parents)
-        }
-        self.spans = graph.unseen(heads, *roots)
+    def __init__(self, source: Source, heads: Heads, incoming: Spans, spans: Spans, index: Index) -> None:
+        graph = source.graph
+        self.incoming, self.spans = incoming, spans
         self.floor = min(first & GENERATION for first, _ in self.spans.values()) - 1
         self.undone = Undone(graph, heads, self.spans)
         self.index = Index() if index.outgrown(self.spans) else index
         self.nodes_read = self.index.cover(self.spans, source)
-        self._lines: dict[tuple[Group, Path], dict[int, Line]] = {}
+        self._lines: dict[Key, dict[int, Line]] = {}
         self._make_clocks(graph)
 
     def _make_clocks(self, graph: Graph) -> None:
@@ -177,8 +191,19 @@ class Window:
             return other <= node
         span = self.spans.get(number)
         if span is None or other < span[0]:
-            return True
+            return self.has_seen(other)
         return self._clock[node >> 32].get(self._chain[number], 0) >= other & GENERATION
+
+    def has_seen(self, position: int) -> bool:
+        """Whether the incoming nodes have seen this one, which is outside the window."""
+        return True
+
+    def has_seen_total(self, path: Path) -> bool:
+        """Whether they have seen the increments at a path that are outside the window."""
+        return True
+
+    def is_contested(self, path: Path, deletion: int) -> bool:
+        return any(self.concurrent(self.lines(Group.CONTESTS, path).values(), deletion))
 
     def follows(self, record: Record, other: Record) -> bool:
         """Whether `record` comes after `other`. Of one outside the window, only incoming records are known to."""
@@ -209,6 +234,18 @@ class Window:
                 if line:
                     lines.setdefault(self.chain(first), []).extend(line)
         return lines
+
+    def last_records(self, groups: Container[Group]) -> Iterator[tuple[Key, Iterable[int]]]:
+        """For each path of these groups, the last node of each chain that has a record there, in effect or not."""
+        for key, segments in self.index.records.items():
+            last: dict[int, int] = {}
+            for number, line in segments.items() if key[0] in groups else ():
+                if (span := self.spans.get(number)) and (at := bisect_left(line, (span[1] + 1,))):
+                    chain, position = self._chain[number], line[at - 1].position
+                    if position >= span[0] and position > last.get(chain, 0):
+                        last[chain] = position
+            if last:
+                yield key, last.values()
 
     def concurrent(self, lines: Iterable[Line], node: int) -> Iterable[int]:
         """From each line, the last node that is concurrent with `node`."""

@@ -14,7 +14,7 @@ from ...proto.nodes import Flag, NodeKind
 from ...proto.records import Kind, Operation
 from ..document.planning import plan
 from ..graph.ancestry import Heads
-from ..history.authoring import Author, Draft, Outdated, Unstaged
+from ..history.authoring import Author, Draft, Unstaged
 from ..history.host import Host
 from ..history.open_flow import OpenFlow
 from ..history.staging import Staging, has_large_array
@@ -127,12 +127,10 @@ class WritableBranch(Branch):
         origin: int,
         non_deterministic: bool,
     ) -> str:
-        base, revision = self.last_read if state_id is None else self.own_heads(state_id), self.flow.revision
+        base = self.last_read if state_id is None else self.own_heads(state_id)
         operations = self.plan(base, delta) + meta
         given = False if checkpoint is None and non_deterministic else checkpoint
         checkpoint = self.policy.is_checkpoint(self, base, operations, given)
-        if self.flow.revision != revision:  # the test for a checkpoint can read history, and so catch up
-            raise Outdated
         flags = (Flag.CHECKPOINT if checkpoint else 0) + (Flag.NON_DETERMINISTIC if non_deterministic else 0)
         return self.write(base, Draft(NodeKind.UPDATE, operations, flags, origin))
 

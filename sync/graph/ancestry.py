@@ -3,6 +3,7 @@
 A replica files its nodes in segments: unbranched lines, each node the only parent of the next. A node's position is
 its segment's number and its generation in one integer. Walks step from segment to segment, so they cost what
 diverged, and a long line costs one step. Positions differ between replicas: no result may depend on their order.
+A segment's number is higher than its parents', so a node's ancestors have lower positions as well as lower generations.
 """
 
 from __future__ import annotations
@@ -15,6 +16,9 @@ GENERATION = (1 << 32) - 1
 NEVER = 1 << 32
 _CACHED_SEGMENTS = 100_000
 _MAX_SAMPLES = 256
+_PATIENCE = 8
+"""How many segments that are seen anyway a walk goes through before it tries another order."""
+_POSITION = -1
 
 Heads = tuple[int, ...]
 """Sorted positions, none an ancestor of another."""
@@ -58,7 +62,7 @@ class Graph:
     def __init__(self, load_segment: Callable[[int], Segment], id_of: Callable[[int], bytes]) -> None:
         self._load = load_segment
         self._id_of = id_of
-        self._segments = {0: _ROOT}
+        self.forget()
 
     def segment(self, number: int) -> Segment:
         segment = self._segments.get(number)
@@ -70,27 +74,61 @@ class Graph:
 
     def forget(self) -> None:
         self._segments = {0: _ROOT}
+        self._tied: dict[int, bytes] = {}  # the ids that have decided an order; sorting siblings asks for each often
 
     def parents(self, position: int) -> Sequence[int]:
         segment = self.segment(position >> 32)
         return segment.parents if position == segment.start else (position - 1,)
+
+    def is_rewind(self, position: int) -> bool:
+        segment = self.segment(position >> 32)
+        return position == segment.start and segment.target is not None
+
+    def built_on(self, position: int) -> Sequence[int]:
+        """The nodes whose state a node's records change: its parents, or a rewind's target."""
+        segment = self.segment(position >> 32)
+        if position != segment.start:
+            return (position - 1,)
+        return segment.parents if segment.target is None else segment.target
+
+    def line_start(self, position: int, floor: int) -> int:
+        """Follows single parents back, until a node has none or several, or is of generation `floor` or lower."""
+        while len((segment := self.segment(position >> 32)).parents) == 1 and segment.start & GENERATION > floor:
+            position = segment.parents[0]
+        return segment.start
 
     def unseen(self, heads: Iterable[int], *views: Iterable[int], floor: int = 0) -> Spans:
         """The ancestors of `heads`, above generation `floor`, that at least one of the `views` does not include.
 
         With no view, that is all of them. With several, each must be part of `heads`' ancestry.
         """
+        return self._walk(tuple(heads), [tuple(view) for view in views], floor, GENERATION, NEVER) or {}
+
+    def unseen_if_few(self, heads: Heads, view: Heads, most_spans: int) -> Spans | None:
+        """Like `unseen`, but it gives up once it has met more spans than this."""
+        return self._walk(heads, [view], 0, GENERATION, most_spans)
+
+    def _walk(
+        self, heads: Heads, views: list[Heads], floor: int, order: int, most_spans: int, patience: int = _PATIENCE
+    ) -> Spans | None:
+        """Highest first, by the bits of a position in `order`.
+
+        A slow writer's new node has a low generation, far below much that is seen. By position it comes first. So a
+        walk by generation that is out of patience tries one by position, which then gives up as soon.
+        """
         everyone = (1 << len(views)) - 1 or 1
-        queue: list[tuple[int, bool, int]] = []  # (-generation, whether it ends its segment, position)
+        queue: list[tuple[int, bool, int]] = []  # (-rank, whether it ends its segment, position)
         waiting: dict[int, int] = {}  # for each queued position, the views that include it
 
         def mark(positions: Iterable[int], seen_by: int) -> int:
             """Returns the change in the number of positions that some view lacks."""
             change = 0
             for position in positions:
+                if position & GENERATION <= floor:
+                    continue
                 before = waiting.get(position)
                 if before is None:
-                    heappush(queue, (-(position & GENERATION), False, position))
+                    heappush(queue, (-(position & order), False, position))
                 after = waiting[position] = (before or 0) | seen_by
                 change += (after != everyone) - (before not in (None, everyone))
             return change
@@ -98,19 +136,29 @@ class Graph:
         open_count = mark(heads, 0) + sum(mark(view, 1 << n) for n, view in enumerate(views))
         active: dict[int, int] = {}
         spans: Spans = {}
-        while open_count and -queue[0][0] > floor:
+        needless = -len(waiting)
+        while open_count:
+            if len(spans) > most_spans:
+                return None
+            if needless > patience + len(spans):
+                if order == _POSITION:
+                    return None
+                if (found := self._walk(heads, views, floor, _POSITION, most_spans, patience)) is not None:
+                    return found
+                patience = 4 * needless
             _, ends, position = heappop(queue)
             number = position >> 32
             if ends:
                 seen_by = active.pop(number)
                 open_count += mark(self.segment(number).parents, seen_by) - (seen_by != everyone)
+                needless += seen_by == everyone
                 continue
             seen_by = waiting.pop(position)
             open_count -= seen_by != everyone
             before = active.get(number)
             if before is None:
                 start = self.segment(number).start
-                heappush(queue, (-(start & GENERATION), True, start))
+                heappush(queue, (-(start & order), True, start))
                 active[number] = seen_by
                 if seen_by != everyone:
                     spans[number] = (max(start, (number << 32) + floor + 1), position)
@@ -146,22 +194,25 @@ class Graph:
             sought.setdefault(position >> 32, set()).add(position)
         left = set(positions)
         if left:
-            for met in self._descent(heads, min(position & GENERATION for position in left)):
+            for met in self._descent(heads, min(position & GENERATION for position in left), min(left)):
                 if met >> 32 in sought:
                     left.difference_update(position for position in sought[met >> 32] if position <= met)
                     if not left:
                         break
         return left
 
-    def _descent(self, heads: Iterable[int], lowest: int) -> Iterator[int]:
-        """The heads, then the parents of each segment that they lead to, highest first, down to generation `lowest`."""
+    def _descent(self, heads: Iterable[int], lowest: int, first: int = 0) -> Iterator[int]:
+        """The heads, then the parents of each segment that they lead to, highest first.
+
+        It goes down to generation `lowest` and to position `first`.
+        """
         queue: list[tuple[int, int]] = []
         entered: dict[int, int] = {}  # the highest position that was met in each segment
         met = heads
         while True:
             for position in met:
                 before = entered.get(number := position >> 32, 0)
-                if position > before and position & GENERATION >= lowest:
+                if position > before and position & GENERATION >= lowest and position >= first:
                     yield position
                     entered[number] = position
                     if not before:
@@ -210,12 +261,7 @@ class Graph:
         return tuple(sorted(target))
 
     def new_segment(self, start: int, parents: Sequence[int], target: Sequence[int] | None) -> Segment:
-        reach = NEVER
-        if target is not None:
-            landing = self.landing(parents, target)
-            left = self.unseen(parents, landing)
-            firsts = [*(set(landing) - set(target)), *(first for first, _ in left.values())]
-            reach = min([self.reach(left), *(first & GENERATION for first in firsts)])
+        reach = NEVER if target is None else self._reach_of(parents, target)
         anchor = 0
         for parent in parents:
             if not anchor or self.listed_before(anchor, parent):
@@ -225,11 +271,51 @@ class Graph:
         jump = far.jump if up.depth - far.depth == far.depth - self.segment(far.jump).depth else anchor >> 32
         return Segment(start, parents, target, reach, anchor, up.depth + 1, jump)
 
+    def _reach_of(self, parents: Sequence[int], target: Sequence[int]) -> int:
+        left = [one for one in parents if not any(self.descends(other, one) for other in target)] or target
+        if len(left) <= 1 and len(target) <= 1 and all(self.descends(left[0], one) for one in target):
+            reach = self._parting(max(left, default=0), max(target, default=0))
+            if reach is not None:
+                return reach
+        landing = self.landing(parents, target)
+        spans = self.unseen(parents, landing)
+        firsts = [*(set(landing) - set(target)), *(first for first, _ in spans.values())]
+        return min([self.reach(spans), *(first & GENERATION for first in firsts)])
+
+    def _parting(self, one: int, other: int) -> int | None:
+        """The lowest generation in effect at only one of two nodes. None if a merge lies on the way there.
+
+        It follows each rewind to its target, so it costs what differs, however much was abandoned meanwhile.
+        """
+        lowest = NEVER
+        while one >> 32 != other >> 32:
+            start, other_start = self.segment(one >> 32).start, self.segment(other >> 32).start
+            if start & GENERATION < other_start & GENERATION:
+                start, other = other_start, one
+            if len(below := self.built_on(start)) > 1:
+                return None
+            one, lowest = max(below, default=0), min(lowest, start & GENERATION)
+        return lowest if one == other else min(lowest, (min(one, other) & GENERATION) + 1)
+
+    def descends(self, position: int, other: int) -> bool:
+        """Whether following anchors from `position` leads to `other`. That takes logarithmic time."""
+        if position >> 32 != other >> 32 and position > other:
+            position = self._ancestor(self.segment(position >> 32), self.segment(other >> 32).depth + 1).anchor
+        return position >> 32 == other >> 32 and position >= other
+
     def older(self, one: int, other: int) -> bool:
         """Replay order: by generation, then by id."""
         if (one ^ other) & GENERATION:
             return one & GENERATION < other & GENERATION
-        return one != other and self._id_of(one) < self._id_of(other)
+        return one != other and self._tied_id(one) < self._tied_id(other)
+
+    def _tied_id(self, position: int) -> bytes:
+        node = self._tied.get(position)
+        if node is None:
+            if len(self._tied) > _CACHED_SEGMENTS:
+                self._tied = {}
+            node = self._tied[position] = self._id_of(position)
+        return node
 
     def listed_before(self, one: int, other: int) -> bool:
         """List order: depth first through the tree of anchors, older siblings first.

@@ -160,7 +160,9 @@ class _Check:
             parents.append(found)
         self.parents.update(parents)
         wanted_rewind = node.header.generation if node.header.kind == NodeKind.REWIND else 0
-        if flow.shape(position, node.header, parents) != flow.graph.segment(position >> 32) or rewind != wanted_rewind:
+        wanted, stored = flow.shape(position, node.header, parents), flow.graph.segment(position >> 32)
+        # A rewind's reach is a bound. Release 0.1.0 stored lower ones, which cost time and change no state.
+        if wanted._replace(reach=min(wanted.reach, stored.reach)) != stored or rewind != wanted_rewind:
             raise flow.altered(node.id, "is filed in the wrong place")
 
     def _node(self, node: SealedNode) -> None:

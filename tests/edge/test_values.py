@@ -221,4 +221,4 @@ def test_keys_of_two_types_with_one_hash_stay_apart(keys):
             flow.update({"k": dict.fromkeys(keys, n)})
         state = flow.get()
         assert (set(state["k"]), set(state.conflicts)) == (set(keys), {("k", key) for key in keys})
-        assert set(snapshots.decode(snapshots.encode(state.internal.root)[0]).at(("k",)).suspects) == set(keys)
+        assert set(snapshots.decode(snapshots.encode(state.internal.root)[0])[0].at(("k",)).suspects) == set(keys)

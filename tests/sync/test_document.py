@@ -3,7 +3,7 @@
 import os
 import random
 import re
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import pytest
 from oracle import Oracle, canonical
@@ -12,9 +12,10 @@ from raw_nodes import copy_nodes, edits_of_version_1, seeded_replica, write_raw
 from flowstate.edge import DELETE, Add, Append, Atomic, Discard, Increment, InvalidValue, Text, UnknownFlow
 from flowstate.proto import values
 from flowstate.proto.records import Kind, Operation
-from flowstate.sync.document import engine, items, liveness
+from flowstate.sync.document import backlog, engine, items, liveness
 from flowstate.sync.document.text import merge as text
 from flowstate.sync.document.text import weave
+from flowstate.sync.graph import ancestry
 from flowstate.sync.history.open_flow import OpenFlow
 
 SEEDS = int(os.environ.get("FLOWSTATE_TEST_SEEDS", 4))
@@ -27,6 +28,8 @@ def small_caches(monkeypatch):
     monkeypatch.setattr(engine, "SNAPSHOT_WEIGHT", 2000)
     monkeypatch.setattr(engine, "SLICE_GENERATIONS", 5)
     monkeypatch.setattr(engine, "CACHED_STATES", 4)
+    monkeypatch.setattr(backlog, "LONG_WINDOW", 0)
+    monkeypatch.setattr(ancestry, "_PATIENCE", -2)
     monkeypatch.setattr(text, "_LONG_HISTORY", 2)
     monkeypatch.setattr(text, "_KEPT_VERSIONS", 2)
     monkeypatch.setattr(items, "_PAGE_ITEMS", 2)
@@ -209,6 +212,68 @@ def test_every_state_equals_the_naive_replay(mix, writers, erase):
             named = {node for node, header in oracle.headers.items() if header.branch == branch}
             heads = {node.hex() for node in named if not any(node in oracle.past[other] for other in named - {node})}
             assert set(late.branch(branch).get().heads) == heads
+
+
+def random_delta(rng, state, mix, paths):
+    return {path: CHANGES[rng.choice(MIXES[mix])](rng, value_at(state, path)) for path in rng.sample(paths, 1)}
+
+
+@pytest.mark.parametrize("mix", MIXES)
+def test_sensors_that_never_read_merge_as_in_the_naive_replay(mix):
+    for seed in range(FIRST_SEED, FIRST_SEED + SEEDS):
+        print("seed", seed)
+        rng = random.Random(f"sensors {seed} {mix}")
+        controller, watcher, *sensors = (seeded_replica(f"{seed} {n}").flow("f") for n in range(rng.randint(3, 4)))
+        paths = PATHS if mix in ("everything", "dicts", "counters", "sets") else PATHS[1:3]
+        # A writer that keeps to a few paths and kinds of change lets a backlog serve for longer.
+        habits = {
+            flow: (rng.choice([mix, mix, "counters", "lists"]), rng.sample(paths, rng.randint(1, len(paths))))
+            for flow in (controller, *sensors)
+        }
+        pace, rewinding, seen = [rng.choice([1, 3]) for _ in habits], rng.choice([0, 0, 0.1]), []
+        for _ in range(70):
+            (flow,) = rng.choices(list(habits), pace)
+            if flow is controller or rng.random() < 0.02:
+                for other in habits:
+                    copy_nodes(other, flow, rng, rng.choice([None, None, 1]))
+                seen.append(flow.get())
+            with suppress(InvalidValue):
+                if rng.random() < rewinding and (past := flow.history(flow.base, limit=8)):
+                    flow.rewind(rng.choice(past).id)
+                else:
+                    flow.update(random_delta(rng, flow.get(flow.base), *habits[flow]))
+            for reader, share in (controller, 0.5), (watcher, 0.2):
+                if rng.random() < share:
+                    copy_nodes(flow, reader, rng)
+                    if rng.random() < 0.2:
+                        reader.internal.flow.forget()  # as after a restart
+                    seen.append(reader.peek())
+        for flow in habits:
+            copy_nodes(flow, watcher, rng)
+        oracle = Oracle(watcher)
+        for state in [*rng.sample(seen, min(len(seen), 25)), watcher.get()]:
+            assert_matches(oracle, state)
+
+
+@pytest.mark.parametrize("mix", ["everything", "counters", "lists"])
+def test_a_tree_search_beside_another_writer_merges_as_in_the_naive_replay(mix):
+    for seed in range(FIRST_SEED, FIRST_SEED + SEEDS):
+        print("seed", seed)
+        rng = random.Random(f"search {seed} {mix}")
+        flow = seeded_replica(seed).flow("f")
+        nodes, states = ["root"], []
+        for _ in range(30):
+            with suppress(InvalidValue):
+                nodes.append(flow.update(random_delta(rng, flow.get(flow.base), mix, PATHS)))
+            if rng.random() < 0.7:
+                nodes.append(flow.rewind(rng.choice(nodes if rng.random() < 0.6 else nodes[-3:])))
+        for n in range(8):
+            other = flow.update(rng.choice(nodes), {"other": n})
+            states += (flow.get(f"{other}+{node}") for node in rng.sample(nodes[1:], 2))
+        oracle = Oracle(flow)
+        for state in [*states, flow.get()]:
+            assert_matches(oracle, state)
+        assert flow.verify() == len(oracle.headers)
 
 
 ERASURES = {
