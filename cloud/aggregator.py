@@ -33,12 +33,14 @@ from ..sync.storage.database import check_durability
 from ..sync.storage.key_file import Keys, Secret
 from ..sync.storage.sqlite import FILE_NAME
 from .broker.roster import check_no_roster, start_roster
-from .core import Core, open_server
+from .core import CLOUD_SCHEMA, Core, open_server
 from .feed import Committed, Feed
 from .membership import Device, is_whole_key
 from .restore_signs import forget_progress
 from .restores import Restore
 from .settings import DATABASE_VARIABLE, KEY_FILE, SETTINGS_FILE, Settings, read_settings
+
+__all__ = ["CLOUD_SCHEMA", "Aggregator"]  # the frozen tests of format 1 import the schema from here
 
 
 class Aggregator:
