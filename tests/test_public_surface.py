@@ -55,7 +55,7 @@ OPAQUE = {"Backup", "FlowReader", "Neutral", "Trace"}
 MADE_HERE = {"AsyncFlow", "Bundle", "Flow", "Proof", "State", "Watch"}
 RECORDS_MADE_BY_CALLERS = {"Add", "Append", "Atomic", "Candidate", "Discard", "Increment", "Text"}
 # No underscore, and yet no promise.
-WITHHELD_ARGUMENTS = {"environment"}
+WITHHELD_ARGUMENTS = {"tuning", "environment"}
 WITHHELD_MEMBERS = {"Committed.to_json", "Step.details"}
 
 PROTOCOLS = {"__aenter__", "__call__", "__enter__", "__getitem__"}
@@ -105,7 +105,7 @@ def members(kind):
         name: member
         for name, member in found.items()
         if (name in PROTOCOLS or not name.startswith("_"))
-        and name not in inherited
+        and name not in (*inherited, "internal", "host")  # those two are for our own tools
         and f"{kind.__name__}.{name}" not in WITHHELD_MEMBERS
     }
 

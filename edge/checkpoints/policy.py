@@ -16,12 +16,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...proto import values
-from ...proto.errors import FlowStateError, InvalidValue, UsageError
+from ...proto.errors import DamagedCache, FlowStateError, InvalidValue, UsageError
 from ...proto.records import Kind, Operation, is_reference
 from ...proto.values import Path
 from ...sync.document import reading
 from ...sync.document.cells import EMPTY_SET, Cell, Shape
-from ...sync.document.source import DamagedCache
 from ...sync.flow.branch import Branch
 from ...sync.graph.ancestry import Heads
 from ...sync.history.open_flow import OpenFlow

@@ -1,4 +1,4 @@
-"""A document as bytes. Snapshots are a local cache: they hold positions, and never leave their store."""
+"""A document as bytes, for the state cache. Those hold positions, so they never leave their store."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _KINDS = list(Kind)
 
 
 def encode(root: Cell, backlogs: Sequence[Backlog] = ()) -> tuple[bytes, list[tuple[Page, bytes]]]:
-    """The snapshot, and the pages that the store does not have yet. Older pages are only named."""
+    """The encoded state, and the pages that the store does not have yet. Older pages are only named."""
     new_pages: list[tuple[Page, bytes]] = []
 
     def lower_page(page: Page) -> list[Any]:
@@ -48,7 +48,7 @@ def encode(root: Cell, backlogs: Sequence[Backlog] = ()) -> tuple[bytes, list[tu
 
 
 def decode(data: bytes) -> tuple[Cell, tuple[Backlog, ...]]:
-    item = unpack(data, "a snapshot")
+    item = unpack(data, "a cached state")
     return (_raise(item[1]), tuple(map(_raise_backlog, item[2:]))) if item[0] is None else (_raise(item), ())
 
 

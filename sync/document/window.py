@@ -160,7 +160,7 @@ class Window:
         self._make_clocks(graph)
 
     def _make_clocks(self, graph: Graph) -> None:
-        """String the spans into as few chains as come easily, and give each span a vector clock over the chains."""
+        """Link the spans greedily into chains, and give each span a vector clock over the chains."""
         self._chain: dict[int, int] = {}
         self._clock: dict[int, Clock] = {}
         shared: dict[tuple[int, ...], Clock] = {}

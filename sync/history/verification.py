@@ -7,14 +7,13 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
-from ...proto.errors import Corrupted, PeerError
+from ...proto.errors import Corrupted, DamagedCache, PeerError
 from ...proto.identity import RECEIPT, check_signature, flow_digest
 from ...proto.names import FLEET_FLOW
 from ...proto.nodes import NODE, NodeKind, SealedNode, node_id
 from ...proto.packing import array_of, fields, unpack
 from ...proto.parcels import continues
 from ...proto.versions import NODES
-from ..document.source import DamagedCache
 from ..graph.ancestry import size
 from ..storage.chunks import Absent, Held
 from ..storage.flow_log import chunks_of
