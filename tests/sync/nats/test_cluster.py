@@ -55,7 +55,7 @@ def test_a_fleet_syncs_live_through_whichever_server_is_left(cluster, stack, tmp
             written.append(len(written))
             flow.update({"log": Append(written[-1])})
         wait_until(lambda: all(sorted(flow.get()["log"]) == written for flow in flows))
-    assert sorted(aggregator.flow("shared").get()["log"]) == written
+    wait_until(lambda: sorted(aggregator.flow("shared").get()["log"]) == written)  # peers may have been quicker
 
 
 def test_clients_spread_over_the_servers_that_are_up_and_reach_each_other(cluster, stack):
