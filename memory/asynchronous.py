@@ -78,7 +78,7 @@ class AsyncMemory:
         self.key, self.run, self.count_tokens = self.blocking.key, self.blocking.run, self.blocking.count_tokens
 
     async def _run(self, work: Callable[[], R]) -> R:
-        loop = self._caller.loop = asyncio.get_running_loop()
+        loop = self._caller.enter()
         return await loop.run_in_executor(self._worker, contextvars.copy_context().run, work)
 
     async def _revising(self, work: Callable[[], R]) -> R:
@@ -168,7 +168,7 @@ class AsyncMemory:
     def _awaiting(self, function: Any, recorded: Any) -> Any:
         @functools.wraps(function)
         async def call(*args: Any, **kwargs: Any) -> Any:
-            loop = self._caller.loop = asyncio.get_running_loop()
+            loop = self._caller.enter()
             if is_async(function):
                 return await recorded(*args, **kwargs)
             # Not the loop's pool: calls that wait for the memory would fill it, and its summariser may need it.
@@ -183,6 +183,7 @@ class AsyncMemory:
 
 
 _revisions: contextvars.ContextVar[list[Revision] | None] = contextvars.ContextVar("revisions", default=None)
+_hook: contextvars.ContextVar[object] = contextvars.ContextVar("hook", default=None)
 
 
 def _note_revision(restore: Callable[[Revision], object] | None, revision: Revision) -> None:
@@ -201,6 +202,14 @@ class _Caller:
 
     def __init__(self) -> None:
         self.loop: asyncio.AbstractEventLoop | None = None
+        self._waiting: set[object] = set()  # one for each hook that is being awaited
+
+    def enter(self) -> asyncio.AbstractEventLoop:
+        """The loop of a call that is about to wait for the memory."""
+        if _hook.get() in self._waiting:
+            raise UsageError("a summariser, validator or embedder cannot await the memory, which is waiting for it")
+        self.loop = asyncio.get_running_loop()
+        return self.loop
 
     def blocking(self, hook: Callable[..., Any] | None) -> Callable[..., Any] | None:
         return None if hook is None else lambda *arguments: self._result(hook(*arguments))
@@ -212,7 +221,13 @@ class _Caller:
             if inspect.iscoroutine(result):
                 result.close()
             raise UsageError("a coroutine function needs the event loop free: await the AsyncMemory's own methods")
-        return asyncio.run_coroutine_threadsafe(_awaited(result), self.loop).result()
+        outer = _hook.set(hook := object())  # the coroutine inherits it
+        self._waiting.add(hook)
+        try:
+            return asyncio.run_coroutine_threadsafe(_awaited(result), self.loop).result()
+        finally:
+            self._waiting.remove(hook)
+            _hook.reset(outer)
 
 
 def _is_on_a_loop() -> bool:

@@ -64,6 +64,17 @@ class AmbiguousCall(RepeatedCall):
         )
 
 
+class SettledCall(RepeatedCall):
+    """A call repeats a settled one after other actions, and may be either its retry or a new action."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name} with these arguments was settled, and other actions have followed it, so this may be its "
+            f"retry or a new action. In place of a retry use the settled output; give a new action a key, "
+            f"{self.name}.with_key(key)(...)"
+        )
+
+
 class KeyReused(UsageError):
     """A key was used before for a call of this tool with other arguments."""
 

@@ -185,7 +185,9 @@ def _keys(conversation: Conversation, request: ToolCallRequest) -> list[str]:
     """The keys to try in turn: a call whose arguments were edited after it had run is another call."""
     identity = [_asking(request).id, request.tool_call["id"], request.tool_call["args"]]
     old = hashlib.sha256(json.dumps(identity, sort_keys=True, default=repr).encode()).hexdigest()  # of release 0.1
-    if any(call.status != "error" for call in conversation.memory.calls_with_key(request.tool_call["name"], old)):
+    # Only where the record answers: a new call under that key would store a hash of its arguments.
+    calls = conversation.memory.calls_with_key(request.tool_call["name"], old)
+    if any(call.status in ("ok", "erased") or (call.side_effects and call.status != "error") for call in calls):
         return [old]
     key = _call_key(request)
     return [key + "+" * edits for edits in range(MAX_EDITS)]

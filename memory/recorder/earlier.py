@@ -3,6 +3,7 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from itertools import islice, takewhile
 
 from ..log import Log
 from ..messages.steps import Step, is_request
@@ -123,6 +124,40 @@ class RecentCalls:
                 if self._counts(step):
                     (before if request else after).append(step)
         return request.id if request else None, after
+
+
+def last_action(log: Log) -> Calls:
+    """The newest call with side effects, if there is one."""
+    calls = Calls()
+    for step in islice(filter(_is_action, log.newest_first()), 1):
+        calls.add(step)
+    calls.ends.update(newest_outcomes(log, calls.ends))
+    return calls
+
+
+def is_followed_by_action(log: Log, start: Step, by: str | None = None) -> bool:
+    """Whether any Memory, or the Memory `by`, has begun a call with side effects since this one failed or began."""
+    for step in log.newest_first():
+        outcome = step.details.get("outcome", {})
+        if step.id == start.id or (outcome.get("of") == start.id and outcome.get("unknown")):
+            break
+        if _is_action(step) and by in (None, step.details["call"].get("by")):
+            return True
+    return False
+
+
+def newest_outcomes(log: Log, call_ids: Iterable[str]) -> dict[str, object]:
+    wanted, found = set(call_ids), dict[str, object]()
+    for step in takewhile(lambda _: wanted, log.newest_first()):
+        start_id = str(step.details["outcome"].get("of")) if "outcome" in step.details else step.id
+        if start_id in wanted:
+            wanted.remove(start_id)
+            found[start_id] = None if start_id == step.id else step.id
+    return found
+
+
+def _is_action(step: Step) -> bool:
+    return bool(step.details.get("call", {}).get("side_effects"))
 
 
 def _said(log: Log) -> Iterator[Step]:

@@ -15,6 +15,7 @@ _NO_ANSWER = re.compile(
     r"Time[dD]?[oO]ut|Deadline|Connection|Disconnect|Incomplete|EOF|ResponseStream"
     r"|^(Read|Write|Network|Transport|RemoteProtocol|Protocol|ChunkedEncoding|ClientPayload)Error$"
 )
+_WAS_SENT = re.compile(r"^(Read|Write)|Disconnect|Incomplete|Protocol|EOF")
 _NEVER_SENT = re.compile(r"^(Connect(Error|Timeout|TimeoutError)|PoolTimeout|NewConnectionError|ClientConnectorError)$")
 _LOST_ROUTE = (errno.ENETDOWN, errno.ENETRESET, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH)
 _GATEWAY_STATUSES = (502, 504)  # a proxy's own broken connection or time-out
@@ -35,8 +36,8 @@ def leaves_outcome_unknown(error: BaseException, handled: BaseException | None) 
             if any(leaves_outcome_unknown(member, handled) for member in members):
                 return True
         elif _was_never_sent(cause):
-            # A client wraps that in its general "connection error". One of Python's own is a later attempt's.
-            return any(_is_builtin_failure(later) for later in causes[at + 1 :])
+            # A client wraps that in its general "connection error". A more exact one is a later attempt's.
+            return any(_is_later_failure(later) for later in causes[at + 1 :])
         elif _is_named(cause, _NO_ANSWER) or _says_no_answer(cause):
             return True
     return False
@@ -50,8 +51,8 @@ def _was_never_sent(error: BaseException) -> bool:
     return isinstance(error, ConnectionRefusedError | socket.gaierror) or _is_named(error, _NEVER_SENT)
 
 
-def _is_builtin_failure(error: BaseException) -> bool:
-    return isinstance(error, TimeoutError | ConnectionError) and not _was_never_sent(error)
+def _is_later_failure(error: BaseException) -> bool:
+    return (isinstance(error, TimeoutError | ConnectionError) or _is_named(error, _WAS_SENT)) and not _was_never_sent(error)
 
 
 def _chain(error: BaseException | None, handled: BaseException | None) -> Iterator[BaseException]:

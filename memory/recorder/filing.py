@@ -7,8 +7,8 @@
 These hold no hashes: a call's arguments are only in its step, and an erasure finds a run's name or a key as it does
 any text. They outlive a revision, because the effects of their calls do.
 
-Release 0.1 filed under hashes, in `_calls` and `_keyed`. Only `_keyed` is still read, and the calls of that release are
-known by having no `by`.
+Release 0.1 filed under hashes, in `_calls` and `_keyed`. Only `_keyed` still answers a call, and the calls of that
+release are known by having no `by`.
 """
 
 import hashlib
@@ -64,6 +64,12 @@ def ends(listed: Iterable[list[Any]]) -> dict[str, object]:
 def keys_at(log: Log, *path: str) -> list[str]:
     table = log.view(*path)
     return [key for key in table if isinstance(key, str)] if isinstance(table, Mapping) else []
+
+
+def filed_by_hash(log: Log) -> set[str]:
+    """The ids of the calls of release 0.1 that still have their hashes."""
+    listed = (log.view(table, name) for table in (OLD_CALLS, OLD_KEYS) for name in keys_at(log, table))
+    return {str(entry[0]) for one in listed for entry in entries(one)}
 
 
 def slots(log: Log) -> Iterator[Slot]:

@@ -17,6 +17,8 @@ from secrets import token_hex
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
+from ...edge import AsyncFlow, Flow
+
 MAX_OWNER_PARTS = 10_000  # of one object; a larger one is the same only as itself
 MAX_OWNER_DEPTH = 12
 MAX_HELD_OBJECTS = 256
@@ -185,6 +187,8 @@ def _contents(value: Any) -> tuple[str, list[Any] | None, bool]:
         return value.__name__, [value.__self__], True
     if isinstance(value, functools.partial):
         return "partial", [value.func, value.args, value.keywords], True
+    if isinstance(value, Flow | AsyncFlow):
+        return f"flow {value.name}", [], True
     if isinstance(value, (logging.Logger, *_LOCKS)) or kind.__module__.startswith(("flowstate.", "asyncio.")):
         return kind.__name__, [], True  # machinery, which says nothing of whose call it is
     if isinstance(value, dict):

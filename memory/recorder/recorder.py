@@ -4,7 +4,8 @@
     in a run       The nth call with some name and arguments gets the nth recorded output, not counting failures.
     with neither   It runs, unless it has side effects and repeats what another Memory did for the same request.
 
-In each case a call with side effects is refused while an earlier one like it has an unknown outcome.
+In each case a call with side effects is refused while an earlier one like it has an unknown outcome. Once that
+is settled, its retry gets the output; without a key, only if no other action has come between.
 """
 
 import logging
@@ -13,16 +14,17 @@ import time
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from ...edge import DELETE, Append, Flow, InvalidValue, UsageError, check_size
-from ..errors import AmbiguousCall, KeyReused, OutcomeUnknown, OutputErased, OutputNotStored, RepeatedCall
+from ..errors import AmbiguousCall, KeyReused, OutcomeUnknown, OutputErased, OutputNotStored, RepeatedCall, SettledCall
 from ..log import UPGRADED, Draft, Log
-from ..messages.steps import Step
+from ..messages.steps import Step, is_request
 from ..messages.words import shorten
 from . import filing
 from .calls import Options, ToolCall, begin_call, describe, end_call, recorded, status_of
-from .earlier import Calls, RecentCalls, RunCalls
+from .earlier import Calls, RecentCalls, RunCalls, is_followed_by_action, last_action, newest_outcomes
 from .failures import leaves_outcome_unknown
 from .filing import BY_KEY, OLD_CALLS, OLD_KEYS, OLD_RUN, OPEN, RUNS, Slot
 from .identity import Owner
@@ -63,6 +65,7 @@ class Recorder:
     def forget(self) -> None:
         """After an erasure or a revision, what was read of the earlier calls no longer holds."""
         self._run_calls, self._recent = RunCalls(self._anywhere), RecentCalls(self._id)
+        self._unfiled: list[Step] | None = None  # the calls of release 0.1 whose hashes an erasure has taken
 
     def start(
         self, options: Options, arguments: dict[str, Any], key: str | None, owner: Callable[[], Owner | None]
@@ -130,10 +133,22 @@ class Recorder:
 
     def _check_erased_old_keys(self, log: Log, request: Request) -> None:
         """Release 0.1 kept only the hashes of keys, which go with an erasure. This call may be one of those."""
-        if request.side_effects and log.view(OLD_KEYS) is not None:
-            for start, end in self._like(log, request, self._recent.at(log)):
-                if filing.is_old(start) and not _is_settled(end) and not _is_filed_by_hash(log, start.id):
-                    raise OutputErased(request.name, start.id)
+        if not request.side_effects or log.view(OLD_KEYS) is None:
+            return
+        if self._unfiled is None:
+            filed = filing.filed_by_hash(log)
+            old = [pair for pair in recorded(list(log.newest_first())[::-1]) if filing.is_old(pair[0])]
+            self._unfiled = [start for start, end in old if start.id not in filed and not _is_settled(end)]
+        calls = Calls()
+        for start in self._unfiled:
+            # An agent's loop keys its calls by the model's ids, which no later request can repeat.
+            if "hidden" not in start.details or start.id in self._recent.at(log).ends:
+                calls.add(start)
+        calls.ends.update(newest_outcomes(log, calls.like(request.name, request.signatures)))
+        for start, end in self._like(log, request, calls):
+            if not _is_settled(end):
+                raise OutputErased(request.name, start.id)
+            self._unfiled = None
 
     def _in_run(self, log: Log, request: Request, slot: Slot) -> ToolCall | None:
         doubtful = None
@@ -141,6 +156,8 @@ class Recorder:
             likeness = request.likeness(start)
             if likeness is Likeness.SAME or (likeness is Likeness.ERASED and _is_settled(end)):
                 call = _answer(describe(start, end))
+                if request.side_effects and _is_settled(end) and is_followed_by_action(log, start, by=self._id):
+                    raise SettledCall(request.name, start.id)
                 self._done.add(start.id)
                 return call
             if likeness is not Likeness.OTHER_ARGUMENTS:
@@ -165,13 +182,15 @@ class Recorder:
             if start := self._anywhere(log, call_id):
                 unsettled.add(start)
         if self._awaited:
-            unsettled.ends.update(_newest_outcomes(log, self._awaited))
+            unsettled.ends.update(newest_outcomes(log, self._awaited))
         for calls in (unsettled, recent):
             for start, end in self._like(log, request, calls):
                 if (likeness := request.likeness(start)) is Likeness.OTHER_ARGUMENTS:
                     continue
                 if start.id in self._awaited and likeness in (Likeness.SAME, Likeness.ERASED):
                     call = _answer(describe(start, end))
+                    if is_followed_by_action(log, start):
+                        raise SettledCall(request.name, start.id)
                     del self._awaited[start.id]
                     return call
                 if likeness is Likeness.ERASED and _is_settled(end):
@@ -188,16 +207,13 @@ class Recorder:
 
     def _resume_old(self, draft: Draft, request: Request) -> ToolCall | None:
         """Release 0.1 recorded a call on the promise to replay it. That is kept where it is the likely reading: for
-        its last action, if repeating it is the first thing that happens to the memory after the upgrade.
+        its last action, if repeating it is the first thing that happens after the upgrade, and no request is waiting.
         """
         log = draft.log
-        if log.view(OLD_CALLS) is None or log.view(UPGRADED):
+        if log.view(OLD_CALLS) is None or log.view(UPGRADED) or any(map(is_request, islice(log.newest_first(), 1))):
             return None
-        actions = [pair for pair in recorded(list(log.newest_first())[::-1]) if pair[0].details["call"]["side_effects"]]
-        for start, end in actions[-1:]:
-            if start.details["call"]["name"] == request.name and request.likeness(start) is Likeness.SAME:
-                if status_of(end) == "error":
-                    break
+        for start, end in self._like(log, request, last_action(log)):
+            if request.likeness(start) is Likeness.SAME:
                 call = _answer(describe(start, end))
                 draft.commit(checkpoint=False)
                 _logger.warning("%s was answered from the record of release 0.1, once; name your runs", request.name)
@@ -301,25 +317,8 @@ def _is_unsettled(log: Log, flow: Flow, start: Step, end: Step | None) -> bool:
     if status_of(end) != "ok":
         return status_of(end) != "error"
     digest = start.details["call"].get("unredacted")
-    unfiled = filing.is_old(start) and log.view(OLD_KEYS) is not None and not _is_filed_by_hash(log, start.id)
+    unfiled = filing.is_old(start) and log.view(OLD_KEYS) is not None and start.id not in filing.filed_by_hash(log)
     return not _is_settled(end) and (start.erased or unfiled or bool(digest and flow.matches(digest, b"") is None))
-
-
-def _is_filed_by_hash(log: Log, call_id: str) -> bool:
-    listed = (log.view(table, name) for table in (OLD_CALLS, OLD_KEYS) for name in filing.keys_at(log, table))
-    return any(entry[0] == call_id for one in listed for entry in filing.entries(one))
-
-
-def _newest_outcomes(log: Log, call_ids: Iterable[str]) -> dict[str, object]:
-    wanted, found = set(call_ids), dict[str, object]()
-    for step in log.newest_first():
-        start_id = str(step.details["outcome"].get("of")) if "outcome" in step.details else step.id
-        if start_id in wanted:
-            wanted.remove(start_id)
-            found[start_id] = None if start_id == step.id else step.id
-        if not wanted:
-            break
-    return found
 
 
 def _doubt(request: Request, start: Step, end: Step | None, likeness: Likeness) -> UsageError:

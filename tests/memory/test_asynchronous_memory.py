@@ -36,6 +36,20 @@ def test_each_kind_of_memory_names_the_other(run, flow):
         AsyncMemory(flow)
 
 
+def test_a_hook_that_awaits_its_own_memory_is_refused_and_does_not_hang(run):
+    async def main(flow):
+        async def validate(summary, steps):
+            return await memory.recall(summary)
+
+        memory = AsyncMemory(flow, validator=validate)
+        await memory.grow("look", "nothing")
+        with pytest.raises(UsageError, match="waiting for it"):
+            await memory.compress("Looked.")
+        assert len(await memory.steps()) == 2
+
+    run(main)
+
+
 def test_hooks_may_be_coroutines_and_restore_may_use_the_memory(run):
     async def summarise(request):
         assert threading.current_thread() is threading.main_thread()

@@ -229,6 +229,49 @@ def test_after_a_time_out_a_charge_is_not_made_again_until_it_is_settled(flow, h
     assert "RC-1001" in memory.context().text and "outcome unknown" not in memory.context().text
 
 
+@pytest.mark.parametrize("run", [None, "r"])
+def test_a_settled_output_does_not_answer_a_call_that_other_actions_have_followed(flow, run):
+    memory = Memory(flow, run=run)
+
+    @memory.tool
+    def move(position):
+        output = valve(position)
+        if len(DONE) == 1:
+            raise TimeoutError
+        return output
+
+    with pytest.raises(TimeoutError):
+        move("open")
+    memory.settle(memory.calls()[0].id, output="open #1")
+    move("closed")
+    with pytest.raises(RepeatedCall, match="settled.*with_key"):
+        move("open")
+    if run:  # a resumed run makes the calls in their order again
+        resumed = Memory(flow, run=run).tool(name="move")(valve)
+        assert [resumed(position) for position in ("open", "closed", "open")] == ["open #1", "closed #2", "open #3"]
+
+
+def test_a_lost_answer_counts_after_a_refused_connection(memory):
+    def with_fallback():
+        try:
+            raise ConnectionRefusedError
+        except OSError:
+            raise httpx.RemoteProtocolError("Server disconnected without sending a response.")  # noqa: B904
+
+    with pytest.raises(httpx.RemoteProtocolError):
+        memory.tool(with_fallback)()
+    assert memory.calls()[0].status == "outcome unknown"
+
+
+def test_instances_on_different_flows_are_told_apart(flow):
+    def pay(name):
+        return Memory(flow, run="r").tool(Account(flow.replica.flow(name)).pay)(5)
+
+    assert pay("ann") == pay("ann")
+    with pytest.raises(AmbiguousCall):
+        pay("bob")
+
+
 def test_a_retry_gets_the_output_that_another_memory_has_settled(flow):
     @Memory(flow).tool
     def charge():
