@@ -2,9 +2,10 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
-from ..edge import Evicted, Flow, Redacted, State, UsageError
+from ..edge import Evicted, Flow, Node, Redacted, State, UsageError
 from .context.digest import Digest
 from .context.lines import lines_of
 from .entries import decode
@@ -26,6 +27,8 @@ class Revision:
     state_id: str
     hint: str
     abandoned: list[ToolCall]
+    undone: list[Any] = field(default_factory=list)
+    """The flow's keys, other than the memory's, at or below which updates were undone."""
 
 
 def boundary(log: Log, to: str | None, device: str) -> Step:
@@ -57,7 +60,7 @@ def revise(flow: Flow, log: Log, target: Step, reason: str, count: CountTokens) 
     present, began = Log(log.key).at(log.state), target.details.get("base", "")
     steps, own = list(present.newest_first())[::-1], _own_nodes(flow, present, began)
     with flow.transaction():
-        flow.undo(own)
+        flow.undo(node.id for node in own)
         draft = Draft(flow, log)
         lost, effects = _lost(steps, log)
         lost = [step for step in lost if not present.is_removed(step.id)]
@@ -72,7 +75,8 @@ def revise(flow: Flow, log: Log, target: Step, reason: str, count: CountTokens) 
             if step.kind != "hint" and _outlives(step):
                 draft.carry(step)
         draft.delta |= filed_since(present, log)
-        return Revision(draft.commit(checkpoint=True), hint.note, [describe(*call) for call in effects])
+        undone = list(dict.fromkeys(path[0] for node in own for path in node.paths if path[0] != log.key))
+        return Revision(draft.commit(checkpoint=True), hint.note, [describe(*call) for call in effects], undone)
 
 
 def rewind(flow: Flow, key: str, state_id: str) -> list[ToolCall]:
@@ -88,13 +92,17 @@ def rewind(flow: Flow, key: str, state_id: str) -> list[ToolCall]:
     return [describe(*call) for call in effects]
 
 
-def _own_nodes(flow: Flow, log: Log, since: str) -> list[str]:
-    """This device's updates that are in effect, less those of another memory in the same flow."""
+def _own_nodes(flow: Flow, log: Log, since: str) -> list[Node]:
+    """This device's updates that are in effect, less those of another memory in the same flow, and the user's own."""
+    others = {key for key in log.state if key != log.key and _is_memory(log.state, key)}
+
+    def is_the_agents(node: Node) -> bool:
+        keys = {path[0] for path in node.paths}
+        return others.isdisjoint(keys) and (node.origin != "user" or log.key in keys)
+
     nodes = flow.history(log.state.id, since=since)
     own = [node for node in nodes if node.author_key == flow.replica.key and node.kind == "update" and not node.undone]
-    if others := {key for key in log.state if key != log.key and _is_memory(log.state, key)}:
-        own = [node for node in own if others.isdisjoint(path[0] for _, path, _ in node.operations)]
-    return [node.id for node in own]
+    return list(filter(is_the_agents, own))
 
 
 def _is_memory(state: State, key: object) -> bool:

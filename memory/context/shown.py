@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ..messages import formats
-from ..messages.chat import without_signed_thinking
+from ..messages.chat import with_call_ids, without_signed_thinking
 from ..messages.neutral import Format, Message, Neutral, Result
 from ..messages.steps import Step, Turn, is_request, is_system
 from ..messages.words import CountTokens, fit
@@ -136,11 +136,14 @@ class Shown:
         return self._cut(budget, False)
 
     @cached_property
+    def _needs_ids(self) -> bool:
+        ids = [one.call.id for one in self.turn.exchanges if one.call.kind == "function_call"]
+        return not all(ids) or len(set(ids)) < len(ids)
+
+    @cached_property
     def _needs_rewriting(self) -> bool:
-        calls = [exchange.call for exchange in self.turn.exchanges]
-        ids = [call.id for call in calls if call.kind == "function_call"]
         foreign = any(self._target not in step.neutral.formats for step in self.turn.steps)
-        return (foreign and bool(calls or self._strict)) or not all(ids) or len(set(ids)) < len(ids)
+        return (foreign and bool(self.turn.exchanges or self._strict)) or (self._needs_ids and self._target != "chat")
 
     def _shaped(self, cuts: dict[Key, str]) -> list[Entry] | None:
         """None where a provider would refuse the turn in any shape but text."""
@@ -166,11 +169,17 @@ class Shown:
             unknown = Neutral("tool", frozenset(), results=tuple(Result(c.id, UNKNOWN, c.kind) for c in missing))
             at = 1 if self._target == "anthropic" else len(entries)  # there, results come before the user's text
             entries[at:at] = [_entry(message, None, steps[-1].id) for message in formats.write(unknown, self._target)]
+        if self._needs_ids:
+            renamed = with_call_ids([entry.message for entry in entries], f"call_{turn.step.id}_")
+            return [replace(entry, message=message) for entry, message in zip(entries, renamed, strict=True)]
         return entries
 
     def _own(self, step: Step, cuts: dict[Key, str]) -> list[Entry] | None:
         assert step.message
         message, mark = formats.for_provider(step.message), marks(step)
+        is_blank = message.keys() <= {"role", "content"} and not message.get("content") and step.role == "assistant"
+        if is_blank and (self._target == "anthropic" or message.get("content") == []):
+            return []  # Anthropic's models sometimes answer so, and its API refuses to be sent that back
         own = {number: text for (step_id, _, number), text in cuts.items() if step_id == step.id}
         if not own and (not mark or step.neutral.item == "reasoning"):
             if message.get("content", "") is None and not step.calls and not step.neutral.said:

@@ -1,13 +1,14 @@
 """Messages with a role: OpenAI's Chat Completions and Anthropic's Messages."""
 
 import json
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...edge import InvalidValue
 from .attachments import encrypted_tokens
 from .neutral import ERASED, FORMATS, Call, Format, Message, Neutral, Result, as_text
-from .parts import THINKING, attached_tokens, content_text, typed, with_mark
+from .parts import THINKING, attached_tokens, content_text, thought_text, typed, with_mark
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 ADAPTER_FIELDS = ("langchain", "openai_agents")  # where a framework's own form of the message is kept
@@ -94,7 +95,8 @@ def _formats(message: Mapping[str, Any]) -> frozenset[Format]:
 def read(message: Mapping[str, Any]) -> Neutral:
     content, results = message.get("content"), _results(message)
     thoughts = [*_blocks(message, *THINKING), *typed(message.get("thinking_blocks"))]
-    thinking = [thought.get("thinking") or thought.get("reasoning") for thought in thoughts]
+    thoughts += typed(message.get("reasoning_details"))
+    thinking = list(filter(None, map(thought_text, thoughts)))
     thinking = thinking or [message.get("reasoning_content") or message.get("reasoning")]
     said = "" if message["role"] in ("tool", "function") else content_text(content)
     return Neutral(
@@ -135,6 +137,20 @@ def without_signed_thinking(message: Message) -> Message:
     if signed := _blocks(message, *_SIGNED):
         kept["content"] = [part for part in message["content"] if part not in signed]
     return kept
+
+
+def with_call_ids(messages: Sequence[Message], prefix: str) -> list[Message]:
+    """One turn's chat messages, with an id of its own for each call. All else stays, such as Gemini's signatures."""
+    waiting, renamed = defaultdict[str, list[str]](list), []
+    for message in messages:
+        if message["role"] == "tool":
+            message = {**message, "tool_call_id": waiting[message.get("tool_call_id") or ""].pop(0)}
+        elif calls := message.get("tool_calls"):
+            for number, call in enumerate(calls):
+                waiting[call.get("id") or ""].append(f"{prefix}{number}")
+            message = {**message, "tool_calls": [{**call, "id": f"{prefix}{n}"} for n, call in enumerate(calls)]}
+        renamed.append(message)
+    return renamed
 
 
 def outline(message: Mapping[str, Any]) -> Message:

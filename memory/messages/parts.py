@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .attachments import ATTACHMENTS, attachment_tokens
+from .attachments import ATTACHMENTS, attachment_tokens, encrypted_tokens
 from .neutral import as_text
 
 TEXTS = ("text", "input_text", "output_text", "refusal", "reasoning_text", "summary_text")
@@ -35,6 +35,12 @@ def _texts(content: object, depth: int) -> Iterator[str]:
             yield written_out(part, depth)
 
 
+def thought_text(part: Mapping[str, Any]) -> str:
+    """Anthropic, LangChain, OpenAI and OpenRouter each have another field for it."""
+    fields = ("thinking", "reasoning", "text", "summary", "content")
+    return "\n".join(content_text(part[name]) for name in fields if part.get(name))
+
+
 def written_out(part: Mapping[str, Any], depth: int = 0) -> str:
     """Anything of a type that is not known here, as words, so that it is counted and can be recalled."""
     fields = {name: value for name, value in part.items() if name not in _UNSAID and value not in (None, [])}
@@ -53,7 +59,7 @@ def attached_tokens(content: object, depth: int = 0) -> int:
     total = 0
     for part in typed(content if isinstance(content, list) else [content]) if depth <= MAX_DEPTH else ():
         if part.get("type") not in ATTACHMENTS:
-            total += attached_tokens(part.get("content"), depth + 1)
+            total += attached_tokens(part.get("content"), depth + 1) + encrypted_tokens(part.get("encrypted_content"))
         elif (inner := _plain_document(part)) is not None:
             total += attached_tokens(inner, depth + 1)
         else:

@@ -52,7 +52,9 @@ def _was_never_sent(error: BaseException) -> bool:
 
 
 def _is_later_failure(error: BaseException) -> bool:
-    return (isinstance(error, TimeoutError | ConnectionError) or _is_named(error, _WAS_SENT)) and not _was_never_sent(error)
+    return (isinstance(error, TimeoutError | ConnectionError) or _is_named(error, _WAS_SENT)) and not _was_never_sent(
+        error
+    )
 
 
 def _chain(error: BaseException | None, handled: BaseException | None) -> Iterator[BaseException]:

@@ -85,6 +85,11 @@ class Node:
         """What was passed as `meta=`."""
         return self._records.branch.fetching(self._records.meta)
 
+    @property
+    def paths(self) -> list[Path]:
+        """Those that it writes. No value is read, so none is fetched."""
+        return list(dict.fromkeys(path for _, path, _ in self._records.records if path))
+
     @cached_property
     def operations(self) -> list[tuple[str, Path, Any]]:
         """(kind, path, value) for each record. An edit's value is its splices: [position, removed, inserted].

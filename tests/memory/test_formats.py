@@ -156,6 +156,58 @@ def test_what_is_kept_whole_is_kept_exactly(memory):
     assert memory.context(300).messages[-3] == asked
 
 
+@pytest.mark.parametrize("ids", [["", ""], ["a", "a", "a"]])
+def test_calls_that_need_other_ids_keep_their_signatures(memory, ids):
+    signed = {"type": "function", "extra_content": {"google": {"thought_signature": "c2ln"}}}
+    calls = [signed | {"id": one, "function": {"name": f"tool{n}", "arguments": "{}"}} for n, one in enumerate(ids)]
+    memory.extend(
+        [user("Go."), {"role": "assistant", "content": None, "tool_calls": calls, "reasoning_content": "Hm."}]
+    )
+    memory.extend({"role": "tool", "tool_call_id": ids[n], "content": f"tool{n}"} for n in range(2))
+    _, asked, *results = memory.context().messages
+    check_chat([asked, *results])
+    assert asked["reasoning_content"] == "Hm." and [c | {"id": ids[0]} for c in asked["tool_calls"]] == calls
+    assert [(r["tool_call_id"], r["content"]) for r in results[:2]] == [
+        (call["id"], call["function"]["name"]) for call in asked["tool_calls"][:2]
+    ]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {
+            "content": [
+                {"type": "web_search_tool_result", "content": [{"type": "x", "encrypted_content": "x" * 60_000}]}
+            ]
+        },
+        {"content": [{"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm. " * 9000}]}]},
+        {"content": [{"type": "reasoning", "summary": [], "encrypted_content": "x" * 60_000}]},
+        {"content": "Yes.", "reasoning_details": [{"type": "reasoning.text", "text": "Hm. " * 9000}]},
+    ],
+)
+def test_what_a_model_reads_and_no_text_shows_counts(memory, fields):
+    memory.extend([user("Look it up."), {"role": "assistant", **fields}, user("And?")])
+    assert len(str(memory.context(500).messages)) < 2000 and memory.context(100_000).tokens > 9000
+
+
+def test_an_empty_answer_is_not_sent_back_to_anthropic(memory):
+    memory.extend([user("Go."), {"role": "assistant", "content": []}, user("Well?"), {"role": "assistant"}, user("?")])
+    assert memory.context(format="anthropic").messages == [user("Go."), user("Well?"), user("?")]
+
+
+@pytest.mark.parametrize("name", ["check_in_passenger", "checkOut", "run_payroll", "execute_trade"])
+def test_an_action_whose_verb_could_be_a_reads_stays_visible(memory, name):
+    def exchange(name, arguments, output):
+        call = {"id": "c", "type": "function", "function": {"name": name, "arguments": arguments}}
+        return [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "c", "content": output}]
+
+    memory.extend([user("Do it."), *exchange(name, '{"who": "ann"}', "done")])
+    memory.extend(
+        one for n in range(30) for one in exchange("get_item", "{}", f'{{"id": "IT-{n}0", "lot": "L-{n}99"}}')
+    )
+    assert name in memory.context(400).text
+
+
 def test_the_sdks_own_objects_go_in(memory):
     class Block(BaseModel):
         type: str

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import hashlib
 import random
 import shutil
 import socket
@@ -19,7 +20,7 @@ import pytest
 from chat import assistant, user
 from frozen_agents import charge as frozen_charge
 
-from flowstate.edge import LimitExceeded, Replica
+from flowstate.edge import Append, LimitExceeded, Replica
 from flowstate.memory import AmbiguousCall, Memory, OutcomeUnknown, OutputErased, RepeatedCall
 
 DONE = []
@@ -244,7 +245,7 @@ def test_a_settled_output_does_not_answer_a_call_that_other_actions_have_followe
         move("open")
     memory.settle(memory.calls()[0].id, output="open #1")
     move("closed")
-    with pytest.raises(RepeatedCall, match="settled.*with_key"):
+    with pytest.raises(RepeatedCall, match=r"settled.*with_key"):
         move("open")
     if run:  # a resumed run makes the calls in their order again
         resumed = Memory(flow, run=run).tool(name="move")(valve)
@@ -394,6 +395,20 @@ def test_the_first_releases_calls_are_a_run_of_their_own(released):
     released.erase("visa")
     with pytest.raises(OutputErased):
         frozen_charge(Memory(released, run="0.1"), pytest.fail)
+
+
+def test_a_key_of_the_first_release_does_not_act_again_once_its_hash_is_erased(released):
+    """The frozen call is filed under a key as that release would have done it."""
+    (hashed,) = released.get()["memory"]["_calls"].values()
+    slot = hashlib.sha256(b"list('charge','order-7')").hexdigest()[:24]
+    released.update({("memory", "_keyed", slot): Append(*hashed)})
+    released.erase("visa"), released.erase(path=("memory", "_keyed", slot))
+    memory = Memory(released)
+    charge = memory.tool(name="charge")(valve).with_key("order-7")
+    with pytest.raises(OutputErased) as raised:
+        charge("visa")
+    memory.settle(raised.value.call_id, error="refunded")
+    assert charge("visa") == charge("visa") == "visa #1"
 
 
 @pytest.mark.parametrize("said", [[], [user("Pay again.")]])

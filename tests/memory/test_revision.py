@@ -73,6 +73,15 @@ def test_another_memory_in_the_flow_keeps_its_steps(flow):
     assert (planner.messages(), critic.messages()) == ([], [assistant("A doubt.")])
 
 
+def test_what_the_user_wrote_stands_and_the_undone_variables_are_listed(memory):
+    memory.begin("Book")
+    memory.flow.update({"hotel": "Kyoto", ("spent", "yen"): Increment(5)})
+    memory.flow.update({"approved": False}, origin="user")
+    memory.add(user("Not Kyoto."))
+    assert sorted(memory.revise().undone) == ["hotel", "spent"]
+    assert set(memory.flow.get()) == {"memory", "approved"} and memory.messages() == [user("Not Kyoto.")]
+
+
 CRASH = """
 import os, sys
 from flowstate.edge import Replica
