@@ -96,7 +96,7 @@ def read(message: Mapping[str, Any]) -> Neutral:
     content, results = message.get("content"), _results(message)
     thoughts = [*_blocks(message, *THINKING), *typed(message.get("thinking_blocks"))]
     thoughts += typed(message.get("reasoning_details"))
-    thinking = list(filter(None, map(thought_text, thoughts)))
+    thinking: list[object] = list(filter(None, map(thought_text, thoughts)))
     thinking = thinking or [message.get("reasoning_content") or message.get("reasoning")]
     said = "" if message["role"] in ("tool", "function") else content_text(content)
     return Neutral(
