@@ -55,7 +55,7 @@ class DeviceFlow(FlowWriter):
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """Commit the block's writes through this handle together, or none of them.
+        """Commit the block's writes to the replica together, or none of them.
 
         The whole replica waits for the block, so do nothing in it but read and write: no network, and no other lock.
         """

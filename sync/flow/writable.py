@@ -9,17 +9,17 @@ from functools import partial
 from typing import Any
 
 from ...proto import values
-from ...proto.errors import InvalidValue, StorageError, UnknownState
+from ...proto.errors import InvalidValue, StorageError, UnknownState, UsageError
 from ...proto.nodes import Flag, NodeKind
 from ...proto.records import Kind, Operation
 from ..document.planning import plan
 from ..graph.ancestry import Heads
 from ..history.authoring import Author, Draft, Unstaged
-from ..history.host import Host
+from ..history.host import Host, Transaction
 from ..history.open_flow import OpenFlow
 from ..history.staging import Staging, has_large_array
 from ..history.values import IfAbsent, Values
-from .branch import Branch, state_id_of
+from .branch import ROOT, Branch, state_id_of
 
 Delta = Mapping[Any, Any]
 Write = Callable[[str | None, Delta], str]
@@ -56,14 +56,23 @@ class WritePolicy:
 
 
 class WritableBranch(Branch):
+    last_read: Heads
+    last_read_id: str
+
     def __init__(self, host: Host, flow: OpenFlow, name: str, policy: WritePolicy) -> None:
         super().__init__(host, flow, name)
         self.author, self.policy, self._values = Author(host), policy, Values(flow, IfAbsent.SKIP)
+        self._restore((), ROOT)
         self.note_read(flow.heads(name))
 
-    def note_read(self, heads: Heads) -> None:
-        self.last_read, self.last_read_id = heads, state_id_of(self.flow, heads)
+    def note_read(self, heads: Heads, state_id: str | None = None) -> None:
+        if transaction := self.host.transaction:
+            transaction.restore.setdefault(self, partial(self._restore, self.last_read, self.last_read_id))
+        self.last_read, self.last_read_id = heads, state_id or state_id_of(self.flow, heads)
         self.read_revision = self.flow.revision
+
+    def _restore(self, heads: Heads, state_id: str) -> None:
+        self.last_read, self.last_read_id, self.read_revision = heads, state_id, -1  # so the next use catches up
 
     @property
     def is_behind(self) -> bool:
@@ -137,22 +146,43 @@ class WritableBranch(Branch):
     def write(self, base: Heads, draft: Draft, target: Heads = ()) -> str:
         draft = self.policy.amend(self.flow, base, draft)
         self.policy.check_writable(self.flow.name)
-        self.note_read((self.author.write(self.flow, self.name, base, draft, target),))
+        self._wrote(self.author.write(self.flow, self.name, base, draft, target))
         self.policy.wrote(self, draft)
         return self.last_read_id
 
     def erase(self, base: Heads, warrants: Sequence[bytes]) -> None:
-        self.note_read((self.author.erase(self.flow, self.name, base, warrants),))
+        self._wrote(self.author.erase(self.flow, self.name, base, warrants))
+
+    def _wrote(self, position: int) -> None:
+        self.note_read((position,))
+        if self.host.transaction:
+            self.host.transaction.writes += 1
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        with self.host.database.update_lock(), self.lock:
+        """One inside another is part of it, and cannot be rolled back alone."""
+        host = self.host
+        with host.database.update_lock(), self.lock:
             self.catch_up()
-            before = self.last_read
+            if outer := host.transaction:
+                writes = outer.writes
+                try:
+                    with host.database.write(flows=[self.flow.name]):
+                        yield
+                except BaseException:
+                    outer.half_written |= outer.writes > writes
+                    raise
+                return
+            host.transaction = transaction = Transaction()
             try:
-                with self.host.database.write(flows=[self.flow.name]):
+                with host.database.write(flows=[self.flow.name]):
                     yield
+                    if transaction.half_written:
+                        raise UsageError("a transaction inside this one failed after writing, so nothing is committed")
             except BaseException:
                 self.policy.rolled_back()
-                self.note_read(before)
+                for restore in transaction.restore.values():
+                    restore()
                 raise
+            finally:
+                host.transaction = None

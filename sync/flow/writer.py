@@ -51,7 +51,7 @@ class FlowWriter(FlowReader):
         heads = self.internal.heads_of(state_id)
         state = State(self.internal, heads)
         if state_id is None:
-            self.internal.last_read, self.internal.last_read_id = heads, state.id
+            self.internal.note_read(heads, state.id)
         return state
 
     def peek(self) -> State:

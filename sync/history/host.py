@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
@@ -47,6 +48,17 @@ class Listener:
         raise Evicted(f"a large value of flow {flow.name!r} has not arrived here: its writer has yet to send it")
 
 
+@dataclass
+class Transaction:
+    """What the database's own rollback does not cover."""
+
+    restore: dict[object, Callable[[], None]] = field(default_factory=dict)
+    """For each handle whose last read has moved, how to put it back."""
+    writes: int = 0
+    half_written: bool = False
+    """A transaction inside this one failed after it had written."""
+
+
 class Host:
     """`open_database` is given the function that the database must call after each rollback."""
 
@@ -64,6 +76,8 @@ class Host:
         self.trust = Trust(lambda: self.find(FLEET_FLOW), lambda: bool(self.store.setting("revocations")))
         self.being_read: dict[int, list[list[bytes]]] = {}
         """The chunks that reads in progress have fetched, and that a quota must leave alone."""
+        self.transaction: Transaction | None = None
+        """The one that a handle has open, under the lock."""
         self.cleanup = Cleanup(self.store, listener.clear_indexes)
         self._open: WeakValueDictionary[str, OpenFlow] = WeakValueDictionary()
         self._recent: dict[str, OpenFlow] = {}

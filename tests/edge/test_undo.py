@@ -1,10 +1,11 @@
 """Transactions, and undoing some nodes while the others stand."""
 
 import random
+from contextlib import suppress
 
 import pytest
 
-from flowstate.edge import Add, Append, Increment, InvalidValue, Replica
+from flowstate.edge import Add, Append, Increment, InvalidValue, Replica, UsageError
 
 
 @pytest.fixture
@@ -51,3 +52,32 @@ def test_a_transaction_that_fails_leaves_nothing_and_the_handle_goes_on(flow):
     with flow.transaction():
         flow.update({"n": Increment(2)}), flow.update({"n": Increment(4)})
     assert flow.get()["n"] == 7 and flow.verify() == 3
+
+
+def test_every_handle_goes_on_after_a_transaction_that_failed(flow):
+    first = flow.update({"a": 1})
+    writer, reader = flow.replica.flow(flow.name), flow.replica.flow(flow.name)
+    with pytest.raises(KeyError), flow.transaction():
+        writer.update({"b": 1}), reader.get()
+        opened = flow.replica.flow(flow.name)
+        raise KeyError
+    flow.update({"c": 1})
+    assert writer.base == reader.base == first
+    writer.update({"d": 1}), reader.update({"e": 1}), opened.update({"f": 1})
+    assert flow.get() == dict.fromkeys("acdef", 1) and flow.verify() == 5
+
+
+def test_half_of_an_inner_transaction_is_never_committed(flow):
+    def write(*inner):
+        with flow.transaction():
+            flow.update({"outer": 1})
+            with suppress(KeyError), flow.transaction():
+                for key in inner:
+                    flow.update({key: 1})
+                raise KeyError
+
+    with pytest.raises(UsageError, match="nothing is committed"):
+        write("inner")
+    assert flow.get() == {}
+    write()
+    assert flow.get() == {"outer": 1}
