@@ -7,6 +7,7 @@ ones, and those with an identifier that is not shown yet and is likely to be nee
 
 import bisect
 import heapq
+import math
 import re
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
@@ -16,9 +17,12 @@ from .lines import MENTIONS, PENDING, UNKNOWN, Line, Part, stems
 from .records import Records
 from .weights import weigh
 
+# A model copies an identifier best from under its key. What it is worth, of its weight, if it had a key…
+IN_PROSE = 0.5  # …to show it without
+AGAIN_WITH_KEY = 0.4  # …and to show it with its key, when it is there without
 MENTION_SHARE = 0.5  # of what the user's words leave
 MIN_MENTION_TOKENS = 30
-USER_SHARE = 0.5  # of a digest, at most, before anything else is considered
+USER_SHARE = 0.58  # of a digest, at most, before anything else is considered
 EFFECT_SHARE = 0.5  # likewise, for the calls that changed something
 
 
@@ -27,6 +31,10 @@ def _is_echo(line: Line, part: Part, index: int) -> bool:
     call = line.parts[0]
     field = (part.keys[index], part.values[index])
     return part is not call and bool(field[0]) and field in zip(call.keys, call.values, strict=True)
+
+
+def _identifying(part: Part, index: int) -> list[int]:
+    return part.excerpt.identifying(index) if isinstance(part.excerpt, Records) else []
 
 
 def _heading_cost(heading: tuple[str, ...]) -> int:
@@ -80,6 +88,9 @@ class Digest:
         self._weights = weigh(every)
         parts = [part for line in every for part in line.parts]
         self._argued = {key.rpartition(".")[2] for part in parts if part.kind == "call" for key in part.keys if key}
+        self._keyed = {
+            fact for part in parts for key, own in zip(part.keys, part.facts, strict=True) if key for fact in own
+        }
         # A value that had a key is not listed without it, and nothing untrusted is listed without its mark.
         self._loose = {
             fact
@@ -224,14 +235,11 @@ class Digest:
     ) -> list[Pick]:
         picks: dict[Pick, None] = {}
         opened: set[Line | tuple[str, ...]] = set()
-        spent = 0
+        spent, with_key = 0, {fact for fact in known if f'"{fact}"' in shown}
 
         def price(pick: Pick) -> tuple[list[Pick], int]:
             line, part, index = pick
-            wanted = [pick]
-            key = part.excerpt.key_of(index) if isinstance(part.excerpt, Records) else None
-            if key is not None:
-                wanted.insert(0, (line, part, key))
+            wanted = [*((line, part, at) for at in _identifying(part, index)), pick]
             first = line.parts[0]
             if line not in opened and line.is_effect:
                 wanted[:0] = [(line, *piece) for piece in line.gist]
@@ -250,15 +258,20 @@ class Digest:
                 picks[line, part, index] = None
                 opened.update((line, line.heading))
                 known.update(part.facts[index])
+                with_key.update(part.facts[index] if part.keys[index] else ())
 
         def gain(pick: Pick) -> float:
             line, part, index = pick
-            fresh = sum(self._weights[fact] for fact in part.facts[index] - known)
+            if part.keys[index]:
+                shares = {fact: AGAIN_WITH_KEY if fact in known else 1 for fact in part.facts[index] - with_key}
+            else:
+                shares = {fact: IN_PROSE if fact in self._keyed else 1 for fact in part.facts[index] - known}
+            fresh = math.fsum(self._weights[fact] * share for fact, share in shares.items())
             age, worth = self._ages[line], part.worth[index]
             if part.kind == "output" and part.keys[index] in self._argued:  # the kind of value that calls take
                 worth, fresh = worth + 0.4, fresh * 1.3
             if part.kind == "output":
-                key = part.excerpt.key_of(index) if isinstance(part.excerpt, Records) else None
+                key = next(iter(_identifying(part, index)), None)
                 if not topics.isdisjoint(part.topics[index]):
                     fresh *= 1.4
                 elif key is not None and not topics.isdisjoint(

@@ -18,21 +18,30 @@ MAX_PROMPT_MESSAGES = 16  # system messages at the start
 MAX_LATER_SYSTEM = 3
 MIN_REQUEST_TOKENS = 128  # a request is never shortened to less
 
-# Shares of what the system messages and the request leave of the budget. benchmarks/context.py measures a change.
-DIGEST_TOKENS, DIGEST_SHARE = 750, 0.27  # the most for one digest is their sum…
-SMALL_DIGEST_SHARE = 0.8  # …or this, in a small budget
-REQUIRED_SHARE = 0.95  # or more, if the user's words and what was done need it
+# Shares of the room that the system messages and the request leave. benchmarks/context.py measures a change.
+DIGEST_TOKENS, DIGEST_SHARE = 750, 0.27  # their sum is the most for one digest
+REQUIRED_SHARE = 0.95  # unless the user's words and what was done need more
 RESULT_SHARE, LARGE_RESULT_SHARE = 0.35, 0.6  # the least that a long newest turn is cut to, and in a large budget
 TAIL_SHARE = 0.08  # for the turns that stay whole in a compaction
 QUESTION_SHARE = 0.15  # likewise, if the newest is the user's answer to the one before
 SIGNED_SHARE = 0.2  # with this much left, a result is cut so that the thinking before it stays valid
 SIGNED_SPARE = 0.3  # left free, once a model has signed its thinking
 
-ALL_DIGESTS = 1.2  # times the most for one
-FACT_RATIO, FACT_POWER = 0.7, 0.7  # how a digest grows with the facts of its turns
+FACT_POWER = 0.7  # a digest grows with this power of the facts in its turns
 PROSE_WEIGHT = 0.05  # of text without identifiers, beside them
 MIN_FACT_TOKENS = 120
 LABEL_TOKENS = 10
+
+
+@dataclass(frozen=True)
+class _Sizes:
+    most_share: float  # of the room, for one digest
+    all_digests: float  # times the most for one
+    fact_share: float  # of that most, for turns whose facts would fill the room
+
+
+TIGHT_TOKENS = 700  # with less room a compaction costs little and every token counts, so digests are fuller
+_TIGHT, _ROOMY = _Sizes(0.9, 1.0, 0.9), _Sizes(0.8, 1.2, 0.7)
 
 
 def kept_verbatim(steps: Sequence[Step]) -> list[Step]:
@@ -80,6 +89,15 @@ class _Needs:
     pinned: dict[int, int | None]
     aside: int | None
     room: int
+
+    @property
+    def sizes(self) -> _Sizes:
+        return _TIGHT if self.room < TIGHT_TOKENS else _ROOMY
+
+    @property
+    def most(self) -> int:
+        """Tokens for one digest."""
+        return int(min(DIGEST_TOKENS + self.room * DIGEST_SHARE, self.room * self.sizes.most_share))
 
 
 class Planner:
@@ -145,13 +163,13 @@ class Planner:
         room, is_data = needs.room, bool(self._turns[now].turn.exchanges)
         whole = 0 if now in needs.pinned else self._costs[now]
         # A long result gives way to a digest. What somebody said does not.
-        cut = max(int(room * RESULT_SHARE), min(room - self._most(room), int(room * LARGE_RESULT_SHARE)))
+        cut = max(int(room * RESULT_SHARE), min(room - needs.most, int(room * LARGE_RESULT_SHARE)))
         least = whole if not is_data and whole <= room else min(whole, max(cut, MIN_TURN_TOKENS))
         for keep in range(len(plan.layers), 0, -1):
             if self._still_serve(plan.layers[:keep], needs):
                 layers = self._with_digest(plan.layers[:keep], now, needs)
                 free = budget - self._with_tail(layers, now, needs).tokens + whole
-                if free >= least and sum(layer.tokens for layer in layers) <= self._most(room) * ALL_DIGESTS:
+                if free >= least and sum(layer.tokens for layer in layers) <= needs.most * needs.sizes.all_digests:
                     return self._with_tail(layers, now, needs, None if whole <= free else free)
         (layer,) = self._with_digest([], now, needs)
         free = budget - self._with_tail([layer], now, needs).tokens + whole
@@ -186,18 +204,14 @@ class Planner:
             end -= 1
         return end
 
-    @staticmethod
-    def _most(room: int) -> int:
-        return int(min(DIGEST_TOKENS + room * DIGEST_SHARE, room * SMALL_DIGEST_SHARE))
-
     def _digest_tokens(self, start: int, end: int, needs: _Needs) -> int:
         """It grows more slowly than what it stands for, so that making one digest of two frees room."""
         turns = [at for at in range(start, end) if at not in needs.pinned]
-        room, most = max(needs.room, 1), self._most(needs.room)
+        room, most = max(needs.room, 1), needs.most
         tokens = sum(min(self._costs[at], room) for at in turns)
         required = sum(self._turns[at].required_tokens for at in turns) + (0 if start else LABEL_TOKENS)
         facts = sum(min(self._turns[at].fact_tokens, room // 2) for at in turns)
-        share = FACT_RATIO * ((facts + tokens * PROSE_WEIGHT) / room) ** FACT_POWER
+        share = needs.sizes.fact_share * ((facts + tokens * PROSE_WEIGHT) / room) ** FACT_POWER
         wanted = required + max(int(most * share), min(facts, MIN_FACT_TOKENS))
         allowed = max(most, min(required + most // 2, int(room * REQUIRED_SHARE)))
         return min(wanted, allowed, tokens + LABEL_TOKENS * (len(turns) + 1))

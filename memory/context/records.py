@@ -5,6 +5,7 @@ one record stay side by side. Models copy a value into a call more reliably from
 """
 
 import json
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +16,7 @@ from .excerpts import MAX_CHARS, MAX_PIECES, PIECE_CHARS, Excerpt, Passage, one_
 BLOCK_ROWS = 8
 KEYED_ROWS = 4  # more rows than this share one list of keys
 VERBATIM_CHARS = 100
+_NAME = re.compile(r"(?i)(?:name|title)$")
 
 Path = tuple[str, ...]
 Row = dict[Path, str]  # each value as JSON
@@ -125,7 +127,7 @@ class Records:
         self.values: list[str] = []
         self._verbatim = one_line(text) if len(text) <= VERBATIM_CHARS else ""
         self._parts: dict[Path, tuple[int, str | Passage] | list[_Block]] = {}
-        self._identifying: dict[int, int] = {}
+        self._identifying: dict[int, list[int]] = {}
         if rows := _rows(value):
             self._add_table((), rows)
         elif isinstance(value, dict):
@@ -166,14 +168,16 @@ class Records:
                 piece = ",".join([f"{key}:{cell}" for cell in cells] if keyed else [key, *cells])
                 self._add(piece, column, ",".join(dict.fromkeys(cells)))
             named = {at: len(identifiers(self.values[at])) for at in block.columns}
+            identifying = [at for at, column in block.columns.items() if _NAME.search(column[-1])][:2]
             if len(chunk) > 1 and (most := max(named.values(), default=0)) > 1:
-                self._identifying |= dict.fromkeys(block.columns, next(at for at in named if named[at] > most * 0.6))
+                identifying.insert(0, next(at for at in named if named[at] > most * 0.6))
+            self._identifying |= dict.fromkeys(block.columns, identifying)
             blocks.append(block)
             start = end
 
-    def key_of(self, piece: int) -> int | None:
-        """The column that says which record a row is, without which this one means nothing."""
-        return self._identifying.get(piece)
+    def identifying(self, piece: int) -> list[int]:
+        """The columns that say which record a row is, without which this one means nothing."""
+        return self._identifying.get(piece, [])
 
     def write(self, chosen: Collection[int]) -> str:
         if len(chosen) == len(self.pieces) and self._verbatim:
