@@ -168,8 +168,8 @@ def evict_unconfirmed_chunks(patch):
     evict = compaction.Compactor.evict
 
     def careless(self, *arguments):
-        with self.store.database.write():
-            self.store.database.run("UPDATE chunks SET state = ? WHERE state = ?", int(Held.SENT), int(Held.UNSENT))
+        with self.host.database.write():
+            self.host.database.run("UPDATE chunks SET state = ? WHERE state = ?", int(Held.SENT), int(Held.UNSENT))
         evict(self, *arguments)
 
     patch.setattr(compaction.Compactor, "evict", careless)
