@@ -62,7 +62,7 @@ class Target:
                     proof = bundle.proof(name)
                     _ = [node_to_json(node) for node in proof.nodes()], proof.erased
                     _ = proof.values, proof.conflicts, list(proof.writers())
-        if not bundle._disclosed:
+        if not bundle.internal.disclosed:
             self._load(data)
 
     def _load(self, data):
