@@ -8,13 +8,13 @@ turns from the first, so it follows from what is stored, and a restart gives the
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
 from ..errors import BudgetTooSmall
 from ..messages.steps import Step, is_request, is_system
 from ..messages.words import CountTokens
 from .shown import MIN_TURN_TOKENS, Shown, cost
 
-MAX_PROMPT_MESSAGES = 16  # system messages at the start
 MAX_LATER_SYSTEM = 3
 MIN_REQUEST_TOKENS = 128  # a request is never shortened to less
 
@@ -46,7 +46,7 @@ _TIGHT, _ROOMY = _Sizes(0.9, 1.0, 0.9), _Sizes(0.8, 1.2, 0.7)
 
 def kept_verbatim(steps: Sequence[Step]) -> list[Step]:
     """The system prompt, the newest later system messages, and the provider's own newest compaction."""
-    prompt = [step for at, step in enumerate(steps[:MAX_PROMPT_MESSAGES]) if all(map(is_system, steps[: at + 1]))]
+    prompt = list(takewhile(is_system, steps))
     later = [step for step in steps[len(prompt) :] if is_system(step)]
     prompt = prompt or later[:1]
     repeated = {step.text: step for step in later if step not in prompt}

@@ -327,6 +327,14 @@ def test_the_prompt_and_the_request_are_there_or_the_budget_is_refused(memory, c
         assert all(message == asked for message in context.messages if "tool_calls" in message)
 
 
+def test_a_prompt_of_many_messages_is_whole_or_refused(memory):
+    rules = [{"role": "system", "content": f"Rule {number}: be careful."} for number in range(70)]
+    memory.extend([*rules, *(user(f"Tell me about garden {number}, in some detail.") for number in range(80))])
+    assert memory.context(1500).messages[:70] == rules
+    with pytest.raises(BudgetTooSmall):
+        memory.context(300)
+
+
 def test_the_request_outlasts_summaries(memory):
     memory.extend([user("Hello."), request := user("Now tidy every file, but keep the logs.")])
     memory.extend(chatter(400))
