@@ -20,7 +20,7 @@ MIN_REQUEST_TOKENS = 128  # a request is never shortened to less
 
 # Shares of the room that the system messages and the request leave. benchmarks/context.py measures a change.
 DIGEST_TOKENS, DIGEST_SHARE = 750, 0.27  # their sum is the most for one digest
-REQUIRED_SHARE = 0.95  # unless the user's words and what was done need more
+REQUIRED_SHARE, REQUIRED_TOKENS = 0.95, 1000  # or up to the less of these, for the user's words and what was done
 RESULT_SHARE, LARGE_RESULT_SHARE = 0.35, 0.6  # the least that a long newest turn is cut to, and in a large budget
 TAIL_SHARE = 0.08  # for the turns that stay whole in a compaction
 QUESTION_SHARE = 0.15  # likewise, if the newest is the user's answer to the one before
@@ -213,7 +213,7 @@ class Planner:
         facts = sum(min(self._turns[at].fact_tokens, room // 2) for at in turns)
         share = needs.sizes.fact_share * ((facts + tokens * PROSE_WEIGHT) / room) ** FACT_POWER
         wanted = required + max(int(most * share), min(facts, MIN_FACT_TOKENS))
-        allowed = max(most, min(required + most // 2, int(room * REQUIRED_SHARE)))
+        allowed = max(most, min(required + most // 2, int(room * REQUIRED_SHARE), REQUIRED_TOKENS))
         return min(wanted, allowed, tokens + LABEL_TOKENS * (len(turns) + 1))
 
     def _layer(self, start: int, end: int, now: int, needs: _Needs, tokens: int) -> Layer:
