@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
 from typing import Any
 
@@ -17,6 +17,7 @@ from ..proto.parcels import continues
 from ..proto.records import Body, Operation
 from ..proto.values import Path
 from ..proto.warrants import Warrant, read_warrant
+from ..sync.document.source import Decoder
 from ..sync.graph.ancestry import Heads, size, top_generation
 from ..sync.history.host import Host
 from ..sync.history.open_flow import OpenFlow
@@ -127,6 +128,10 @@ class Disclosed(OpenFlow):
             body = Body.decode(data, Header.decode(header).version)
             yield position, self._decoys.operations(body, set(unpack(withheld, "it"))), len(data)
 
+    def undecoded(self, first: int, last: int) -> Iterator[tuple[int, Decoder, int]]:
+        for position, operations, size_bytes in self.operations(first, last):
+            yield position, partial(_all_of, operations), size_bytes
+
     def shown(self) -> Iterator[tuple[bytes, Header, Body, set[int], bool]]:
         """Parents first, in whatever order the exporter put them."""
         sql = "SELECT header, body, withheld, revoked FROM shown WHERE flow = ? AND position = ?"
@@ -153,6 +158,10 @@ def find_heads(flow: OpenFlow, ids: list[bytes]) -> Heads:
     if not all(positions):
         raise MalformedMessage(f"it lacks a head of the state of {flow.name!r} that it names")
     return flow.graph.reduce(positions)
+
+
+def _all_of(operations: Sequence[Operation], overwritten: set[bytes]) -> Sequence[Operation]:
+    return operations
 
 
 def _short_name(node: SealedNode) -> str:

@@ -35,6 +35,7 @@ SEED_BYTES = SALT_BYTES = 16
 _REFERENCE = b"\xc1"  # the one byte that never starts a msgpack value
 _WHOLE_REFERENCE = _REFERENCE + b"\x93"
 _SEEDED = b"\x92\xc4\x10"  # how a body with its seed starts
+_BYTES = {bytes}
 _SALTS = [Struct("16s" * count).unpack for count in range(33)]
 _finish = type(sha256()).digest
 
@@ -194,7 +195,15 @@ class Body(NamedTuple):
     def decode(cls, data: bytes, version: int = NODES.newest) -> Body:
         if len(data) > INLINE_BODY_BYTES:
             check_arrays(data, "a node's body", (2, 2 * MAX_RECORDS, 2))
-        seed, parts = fields(unpack(data, "a node's body"), "a node's body", (bytes, list), list)
+        item = unpack(data, "a node's body")
+        if (
+            data[:3] == _SEEDED
+            and type(parts := item[1]) is list
+            and {*map(type, parts)} == _BYTES
+            and not len(parts) % 2
+        ):
+            return cls(item[0], parts, (), version)  # the usual body
+        seed, parts = fields(item, "a node's body", (bytes, list), list)
         warrants = array_of(seed, "a body's warrants", bytes, 2 * MAX_RECORDS, 32) if type(seed) is list else ()
         seed = None if type(seed) is list else seed
         array_of(parts, "a node's records", list if seed is None else bytes, 2 * MAX_RECORDS)
@@ -252,19 +261,38 @@ class Body(NamedTuple):
 
     def operations(self) -> tuple[list[Operation], list[str]]:
         """The operations that make sense, and a reason for each record that every replica skips."""
-        operations, skipped = [], []
+        return self._operations(self._plain(), set(), [])
+
+    def net_operations(self, overwritten: set[bytes]) -> Sequence[Operation]:
+        """For reading a line of nodes backwards. A record whose key is in `overwritten` is left out, unread.
+
+        It adds the keys of this body's own assignments, which leave nothing of an earlier record with the same key.
+        """
         parts = self._plain()
+        if overwritten.issuperset(parts[::2]):
+            return ()
+        assigned: list[bytes] = []
+        operations = self._operations(parts, overwritten, assigned)[0]
+        overwritten.update(assigned)
+        return operations
+
+    def _operations(
+        self, parts: Sequence[bytes | None], left_out: set[bytes], assigned: list[bytes]
+    ) -> tuple[list[Operation], list[str]]:
+        operations, skipped = [], []
         for index in range(0, len(parts), 2):
             key, value = parts[index], parts[index + 1]
-            if key is None:
+            if key is None or key in left_out:
                 continue
             try:
                 kind, path = _decode_key(key)
                 if value is not None:
                     _check_value(kind, value)
-                    if self.version == 1 and _first_version(kind, value) > 1:
+                    if kind is _EDIT and self.version == 1 and _first_version(kind, value) > 1:
                         raise MalformedMessage(f"{kind.name} cannot take this value in a node of version 1")
                 operations.append(Operation(kind, path, value))
+                if kind in _ASSIGNMENTS:
+                    assigned.append(key)
             except MalformedMessage as error:
                 skipped.append(f"record {index // 2}: {error}")
         return operations, skipped
@@ -372,5 +400,6 @@ _FITS: dict[Kind, Callable[[Any], bool]] = {
 }
 _EDIT = Kind.EDIT
 _FOUR_FIELDS = b"\x94", b"\xdc\0\4", b"\xdd\0\0\0\4"
+_ASSIGNMENTS = frozenset({Kind.SET, Kind.DICT, Kind.KEEP})
 _TAKE_ANY = (Kind.SET, Kind.APPEND)
 _PATHLESS = (Kind.META, Kind.ERASE)

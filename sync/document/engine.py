@@ -33,9 +33,13 @@ class Document(NamedTuple):
     """Of the last snapshot."""
     backlogs: tuple[Backlog, ...] = ()
 
-    def is_due(self, weight: int) -> bool:
-        """Snapshots take at most half of what the nodes do, and no state lies further from one than its own size."""
-        return self.debt + weight >= max(SNAPSHOT_WEIGHT, 2 * self.size)
+    @property
+    def allowance(self) -> int:
+        """The weight that may be applied before the next snapshot is due.
+
+        Snapshots take at most half of what the nodes do, and no state lies further from one than its own size.
+        """
+        return max(SNAPSHOT_WEIGHT, 2 * self.size) - self.debt
 
 
 _NOTHING = Document(EMPTY, 0, 0)
@@ -78,7 +82,9 @@ class Engine:
         """Take a committed local node from its writer, which spares reading it back."""
         document = self._cache.get(parents)
         if document is not None:
-            self._remember((position,), self._steps(document, [(position, operations)], size_bytes + NODE_WEIGHT))
+            self._remember(
+                (position,), self._steps(document, [(position, operations)], position, size_bytes + NODE_WEIGHT)
+            )
 
     def _reach(self, goal: Heads) -> Document:
         # Each entry waits for the one after it. A loop, since a history can be deeper than Python's stack.
@@ -134,20 +140,20 @@ class Engine:
     def _follow_line(self, document: Document, start: Heads, head: int) -> Document:
         on_line = len(start) == 1 and start[0] >> 32 == head >> 32
         first = start[0] + 1 if on_line else self._graph.segment(head >> 32).start
-        nodes, weight = [], 0
-        for position, operations, size_bytes in self._source.operations(first, head):
-            nodes.append((position, operations))
+        nodes, weight, allowance = [], 0, document.allowance
+        for position, decode, size_bytes in self._source.undecoded(first, head):
+            nodes.append((position, decode))
             weight += size_bytes + NODE_WEIGHT
-            if position == head or document.is_due(weight):
-                document = self._steps(document, without_overwritten(nodes), weight)
-                nodes, weight = [], 0
+            if position == head or weight >= allowance:
+                document = self._steps(document, without_overwritten(nodes), position, weight)
+                nodes, weight, allowance = [], 0, document.allowance
         return document
 
-    def _steps(self, document: Document, nodes: list[Step], weight: int) -> Document:
+    def _steps(self, document: Document, nodes: list[Step], head: int, weight: int) -> Document:
         replay = Replay(self._source, document.root)
         for position, operations in nodes:
             replay.apply(position, operations)
-        return self._conclude(replay.root(), replay.unwoven, (nodes[-1][0],), document, weight)
+        return self._conclude(replay.root(), replay.unwoven, (head,), document, weight)
 
     def _merge_start(self, heads: Heads, ceiling: int) -> Heads:
         """A smaller state, with every generation below `ceiling`, that no rewind in the rest reaches into."""
@@ -274,7 +280,7 @@ class Engine:
     def _conclude(self, root: Cell, unwoven: Unwoven, heads: Heads, before: Document, weight: int) -> Document:
         for path, first in unwoven:
             root = root.changed(path, partial(self._weaver.settle, path, first, heads))
-        if not before.is_due(weight):
+        if weight < before.allowance:
             return Document(root, before.debt + weight, before.size, before.backlogs)
         backlogs = worth_keeping(before.backlogs, heads)
         data, pages = snapshots.encode(root, backlogs)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -58,6 +58,8 @@ class Items(NamedTuple):
     tail: tuple[Item, ...] = ()
     tail_bytes: int = 0
     length: int = 0
+    hint: tuple[int, int] = (0, 0)
+    """The page and index after the last inserted item, where its writer's next one belongs. The tail is a last page."""
 
     @property
     def last(self) -> int:
@@ -66,23 +68,43 @@ class Items(NamedTuple):
     def append(self, item: Item) -> Items:
         return self._with_tail((*self.tail, item), self.tail_bytes + len(item[1]))
 
+    def extend(self, items: Iterable[Item]) -> Items:
+        pages, tail, tail_bytes, length = self.pages, list(self.tail), self.tail_bytes, self.length
+        for item in items:
+            tail.append(item)
+            tail_bytes, length = tail_bytes + len(item[1]), length + 1
+            if len(tail) >= _PAGE_ITEMS or tail_bytes >= _PAGE_BYTES:
+                pages, tail, tail_bytes = (*pages, Page.of(tuple(tail))), [], 0
+        return Items(pages, tuple(tail), tail_bytes, length, self.hint)
+
     def insert(self, item: Item, source: ValueSource) -> Items:
         """Put the item where list order says, after its node's earlier items."""
+        number, at = self._place(lambda position: source.graph.listed_before(item[0], position), source)
+        items = self._part(number, source)
+        items, hint = (*items[:at], item, *items[at:]), (number, at + 1)
+        if number == len(self.pages):
+            return self._with_tail(items, self.tail_bytes + len(item[1]))._replace(hint=hint)
+        page = self.pages[number]
+        if len(items) < 2 * _PAGE_ITEMS:
+            parts = [Page(len(items), page.last, max(page.top, item[0] & GENERATION), held=items)]
+        else:
+            parts = [Page.of(items[:_PAGE_ITEMS]), Page.of(items[_PAGE_ITEMS:])]
+        pages = (*self.pages[:number], *parts, *self.pages[number + 1 :])
+        return Items(pages, self.tail, self.tail_bytes, self.length + 1, hint)
 
-        def goes_before(position: int) -> bool:
-            return source.graph.listed_before(item[0], position)
+    def _place(self, goes_before: Callable[[int], bool], source: ValueSource) -> tuple[int, int]:
+        """A page and an index. Each comparison climbs through the history, so the hint is tried first."""
+        number, at = self.hint
+        items = self._part(number, source) if at else ()
+        if 0 < at < len(items) and not goes_before(items[at - 1][0]) and goes_before(items[at][0]):
+            return number, at
+        number = len(self.pages)
+        if self.pages and goes_before(self.pages[-1].last):
+            number = bisect_left(self.pages, True, key=lambda page: goes_before(page.last))
+        return number, bisect_left(self._part(number, source), True, key=lambda other: goes_before(other[0]))
 
-        def placed(items: tuple[Item, ...]) -> tuple[Item, ...]:
-            at = bisect_left(items, True, key=lambda other: goes_before(other[0]))
-            return (*items[:at], item, *items[at:])
-
-        if not self.pages or not goes_before(self.pages[-1].last):
-            return self._with_tail(placed(self.tail), self.tail_bytes + len(item[1]))
-        at = bisect_left(self.pages, True, key=lambda page: goes_before(page.last))
-        items = placed(self.pages[at].items(source))
-        parts = [items] if len(items) < 2 * _PAGE_ITEMS else [items[:_PAGE_ITEMS], items[_PAGE_ITEMS:]]
-        pages = (*self.pages[:at], *map(Page.of, parts), *self.pages[at + 1 :])
-        return Items(pages, self.tail, self.tail_bytes, self.length + 1)
+    def _part(self, number: int, source: ValueSource) -> tuple[Item, ...]:
+        return self.pages[number].items(source) if number < len(self.pages) else self.tail
 
     def keep(self, survives: Callable[[int], bool], floor: int, source: ValueSource) -> Items | None:
         """The items that survive a reset. None of generation `floor` or lower does, so their pages stay unread."""
@@ -105,8 +127,8 @@ class Items(NamedTuple):
 
     def _with_tail(self, tail: tuple[Item, ...], tail_bytes: int) -> Items:
         if len(tail) < _PAGE_ITEMS and tail_bytes < _PAGE_BYTES:
-            return Items(self.pages, tail, tail_bytes, self.length + 1)
-        return Items((*self.pages, Page.of(tail)), (), 0, self.length + 1)
+            return Items(self.pages, tail, tail_bytes, self.length + 1, self.hint)
+        return Items((*self.pages, Page.of(tail)), (), 0, self.length + 1, self.hint)
 
 
 NO_ITEMS = Items()

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 from ...proto import values
 from ...proto.records import Kind, Operation, TextEdit
 from ...proto.values import Path
 from .cells import DICTS, EMPTY, TEXTS, Cell, Total, Write
-from .items import NO_ITEMS
+from .items import NO_ITEMS, Item
 from .members import IS_SET, NO_MEMBERS
-from .source import ValueSource
+from .source import Decoder, ValueSource
 from .text.weave import spliced
 
 Step = tuple[int, Sequence[Operation]]
@@ -27,25 +28,41 @@ class Replay:
         self.unwoven: Unwoven = set()
         self._source, self._root = source, root
         self._changed: dict[Any, Cell] = {}  # top-level keys, so that the root is rebuilt only once
+        self._appended: dict[Any, dict[Path, list[Item]]] = {}  # by top-level key; likewise for each list
 
     def root(self) -> Cell:
+        for key in list(self._appended):
+            self._extend_lists(key)
         return self._root.with_children(self._changed) if self._changed else self._root
 
     def apply(self, position: int, operations: Iterable[Operation]) -> None:
-        self._position, changed = position, self._changed
+        self._position, changed, appended = position, self._changed, self._appended
         for operation in operations:
             kind, path, value = self._operation = operation
+            if not path:
+                continue
+            if kind is _APPEND:
+                if value is not None:
+                    appended.setdefault(path[0], {}).setdefault(path, []).append((position, value))
+                continue
+            if path[0] in appended:
+                self._extend_lists(path[0])
             if kind is _SET and len(path) == 1:
                 changed[path[0]] = Cell((Write(position, kind, value),))
-            elif path:
-                cell = changed.get(path[0]) or self._root.children.get(path[0], EMPTY)
-                changed[path[0]] = cell.changed(path, self._change, 1)
+            else:
+                self._apply_at(path, self._change)
+
+    def _apply_at(self, path: Path, change: Callable[[Cell], Cell]) -> None:
+        cell = self._changed.get(path[0]) or self._root.children.get(path[0], EMPTY)
+        self._changed[path[0]] = cell.changed(path, change, 1)
+
+    def _extend_lists(self, key: Any) -> None:
+        for path, items in self._appended.pop(key).items():
+            self._apply_at(path, partial(_extended, items))
 
     def _change(self, cell: Cell) -> Cell:
         kind, path, value = self._operation
         position = self._position
-        if kind is _APPEND:
-            return cell if value is None else cell.with_items((cell.items or NO_ITEMS).append((position, value)))
         if kind is _SET:
             return Cell((Write(position, kind, value),))
         if kind is Kind.DELETE:
@@ -72,14 +89,14 @@ class Replay:
         return cell.with_own(cell.writes, total, cell.items, members)
 
 
-def without_overwritten(line: list[Step]) -> list[Step]:
-    """Consecutive nodes, less the operations at a path that a later one assigns."""
-    assigned: set[Path] = set()
-    steps: list[Step] = []
-    for position, operations in reversed(line):
-        steps.append((position, [one for one in operations if one.path not in assigned]))
-        assigned.update([path for kind, path, _ in steps[-1][1] if kind is _SET])
-    return steps[::-1]
+def _extended(items: list[Item], cell: Cell) -> Cell:
+    return cell.with_items((cell.items or NO_ITEMS).extend(items))
+
+
+def without_overwritten(line: list[tuple[int, Decoder]]) -> list[Step]:
+    """Consecutive nodes, less the assignments that a later one repeats, which are never decoded."""
+    overwritten: set[bytes] = set()
+    return [(position, found) for position, decode in reversed(line) if (found := decode(overwritten))][::-1]
 
 
 def added(source: ValueSource, total: Total | None, position: int, value: bytes) -> Total:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 from ...proto.errors import DamagedCache as DamagedCache
 from ...proto.records import Operation
 from ..graph.ancestry import Graph, Heads
+
+Decoder = Callable[[set[bytes]], Sequence[Operation]]
+"""Gives a node's operations, as `Body.net_operations` does."""
 
 
 class CachedStates(Protocol):
@@ -49,6 +52,9 @@ class Source(ValueSource, Protocol):
 
     def operations(self, first: int, last: int) -> Iterator[tuple[int, Sequence[Operation], int]]:
         """For each node of a span: its position, its operations, and its size in bytes."""
+
+    def undecoded(self, first: int, last: int) -> Iterator[tuple[int, Decoder, int]]:
+        """Like `operations`, but a record costs little unless it is asked for."""
 
     def position_of(self, node: bytes) -> int | None: ...
 

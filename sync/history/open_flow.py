@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 from ...proto import values
 from ...proto.errors import DamagedCache, PeerError
 from ...proto.importing import load
-from ...proto.records import Operation, Reference, holds_list, is_reference, read_reference
+from ...proto.records import Body, Operation, Reference, holds_list, is_reference, read_reference
 from ...proto.tensors import layout
 from ..document.cells import Cell
 from ..document.engine import Engine
+from ..document.source import Decoder
 from ..graph.ancestry import Heads
 from ..storage.flow_log import FlowLog
 from ..storage.state_cache import StateCache
@@ -50,11 +51,7 @@ class OpenFlow(FlowLog):
         while first <= last and (known := self._decoded.get(first)):
             yield known
             first += 1
-        incomplete = self.incomplete
-        for position, node in self.sealed(first, last):
-            if position in incomplete:
-                raise self.lacks_records(position)
-            body, size_bytes = self.readable(node)
+        for position, body, size_bytes in self._bodies(first, last):
             decoded = position, body.operations()[0], size_bytes
             self._decoded_bytes += size_bytes
             if self._decoded_bytes > _CACHED_NODE_BYTES:
@@ -62,6 +59,17 @@ class OpenFlow(FlowLog):
             else:
                 self._decoded[position] = decoded
             yield decoded
+
+    def undecoded(self, first: int, last: int) -> Iterator[tuple[int, Decoder, int]]:
+        return ((position, body.net_operations, size_bytes) for position, body, size_bytes in self._bodies(first, last))
+
+    def _bodies(self, first: int, last: int) -> Iterator[tuple[int, Body, int]]:
+        incomplete = self.incomplete
+        for position, node in self.sealed(first, last):
+            if position in incomplete:
+                raise self.lacks_records(position)
+            body, size_bytes = self.readable(node)
+            yield position, body, size_bytes
 
     def value(self, stored: bytes) -> bytes | None:
         if not is_reference(stored):

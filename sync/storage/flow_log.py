@@ -57,6 +57,7 @@ class FlowLog:
         self.nodes = NodeTable(self.database, self.number, self.name)
         self._ids: dict[int, bytes] = {}
         self._positions: dict[bytes, int] = {}
+        self._most_ids = _CACHED_IDS
         self._incomplete: dict[int, None] | None = None
 
     @property
@@ -76,7 +77,9 @@ class FlowLog:
         )
 
     def heads(self, branch: str) -> Heads:
-        return self.head_table.of(branch)
+        heads = self.head_table.of(branch)
+        self._most_ids = max(_CACHED_IDS, 2 * len(heads))  # a state's id names each head, and its merge orders them
+        return heads
 
     def tips(self) -> dict[int, bytes]:
         """The childless nodes, whatever their branch, set aside or not: position and id."""
@@ -191,6 +194,6 @@ class FlowLog:
         return Segment(*unpack(shape, "a segment"))
 
     def _note_id(self, position: int, node: bytes) -> None:
-        if len(self._ids) >= _CACHED_IDS:
+        if len(self._ids) >= self._most_ids:
             self._ids, self._positions = {}, {}
         self._ids[position], self._positions[node] = node, position
