@@ -1,4 +1,4 @@
-"""Finds the cheapest way to a state's document: from memory, from a snapshot, or by applying nodes to one of those."""
+"""Finds the cheapest way to a state's document: from memory, from the state cache, or by applying nodes to either."""
 
 from __future__ import annotations
 
@@ -6,21 +6,22 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from ...proto.errors import DamagedCache
 from ...proto.records import Operation
 from ..graph.ancestry import GENERATION, NEVER, Heads, Spans, size, top_generation
-from . import cache_codec as snapshots
+from . import cache_codec
 from .backlog import Backlog, Line, LineWindow, backlogs_from, keys_of, lines_of, worth_keeping
 from .cells import EMPTY, Cell
 from .merge import Merge
 from .replay import Replay, Step, Unwoven, without_overwritten
-from .source import DamagedCache, Source
+from .source import Source
 from .text.merge import Weaver
 from .window import Index, Window, whole_window
 
 CACHED_STATES = 32
 SLICE_GENERATIONS = 256
-"""A long merge goes in slices of this height, which bounds its window and leaves snapshots along the way."""
-SNAPSHOT_WEIGHT = 48 << 10
+"""A long merge goes in slices of this height, which bounds its window and leaves cached states along the way."""
+SAVE_WEIGHT = 48 << 10
 NODE_WEIGHT = 256
 """What applying a node costs beyond its bytes."""
 
@@ -28,25 +29,25 @@ NODE_WEIGHT = 256
 class Document(NamedTuple):
     root: Cell
     debt: int
-    """The weight of the nodes applied since the last snapshot."""
+    """The weight of the nodes applied since a state was last saved to the cache."""
     size: int
-    """Of the last snapshot."""
+    """The bytes of that saved state."""
     backlogs: tuple[Backlog, ...] = ()
 
     @property
     def allowance(self) -> int:
-        """The weight that may be applied before the next snapshot is due.
+        """The weight that may be applied before the next save to the cache is due.
 
-        Snapshots take at most half of what the nodes do, and no state lies further from one than its own size.
+        The cache takes at most half of what the nodes do, and no state is further from it than its own size.
         """
-        return max(SNAPSHOT_WEIGHT, 2 * self.size) - self.debt
+        return max(SAVE_WEIGHT, 2 * self.size) - self.debt
 
 
 _NOTHING = Document(EMPTY, 0, 0)
 
 
 class Engine:
-    """Not thread-safe: the store's lock guards it."""
+    """Not thread-safe: the database's lock guards it."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -115,7 +116,7 @@ class Engine:
             return _NOTHING
         document = self._last_result if heads == self._last_merged else self._cache.get(heads)
         if document is None and (data := self._source.state_cache.get(heads)) is not None:
-            root, backlogs = snapshots.decode(data)
+            root, backlogs = cache_codec.decode(data)
             document = Document(root, 0, len(data), backlogs)
         if document is not None:
             self._remember(heads, document)
@@ -175,7 +176,7 @@ class Engine:
             ceiling, first_try = graph.clear_cut(heads, reach), False
 
     def _landing(self, heads: Heads, incoming: Spans) -> Heads:
-        """Where the newest rewind lands, unless another lands elsewhere. Attempt after attempt leaves no clear cut."""
+        """Repeated rewinds overlap, so start the merge at their shared target, if they have one."""
         graph = self._graph
         newest = max(graph.rewinds(incoming), key=lambda rewind: rewind.start & GENERATION)
         start = graph.reduce(graph.landing(newest.parents, newest.target or ()))
@@ -274,7 +275,7 @@ class Engine:
                 for position, operations, size_bytes in self._source.operations(first, last):
                     merge.take(position, operations)
                     weight += size_bytes
-        # A process that starts from here must read the window again, so that counts towards a snapshot too.
+        # A process that starts from here must read the window again, so that counts towards a save too.
         return merge, weight + NODE_WEIGHT * max(size(window.incoming), window.nodes_read)
 
     def _conclude(self, root: Cell, unwoven: Unwoven, heads: Heads, before: Document, weight: int) -> Document:
@@ -283,7 +284,7 @@ class Engine:
         if weight < before.allowance:
             return Document(root, before.debt + weight, before.size, before.backlogs)
         backlogs = worth_keeping(before.backlogs, heads)
-        data, pages = snapshots.encode(root, backlogs)
+        data, pages = cache_codec.encode(root, backlogs)
         if self._source.state_cache.save(heads, data, {page.id: content for page, content in pages}):
             for page, _ in pages:
                 page.held = None

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
-from ...proto.errors import DamagedCache as DamagedCache
 from ...proto.records import Operation
 from ..graph.ancestry import Graph, Heads
 

@@ -112,7 +112,7 @@ def test_sensors_that_are_slower_than_their_controller(work):
 
 @pytest.mark.parametrize("fleet", ["values", "increments", "appends"])
 def test_a_controller_that_has_just_restarted(monkeypatch, tmp_path, work, fleet):
-    monkeypatch.setattr(engine, "SNAPSHOT_WEIGHT", 6000)  # so that both ages have snapshots to start from
+    monkeypatch.setattr(engine, "SAVE_WEIGHT", 6000)  # so that both ages have cached states to start from
     sensed, commanded, wanted = FLEETS[fleet]
     sensor, replicas = seeded_replica(0).flow("f"), [seeded_replica(1, tmp_path)]
 

@@ -25,7 +25,7 @@ FIRST_SEED = int(os.environ.get("FLOWSTATE_TEST_FIRST_SEED", 0))
 @pytest.fixture(autouse=True)
 def small_caches(monkeypatch):
     """So that short histories cross snapshots, slices and pages."""
-    monkeypatch.setattr(engine, "SNAPSHOT_WEIGHT", 2000)
+    monkeypatch.setattr(engine, "SAVE_WEIGHT", 2000)
     monkeypatch.setattr(engine, "SLICE_GENERATIONS", 5)
     monkeypatch.setattr(engine, "CACHED_STATES", 4)
     monkeypatch.setattr(backlog, "LONG_WINDOW", 0)
