@@ -22,6 +22,9 @@ from .nodes import NodeTable, StoredBody
 from .vault import TAG_BYTES
 
 _CACHED_IDS = 4096
+_MERGES_PER_SEGMENT = 8
+"""After this many merges, lines go on in new segments. By position, a new node then lies above the old merges, and a
+walk need not go through those to learn that they have not seen it."""
 
 
 def chunks_of(stored: StoredBody, body: Body) -> dict[bytes, bool]:
@@ -58,6 +61,7 @@ class FlowLog:
         self._ids: dict[int, bytes] = {}
         self._positions: dict[bytes, int] = {}
         self._most_ids = _CACHED_IDS
+        self._merges = self._lowest_open = 0
         self._incomplete: dict[int, None] | None = None
 
     @property
@@ -126,7 +130,7 @@ class FlowLog:
         first = parents[0] + 1 if len(parents) == 1 and header.kind != NodeKind.REWIND else 0
         if first and aside and self.header(first - 1).branch != header.branch:
             first = 0  # a segment has one branch
-        if not first or not self.head_table.advance(first - 1, first + len(run) - 1, end, branch):
+        if first <= self._lowest_open or not self.head_table.advance(first - 1, first + len(run) - 1, end, branch):
             first = self._start_segment(header, parents)
             self.head_table.start_line(first + len(run) - 1, end, branch, self._retired(branch, parents), parents)
         self.nodes.insert(first, run)
@@ -140,6 +144,10 @@ class FlowLog:
         shape = pack(segment)
         stored = shape + self.database.vault.tag(b"segment %d" % number, shape)
         self.database.run("INSERT INTO segments VALUES (?, ?, ?, ?)", number, self.number, rewind, stored)
+        if len(parents) > 1:
+            self._merges += 1
+            if not self._merges % _MERGES_PER_SEGMENT:
+                self._lowest_open = segment.start
         return segment.start
 
     def shape(self, start: int, header: Header, parents: Sequence[int]) -> Segment:

@@ -156,3 +156,20 @@ def test_a_restart_changes_no_decision(tmp_path):
             restarted += [flow.node(flow.update(delta)).checkpoint for delta in deltas[start : start + 2]]
     assert restarted[1:] == marks(deltas)
     assert 15 < sum(restarted) < 80
+
+
+def test_rewinds_change_no_decision_from_that_on_the_path_alone():
+    rng = random.Random(2)
+    with Replica(":memory:") as replica:
+        flow = replica.flow("x")
+        paths, marked = {flow.update({"level": 100}): [{"level": 100}]}, []
+        for _ in range(60):
+            delta = rng.choice([{"level": Increment(30)}, {"level": Increment(-9)}, {"seen": Add(rng.randrange(3))}])
+            path = [*paths[flow.base], delta]
+            paths[node := flow.update(delta)] = path
+            marked.append(flow.node(node).checkpoint)
+            assert marked[-1] == marks(path)[-1]
+            if rng.random() < 0.6:
+                target = rng.choice(list(paths)[-12:])
+                paths[flow.rewind(target)] = paths[target]
+    assert 5 < sum(marked) < 40

@@ -9,7 +9,7 @@ from raw_nodes import copy_nodes, seeded_replica
 from flowstate.edge import DELETE, Append, Increment
 from flowstate.proto import values
 from flowstate.sync.document import engine
-from flowstate.sync.graph.ancestry import Graph
+from flowstate.sync.graph.ancestry import Graph, size
 from flowstate.sync.history.open_flow import OpenFlow
 from flowstate.sync.storage import flow_log
 from flowstate.sync.storage.sqlite import SqliteDatabase
@@ -53,10 +53,10 @@ def costs_at_both_ages(work, one_round, rounds=20):
     return costs[YOUNG], costs[OLD]
 
 
-def send(sensor, delta, controller):
+def send(writer, delta, receiver):
     """Write a node, and hand over that one alone."""
-    theirs, ours = sensor.internal.flow, controller.internal.flow
-    node = theirs.node(theirs.position_of(bytes.fromhex(sensor.update(delta, checkpoint=False))))
+    theirs, ours = writer.internal.flow, receiver.internal.flow
+    node = theirs.node(theirs.position_of(bytes.fromhex(writer.update(delta, checkpoint=False))))
     with ours.database.write():
         ours.add([node], [ours.position_of(parent) for parent in node.header.parents])
 
@@ -108,6 +108,23 @@ def test_sensors_that_are_slower_than_their_controller(work):
 
     assert_flat(*costs_at_both_ages(work, one_round))
     assert controller.get() == {"n": 11 * (OLD + 20), 0: OLD + 18, 1: OLD + 19}
+
+
+def test_a_slow_sensor_finds_its_unsent_node_without_a_walk_through_all_that_it_received(work):
+    sensor, controller = (seeded_replica(n).flow("f") for n in range(2))
+    log, steps = sensor.internal.flow, []
+
+    def find_unsent():
+        assert size(log.graph.unseen(log.tips(), sent)) == 1
+
+    for n in range(240):
+        controller.get()
+        sent = list(log.tips())
+        send(sensor, {"sensed": n}, controller)
+        steps.append(work(find_unsent)["steps"])
+        for key in "ab":  # they arrive after the sensor has written again, so its line is never forked at its tip
+            send(controller, {key: n}, sensor)
+    assert 0 < sum(steps[216:]) <= 1.5 * sum(steps[24:48])
 
 
 @pytest.mark.parametrize("fleet", ["values", "increments", "appends"])
