@@ -1,5 +1,6 @@
 """Reports a thread's heads, and reduces them to one by a choice or a merge."""
 
+import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -12,7 +13,7 @@ from langchain_core.runnables import RunnableConfig
 from ...edge import InvalidValue, UnknownState
 from . import approvals
 from .events import Batch, Event, Position
-from .lineage import Lineage
+from .lineage import Lineage, fold
 from .merging import Graph, Merge, MergeConflict, state_channels
 from .reading import Reader, address
 from .recording import Recorder, Target
@@ -99,6 +100,21 @@ def choose(thread: Thread, recorder: Recorder, head: Head) -> None:
         _commit(thread, events)
 
 
+def _differ_only_in_merges(reader: Reader, ns: str, heads: list[Position]) -> bool:
+    lineage = reader.thread.namespaces[ns]
+    contained = [lineage.contributors(head[0]) for head in heads]
+    apart = lineage.in_order(set.union(*contained) - set.intersection(*contained))
+    is_same_work = all(saved.merged and not reader.metadata(saved).get("resolved_channels") for saved in apart)
+    return is_same_work and not any(fold(lineage.line(head)) for head in heads)
+
+
+def _agree(thread: Thread, recorder: Recorder, ns: str, heads: list[Position]) -> tuple[str, Batch]:
+    """Every device keeps the same head under the same id. New merges would be two heads again, without end."""
+    checkpoints = thread.namespaces[ns].checkpoints
+    life, batch = _keep(thread, recorder, ns, min(heads, key=lambda at: (checkpoints[at[0]].writer, at)), heads)
+    return life, batch._replace(id=hashlib.sha256(ascii(sorted(heads)).encode()).digest()[: len(batch.id)])
+
+
 def merge(reader: Reader, recorder: Recorder, graph: Graph, resolve: Mapping[str, Any]) -> None:
     thread = reader.thread
     graphs = {
@@ -123,7 +139,8 @@ def merge(reader: Reader, recorder: Recorder, graph: Graph, resolve: Mapping[str
             )
     if _diverged(thread, recorder.device) != diverged:
         raise MergeConflict("the thread moved on during the merge; call merge() again")
-    owners = {ns: graphs.get(ns) or graphs.get(_CALL_NUMBER.sub("", ns)) for ns in diverged}
+    merged = {ns for ns, heads in diverged.items() if _differ_only_in_merges(reader, ns, heads)}
+    owners = {ns: graphs.get(ns) or graphs.get(_CALL_NUMBER.sub("", ns)) for ns in diverged if ns not in merged}
     merges = {ns: Merge(reader, owner, ns, diverged[ns]) for ns, owner in owners.items() if owner}
     for each in merges.values():
         each.join(resolve)
@@ -135,6 +152,8 @@ def merge(reader: Reader, recorder: Recorder, graph: Graph, resolve: Mapping[str
         if ns in merges:
             life, saved = recorder.describe(reader, ns, heads[0][0], *merges[ns].checkpoint(), near=heads[0][0])
             events.append((life, saved._replace(replaces=tuple(heads), merged=tuple(at[0] for at in heads[1:]))))
+        elif ns in merged:
+            events.append(_agree(thread, recorder, ns, heads))
         else:
             events.append(_keep(thread, recorder, ns, heads[0], heads))
     _commit(thread, events)

@@ -186,8 +186,9 @@ class Version:
         leaves, prints = dict(_leaves(value)), _fingerprints(value)
         unchanged = {path for path in leaves if shown.values.get(path) == prints[path]}
         hidden = _ids(self.hidden)
-        if shown.was_put and len(unchanged) == len(leaves) == len(shown.values):
-            unchanged &= {each.path for each in self.visible if (each.path, each.put) in shown.ids}  # it insists
+        # Only an edit of what was read passes fields on without meaning them. Any other put means every field.
+        if shown.was_put or len(unchanged) == len(leaves) == len(shown.values):
+            unchanged &= {each.path for each in self.visible if (each.path, each.put) in shown.ids}
         # Keeping a value whose rivals were shown is a decision too, which other devices must hear of.
         unchanged -= {path for path in unchanged for rival, _ in shown.ids & hidden if _meet(path, rival)}
         kept = [each for each in self.fields if each.path in unchanged or (each.path, each.put) not in shown.ids]

@@ -86,6 +86,8 @@ class Packer:
             return self._named(KEYWORDS, value, {name: getattr(value, name) for name in names})
         if base := next((base for base in BASES if isinstance(value, base)), None):
             return self._subclass(value, base)
+        if isinstance(value, datetime | np.ndarray) or (isinstance(value, deque) and value.maxlen is not None):
+            raise TypeError(f"a {cls.__name__}, which would not come back as it is: convert it to its base class")
         packed = self._as_langgraph_does(value)
         if cls is not re.Pattern:
             self._classes.check(cls)
@@ -112,8 +114,11 @@ class Packer:
     def _model(self, model: BaseModel) -> msgpack.ExtType:
         declared = type(model).model_fields
         fields = {name: value for name, value in vars(model).items() if name in declared and not declared[name].exclude}
+        # A patch is applied with `exclude_unset`. Equal messages are stored once, however they were made.
+        unset = [] if isinstance(model, BaseMessage) else sorted(fields.keys() - model.model_fields_set)
+        marks = [AS_THEY_WERE, unset] if unset else [AS_THEY_WERE]
         try:
-            return self._named(PYDANTIC_2, model, fields | (model.__pydantic_extra__ or {}), AS_THEY_WERE)
+            return self._named(PYDANTIC_2, model, fields | (model.__pydantic_extra__ or {}), *marks)
         except TypeNotAllowed:
             if not isinstance(model, BaseMessage):
                 raise

@@ -223,6 +223,9 @@ class FlowStateSaver(BaseCheckpointSaver[int]):
         """
         if not isinstance(filter, Mapping) or not filter or any(value is None for value in filter.values()):
             raise InvalidValue('delete_threads takes the metadata of its threads, as in filter={"user_id": "ada"}')
+        keys = [*filter, *(key for value in filter.values() if isinstance(value, Mapping) for key in value)]
+        if operators := [key for key in keys if str(key).startswith("$")]:
+            raise InvalidValue(f"delete_threads matches equal values, and has no {operators[0]}: call it for each one")
         if (policy := self._replica.redaction) and policy.value(dict(filter), ("meta",)) != filter:
             raise InvalidValue("the replica's redaction keeps this value out of metadata, so no thread is found by it")
         return self._delete([*self._having(filter)])

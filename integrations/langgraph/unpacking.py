@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections import OrderedDict, defaultdict
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 from zoneinfo import ZoneInfo
@@ -66,7 +67,7 @@ class Unpacker:
 
     def _build(self, code: int, cls: Any, content: Any, rest: list[Any]) -> Any:
         if code == packing.PYDANTIC_2:
-            return _model(cls, content, rest == [packing.AS_THEY_WERE])
+            return _model(cls, content, rest[:1] == [packing.AS_THEY_WERE], *rest[1:])
         if code == packing.ARGUMENT:
             return cls(map(_hashable, content)) if cls in (set, frozenset) else cls(content)
         if code == packing.ARGUMENTS and cls is defaultdict:
@@ -100,19 +101,22 @@ def _dtype(description: Any) -> Any:
     return dtype
 
 
-def _model(cls: type[BaseModel], fields: dict[str, Any], as_they_were: bool) -> BaseModel:
-    """Validators may change a value each time that they run, so they run only if the class has changed."""
+def _model(cls: type[BaseModel], fields: dict[str, Any], as_they_were: bool, unset: Sequence[str] = ()) -> BaseModel:
+    """Validators may change a value each time that they run, so they run only if the fields no longer fit."""
     is_whole = fields.keys() >= cls.model_fields.keys()
     if cls in MESSAGES and is_whole and len(fields) == len(cls.model_fields):
         return message_of(cls, fields)
-    fits = is_whole and (len(fields) == len(cls.model_fields) or cls.model_config.get("extra") == "allow")
+    lacking = [field for name, field in cls.model_fields.items() if name not in fields]
+    has_room = fields.keys() <= cls.model_fields.keys() or cls.model_config.get("extra") == "allow"
+    fits = has_room and not any(field.is_required() for field in lacking)
     if fits and as_they_were:
-        return cls.model_construct(**fields)
+        return cls.model_construct(_fields_set=fields.keys() - unset, **fields)
     try:
-        return cls.model_validate(fields["root"] if as_they_were and cls.__pydantic_root_model__ else fields)
+        given = fields["root"] if as_they_were and cls.__pydantic_root_model__ else fields
+        return cls.model_validate(given, by_name=True)
     except ValidationError as error:
         # `model_dump` gave names where the class takes aliases, or redaction put a text in place of a number.
-        if fits and not any(type(value) in (dict, list) and value for value in fields.values()):
+        if fits and is_whole and not any(type(value) in (dict, list) and value for value in fields.values()):
             return cls.model_construct(**fields)
         reasons = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
         raise ValueError("; ".join(reasons)) from None  # pydantic's message would quote the values

@@ -401,6 +401,7 @@ def test_rewinding_the_flow_rewinds_the_thread(saver, replica):
         lambda saver, replica: saver.choose(THREAD),
         lambda saver, replica: saver.attach(echo(InMemorySaver())),
         lambda saver, replica: saver.delete_threads(filter={}),
+        lambda saver, replica: saver.delete_threads(filter={"user_id": {"$in": ["ada"]}}),
         lambda saver, replica: saver.delete_threads(filter={"user_id": None}),
         lambda saver, replica: saver.merge(echo(InMemorySaver()), THREAD),
     ],

@@ -392,6 +392,23 @@ def test_an_attached_graph_has_its_idle_heads_merged(sim, channel, caplog):
     assert a.said == b.said and len(a.heads) == 1 and not caplog.text
 
 
+@every_channel
+def test_devices_that_merge_at_once_come_to_rest_on_one_conversation(sim, channel):
+    devices = [Device(sim[name], channel) for name in "abc"]
+    for device, text in zip(devices, "abc", strict=True):
+        device.saver.attach(device.graph)
+        device.say(text)
+    rounds = []
+    for _ in range(4):
+        sim.settle()
+        rounds.append([(device.said, device.saver.heads(TRIP)[0].config) for device in devices])
+    assert rounds[1] == rounds[3] == [rounds[1][0]] * 3
+    assert len({sim[name].flow("langgraph/threads/trip").get().id for name in "abc"}) == 1
+    devices[1].say("on")
+    sim.settle()
+    assert devices[0].said == rounds[1][0][0] + turns("on") and devices[2].values["turns"] == 4
+
+
 def test_heads_that_need_a_decision_are_not_merged_by_themselves(sim, caplog):
     a, b = start(sim)
     a.saver.attach(a.graph)

@@ -241,3 +241,15 @@ def test_an_item_expires_unless_it_is_read_and_then_goes_from_the_disk(replica, 
     assert traces(tmp_path, "quillzebrowski") and store.sweep_ttl() == 1 and not traces(tmp_path, "quillzebrowski")
     after(20)
     assert [item.key for item in store.search(())] == ["kept"]
+
+
+@pytest.mark.parametrize(("reads", "at"), [(False, 1), (False, 3), (True, 1)])
+def test_a_put_that_is_no_edit_of_a_read_means_every_field(fleet, reads, at):
+    a, b = pair(fleet, on=True, at=1)
+    if reads:
+        a.get(USER, "profile")
+    change(b, on=False)
+    fleet.settle()
+    a.put(USER, "profile", {"on": True, "at": at})
+    assert a.get(USER, "profile").value == {"on": True, "at": at}
+    assert sides(a) == [{"a": {"on": True, "at": at}, "b": {"on": False, "at": at}}]

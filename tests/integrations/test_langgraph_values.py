@@ -54,6 +54,21 @@ class Guest(BaseModel):
     password: SecretStr | None = None
 
 
+class Patch(BaseModel):
+    name: Annotated[str, AfterValidator(lambda name: f"Dr {name}")]
+    seat: str = Field("none", alias="seatNumber")
+    meal: str | None = None
+    client: Any = Field(None, exclude=True)
+
+
+class Moment(datetime):
+    pass
+
+
+class Recent(deque):
+    pass
+
+
 class Seats(RootModel[set[int]]):
     pass
 
@@ -102,6 +117,9 @@ def test_values_keep_their_class_and_content(replica):
     [
         (defaultdict(lambda: 1), InvalidValue, "defaultdict"),
         (np.array([{}]), InvalidValue, "array"),
+        (Moment(2026, 1, 1), InvalidValue, "Moment"),
+        (Recent([1], 2), InvalidValue, "Recent"),
+        (np.ma.array([1], mask=[1]), InvalidValue, "MaskedArray"),
         (Tags(), TypeNotAllowed, "Tags"),
         ({"deep": {Level.HIGH}}, TypeNotAllowed, "Level"),
     ],
@@ -110,6 +128,14 @@ def test_what_could_not_come_back_is_refused_when_it_is_written(replica, value, 
     with pytest.raises(error, match=f"'x'.*{named}"):
         put(saver := FlowStateSaver(replica), value)
     assert saver.get_tuple(THREAD) is None
+
+
+def test_a_model_that_lacks_an_optional_field_keeps_the_others_and_which_were_set(replica):
+    put(saver := FlowStateSaver(replica, allow=[Patch]), Patch(name="Ada", seatNumber="3A"))
+    assert got(saver).model_dump(exclude_unset=True) == {"name": "Dr Ada", "seat": "3A"}
+    saver.serde = JsonPlusSerializer()
+    put(saver, Patch(name="Ada", seatNumber="3A"))
+    assert got(FlowStateSaver(replica, allow=[Patch])).seat == "3A"
 
 
 @pytest.mark.parametrize("kind", ["dataclass", "model"])
