@@ -5,6 +5,9 @@ from .records import Record
 
 _SAYS = ("content", "tool_calls", "function_call", "refusal")
 _FIELDS = ("name", "tool_call_id", "is_error", "reasoning_content")
+_OTHER_NAMES = {"name": ("tool_name",), "reasoning_content": ("reasoning", "thinking")}  # Ollama's and OpenRouter's
+_READ = {"role", "tool_call_ids", "tool_returns", *_SAYS, *_FIELDS}
+_SETTINGS = {"metadata", "extra", "usage", "cache_control", "logprobs", "provider_specific_fields"}
 
 
 def recognises(record: Record) -> bool:
@@ -30,9 +33,15 @@ def add_message(conversation: Conversation, record: Record) -> None:
     if not calls and (legacy := record.child("function_call")).value:
         calls = [call(None, legacy.get("name"), legacy.get("arguments"))]
     fields = {key: record.get(key) for key in _FIELDS}
+    for key, names in _OTHER_NAMES.items():
+        fields[key] = fields[key] or next((text for text in map(record.get, names) if isinstance(text, str)), None)
     if isinstance(ids := record.get("tool_call_ids"), list) and ids:  # SWE-agent
         fields["tool_call_id"] = fields["tool_call_id"] or ids[0]
     content = record.get("content")
-    if not content and record.get("refusal"):
-        content = record.get("refusal")
+    unread = {key: value for key, value in record.without(*_READ, *_SETTINGS).items() if isinstance(value, list | dict)}
+    if not content:
+        spoken = Record(record.where, record.get("audio")).get("transcript")
+        content = record.get("refusal") or unread.pop("parts", None) or spoken or content
+    for key, value in unread.items():
+        conversation.leave_out(f"message's field {key[:40]!r}", bool(value))
     conversation.add(record, record.text("role"), content, calls, **fields)

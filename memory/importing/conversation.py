@@ -25,6 +25,7 @@ _ROLES = {
 }
 _TEXTS = ("", "text", "input_text", "output_text", "summary_text", "refusal")
 _CALLS = ("tool_use", "server_tool_use", "mcp_tool_use", "tool_call", "server_tool_call", "function_call")
+_BLOCK_LABELS = ("type", "id", "call_id", "tool_use_id", "tool_call_id", "name", "is_error", "cache_control")
 _REASONING = ("thinking", "redacted_thinking", "reasoning", "redacted_reasoning", "omitted_reasoning")
 _ATTACHMENTS = (
     *("image", "image_url", "input_image", "computer_screenshot", "audio", "input_audio", "video"),
@@ -91,13 +92,14 @@ class Conversation:
         for block in Record(record.where, content).items("block"):
             kind = block.text("type")
             if kind in _CALLS:
-                arguments = block.first("input", "args", "arguments")
+                arguments = _payload(block, "input", "args", "arguments", "parameters")
                 inline.append(call(block.first("call_id", "id"), block.get("name"), arguments))
             elif kind.endswith(("tool_result", "tool_return")):
                 if role == "assistant" and (parts or inline):  # the provider ran the tool in mid-turn
                     self._append(record, role, _joined(parts), inline, join, {})
                     parts, inline = [], []
-                answers, output = block.first("tool_use_id", "tool_call_id"), block.first("content", "output")
+                answers = block.first("tool_use_id", "tool_call_id")
+                output = _payload(block, "content", "output", "result", "text")
                 self.result(block, answers, output, failed=bool(block.get("is_error")))
             elif (part := self._part(block.value)) is not None:
                 parts.append(part)
@@ -207,6 +209,12 @@ class Conversation:
         if answered:
             result["tool_call_id"] = answered[0]["id"]
             self._waiting.remove(answered[0])
+
+
+def _payload(block: Record, *keys: str) -> object:
+    """A call's arguments or a result's output. If it has none of the usual keys, whatever else the block holds."""
+    found = block.first(*keys)
+    return (block.without(*_BLOCK_LABELS) or None) if found is None else found
 
 
 def _check_depth(record: Record, value: object, room: int) -> None:

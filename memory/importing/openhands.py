@@ -71,7 +71,8 @@ def _add_observation(conversation: Conversation, event: Record, calls: dict[str,
         conversation.result(event, None, event.child("extras").without(), paired=False)
     elif kind not in _CONTROL:
         answers = event.child("tool_call_metadata").get("tool_call_id") or calls.get(str(event.get("cause")))
-        conversation.result(event, answers, event.get("content"), failed=kind == "error", paired=bool(answers))
+        output = event.get("content") or event.child("extras").get("outputs")  # a delegate's answer
+        conversation.result(event, answers, output, failed=kind == "error", paired=bool(answers))
 
 
 def _add_sdk_event(conversation: Conversation, event: Record, continues: bool) -> None:

@@ -13,7 +13,8 @@ def recognises(record: Record) -> bool:
     is_item = isinstance(kind, str) and (
         kind in ("reasoning", "compaction") or kind.endswith(("_call", "_call_output"))
     )
-    return (is_item and not record.has("role")) or record.get("object") == "response"
+    is_response = record.get("object") == "response" and not isinstance(record.get("input"), list)  # or a whole run
+    return (is_item and not record.has("role")) or is_response
 
 
 def read(records: list[Record]) -> list[Transcript]:

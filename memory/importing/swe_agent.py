@@ -29,12 +29,14 @@ def read(records: list[Record]) -> list[Transcript]:
 
 
 def _is_mini(record: Record) -> bool:
-    return str(record.get("trajectory_format")).startswith("mini-swe-agent")
+    has_version = Record(record.where, record.get("info")).has("mini_version")
+    return has_version or str(record.get("trajectory_format")).startswith("mini-swe-agent")
 
 
 def _is_trajectory(record: Record) -> bool:
     marked = any(map(record.has, ("environment", "history", "exit_status", "info"))) and not record.has("messages")
-    return _is_mini(record) or (marked and isinstance(record.get("trajectory"), list))
+    has_steps = isinstance(record.get("trajectory"), list) or record.has("history", "environment", "info")
+    return _is_mini(record) or (marked and has_steps)
 
 
 def _history(run: Record) -> list[Record]:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 from ..errors import InvalidTranscript
@@ -28,6 +27,7 @@ __all__ = ["FORMATS", "MAX_FILE_BYTES", "Transcript", "read_transcripts"]
 MAX_FILE_BYTES = 512 << 20
 
 _RUN_KEYS = ("messages", "traj", "history", "conversations", "conversation", "events", "items", "input")
+_ANSWER_KEYS = ("response", "output", "completion", "answer", "chosen", "rejected")  # or labels that nobody said
 
 
 class Format(NamedTuple):
@@ -97,15 +97,31 @@ def _unwrap(run: Record) -> list[Transcript]:
     system = []
     if (prompt := run.first("system", "instructions")) and isinstance(prompt, str | list):
         system = chat.read([Record(run.where, {"role": "system", "content": prompt})])[0].messages
-    return [replace(one, name=one.name if name is None else str(name), messages=system + one.messages) for one in runs]
+    unread = [key for key in _ANSWER_KEYS if run.get(key) and not (key == "output" and _has_response(run))]
+    notes = {f"run's field {key!r}, left out": 1 for key in unread}
+    return [
+        Transcript(one.name if name is None else str(name), system + one.messages, {**one.notes, **notes})
+        for one in runs
+    ]
+
+
+def _has_response(run: Record) -> bool:
+    return isinstance(run.get("input"), list) and isinstance(run.get("output"), list)
+
+
+def _choices(run: Record) -> list[Record]:
+    """Of a chat completion. In a data set they may be the options of a question."""
+    listed = Record(run.where, run.get("choices")).items("choice") if isinstance(run.get("choices"), list) else []
+    return [choice for choice in listed if choice.has("message")]
 
 
 def _messages(run: Record) -> list[Record]:
-    if isinstance(run.get("input"), list) and isinstance(run.get("output"), list):  # a request with its response
+    if _has_response(run):
         return Record(run.where, run.get("input") + run.get("output")).items("message")
     for key in _RUN_KEYS:
         if isinstance(run.get(key), list):
-            return Record(run.where, run.get(key)).items("message")
+            reply = [choice.child("message") for choice in _choices(run)[:1]]
+            return Record(run.where, run.get(key)).items("message") + reply
     formats = "; ".join(known.name for known in FORMATS)
     raise InvalidTranscript(f"{run.expected('a transcript')}. These formats are read: {formats}")
 

@@ -92,6 +92,17 @@ def fenced(language):
 
 
 SAMPLES = {
+    "mini-swe-agent-version": {"info": {"mini_version": "1.0"}, "messages": fenced("bash")},
+    "swe-agent-history": {"environment": "swe_main", "info": {}, "history": fenced("")},
+    "responses-run": {"object": "response", "input": responses_items()[:-1], "output": responses_items()[-1:]},
+    "chat-completion": {
+        "messages": [
+            {"role": "user", "content": "", "parts": text(ASK)},
+            assistant([*text(THOUGHT), {"type": "tool_use", "id": "c1", "name": "bash", "parameters": ARGUMENTS}]),
+            user([{"type": "tool_result", "tool_use_id": "c1", "result": SEEN}]),
+        ],
+        "choices": [{"message": {"role": "assistant", "content": None, "audio": {"transcript": DONE}}}],
+    },
     "responses": responses_items(),
     "responses-exchange": {
         "request": {"input": responses_items()[:-1]},
@@ -254,6 +265,28 @@ def test_what_cannot_be_read_is_kept_and_reported_and_is_not_the_users_word(tmp_
         "  block of unknown type 'hologram', kept as JSON text: 1",
         "  block of unknown type 'text', kept as JSON text: 1",
     ]
+
+
+def test_content_in_a_field_that_is_not_read_is_reported(tmp_path):
+    messages = [{**user(ASK), "images": ["aGk="], "metadata": {"cost": 1}}]
+    [run] = read_transcripts(save(tmp_path, {"messages": messages, "response": DONE}))
+    assert run.notes == {"message's field 'images', left out": 1, "run's field 'response', left out": 1}
+
+
+def test_results_without_ids_find_their_calls_by_name_and_odd_output_is_kept(tmp_path):
+    calls = [{"function": {"name": name, "arguments": {}}} for name in ("look", "ping", "ask")]
+    messages = [{"role": "assistant", "content": "", "thinking": THOUGHT, "tool_calls": calls}]
+    messages += [{"role": "tool", "tool_name": name, "content": name} for name in ("ping", "look")]
+    [run] = read_transcripts(save(tmp_path, [*messages, user([{"type": "tool_result", "stdout": "ask"}])]))
+    names = {made["id"]: made["function"]["name"] for made in run.messages[0]["tool_calls"]}
+    results = {names[message["tool_call_id"]]: message["content"] for message in run.messages[1:]}
+    assert results == {"look": "look", "ping": "ping", "ask": '{"stdout": "ask"}'}
+    assert run.messages[0]["reasoning_content"] == THOUGHT
+
+
+def test_an_openhands_delegates_answer_is_its_output(tmp_path):
+    event = {"observation": "delegate", "content": "", "extras": {"outputs": {"gate": "open"}}}
+    assert said(*read_transcripts(save(tmp_path, [event]))) == [("tool", '{"gate": "open"}')]
 
 
 def test_claude_code_keeps_parallel_calls_and_what_was_compacted_and_gives_a_subagent_its_own_run(tmp_path):
