@@ -93,7 +93,7 @@ def fenced(language):
 
 SAMPLES = {
     "mini-swe-agent-version": {"info": {"mini_version": "1.0"}, "messages": fenced("bash")},
-    "swe-agent-history": {"environment": "swe_main", "info": {}, "history": fenced("")},
+    "swe-agent-no-steps": {"environment": "swe_main", "info": {}, "history": fenced("")},
     "responses-run": {"object": "response", "input": responses_items()[:-1], "output": responses_items()[-1:]},
     "chat-completion": {
         "messages": [
