@@ -1,12 +1,6 @@
-"""How the LangGraph saver lays a thread out in a flow, as far as an erasure must know it.
+"""What an erasure must know of a LangGraph thread's records: their texts, and what refers to what.
 
-An erasure also runs where LangGraph is not installed, as on the aggregator, so this reads the stored bytes itself.
-
-    ("events", life)            appended entries, each a msgpack list of checkpoints and batches of writes
-    ("values", life, address)   a part: a msgpack (kind, content), and after them a salt if it holds users' data
-
-A reference is an address and an outline, or else a short part itself. Any member may have written anything there, so
-what makes no sense is passed over.
+`..threads` describes the layout. Any member may have written anything there, so what makes no sense is passed over.
 """
 
 from __future__ import annotations
@@ -18,13 +12,11 @@ from typing import Any, NamedTuple
 
 import msgpack
 
-SALTED, UNSALTED = b"$", b"#"
-"""How an address starts. Format 1 hashed a value as it was, so its addresses can confirm a guess."""
-ADDRESS_BYTES = 17
-MAX_DEPTH = 64
-NONSENSE = ValueError, TypeError, LookupError, AttributeError
+from ..threads.events import Batch, Checkpoint, unpack_entry
+from ..threads.objects import MAX_DEPTH, NONSENSE
+from ..threads.parts import ADDRESS_BYTES, SALTED, is_stored
+
 _SEQUENCES = frozenset({"page", "list", "dict", "runs", "text", "union", "entry"})
-_CHECKPOINT, _BATCH = 0, 1
 _MODEL = 5  # the extension type of a pydantic model: (module, class, fields)
 
 Ref = bytes
@@ -62,10 +54,6 @@ def with_salt(part: bytes, salt: bytes) -> bytes:
     return bytes(msgpack.packb((*_unpack(part)[:2], salt), unicode_errors="surrogatepass"))
 
 
-def is_stored(ref: Ref) -> bool:
-    return ref[:1] in (SALTED, UNSALTED)
-
-
 def _unpack(data: bytes) -> Any:
     return msgpack.unpackb(data, use_list=False, strict_map_key=False, unicode_errors="surrogatepass")
 
@@ -93,19 +81,17 @@ def read_part(data: bytes) -> Part:
     return UNKNOWN
 
 
-def read_entry(data: bytes) -> list[Event]:
+def read_entry(life: str, data: bytes) -> list[Event]:
+    """Whatever format it names: that must not stop an erasure."""
     events = []
-    with suppress(*NONSENSE):
-        for kind, row in _unpack(data)[1]:
-            if kind == _CHECKPOINT:
-                others = row[9], row[10], *(transcript[2] for transcript in row[12].values())
-                events.append(Event(row[3], row[2], row[3], row[4], tuple(row[11].items()), others))
-            elif kind == _BATCH:
-                events.append(Event(row[3], row[2], row[4], None, tuple((name, ref) for _, name, ref in row[11])))
-        hash(tuple(events))
-        if all(type(ref) is bytes for ref in refs_of(events)):
-            return events
-    return []
+    for event in unpack_entry(life, data)[1]:
+        if isinstance(event, Checkpoint):
+            others = event.header, event.metadata, *(entries for _, _, entries in event.transcripts.values())
+            events.append(Event(event.id, event.ns, event.id, event.parent, tuple(event.channels.items()), others))
+        elif isinstance(event, Batch):
+            writes = tuple((channel, ref) for _, channel, ref in event.writes)
+            events.append(Event(event.id, event.ns, event.checkpoint, None, writes))
+    return events
 
 
 def as_format_2(entry: bytes) -> bytes:

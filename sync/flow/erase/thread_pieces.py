@@ -12,14 +12,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 
+from ..threads.objects import MAX_DEPTH
+from ..threads.parts import ADDRESS_BYTES, MAX_PARTS, is_stored
 from .strings import Sought
-from .thread_layout import ADDRESS_BYTES, MAX_DEPTH, UNKNOWN, Event, Part, Ref, is_stored, read_part
+from .thread_layout import UNKNOWN, Event, Part, Ref, read_part
 
 Place = tuple[object, ...]  # a channel's name, and the keys of dicts below it
 
 _INPUT = "__start__"  # this channel holds the others by name
 _TELLING_CHARS = 16  # a message this long that starts another counts as its version: adding chunks changes the id
-_MAX_PARTS = 4_000_000  # in one value. Shared parts let a few bytes describe far more
 
 
 class _TooLarge(Exception):
@@ -79,7 +80,7 @@ class _Strings:
         if event.parent is not None:
             self._parents[event.ns, event.checkpoint] = event.ns, event.parent
         for name, ref in event.channels:
-            place, self._left = () if name == _INPUT else (name,), _MAX_PARTS
+            place, self._left = () if name == _INPUT else (name,), MAX_PARTS
             if is_write or (place, ref) not in self._seen:
                 self._seen.add((place, ref))
                 with suppress(_TooLarge):

@@ -17,6 +17,8 @@ from typing import Any, Generic, TypeVar
 from ....proto.values import Path
 from ...document.deltas import Append
 from ..state import State
+from ..threads.objects import MAX_DEPTH
+from ..threads.parts import ADDRESS_BYTES, UNSALTED, is_stored
 from . import thread_layout as layout
 from .strings import Sought
 from .thread_layout import Event, Part
@@ -42,8 +44,8 @@ class _Life(Generic[R]):
         if address not in self.tainted:
             self.tainted[address] = False
             if address not in self.parts:
-                self.tainted[address] = address.startswith(layout.UNSALTED)
-            elif depth < layout.MAX_DEPTH:
+                self.tainted[address] = address.startswith(UNSALTED)
+            elif depth < MAX_DEPTH:
                 inner = layout.addresses_in(self.parts[address].refs)
                 self.tainted[address] = any(self.confirms(each, depth + 1) for each in inner)
         return self.tainted[address]
@@ -69,7 +71,7 @@ class _Rewriter(Generic[R]):
         life = self._life
         if address not in life.parts:
             self._renamed[address] = layout.address_of(self._salt + b"%d" % len(self._renamed))
-        elif address in life.containers and depth < layout.MAX_DEPTH:
+        elif address in life.containers and depth < MAX_DEPTH:
             part = self.rewritten(life.containers[address], life.parts[address].refs, depth + 1)
             part = layout.with_salt(part, self._salt)
             self._renamed[address] = layout.address_of(part)
@@ -84,15 +86,15 @@ class Threads(Generic[R]):
 
     def note(self, record: R, path: Path, is_erased: bool, value: Any) -> None:
         match path:
-            case ("values", str(name), bytes(address)) if len(address) == layout.ADDRESS_BYTES:
+            case ("values", str(name), bytes(address)) if len(address) == ADDRESS_BYTES:
                 life = self._lives[name]
-                if layout.is_stored(address):
+                if is_stored(address):
                     life.records[address].append(record)
-                if layout.is_stored(address) and not is_erased:
+                if is_stored(address) and not is_erased:
                     life.parts[address] = part = layout.read_part(value) if type(value) is bytes else layout.UNKNOWN
                     if part.refs:
                         life.containers[address] = value
-            case ("events", str(name)) if type(value) is bytes and (events := layout.read_entry(value)):
+            case ("events", str(name)) if type(value) is bytes and (events := layout.read_entry(name, value)):
                 self._lives[name].entries[record] = value, events
 
     def pieces(self, sought: Sought) -> Iterator[R]:
@@ -124,7 +126,7 @@ class Threads(Generic[R]):
             rewriter = _Rewriter(life, salt)
             entries = [
                 layout.as_format_2(rewriter.rewritten(entry, layout.refs_of(events)))
-                for entry, events in (_to_repeat(_entries(present, name), life.stale) if life.stale else ())
+                for entry, events in (_to_repeat(name, _entries(present, name), life.stale) if life.stale else ())
             ]
             parts = [(("values", name, address), part) for address, part in rewriter.parts.items()]
             for start in range(0, len(parts), _RECORDS_IN_A_NODE):
@@ -140,9 +142,9 @@ def _entries(state: State, life: str) -> Sequence[Any]:
     return ()
 
 
-def _to_repeat(entries: Sequence[Any], stale: set[bytes]) -> Iterator[tuple[bytes, list[Event]]]:
+def _to_repeat(life: str, entries: Sequence[Any], stale: set[bytes]) -> Iterator[tuple[bytes, list[Event]]]:
     """Of two events with one id the later counts, and it must still be the later."""
-    read = [(entry, layout.read_entry(entry)) for entry in entries if type(entry) is bytes]
+    read = [(entry, layout.read_entry(life, entry)) for entry in entries if type(entry) is bytes]
     last = {(event.ns, event.id): at for at, (_, events) in enumerate(read) for event in events}
     repeated: set[tuple[str, str | bytes]] = set()
     for at, (entry, events) in enumerate(read):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgpack
@@ -65,22 +66,23 @@ _TYPES = (
 )
 
 
+def unpack_entry(life: Any, entry: Any) -> tuple[int, list[Event]]:
+    """Its format and events. No events for what is no entry of a thread."""
+    with suppress(*NONSENSE):
+        if type(life) is str and type(entry) is bytes:
+            version, rows = msgpack.unpackb(entry, use_list=False, unicode_errors="surrogatepass")
+            if type(version) is int and all(list(map(type, fields)) == _TYPES[kind] for kind, fields in rows):
+                events: list[Event] = [_KINDS[kind](life, *fields) for kind, fields in rows]
+                if all(map(_is_sound, events)):
+                    return version, events
+    return FORMAT, []
+
+
 def read_entry(life: Any, entry: Any) -> list[Event]:
-    """Empty for what is no entry of a thread."""
-    if type(life) is not str or type(entry) is not bytes:
-        return []
-    try:
-        version, rows = msgpack.unpackb(entry, use_list=False, unicode_errors="surrogatepass")
-        if not rows or any(list(map(type, fields)) != _TYPES[kind] for kind, fields in rows):
-            return []
-        events: list[Event] = [_KINDS[kind](life, *fields) for kind, fields in rows]
-        if not all(map(_is_sound, events)):
-            return []
-        if version <= FORMAT:
-            return events
-    except NONSENSE:
-        return []
-    raise UpgradeRequired(f"this thread was written in format {version}; upgrade FlowState to read it")
+    version, events = unpack_entry(life, entry)
+    if events and version > FORMAT:
+        raise UpgradeRequired(f"this thread was written in format {version}; upgrade FlowState to read it")
+    return events
 
 
 def _is_sound(event: Event) -> bool:

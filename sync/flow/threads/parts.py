@@ -15,9 +15,15 @@ OVERWRITE = "langgraph.types.Overwrite"
 MAX_PARTS = 4_000_000
 """Of one value. Shared parts let a few stored bytes describe a huge one."""
 MAX_VALUE_BYTES = 2 << 30
-_ADDRESS_BYTES = 17
+SALTED, UNSALTED = b"$", b"#"
+"""How an address starts. Format 1 hashed a value as it was, so its addresses can confirm a guess."""
+ADDRESS_BYTES = 17
 _MESSAGE, _CHAT = 1, 2  # outlines
 _OUTLINE_ROLES = ("user", "assistant", "system", "tool", "assistant")
+
+
+def is_stored(ref: bytes) -> bool:
+    return ref[:1] in (SALTED, UNSALTED)
 
 
 class Parts:
@@ -46,11 +52,11 @@ class Parts:
 
     def _load(self, ref: bytes) -> tuple[str, Any, int]:
         try:
-            packed = self._find(ref[:_ADDRESS_BYTES]) if ref[:1] in (b"#", b"$") else ref
+            packed = self._find(ref[:ADDRESS_BYTES]) if is_stored(ref) else ref
         except NetworkError:
             return "absent", None, 0
         if packed is None:
-            return "erased", ref[_ADDRESS_BYTES:], 0
+            return "erased", ref[ADDRESS_BYTES:], 0
         if type(packed) is not bytes:  # a reader's stand-in for a large value
             return "absent", None, 0
         kind, content, *_ = msgpack.unpackb(packed, unicode_errors="surrogatepass")
