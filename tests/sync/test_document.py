@@ -255,6 +255,44 @@ def test_sensors_that_never_read_merge_as_in_the_naive_replay(mix):
             assert_matches(oracle, state)
 
 
+ONE, XY = Increment(1), {"x": 1, "y": 1}
+MISSED = {  # changes of one key by the sensor, the controller and a late writer; or their reads and rewinds
+    "a kept dict after a deletion": [("s", XY), ("c", DELETE), ("s", {"x": 1, "y": 2})],
+    "a kept dict after an assignment": [("s", XY), ("c", 5), ("s", {"x": 1, "y": 2})],
+    "a deletion after a kept dict": [("s", XY), ("c", {"x": 1, "y": 2}), ("s", DELETE)],
+    "a dict after increments": [("s", ONE), ("c", ONE), ("s", XY)],
+    "resets of a shared counter": [("c", ONE), ("s", 5), ("c", ONE), ("s", 6), ("s", ONE), ("s", 7)],
+    "a deletion after a write": [("s", 1), ("c", 2), ("c", DELETE), ("c", 3), ("s", DELETE)],
+    "writes after deletions": [("s", 1), ("c", DELETE), ("s", 2), ("c", DELETE), ("s", 3), ("s", 4)],
+    "a write from before the sensor last read": [("c", 1), ("s", "read"), ("late", 2), ("s", 3)],
+    "a deletion after an undone write": [("s", []), ("c", Append(1)), ("c", "undone"), ("s", DELETE)],
+}
+
+
+@pytest.mark.parametrize("case", MISSED)
+def test_what_a_sensor_has_missed_still_counts_several_rounds_later(monkeypatch, case):
+    monkeypatch.setattr(engine, "CACHED_STATES", 32)  # or the writers push each other's states out
+    replica = seeded_replica(0)
+    flows, states = {who: replica.flow("f") for who in ("s", "c", "late")}, []
+    sensor, controller = flows["s"], flows["c"]
+    for who, change in [("s", "read"), *MISSED[case]]:
+        if change == "read":
+            controller.update({"commanded": -1}), sensor.update({"sensed": -1}), sensor.get()
+        elif change == "undone":
+            before = controller.base
+            controller.update({"k": 2}), controller.rewind(before)
+        else:
+            flows[who].update({"k": change})
+        for _ in range(3):
+            states.append(controller.get())
+            controller.update({"commanded": len(states)})
+            sensor.update({"sensed": len(states)})
+        states.append(controller.get())
+    oracle = Oracle(controller)
+    for state in states:
+        assert_matches(oracle, state)
+
+
 @pytest.mark.parametrize("mix", ["everything", "counters", "lists"])
 def test_a_tree_search_beside_another_writer_merges_as_in_the_naive_replay(mix):
     for seed in range(FIRST_SEED, FIRST_SEED + SEEDS):
