@@ -11,12 +11,15 @@ from .records import Record
 
 _FENCED = re.compile(r"^```(\w*)[ \t]*\r?\n(.*?)\r?\n```", re.DOTALL | re.MULTILINE)
 _MINI_FENCED = re.compile(r"```(bash|mswea_bash_command)[ \t]*\r?\n(.*?)\r?\n```", re.DOTALL)
+_OUTPUT = re.compile(r"\A<returncode>-?\d+</returncode>|^\(Current directory: .*\)\r?\nbash-\$\s*\Z", re.MULTILINE)
 _FROM_THE_USER = ("UserInterruption", "UserNewTask", "UserRejection")
 
 
 def recognises(record: Record) -> bool:
     """Only a whole trajectory, or a history that SWE-agent has marked: in a chat, a fenced block is just text."""
-    return _is_trajectory(record) or record.has("role", "thought", "action")
+    said = record.get("content") if record.get("role") == "user" else None
+    is_output = isinstance(said, str) and _OUTPUT.search(said) is not None
+    return _is_trajectory(record) or record.has("role", "thought", "action") or is_output
 
 
 def read(records: list[Record]) -> list[Transcript]:

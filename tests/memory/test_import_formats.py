@@ -358,6 +358,13 @@ def test_letta_keeps_memory_blocks_and_a_heartbeat_is_not_the_users(tmp_path):
     assert said(*read_transcripts(save(tmp_path, agent))) == [("system", "Guard.\nhuman: Ada"), ("tool", beat)]
 
 
+@pytest.mark.parametrize("output", ["<returncode>0</returncode>\nopen", "open\n(Current directory: /)\nbash-$"])
+def test_a_trajectory_that_was_cut_down_to_its_messages_is_known_by_its_outputs(tmp_path, output):
+    [run] = read_transcripts(save(tmp_path, {"messages": [*fenced("bash")[:2], user(output)]}))
+    assert said(run) == [("user", ASK), ("assistant", THOUGHT), ("tool", output)]
+    assert run.messages[2]["tool_call_id"] == run.messages[1]["tool_calls"][0]["id"]
+
+
 def test_a_fenced_block_in_an_ordinary_chat_stays_text(tmp_path):
     assert read_transcripts(save(tmp_path, fenced("bash")))[0].messages == fenced("bash")
 
