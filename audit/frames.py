@@ -1,4 +1,4 @@
-"""A bundle's bytes: a manifest, then items in frames. docs/audit.md describes them.
+"""A bundle's bytes: a manifest, then items in frames. docs/format.md describes them.
 
 Each frame is signed together with all that came before it, so nothing unverified is decompressed, and no
 byte can change unnoticed. The last item says that it is the last.

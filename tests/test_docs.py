@@ -76,7 +76,7 @@ def constant(dotted):
 
 
 def test_every_limit_is_listed_with_its_value():
-    listed, text = {}, (ROOT / "docs/limits.md").read_text()
+    listed, text = {}, (ROOT / "docs/reference.md").read_text()
     units = {"": 1, "B": 1, "s": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
     for limit, dotted in re.findall(r"\| ([^|\n]+) \| `([\w.]+)` \|$", text, re.MULTILINE):
         number, _, unit = limit.partition(" ")

@@ -138,9 +138,8 @@ def test_the_shell_blocks_of_a_page_run(page, terminal, request):
         write("robot-1", "trip/42", {"hotel": "H-17"})
     elif page == "simulator.md":
         Path("my-fleet.toml").write_text(blocks(page, "toml")[0].replace('"20m"', '"11m"').replace('"30s"', '"5m"'))
-    elif page in ("audit.md", "privacy.md", "trust.md"):
-        device, flow = "robot-7" if page == "trust.md" else "robot-1", "trip" if page == "audit.md" else "trip/42"
-        with_a_fleet(request, terminal, device, flow)
+    elif page in ("audit.md", "security.md"):
+        with_a_fleet(request, terminal, "robot-1", "trip" if page == "audit.md" else "trip/42")
     for block in to_run(page):
         terminal.run_block(block)
 
@@ -149,8 +148,8 @@ def test_the_blocks_of_the_operations_page_run(terminal, monkeypatch):
     monkeypatch.setattr(postgres_schema, "PARTITIONS", 2)  # fewer are made sooner
     postgres = terminal.enter_context(PostgresServer())
     terminal.database = postgres.url
-    *on_a_cluster, moving = to_run("operations.md")
-    for block in on_a_cluster:
+    *deploying, moving = to_run("operations.md")
+    for block in deploying:
         terminal.run_block(block)
 
     monkeypatch.delenv("FLOWSTATE_DATABASE")

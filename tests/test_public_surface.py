@@ -29,7 +29,7 @@ from flowstate.integrations.tools import Toolbox
 
 ROOT = Path(__file__).parents[1]
 RELEASED = Path(__file__).with_name("public_surface.txt")
-MANUAL = Path(__file__).parents[1] / "docs" / "compatibility.md"
+MANUAL = Path(__file__).parents[1] / "docs" / "reference.md"
 
 INTEGRATIONS = [f"integrations.{name}" for name in ("langchain", "langgraph", "llamaindex", "mcp", "openai", "tools")]
 PACKAGES = ["audit", "cli", "cloud", "edge", "inspector", "memory", "simulations", *INTEGRATIONS]
