@@ -20,6 +20,8 @@ ROWS = {
     "disk": ({"JSON", "Loro"}, 1),
     "merge": ({"Loro"}, 1),
     "lagging": (set(), 0),
+    "ageing": (set(), 10),
+    "siblings": (set(), 1),
     "live": ({"bare round trip", "Loro"}, 1),
     "busy": ({"FlowState, idle"}, 1),
     "reconnect": (set(), 1),

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import plot
 import report
+import rows_ageing
 import rows_live
 import rows_reading
 import rows_starting
@@ -32,6 +33,8 @@ ROWS = {
     "disk": rows_writing.disk,
     "merge": rows_reading.merge,
     "lagging": rows_reading.lagging,
+    "ageing": rows_ageing.ageing,
+    "siblings": rows_ageing.siblings,
     "live": rows_live.live,
     "busy": rows_live.busy,
     "reconnect": rows_live.reconnect,
