@@ -20,7 +20,8 @@ MIN_REQUEST_TOKENS = 128  # a request is never shortened to less
 
 # Shares of the room that the system messages and the request leave. benchmarks/context.py measures a change.
 DIGEST_TOKENS, DIGEST_SHARE = 750, 0.27  # their sum is the most for one digest
-REQUIRED_SHARE, REQUIRED_TOKENS = 0.95, 1000  # or up to the less of these, for the user's words and what was done
+REQUIRED_SHARE = 0.75  # it may grow to this for the user's words and what was done, which leaves room to append…
+SMALL_REQUIRED_SHARE, SMALL_REQUIRED_TOKENS = 0.95, 1000  # …and in a small budget to the less of these
 RESULT_SHARE, LARGE_RESULT_SHARE = 0.35, 0.6  # the least that a long newest turn is cut to, and in a large budget
 TAIL_SHARE = 0.08  # for the turns that stay whole in a compaction
 QUESTION_SHARE = 0.15  # likewise, if the newest is the user's answer to the one before
@@ -213,7 +214,8 @@ class Planner:
         facts = sum(min(self._turns[at].fact_tokens, room // 2) for at in turns)
         share = needs.sizes.fact_share * ((facts + tokens * PROSE_WEIGHT) / room) ** FACT_POWER
         wanted = required + max(int(most * share), min(facts, MIN_FACT_TOKENS))
-        allowed = max(most, min(required + most // 2, int(room * REQUIRED_SHARE), REQUIRED_TOKENS))
+        ceiling = max(room * REQUIRED_SHARE, min(room * SMALL_REQUIRED_SHARE, SMALL_REQUIRED_TOKENS))
+        allowed = max(most, min(required + most // 2, int(ceiling)))
         return min(wanted, allowed, tokens + LABEL_TOKENS * (len(turns) + 1))
 
     def _layer(self, start: int, end: int, now: int, needs: _Needs, tokens: int) -> Layer:
