@@ -4,7 +4,7 @@
 
 DATA holds booking.jsonl and coding.jsonl: one run a line, with OpenAI-style `messages`. Before each assistant message
 the memory is asked for its context. The system prompt stands outside the budget, and counts only in the bill. Needs the
-`embeddings` extra for GPT-2's tokenizer. docs/memory-figures.md defines the figures.
+`embeddings` extra for GPT-2's tokenizer. docs/benchmarks.md defines the figures.
 """
 
 import argparse
