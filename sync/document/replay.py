@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
 from functools import partial
@@ -20,7 +21,7 @@ Step = tuple[int, Sequence[Operation]]
 """A node's position and operations."""
 Unwoven = set[tuple[Path, bytes]]
 """The texts whose value must be worked out from their history: each one's path, and the id of its first version."""
-_SET, _APPEND = Kind.SET, Kind.APPEND  # Python 3.11 is slow to look up an enum's members
+_SET, _APPEND, _INCREMENT = Kind.SET, Kind.APPEND, Kind.INCREMENT  # Python 3.11 is slow to look up an enum's members
 
 
 class Replay:
@@ -28,25 +29,26 @@ class Replay:
         self.unwoven: Unwoven = set()
         self._source, self._root = source, root
         self._changed: dict[Any, Cell] = {}  # top-level keys, so that the root is rebuilt only once
-        self._appended: dict[Any, dict[Path, list[Item]]] = {}  # by top-level key; likewise for each list
+        # Appends and increments by top-level key. They wait until another operation needs that key's cell.
+        self._waiting: dict[Any, dict[tuple[Kind, Path], list[Item]]] = {}
 
     def root(self) -> Cell:
-        for key in list(self._appended):
-            self._extend_lists(key)
+        for key in list(self._waiting):
+            self._apply_waiting(key)
         return self._root.with_children(self._changed) if self._changed else self._root
 
     def apply(self, position: int, operations: Iterable[Operation]) -> None:
-        self._position, changed, appended = position, self._changed, self._appended
+        self._position, changed, waiting = position, self._changed, self._waiting
         for operation in operations:
             kind, path, value = self._operation = operation
             if not path:
                 continue
-            if kind is _APPEND:
+            if kind is _APPEND or kind is _INCREMENT:
                 if value is not None:
-                    appended.setdefault(path[0], {}).setdefault(path, []).append((position, value))
+                    waiting.setdefault(path[0], {}).setdefault((kind, path), []).append((position, value))
                 continue
-            if path[0] in appended:
-                self._extend_lists(path[0])
+            if path[0] in waiting:
+                self._apply_waiting(path[0])
             if kind is _SET and len(path) == 1:
                 changed[path[0]] = Cell((Write(position, kind, value),))
             else:
@@ -56,9 +58,15 @@ class Replay:
         cell = self._changed.get(path[0]) or self._root.children.get(path[0], EMPTY)
         self._changed[path[0]] = cell.changed(path, change, 1)
 
-    def _extend_lists(self, key: Any) -> None:
-        for path, items in self._appended.pop(key).items():
-            self._apply_at(path, partial(_extended, items))
+    def _apply_waiting(self, key: Any) -> None:
+        for (kind, path), records in self._waiting.pop(key).items():
+            self._apply_at(path, partial(_extended if kind is _APPEND else self._incremented, records))
+
+    def _incremented(self, records: list[Item], cell: Cell) -> Cell:
+        total = cell.total
+        for value, times in Counter([value for _, value in records]).items():
+            total = added(self._source, total, records[-1][0], value, times)
+        return cell.with_own(cell.writes, total, cell.items, cell.members)
 
     def _change(self, cell: Cell) -> Cell:
         kind, path, value = self._operation
@@ -79,14 +87,12 @@ class Replay:
             return Cell((write,))
         if value is None:
             return cell
-        total, members = cell.total, cell.members
-        if kind is Kind.INCREMENT:
-            total = added(self._source, total, position, value)
-        elif kind is Kind.ADD:
+        members = cell.members
+        if kind is Kind.ADD:
             members = (members or NO_MEMBERS).with_adders(value, (position,)).with_adders(IS_SET, (position,))
         elif members:
             members = members.with_adders(value, ()) or None
-        return cell.with_own(cell.writes, total, cell.items, members)
+        return cell.with_own(cell.writes, cell.total, cell.items, members)
 
 
 def _extended(items: list[Item], cell: Cell) -> Cell:
@@ -99,9 +105,9 @@ def without_overwritten(line: list[tuple[int, Decoder]]) -> list[Step]:
     return [(position, found) for position, decode in reversed(line) if (found := decode(overwritten))][::-1]
 
 
-def added(source: ValueSource, total: Total | None, position: int, value: bytes) -> Total:
+def added(source: ValueSource, total: Total | None, position: int, value: bytes, times: int = 1) -> Total:
     amount = values.decode(value)
-    amount = amount if type(amount) is int else Fraction(amount)
+    amount = (amount if type(amount) is int else Fraction(amount)) * times
     if total is None:
         return Total(amount, position)
     return Total(total.amount + amount, position if source.graph.older(total.newest, position) else total.newest)
