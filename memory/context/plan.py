@@ -161,11 +161,11 @@ class Planner:
         needs = self._required(now)
         spare = int(max(needs.room - 2 * MIN_TURN_TOKENS, 0) * spare_share)
         needs, budget = replace(needs, room=needs.room - spare), self._budget - spare
-        room, is_data = needs.room, bool(self._turns[now].turn.exchanges)
+        room, is_users = needs.room, self._steps[now].role == "user" and not self._turns[now].turn.exchanges
         whole = 0 if now in needs.pinned else self._costs[now]
-        # A long result gives way to a digest. What somebody said does not.
+        # A long result or reply gives way to a digest. What the user said does not.
         cut = max(int(room * RESULT_SHARE), min(room - needs.most, int(room * LARGE_RESULT_SHARE)))
-        least = whole if not is_data and whole <= room else min(whole, max(cut, MIN_TURN_TOKENS))
+        least = whole if is_users and whole <= room else min(whole, max(cut, MIN_TURN_TOKENS))
         for keep in range(len(plan.layers), 0, -1):
             if self._still_serve(plan.layers[:keep], needs):
                 layers = self._with_digest(plan.layers[:keep], now, needs)
