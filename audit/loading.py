@@ -15,6 +15,7 @@ from ..proto.limits import MAX_PATTERNS, MAX_WANTS
 from ..proto.names import FLEET_FLOW, check_name
 from ..sync.graph.ancestry import Spans
 from ..sync.history import recovery
+from ..sync.history.eviction import first_nodes
 from ..sync.history.host import Host
 from ..sync.history.open_flow import OpenFlow
 from ..sync.nats.address import check_url
@@ -35,7 +36,7 @@ class Loaded:
     nodes: dict[str, int]
     """For each flow of the bundle that was taken, how many of its nodes were new."""
     skipped: tuple[str, ...]
-    """The flows that this device may not read."""
+    """The flows that this device may not read, and those that the operator has deleted."""
     joined: str | None
     """The device's name, if the bundle enrolled it."""
 
@@ -68,6 +69,7 @@ def load(holder: Replica | Aggregator, file: File, *, fleet: str | bytes | None 
             host.refresh()
             if bundle.internal.manifest.exporter in host.trust.revoked:
                 raise Revoked(f"its exporter {bundle.exporter!r} is revoked")
+            taken = [name for name in taken if not _is_deleted(bundle, host, name)]
             nodes = {name: _load_flow(bundle, host, name) for name in taken}
             for name, new_nodes in nodes.items():
                 if own and bundle.internal.certificate is None:
@@ -79,6 +81,13 @@ def load(holder: Replica | Aggregator, file: File, *, fleet: str | bytes | None 
     if isinstance(holder, Replica):
         holder.internal.wrote()
     return Loaded(nodes, skipped, None)
+
+
+def _is_deleted(bundle: Bundle, host: Host, name: str) -> bool:
+    held = host.find(name)
+    return bool(held and held.deleted) or any(
+        map(host.trust.is_deleted, first_nodes(bundle.internal.host.ensure(name)))
+    )
 
 
 def _load_flow(bundle: Bundle, host: Host, name: str) -> int:

@@ -34,6 +34,7 @@ from ..sync.storage.key_file import Keys, Secret
 from ..sync.storage.sqlite import FILE_NAME
 from .broker.roster import check_no_roster, start_roster
 from .core import CLOUD_SCHEMA, Core, open_server
+from .deletion import delete_flows
 from .feed import Committed, Feed
 from .membership import Device, is_whole_key
 from .restore_signs import forget_progress
@@ -203,6 +204,23 @@ class Aggregator:
         with self.host.database.lock:
             counts = self.internal.membership.readmit(self.internal.membership.keys_of(device), only)
         self.host.cleanup.finish()
+        return counts
+
+    def delete_flows(self, *names: str, match: Iterable[str] = (), dry_run: bool = False) -> dict[str, int]:
+        """Delete these flows, and those that `match` a glob, for the whole fleet. Returns how many nodes each had.
+
+        A device that has unacknowledged work in one keeps it, to be read only. The names may be used again.
+        Raises UnknownFlow, and deletes nothing, if one of the `names` is not here.
+        """
+        patterns = [check_name(one, "pattern") for one in ([match] if isinstance(match, str) else match)]
+        with self.host.database.lock:
+            self.internal.restores.state()
+            counts = delete_flows(self.host, list(map(check_flow_name, names)), patterns, dry_run)
+            self.internal.restores.count()
+            self.internal.await_standbys()
+        if counts and not dry_run:
+            self.host.cleanup.finish()
+            self.compact()
         return counts
 
     def restore_status(self) -> Restore | None:

@@ -61,6 +61,12 @@ class ClusterEvents:
         self._database.run("INSERT INTO moves VALUES (?, ?)", number, flow)
         self._database.run("DELETE FROM moves WHERE number <= ?", number - KEPT_ROWS)
 
+    def forget(self, flow: str) -> None:
+        """In the transaction that deletes a flow. What the rows said of others, a heartbeat finds."""
+        self._unpublished.discard(flow)
+        self._database.run("DELETE FROM moves WHERE name = ?", flow)
+        self._database.run("UPDATE news SET said = ?1 WHERE said != ?1", pack([[], []]))
+
     def reset(self) -> None:
         """The database may have come back without its last rows."""
         self._read_to = None

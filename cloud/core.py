@@ -29,7 +29,7 @@ from ..sync.storage.schema import STORE_1, STORE_2
 from ..sync.storage.sqlite import FILE_NAME, SqliteDatabase
 from .cluster_events import EVENT_TABLES, ClusterEvents
 from .device_status import DEVICE_STATUS_TABLE, DeviceStatuses
-from .feed import CHANGES_TABLE
+from .feed import CHANGES_TABLE, remove_from_feed
 from .feed_states import FEED_STATE_TABLES
 from .gate import Gate, Request
 from .lost_records import erase_late_work
@@ -53,6 +53,8 @@ _REMINDER_S = 600.0
 
 class Core(Listener):
     """With a `url` its data is in PostgreSQL, and otherwise in the folder."""
+
+    applies_deletions = True
 
     def __init__(self, folder: Path, keys: Keys, url: str | None, durability: str, environment: Environment) -> None:
         self._environment, self._signer = environment, Signer(keys.seed)
@@ -207,6 +209,11 @@ class Core(Listener):
 
     def incomplete(self, flow: OpenFlow) -> None:
         erase_late_work(self.host, flow)
+
+    def flow_removed(self, name: str) -> None:
+        remove_from_feed(self.host, name)
+        self._events.forget(name)
+        self.responder.scopes.clear()  # they list followed names, and devices send them again
 
     def writing(self, name: str) -> None:
         self._events.wrote(name)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from ..proto.errors import InvalidValue
+from ..proto.errors import InvalidValue, UnknownFlow
 from ..proto.nodes import NodeKind, time_of
 from ..proto.packing import pack, unpack
 from ..proto.versions import NODES
@@ -63,6 +63,12 @@ class _Span(NamedTuple):
     mark: bytes
 
 
+def remove_from_feed(host: Host, name: str) -> None:
+    """Its spans stay without a name, so that every cursor still works."""
+    host.database.run("UPDATE changes SET name = '' WHERE name = ?", name)
+    host.database.run("DELETE FROM feed_heads WHERE name = ?", name)
+
+
 class Feed:
     def __init__(self, host: Host) -> None:
         self._host, self._database = host, host.database
@@ -74,8 +80,27 @@ class Feed:
         with self._database.lock:
             self._host.refresh()
             number = 0 if after is None else self._number_of(after)
-        self._number_up_to(number + limit)
-        return self._read(number, limit)
+        sql = "SELECT number - (last - first) FROM changes WHERE number > ? AND name != '' ORDER BY number LIMIT 1"
+        while True:
+            self._number_up_to(number + limit)
+            length = self._length()
+            if (start := self._database.value(sql, number)) is None:
+                if length <= number:
+                    return []
+                number = length
+            elif start > number + 1:  # those in between were deleted
+                number = start - 1
+            else:
+                try:
+                    return self._read(number, limit)
+                except UnknownFlow:
+                    if not all(self._host.find(span.name) for span in self._spans(number, limit)):
+                        raise  # otherwise it was deleted while the page was read
+
+    def _spans(self, after: int, limit: int) -> list[_Span]:
+        sql = "SELECT number, name, first, last, mark FROM changes WHERE number > ? ORDER BY number LIMIT ?"
+        spans = map(_Span._make, self._database.rows(sql, after, limit))
+        return [span for span in spans if span.name and span.number - (span.last - span.first) <= after + limit]
 
     def _number_up_to(self, number: int) -> None:
         looked = False
@@ -118,9 +143,7 @@ class Feed:
             database.run_many("INSERT INTO changes VALUES (?, ?, ?, ?, ?)", rows)
 
     def _read(self, after: int, limit: int) -> list[Committed]:
-        sql = "SELECT number, name, first, last, mark FROM changes WHERE number > ? ORDER BY number LIMIT ?"
-        spans = map(_Span._make, self._database.rows(sql, after, limit))
-        wanted = [span for span in spans if span.number - (span.last - span.first) <= after + limit]
+        wanted = self._spans(after, limit)
         heads = {name: self._heads_before(name, after + 1) for name in sorted({span.name for span in wanted})}
         page, size_bytes = [], 0
         with self._database.lock:
@@ -134,7 +157,7 @@ class Feed:
 
     def _heads_before(self, name: str, item: int) -> FeedHeads:
         with self._database.lock:
-            heads = FeedHeads(self._host.ensure(name), item)
+            heads = FeedHeads(self._host.existing(name), item)
         while True:
             with self._database.lock:
                 if heads.catch_up():
@@ -144,7 +167,7 @@ class Feed:
     def _items(self, spans: list[_Span], heads: dict[str, FeedHeads], start: int, end: int) -> Iterator[Committed]:
         host, authors, aside = self._host, dict[bytes, str](), dict[str, Spans]()
         for number, name, first, last, mark in spans:
-            flow, offset = host.ensure(name), number - last
+            flow, offset = host.existing(name), number - last
             if name not in aside:
                 aside[name] = host.trust.aside(flow) if host.trust.revoked else {}
             concurrent = heads[name].add(number, first, last)

@@ -279,6 +279,8 @@ class AsyncReplica(_Wrapper[Replica]):
     flows = _awaitable(Replica.flows)
     versions = _awaitable(Replica.versions)
     follow = _awaitable(Replica.follow)
+    unfollow = _awaitable(Replica.unfollow)
+    drop = _awaitable(Replica.drop)
     join = _awaitable(Replica.join, networked=True)
     sync = _awaitable(Replica.sync, networked=True)
     start_sync = _awaitable(Replica.start_sync)

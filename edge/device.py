@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from ..proto.errors import StorageError
 from ..proto.identity import Signer
 from ..sync.environment import Environment
 from ..sync.history.compaction import Compactor
 from ..sync.history.host import Host, Listener
 from ..sync.history.open_flow import OpenFlow
+from ..sync.history.removal import apply_deletions
 from ..sync.history.verification import Progress
 from ..sync.storage.chunks import last_chunk_number
 from ..sync.storage.key_file import Keys
@@ -42,6 +45,8 @@ class Options(NamedTuple):
 
 
 class Device(Listener):
+    applies_deletions = True
+
     def __init__(
         self, folder: Path | None, create: bool, secret: bytes | None, options: Options, environment: Environment
     ) -> None:
@@ -69,6 +74,9 @@ class Device(Listener):
                 host, options.nats, environment, self._changed, self._make_room, options.uplink_bytes_per_s
             )
             self.write_policy = DeviceWritePolicy(self.syncer, self.redaction, self._checkpoints, self.wrote)
+            with suppress(StorageError), database.lock:  # an earlier release may have received deletions
+                host.refresh()
+                apply_deletions(host)
             host.cleanup.finish()
             self.handles, earlier = Handles(host, folder, environment.clock), last_chunk_number(database)
             self._auto_compaction = AutoCompaction(
@@ -81,6 +89,12 @@ class Device(Listener):
 
     def flow_added(self, name: str) -> None:
         self.following.note_new(name)
+
+    def flow_left(self, name: str) -> None:
+        self.following.note_left(name)
+
+    def flow_removed(self, name: str) -> None:
+        self.following.note_removed(name)
 
     def revised(self) -> None:
         self._checkpoints.forget()

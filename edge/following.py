@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Literal
 
-from ..proto.errors import DiskFull, InvalidValue, LimitExceeded
+from ..proto.errors import DiskFull, InvalidValue, LimitExceeded, UsageError
 from ..proto.limits import MAX_FOLLOWED_PATTERNS, MAX_FOLLOWS
 from ..proto.names import FLEET_FLOW, matches
 from ..sync.history.host import Host
+from ..sync.storage import sync_state
 from ..sync.storage.relayed import held_for_others, is_relayed, relayed_names, unmark_relayed
 
 Tensors = Literal["all", "on-demand"]
@@ -29,6 +31,8 @@ class Following:
         sql = "SELECT 1 FROM follows WHERE is_pattern = ? AND text = ?"
         if tensors is None and database.value(sql, is_pattern, text) and (is_pattern or host.find(text)):
             return False
+        if not is_pattern and (kept := host.find(text)) and kept.deleted:
+            return False
         with database.write():
             if not database.value(sql, is_pattern, text):
                 if self._is_full() or (is_pattern and len(self._patterns()) >= MAX_FOLLOWED_PATTERNS):
@@ -36,8 +40,11 @@ class Following:
                         f"a replica follows at most {MAX_FOLLOWS} flows and {MAX_FOLLOWED_PATTERNS} patterns"
                     )
                 database.run("INSERT INTO follows (is_pattern, text) VALUES (?, ?)", is_pattern, text)
+            if not is_pattern:
+                sync_state.forget_dropped(database, text)
             for name in relayed_names(database) if is_pattern else [text]:
-                if (not is_pattern or matches(name, [text])) and unmark_relayed(database, name):
+                wanted = not is_pattern or (matches(name, [text]) and not sync_state.is_dropped(database, name))
+                if wanted and unmark_relayed(database, name):
                     host.ensure(name).chunks.set_on_demand(self._is_on_demand(name))
             names = [name for name in host.store.names() if matches(name, [text])] if is_pattern and tensors else []
             for flow in map(host.ensure, names if is_pattern else [text]):
@@ -47,6 +54,41 @@ class Following:
                 others = [choice for choice in host.store.setting("on demand") or () if choice[0] != text]
                 host.store.set_setting("on demand", [[text, tensors == "on-demand"], *others])
         return True
+
+    def remove(self, patterns: Collection[str]) -> None:
+        """The flows that are here are followed by name from now on, so that none goes stale unnoticed."""
+        host, database = self._host, self._database
+        with database.write():
+            followed = self._patterns()
+            for pattern in sorted(set(patterns).difference(followed)):
+                hint = "it is a flow, which `drop` removes" if host.find(pattern) else f"the patterns are {followed}"
+                raise UsageError(f"this replica follows no pattern {pattern!r}: {hint}")
+            database.run_many("DELETE FROM follows WHERE is_pattern = 1 AND text = ?", [[one] for one in patterns])
+            left = self._patterns()
+            for name in self.names():
+                if matches(name, patterns) and not matches(name, left) and not self._is_full():
+                    database.run("INSERT OR IGNORE INTO follows (is_pattern, text) VALUES (0, ?)", name)
+            for name in sync_state.dropped_flows(database):
+                if not matches(name, left):
+                    sync_state.forget_dropped(database, name)
+            if choices := host.store.setting("on demand"):
+                host.store.set_setting("on demand", [choice for choice in choices if choice[0] not in patterns])
+            sync_state.FollowTables(database).note_removal()
+
+    def has_pattern_for(self, name: str) -> bool:
+        return matches(name, self._patterns())
+
+    def note_left(self, name: str) -> None:
+        """In the transaction after which a flow is no longer synced."""
+        self._database.run("DELETE FROM follows WHERE is_pattern = 0 AND text = ?", name)
+        tables = sync_state.FollowTables(self._database)
+        tables.note_removal()
+        tables.drop_all_scopes()  # of a hub's guests, which may name it
+
+    def note_removed(self, name: str) -> None:
+        self.note_left(name)
+        unmark_relayed(self._database, name)
+        self._host.store.set_setting("flows", self._host.store.setting("flows") - 1)
 
     def names(self) -> list[str]:
         """Of the flows that are this device's own concern."""
@@ -64,7 +106,8 @@ class Following:
         self._host.store.set_setting("flows", (self._host.store.setting("flows") or 0) + 1)  # so that its removal shows
         if name == FLEET_FLOW:
             return
-        relayed = is_relayed(database, name)
+        if not (relayed := is_relayed(database, name)):
+            sync_state.forget_dropped(database, name)
         if not relayed and not matches(name, self._patterns()) and not self._is_full():
             database.run("INSERT OR IGNORE INTO follows (is_pattern, text) VALUES (0, ?)", name)
         if relayed or self._is_on_demand(name):
@@ -78,9 +121,9 @@ class Following:
         with suppress(DiskFull), database.write(durable=False):
             for name in relayed_names(database).difference(held_for_others(database)):
                 database.run("DELETE FROM partial_chunks WHERE flow = (SELECT id FROM flows WHERE name = ?)", name)
-                host.store.set_setting(
-                    "flows", host.store.setting("flows") - database.run("DELETE FROM flows WHERE name = ?", name)
-                )
+                if number := host.store.number_of(name):
+                    host.store.remove_flow(number)
+                    host.store.set_setting("flows", host.store.setting("flows") - 1)
                 unmark_relayed(database, name)
 
     def _is_on_demand(self, name: str) -> bool:
@@ -91,4 +134,5 @@ class Following:
         return [str(text) for (text,) in self._database.rows("SELECT text FROM follows WHERE is_pattern = 1")]
 
     def _is_full(self) -> bool:
-        return bool((self._database.value("SELECT max(number) FROM follows") or 0) >= MAX_FOLLOWS)
+        counts = (self._database.value(f"SELECT {how} FROM follows") or 0 for how in ("max(number)", "count(*)"))
+        return all(count >= MAX_FOLLOWS for count in counts)  # the first is quick, but includes removed follows

@@ -26,7 +26,7 @@ class Handles:
         return len(self._open)
 
     def add(self, handle: FlowReader) -> None:
-        flow, key = self._host.ensure(handle.name).number, object()
+        flow, key = self._host.existing(handle.name).number, object()
         self.use.hold(flow)
         self._open[key] = flow
         self._note_use(flow)

@@ -34,6 +34,7 @@ from .device import Device, Options
 from .flow import DeviceFlow
 from .folder import KEY_FILE, adopt_keys, next_keys
 from .following import Tensors, check_tensors
+from .leaving import drop_flow
 from .redaction.policy import Redaction
 from .syncing import SyncReport
 
@@ -208,6 +209,20 @@ class Replica:
             for pattern in patterns:
                 self.internal.following.add(check_name(pattern, "pattern"), True, tensors)
         self.internal.syncer.wake()
+
+    def unfollow(self, *patterns: str) -> None:
+        """Undo `follow`: no more flows arrive by these patterns. Those that are here sync until they are dropped."""
+        self.internal.following.remove([check_name(pattern, "pattern") for pattern in patterns])
+        self.internal.syncer.wake()
+
+    def drop(self, name: str, *, discard: bool = False) -> None:
+        """Remove a flow from this device alone, and give its disk back. Its handles and states raise UnknownFlow.
+
+        It stays away, whatever patterns are followed, until `flow(name)` opens it again and a sync brings it.
+        Raises UsageError while it has work that the aggregator has not acknowledged, unless that is to be `discard`ed.
+        """
+        drop_flow(self.host, self.internal.following, check_flow_name(name), discard)
+        self.internal.wrote()
 
     def join(self, token: str, name: str, *, timeout: float = 30) -> None:
         """Enrol in the token's fleet. What was written before will sync too. Raises InvalidToken or NetworkError."""

@@ -17,6 +17,7 @@ _CLOUD = [
     LazyCommand("devices", "devices:devices", "List the devices, and which are behind, revoked or cloned."),
     LazyCommand("revoke", "devices:revoke", "Refuse a device's key from now on."),
     LazyCommand("readmit", "devices:readmit", "Admit a revoked device's work that was set aside."),
+    LazyCommand("delete", "leaving:delete", "Delete flows for the whole fleet, names and all."),
     LazyCommand("backup", "cloud:backup", "Copy the fleet, as it is at one moment, to a new folder."),
     LazyCommand("confirm", "devices:confirm", "Let a restored aggregator hand data out again."),
     LazyCommand("migrate", "cloud:migrate", "Move a fleet, or a backup, from SQLite to PostgreSQL."),
@@ -59,6 +60,8 @@ SECTIONS: dict[str, list[click.Command]] = {
         LazyCommand("status", "status:status", "Print what a device has yet to sync, or how a fleet stands."),
         LazyCommand("verify", "status:verify", "Check every stored node's hash and signature."),
         LazyCommand("compact", "compacting:compact", "Shrink a folder."),
+        LazyCommand("unfollow", "leaving:unfollow", "Stop receiving the flows that match a pattern."),
+        LazyCommand("drop", "leaving:drop", "Remove a flow from this device alone."),
         LazyGroup("secret", _SECRET, help="Make or change the secret that encrypts a folder."),
     ],
     "Bundles and repair": [

@@ -233,7 +233,7 @@ def load(folder: str, file: str, fleet: str | None, as_json: bool) -> None:
     else:
         say(f"Loaded {plural(sum(loaded.nodes.values()), 'new node')} from {plural(len(loaded.nodes), 'flow')}.")
         if loaded.skipped:
-            warn(f"Left out {plural(len(loaded.skipped), 'flow')} that this device may not read.")
+            warn(f"Left out {plural(len(loaded.skipped), 'flow')} that this device may not read, or that were deleted.")
 
 
 @command('flowstate cloud certify fleet "$KEY" --name rover -o /media/usb/welcome.fsb')

@@ -7,11 +7,19 @@ whatever it leaves out, and all its chunks but the bulk ones.
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
-from ...proto.errors import Corrupted, FlowStateError, ForgedMessage, MalformedMessage, NotAllowed, PeerError
+from ...proto.errors import (
+    Corrupted,
+    FlowStateError,
+    ForgedMessage,
+    MalformedMessage,
+    NotAllowed,
+    PeerError,
+    UnknownFlow,
+)
 from ...proto.identity import Certificate, read_certificate
 from ...proto.limits import MAX_WANTS
 from ...proto.names import FLEET_FLOW
@@ -28,6 +36,7 @@ from .eviction import delete_leftovers
 from .host import Host
 from .lines import Line, joined
 from .open_flow import OpenFlow
+from .removal import deleted_error, kept_error
 
 _ERASE = NodeKind.ERASE
 
@@ -45,9 +54,16 @@ class Arrival:
     error: FlowStateError | None = None
 
 
-def accept(host: Host, fleet: bytes, sender: bytes, arrivals: Sequence[Arrival]) -> None:
+def accept(
+    host: Host,
+    fleet: bytes,
+    sender: bytes,
+    arrivals: Sequence[Arrival],
+    wanted: Callable[[str], bool] = lambda flow: True,
+) -> None:
     """Commit what is sound. Signatures are checked outside the lock, so local writes go on meanwhile.
 
+    `wanted` is asked in the transaction, since another process may drop a flow at any time.
     The caller then runs `store.cleanup.finish`.
     """
     database = host.database
@@ -55,10 +71,11 @@ def accept(host: Host, fleet: bytes, sender: bytes, arrivals: Sequence[Arrival])
         with database.write(flows=[arrival.flow for arrival in with_pieces]):
             for arrival in with_pieces:
                 _spend(database, arrival)
-                _take_pieces(host.ensure(arrival.flow), sender, arrival)
+                if flow := _destination(host, arrival, wanted):
+                    _take_pieces(flow, sender, arrival)
     admissions = [_Admission(host, fleet, sender, one) for one in arrivals if one.parcel.runs and not one.error]
     ready = [admission for admission in admissions if admission.lines]
-    _commit(database, ready)
+    _commit(database, ready, wanted)
     asking = [(host.find(arrival.flow), arrival.wants) for arrival in arrivals if arrival.wants]
     for flow, wants in asking:
         if flow and flow.revision:
@@ -67,13 +84,25 @@ def accept(host: Host, fleet: bytes, sender: bytes, arrivals: Sequence[Arrival])
                     flow.chunks.expect(sender, want.chunk)
 
 
+def _destination(host: Host, arrival: Arrival, wanted: Callable[[str], bool]) -> OpenFlow | None:
+    """None if nothing may be stored, not even the name."""
+    name, runs = arrival.flow, arrival.parcel.runs
+    if (flow := host.find(name)) and flow.deleted:
+        arrival.error = kept_error(name)
+    elif flow is None and not wanted(name):
+        arrival.error = UnknownFlow(f"this device no longer follows the flow {name!r}")
+    elif flow or not runs or not runs[0].parents:  # otherwise their past is missing, which the reply tells the sender
+        return flow or host.ensure(name)
+    return None
+
+
 def _spend(database: Database, arrival: Arrival) -> None:
     """Revocations are upkeep: until they have arrived, nothing can be sent."""
     if arrival.flow != FLEET_FLOW:
         database.spend_on(Purpose.RECEIVED)
 
 
-def _commit(database: Database, ready: list[_Admission]) -> None:
+def _commit(database: Database, ready: list[_Admission], wanted: Callable[[str], bool]) -> None:
     nested = database.is_writing()
     while ready:
         current = ready[0]
@@ -81,7 +110,7 @@ def _commit(database: Database, ready: list[_Admission]) -> None:
             with database.write(flows=[admission.arrival.flow for admission in ready]):
                 for current in ready:
                     _spend(database, current.arrival)
-                    current.commit()
+                    current.commit(wanted)
             return
         except Corrupted as error:  # one damaged flow must not hold up the others
             if nested:
@@ -121,6 +150,8 @@ class _Admission:
                 complete &= self._has([one for step in run.steps if isinstance(step.body, list) for one in step.body])
                 if complete:
                     self.lines.append(Line.of(arrival.flow, run, self._join))
+            if self._flow is None and arrival.parcel.runs[0].parents:
+                arrival.wants.clear()  # the flow may have been deleted, and then its chunks must not come
         except (PeerError, NotAllowed, Corrupted) as error:
             arrival.error = error
 
@@ -150,9 +181,15 @@ class _Admission:
                     wants.append(Want(chunk, len(flow.chunks.partial(self._sender, chunk)) if flow else 0))
         return complete
 
-    def commit(self) -> None:
+    def commit(self, wanted: Callable[[str], bool]) -> None:
         host, arrival = self._host, self.arrival
-        self._flow = flow = host.ensure(arrival.flow)
+        host.refresh()  # the flow may have been deleted while the signatures were checked
+        if host.listener.applies_deletions and any(host.trust.is_deleted(line.nodes[0].id) for line in self.lines):
+            arrival.error = deleted_error(arrival.flow)
+            return
+        if (flow := _destination(host, arrival, wanted)) is None:
+            return
+        self._flow = flow
         host.refresh(flow)
         if flow.evicted:
             delete_leftovers(host, flow, None)

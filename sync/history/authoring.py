@@ -32,6 +32,7 @@ from ..storage.room import Purpose
 from .erasure import Eraser
 from .host import Host
 from .open_flow import OpenFlow
+from .removal import kept_error
 
 _ERASE = Kind.ERASE
 _REVISING = NodeKind.REWIND, NodeKind.ERASE
@@ -77,6 +78,8 @@ class Author:
             self._host.refresh(flow)
             if flow.revision != revision:
                 raise Outdated
+            if flow.deleted:
+                raise kept_error(flow.name)
             if self._signer.key in self._host.trust.revoked:
                 raise Revoked("this device's key is revoked: give it a new one with `flowstate rekey`")
             if staged and not all(map(flow.chunks.has, staged)):

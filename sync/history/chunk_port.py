@@ -41,11 +41,11 @@ class ChunkPort:
     def unsent(self, name: str, after: int, most: int) -> dict[int, bytes]:
         """By number, in order."""
         with self._database.lock:
-            return dict(self._host.ensure(name).chunks.listed(Held.UNSENT, after, most))
+            return dict(self._host.existing(name).chunks.listed(Held.UNSENT, after, most))
 
     def wanted(self, name: str, after: int, most: int) -> dict[int, bytes]:
         with self._database.lock:
-            return dict(self._host.ensure(name).chunks.listed(Held.WANTED, after, most))
+            return dict(self._host.existing(name).chunks.listed(Held.WANTED, after, most))
 
     def wants(self, name: str, sender: bytes, ids: Collection[bytes]) -> list[Want]:
         """Each with how much of it has come from this sender."""
@@ -68,13 +68,13 @@ class ChunkPort:
 
     def _each(self, name: str, ids: Collection[bytes], look_up: Callable[[OpenFlow, bytes], T]) -> list[T]:
         with self._database.lock:
-            return list(map(partial(look_up, self._host.ensure(name)), ids)) if ids else []
+            return list(map(partial(look_up, self._host.existing(name)), ids)) if ids else []
 
     def confirm(self, name: str, held: list[bytes], lacked: list[bytes]) -> None:
         """Note which chunks the other side has said that it holds, and which it lacks after all."""
         if self._confirms and (held or lacked):
             with self._database.write(durable=False):
-                table = self._host.ensure(name).chunks
+                table = self._host.existing(name).chunks
                 for chunk in lacked:
                     table.move(chunk, Held.SENT, Held.UNSENT)
                 for chunk in held:
@@ -84,7 +84,7 @@ class ChunkPort:
         """Store the pieces of a reply. True if an incomplete node has got something back, and may need more now."""
         with self._database.write(durable=False):  # the other side has them too
             self._database.spend_on(Purpose.OWN if for_a_read else Purpose.RECEIVED)
-            flow = self._host.ensure(name)
+            flow = self._host.existing(name)
             absent = (one for one in pieces if flow.chunks.state(one.chunk) in (Held.WANTED, Held.ELSEWHERE))
             recovering, state = bool(flow.incomplete), Held.SENT if self._confirms else Held.UNSENT
             return take_pieces(self._host, flow, sender, absent, state) and recovering
@@ -93,7 +93,7 @@ class ChunkPort:
         """Store the pieces of a request. True if one of them completed its chunk."""
         with self._database.write(flows=[name]):
             self._database.spend_on(Purpose.RECEIVED)
-            flow = self._host.ensure(name)
+            flow = self._host.existing(name)
             wanted = (piece for piece in pieces if flow.chunks.state(piece.chunk) == Held.WANTED)
             return take_pieces(self._host, flow, sender, wanted, Held.UNSENT)
 
@@ -111,5 +111,5 @@ class ChunkPort:
 
     def stop_wanting_for_guests(self, name: str) -> None:
         with self._database.write(durable=False):
-            if sync_state.is_on_demand(flow := self._host.ensure(name)):
+            if sync_state.is_on_demand(flow := self._host.existing(name)):
                 flow.chunks.set_on_demand(True)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 
-from ...proto.errors import Corrupted, DiskFull, Evicted, NotAllowed, UpgradeRequired
+from ...proto.errors import Corrupted, DiskFull, Evicted, NotAllowed, UnknownFlow, UpgradeRequired
 from ...proto.nodes import NodeKind, SealedNode
 from ...proto.parcels import body_bytes
 from ...proto.records import is_reference, read_reference
@@ -54,11 +54,13 @@ class Compactor:
 
     @contextmanager
     def _flow(self, name: str) -> Iterator[OpenFlow]:
-        """One flow that is damaged, or too new, must not keep the others from shrinking."""
-        flow = self.host.ensure(name)
+        """One flow that is damaged, too new or just dropped must not keep the others from shrinking."""
+        flow = self.host.find(name) or OpenFlow(self.host.database, 0, name)
         try:
             yield flow
-        except (Corrupted, Incomplete, UpgradeRequired) as error:
+        except (Corrupted, Incomplete, UpgradeRequired, UnknownFlow) as error:
+            if self.host.find(name) is None:
+                return
             log.warning("flow %r is left as it is: %s", name, error)
             self.skipped.add(name)
         except DiskFull as error:  # the next flow may need less room, and makes some
@@ -112,7 +114,7 @@ class Compactor:
             with self._flow(name) as flow, self.host.database.lock:
                 if flow.evicted or not flow.tips():
                     continue
-                if not self._is_acknowledged(flow):
+                if not is_acknowledged(flow, self.host.fleet):
                     unacknowledged.append(name)
                 elif self._is_open(flow):
                     opened.append(name)
@@ -228,14 +230,14 @@ class Compactor:
     def _evict_if_idle(self, flow: OpenFlow, idle_s: float) -> None:
         database = self.host.database
         with database.lock:
-            if self._is_open(flow) or not self._is_acknowledged(flow):
+            if self._is_open(flow) or not is_acknowledged(flow, self.host.fleet):
                 return
         # No erasure reaches an evicted flow, so the indexes are cleared first, which needs the lock free.
         self.host.listener.clear_indexes()
         with ExitStack() as until_committed, database.write():
             self.host.refresh(flow)
             unopened = until_committed.enter_context(self.use.unless_open(flow.number))
-            if not (unopened and self._is_acknowledged(flow) and self._idle_s(flow) >= idle_s):
+            if not (unopened and is_acknowledged(flow, self.host.fleet) and self._idle_s(flow) >= idle_s):
                 return
             evict_flow(self.host, flow)
         self.evicted_flows.append(flow.name)
@@ -257,12 +259,13 @@ class Compactor:
         times_s = [*(flow.header(tip).time_ms / 1000 for tip in flow.tips()), self.use.last_use(flow.number)]
         return min((abs(self.now_s - time_s) for time_s in times_s if time_s is not None), default=0)
 
-    def _is_acknowledged(self, flow: OpenFlow) -> bool:
-        if flow.evicted or flow.chunks.listed(Held.UNSENT, 0, 1):
-            return False
-        # The receipt is the aggregator's signed word. Since then, it may have been found to have lost something.
-        confirmed = sorted(flow.tips().values()) == acknowledged_tips(flow, self.host.fleet)
-        return confirmed and not flow.graph.unseen(flow.tips(), shared_tips(flow))
+
+def is_acknowledged(flow: OpenFlow, fleet: bytes | None) -> bool:
+    if flow.evicted or flow.chunks.listed(Held.UNSENT, 0, 1):
+        return False
+    # The receipt is the aggregator's signed word. Since then, it may have been found to have lost something.
+    confirmed = sorted(flow.tips().values()) == acknowledged_tips(flow, fleet)
+    return confirmed and not flow.graph.unseen(flow.tips(), shared_tips(flow))
 
 
 def _stored_bytes(flow: OpenFlow) -> int:

@@ -16,6 +16,7 @@ from ..storage.nodes import StoredBody
 from .host import Host
 from .open_flow import OpenFlow
 from .recovery import Recovery, store_body
+from .removal import apply_deletions
 from .warrants import Warrants
 
 _NODES_AT_ONCE = 256
@@ -159,6 +160,7 @@ class Eraser:
 def apply_revocations(host: Host) -> list[str]:
     """After the fleet's flow has grown. Returns the flows whose heads changed."""
     host.trust.reload()
+    apply_deletions(host)
     sql = """SELECT name FROM flows WHERE id IN (SELECT flow FROM writers WHERE key = ?1
              UNION SELECT flow FROM warrants WHERE key = ?1 UNION SELECT flow FROM unlisted_warrants)"""
     names = {name for key in host.trust.settle() for (name,) in host.database.rows(sql, key)}

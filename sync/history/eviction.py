@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from ...proto.identity import flow_digest
 from ...proto.limits import DIGEST_BYTES
+from ..graph.ancestry import GENERATION
 from ..storage.heads import Eviction, manifest
 from ..storage.relayed import is_relayed
 from .host import Host
@@ -17,9 +18,20 @@ _SMALL_TABLES = "segments", "heads", "writers", "erasures", "deferred_erasures",
 _LEFTOVERS = "leftovers"
 
 
+def first_nodes(flow: OpenFlow) -> list[bytes]:
+    """Those without parents."""
+    lines = flow.graph.unseen(flow.tips()).values()
+    return sorted(flow.id_of(first) for first, _ in lines if first & GENERATION == 1)
+
+
+def eviction_of(flow: OpenFlow) -> Eviction:
+    tips = sorted(flow.tips().values())
+    return Eviction(flow_digest(flow.name, tips)[:DIGEST_BYTES], tips, first_nodes(flow))
+
+
 def evict_flow(host: Host, flow: OpenFlow) -> None:
     """In the caller's transaction, which `finish_evictions` must follow. The tips tell when all of it is back."""
-    database, tips = host.database, sorted(flow.tips().values())
+    database, record = host.database, eviction_of(flow)
     database.skip_zeroing()
     lines = sorted(flow.graph.unseen(flow.tips()).values())
     _note_leftovers(host, flow.name, lines)
@@ -27,7 +39,7 @@ def evict_flow(host: Host, flow: OpenFlow) -> None:
         database.run(f"DELETE FROM {table} WHERE flow = ?", flow.number)
     sql = """UPDATE flows SET evicted = ?, manifest = ?, shared = NULL, receipt = NULL, lacking = 0, audited = 0
              WHERE id = ?"""
-    evicted = Eviction(flow_digest(flow.name, tips)[:DIGEST_BYTES], tips).seal(database.vault, flow.name)
+    evicted = record.seal(database.vault, flow.name)
     database.run(sql, evicted, manifest(database.vault, flow.number, flow.name, 0, 0), flow.number)
     flow.revise()
     delete_leftovers(host, flow, database.rows_at_once())

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
-from ...proto.errors import Corrupted, Evicted, StorageError, UsageError
+from ...proto.errors import Corrupted, Evicted, StorageError, UnknownFlow, UsageError
 from ...proto.identity import Signer
 from ...proto.names import FLEET_FLOW
 from ..environment import Environment
@@ -16,7 +16,7 @@ from ..storage.chunks import Absent, Incomplete
 from ..storage.database import Database
 from ..storage.store import Store
 from .cleanup import Cleanup
-from .open_flow import OpenFlow
+from .open_flow import REMOVED, OpenFlow
 from .revocations import Trust
 
 CACHED_FLOWS = 64
@@ -27,6 +27,15 @@ T = TypeVar("T")
 
 class Listener:
     """What a host tells its owner, and asks of it. By default nothing happens, and nothing can be fetched."""
+
+    applies_deletions = False
+    """Whether the flows that the operator has deleted are removed and refused. A bundle keeps what it was given."""
+
+    def flow_left(self, name: str) -> None:
+        """In the transaction after which a flow is no longer synced."""
+
+    def flow_removed(self, name: str) -> None:
+        """In the transaction that removes a flow: every other record of its name must go too."""
 
     def flow_added(self, name: str) -> None:
         """In the transaction that makes a flow."""
@@ -89,6 +98,10 @@ class Host:
         """None until a device has joined."""
         return self.store.fleet
 
+    @property
+    def is_aggregator(self) -> bool:
+        return self.signer.key == self.fleet
+
     def drop_caches(self) -> None:
         """The numbers of flows and segments that were rolled back will be given out again."""
         self._stamp = None
@@ -109,7 +122,7 @@ class Host:
         stamp = self.database.foreign_commits()
         if flow is not None and flow.stamp != stamp:
             sql = "SELECT revision, evicted FROM flows WHERE id = ?"
-            ((revision, evicted),) = self.database.rows(sql, flow.number) or [(0, None)]
+            ((revision, evicted),) = self.database.rows(sql, flow.number) or [(REMOVED, None)]
             flow.evicted, flow.head_table.checked = evicted is not None, False
             if revision != flow.revision:
                 flow.forget()
@@ -129,18 +142,24 @@ class Host:
     def find(self, name: str) -> OpenFlow | None:
         with self.database.lock:
             flow = self._open.get(name)
-            if flow is None:
+            if flow is not None and name != FLEET_FLOW:
+                self.refresh(flow)
+            if flow is None or flow.revision == REMOVED:
                 number = self.store.number_of(name)
                 if number is None:
                     return None
                 flow = self._open[name] = OpenFlow(self.database, number, name)
-            elif name != FLEET_FLOW:
-                self.refresh(flow)
             self._recent.pop(name, None)
             self._recent[name] = flow
             if len(self._recent) > CACHED_FLOWS:
                 del self._recent[next(iter(self._recent))]
             return flow
+
+    def existing(self, name: str) -> OpenFlow:
+        """For work on a flow that may have been dropped or deleted meanwhile, and must not be made again."""
+        if (flow := self.find(name)) is None:
+            raise UnknownFlow(f"there is no flow {name!r} here")
+        return flow
 
     def ensure(self, name: str) -> OpenFlow:
         flow = self.find(name)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from ...proto import values
-from ...proto.errors import DamagedCache, PeerError
+from ...proto.errors import DamagedCache, PeerError, UnknownFlow
 from ...proto.importing import load
 from ...proto.records import Body, Operation, Reference, holds_list, is_reference, read_reference
 from ...proto.tensors import layout
@@ -18,6 +18,8 @@ from ..storage.flow_log import FlowLog
 from ..storage.state_cache import StateCache
 
 _CACHED_NODE_BYTES = 512 << 10
+REMOVED = -2
+"""The revision of a flow that was dropped or deleted."""
 
 T = TypeVar("T")
 
@@ -25,8 +27,21 @@ T = TypeVar("T")
 class OpenFlow(FlowLog):
     """The engine's `Source`. Callers hold the database's lock."""
 
+    deleted = False
+    """The operator has deleted it, and this device keeps it, to be read only, for its unacknowledged work."""
+
+    def check_here(self) -> None:
+        if self.revision == REMOVED:
+            raise UnknownFlow(f"the flow {self.name!r} was dropped from this replica, or deleted by the operator")
+        super().check_here()
+
     def forget(self) -> None:
         super().forget()
+        deleted = self.database.value("SELECT deleted FROM flows WHERE id = ?", self.number)
+        if deleted is None:
+            self.revision = REMOVED
+        else:
+            self.deleted = bool(deleted)
         self.state_cache = StateCache(self.database, self.number, self.name, self.revision)
         self.engine = Engine(self)
         self.next_offer: Any = None

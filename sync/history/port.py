@@ -25,6 +25,7 @@ from .host import Host
 from .open_flow import OpenFlow
 from .parcels import Offer, offer_nodes, offer_pieces
 from .read_ahead import ReadAhead
+from .removal import kept_error
 
 __all__ = ["Arrival", "Confirmation", "FlowOffer", "Offer", "SyncPort"]
 
@@ -102,11 +103,12 @@ class SyncPort:
 
     def known_scope(self) -> tuple[bytes, int]:
         """The scope that the other side knows, and the number of the last follow in it."""
-        return (self._host.store.setting("scope") if self.confirms else None) or (b"", 0)
+        scope, last_follow, *removals = (self._host.store.setting("scope") if self.confirms else None) or (b"", 0)
+        return (scope, last_follow) if sum(removals) == self.follows.removals() else (b"", 0)
 
-    def note_scope(self, scope: bytes, last_follow: int) -> None:
+    def note_scope(self, scope: bytes, last_follow: int, removals: int) -> None:
         if self.confirms:
-            self._host.store.set_setting("scope", (scope, last_follow), durable=False)
+            self._host.store.set_setting("scope", (scope, last_follow, removals), durable=False)
 
     def report(self, has_sent: bool, random: Callable[[int], bytes]) -> DeviceReport:
         return device_report.make_report(self._host, has_sent, random)
@@ -118,6 +120,16 @@ class SyncPort:
 
     def exists(self, name: str) -> bool:
         return self._host.find(name) is not None
+
+    def is_wanted(self, name: str) -> bool:
+        """Whether this side syncs the flow. A device's sessions may still hear of one that it has left."""
+        if flow := self._host.find(name):
+            return not flow.deleted
+        return self._host.is_aggregator or self.is_followed(name)
+
+    def why_kept(self, name: str) -> FlowStateError | None:
+        """For a deleted flow that stays for its unacknowledged work."""
+        return kept_error(name) if (flow := self._host.find(name)) and flow.deleted else None
 
     def has_nodes(self, name: str) -> bool:
         with self._database.lock:
@@ -140,15 +152,24 @@ class SyncPort:
             if eviction.digest:
                 found.setdefault(name, (eviction.digest, 0))
         hidden = relayed.relayed_names(self._database)  # they are in no scope, and so would always differ
-        return {name: summary for name, summary in found.items() if name not in hidden}
+        found = {name: summary for name, summary in found.items() if name not in hidden}
+        for name, dropped in sync_state.dropped_flows(self._database).items() if self.confirms else ():
+            if dropped.digest:
+                found.setdefault(name, (dropped.digest, 0))
+        return found
 
     def note_digests(self, theirs: dict[str, bytes]) -> None:
-        """An evicted flow stays away however it changes, and must not look different in every round."""
+        """An evicted or dropped flow stays away however it changes, and must not look different in every round."""
         evictions = sync_state.evictions(self._database) if theirs and self.confirms else {}
         if changed := [name for name in evictions if name in theirs]:
             with self._database.write(durable=False):
                 for name in changed:
                     sync_state.update_eviction(self._database, name, evictions[name]._replace(digest=theirs[name]))
+        if theirs and self.confirms and any(sync_state.is_dropped(self._database, name) for name in theirs):
+            with self._database.write(durable=False):
+                for name, dropped in sync_state.dropped_flows(self._database).items():
+                    if name in theirs:
+                        sync_state.note_dropped(self._database, name, dropped._replace(digest=theirs[name]))
 
     def unsent(self) -> list[str]:
         """The flows with a node that the other side is not known to hold."""
@@ -172,29 +193,29 @@ class SyncPort:
     def sample(self, name: str) -> list[bytes]:
         """Nodes at growing distances below the tips, by which to find a common past."""
         with self._database.lock:
-            flow = self._host.ensure(name)
+            flow = self._host.existing(name)
             return list(map(flow.id_of, sample(flow.graph, tuple(flow.tips()))))
 
     def newest(self, name: str, nodes: Collection[bytes], most: int) -> list[bytes]:
         with self._database.lock:
-            held = _locate(self._host.ensure(name), nodes)
+            held = _locate(self._host.existing(name), nodes)
             return [held[position] for position in sorted(sorted(held, key=GENERATION.__and__)[-most:])]
 
     def includes(self, name: str, nodes: Collection[bytes], others: Collection[bytes]) -> bool:
         """Whether all of `others` are among `nodes` and their ancestors."""
         with self._database.lock:
-            flow = self._host.ensure(name)
+            flow = self._host.existing(name)
             return flow.graph.includes(_locate(flow, nodes), _locate(flow, others))
 
     def offer_unshared(self, name: str, room_bytes: int) -> Offer:
         """The first nodes beyond `shared` that fit."""
         with self._database.lock:
-            flow = self._host.ensure(name)
+            flow = self._host.existing(name)
             return self._read_ahead.offer(flow, flow.graph.unseen(flow.tips(), self._other.shared(flow)), room_bytes)
 
     def offer_pieces(self, name: str, wants: Sequence[Want], room_bytes: int) -> Offer:
         with self._database.lock:
-            return offer_pieces(self._host.ensure(name), wants, room_bytes)
+            return offer_pieces(self._host.existing(name), wants, room_bytes)
 
     @property
     def can_read_ahead(self) -> bool:
@@ -207,7 +228,7 @@ class SyncPort:
 
     def admit(self, sender: bytes, arrivals: Sequence[Arrival]) -> None:
         """Commit what is sound, and note in each arrival what came of it."""
-        accept(self._host, self.fleet, sender, arrivals)
+        accept(self._host, self.fleet, sender, arrivals, self.is_wanted)
 
     def confirm(self, confirmations: Iterable[Confirmation]) -> dict[str, FlowStateError | None]:
         """In one commit. Returns the flows for which nothing was noted: with the error, or None if it was evicted."""
@@ -241,7 +262,7 @@ class SyncPort:
     def set_shared(self, name: str, nodes: Collection[bytes], *, add: bool = False) -> int:
         """The other side holds these nodes, and unless they `add`, perhaps no more. Returns the number of tips."""
         with self._database.write(durable=False):
-            flow = self._host.ensure(name)
+            flow = self._host.existing(name)
             tips = flow.tips()
             if not (add and flow.evicted):
                 positions = [*(self._other.shared(flow) if add else ()), *_locate(flow, nodes, tips)]
@@ -254,7 +275,7 @@ class SyncPort:
         """The pieces that the asker wants, or else the first nodes that it lacks. `arrival` is what it has sent."""
         named = request.shared + request.hints
         with self._database.lock:
-            if (flow := self._host.find(request.flow)) is None:
+            if (flow := self._host.find(request.flow)) is None or flow.deleted:
                 return FlowOffer([False] * len(named), Offer())
             positions = list(map(flow.position_of, named))
             nothing = FlowOffer([at is not None for at in positions], Offer(more=True), flow.chunks.lacking())
@@ -274,7 +295,7 @@ class SyncPort:
     def offer_arrived(self, arrival: Arrival, room_bytes: int) -> Offer | None:
         """Its nodes as they are stored, since an erasure may have overtaken what was sent."""
         with self._database.lock, suppress(FlowStateError):  # whoever asks for them is told of the error
-            flow = self._host.ensure(arrival.flow)
+            flow = self._host.existing(arrival.flow)
             spans = flow.graph.unseen(_locate(flow, arrival.ends), _locate(flow, arrival.parcel.runs[0].parents))
             return offer_nodes(self._host, flow, self.fleet, spans, room_bytes)
         return None
@@ -290,7 +311,9 @@ class SyncPort:
     def is_followed(self, name: str) -> bool:
         if self.exists(name):
             return name == FLEET_FLOW or not self.is_relayed(name)
-        return name == FLEET_FLOW or matches(name, self.follows.own_patterns())
+        if name == FLEET_FLOW:
+            return True
+        return matches(name, self.follows.own_patterns()) and not sync_state.is_dropped(self._database, name)
 
     def start_relaying(self, name: str) -> None:
         if not self.exists(name):

@@ -19,7 +19,7 @@ from ...proto.values import Path
 from ..document.cells import EMPTY
 from ..document.members import IS_SET
 from ..graph.ancestry import Spans, within
-from ..storage.heads import ASIDE
+from ..storage.heads import ASIDE, Eviction
 from .open_flow import OpenFlow
 
 
@@ -30,6 +30,11 @@ def revoked_path(key: bytes) -> Path:
 def heads_path(key: bytes, flow: str) -> Path:
     """Every member reads it, also one that may not know the flow's name."""
     return "heads", key, sha256(flow.encode()).digest()[:16]
+
+
+def deleted_path(node: bytes) -> Path:
+    """The same flow lists the nodes by which deleted flows are known: see removal.py."""
+    return "deleted", node
 
 
 class Trust:
@@ -64,6 +69,16 @@ class Trust:
 
     def unsettle(self) -> None:
         self._settled = EMPTY
+
+    @property
+    def has_deletions(self) -> bool:
+        return bool(next(iter(self._root.at(("deleted",)).children.keys()), None))
+
+    def is_deleted(self, node: bytes) -> bool:
+        return bool(self._root.at(deleted_path(node)).writes)
+
+    def deletes(self, absent: Eviction) -> bool:
+        return any(map(self.is_deleted, [*absent.first_nodes, *absent.tips]))
 
     def named(self, key: bytes, flow: str) -> set[bytes]:
         members = self._root.at(heads_path(key, flow)).members

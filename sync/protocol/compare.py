@@ -19,9 +19,18 @@ class ScopeLost(Exception):
 class FlowComparison:
     def __init__(self, port: SyncPort, may_use: Callable[[str], bool]) -> None:
         self._port, self._may_use = port, may_use
+        self.removals = port.follows.removals()
         self.scope, self._last_follow = port.known_scope()
         self.ranges: list[bytes] = []
         """The prefixes that are still to be compared in this round."""
+
+    def notice_removals(self) -> bool:
+        """Whether a follow or a flow has been removed since the last call. Then the scope starts afresh."""
+        before, self.removals = self.removals, self._port.follows.removals()
+        if before != self.removals:
+            self.scope, self._last_follow = b"", 0
+            self.ranges = [b""] if self.ranges else []
+        return before != self.removals
 
     def restart(self) -> None:
         self.ranges = [b""]
@@ -34,11 +43,13 @@ class FlowComparison:
     def unsent_follows(self, most: int) -> dict[int, Follow]:
         return self._port.follows.own(self._last_follow, most)
 
-    def followed(self, request: FollowRequest, last_follow: int, reply: FollowReply) -> None:
+    def followed(self, request: FollowRequest, last_follow: int, removals: int, reply: FollowReply) -> None:
+        if removals != self.removals:  # a late answer, about follows that may be gone
+            return
         if not reply.knows_scope:
             self._lose_scope()
         scope = extend_scope(request.scope, request.added)
-        self._port.note_scope(scope, last_follow)
+        self._port.note_scope(scope, last_follow, self.removals)
         self.scope, self._last_follow = scope, last_follow
 
     def digests(self) -> RangeDigests:

@@ -14,7 +14,16 @@ from functools import partial
 from math import inf
 
 from ...proto import bodies
-from ...proto.errors import Corrupted, DiskFull, FlowStateError, MalformedMessage, NotAllowed, PeerError, UsageError
+from ...proto.errors import (
+    Corrupted,
+    DiskFull,
+    FlowStateError,
+    MalformedMessage,
+    NotAllowed,
+    PeerError,
+    UnknownFlow,
+    UsageError,
+)
 from ...proto.limits import MAX_FLOWS_PER_MESSAGE
 from ...proto.messages import Busy, Message, MessageKind, OtherRevocations, Unavailable, Withheld
 from ...proto.names import FLEET_FLOW
@@ -137,8 +146,12 @@ class Session:
     def _block(self, name: str, error: FlowStateError) -> None:
         if name == FLEET_FLOW:
             raise error  # nothing else may move until the revocations agree
-        self.tasks.block(name, error)
-        self._on_outcome(error, False)
+        if isinstance(error, UnknownFlow) and not self._port.exists(name):  # it went while a request was under way
+            self.tasks.flows.pop(name, None)
+            self.tasks.chunks.pop(name, None)
+        elif not self.tasks.leave(name):
+            self.tasks.block(name, error)
+            self._on_outcome(error, False)
 
     # Notices.
 
@@ -236,6 +249,7 @@ class Session:
         foreign_commits = self._port.foreign_commits()
         if state.written or foreign_commits != state.foreign_commits:
             state.written, state.unsent_follows, state.foreign_commits = False, True, foreign_commits
+            self._notice_removals()
             names.update(self._port.unsent())
         if now >= state.confirm_at:
             state.noticed, state.pushed, state.confirm_at = state.noticed | state.pushed, set(), inf
@@ -243,6 +257,12 @@ class Session:
             names, state.noticed = names | state.noticed, set()
         for name in sorted(names):
             self.tasks.add_flow(name, state.round if self._comparison.at_start else state.round + 1)
+
+    def _notice_removals(self) -> None:
+        if self._comparison.notice_removals():
+            self.state.unsent_follows, self.state.followed_last = True, False
+            for name in sorted({*self.tasks.flows, *self.tasks.chunks, *self.tasks.blocked}):
+                self.tasks.leave(name)
 
     def _is_compared(self) -> bool:
         return not self._comparison.ranges and all(task.round > self.state.round for task in self.tasks.flows.values())
@@ -266,12 +286,17 @@ class Session:
         self.state.unsent_follows = bool(follows)
         if not follows:
             return None
+        removals = self._comparison.removals
         body = bodies.FollowRequest(self._comparison.scope, self.state.live, list(follows.values()))
-        return Request(MessageKind.FOLLOW, body, partial(self._on_follow, body, max(follows), len(follows) == most))
+        return Request(
+            MessageKind.FOLLOW, body, partial(self._on_follow, body, max(follows), removals, len(follows) == most)
+        )
 
-    def _on_follow(self, request: bodies.FollowRequest, last_follow: int, full: bool, reply: Reply) -> bool:
+    def _on_follow(
+        self, request: bodies.FollowRequest, last_follow: int, removals: int, full: bool, reply: Reply
+    ) -> bool:
         try:
-            self._comparison.followed(request, last_follow, bodies.FollowReply.read(reply.body))
+            self._comparison.followed(request, last_follow, removals, bodies.FollowReply.read(reply.body))
         except ScopeLost:
             return self._follow_again()
         self.state.followed_last, self.state.mismatches = not full, 0
@@ -396,6 +421,7 @@ class Session:
             guest.accepted.add(task.name)
         if outcome and task is tasks.revocations:
             tasks.revocations = None
+            self._notice_removals()
             tasks.add_unfinished_chunks(self.state.round, reply.now)  # what a revoked key erased here is wanted now
         elif outcome and not reply.late:  # a late answer may predate a write or a notice
             self.state.mismatches = 0
@@ -405,14 +431,27 @@ class Session:
 
     # CHUNKS.
 
-    def _chunks_request(self, task: ChunkTask) -> Request:
+    def _chunks_request(self, task: ChunkTask) -> Request | None:
         pace = self.requests.pace
-        sent = task.request(self._port, self.requests.partner, *map(pace.for_bulk, (pace.send_bytes, pace.room_bytes)))
+        sizes = map(pace.for_bulk, (pace.send_bytes, pace.room_bytes))
+        try:
+            sent = task.request(self._port, self.requests.partner, *sizes)
+        except UnknownFlow as error:
+            self._end_chunks(task, error)
+            return None
         return Request(MessageKind.CHUNKS, sent.body, partial(self._on_chunks, task, sent))
+
+    def _end_chunks(self, task: ChunkTask, error: UnknownFlow) -> None:
+        task.error, task.done = error, True
+        self._block(task.name, error)
 
     def _on_chunks(self, task: ChunkTask, sent: SentRequest, reply: Reply) -> bool:
         tasks, name = self.tasks, task.name
-        moved = task.take_reply(self._port, self.requests.partner, sent, reply.body)
+        try:
+            moved = task.take_reply(self._port, self.requests.partner, sent, reply.body)
+        except UnknownFlow as error:
+            self._end_chunks(task, error)
+            return False
         if isinstance(task.error, Withheld):
             tasks.blocked.setdefault(name, task.error)  # its nodes may still be on their way up
         elif task.error:

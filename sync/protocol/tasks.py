@@ -45,6 +45,9 @@ class Tasks:
             return
         if name == FLEET_FLOW:
             self.add_revocations()
+        elif not port.is_wanted(name):
+            if guest is None and (error := port.why_kept(name)):
+                self.blocked[name] = error
         elif not self._may_use(name):
             if guest is None and port.has_nodes(name):
                 self.blocked[name] = NotAllowed(
@@ -68,7 +71,7 @@ class Tasks:
         chunks, guest = self._port.chunks, self._guest
         if (guest and name in guest.deferred) or self._is_blocked(name) or not self._may_use(name):
             return
-        if (lacking := chunks.lacking(name)) is None:
+        if (lacking := chunks.lacking(name)) is None or not self._port.is_wanted(name):
             return
         audited = chunks.audited(name)
         if theirs == 0 and audited:
@@ -96,6 +99,16 @@ class Tasks:
         if not isinstance(error, Withheld):
             self.chunks.pop(name, None)
         self.blocked[name] = error
+
+    def leave(self, name: str) -> bool:
+        """End the work on a flow if it has been dropped or deleted. Returns whether it has."""
+        if self._port.is_wanted(name) and (self._port.exists(name) or name not in self.chunks):
+            return False
+        for tasks in self.flows, self.chunks, self.blocked, self.no_room:
+            tasks.pop(name, None)
+        if self._guest is None and (error := self._port.why_kept(name)):
+            self.blocked[name] = error
+        return True
 
     def retry_withheld(self, round_number: int) -> None:
         for name, error in list(self.blocked.items()):

@@ -32,6 +32,8 @@ class Eviction(NamedTuple):
     digest: bytes
     """As the aggregator last had it."""
     tips: list[bytes]
+    first_nodes: Collection[bytes] = ()
+    """By these it is known if the operator deletes it."""
 
     def seal(self, vault: Vault, flow: str) -> bytes:
         return vault.seal(b"evicted" + flow.encode(), pack(self))

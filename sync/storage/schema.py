@@ -56,6 +56,7 @@ STORE_2 = (
         flow INTEGER, id BLOB, erase_node INTEGER, key BLOB NOT NULL,
         PRIMARY KEY (flow, id, erase_node)) WITHOUT ROWID""",
     "CREATE TABLE incomplete (flow INTEGER, position INTEGER, body BLOB, PRIMARY KEY (flow, position)) WITHOUT ROWID",
+    "ALTER TABLE flows ADD deleted INTEGER NOT NULL DEFAULT 0",
     "CREATE TABLE unlisted_warrants (flow INTEGER, PRIMARY KEY (flow)) WITHOUT ROWID",
     "INSERT INTO unlisted_warrants SELECT DISTINCT flow FROM chunks WHERE state = 0",  # a warrant is a pinned chunk
 )
@@ -67,6 +68,7 @@ _DEVICE_1 = (
 )
 _DEVICE_2 = (
     *STORE_2,
+    "CREATE TABLE dropped (name TEXT PRIMARY KEY, record BLOB NOT NULL) WITHOUT ROWID",
     "CREATE TABLE relayed (name TEXT PRIMARY KEY, tag BLOB NOT NULL) WITHOUT ROWID",
 )
 

@@ -14,6 +14,7 @@ from .database import Database
 from .heads import manifest
 
 AGGREGATOR_NAME = "cloud"
+LAST_GENERATION = (1 << 32) - 1
 
 
 class Summary(NamedTuple):
@@ -37,14 +38,30 @@ class Store:
 
     def add_flow(self, name: str) -> bool:
         """In the caller's transaction. False if it is listed already."""
-        if not self.database.run("INSERT INTO flows (name, manifest) VALUES (?, ?) ON CONFLICT DO NOTHING", name, b""):
+        number = self._unused_number()
+        sql = "INSERT INTO flows (id, name, manifest) VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
+        if not self.database.run(sql, number, name, manifest(self.database.vault, number, name, 0, 0)):
             return False
-        number = self.number_of(name) or 0
-        empty = manifest(self.database.vault, number, name, 0, 0)
-        self.database.run("UPDATE flows SET manifest = ? WHERE id = ?", empty, number)
         if name == FLEET_FLOW:  # so that its disappearance is not taken for there being none
             self.set_setting("revocations", True)
         return True
+
+    def remove_flow(self, number: int) -> None:
+        """In the caller's transaction. Its number is never used again, since another process may still know it."""
+        self._unused_number()
+        self.database.run("DELETE FROM flows WHERE id = ?", number)
+
+    def _unused_number(self) -> int:
+        highest = self.database.value("SELECT max(id) FROM flows") or 0
+        while (number := self.database.next_number("flows")) <= highest:
+            pass  # the counter catches up once with the flows of format 1
+        return number
+
+    def first_nodes(self) -> list[tuple[str, bytes]]:
+        """Each node without parents, after the name of its flow."""
+        sql = """SELECT flows.name, stored.id FROM segments JOIN flows ON flows.id = segments.flow JOIN {} AS stored
+                 ON stored.position = segments.id * 4294967296 + 1 AND stored.flow = segments.flow"""
+        return [row for table in ("nodes", "packed") for row in self.database.rows(sql.format(table))]
 
     def names(self) -> list[str]:
         return _checked(self.database.rows("SELECT name FROM flows WHERE name != ? ORDER BY name", FLEET_FLOW))
@@ -57,7 +74,7 @@ class Store:
     def summaries(self, names: Collection[str] = (), prefixes: Iterable[str] = ("",)) -> dict[str, Summary]:
         """Of the named flows and those that start with a prefix. A flow without nodes has none."""
         sql = """SELECT name, lacking, audited, heads.id FROM flows JOIN heads ON flow = flows.id
-                 WHERE tip = 1 AND {} ORDER BY name"""
+                 WHERE tip = 1 AND deleted = 0 AND {} ORDER BY name"""
         listed = list(names)
         queries = [("name >= ? AND name < ?", [prefix, prefix + "\U0010ffff" * 65]) for prefix in prefixes]
         for start in range(0, len(listed), 500):

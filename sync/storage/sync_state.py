@@ -107,6 +107,14 @@ class FollowTables:
     def own_patterns(self) -> list[str]:
         return [text for (text,) in self._database.rows("SELECT text FROM follows WHERE is_pattern")]
 
+    def removals(self) -> int:
+        """It rises whenever a follow or a flow is removed."""
+        return self._database.value("SELECT value FROM counters WHERE name = 'removals'") or 0
+
+    def note_removal(self) -> None:
+        """In the caller's transaction. A scope only grows, so every session starts a new one."""
+        self._database.next_number("removals")
+
     def last_number(self) -> int:
         return self._database.value("SELECT max(number) FROM follows") or 0
 
@@ -141,6 +149,24 @@ def evictions(database: Database) -> dict[str, Eviction]:
 def update_eviction(database: Database, name: str, eviction: Eviction) -> None:
     sql = "UPDATE flows SET evicted = ? WHERE name = ? AND evicted IS NOT NULL"
     database.run(sql, eviction.seal(database.vault, name), name)
+
+
+def dropped_flows(database: Database) -> dict[str, Eviction]:
+    """On a device: the flows that it has dropped, and that a pattern would otherwise bring back."""
+    rows = database.rows("SELECT name, record FROM dropped")
+    return {name: Eviction.open(database.vault, name, stored) for name, stored in rows}
+
+
+def is_dropped(database: Database, name: str) -> bool:
+    return bool(database.value("SELECT 1 FROM dropped WHERE name = ?", name))
+
+
+def note_dropped(database: Database, name: str, record: Eviction) -> None:
+    database.run("INSERT OR REPLACE INTO dropped VALUES (?, ?)", name, record.seal(database.vault, name))
+
+
+def forget_dropped(database: Database, name: str) -> None:
+    database.run("DELETE FROM dropped WHERE name = ?", name)
 
 
 def is_on_demand(flow: FlowLog) -> bool:

@@ -1,0 +1,39 @@
+"""The operator's deletion of whole flows. sync/history/removal.py is what each replica then does."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from ..proto.names import FLEET_FLOW, MAIN, matches
+from ..sync.flow.writable import WritableBranch, WritePolicy
+from ..sync.flow.writer import FlowWriter
+from ..sync.graph.ancestry import size
+from ..sync.history.erasure import apply_revocations
+from ..sync.history.host import Host
+from ..sync.history.removal import remove_flow
+from ..sync.history.revocations import deleted_path
+
+_IDS_AT_ONCE = 500
+
+
+def delete_flows(host: Host, names: Collection[str], patterns: Collection[str], dry_run: bool) -> dict[str, int]:
+    """In one transaction. Returns how many nodes each flow had."""
+    with host.database.write(flows=[FLEET_FLOW]):
+        host.refresh()
+        chosen = {*names, *(name for name in host.store.names() if matches(name, patterns))}
+        counts, ids = {}, {node for name, node in host.store.first_nodes() if name in chosen}
+        for name in sorted(chosen):
+            flow = host.existing(name)
+            counts[name] = size(flow.graph.unseen(flow.tips()))
+            ids.update(flow.tips().values())
+        if dry_run or not counts:
+            return counts
+        for name in counts:
+            remove_flow(host, host.existing(name))
+        listed = sorted(ids)
+        for start in range(0, len(listed), _IDS_AT_ONCE):
+            fleet_flow = FlowWriter(WritableBranch(host, host.ensure(FLEET_FLOW), MAIN, WritePolicy()))
+            fleet_flow.update(dict.fromkeys(map(deleted_path, listed[start : start + _IDS_AT_ONCE]), True))
+        apply_revocations(host)
+        host.cleanup.schedule()
+    return counts
