@@ -151,6 +151,7 @@ def test_a_hub_passes_on_tensors_that_it_leaves_on_demand_itself():
 def test_a_hub_that_takes_or_keeps_too_much_is_caught(monkeypatch, fault):
     if planted := {"takes all": (Relay, "refusal"), "keeps": (SyncPort, "drop_relayed")}.get(fault):
         monkeypatch.setattr(*planted, lambda *_: None)
+        monkeypatch.setattr(SyncPort, "is_wanted", lambda *_: True)  # which would refuse it a second time
     with Simulation(list("abc"), tuning=None if planted else Tuning(relay_after_s=1)) as sim:
         _, *guests = cut_off(sim)
         for guest in guests:
