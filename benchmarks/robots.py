@@ -22,8 +22,8 @@ import numpy as np
 
 from flowstate.cloud import Aggregator
 from flowstate.edge import Append, Increment, NetworkError, Replica
-from flowstate.proto.bodies import ChunksRequest
 from flowstate.proto.identity import SIGNATURE_BYTES
+from flowstate.proto.message_bodies import ChunksRequest
 from flowstate.proto.messages import Message, MessageKind
 from flowstate.proto.packing import unpack
 from flowstate.sync.nats.connection import Connection

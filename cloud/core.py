@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..proto import bodies, messages
+from ..proto import message_bodies as bodies
+from ..proto import messages
 from ..proto.errors import Corrupted, DiskFull, FlowStateError, Revoked, StorageError
 from ..proto.identity import Certificate, Signer
 from ..proto.messages import LINK_BYTES, Message, MessageKind, OtherRevocations, Withheld

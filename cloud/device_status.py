@@ -5,8 +5,8 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import NamedTuple
 
-from ..proto.bodies import DeviceReport
 from ..proto.errors import PeerError, StorageError
+from ..proto.message_bodies import DeviceReport
 from ..proto.packing import fields, pack, unpack
 from ..sync.storage.database import Database
 

@@ -11,11 +11,11 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..proto.bodies import EnrolRequest
 from ..proto.errors import InvalidValue, MalformedMessage, PeerError
 from ..proto.identity import check_signature, read_certificate
 from ..proto.invitations import ENROLMENT, Grant
 from ..proto.limits import MAX_MESSAGE_BYTES
+from ..proto.message_bodies import EnrolRequest
 from ..proto.messages import REQUESTS, Message, MessageKind, open_message
 from ..proto.packing import pack
 from ..sync.protocol.replays import SeenRequests

@@ -9,10 +9,10 @@ from datetime import UTC, datetime
 from itertools import islice
 from typing import Any, NamedTuple
 
-from ..proto.bodies import EnrolRequest
 from ..proto.errors import Corrupted, InvalidToken, InvalidValue, PeerError, Revoked, UsageError
 from ..proto.identity import Certificate, check_signature
 from ..proto.invitations import ENROLMENT, SUCCESSION, Grant
+from ..proto.message_bodies import EnrolRequest
 from ..proto.names import FLEET_FLOW, MAIN, check_name
 from ..proto.nodes import NodeKind
 from ..proto.packing import pack

@@ -15,6 +15,7 @@ from ..proto.errors import DiskFull, FlowStateError, InvalidValue
 from ..proto.values import show
 from ..sync.environment import Environment
 from ..sync.history.compaction import Compactor
+from ..sync.history.eviction_policy import Evictor
 from ..sync.history.verification import Progress
 from ..sync.storage.chunks import Held
 from ..sync.storage.database import Database
@@ -66,6 +67,7 @@ def _bytes_in(folder: Path) -> int:
 
 def compact(
     compactor: Compactor,
+    evictor: Evictor,
     folder: Path | None,
     max_bytes: int | None,
     idle_s: float,
@@ -85,8 +87,8 @@ def compact(
     compactor.tidy(thorough, progress)
     if max_bytes is not None:
         database.shrink()
-        compactor.evict(max_bytes - (measure() - database.used_bytes()), idle_s)
-    _relieve_disk(compactor, idle_s)
+        evictor.evict(max_bytes - (measure() - database.used_bytes()), idle_s)
+    _relieve_disk(evictor, idle_s)
     if thorough:
         compactor.join()
         with suppress(DiskFull):  # it needs room for a second copy, and `traces` goes on saying so
@@ -96,18 +98,18 @@ def compact(
         host.listener.clear_indexes()
     after = measure()
     excess = 0 if max_bytes is None else max(after - max_bytes, 0)
-    done = compactor.joined, compactor.packed_nodes, compactor.evicted_chunks, tuple(compactor.evicted_flows)
-    kept = compactor.kept(idle_s) if excess else ()
+    done = compactor.joined, compactor.packed_nodes, evictor.evicted_chunks, tuple(evictor.evicted_flows)
+    kept = evictor.kept(idle_s) if excess else ()
     return Compaction(before, after, excess, *done, tuple(sorted(compactor.skipped)), *kept)
 
 
-def _relieve_disk(compactor: Compactor, idle_s: float) -> None:
+def _relieve_disk(evictor: Evictor, idle_s: float) -> None:
     """What is in use goes only when the device's own writes would fail otherwise."""
-    database = compactor.host.database
+    database = evictor.host.database
     if (space := database.space()) and space.is_crowded:
-        compactor.evict(space.limit(Purpose.RECEIVED) - space.own_room * 3 // 4, idle_s)
+        evictor.evict(space.limit(Purpose.RECEIVED) - space.own_room * 3 // 4, idle_s)
         if database.used_bytes() > (writable := space.limit(Purpose.OWN) - space.own_room // 2):
-            compactor.evict_to_write(writable - space.own_room // 4)
+            evictor.evict_to_write(writable - space.own_room // 4)
 
 
 class _Stuck(NamedTuple):

@@ -11,6 +11,7 @@ from ..proto.errors import StorageError
 from ..proto.identity import Signer
 from ..sync.environment import Environment
 from ..sync.history.compaction import Compactor
+from ..sync.history.eviction_policy import Evictor
 from ..sync.history.host import Host, Listener
 from ..sync.history.open_flow import OpenFlow
 from ..sync.history.removal import apply_deletions
@@ -120,9 +121,10 @@ class Device(Listener):
             return membership is None or membership.certificate.may_write(flow)
 
         self.syncer.membership()
-        compactor = Compactor(self.host, may_write, self.handles.use, self.host.environment.clock())
+        compactor = Compactor(self.host, may_write)
+        evictor = Evictor(compactor, self.handles.use, self.host.environment.clock())
         try:
-            return compact(compactor, self.folder, max_bytes, idle_s, progress, orphans_until)
+            return compact(compactor, evictor, self.folder, max_bytes, idle_s, progress, orphans_until)
         finally:
             if compactor.joined:
                 self.wrote()

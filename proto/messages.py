@@ -7,10 +7,10 @@ from hashlib import sha256
 from typing import Any, NamedTuple
 
 from . import errors
-from .bodies import Refusal, on_wire
 from .errors import FlowStateError, ForgedMessage, LimitExceeded, MalformedMessage, PeerError, ReplayedMessage
 from .identity import SIGNATURE_BYTES, Signer, check_signature
 from .limits import MAX_MESSAGE_BYTES
+from .message_bodies import Refusal, on_wire
 from .packing import compress, decompress, fields, pack, unpack
 from .versions import MESSAGES
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...proto.bodies import ChunksReply, ChunksRequest, ExchangeReply, ExchangeRequest, Notice
+from ...proto.message_bodies import ChunksReply, ChunksRequest, ExchangeReply, ExchangeRequest, Notice
 from ...proto.messages import Message, MessageKind
 from ...proto.names import FLEET_FLOW
 from ...proto.nodes import NodeKind

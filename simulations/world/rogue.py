@@ -10,7 +10,8 @@ from collections.abc import Callable
 from random import Random
 from typing import Any
 
-from ...proto import bodies, messages, values
+from ...proto import message_bodies as bodies
+from ...proto import messages, values
 from ...proto.identity import Signer
 from ...proto.limits import MAX_BATCH_BYTES
 from ...proto.messages import LINK_BYTES, REQUEST_ID_BYTES, Message, MessageKind

@@ -10,7 +10,7 @@ from functools import partial
 from itertools import compress
 from typing import TypeVar
 
-from ...proto.bodies import CHUNK_HELD, CHUNK_NOT_NEEDED
+from ...proto.message_bodies import CHUNK_HELD, CHUNK_NOT_NEEDED
 from ...proto.parcels import Piece, Want
 from ..storage import sync_state
 from ..storage.chunks import Held, last_chunk_number

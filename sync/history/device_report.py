@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 
-from ...proto.bodies import MARK_BYTES, TRAIL_MARKS, DeviceReport
 from ...proto.errors import StorageError
+from ...proto.message_bodies import MARK_BYTES, TRAIL_MARKS, DeviceReport
 from ..graph.ancestry import size
 from ..storage.sync_state import shared_tips
 from .host import Host

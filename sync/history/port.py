@@ -10,9 +10,9 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from ...proto.bodies import DeviceReport, FlowRequest
 from ...proto.errors import Corrupted, FlowStateError, PeerError, UsageError
 from ...proto.identity import RECEIPT, Certificate, check_signature, flow_digest
+from ...proto.message_bodies import DeviceReport, FlowRequest
 from ...proto.names import FLEET_FLOW, matches
 from ...proto.parcels import Want
 from ..graph.ancestry import GENERATION, sample, spans_after

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ...proto.bodies import CHUNK_HELD, CHUNK_NOT_NEEDED, NO_LISTING, ChunksReply, ChunksRequest
 from ...proto.errors import Corrupted, DiskFull, FlowStateError, MalformedMessage, PeerError, UsageError
 from ...proto.limits import MAX_WANTS
+from ...proto.message_bodies import CHUNK_HELD, CHUNK_NOT_NEEDED, NO_LISTING, ChunksReply, ChunksRequest
 from ...proto.messages import error_of
 from ...proto.parcels import Piece, Want
 from ..history.port import SyncPort

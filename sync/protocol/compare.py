@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ...proto.bodies import CompareReply, Follow, FollowReply, FollowRequest, RangeDigest
 from ...proto.errors import MalformedMessage
 from ...proto.limits import MAX_FLOWS_PER_MESSAGE
+from ...proto.message_bodies import CompareReply, Follow, FollowReply, FollowRequest, RangeDigest
 from ..history.port import SyncPort
 from .range_digests import RangeDigests
 from .scopes import extend_scope

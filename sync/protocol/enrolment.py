@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ...proto.bodies import EnrolReply, EnrolRequest
 from ...proto.errors import ForgedMessage
 from ...proto.identity import Certificate, Signer, read_certificate
 from ...proto.invitations import ENROLMENT, SUCCESSION, Invitation
+from ...proto.message_bodies import EnrolReply, EnrolRequest
 from ...proto.messages import LINK_BYTES, MessageKind
 from ...proto.packing import pack
 from .pace import Pace

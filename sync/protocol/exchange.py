@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from ...proto.bodies import FlowReply, FlowRequest
 from ...proto.errors import DiskFull, FlowStateError, MalformedMessage, PeerError
+from ...proto.message_bodies import FlowReply, FlowRequest
 from ...proto.messages import error_of
 from ...proto.parcels import Parcel, Want, still_wanted
 from ..history.port import Arrival, Confirmation, Offer, SyncPort

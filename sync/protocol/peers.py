@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from math import inf
 
 from ...proto import messages
-from ...proto.bodies import Hello
 from ...proto.errors import FlowStateError, ForgedMessage, NetworkError, PeerError
 from ...proto.identity import read_certificate
+from ...proto.message_bodies import Hello
 from ...proto.messages import Busy, Message, MessageKind, OtherRevocations
 from ..environment import Environment
 from ..history.port import SyncPort

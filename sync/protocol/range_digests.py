@@ -6,8 +6,8 @@ from bisect import bisect_left
 from collections.abc import Callable
 from hashlib import sha256
 
-from ...proto.bodies import RangeContent
 from ...proto.limits import DIGEST_BYTES
+from ...proto.message_bodies import RangeContent
 
 _LISTED_FLOWS = 64
 """A range with more flows than this is split 256 ways."""

@@ -13,9 +13,9 @@ from math import inf
 from typing import Any, NamedTuple
 
 from ...proto import messages
-from ...proto.bodies import Refusal, RequestBody
 from ...proto.errors import FlowStateError, ForgedMessage, NetworkError, PeerError, ReplayedMessage, Revoked
 from ...proto.identity import Signer
+from ...proto.message_bodies import Refusal, RequestBody
 from ...proto.messages import REQUEST_ID_BYTES, Message, MessageKind
 from .election import Peer
 from .pace import Pace

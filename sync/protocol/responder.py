@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from ...proto import bodies, messages
+from ...proto import message_bodies as bodies
+from ...proto import messages
 from ...proto.errors import Corrupted, FlowStateError, ForgedMessage, NotAllowed, PeerError, Revoked
 from ...proto.identity import RECEIPT, Certificate, flow_digest, read_certificate
 from ...proto.limits import MAX_BATCH_BYTES, MAX_FLOWS_PER_MESSAGE, MAX_WANTS, MIN_BATCH_BYTES

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from rpds import HashTrieSet
 
-from ...proto.bodies import Follow, read_follows
 from ...proto.errors import LimitExceeded, MalformedMessage
 from ...proto.limits import MAX_FOLLOWED_PATTERNS, MAX_FOLLOWS
+from ...proto.message_bodies import Follow, read_follows
 from ...proto.names import FLEET_FLOW, matches
 from ...proto.packing import pack, unpack
 from ..history.port import SyncPort

@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import partial
 from math import inf
 
-from ...proto import bodies
+from ...proto import message_bodies as bodies
 from ...proto.errors import (
     Corrupted,
     DiskFull,

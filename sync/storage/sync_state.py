@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ...proto.bodies import Follow
 from ...proto.errors import Corrupted, PeerError
 from ...proto.limits import MAX_FOLLOWS
+from ...proto.message_bodies import Follow
 from ...proto.names import is_name
 from ...proto.packing import array_of, pack, unpack
 from ..graph.ancestry import Heads

@@ -14,7 +14,7 @@ from flowstate import audit
 from flowstate.audit import InvalidBundle, loading
 from flowstate.audit.frames import Tag
 from flowstate.edge import Append, DiskFull, Evicted, Increment, InvalidValue, NotAllowed, Replica, UsageError
-from flowstate.proto.bodies import Notice
+from flowstate.proto.message_bodies import Notice
 
 
 def dump(holder):

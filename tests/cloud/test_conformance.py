@@ -12,7 +12,7 @@ from shared_fleet import SharedFleet
 from flowstate.cloud import backup, notices
 from flowstate.cloud import cluster_events as news
 from flowstate.edge import Append, Increment, InvalidToken, InvalidValue, Revoked, Text
-from flowstate.proto.bodies import Notice, Refusal
+from flowstate.proto.message_bodies import Notice, Refusal
 from flowstate.proto.messages import MessageKind, error_of
 from flowstate.proto.names import FLEET_FLOW
 

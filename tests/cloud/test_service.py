@@ -20,8 +20,8 @@ from flowstate.cloud.service import serve
 from flowstate.cloud.serving import http as http_module
 from flowstate.cloud.serving.tuning import ServiceTuning
 from flowstate.edge import NetworkError, Replica, UsageError
-from flowstate.proto.bodies import Refusal
 from flowstate.proto.identity import Signer
+from flowstate.proto.message_bodies import Refusal
 from flowstate.proto.messages import MessageKind, broadcast_subject, error_of, open_message
 from flowstate.sync.environment import Environment
 from flowstate.sync.nats.tuning import NatsTuning

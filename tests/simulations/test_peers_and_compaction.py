@@ -9,6 +9,7 @@ import pytest
 from flowstate.edge import Evicted, Increment, UsageError
 from flowstate.simulations import BrokenInvariant, Crashed, Simulation, simulate, violations
 from flowstate.sync.history import compaction
+from flowstate.sync.history.eviction_policy import Evictor
 from flowstate.sync.protocol.peers import Peers
 from flowstate.sync.storage.chunks import Held
 
@@ -165,14 +166,14 @@ def evict_unconfirmed_flows(patch):
 
 
 def evict_unconfirmed_chunks(patch):
-    evict = compaction.Compactor.evict
+    evict = Evictor.evict
 
     def careless(self, *arguments):
         with self.host.database.write():
             self.host.database.run("UPDATE chunks SET state = ? WHERE state = ?", int(Held.SENT), int(Held.UNSENT))
         evict(self, *arguments)
 
-    patch.setattr(compaction.Compactor, "evict", careless)
+    patch.setattr(Evictor, "evict", careless)
 
 
 @pytest.mark.parametrize(

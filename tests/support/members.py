@@ -3,9 +3,9 @@
 import os
 
 from flowstate.proto import messages
-from flowstate.proto.bodies import CompareRequest, EnrolReply, EnrolRequest, Follow, FollowRequest
 from flowstate.proto.identity import Signer
 from flowstate.proto.invitations import ENROLMENT, Invitation
+from flowstate.proto.message_bodies import CompareRequest, EnrolReply, EnrolRequest, Follow, FollowRequest
 from flowstate.proto.messages import Message, MessageKind
 from flowstate.proto.packing import pack
 from flowstate.sync.protocol.scopes import extend_scope

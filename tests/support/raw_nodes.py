@@ -6,8 +6,8 @@ from unittest.mock import patch
 
 from flowstate.edge import Replica
 from flowstate.proto import messages, values
-from flowstate.proto.bodies import ExchangeRequest
 from flowstate.proto.identity import Signer
+from flowstate.proto.message_bodies import ExchangeRequest
 from flowstate.proto.messages import MessageKind
 from flowstate.proto.nodes import NodeKind
 from flowstate.proto.parcels import Piece

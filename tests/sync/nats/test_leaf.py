@@ -9,7 +9,7 @@ from servers import NatsLeaf, NatsServer, free_broker_port, wait_until
 from flowstate.cloud import Aggregator, Service
 from flowstate.edge import Append, Replica
 from flowstate.proto import messages
-from flowstate.proto.bodies import Hello
+from flowstate.proto.message_bodies import Hello
 from flowstate.proto.messages import MessageKind
 from flowstate.sync.environment import Environment, Tuning
 

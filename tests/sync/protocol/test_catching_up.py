@@ -8,8 +8,8 @@ from direct_network import DirectFleet, sql
 from raw_nodes import in_step, resigned
 
 from flowstate.edge import Append, ForgedMessage, MalformedMessage
-from flowstate.proto.bodies import ExchangeReply
 from flowstate.proto.limits import MAX_BATCH_BYTES, MAX_MESSAGE_BYTES, MAX_PACKED_RUNS_BYTES
+from flowstate.proto.message_bodies import ExchangeReply
 from flowstate.proto.messages import MessageKind
 from flowstate.proto.packing import compress, pack
 from flowstate.proto.parcels import Step

@@ -12,7 +12,7 @@ from direct_network import DirectFleet, sql
 from flowstate.cloud import Aggregator
 from flowstate.edge import UNREADABLE, Append, Atomic, Evicted, InvalidValue, LimitExceeded, NetworkError, Replica
 from flowstate.proto import values
-from flowstate.proto.bodies import ChunksRequest
+from flowstate.proto.message_bodies import ChunksRequest
 from flowstate.proto.messages import MessageKind
 from flowstate.proto.tensors import array_parts, is_streamed
 from flowstate.sync.history.staging import Staging

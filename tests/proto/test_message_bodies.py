@@ -2,7 +2,7 @@
 
 import pytest
 
-from flowstate.proto import bodies as b
+from flowstate.proto import message_bodies as b
 from flowstate.proto.errors import MalformedMessage
 from flowstate.proto.packing import pack, unpack
 from flowstate.proto.parcels import Parcel, Piece, Want
