@@ -12,7 +12,7 @@ import inspect
 import os
 import threading
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, Concatenate, Generic, Literal, ParamSpec, TypeVar
 
 from ..proto.errors import UsageError
@@ -111,7 +111,6 @@ class AsyncFlow(_Wrapper[Flow]):
     def revision(self) -> int:
         return self._flow.revision
 
-    peek = _awaitable(Flow.peek)
     rewind = _writing(Flow.rewind)
     undo = _writing(Flow.undo)
     digest = _awaitable(Flow.digest)
@@ -130,12 +129,18 @@ class AsyncFlow(_Wrapper[Flow]):
         """See `Flow.get`. If it is cancelled, the base stays where it was."""
         if state_id is not None:
             return await asyncio.to_thread(self._flow.get, state_id)
+        await self._replica._end_cancelled_writes()
         reading = CancellableGet(self._flow)
         try:
             return await asyncio.to_thread(reading.run)
         except asyncio.CancelledError:
             reading.cancel()
             raise
+
+    async def peek(self) -> State:
+        """See `Flow.peek`."""
+        await self._replica._end_cancelled_writes()
+        return await asyncio.to_thread(self._flow.peek)
 
     async def update(
         self,
@@ -231,10 +236,24 @@ class AsyncReplica(_Wrapper[Replica]):
         self._opening = threading.Lock()
         self._closed = False
         self._writers: ThreadPoolExecutor | None = ThreadPoolExecutor(_WRITER_THREADS, "flowstate-write")
+        self._cancelled_writes: set[Future[Any]] = set()
 
     async def _write(self, work: Callable[[], R]) -> R:
         """Writes may wait long for another process. In the loop's small pool, they would hold up reads."""
-        return await asyncio.get_running_loop().run_in_executor(self._writers, contextvars.copy_context().run, work)
+        if self._writers is None:
+            raise UsageError("the replica is closed")
+        write = self._writers.submit(contextvars.copy_context().run, work)
+        try:
+            return await asyncio.wrap_future(write)
+        except asyncio.CancelledError:
+            self._cancelled_writes.add(write)
+            write.add_done_callback(self._cancelled_writes.discard)
+            raise
+
+    async def _end_cancelled_writes(self) -> None:
+        """Nobody else awaits them, and a read that overtook one would say that it had not been made."""
+        if writes := list(self._cancelled_writes):
+            await _in_own_thread(lambda: wait(writes))
 
     def _wrapped(self) -> Replica:
         with self._opening:

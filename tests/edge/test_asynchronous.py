@@ -5,7 +5,7 @@ import inspect
 import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 
 import pytest
 from programs import run_program
@@ -77,10 +77,11 @@ def test_the_loop_runs_on_while_a_write_waits_and_a_cancelled_write_is_whole_or_
                 assert flow.base and not write.done()
                 assert other.in_transaction, "the loop stood still until the database was free"
                 write.cancel()
+                await asyncio.wait([write])
+                reading = asyncio.create_task(flow.get())
+                await asyncio.sleep(0.1)
                 rescue.cancel()
-            with suppress(asyncio.CancelledError):
-                await write
-            state = await flow.get()
+            state = await reading
             assert_all_there(state, ["a"], await replica.verify())
 
     asyncio.run(main())
