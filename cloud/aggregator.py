@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Literal
 
@@ -21,6 +21,7 @@ from ..proto.limits import MAX_PATTERNS
 from ..proto.names import MAIN, check_flow_name, check_name
 from ..sync.environment import Environment
 from ..sync.flow.erase.plan import Erasure, plan_erasure
+from ..sync.flow.state import State
 from ..sync.flow.writable import WritableBranch, WritePolicy
 from ..sync.flow.writer import FlowWriter
 from ..sync.history.authoring import Author
@@ -206,16 +207,23 @@ class Aggregator:
         self.host.cleanup.finish()
         return counts
 
-    def delete_flows(self, *names: str, match: Iterable[str] = (), dry_run: bool = False) -> dict[str, int]:
+    def delete_flows(
+        self,
+        *names: str,
+        match: Iterable[str] = (),
+        where: Callable[[State], bool] | None = None,
+        dry_run: bool = False,
+    ) -> dict[str, int]:
         """Delete these flows, and those that `match` a glob, for the whole fleet. Returns how many nodes each had.
 
+        With `where`, only those for whose present state it is true. No write comes between that test and the deletion.
         A device that has unacknowledged work in one keeps it, to be read only. The names may be used again.
         Raises UnknownFlow, and deletes nothing, if one of the `names` is not here.
         """
         patterns = [check_name(one, "pattern") for one in ([match] if isinstance(match, str) else match)]
         with self.host.database.lock:
             self.internal.restores.state()
-            counts = delete_flows(self.host, list(map(check_flow_name, names)), patterns, dry_run)
+            counts = delete_flows(self.host, list(map(check_flow_name, names)), patterns, where, dry_run)
             self.internal.restores.count()
             self.internal.await_standbys()
         if counts and not dry_run:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from ..proto.names import FLEET_FLOW, MAIN, matches
+from ..sync.flow.branch import Branch
+from ..sync.flow.reader import FlowReader
+from ..sync.flow.state import State
 from ..sync.flow.writable import WritableBranch, WritePolicy
 from ..sync.flow.writer import FlowWriter
 from ..sync.graph.ancestry import size
@@ -16,11 +19,15 @@ from ..sync.history.revocations import deleted_path
 _IDS_AT_ONCE = 500
 
 
-def delete_flows(host: Host, names: Collection[str], patterns: Collection[str], dry_run: bool) -> dict[str, int]:
+def delete_flows(
+    host: Host, names: Collection[str], patterns: Collection[str], where: Callable[[State], bool] | None, dry_run: bool
+) -> dict[str, int]:
     """In one transaction. Returns how many nodes each flow had."""
     with host.database.write(flows=[FLEET_FLOW]):
         host.refresh()
         chosen = {*names, *(name for name in host.store.names() if matches(name, patterns))}
+        if where is not None:
+            chosen = {name for name in chosen if where(FlowReader(Branch(host, host.existing(name), MAIN)).get())}
         counts, ids = {}, {node for name, node in host.store.first_nodes() if name in chosen}
         for name in sorted(chosen):
             flow = host.existing(name)

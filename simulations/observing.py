@@ -59,6 +59,12 @@ def observed(store: FlowHost, flow: str, branch: str = MAIN) -> Iterator[FlowRea
         yield FlowReader(Branch(store, found, branch))
 
 
+def left_flows(store: FlowHost) -> set[str]:
+    """Those that a device does not sync: it has dropped them, or keeps them though they were deleted."""
+    sql = "SELECT name FROM dropped UNION SELECT name FROM flows WHERE deleted = 1"
+    return {name for (name,) in store.database.rows(sql)}
+
+
 def is_evicted(store: FlowHost, flow: str) -> bool:
     return store.database.value("SELECT evicted FROM flows WHERE name = ?", flow) is not None
 

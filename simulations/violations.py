@@ -19,6 +19,7 @@ ONLY_COPY = "compaction never drops the only copy"
 ONLY_ITS_OWN = "a device keeps only the flows that it asked for"
 ERASURE = "what was erased is gone, and stays gone"
 NOTHING_ELSE = "an erasure takes nothing else"
+DELETION = "a deleted flow stays away, but for unacknowledged work on its device"
 REVOCATION = "a revocation sets aside the same nodes everywhere, and no member's"
 RESTORE = "a restored aggregator hands nothing out before it has caught up"
 ONE_VALUE = "one state id has one value everywhere"
@@ -36,6 +37,7 @@ INVARIANTS = (
     ONLY_ITS_OWN,
     ERASURE,
     NOTHING_ELSE,
+    DELETION,
     REVOCATION,
     RESTORE,
     ONE_VALUE,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import click
 
+from ...sync.flow.threads.view import is_deleted_thread
 from ..arguments import aggregator_argument, folder_argument
 from ..command import command
 from ..display.output import format_bytes, format_names, plural, say, say_json, say_table, warn
@@ -44,14 +45,18 @@ def drop(folder: str, flow: str, discard: bool, as_json: bool) -> None:
 @aggregator_argument
 @click.argument("flows", metavar="[FLOW]...", nargs=-1, help="whole names")
 @click.option("--match", "patterns", metavar="PATTERN", multiple=True, help="also the flows that match this glob")
+@click.option("--deleted-threads", is_flag=True, help="of these, only the LangGraph threads that a saver has deleted")
 @click.option("--dry-run", is_flag=True, help="list them, and change nothing")
-def delete(folder: str, flows: tuple[str, ...], patterns: tuple[str, ...], dry_run: bool, as_json: bool) -> int:
+def delete(
+    folder: str, flows: tuple[str, ...], patterns: tuple[str, ...], deleted_threads: bool, dry_run: bool, as_json: bool
+) -> int:
     """Nothing undoes it. Each device removes them when it next syncs, unless it has unacknowledged work in one. It
     exits with 1 if the folder's files may still hold some of them."""
     if not flows and not patterns:
         raise CommandError("there is nothing to delete", "name flows, or give --match PATTERN")
     with open_aggregator(folder, with_data=True) as aggregator:
-        counts = aggregator.delete_flows(*flows, match=patterns, dry_run=dry_run)
+        where = is_deleted_thread if deleted_threads else None
+        counts = aggregator.delete_flows(*flows, match=patterns, where=where, dry_run=dry_run)
         traces = not dry_run and not aggregator.host.cleanup.finish(look=True)
     if as_json:
         say_json({"nodes": counts, "dry_run": dry_run, "traces": traces})

@@ -90,6 +90,8 @@ class Thread:
         self.reported_heads = 1
         self.unmerged: object = None  # the last attempt to merge its heads by themselves
         self.was_written = False
+        self.deleted_before: set[str] = set()  # checkpoints of an earlier flow of this name, whose runs may go on
+        self.last_deleted: set[str] = set()  # this flow's, as last read: they outlast its removal
         self._state_id, self._revision, self._policy = "", flow.revision, flow.replica.redaction
         self._staged: dict[str, list[Event]] | None = None
         self._reset()
@@ -136,7 +138,7 @@ class Thread:
                 self._read[life] = count, entry
             if life not in self._dead_lives:
                 self.values.setdefault(life, Values(self._policy)).stored = view(state, Mapping, "values", life) or {}
-        self._state_id = state.id
+        self._state_id, self.last_deleted = state.id, self._dead_checkpoints
 
     def _bury(self, deletions: Sequence[Any]) -> None:
         self._deletions = len(deletions)
@@ -164,7 +166,8 @@ class Thread:
                 self._late.append(event.id)
 
     def was_deleted(self, ns: str, checkpoint: str) -> bool:
-        return checkpoint in self._dead_checkpoints and checkpoint not in self.namespaces[ns].checkpoints
+        dead = checkpoint in self._dead_checkpoints or checkpoint in self.deleted_before
+        return dead and checkpoint not in self.namespaces[ns].checkpoints
 
     def values_of(self, event: Saved | Batch) -> Values:
         return self.values[self._lives[event.ns, event.id]]

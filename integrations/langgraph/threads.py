@@ -35,13 +35,20 @@ class Threads:
             replica.follow(glob.escape(prefix) + "*")
 
     def _get(self, thread_id: str, *, create: bool, flow: Flow | None = None) -> Thread | None:
-        if (thread := self._open.pop(thread_id, None)) is None:
-            try:
-                flow = flow or self.replica.flow(flow_name(self._prefix, thread_id), create=create or not self._follow)
-            except UnknownFlow:
-                return None
-            thread = Thread(thread_id, flow)
-        self._open[thread_id] = thread
+        former = thread = self._open.get(thread_id)
+        if thread is not None:
+            with suppress(UnknownFlow):  # the flow was dropped, or deleted by the operator
+                thread.refresh()
+                self._open.move_to_end(thread_id)
+                return thread
+        try:
+            opens = create or not (self._follow or former)
+            flow = flow or self.replica.flow(flow_name(self._prefix, thread_id), create=opens)
+        except UnknownFlow:
+            return None
+        thread = self._open[thread_id] = Thread(thread_id, flow)
+        thread.deleted_before = former.deleted_before | former.last_deleted if former else set()
+        self._open.move_to_end(thread_id)
         if len(self._open) > OPEN_THREADS:
             self._close(self._open.popitem(last=False)[1])
         thread.refresh()

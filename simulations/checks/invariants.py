@@ -79,6 +79,7 @@ def check(world: World) -> None:
                     _check_branch(world.host(device), name, branch, found[device], ledger)
     _check_writes(ledger, synced, found)
     for name, host in world.hosts.items():
+        ledger.deletions.check(name)
         ledger.revocations.check(name, host.store, present[name])
         ledger.erasures.check(name, host.store, host.folder, present[name])
         try:
@@ -146,7 +147,7 @@ def _check_writes(ledger: Ledger, synced: dict[str, list[str]], found: dict[str,
     for node, (device, flow, time_s) in ledger.writes.items():
         shared = device == CLOUD or flow in synced[device] or node in ledger.held[CLOUD][flow]
         keeper = CLOUD if shared else device
-        if node.hex() in found.get(keeper, ()) or node in destroyed:
+        if node.hex() in found.get(keeper, ()) or node in destroyed or node in ledger.deletions.given_up:
             continue
         if node in ledger.held[keeper][flow] and node not in ledger.revocations.judge(keeper, flow).admitted:
             continue  # rightly set aside

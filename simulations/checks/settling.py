@@ -11,7 +11,7 @@ from ...proto.errors import DiskFull
 from ...proto.names import FLEET_FLOW, matches
 from ...sync.protocol.device import DeviceSync
 from ..ledger.record import CLOUD, Ledger
-from ..observing import awaited_chunks, held_chunks, is_evicted
+from ..observing import awaited_chunks, held_chunks, is_evicted, left_flows
 from ..scheduler import Crashed
 from ..violations import CONVERGENCE
 from ..world.hosts import DeviceHost, Host
@@ -53,7 +53,8 @@ def synced_flows(host: DeviceHost, ledger: Ledger, source: str = CLOUD) -> list[
         return []
     patterns = tuple(text for (text,) in replica.host.database.rows("SELECT text FROM follows WHERE is_pattern"))
     followed = (name for name, nodes in ledger.held[source].items() if nodes and matches(name, patterns))
-    return sorted(filter(membership.certificate.may_read, {*replica.flows(), *followed} - {FLEET_FLOW}))
+    names = {*replica.flows(), *followed} - {FLEET_FLOW, *left_flows(host.store)}
+    return sorted(filter(membership.certificate.may_read, names))
 
 
 def _stays_unavailable(host: Host) -> bool:
@@ -93,6 +94,7 @@ def _unsettled_site(hosts: list[DeviceHost], ledger: Ledger) -> Iterator[str]:
     revoked = {key for host in hosts for key in ledger.revocations.revoked(host.name)}
     hosts = [host for host in hosts if ledger.keys[host.name] not in revoked]
     evicted = {flow for host in hosts for flow in host.store.store.names() if is_evicted(host.store, flow)}
+    evicted.update(flow for host in hosts for flow in left_flows(host.store))
     # Devices with the same rights always share a hub. It is enough to compare each with the first that has the flow.
     first: dict[tuple[object, str], DeviceHost] = {}
     for host in hosts:

@@ -10,6 +10,7 @@ from ...proto.nodes import Header
 from ..observing import Chunk
 from ..scheduler import Scheduler
 from ..violations import AUTHENTICITY, CAUSALITY, ONLY_COPY
+from .deletions import Deletions
 from .erasures import Erasures
 from .holdings import Holdings
 from .restores import Restores
@@ -37,7 +38,7 @@ class Ledger(Holdings):
         self.wiped: defaultdict[str, set[bytes]] = defaultdict(set)
         """What a restore or an eviction took from each machine, whether or not another had a copy."""
         self.wiped_chunks: set[Chunk] = set()
-        self.revocations = Revocations(self)
+        self.revocations, self.deletions = Revocations(self), Deletions(self, CLOUD)
         self.erasures, self.restores = Erasures(self, self.revocations), Restores(self, self.revocations, CLOUD)
         self.note: Callable[[str, str], None] = lambda machine, event: None
         self.backlog: dict[str, list[tuple[float, int]]] = {}
@@ -59,6 +60,7 @@ class Ledger(Holdings):
     def committed(self, machine: str, nodes: list[tuple[bytes, bytes]]) -> None:
         """One transaction has added these ids and headers."""
         now, held = self._scheduler.now, self.held[machine]
+        self.deletions.arriving(machine, {node for node, _ in nodes})
         for node, data in nodes:
             if node in self.headers:
                 self.arrivals += 1
@@ -84,10 +86,12 @@ class Ledger(Holdings):
     def removed(self, machine: str, left: set[bytes]) -> None:
         """The machine has itself deleted all its nodes but these."""
         if gone := self.nodes_of(machine) - left:
-            if unsafe := gone if machine == CLOUD else gone - self._uploaded:
+            if unsafe := (gone if machine == CLOUD else gone - self._uploaded) - self.deletions.excused(machine, gone):
                 self.violate(ONLY_COPY, f"{machine} dropped node {min(unsafe).hex()[:12]}, which no aggregator had")
             self._hold(machine, left)
             self._waiting[machine] -= gone
+            for unsent in self.never_uploaded[machine].values():
+                unsent -= gone
             self._note_backlog(machine)
 
     def _hold(self, machine: str, nodes: set[bytes]) -> None:

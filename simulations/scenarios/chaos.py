@@ -14,7 +14,17 @@ from random import Random
 from typing import Any
 
 from ...edge import DELETE, Add, Append, Atomic, Discard, Flow, Increment, Replica, Text
-from ...proto.errors import DiskFull, Evicted, InvalidValue, NetworkError, PeerError, Revoked, UsageError
+from ...proto.errors import (
+    DiskFull,
+    Evicted,
+    InvalidValue,
+    NetworkError,
+    NotAllowed,
+    PeerError,
+    Revoked,
+    UnknownFlow,
+    UsageError,
+)
 from ..checks.one_value import check_states
 from ..ledger.record import CLOUD
 from ..observing import is_unreadable
@@ -24,6 +34,7 @@ from .scenario import Scenario
 
 DURATION_S = 30.0
 FLOWS = ("shared", "other")
+BRIEF_FLOW = "brief"
 YEAR_S = 365 * 86400.0
 
 
@@ -76,6 +87,8 @@ class _RandomRun:
         if random.random() < 0.2:
             sim.set_live(sim.devices[-1], False)
             sim.spawn(sim.devices[-1], self.sync_now_and_then)
+        if (own := Random(f"{sim.internal.seed} leaving")).random() < 0.2:
+            self.a_flow_that_leaves(own)
 
     # Combinations: operations and faults that find bugs only together
 
@@ -122,10 +135,33 @@ class _RandomRun:
         if random.random() < 0.5:
             sim.at(time_s + random.uniform(10, 14), partial(sim.heal, site[1]))
 
+    def a_flow_that_leaves(self, random: Random) -> None:
+        """Devices write to it and drop it, before and after the operator deletes it."""
+        sim = self.sim
+
+        def write(name: str) -> None:
+            with suppress(DiskFull, Evicted, NotAllowed, UnknownFlow):
+                if sim.is_up(name):
+                    sim[name].flow(BRIEF_FLOW).update({"n": Increment(1)})
+
+        def drop(name: str) -> None:
+            with suppress(DiskFull, UsageError):
+                if sim.is_up(name):
+                    sim[name].drop(BRIEF_FLOW)
+
+        def delete(_: str) -> None:
+            with suppress(DiskFull):
+                if sim.is_up(CLOUD):
+                    sim.cloud.delete_flows(match=BRIEF_FLOW)
+
+        for action, times in (write, 8), (drop, 3), (delete, random.randint(1, 2)):
+            for _ in range(times):
+                sim.at(random.uniform(0, DURATION_S), partial(action, random.choice(sim.devices)))
+
     def sync_now_and_then(self, replica: Replica) -> Iterator[float]:
         while True:
             yield self.random.uniform(1, 12)
-            with suppress(NetworkError, DiskFull, PeerError, Revoked):
+            with suppress(NetworkError, DiskFull, PeerError, NotAllowed):
                 replica.sync(timeout=self.random.choice((0.05, 3, 15)))
 
     # Writes

@@ -49,6 +49,12 @@ class InstrumentedReplica(Replica):
         self.on_asked([], [pattern for pattern in patterns if is_name(pattern)])
         super().follow(*patterns, **options)
 
+    def drop(self, name: str, *, discard: bool = False) -> None:
+        if discard:
+            self._ledger.deletions.discarded.update(self._ledger.held[self._machine][name])
+        super().drop(name, discard=discard)
+        self._ledger.faults["flow dropped"] += 1
+
     def start_sync(self, *, peers: bool = True) -> None:
         super().start_sync(peers=peers)
         self.on_live(live=True, peers=peers)
@@ -97,6 +103,20 @@ class InstrumentedAggregator(Aggregator):
         token = super().invite(*arguments, **options)
         self.ledger.restores.invitations.add(Signer(Invitation.from_token(token).seed).key)
         return token
+
+    def delete_flows(self, *names: str, **options: Any) -> dict[str, int]:
+        ledger, count = self.ledger, len(self.ledger.authored[CLOUD])
+        flows = super().delete_flows(*names, **{**options, "dry_run": True})
+        if options.get("dry_run"):
+            return flows
+        nodes = {node for flow in flows for node in ledger.held[CLOUD][flow]}
+        ledger.deletions.flows.update(flows)
+        try:
+            return super().delete_flows(*names, **options)
+        finally:  # a crash may have come just after the commit
+            if written := ledger.authored[CLOUD][count:]:
+                ledger.deletions.made(written[-1], nodes)
+                ledger.faults["flow deleted"] += len(flows)
 
     def confirm_restore(self) -> None:
         self.ledger.restores.confirmed()  # first, since a crash may come just after the commit

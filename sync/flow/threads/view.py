@@ -47,6 +47,22 @@ def is_thread(state: State) -> bool:
     return any(len(entries) and read_entry(life, entries[0]) for life, entries in _lists(state))
 
 
+def is_deleted_thread(state: State) -> bool:
+    """Whether a saver has deleted the thread, and no conversation has been started under its id since."""
+    marks = state.get("deleted") if set(state) <= set(_STORED) else None
+    if not isinstance(marks, list) or not marks:
+        return False
+    dead = []
+    for mark in marks:
+        match mark:
+            case (list(lives), list()):
+                dead += lives
+            case _:
+                return False
+    events = state.view("events") if "events" in state else {}
+    return isinstance(events, Mapping) and all(life in dead for life in events)
+
+
 def _find(states: Sequence[Callable[[], State]], life: str, address: bytes) -> Any:
     for state in states:
         with suppress(KeyError):
