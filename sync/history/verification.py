@@ -19,7 +19,7 @@ from ..storage.chunks import Absent, Held
 from ..storage.flow_log import chunks_of
 from ..storage.heads import ASIDE, Eviction
 from .host import Host
-from .open_flow import OpenFlow
+from .open_flow import REMOVED, OpenFlow
 
 log = logging.getLogger("flowstate.verify")
 _NODES_AT_ONCE = 256
@@ -46,7 +46,8 @@ def verify_store(host: Host, progress: Progress | None = None) -> int:
     done, total = 0, count_nodes(host) if progress else 0
     for name in host.store.names():
         report = progress and partial(_offset, progress, done, total)
-        done += verify_flow(host, host.ensure(name), report)
+        if flow := host.find(name):  # unless it has just been dropped
+            done += verify_flow(host, flow, report)
     return done
 
 
@@ -61,6 +62,8 @@ def verify_flow(host: Host, flow: OpenFlow, progress: Progress | None = None) ->
             host.refresh(flow)  # or `forget` would take in a new revision, and nobody would be told
             flow.forget()
             revision = flow.revision
+        if revision == REMOVED:
+            return 0
         try:
             return _verify_flow(host, flow, progress)
         except Corrupted:
