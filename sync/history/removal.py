@@ -85,4 +85,4 @@ def kept_error(name: str) -> NotAllowed:
 
 
 def deleted_error(name: str) -> NotAllowed:
-    return NotAllowed(f"the operator deleted the flow {name!r}: upgrade FlowState, which then removes it")
+    return NotAllowed(f"the operator deleted the flow {name!r}; on FlowState 0.1.0, upgrade to remove it")
