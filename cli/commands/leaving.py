@@ -59,7 +59,8 @@ def delete(
         counts = aggregator.delete_flows(*flows, match=patterns, where=where, dry_run=dry_run)
         traces = not dry_run and not aggregator.host.cleanup.finish(look=True)
     if as_json:
-        say_json({"nodes": counts, "dry_run": dry_run, "traces": traces})
+        listed = [{"flow": name, "nodes": nodes} for name, nodes in counts.items()]
+        say_json({"flows": listed, "dry_run": dry_run, "traces": traces})
         return int(traces)
     say_table([name, plural(nodes, "node")] for name, nodes in counts.items())
     say(f"{'Would delete' if dry_run else 'Deleted'} {plural(len(counts), 'flow')}.")

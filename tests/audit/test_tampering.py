@@ -81,7 +81,7 @@ def test_a_changed_byte_in_any_column_is_caught_or_harmless(site, name, tmp_path
     assert faults == []
     # The other kind of folder has rows there. The aggregator's last two only tell other processes what has moved.
     assert untouched - {"incomplete", "unlisted_warrants", "warrants"} <= (
-        {"scopes", "relayed"}
+        {"scopes", "relayed", "dropped"}
         if name == "bob"
         else {"packed", "packs", "settings", "changes", "feed_heads", "news", "restore_reports"}
     )

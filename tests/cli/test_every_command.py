@@ -30,6 +30,7 @@ LINES = {
     "cloud invite": "{fleet}",
     "cloud backup": "{fleet} {fleet}-2",
     "cloud confirm": "{fleet}",
+    "cloud delete": "{fleet} {flow}",
     "cloud changes": "{fleet}",
     "cloud devices": "{fleet}",
     "cloud revoke": "{fleet} {name}",
@@ -49,6 +50,8 @@ LINES = {
     "status": "{device}",
     "verify": "{device}",
     "compact": "{device}",
+    "unfollow": "{device} {flow}/*",
+    "drop": "{device} {flow}",
     "secret new": "{device}.secret",
     "export": "{device} {flow} -o out.fsb",
     "check": "bundle.fsb --fleet {fleet_key} --nodes",
@@ -81,6 +84,7 @@ def _template(tmp_path_factory):
     with contextlib.chdir(root), NatsServer() as broker:
         fleet_key = run_json("cloud", "init", "fleet", "--nats", broker.url)["fleet"]
         with Replica("device") as replica:
+            replica.follow(NAMES["flow"] + "/*")
             flow = replica.flow(NAMES["flow"])
             base = flow.update({CONTROLS: f"{CONTROLS} ann@example.com"}, meta={CONTROLS: CONTROLS})
             flow.update({"k": CONTROLS})

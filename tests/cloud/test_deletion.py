@@ -133,7 +133,8 @@ def test_the_command_has_a_dry_run(tmp_path, capsys):
         write(fleet.device("robot"), NAME, n=1)
         command = ["cloud", "delete", str(fleet.folder), "--match", "patients/*"]
         assert main([*command, "--dry-run", "--json"]) == 0
-        assert json.loads(capsys.readouterr().out)["nodes"] == {NAME: 1} and fleet.first.flows() == [NAME]
+        assert json.loads(capsys.readouterr().out)["flows"] == [{"flow": NAME, "nodes": 1}]
+        assert fleet.first.flows() == [NAME]
         assert main(command) == 0
         assert "Deleted 1 flow" in capsys.readouterr().out and fleet.first.flows() == []
         assert main(command[:3]) != 0
