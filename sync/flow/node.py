@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from ...proto.nodes import ORIGINS, Flag, NodeKind, SealedNode, time_of
 from ...proto.records import Kind, Operation
 from ...proto.values import Path
 from ..document.reading import stored_value
 from .branch import ROOT, Branch
+
+T = TypeVar("T")
 
 
 class NodeRecords:
@@ -20,6 +22,14 @@ class NodeRecords:
     def __init__(self, branch: Branch, node: bytes, records: list[Operation]) -> None:
         self.branch, self.flow = branch, branch.flow
         self._node, self._records, self._revision = node, records, branch.flow.revision
+        self._read: dict[object, Any] = {}
+
+    def once(self, read: Callable[[NodeRecords], T]) -> T:
+        """Not `cached_property`: before Python 3.12 all nodes share its lock, which deadlocks with the database's."""
+        if read not in self._read:
+            self._read.setdefault(read, self.branch.fetching(lambda: read(self)))
+        value: T = self._read[read]
+        return value
 
     @property
     def records(self) -> list[Operation]:
@@ -80,23 +90,23 @@ class Node:
         """For FlowState's own tools. It is no part of the API."""
         return self._records
 
-    @cached_property
+    @property
     def meta(self) -> dict[Any, Any]:
         """What was passed as `meta=`."""
-        return self._records.branch.fetching(self._records.meta)
+        return self._records.once(NodeRecords.meta)
 
     @property
     def paths(self) -> list[Path]:
         """Those that it writes. No value is read, so none is fetched."""
         return list(dict.fromkeys(path for _, path, _ in self._records.records if path))
 
-    @cached_property
+    @property
     def operations(self) -> list[tuple[str, Path, Any]]:
         """(kind, path, value) for each record. An edit's value is its splices: [position, removed, inserted].
 
         Erased records are left out.
         """
-        return self._records.branch.fetching(self._records.operations)
+        return self._records.once(NodeRecords.operations)
 
 
 def describe(branch: Branch, node: SealedNode, undone: bool) -> Node:

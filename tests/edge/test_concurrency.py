@@ -3,7 +3,7 @@
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 from queue import Empty, Queue
 
@@ -346,3 +346,14 @@ def test_two_processes_sync_one_folder_live_while_both_write(tmp_path, fleet):
         assert_all_there(state, ["here", "there", "far"], 40)
         wait_until(lambda: flows["far"].get().id == state.id and not replica.status().unacknowledged)
         assert replica.verify() == far.verify() == fleet.verify() == 120
+
+
+def test_a_transaction_reads_a_nodes_metadata_while_another_thread_waits_to_read_some():
+    with Replica(":memory:") as replica, ThreadPoolExecutor(1) as pool:
+        flow = replica.flow("f")
+        ours, theirs = (flow.node(flow.update({"n": n}, meta={"n": n})) for n in range(2))
+        with flow.transaction():
+            waiting = pool.submit(lambda: theirs.meta)
+            assert not wait([waiting], timeout=0.1).done
+            assert ours.meta == {"n": 0}
+        assert waiting.result() == {"n": 1}
