@@ -4,6 +4,7 @@ An object is an extension that holds (module, class name, content), and its code
 """
 
 import dataclasses
+import inspect
 import re
 from collections import Counter, OrderedDict, defaultdict, deque
 from datetime import datetime
@@ -82,6 +83,7 @@ class Packer:
         if isinstance(value, tuple) and hasattr(value, "_asdict"):
             return self._named(KEYWORDS, value, dict(value._asdict()))
         if dataclasses.is_dataclass(cls):
+            _check_attributes(value)
             names = [field.name for field in dataclasses.fields(cls) if hasattr(value, field.name)]
             return self._named(KEYWORDS, value, {name: getattr(value, name) for name in names})
         if base := next((base for base in BASES if isinstance(value, base)), None):
@@ -135,3 +137,12 @@ class Packer:
             if not comes_back:
                 raise TypeError(f"in a {type(model).__name__}: {error}") from error
             return self._named(PYDANTIC_2, model, dumped, "model_validate_json")
+
+
+def _check_attributes(value: Any) -> None:
+    """Only a dataclass's fields are stored, so its other attributes must be ones that it works out from those."""
+    cls, fields = type(value), {field.name for field in dataclasses.fields(value)}
+    others = [name for name in getattr(value, "__dict__", ()) if name not in fields and not name.startswith("__")]
+    lost = [name for name in others if not hasattr(getattr(cls, name, None), "__get__")]  # such as a cached_property
+    if lost and not (hasattr(cls, "__post_init__") and inspect.signature(cls).parameters.keys() <= fields):
+        raise TypeError(f"a {cls.__name__}, whose attribute {lost[0]!r} would be lost: make it a field")

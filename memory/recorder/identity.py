@@ -146,8 +146,8 @@ class _Reader:
             if depth > 0:
                 raise
             self._parts, reading = parts, (token_hex(16), False)
-        if depth == 0 and reading[0].startswith(_OPAQUE) and not reading[1]:
-            reading = token_hex(16), False  # nothing readable tells it from another, so it is the same only as itself
+        if depth == 0 and reading[0].startswith(_OPAQUE):
+            reading = token_hex(16), False  # another may differ just there, so it is the same only as itself
         if depth < _REMEMBERED_DEPTH:
             _first.put(value, reading)
         return reading

@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from dataclasses import dataclass, field, make_dataclass
+from dataclasses import InitVar, dataclass, field, make_dataclass
 from datetime import datetime, time, timedelta
 from decimal import Decimal
 from enum import IntEnum
@@ -45,6 +45,15 @@ class Order:
     def __post_init__(self):
         self.cents *= 100
         self.total = self.cents + 1
+
+
+@dataclass
+class Discounted:
+    cents: int
+    off: InitVar[int] = 0
+
+    def __post_init__(self, off):
+        self.due = self.cents - off
 
 
 class Guest(BaseModel):
@@ -120,6 +129,7 @@ def test_values_keep_their_class_and_content(replica):
         (Moment(2026, 1, 1), InvalidValue, "Moment"),
         (Recent([1], 2), InvalidValue, "Recent"),
         (np.ma.array([1], mask=[1]), InvalidValue, "MaskedArray"),
+        (Discounted(100, 10), InvalidValue, "Discounted.*'due'"),
         (Tags(), TypeNotAllowed, "Tags"),
         ({"deep": {Level.HIGH}}, TypeNotAllowed, "Level"),
     ],

@@ -170,7 +170,7 @@ def test_methods_of_different_classes_are_different_tools(flow):
     assert [Memory(flow).tool(kind().send).with_key("k")("hi")[0] for kind in (Email, Sms)] == ["e", "s"]
 
 
-@pytest.mark.parametrize("held_by", [lambda db: db, Account])
+@pytest.mark.parametrize("held_by", [lambda db: db, Account, lambda db: Account(["EUR", db])])
 def test_what_cannot_be_looked_into_is_the_same_only_as_itself(flow, held_by):
     def insert(db):
         return Memory(flow, run="r").tool(lambda: type(db).__name__)()
