@@ -75,9 +75,9 @@ def erase_the_path_with_its_value(patch):
 def admit_only_erase_nodes(patch):
     commit = admission._Admission.commit
 
-    def only_erase_nodes(self):
+    def only_erase_nodes(self, *arguments):
         self.lines = [line for line in self.lines if line.nodes[0].header.kind == NodeKind.ERASE]
-        commit(self)
+        commit(self, *arguments)
 
     patch.setattr(admission._Admission, "commit", only_erase_nodes)
 
