@@ -22,7 +22,7 @@ from ..world.wires import MAX_HELD_BACK_S, UP
 from ..world.world import World
 from .merge_rules import broken_rules
 from .one_value import check_states, fingerprint
-from .settling import links, members, settle, synced_flows
+from .settling import confirm_restore, links, members, settle, synced_flows
 
 SETTLE_S = 3600.0
 SILENCE_S = 60.0
@@ -48,7 +48,11 @@ def check_delivery(host: DeviceHost, ledger: Ledger, now: float) -> None:
 def check(world: World) -> None:
     """Call it once every fault has ended."""
     ledger = world.ledger
-    if settle(world, SETTLE_S):
+    settled = settle(world, SETTLE_S)
+    # A fleet can be in sync while a restored aggregator still refuses the fetches that reading on demand needs.
+    if settled and confirm_restore(world):
+        settled = settle(world, SETTLE_S)
+    if settled:
         _give_up_lost_records(world)
         _check_silence(world)
     check_states(world)

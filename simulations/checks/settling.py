@@ -30,13 +30,20 @@ def settle(world: World, timeout_s: float) -> bool:
         if reason is None:
             return True
         if world.now - start_s >= OPERATOR_S and world.cloud.up:
-            with suppress(DiskFull, Crashed):
-                if world.aggregator.restore_status():
-                    world.aggregator.confirm_restore()
-                    world.cloud.note("restore confirmed")
+            confirm_restore(world)
         if world.now - start_s >= timeout_s:
             world.ledger.violate(CONVERGENCE, f"after {timeout_s:g} s, {reason.replace(str(world.root), '')}")
             return False
+
+
+def confirm_restore(world: World) -> bool:
+    """As the operator would. Returns whether the aggregator was holding its data back."""
+    with suppress(DiskFull, Crashed):
+        if world.aggregator.restore_status():
+            world.aggregator.confirm_restore()
+            world.cloud.note("restore confirmed")
+            return True
+    return False
 
 
 def members(world: World) -> list[str]:

@@ -5,7 +5,7 @@ from contextlib import suppress
 import inside
 import pytest
 
-from flowstate.edge import InvalidToken
+from flowstate.edge import Evicted, InvalidToken
 from flowstate.simulations import Simulation, violations
 from flowstate.sync.protocol.tasks import Tasks
 
@@ -69,3 +69,18 @@ def test_a_member_that_reports_before_it_has_sent_its_erasures_is_caught(monkeyp
         flow = sim.add_device("new").flow("f")
         sim.run(10)
         assert ("pin" in flow.get()) == bool(details(sim)) == planted
+
+
+def test_the_check_ends_a_hold_that_only_keeps_a_value_from_being_read_on_demand():
+    blob = bytes(range(256)) * 700
+    with Simulation(["writer", "reader"]) as sim:
+        sim["reader"].follow("*", tensors="on-demand")
+        sim["writer"].flow("f").update({"blob": blob})
+        sim.settle()
+        sim.empty_aggregator()
+        sim.run(70)
+        assert sim.cloud.restore_status().members == 0  # so no majority can end the hold
+        with pytest.raises(Evicted, match="cloud confirm"):
+            sim["reader"].flow("f").get()["blob"]
+        sim.check()
+        assert sim.cloud.restore_status() is None and sim["reader"].flow("f").get()["blob"] == blob
