@@ -189,7 +189,8 @@ class Host:
                         self.listener.fetch(flow, absent.chunks)
                     except Evicted as error:
                         if isinstance(absent, Incomplete):
-                            raise absent from error
+                            # Without the cause, records that are only out of reach would seem lost.
+                            raise Incomplete(f"{absent}. Fetching them failed: {error}", absent.chunks) from error
                         raise
         finally:
             if fetched:

@@ -2,7 +2,7 @@
 
 import random
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 from commands import run
@@ -10,7 +10,9 @@ from raw_nodes import hand_over
 from traces import traces
 
 from flowstate import audit
+from flowstate.cloud import Aggregator
 from flowstate.edge import Corrupted, Evicted, Increment, Text
+from flowstate.proto.errors import PeerError
 from flowstate.proto.names import FLEET_FLOW
 from flowstate.sync.history.erasure import Eraser
 
@@ -187,3 +189,20 @@ def test_an_erasure_that_the_revocation_cut_short_is_finished(fleet):
     fleet.cloud.revoke("x")
     a.sync()
     assert value(a) == value(fleet.cloud) == {"k": 1}
+
+
+def test_a_restored_aggregators_hold_is_named_as_the_cause_and_confirming_ends_it(fleet):
+    _, a, b = obeyed(fleet, {"paid": Increment(100)}, {"path": "paid"})
+    hand_over(fleet.cloud, a, FLEET_FLOW)
+    fleet.cloud.close()
+    (fleet.folder / "cloud" / "flowstate.db").unlink()
+    fleet.cloud = Aggregator(fleet.folder / "cloud")
+    for device in b, a:
+        with suppress(PeerError):
+            device.sync()
+    assert value(fleet.cloud) == {"paid": 101}  # so nothing is lost, and there is nothing to give up
+    with pytest.raises(Evicted, match=f"{LACKS}.*flowstate cloud confirm"):
+        value(a)
+    fleet.cloud.confirm_restore()
+    a.sync()
+    assert (value(a), a.verify()) == ({"paid": 101}, 3)
