@@ -124,8 +124,9 @@ class Disclosed(OpenFlow):
     def operations(self, first: int, last: int) -> Iterator[tuple[int, Sequence[Operation], int]]:
         sql = "SELECT header, body, withheld FROM shown WHERE flow = ? AND position = ?"
         for position in range(first, last + 1):
-            ((header, data, withheld),) = self.database.rows(sql, self.number, position)
-            body = Body.decode(data, Header.decode(header).version)
+            ((encoded, data, withheld),) = self.database.rows(sql, self.number, position)
+            header = Header.decode(encoded)
+            body = Body.decode(data, header.version, header.kind == NodeKind.ERASE)
             yield position, self._decoys.operations(body, set(unpack(withheld, "it"))), len(data)
 
     def undecoded(self, first: int, last: int) -> Iterator[tuple[int, Decoder, int]]:
@@ -143,7 +144,7 @@ class Disclosed(OpenFlow):
             yield (
                 node_id(encoded),
                 header,
-                Body.decode(data, header.version),
+                Body.decode(data, header.version, header.kind == NodeKind.ERASE),
                 set(unpack(withheld, "it")),
                 bool(revoked),
             )

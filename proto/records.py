@@ -178,6 +178,8 @@ class Body(NamedTuple):
     """Without the seed: the chunks that allow what is left out."""
     version: int = NODES.newest
     """Of its node. A record that came with a later version is skipped, as the release of that version skips it."""
+    in_erase_node: bool = False
+    """Then all but warrants are skipped: no warrant reaches an erase node, so a value in it could never be erased."""
 
     @classmethod
     def build(cls, seed: bytes, operations: Sequence[Operation]) -> Body:
@@ -192,7 +194,7 @@ class Body(NamedTuple):
         return cls(seed, parts)
 
     @classmethod
-    def decode(cls, data: bytes, version: int = NODES.newest) -> Body:
+    def decode(cls, data: bytes, version: int = NODES.newest, in_erase_node: bool = False) -> Body:
         if len(data) > INLINE_BODY_BYTES:
             check_arrays(data, "a node's body", (2, 2 * MAX_RECORDS, 2))
         item = unpack(data, "a node's body")
@@ -202,7 +204,7 @@ class Body(NamedTuple):
             and {*map(type, parts)} == _BYTES
             and not len(parts) % 2
         ):
-            return cls(item[0], parts, (), version)  # the usual body
+            return cls(item[0], parts, (), version, in_erase_node)  # the usual body
         seed, parts = fields(item, "a node's body", (bytes, list), list)
         warrants = array_of(seed, "a body's warrants", bytes, 2 * MAX_RECORDS, 32) if type(seed) is list else ()
         seed = None if type(seed) is list else seed
@@ -214,7 +216,7 @@ class Body(NamedTuple):
                 array_of(part, "a record", bytes, 2)
                 if not part or len(part[0]) != (32 if len(part) == 1 else SALT_BYTES):
                     raise MalformedMessage("a record has a salt or digest of the wrong length")
-        return cls(seed, parts, warrants, version)
+        return cls(seed, parts, warrants, version, in_erase_node)
 
     def encode(self) -> bytes:
         data = pack([self.warrants if self.seed is None else self.seed, self.parts])
@@ -235,7 +237,7 @@ class Body(NamedTuple):
         if self.seed is not None:
             parts = [[salt, part] for salt, part in zip(_salts(self.seed, len(parts)), parts, strict=True)]
         parts = [[sha256(p[0] + p[1]).digest()] if n in erased and p[1:] else p for n, p in enumerate(parts)]
-        return Body(None, parts, sorted({*self.warrants, *warrants}), self.version)
+        return self._replace(seed=None, parts=parts, warrants=sorted({*self.warrants, *warrants}))
 
     def erased(self) -> set[int]:
         """The indexes of the parts that are left out."""
@@ -286,6 +288,8 @@ class Body(NamedTuple):
                 continue
             try:
                 kind, path = _decode_key(key)
+                if self.in_erase_node and kind is not Kind.ERASE:
+                    raise MalformedMessage(f"{kind.name} cannot be in an erase node")
                 if value is not None:
                     _check_value(kind, value)
                     if kind is _EDIT and self.version == 1 and _first_version(kind, value) > 1:

@@ -179,7 +179,7 @@ class FlowLog:
         """A node's records, checked against its header, and their size. `by_tag` trusts an inline body's tag."""
         try:
             data = node.body if isinstance(node.body, bytes) else self.chunks.join(node.body)
-            body = Body.decode(data, node.header.version)
+            body = Body.decode(data, node.header.version, node.header.kind == NodeKind.ERASE)
             if (by_tag and data is node.body) or body.digest() == node.header.records:
                 return body, len(data)
         except (PeerError, Corrupted, TypeError):

@@ -4,7 +4,9 @@ import inside
 import pytest
 
 from flowstate.edge import Append, Increment, Text
-from flowstate.proto import warrants
+from flowstate.proto import values, warrants
+from flowstate.proto.nodes import NodeKind
+from flowstate.proto.records import Kind
 from flowstate.simulations import BrokenInvariant, Simulation, simulate, violations
 from flowstate.sync.flow.erase import search as finding
 from flowstate.sync.history import admission, erasure, recovery
@@ -44,6 +46,26 @@ def test_an_erasure_reaches_a_device_that_was_away_and_outlives_a_restore(encryp
         sim.check()
         for name in ("a", "b", "cloud"):
             assert sim[name].flow("f").get().to_dict() == {"room": 12, "log": ["in"], "n": 1}
+
+
+def test_a_member_cannot_put_a_value_into_the_state_that_no_erasure_reaches():
+    with Simulation(["a", "b"]) as sim:
+        sim["b"].flow("f")
+        base = sim["a"].flow("f").update({"room": 12})
+        sim.settle()
+        sim.go_rogue("b")
+        parts = [values.encode([int(Kind.SET), "planted"]), values.encode(1)]
+        node = inside.send_as_rogue(sim, "b", "f", [bytes.fromhex(base)], parts, kind=int(NodeKind.ERASE)).id.hex()
+        sim.run(1)
+        sim.go_rogue("b", rogue=False)
+        sim.settle()
+        sim.cloud.flow("f").erase(path="planted")
+        sim.settle()
+        for name in ("a", "b", "cloud"):
+            flow = sim[name].flow("f")
+            assert flow.get(node).to_dict() == {"room": 12}
+            assert flow.node(node).skipped == ("record 0: SET cannot be in an erase node",)
+        sim.check()
 
 
 def leave_it_in_the_log_of_pages(patch):

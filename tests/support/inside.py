@@ -51,10 +51,10 @@ def drop_postgres_connection(aggregator):
     aggregator.internal.server._disconnect()
 
 
-def send_as_rogue(sim, name, flow, parents, parts):
+def send_as_rogue(sim, name, flow, parents, parts, **header):
     """Have a device that has gone rogue sign and send a node with these parts as its body. Returns the node."""
     (rogue,) = [one.machine for one in sim.internal.device(name).port.connections if isinstance(one.machine, Rogue)]
-    rogue._push(node := rogue._node(flow, parents, parts))
+    rogue._push(node := rogue._node(flow, parents, parts, **header))
     return node
 
 
