@@ -12,10 +12,8 @@ from __future__ import annotations
 
 import itertools
 import math
-import os
 import re
 import selectors
-import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
@@ -30,7 +28,7 @@ from psycopg.types.numeric import Int8BinaryDumper
 from ...proto.errors import Corrupted, DiskFull, StorageError, UsageError
 from ...proto.names import FLEET_FLOW
 from ...sync.environment import Environment
-from ...sync.storage.database import check_durability
+from ...sync.storage.connection import SharedConnection
 from ...sync.storage.migrations import Migrations, check_version, statements_since
 from ...sync.storage.room import Purpose
 from ...sync.storage.vault import Vault
@@ -85,7 +83,7 @@ def _numbered(sql: str) -> bytes:
     return re.sub(r"\?(\d*)", lambda found: f"${found[1] or next(numbers)}", sql).encode()
 
 
-class PostgresDatabase:
+class PostgresDatabase(SharedConnection):
     """A `Database`, whose docstrings say what each method is for."""
 
     def __init__(
@@ -101,18 +99,14 @@ class PostgresDatabase:
         on_rollback: Callable[[], None] = lambda: None,
         on_reconnect: Callable[[], None] = lambda: None,
     ) -> None:
-        check_durability(durability)
+        super().__init__(durability, "an aggregator", f"the aggregator on {address.label}")
         self.address, self.path, self.vault = address, address.label, vault
         self.random = environment.random
         self.namespace = f"flowstate_{fleet.hex()[:16]}"
         self.tables = read_tables(statements_since(migrations, 0))
-        self.lock = threading.RLock()
-        self.closed = self._writing = self._reopened = False
-        self.open_packs: dict[tuple[int, int], Any] = {}
         self._on_rollback: Callable[[], None] = lambda: None  # until it is open, its owner has nothing cached
         self._on_reconnect = self._on_rollback
         self._durable = durability == "full"
-        self._process = os.getpid()
         self._cursor: psycopg.Cursor[tuple[Any, ...]] | None = None
         self._failure: tuple[float, StorageError | None] = -math.inf, None
         self._held: set[str] = set()
@@ -166,11 +160,11 @@ class PostgresDatabase:
     @contextmanager
     def cursor(self) -> Iterator[psycopg.Cursor[tuple[Any, ...]]]:
         """The driver's errors come out as StorageError."""
-        self._check_process()
+        self.check_process()
         with self.lock:
             self.check_open()
             used_at, self._used_at = self._used_at, time.monotonic()
-            if self._used_at > used_at + RETRY_S and not self._writing and self._was_dropped():
+            if self._used_at > used_at + RETRY_S and not self.writing and self._was_dropped():
                 self._disconnect()
             try:
                 yield self._cursor or self._open()
@@ -188,7 +182,7 @@ class PostgresDatabase:
             return bool(selector.select(0))
 
     def _open(self) -> psycopg.Cursor[tuple[Any, ...]]:
-        if self._writing:
+        if self.writing:
             raise StorageError(f"the connection to {self.path} was lost in a transaction")
         failed_at, failure = self._failure
         if failure is not None and time.monotonic() < failed_at + RETRY_S:
@@ -230,10 +224,6 @@ class PostgresDatabase:
         with self.cursor() as cursor:
             return cursor.execute(_numbered(sql), parameters, binary=True).fetchall()
 
-    def value(self, sql: str, *parameters: Any) -> Any:
-        rows = self.rows(sql, *parameters)
-        return rows[0][0] if rows else None
-
     def run(self, sql: str, *parameters: Any) -> int:
         with self.cursor() as cursor:
             return cursor.execute(_numbered(sql), parameters).rowcount
@@ -262,17 +252,17 @@ class PostgresDatabase:
 
     @contextmanager
     def write(self, durable: bool = True, flows: Collection[str] = ()) -> Iterator[None]:
-        self._check_process()
+        self.check_process()
         with self.lock:
-            if self._writing:
+            if self.writing:
                 if locks := self._locks(flows):
                     self.script(locks)
                 yield
                 return
             if self.closed:
-                raise self._closed_error()
+                raise self.closed_error()
             with self.cursor():
-                self._writing = True
+                self.writing = True
             try:
                 hurried = "" if durable and self._durable else "SET LOCAL synchronous_commit = off;"
                 self.script(f"BEGIN; {hurried}{self._locks(flows)}")
@@ -285,7 +275,7 @@ class PostgresDatabase:
                 self._roll_back()
                 raise
             finally:
-                self._writing, self._held = False, set()
+                self.writing, self._held = False, set()
 
     def await_standbys(self) -> None:
         """Return once the synchronous standbys, if there are any, have all that was written or read here so far.
@@ -311,14 +301,8 @@ class PostgresDatabase:
     optional_write = moment
 
     def update_lock(self) -> AbstractContextManager[object]:
-        self._check_process()
+        self.check_process()
         return nullcontext()
-
-    def is_locked(self) -> bool:
-        return bool(self.lock._is_owned())  # type: ignore[attr-defined]
-
-    def is_writing(self) -> bool:
-        return self.is_locked() and self._writing
 
     def is_alone(self) -> bool:
         return False
@@ -329,7 +313,7 @@ class PostgresDatabase:
                 self._cursor.connection.rollback()
         except psycopg.Error:
             self._disconnect()
-        self._writing = False
+        self.writing = False
         with suppress(StorageError):  # then the caches go when it connects again
             self._on_rollback()
 
@@ -367,17 +351,11 @@ class PostgresDatabase:
                 self._still = False
 
     @contextmanager
-    def late_read(self) -> Iterator[None]:
-        with self.lock:
-            if not self.closed or self._reopened:
-                yield
-                return
-            self._reopened = True
-            try:
-                yield
-            finally:
-                self._reopened = False
-                self._disconnect()
+    def reopened(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._disconnect()
 
     def identity(self) -> bytes:
         """The same on a physical standby, and another once the tables are loaded from a dump, here or elsewhere."""
@@ -430,15 +408,3 @@ class PostgresDatabase:
         with self.lock:
             self.closed = True
             self._disconnect()
-
-    def check_open(self) -> None:
-        if self.closed and not self._reopened:
-            raise self._closed_error()
-        self._check_process()
-
-    def _check_process(self) -> None:
-        if os.getpid() != self._process:
-            raise UsageError("an aggregator cannot be used across a fork: open its folder again in the new process")
-
-    def _closed_error(self) -> UsageError:
-        return UsageError(f"the aggregator on {self.path} is closed")

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from ...proto.errors import StorageError, UsageError
 
+LOCK_TIMEOUT_S = 60
+
 
 def take_lock(descriptor: int, timeout_s: float, kind: int = fcntl.LOCK_EX) -> bool:
     deadline = None

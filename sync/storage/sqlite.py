@@ -7,9 +7,6 @@ database to itself anyway.)
 A thread takes that turn only while it holds the threads' lock, and gives the threads' lock up while it waits, so that
 reads go on. So at the start of a transaction, another thread may have acted since the last statement, as another
 process may.
-
-A forked child inherits SQLite's memory of the locks that it holds, but not the locks, and a connection that it opens
-then is unprotected. So connections are closed before a fork, and open again when they are next used.
 """
 
 from __future__ import annotations
@@ -25,29 +22,27 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from pathlib import Path
 from typing import Any
 
-from ...proto.errors import Corrupted, DiskFull, StorageError, UsageError
+from ...proto.errors import Corrupted, DiskFull, StorageError
 from ..environment import Environment
-from .database import check_durability
+from .connection import SharedConnection
 from .files import create_private, disk_error, out_of_room
-from .locks import claim_folder, take_lock
-from .migrations import Migrations, check_version, statements_since
+from .locks import LOCK_TIMEOUT_S, claim_folder, take_lock
+from .migrations import Migrations
 from .room import Purpose, Room, Space
+from .sqlite_handles import Handles
+from .sqlite_migration import migrate, migrate_alone, stored_version
 from .vault import Vault
 
 FILE_NAME = "flowstate.db"
-LOCK_TIMEOUT_S = 60
 _OPTIONAL_WAIT_S = 0.05
 _POLL_S = 0.0005
-_MIGRATION_WAIT_S = 3
 _KEPT_LOG_BYTES = 8 << 20
 _PAGES_AT_ONCE = 1024
 _FAILURES = sqlite3.Error, OverflowError, UnicodeDecodeError  # the last two come of damaged numbers and names
 _NO_ROOM_KEPT = nullcontext()
-_APPLICATION_ID = 0x466C5374
-_SYNCHRONOUS = {"full": "FULL", "normal": "NORMAL"}
 
 
-class SqliteDatabase:
+class SqliteDatabase(SharedConnection):
     """A `Database`. With `exclusive`, nobody else may have the folder open meanwhile.
 
     With `on_crowded` it never fills its disk, and calls that when it is time to evict.
@@ -65,26 +60,19 @@ class SqliteDatabase:
         on_crowded: Callable[[], None] | None = None,
         on_rollback: Callable[[], None] = lambda: None,
     ) -> None:
-        check_durability(durability)
+        super().__init__(durability, "a replica", f"the replica at {folder or ':memory:'}")
         self.vault = vault
         self.random = environment.random
         self.path = ":memory:" if folder is None else str(folder / FILE_NAME)
-        self.lock = threading.RLock()
         self._updating, self._pause = threading.Lock(), threading.Condition(self.lock)
-        self.closed = self._optional = self._crowded = False
+        self._optional = self._crowded = False
         self.room: Room | None = None
-        self.open_packs: dict[tuple[int, int], Any] = {}
         self._on_rollback = on_rollback
-        self._synchronous, self._current_synchronous = _SYNCHRONOUS[durability], ""
+        self._synchronous, self._current_synchronous = durability.upper(), ""
         self._connect = environment.connect
-        self._process = os.getpid()
-        self._writing = self._reopened = False
         self._lock_file: int | None = None
         self._epoch = 0
-        self._handles = _Handles()
-        self._release = weakref.finalize(self, self._handles.release)
-        with _forking:
-            _databases.add(self)
+        self._handles = Handles(self, on_disk=folder is not None)
         try:
             if folder is not None:
                 self._handles.descriptors.append(claim_folder(folder, exclusive))
@@ -98,7 +86,7 @@ class SqliteDatabase:
                 if self.room:
                     self.room.keep_reserve(self.room.measure())
         except BaseException as error:
-            self._release()
+            self._handles.release()
             if isinstance(error, OSError):
                 raise self.explain(error) from error
             raise
@@ -120,71 +108,37 @@ class SqliteDatabase:
         # The turn shields a process that is creating the file, but a stuck writer must not keep readers out.
         turn = self._lock_file is None or take_lock(self._lock_file, 1)
         try:
-            if not turn and not self._version(migrations):
+            if not turn and not stored_version(self, migrations):
                 self._take_turn()
                 turn = True
-            if not self._version(migrations):
+            if not stored_version(self, migrations):
                 self.run("PRAGMA auto_vacuum = INCREMENTAL")
                 self.run("PRAGMA journal_mode = WAL")
-                self._migrate(migrations)
+                self.run(f"PRAGMA synchronous = {self._synchronous}")
+                migrate(self, migrations)
             if turn:
                 self.run("PRAGMA journal_mode = WAL")  # a copy made by VACUUM INTO has lost it
         finally:
             self._end_turn()
-        if self._version(migrations) < len(migrations):
+        if stored_version(self, migrations) < len(migrations):
+            self.run(f"PRAGMA synchronous = {self._synchronous}")
             if exclusive:
-                self._migrate(migrations)
+                migrate(self, migrations)
             else:
-                self._migrate_alone(migrations)
-
-    def _migrate_alone(self, migrations: Migrations) -> None:
-        """A process of an earlier release would go on writing to the tables as it knows them, so none may be there."""
-        folder = self._handles.descriptors[0]
-        for _ in range(_MIGRATION_WAIT_S * 10):
-            if take_lock(folder, 0.1):
-                self._migrate(migrations)
-            if self._version(migrations) == len(migrations):  # by us, or by a process that started at the same time
-                if take_lock(folder, LOCK_TIMEOUT_S, fcntl.LOCK_SH):
-                    return
-                break
-        raise UsageError(
-            f"{self.path} must be upgraded, and another process has it open: "
-            "stop the programs and commands that run the earlier release on it"
-        )
-
-    def _migrate(self, migrations: Migrations) -> None:
-        self.run(f"PRAGMA synchronous = {self._synchronous}")
-        self.run("BEGIN IMMEDIATE")
-        for statement in statements_since(migrations, self._version(migrations)):
-            self.run(statement)
-        self.run(f"PRAGMA application_id = {_APPLICATION_ID}")
-        self.run(f"PRAGMA user_version = {len(migrations)}")
-        self.run("COMMIT")
-
-    def _version(self, migrations: Migrations) -> int:
-        version: int = self.value("PRAGMA user_version")
-        if self.value("PRAGMA application_id") != _APPLICATION_ID and self.value("SELECT 1 FROM sqlite_master"):
-            raise Corrupted(f"{self.path} is not a FlowState database")
-        check_version(migrations, version, self.path)
-        return version
+                migrate_alone(self, migrations, self._handles.descriptors[0])
 
     def foreign_commits(self) -> tuple[int, int]:
         with self.lock:
             return self.rows("PRAGMA data_version")[0][0], self._epoch
 
     def rows(self, sql: str, *parameters: Any) -> list[Any]:
-        self._check_process()
+        self.check_process()
         with self.lock:
-            if self.closed and not self._reopened:
-                raise self._closed_error()
+            self.check_readable()
             try:
                 return (self._handles.connection or self._connection).execute(sql, parameters).fetchall()
             except _FAILURES as error:
                 raise self.explain(error) from error
-
-    def value(self, sql: str, *parameters: Any) -> Any:
-        rows = self.rows(sql, *parameters)
-        return rows[0][0] if rows else None
 
     def run(self, sql: str, *parameters: Any) -> int:
         try:
@@ -276,19 +230,19 @@ class SqliteDatabase:
 
     @contextmanager
     def write(self, durable: bool = True, flows: Collection[str] = ()) -> Iterator[None]:
-        self._check_process()
+        self.check_process()
         with self.lock:
-            if self._writing:
+            if self.writing:
                 yield
                 return
             if self.closed:
-                raise self._closed_error()
+                raise self.closed_error()
             synchronous = self._synchronous if durable else "NORMAL"
             deadline = time.monotonic() + LOCK_TIMEOUT_S
             while True:
                 self._take_turn()
                 try:
-                    self._writing = True
+                    self.writing = True
                     if synchronous != self._current_synchronous or self._handles.connection is None:
                         self.run(f"PRAGMA synchronous = {synchronous}")
                         self._current_synchronous = synchronous
@@ -306,7 +260,7 @@ class SqliteDatabase:
                             self._on_rollback()
                             raise
                 finally:
-                    self._writing = False
+                    self.writing = False
                     self._end_turn()
                 self._wait_for_writer(0 if self._optional else deadline, _OPTIONAL_WAIT_S)
 
@@ -334,14 +288,14 @@ class SqliteDatabase:
                 self._optional = False
 
     def update_lock(self) -> AbstractContextManager[object]:
-        self._check_process()
+        self.check_process()
         return nullcontext() if self.is_locked() else self._updating
 
     @contextmanager
     def moment(self, flow: str) -> Iterator[None]:
         with self.lock:
             self.check_open()
-            if self._writing:
+            if self.writing:
                 yield
                 return
             self.run("BEGIN")
@@ -352,26 +306,19 @@ class SqliteDatabase:
                     self._connection.rollback()
 
     @contextmanager
-    def late_read(self) -> Iterator[None]:
-        self._check_process()
-        with self.lock:
-            if not self.closed or self._reopened:
-                yield
-                return
-            on_disk = self.path != ":memory:"
-            if on_disk:
-                try:
-                    uri = Path(self.path).as_uri() + "?mode=ro"
-                    self._handles.connection = sqlite3.connect(uri, uri=True, timeout=LOCK_TIMEOUT_S)
-                except sqlite3.Error as error:
-                    raise self.explain(error) from error
-            self._reopened = True
-            try:
-                yield
-            finally:
-                self._reopened = False
-                if on_disk:
-                    self._handles.disconnect()
+    def reopened(self) -> Iterator[None]:
+        if not self._handles.on_disk:
+            yield
+            return
+        try:
+            uri = Path(self.path).as_uri() + "?mode=ro"
+            self._handles.connection = sqlite3.connect(uri, uri=True, timeout=LOCK_TIMEOUT_S)
+        except sqlite3.Error as error:
+            raise self.explain(error) from error
+        try:
+            yield
+        finally:
+            self._handles.disconnect()
 
     def is_alone(self) -> bool:
         for descriptor in self._handles.descriptors[:1]:
@@ -380,30 +327,12 @@ class SqliteDatabase:
             return alone
         return True
 
-    def is_writing(self) -> bool:
-        return self.is_locked() and self._writing
-
-    def is_locked(self) -> bool:
-        return bool(self.lock._is_owned())  # type: ignore[attr-defined]
-
-    def check_open(self) -> None:
-        if self.closed and not self._reopened:
-            raise self._closed_error()
-        self._check_process()
-
-    def _check_process(self) -> None:
-        if os.getpid() != self._process:
-            raise UsageError("a replica cannot be used across a fork: open its folder again in the new process")
-
-    def _closed_error(self) -> UsageError:
-        return UsageError(f"the replica at {self.path.removesuffix('/' + FILE_NAME)} is closed")
-
     def close(self) -> None:
         with self.lock:
             if not self.closed:
                 self.closed = True
                 if self._lock_file is not None:  # in memory there is nothing to reopen, so it lasts until collected
-                    self._release()
+                    self._handles.release()
 
     def _take_turn(self) -> None:
         if self._lock_file is None:
@@ -423,7 +352,7 @@ class SqliteDatabase:
             raise StorageError(f"another process has held the write lock of {self.path} for {LOCK_TIMEOUT_S} s")
         self._pause.wait(pause_s)
         if self.closed:
-            raise self._closed_error()
+            raise self.closed_error()
 
     def _end_turn(self) -> None:
         if self._lock_file is not None:
@@ -440,50 +369,3 @@ class SqliteDatabase:
         if code & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB) or not isinstance(error, sqlite3.Error):
             return Corrupted(f"{self.path} is damaged: {error}")
         return StorageError(f"cannot use {self.path}: {error}")
-
-
-class _Handles:
-    """What must be closed even if the database is only forgotten."""
-
-    def __init__(self) -> None:
-        self.connection: sqlite3.Connection | None = None
-        self.descriptors: list[int] = []
-
-    def disconnect(self) -> None:
-        connection, self.connection = self.connection, None
-        if connection is not None:
-            with suppress(sqlite3.Error):
-                connection.close()
-
-    def release(self) -> None:
-        self.disconnect()
-        while self.descriptors:
-            os.close(self.descriptors.pop())
-
-
-_databases: weakref.WeakSet[SqliteDatabase] = weakref.WeakSet()
-_paused: list[SqliteDatabase] = []
-_forking = threading.RLock()
-
-
-def _before_fork() -> None:
-    _forking.acquire()
-    for database in list(_databases):
-        database.lock.acquire()
-        _paused.append(database)
-        if database.path != ":memory:" and not database._writing:
-            database._handles.disconnect()
-
-
-def _after_fork(in_child: bool) -> None:
-    while _paused:
-        database = _paused.pop()
-        if in_child and database.path != ":memory:":
-            database._release()  # its copy of the lock file would keep the lock alive if the parent died
-        database.lock.release()
-    _forking.release()
-
-
-os.register_at_fork(
-    before=_before_fork, after_in_parent=lambda: _after_fork(False), after_in_child=lambda: _after_fork(True)
-)
