@@ -16,7 +16,7 @@ from ...sync.flow.erase.texts import Passage, TextHistory, Version
 from ...sync.history.open_flow import OpenFlow
 from ...sync.history.values import IfAbsent, Values
 from . import pieces
-from .policy import REACH, Finder, Found
+from .finder import REACH, Finder, Found
 
 _MAX_COMPARED_CHARS = 1 << 20
 
