@@ -150,7 +150,7 @@ class Streams:
         new = [self._policy.value(item, path) for item in items]
         positions, old = self._last_items(cell)
         offset = (cell.items.length if cell.items else 0) - len(old)
-        known, found = self._continued(self._open.get(path), offset, old, new) or (old, self._completed(old, new))
+        known, found = self._continued(self._open.get(path), offset, old, new) or (old, self._completed(path, old, new))
         if not found:
             return new
         start, stop, placeholder = found[-1]
@@ -165,13 +165,18 @@ class Streams:
             self._erase(position, self._values_at(position, stored_path, (Kind.APPEND,))[-count:])
         return changed[first:]
 
-    def _completed(self, old: list[str], new: list[str]) -> list[Replacement]:
+    def _completed(self, path: Path, old: list[str], new: list[str]) -> list[Replacement]:
         """The findings that span items, and end in a new one."""
         size = sum(map(len, old))
         found = pieces.crossing([*old, *new], self._policy.replacements("".join([*old, *new])))
         is_cut = size >= JOINED_CHARS
         found = [one for one in found if one[1] > size and not (is_cut and one[0] == 0)]
-        return [one for one in found if pieces.is_streamed([*old, *new], one[0], one[1])]
+        is_named = bool(found) and self._is_named(path, "".join([*old, *new]))
+        return [one for one in found if is_named or pieces.is_streamed([*old, *new], one[0], one[1])]
+
+    def _is_named(self, path: Path, text: str) -> bool:
+        """Whether it is a number under a key that says what it is, such as `card_number`."""
+        return text.isdecimal() and len(text) < JOINED_CHARS and self._policy.value(int(text), path) != int(text)
 
     def _continued(
         self, last: _Open | None, offset: int, old: list[str], new: list[str]

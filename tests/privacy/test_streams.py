@@ -137,13 +137,23 @@ def test_a_list_of_whole_values_is_not_taken_for_a_stream(items):
         assert flow.get().to_dict() == {"together": items, "singly": items}
 
 
-@pytest.mark.parametrize("items", [list(CARD), re.findall("..?.?", CARD), ["ada", "@", "engine", ".org"]])
+@pytest.mark.parametrize("items", [["no.", ":", *CARD], re.findall("..?.?", CARD), ["ada", "@", "engine", ".org"]])
 def test_a_stream_of_nothing_but_the_data_is_redacted(items):
     with Replica(":memory:", redact=(policy := Redaction())) as replica:
         flow = replica.flow("f")
         for item in items:
             flow.update({"reply": Append(item)})
         assert "".join(flow.get()["reply"]) == policy.value("".join(items))
+
+
+def test_digits_are_a_card_only_under_a_key_that_says_so():
+    with Replica(":memory:", redact=Redaction()) as replica:
+        flow = replica.flow("f")
+        for digit in CARD:
+            flow.update({"ratings": Append(digit), "card_number": Append(digit)})
+        flow.update({"ages": Append(*(ages := re.findall("..", CARD)))})
+        state = flow.get()
+        assert (state["ratings"], state["ages"], "".join(state["card_number"])) == (list(CARD), ages, "[card]")
 
 
 def test_a_refused_update_erases_nothing():

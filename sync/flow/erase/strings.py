@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Iterator
 from datetime import date
 from decimal import Decimal
+from math import isfinite
 from typing import Any
 from urllib.parse import unquote, unquote_plus
 from uuid import UUID
@@ -20,6 +21,7 @@ _CONTROLS = {"b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t"}
 _LATIN = {0xDC00 + byte: byte for byte in range(128, 256)}
 _ESCAPED_TIMES = 3
 """JSON inside JSON inside JSON: a tool's output in a message in a transcript."""
+_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?")
 _WINDOW = 1 << 20
 _MAX_NUMBER_BITS = 4096
 _MAX_PACKED_BYTES = 1 << 20  # unpacked, it can take seventy times as much
@@ -111,6 +113,7 @@ class Sought:
         self._forms = {
             form.casefold() for form in (text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text))
         }
+        self._number = Decimal(text) if _NUMBER.fullmatch(text) else None
         self.reach = 32 * max(map(len, self._forms))
         """No copy is longer, however it is escaped."""
 
@@ -130,8 +133,14 @@ class Sought:
         if isinstance(leaf, date):
             return not self._forms.isdisjoint((str(leaf), leaf.isoformat().casefold()))
         if kind in (float, Decimal, UUID) or (kind is int and leaf.bit_length() <= _MAX_NUMBER_BITS):
-            return str(leaf).casefold() in self._forms
+            return str(leaf).casefold() in self._forms or self._equals(leaf)
         return False
+
+    def _equals(self, leaf: float | Decimal | UUID) -> bool:
+        """JSON and spreadsheets turn 483920 into 483920.0, and 12.50 into 12.5."""
+        if self._number is None or (type(leaf) is Decimal and not leaf.is_finite()):
+            return False
+        return isfinite(leaf) and leaf == float(self._number) if type(leaf) is float else leaf == self._number
 
     def places(self, text: str) -> Iterator[tuple[int, int]]:
         """Where each copy starts and stops. Escapes and case change lengths, so they are found by halving."""
