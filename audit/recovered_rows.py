@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
-from ..proto.errors import PeerError
+from ..proto.errors import Corrupted, PeerError
 from ..proto.limits import CHUNK_BYTES
 from ..proto.names import is_name
 from ..proto.nodes import Header, SealedNode, node_id
@@ -15,7 +15,7 @@ from ..proto.packing import decompress, pack, unpack
 from ..proto.records import SALT_BYTES, chunk_id
 from ..sync.environment import Environment
 from ..sync.storage.chunks import Held
-from ..sync.storage.heads import HeadTable, manifest
+from ..sync.storage.heads import Eviction, HeadTable, manifest
 from ..sync.storage.nodes import read_body, read_pack
 from ..sync.storage.schema import DEVICE_MIGRATIONS
 from ..sync.storage.sqlite import SqliteDatabase
@@ -33,7 +33,10 @@ _NOTES = (
     "CREATE TABLE chunk_data (number INTEGER, data BLOB)",
     "CREATE INDEX chunk_data_by_number ON chunk_data (number)",
 )
-_TABLES = "nodes", "heads", "flows", "chunks", "chunk_data", "packs", "packed", "settings", "certificates", "follows"
+_TABLES = (
+    *("nodes", "heads", "flows", "chunks", "chunk_data", "packs", "packed"),
+    *("settings", "certificates", "follows", "dropped"),
+)
 _ROWS_AT_ONCE = 256
 Row = dict[str, Any]
 
@@ -58,6 +61,7 @@ class RecoveredRows:
         self.on_demand: set[str] = set()
         self.tensor_choices: list[tuple[str, bool]] = []
         """Patterns, the newest first, each with whether its tensors are on demand."""
+        self.dropped: dict[str, Eviction] = {}
         self.names: dict[int, str] = {}
         shapes = _shapes()
         with self._notes.write():
@@ -145,6 +149,10 @@ class RecoveredRows:
     def _take_follows(self, row: Row) -> None:
         if row["is_pattern"] in (0, 1) and is_name(row["text"]):
             self.follows[bool(row["is_pattern"]), row["text"]] = None
+
+    def _take_dropped(self, row: Row) -> None:
+        with suppress(Corrupted):
+            self.dropped[row["name"]] = Eviction.open(self._vault, row["name"], row["record"])
 
     def flows(self) -> list[str]:
         """Those of which a node was found."""

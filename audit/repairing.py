@@ -24,6 +24,7 @@ from ..sync.storage.files import flush
 from ..sync.storage.key_file import Keys, Secret, load_secret, read_keys
 from ..sync.storage.locks import claim_folder
 from ..sync.storage.sqlite import FILE_NAME
+from ..sync.storage.sync_state import note_dropped
 from .recovered_rows import RecoveredRows
 from .salvage import Loss, Salvage
 from .sqlite_pages import Pages
@@ -141,6 +142,9 @@ def _restore_follows(replica: Replica, rows: RecoveredRows, asked: list[str], ce
         for name in sorted(held | names - {FLEET_FLOW}):
             if name in names or name in rows.on_demand or not matches(name, patterns):
                 replica.internal.following.add(name, False, "on-demand" if name in rows.on_demand else "all")
+        for name in sorted(rows.dropped.keys() - held - names):
+            if matches(name, patterns):
+                note_dropped(replica.host.database, name, rows.dropped[name])
     return tuple(dict.fromkeys(patterns))
 
 

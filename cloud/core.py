@@ -30,7 +30,7 @@ from ..sync.storage.schema import STORE_1, STORE_2
 from ..sync.storage.sqlite import FILE_NAME, SqliteDatabase
 from .cluster_events import EVENT_TABLES, ClusterEvents
 from .device_status import DEVICE_STATUS_TABLE, DeviceStatuses
-from .feed import CHANGES_TABLE, remove_from_feed
+from .feed import CHANGES_TABLE, DELETIONS_COLUMN, remove_from_feed
 from .feed_states import FEED_STATE_TABLES
 from .gate import Gate, Request
 from .lost_records import erase_late_work
@@ -47,7 +47,7 @@ log = logging.getLogger("flowstate.cloud")
 
 CLOUD_SCHEMA = (*STORE_1, *MEMBERSHIP_TABLES, DEVICE_STATUS_TABLE, *EVENT_TABLES, CHANGES_TABLE)
 """As version 1 has it. Later changes are migrations."""
-CLOUD_MIGRATIONS = (CLOUD_SCHEMA, (*STORE_2, *FEED_STATE_TABLES, REPORTS_TABLE))
+CLOUD_MIGRATIONS = (CLOUD_SCHEMA, (*STORE_2, *FEED_STATE_TABLES, DELETIONS_COLUMN, REPORTS_TABLE))
 _UPKEEP_S = 1.0
 _REMINDER_S = 600.0
 

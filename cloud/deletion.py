@@ -6,15 +6,18 @@ from collections.abc import Callable, Collection
 
 from ..proto.names import FLEET_FLOW, MAIN, matches
 from ..sync.flow.branch import Branch
+from ..sync.flow.erase.plan import sign_warrants
+from ..sync.flow.erase.stored import records
 from ..sync.flow.reader import FlowReader
 from ..sync.flow.state import State
 from ..sync.flow.writable import WritableBranch, WritePolicy
 from ..sync.flow.writer import FlowWriter
 from ..sync.graph.ancestry import size
+from ..sync.history.authoring import Author
 from ..sync.history.erasure import apply_revocations
 from ..sync.history.host import Host
 from ..sync.history.removal import remove_flow
-from ..sync.history.revocations import deleted_path
+from ..sync.history.revocations import deleted_path, heads_path
 
 _IDS_AT_ONCE = 500
 
@@ -41,6 +44,19 @@ def delete_flows(
         for start in range(0, len(listed), _IDS_AT_ONCE):
             fleet_flow = FlowWriter(WritableBranch(host, host.ensure(FLEET_FLOW), MAIN, WritePolicy()))
             fleet_flow.update(dict.fromkeys(map(deleted_path, listed[start : start + _IDS_AT_ONCE]), True))
+        _erase_hashes(host, counts)
         apply_revocations(host)
         host.cleanup.schedule()
     return counts
+
+
+def _erase_hashes(host: Host, names: Collection[str]) -> None:
+    """A revocation holds the hash of each flow that its key wrote to, which would confirm a guess at the name."""
+    trust = host.trust
+    if paths := {heads_path(key, name) for key in trust.revoked for name in names if trust.named(key, name)}:
+        flow, targets = host.existing(FLEET_FLOW), dict[bytes, set[int]]()
+        for record in records(flow):
+            if record.path in paths:
+                key_and_value = 2 * record.number, 2 * record.number + 1
+                targets.setdefault(flow.id_of(record.position), set()).update(key_and_value)
+        Author(host).erase(flow, MAIN, flow.heads(MAIN), sign_warrants(host, flow, targets))

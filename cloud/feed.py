@@ -18,6 +18,7 @@ from ..proto.packing import pack, unpack
 from ..proto.versions import NODES
 from ..sync.graph.ancestry import Spans
 from ..sync.history.host import Host
+from ..sync.storage.store import AGGREGATOR_NAME
 from .feed_states import FeedHeads
 
 CHANGES_TABLE = """CREATE TABLE changes (
@@ -28,6 +29,9 @@ restored database, which may give the same numbers to other nodes, knows that a 
 MAX_PAGE = 1000
 MAX_PAGE_STATE_BYTES = 4 << 20
 """A state's id grows with its heads, so a page ends early once its ids take this much."""
+DELETIONS_COLUMN = "ALTER TABLE changes ADD deleted_ms INTEGER"
+"""Set in a row that stands for the deletion of the flow whose id is `first` and `last`."""
+_IS_ITEM = "(name != '' OR deleted_ms IS NOT NULL)"
 _FLOWS_AT_ONCE = 32
 _LOCK = "\0changes"
 
@@ -48,6 +52,8 @@ class Committed:
     """By its author's clock."""
     revoked: bool
     """Its author had been revoked, and it has not been readmitted, as of this reading."""
+    flow_id: int
+    """No other flow ever has it. An item of the kind "deleted" has only this, its cursor and its time."""
 
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "parents": list(self.parents), "time": self.time.isoformat()}
@@ -61,12 +67,17 @@ class _Span(NamedTuple):
     first: int
     last: int
     mark: bytes
+    deleted_ms: int | None
 
 
 def remove_from_feed(host: Host, name: str) -> None:
     """Its spans stay without a name, so that every cursor still works."""
-    host.database.run("UPDATE changes SET name = '' WHERE name = ?", name)
-    host.database.run("DELETE FROM feed_heads WHERE name = ?", name)
+    database, flow_id = host.database, host.store.number_of(name)
+    database.run("DELETE FROM feed_heads WHERE name = ?", name)
+    if database.run("UPDATE changes SET name = '' WHERE name = ?", name):  # or no reader has heard of it
+        now_ms = int(host.environment.clock() * 1000)
+        row = database.value("SELECT max(number) FROM changes") + 1, flow_id, flow_id, database.random(6), now_ms
+        database.run("INSERT INTO changes VALUES (?, '', ?, ?, ?, ?)", *row)
 
 
 class Feed:
@@ -80,7 +91,7 @@ class Feed:
         with self._database.lock:
             self._host.refresh()
             number = 0 if after is None else self._number_of(after)
-        sql = "SELECT number - (last - first) FROM changes WHERE number > ? AND name != '' ORDER BY number LIMIT 1"
+        sql = f"SELECT number - (last - first) FROM changes WHERE number > ? AND {_IS_ITEM} ORDER BY number LIMIT 1"
         while True:
             self._number_up_to(number + limit)
             length = self._length()
@@ -92,15 +103,16 @@ class Feed:
                 number = start - 1
             else:
                 try:
-                    return self._read(number, limit)
+                    if page := self._read(number, limit):
+                        return page
                 except UnknownFlow:
-                    if not all(self._host.find(span.name) for span in self._spans(number, limit)):
+                    if not all(self._host.find(span.name) for span in self._spans(number, limit) if span.name):
                         raise  # otherwise it was deleted while the page was read
 
     def _spans(self, after: int, limit: int) -> list[_Span]:
-        sql = "SELECT number, name, first, last, mark FROM changes WHERE number > ? ORDER BY number LIMIT ?"
+        sql = f"SELECT * FROM changes WHERE number > ? AND {_IS_ITEM} ORDER BY number LIMIT ?"
         spans = map(_Span._make, self._database.rows(sql, after, limit))
-        return [span for span in spans if span.name and span.number - (span.last - span.first) <= after + limit]
+        return [span for span in spans if span.number - (span.last - span.first) <= after + limit]
 
     def _number_up_to(self, number: int) -> None:
         looked = False
@@ -140,11 +152,11 @@ class Feed:
                     rows.append((number, flow.name, first, last, database.random(6)))
                 database.run("UPDATE flows SET shared = ? WHERE id = ?", pack(list(tips)), flow.number)
                 database.run("UPDATE heads SET unsent = 0 WHERE flow = ? AND unsent = 1", flow.number)
-            database.run_many("INSERT INTO changes VALUES (?, ?, ?, ?, ?)", rows)
+            database.run_many("INSERT INTO changes VALUES (?, ?, ?, ?, ?, NULL)", rows)
 
     def _read(self, after: int, limit: int) -> list[Committed]:
         wanted = self._spans(after, limit)
-        heads = {name: self._heads_before(name, after + 1) for name in sorted({span.name for span in wanted})}
+        heads = {name: self._heads_before(name, after + 1) for name in sorted({one.name for one in wanted} - {""})}
         page, size_bytes = [], 0
         with self._database.lock:
             for change in self._items(wanted, heads, after + 1, after + limit):
@@ -166,7 +178,11 @@ class Feed:
 
     def _items(self, spans: list[_Span], heads: dict[str, FeedHeads], start: int, end: int) -> Iterator[Committed]:
         host, authors, aside = self._host, dict[bytes, str](), dict[str, Spans]()
-        for number, name, first, last, mark in spans:
+        for number, name, first, last, mark, deleted_ms in spans:
+            if deleted_ms is not None:
+                cursor, time = f"{number}-{mark.hex()}", time_of(deleted_ms)
+                yield Committed(cursor, "", "", "", "", (), AGGREGATOR_NAME, "deleted", time, False, first)
+                continue
             flow, offset = host.existing(name), number - last
             if name not in aside:
                 aside[name] = host.trust.aside(flow) if host.trust.revoked else {}
@@ -185,4 +201,5 @@ class Feed:
                     NodeKind(header.kind).name.lower() if header.version <= NODES.newest else "unknown",
                     time_of(header.time_ms),
                     not host.trust.covers(flow, position, header.author),
+                    flow.number,
                 )

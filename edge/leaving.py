@@ -4,23 +4,19 @@ from __future__ import annotations
 
 from ..proto.errors import UnknownFlow, UsageError
 from ..sync.history.compaction import is_acknowledged
-from ..sync.history.eviction import evict_flow, eviction_of, finish_evictions
+from ..sync.history.eviction import eviction_of
 from ..sync.history.host import Host
 from ..sync.history.open_flow import OpenFlow
 from ..sync.history.removal import kept_error, remove_flow
 from ..sync.storage import sync_state
 from ..sync.storage.chunks import Held
+from ..sync.storage.leftovers import finish_removals
 from ..sync.storage.relayed import is_relayed
 from .following import Following
 
 
 def drop_flow(host: Host, following: Following, name: str, discard: bool) -> None:
     database = host.database
-    if database.rows_at_once():  # on a disk that is nearly full, only an eviction's small steps have room
-        with database.write():
-            if is_acknowledged(flow := _droppable(host, name, discard), host.fleet):
-                evict_flow(host, flow)
-        finish_evictions(host)
     with database.write():
         flow = _droppable(host, name, discard)
         if following.has_pattern_for(name) and not flow.deleted and (flow.evicted or flow.tips()):
@@ -30,6 +26,7 @@ def drop_flow(host: Host, following: Following, name: str, discard: bool) -> Non
         if flow.deleted:
             host.cleanup.schedule()
     host.listener.clear_indexes()
+    finish_removals(host.store)
     host.cleanup.finish()
     database.shrink()  # no erasure reaches the flow here any more, so nothing of it may stay in the log
 

@@ -216,6 +216,8 @@ class Syncer:
     def fetch(self, flow: OpenFlow, chunks: list[bytes]) -> None:
         """Bring bulk chunks, or with none named, an evicted flow. It waits for as long as something arrives."""
         what = f"a large value of flow {flow.name!r}" if chunks else f"the evicted flow {flow.name!r}"
+        if chunks and flow.incomplete:
+            what = f"what flow {flow.name!r} lacks"
         task = ChunkTask(flow.name, 0, chunks)
         try:
             with self._in_use() as (session, attachment):

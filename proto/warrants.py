@@ -67,7 +67,7 @@ def read_warrant(sealed: bytes, fleet: bytes | None, flow: str) -> Warrant:
     key, certified, named, entries = fields(item, "a warrant", bytes, bytes, str, list)
     unseal(key, WARRANT, sealed, "a warrant")
     certificate = read_certificate(fleet or b"", certified) if certified else None
-    if named != flow or flow == FLEET_FLOW or (certificate and certificate.key != key):
+    if named != flow or (flow == FLEET_FLOW and key != fleet) or (certificate and certificate.key != key):
         raise ForgedMessage("a warrant is for another flow, or shows another's certificate")
     bounds = {}
     for entry in entries:

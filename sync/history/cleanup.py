@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ...proto.errors import DiskFull, StorageError
+from ..storage.leftovers import finish_removals
 from ..storage.store import Store
 
 log = logging.getLogger("flowstate.store")
@@ -40,6 +41,7 @@ class Cleanup:
                 first, self._tried = self._tried != number, number
                 if first:
                     self._clear_indexes()
+                finish_removals(self._store)
                 self._scrub(patient=first)
                 if self._rewritten != number:
                     self._rewritten = number

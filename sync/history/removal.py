@@ -10,10 +10,8 @@ from __future__ import annotations
 import logging
 
 from ...proto.errors import NotAllowed
-from ..storage import sync_state
+from ..storage import leftovers, sync_state
 from ..storage.relayed import is_relayed
-from ..storage.store import LAST_GENERATION
-from .eviction import delete_leftovers
 from .host import Host
 from .open_flow import OpenFlow
 
@@ -21,27 +19,24 @@ log = logging.getLogger("flowstate.store")
 
 _TABLES = (
     *("segments", "heads", "writers", "erasures", "deferred_erasures", "warrants", "unlisted_warrants", "incomplete"),
-    *("chunks", "partial_chunks", "packs", "snapshots", "pages"),
+    *("snapshots", "pages"),
 )
 _APPLIED = "deletions applied"
 
 
 def remove_flow(host: Host, flow: OpenFlow) -> None:
-    """In the caller's transaction. Its handles, in every process, raise UnknownFlow from then on."""
+    """In the caller's transaction. Its handles, in every process, raise UnknownFlow from then on.
+
+    `finish_removals` or a scheduled cleanup must follow.
+    """
     database, number = host.database, flow.number
-    delete_leftovers(host, flow, None)
-    # Nodes have no index by flow, and chunks' data is found through their list.
-    segments = database.rows("SELECT id FROM segments WHERE flow = ?", number)
-    spans = [(segment << 32, segment << 32 | LAST_GENERATION, number) for (segment,) in segments]
-    for table in ("nodes", "packed"):
-        database.run_many(f"DELETE FROM {table} WHERE position BETWEEN ? AND ? AND flow = ?", spans)
-    database.run("DELETE FROM chunk_data WHERE number IN (SELECT number FROM chunks WHERE flow = ?)", number)
+    leftovers.delete_rows(host.store, number)
     for table in _TABLES:
         database.run(f"DELETE FROM {table} WHERE flow = ?", number)
+    host.listener.flow_removed(flow.name)
     host.store.remove_flow(number)
     database.open_packs.clear()
     flow.forget()
-    host.listener.flow_removed(flow.name)
     host.listener.revised()
 
 

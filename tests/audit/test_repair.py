@@ -250,3 +250,13 @@ def test_tensors_stay_on_demand_and_one_that_only_the_device_had_is_saved_or_rep
         assert (bob.flow("scans/1").get()["ours"] == scan).all()
         with pytest.raises(Evicted):
             bob.flow("scans/1").get()["theirs"]
+
+
+def test_a_dropped_flow_stays_dropped(fleet):
+    bob = fleet.device("bob")
+    bob.follow("m/*")
+    bob.flow("m/1").update({"n": 1}), bob.flow("m/2").update({"n": 2}), bob.sync()
+    bob.drop("m/1"), bob.close()
+    audit.repair(fleet.folder / "bob", environment=Environment(network=fleet))
+    bob = fleet.device("bob", join=False)
+    assert bob.sync().received == 0 and bob.flows() == ["m/2"]

@@ -61,6 +61,22 @@ def test_a_deleted_flow_goes_from_every_replica_with_its_name(shared):
     assert [folder.name for folder in shared.root.iterdir() if shows_name(folder)] == []
 
 
+def test_an_earlier_revocation_no_longer_confirms_the_name(shared):
+    thief, member = shared.device("thief"), shared.device("member")
+    write(thief, NAME, n=1)
+    write(thief, "kept", n=1)
+    shared.first.revoke("thief")
+    write(member, "kept", m=1)
+    assert shows_name(shared.root / "member")
+    shared.first.delete_flows(NAME)
+    (newcomer := shared.device("newcomer")).follow("*")
+    for device in member, newcomer:
+        device.sync()
+        assert dict(device.flow("kept").get()) == {"n": 1, "m": 1} and device.verify()
+    backup(shared.second, shared.root / "copy")
+    assert [folder.name for folder in shared.root.iterdir() if shows_name(folder)] == ["thief"]
+
+
 def test_unacknowledged_work_stays_on_its_device_and_apart_from_a_later_flow_of_the_name(shared):
     stale, other = shared.device("stale"), shared.device("other")
     write(stale, NAME, old=1)
@@ -114,7 +130,7 @@ def test_neither_a_bundle_nor_a_restore_brings_it_back(shared):
     assert not shows_name(shared.root / "copy")
 
 
-def test_the_feed_leaves_it_out_and_every_cursor_still_works(shared):
+def test_the_feed_tells_of_it_without_its_name_and_every_cursor_still_works(shared):
     robot = shared.device("robot")
     for name in "kept", NAME, NAME, NAME, NAME, "kept", NAME, NAME, NAME:
         write(robot, name, n=1)
@@ -125,7 +141,10 @@ def test_the_feed_leaves_it_out_and_every_cursor_still_works(shared):
     later = shared.first.flow(NAME).get().id
     for n, change in enumerate(before):
         expected = [one.node for one in before[n + 1 :] if one.flow == "kept"]
-        assert [one.node for one in feed(shared.second, change.cursor)] == [*expected, later]
+        assert [one.node for one in feed(shared.second, change.cursor)] == [*expected, "", later]
+    deletion, again = feed(shared.first, before[-1].cursor)
+    assert (deletion.kind, deletion.flow, deletion.flow_id) == ("deleted", "", before[-1].flow_id)
+    assert deletion.time.timestamp() == shared.now and again.flow_id != deletion.flow_id
 
 
 def test_the_command_has_a_dry_run(tmp_path, capsys):

@@ -188,3 +188,20 @@ def test_a_flow_of_small_values_that_fills_the_disk_is_evicted_in_steps_and_come
             assert fill(lambda n: robot.flow("new").update({"scan": scan(n)})) > 60
         disk.fleet.on_request, disk.others_bytes = lambda data: data, -3 * DISK_BYTES
         assert robot.flow("old").get()["n"] == robot.flow("old").verify() == written
+
+
+@pytest.mark.parametrize("how", ["drop", "discard", "delete"])
+def test_a_flow_that_fills_the_disk_can_leave_it(disk, how):
+    rng = random.Random(0)
+    with disk.open() as robot:
+        flow = robot.flow("mission")
+        written = fill(lambda n: flow.update({"note": rng.randbytes(1500), "n": n}))
+        if how != "discard":
+            robot.sync()
+        if how == "delete":
+            disk.fleet.cloud.delete_flows("mission")
+            robot.sync()
+        else:
+            robot.drop("mission", discard=how == "discard")
+        assert robot.flows() == [] and robot.verify() == 0
+        assert fill(lambda n: robot.flow("next").update({"note": rng.randbytes(1500), "n": n})) > 0.9 * written
