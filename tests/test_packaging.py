@@ -204,6 +204,7 @@ def test_the_memory_and_the_integrations_import_only_what_is_public():
         if source.parts[0] in ("memory", "integrations")
         for name in imports(source)
         if name.startswith("flowstate.") and name.split(".")[1] != source.parts[0] and name not in public
+        if not name.startswith("flowstate.proto.thread_events")  # a stored format, which the tools read too
     ]
     private += [
         f"{source}:{node.lineno} uses {ast.unparse(node)}"

@@ -11,7 +11,7 @@ from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME
 from langgraph.types import Interrupt
 
 from ...memory import ERASED
-from .events import Batch, Position, Saved
+from ...proto.thread_events import Batch, Position, Saved
 from .lineage import Lineage, fold
 from .reading import Reader
 from .reducers import same

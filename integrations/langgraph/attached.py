@@ -6,8 +6,8 @@ from typing import Any
 from langgraph.channels import BaseChannel
 
 from ...edge import DiskFull, NotAllowed
+from ...proto.thread_events import Position
 from .classes import Classes
-from .events import Position
 from .merging import Graph, MergeConflict
 from .reading import Reader
 from .thread import log

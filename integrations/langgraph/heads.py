@@ -11,8 +11,8 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 
 from ...edge import InvalidValue, UnknownState
+from ...proto.thread_events import Batch, Event, Position
 from . import approvals
-from .events import Batch, Event, Position
 from .lineage import Lineage, fold
 from .merging import Graph, Merge, MergeConflict, state_channels
 from .reading import Reader, address

@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 from langgraph.checkpoint.base import writes_sort_key
 
-from .events import Batch, Event, Hidden, Position, Saved
-from .values import Ref
+from ...proto.thread_events import Batch, Event, Hidden, Position, Ref, Saved
 
 
 class Write(NamedTuple):

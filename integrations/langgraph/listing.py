@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import count
 from typing import Any
 
+from ...proto.thread_events import Saved
 from .catalogue import Entry, sort_key
-from .events import Saved
 from .filters import at_key
 from .reading import Reader
 from .recording import Target

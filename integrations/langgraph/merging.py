@@ -22,9 +22,9 @@ from langgraph.graph.message import add_messages
 from langgraph.pregel import Pregel
 
 from ...edge import UsageError
+from ...proto.thread_events import Position, Saved
 from . import transcripts
 from .approvals import ApprovalConflict
-from .events import Position, Saved
 from .lineage import fold
 from .reading import Reader
 from .reducers import Unmergeable, apply, keep_results_beside_calls, repeat, same

@@ -13,10 +13,9 @@ from langgraph.checkpoint.serde.types import _TranscriptRef
 
 from ...edge import MalformedMessage
 from ...memory import ERASED
-from .events import Position, Saved
+from ...proto.thread_events import Position, Ref, Saved
 from .lineage import Write, fold
 from .thread import Thread
-from .values import Ref
 
 
 def address(thread_id: str, ns: str, checkpoint: str) -> RunnableConfig:

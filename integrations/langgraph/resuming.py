@@ -9,7 +9,7 @@ from langgraph.pregel._utils import is_xxh3_128_hexdigest
 from langgraph.types import Command, Interrupt
 
 from ...edge import UsageError
-from .events import Position
+from ...proto.thread_events import Position
 from .lineage import fold
 from .reading import Reader
 

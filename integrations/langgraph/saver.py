@@ -19,10 +19,10 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.types import _Transcript, _TranscriptRef
 
 from ...edge import AsyncReplica, Erasure, InvalidValue, Replica
+from ...proto.thread_events import Hidden, Position, Saved
 from . import approvals, heads, listing, resuming, transcripts
 from .approvals import ApprovalConflict
 from .attached import Attached
-from .events import Hidden, Position, Saved
 from .grouping import Call, Queue
 from .heads import Head
 from .merging import Graph, next_version

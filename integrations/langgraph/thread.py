@@ -31,8 +31,8 @@ from ...edge import (
     Replica,
     State,
 )
-from . import events
-from .events import Batch, Event, Hidden, Position, Saved
+from ...proto import thread_events as events
+from ...proto.thread_events import Batch, Event, Hidden, Position, Saved
 from .lineage import Namespaces
 from .values import Values
 

@@ -15,9 +15,9 @@ from langgraph.checkpoint.serde.types import _Transcript, _TranscriptEntry, _Tra
 
 from ...edge import InvalidValue, UsageError
 from ...memory import ERASED
-from .events import Saved
+from ...proto.thread_events import Ref, Saved
 from .thread import Thread
-from .values import Ref, Values
+from .values import Values
 
 
 class BrokenTranscript(InvalidValue, ValueError):

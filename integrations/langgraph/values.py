@@ -25,11 +25,10 @@ from langgraph.types import Overwrite, Send
 
 from ...edge import LimitExceeded, MalformedMessage, Redaction
 from ...memory import ERASED
+from ...proto.thread_events import Ref
 from .likeness import MESSAGES, Template, likenesses
 from .redacting import Path, dump, hides, redact_key
 from .stand_ins import is_chat_message, is_tool_call, outline, stand_in
-
-Ref = bytes  # a marker, the digest of a stored part and its outline; or a short part itself
 
 MAX_PARTS = 1_000_000
 MAX_VALUE_BYTES = 1 << 29

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import msgpack
 
-from ..threads.events import Batch, Checkpoint, unpack_entry
+from ....proto.thread_events import Batch, Saved
+from ..threads.events import unpack_entry
 from ..threads.objects import MAX_DEPTH, NONSENSE
 from ..threads.parts import ADDRESS_BYTES, SALTED, is_stored
 
@@ -84,8 +85,8 @@ def read_part(data: bytes) -> Part:
 def read_entry(life: str, data: bytes) -> list[Event]:
     """Whatever format it names: that must not stop an erasure."""
     events = []
-    for event in unpack_entry(life, data)[1]:
-        if isinstance(event, Checkpoint):
+    for event in unpack_entry(life, data):
+        if isinstance(event, Saved):
             others = event.header, event.metadata, *(entries for _, _, entries in event.transcripts.values())
             events.append(Event(event.id, event.ns, event.id, event.parent, tuple(event.channels.items()), others))
         elif isinstance(event, Batch):

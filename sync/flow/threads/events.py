@@ -1,114 +1,45 @@
-"""A thread's checkpoints, batches of writes and heads. See `integrations/langgraph/events.py`."""
+"""A thread's checkpoints, batches of writes and heads. Any member may have written anything in their place."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
-import msgpack
-
-from ....proto.errors import UpgradeRequired
-from .objects import NONSENSE
-
-FORMAT = 2
-
-Position = tuple[str, bytes]
-"""A checkpoint, and the last batch that was written on it."""
+from ....proto.errors import MalformedMessage, UpgradeRequired
+from ....proto.thread_events import Batch, Event, Position, Saved, unpack
 
 
-class Checkpoint(NamedTuple):
-    life: str
-    clock: int
-    writer: bytes
-    ns: str
-    id: str
-    parent: str
-    consumed: bytes
-    replaces: tuple[Position, ...]
-    merged: tuple[str, ...]
-    under: str
-    header: bytes
-    metadata: bytes
-    channels: dict[str, bytes]
-    transcripts: dict[str, tuple[str, int, bytes]]
-
-
-class Batch(NamedTuple):
-    life: str
-    clock: int
-    writer: bytes
-    ns: str
-    id: bytes
-    checkpoint: str
-    after: bytes
-    advances: bool
-    child: str
-    replaces: tuple[Position, ...]
-    task: str
-    path: str
-    writes: tuple[tuple[int, str, bytes], ...]
-
-
-class Pruned(NamedTuple):
-    life: str
-    clock: int
-    checkpoints: tuple[tuple[str, str], ...]
-
-
-Event = Checkpoint | Batch | Pruned
-
-_KINDS = (Checkpoint, Batch, Pruned)
-_TYPES = (
-    [int, bytes, str, str, str, bytes, tuple, tuple, str, bytes, bytes, dict, dict],
-    [int, bytes, str, bytes, str, bytes, bool, str, tuple, str, str, tuple],
-    [int, tuple],
-)
-
-
-def unpack_entry(life: Any, entry: Any) -> tuple[int, list[Event]]:
-    """Its format and events. No events for what is no entry of a thread."""
-    with suppress(*NONSENSE):
+def unpack_entry(life: Any, entry: Any) -> list[Event]:
+    """Whatever format it names. No events for what is no entry of a thread."""
+    with suppress(MalformedMessage):
         if type(life) is str and type(entry) is bytes:
-            version, rows = msgpack.unpackb(entry, use_list=False, unicode_errors="surrogatepass")
-            if type(version) is int and all(list(map(type, fields)) == _TYPES[kind] for kind, fields in rows):
-                events: list[Event] = [_KINDS[kind](life, *fields) for kind, fields in rows]
-                if all(map(_is_sound, events)):
-                    return version, events
-    return FORMAT, []
+            return unpack(entry, life, newest=math.inf)
+    return []
 
 
 def read_entry(life: Any, entry: Any) -> list[Event]:
-    version, events = unpack_entry(life, entry)
-    if events and version > FORMAT:
-        raise UpgradeRequired(f"this thread was written in format {version}; upgrade FlowState to read it")
-    return events
-
-
-def _is_sound(event: Event) -> bool:
-    def have(rows: Any, *types: type) -> bool:
-        return all(type(row) is tuple and tuple(map(type, row)) == types for row in rows)
-
-    if isinstance(event, Pruned):
-        return have(event.checkpoints, str, str)
-    if isinstance(event, Batch):
-        return have(event.replaces, str, bytes) and have(event.writes, int, str, bytes)
-    transcripts = have(event.transcripts.values(), str, int, bytes)
-    return have(event.replaces, str, bytes) and have(event.channels.items(), str, bytes) and transcripts
+    try:
+        return unpack(entry, life) if type(life) is str and type(entry) is bytes else []
+    except (MalformedMessage, UpgradeRequired):
+        if unpack_entry(life, entry):
+            raise
+        return []
 
 
 class Graph:
     """The checkpoints of one namespace: the outermost graph, or one run of a subgraph."""
 
     def __init__(self) -> None:
-        self.checkpoints: dict[str, Checkpoint] = {}
+        self.checkpoints: dict[str, Saved] = {}
         self.pruned: set[str] = set()
         self._batches: dict[str, dict[bytes, Batch]] = {}
         self._ends: dict[Position, tuple[int, bytes]] = {}
         self._passed: set[Position] = set()
 
-    def add(self, event: Checkpoint | Batch) -> None:
-        if isinstance(event, Checkpoint):
+    def add(self, event: Saved | Batch) -> None:
+        if isinstance(event, Saved):
             self.checkpoints[event.id] = event
             end, follows = (event.id, b""), (event.parent, event.consumed)
         else:
@@ -135,7 +66,7 @@ class Graph:
         batches = self._batches.get(checkpoint, {}).values()
         return checkpoint, max(batches, key=lambda batch: (batch.clock, batch.id)).id if batches else b""
 
-    def ancestors(self, checkpoint: str) -> Iterator[Checkpoint]:
+    def ancestors(self, checkpoint: str) -> Iterator[Saved]:
         """The checkpoint and its parents, newest first."""
         seen = set()
         while checkpoint in self.checkpoints and checkpoint not in seen:

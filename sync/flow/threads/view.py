@@ -11,13 +11,14 @@ from itertools import chain
 from typing import Any
 
 from ....proto.errors import UnknownState
+from ....proto.thread_events import Batch, Event, Hidden, Position, Saved
 from ....proto.values import Path
 from ...document.reading import Marker, equal
 from ..branch import Branch
 from ..node import Node
 from ..reader import Difference, FlowReader
 from ..state import State
-from .events import Batch, Checkpoint, Event, Graph, Position, Pruned, read_entry
+from .events import Graph, read_entry
 from .objects import CLASS, as_json, as_messages, calls_of, speaker, text_of
 from .parts import OVERWRITE, Parts
 
@@ -82,14 +83,14 @@ class ThreadView:
             events = [read_entry(life, entry) for entry in entries[:]]
             self._unread += events.count([])
             for event in chain.from_iterable(events):
-                if isinstance(event, Pruned):
+                if isinstance(event, Hidden):
                     for ns, pruned in event.checkpoints:
                         self._graphs[ns].pruned.add(pruned)
                 else:
                     self._graphs[event.ns].add(event)
         self._chosen = None if checkpoint is None else self._named(checkpoint)
 
-    def _named(self, start: str) -> Checkpoint:
+    def _named(self, start: str) -> Saved:
         every = (saved for graph in self._graphs.values() for saved in graph.checkpoints.values())
         found = [saved for saved in every if saved.id.startswith(start)]
         if len(found) != 1:
@@ -137,7 +138,7 @@ class ThreadView:
         }
         return {key: value for key, value in shown.items() if key == "channels" or not _is_nothing(value)}
 
-    def _subgraphs(self, outer: Checkpoint) -> dict[str, Any]:
+    def _subgraphs(self, outer: Saved) -> dict[str, Any]:
         """The newest checkpoint of each subgraph, at any depth, that ran from this one."""
         found = {}
         for ns, graph in self._graphs.items():
@@ -146,7 +147,7 @@ class ThreadView:
                 del found[ns]["subgraph"]
         return found
 
-    def _replay(self, graph: Graph, saved: Checkpoint, channel: str) -> Any:
+    def _replay(self, graph: Graph, saved: Saved, channel: str) -> Any:
         """A DeltaChannel stores writes, and its reducer is the application's. Messages merge by id, as is usual."""
         steps, start = [], None
         for child in graph.ancestors(saved.id):
@@ -258,11 +259,11 @@ def summarise(node: Node, operations: Operations) -> str:
     """One line on what a node adds to a thread. It is empty if the node adds nothing to one."""
     phrases = []
     for event, read in _added(node, operations):
-        if isinstance(event, Pruned):
+        if isinstance(event, Hidden):
             phrases.append(f"pruned {len(event.checkpoints):,} checkpoints")
             continue
         within = f" in {'/'.join(part.partition(':')[0] for part in event.ns.split('|'))}" if event.ns else ""
-        if isinstance(event, Checkpoint):
+        if isinstance(event, Saved):
             step = metadata.get("step") if type(metadata := read(event.metadata)) is dict else None
             phrases.append(f"{'merge' if event.merged else 'step'} {step}{within}, checkpoint {event.id}")
         else:

@@ -1,14 +1,17 @@
-"""What a thread's flow records. Events are never changed, so two devices' lists unite without conflict."""
+"""What the flow of a LangGraph thread records. Events are never changed, so two devices' lists unite without conflict.
 
-from collections.abc import Sequence
-from types import GenericAlias
+The saver writes them, and the commands, the inspector and erasure read them without LangGraph. An event's `life` is not
+stored in it: it names the list that the event was read from.
+"""
+
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import msgpack
-from pydantic import TypeAdapter
 
-from ...edge import InvalidValue, MalformedMessage, UpgradeRequired
-from .values import Ref
+from .errors import InvalidValue, MalformedMessage, UpgradeRequired
+
+Ref = bytes  # a marker, the digest of a stored part and its outline; or a short part itself
 
 FORMAT = 2  # in 1, the addresses of parts were unsalted
 
@@ -33,6 +36,7 @@ class Saved(NamedTuple):
     metadata: Ref
     channels: dict[str, Ref]
     transcripts: dict[str, tuple[str, int, Ref]]  # channel: transcript id, head, entries
+    life: str = ""
 
 
 class Batch(NamedTuple):
@@ -50,6 +54,7 @@ class Batch(NamedTuple):
     task: str
     path: str
     writes: tuple[tuple[int, str, Ref], ...]
+    life: str = ""
 
 
 class Hidden(NamedTuple):
@@ -57,20 +62,23 @@ class Hidden(NamedTuple):
 
     clock: int
     checkpoints: tuple[tuple[str, str], ...]
+    life: str = ""
 
 
 Event = Saved | Batch | Hidden
 
 _KINDS = (Saved, Batch, Hidden)
-# Checked as plain tuples, which takes a third of the time: opening a thread unpacks all of its events.
-_ROWS: list[Any] = [GenericAlias(tuple, tuple(kind.__annotations__.values())) for kind in _KINDS]
-_SHAPES = {number: (_KINDS[number], TypeAdapter(row).validator.validate_python) for number, row in enumerate(_ROWS)}
+_TYPES = {
+    0: (int, bytes, str, str, str, bytes, tuple, tuple, str, bytes, bytes, dict, dict),
+    1: (int, bytes, str, bytes, str, bytes, bool, str, tuple, str, str, tuple),
+    2: (int, tuple),
+}
 
 
 def pack(events: Sequence[Event]) -> bytes:
     """Raises InvalidValue for what `unpack` would refuse."""
     try:
-        rows = [(_KINDS.index(type(event)), tuple(event)) for event in events]
+        rows = [(_KINDS.index(type(event)), event[:-1]) for event in events]
         entry: bytes = msgpack.packb((FORMAT, rows), unicode_errors="surrogatepass")
         unpack(entry)
     except (TypeError, MalformedMessage) as error:
@@ -78,17 +86,38 @@ def pack(events: Sequence[Event]) -> bytes:
     return entry
 
 
-def unpack(entry: bytes) -> list[Event]:
+def unpack(entry: Any, life: str = "", newest: float = FORMAT) -> list[Event]:
+    """Raises MalformedMessage, or UpgradeRequired for a format above `newest`."""
     try:
         version, rows = msgpack.unpackb(entry, use_list=False, unicode_errors="surrogatepass")
-        if version > FORMAT:
+        if version > newest:
             raise UpgradeRequired(f"this thread was written in format {version}; upgrade FlowState to read it")
         events: list[Any] = []
         for number, fields in rows:
-            kind, check = _SHAPES[number]
-            events.append(tuple.__new__(kind, check(fields, strict=True)))
+            events.append(event := tuple.__new__(_KINDS[number], (*fields, life)))
+            if tuple(map(type, fields)) != _TYPES[number] or not _is_sound(event):
+                raise ValueError("a field has the wrong type")
             if not 0 < fields[0] < 1 << 48:
                 raise ValueError("its clock is out of range")
-    except (KeyError, TypeError, ValueError) as error:
+    except (LookupError, TypeError, ValueError) as error:
         raise MalformedMessage(f"not a LangGraph event: {error}") from error
     return events
+
+
+def _is_sound(event: Any) -> bool:
+    if type(event) is Hidden:
+        return _have(event.checkpoints, str, str)
+    if event.replaces and not _have(event.replaces, str, bytes):
+        return False
+    if type(event) is Batch:
+        return _have(event.writes, int, str, bytes)
+    names = {*map(type, (*event.merged, *event.channels, *event.transcripts))}
+    refs = {*map(type, event.channels.values())}
+    return names <= {str} and refs <= {bytes} and _have(event.transcripts.values(), str, int, bytes)
+
+
+def _have(rows: Iterable[Any], *types: type) -> bool:
+    for row in rows:  # noqa: SIM110  # faster than `all`, and opening a thread checks all of its events
+        if type(row) is not tuple or tuple(map(type, row)) != types:
+            return False
+    return True
