@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tomllib
 import zipfile
+from collections import Counter
 from functools import cache
 from graphlib import TopologicalSorter
 from importlib import import_module
@@ -70,8 +71,13 @@ def tree_of(source):
     return ast.parse((ROOT / source).read_bytes())
 
 
+@cache
 def imports(source):
     """Those inside functions and under TYPE_CHECKING too."""
+    return list(imports_in(source))
+
+
+def imports_in(source):
     for node in ast.walk(tree_of(source)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -149,6 +155,17 @@ def test_imports_between_subfolders_run_one_way():
         if target.parts[1] not in (source.parts[1], *ROOMS[room_of(source)].split())
     ]
     assert forbidden == []
+
+
+def test_imports_within_the_langgraph_integration_run_one_way():
+    order = ["encoding", "threads", "merging"]
+    sources = [source for source in SOURCES if room_of(source) == "integrations/langgraph"]
+    layers = {source: order.index(source.parts[2]) if source.parts[3:] else len(order) for source in sources}
+    assert [(a, b) for a in sources for b in imported_sources(a) if layers.get(b, 0) > layers[a]] == []
+
+
+def test_no_folder_has_more_than_25_modules():
+    assert [folder for folder, count in Counter(source.parent for source in SOURCES).items() if count > 25] == []
 
 
 def test_the_protocol_reaches_history_only_through_the_port():

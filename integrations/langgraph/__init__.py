@@ -3,11 +3,11 @@
 from .._extras import needs_extra
 
 with needs_extra("langgraph"):
-    from .approvals import Answer, ApprovalConflict
-    from .classes import TypeNotAllowed
-    from .heads import Head
+    from .encoding.classes import TypeNotAllowed
     from .importing import ImportedThread, ThreadsNotImported, import_threads
-    from .merging import ChannelConflict, MergeConflict
+    from .merging.approvals import Answer, ApprovalConflict
+    from .merging.heads import Head
+    from .merging.joining import ChannelConflict, MergeConflict
     from .saver import FlowStateSaver
     from .store import FlowStateStore
 

@@ -10,8 +10,8 @@ from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple, Pend
 from langgraph.checkpoint.serde.types import _TranscriptRef, _TranscriptWrite
 
 from ...edge import InvalidValue, MalformedMessage, UsageError
-from .reading import address
 from .saver import FlowStateSaver, threads_of
+from .threads.reading import address
 
 Progress = Callable[[int, int], object]
 

@@ -17,7 +17,7 @@ import msgpack
 import numpy as np
 
 from ...edge import DELETE, Candidate
-from .reducers import same
+from .merging.reducers import same
 
 MAX_PAST_WRITERS = 64  # if more have come and gone while a device was away, what they replaced shows again
 _MAX_COUNT = 1 << 62

@@ -6,11 +6,11 @@ from itertools import count
 from typing import Any
 
 from ...proto.thread_events import Saved
-from .catalogue import Entry, sort_key
 from .filters import at_key
-from .reading import Reader
-from .recording import Target
-from .thread import Thread
+from .threads.catalogue import Entry, sort_key
+from .threads.reading import Reader
+from .threads.recording import Target
+from .threads.thread import Thread
 
 
 def matches(reader: Reader, saved: Saved, wanted: Mapping[str, Any]) -> bool:

@@ -20,17 +20,19 @@ from langgraph.checkpoint.serde.types import _Transcript, _TranscriptRef
 
 from ...edge import AsyncReplica, Erasure, InvalidValue, Replica
 from ...proto.thread_events import Hidden, Position, Saved
-from . import approvals, heads, listing, resuming, transcripts
-from .approvals import ApprovalConflict
-from .attached import Attached
-from .grouping import Call, Queue
-from .heads import Head
-from .merging import Graph, next_version
-from .reading import Reader, address
-from .recording import Recorder, Target
-from .serializer import AllowListSerializer
-from .thread import MAX_PREFIX_BYTES, Thread, blocking, log
-from .threads import Threads
+from . import listing
+from .encoding.serializer import AllowListSerializer
+from .merging import approvals, heads, resuming
+from .merging.approvals import ApprovalConflict
+from .merging.attached import Attached
+from .merging.heads import Head
+from .merging.joining import Graph, next_version
+from .threads import transcripts
+from .threads.collection import Threads
+from .threads.grouping import Call, Queue
+from .threads.reading import Reader, address
+from .threads.recording import Recorder, Target
+from .threads.thread import MAX_PREFIX_BYTES, Thread, blocking, log
 
 AnyGraph = TypeVar("AnyGraph", bound=Graph)
 

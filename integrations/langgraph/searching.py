@@ -13,7 +13,7 @@ from langgraph.store.base import ListNamespacesOp, MatchCondition, SearchOp
 from ...edge import Candidate, State
 from .filters import compile_filter
 from .items import Version, is_record
-from .thread import view
+from .threads.thread import view
 
 Key = tuple[str, str]  # the namespace, joined by dots, and the key
 

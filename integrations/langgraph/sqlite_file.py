@@ -19,8 +19,8 @@ from langgraph.types import Interrupt, Overwrite, Send
 
 from ...edge import InvalidValue, MalformedMessage, Replica
 from .importing import ImportedThread, Link, Progress, copy_threads
-from .reading import address
 from .saver import FlowStateSaver
+from .threads.reading import address
 
 _FORMATS = ("msgpack", "null", "bytes", "bytearray")
 _MESSAGES = {(cls.__module__, cls.__name__): cls for cls in (AIMessage, HumanMessage, SystemMessage, ToolMessage)}

@@ -43,10 +43,10 @@ from ...edge import (
     Replica,
     check_size,
 )
+from .encoding.redacting import redact_key
 from .items import Put, Shown, Version, put_of
-from .redacting import redact_key
 from .searching import Held, Items, Key, list_namespaces, search, wall_clock
-from .thread import blocking
+from .threads.thread import blocking
 
 REMEMBERED_READS = 10_000
 MAX_TTL_MINUTES = 100 * 366 * 24 * 60

@@ -27,7 +27,8 @@ from langgraph.types import Command, Send, interrupt
 from servers import wait_until
 
 from flowstate.edge import Append, AsyncReplica, FlowStateError, InvalidValue, LimitExceeded, Replica
-from flowstate.integrations.langgraph import FlowStateSaver, TypeNotAllowed, values
+from flowstate.integrations.langgraph import FlowStateSaver, TypeNotAllowed
+from flowstate.integrations.langgraph.encoding import values
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Puts a channel's value together from its stored parts. See `integrations/langgraph/values.py`."""
+"""Puts a channel's value together from its stored parts. See `integrations/langgraph/encoding/values.py`."""
 
 from __future__ import annotations
 

@@ -10,10 +10,10 @@ from langgraph._internal._typing import MISSING
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME
 from langgraph.types import Interrupt
 
-from ...memory import ERASED
-from ...proto.thread_events import Batch, Position, Saved
-from .lineage import Lineage, fold
-from .reading import Reader
+from ....memory import ERASED
+from ....proto.thread_events import Batch, Position, Saved
+from ..threads.lineage import Lineage, fold
+from ..threads.reading import Reader
 from .reducers import same
 
 

@@ -5,12 +5,12 @@ from typing import Any
 
 from langgraph.channels import BaseChannel
 
-from ...edge import DiskFull, NotAllowed
-from ...proto.thread_events import Position
-from .classes import Classes
-from .merging import Graph, MergeConflict
-from .reading import Reader
-from .thread import log
+from ....edge import DiskFull, NotAllowed
+from ....proto.thread_events import Position
+from ..encoding.classes import Classes
+from ..threads.reading import Reader
+from ..threads.thread import log
+from .joining import Graph, MergeConflict
 
 
 class Attached:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from langgraph.checkpoint.base import writes_sort_key
 
-from ...proto.thread_events import Batch, Event, Hidden, Position, Ref, Saved
+from ....proto.thread_events import Batch, Event, Hidden, Position, Ref, Saved
 
 
 class Write(NamedTuple):

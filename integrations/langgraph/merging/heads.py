@@ -10,14 +10,14 @@ from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 
-from ...edge import InvalidValue, UnknownState
-from ...proto.thread_events import Batch, Event, Position
+from ....edge import InvalidValue, UnknownState
+from ....proto.thread_events import Batch, Event, Position
+from ..threads.lineage import Lineage, fold
+from ..threads.reading import Reader, address
+from ..threads.recording import Recorder, Target
+from ..threads.thread import Thread
 from . import approvals
-from .lineage import Lineage, fold
-from .merging import Graph, Merge, MergeConflict, state_channels
-from .reading import Reader, address
-from .recording import Recorder, Target
-from .thread import Thread
+from .joining import Graph, Merge, MergeConflict, state_channels
 
 _CALL_NUMBER = re.compile(r"\|\d+(?=\||$)")  # a node's second call of a subgraph runs under "node|1"
 

@@ -11,9 +11,9 @@ from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, Checkpoint
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.types import _TranscriptRef
 
-from ...edge import MalformedMessage
-from ...memory import ERASED
-from ...proto.thread_events import Position, Ref, Saved
+from ....edge import MalformedMessage
+from ....memory import ERASED
+from ....proto.thread_events import Position, Ref, Saved
 from .lineage import Write, fold
 from .thread import Thread
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from ...edge import Erasure, Flow, FlowStateError, Replica, UnknownFlow
+from ....edge import Erasure, Flow, FlowStateError, Replica, UnknownFlow
 from .catalogue import Catalogue, Entry, describe
 from .reading import Reader
 from .thread import Thread, flow_name, log, thread_id_of

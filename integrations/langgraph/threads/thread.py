@@ -18,7 +18,7 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import unquote
 
-from ...edge import (
+from ....edge import (
     DELETE,
     Append,
     AsyncReplica,
@@ -31,10 +31,10 @@ from ...edge import (
     Replica,
     State,
 )
-from ...proto import thread_events as events
-from ...proto.thread_events import Batch, Event, Hidden, Position, Saved
+from ....proto import thread_events as events
+from ....proto.thread_events import Batch, Event, Hidden, Position, Saved
+from ..encoding.values import Values
 from .lineage import Namespaces
-from .values import Values
 
 MAX_PREFIX_BYTES = 128
 _NAME_BYTES = 256

@@ -13,11 +13,11 @@ from langgraph.checkpoint.base import TranscriptConflictError
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.types import _Transcript, _TranscriptEntry, _TranscriptRef, _TranscriptWrite
 
-from ...edge import InvalidValue, UsageError
-from ...memory import ERASED
-from ...proto.thread_events import Ref, Saved
+from ....edge import InvalidValue, UsageError
+from ....memory import ERASED
+from ....proto.thread_events import Ref, Saved
+from ..encoding.values import Values
 from .thread import Thread
-from .values import Values
 
 
 class BrokenTranscript(InvalidValue, ValueError):

@@ -13,8 +13,8 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.types import _TranscriptRef, _TranscriptWrite
 from langgraph.constants import START
 
-from ...edge import InvalidValue, UsageError
-from ...proto.thread_events import Batch, Position, Saved
+from ....edge import InvalidValue, UsageError
+from ....proto.thread_events import Batch, Position, Saved
 from . import transcripts
 from .reading import Reader
 from .thread import Thread

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ...edge import Replica, StorageError
+from ....edge import Replica, StorageError
 from .reading import Reader
 
 UNSAVED_THREADS = 256

@@ -7,8 +7,8 @@ from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.types import Interrupt
 
-from ...edge import Redaction
-from ...memory import redact_call, redact_message
+from ....edge import Redaction
+from ....memory import redact_call, redact_message
 from .stand_ins import is_chat_message, is_tool_call
 
 Path = tuple[Any, ...]

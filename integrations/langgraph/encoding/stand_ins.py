@@ -19,7 +19,7 @@ from langchain_core.messages import (
 from langgraph._internal._typing import MISSING
 from langgraph.types import Send
 
-from ...memory import ERASED
+from ....memory import ERASED
 
 # No tool has this name, so a call that had not run yet is refused instead of being made with other arguments.
 _NO_TOOL = "erased"

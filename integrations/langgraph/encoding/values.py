@@ -23,9 +23,9 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.checkpoint.serde.types import _DeltaSnapshot
 from langgraph.types import Overwrite, Send
 
-from ...edge import LimitExceeded, MalformedMessage, Redaction
-from ...memory import ERASED
-from ...proto.thread_events import Ref
+from ....edge import LimitExceeded, MalformedMessage, Redaction
+from ....memory import ERASED
+from ....proto.thread_events import Ref
 from .likeness import MESSAGES, Template, likenesses
 from .redacting import Path, dump, hides, redact_key
 from .stand_ins import is_chat_message, is_tool_call, outline, stand_in

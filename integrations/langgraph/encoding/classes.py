@@ -10,7 +10,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 from langgraph.checkpoint.serde._msgpack import SAFE_MSGPACK_TYPES
 from pydantic import BaseModel
 
-from ...edge import InvalidValue, UsageError
+from ....edge import InvalidValue, UsageError
 
 Name = tuple[str, str]
 

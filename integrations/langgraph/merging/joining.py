@@ -21,12 +21,12 @@ from langgraph.constants import END
 from langgraph.graph.message import add_messages
 from langgraph.pregel import Pregel
 
-from ...edge import UsageError
-from ...proto.thread_events import Position, Saved
-from . import transcripts
+from ....edge import UsageError
+from ....proto.thread_events import Position, Saved
+from ..threads import transcripts
+from ..threads.lineage import fold
+from ..threads.reading import Reader
 from .approvals import ApprovalConflict
-from .lineage import fold
-from .reading import Reader
 from .reducers import Unmergeable, apply, keep_results_beside_calls, repeat, same
 
 Graph = Pregel[Any, Any, Any, Any]

@@ -8,10 +8,10 @@ from langgraph.pregel._loop import PregelLoop
 from langgraph.pregel._utils import is_xxh3_128_hexdigest
 from langgraph.types import Command, Interrupt
 
-from ...edge import UsageError
-from ...proto.thread_events import Position
-from .lineage import fold
-from .reading import Reader
+from ....edge import UsageError
+from ....proto.thread_events import Position
+from ..threads.lineage import fold
+from ..threads.reading import Reader
 
 _FRAMES = 8  # a subclass or a tracer may stand between LangGraph and the saver
 

@@ -13,7 +13,7 @@ from langgraph.checkpoint.serde.types import _DeltaSnapshot, _TranscriptRef
 from langgraph.types import Send
 from pydantic import BaseModel, ValidationError
 
-from ...edge import FlowStateError, InvalidValue
+from ....edge import FlowStateError, InvalidValue
 from . import packing
 from .classes import Classes, TypeNotAllowed
 from .likeness import MESSAGES, message_of

@@ -6,7 +6,7 @@ from typing import Any
 
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
-from ...edge import FlowStateError, InvalidValue, MalformedMessage
+from ....edge import FlowStateError, InvalidValue, MalformedMessage
 from .classes import Classes, TypeNotAllowed, name_of
 from .packing import Packer
 from .unpacking import Unpacker
