@@ -80,6 +80,7 @@ class Replica:
     """
 
     _alone = False
+    open_internal: Callable[..., Device] = Device  # no part of the API: the simulator opens one that it can watch
 
     def __init__(
         self,
@@ -108,7 +109,7 @@ class Replica:
             raise InvalidValue(f"uplink_bytes_per_s must be {MIN_UPLINK_BYTES_PER_S} or more, not {rate!r:.80}")
         folder = None if path == ":memory:" else files.folder_path(path)
         options = Options(nats, durability, redact, quota_bytes, uplink_bytes_per_s, checkpoints, self._alone)
-        self.internal = Device(folder, create, load_secret(secret), options, environment or Environment())
+        self.internal = self.open_internal(folder, create, load_secret(secret), options, environment or Environment())
         """For FlowState's own tools, as is `host`. They are no part of the API."""
         self.host = self.internal.host
 

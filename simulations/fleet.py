@@ -53,9 +53,8 @@ class Fleet:
         self.seed = seed
         self.random = Random(f"{seed} scenario")
         """For your own random choices, so that the seed repeats them too."""
-        self.internal = world = World(seed, live, tuning or Tuning())
+        self.internal = World(seed, live, tuning or Tuning(), _check_delivery)
         """For the checks and the scenarios. It is no part of the API."""
-        world.broker.on_delivery = lambda name: invariants.check_delivery(world.device(name), world.ledger, world.now)
         # Faults cause warnings by the thousand. They still reach any handler that the user has set up.
         self._null_handler = logging.NullHandler()
         logging.getLogger("flowstate").addHandler(self._null_handler)
@@ -216,3 +215,7 @@ class Fleet:
             self.set_live(name, self.internal.live)
         for host in self.internal.hosts.values():
             host.timeline[:] = [(0.0, "connected")]
+
+
+def _check_delivery(world: World, name: str) -> None:
+    invariants.check_delivery(world.device(name), world.ledger, world.now)

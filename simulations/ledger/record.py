@@ -26,7 +26,7 @@ class Write(NamedTuple):
 
 
 class Ledger(Holdings):
-    def __init__(self, scheduler: Scheduler, faults: Counter[str]) -> None:
+    def __init__(self, scheduler: Scheduler, faults: Counter[str], note: Callable[[str, str], None]) -> None:
         super().__init__(scheduler)
         self.faults = faults
         self.writes: dict[bytes, Write] = {}
@@ -40,7 +40,8 @@ class Ledger(Holdings):
         self.wiped_chunks: set[Chunk] = set()
         self.revocations, self.deletions = Revocations(self), Deletions(self, CLOUD)
         self.erasures, self.restores = Erasures(self, self.revocations), Restores(self, self.revocations, CLOUD)
-        self.note: Callable[[str, str], None] = lambda machine, event: None
+        self.note = note
+        """Puts an event on a machine's timeline."""
         self.backlog: dict[str, list[tuple[float, int]]] = {}
         """How many nodes each device holds that the aggregator lacks, and under "cloud" how many it lacks in all."""
         self.upload_delays_s: list[float] = []

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import sqlite3
 from collections import Counter
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from ...proto.packing import pack
 from ...sync.storage.nodes import read_pack
@@ -16,19 +15,31 @@ from ..scheduler import Crashed
 _DELETIONS = ("DELETE FROM nodes", "DELETE FROM packed")
 
 
+class Owner(Protocol):
+    """The machine that a disk is in."""
+
+    role: str
+
+    def vault(self) -> Vault: ...
+
+    def committing(self) -> None:
+        """Told of each attempt to commit a change."""
+
+    def committed(self, nodes: list[tuple[bytes, bytes]]) -> None:
+        """Told the id and header of each node that a commit has added."""
+
+    def removed(self, left: set[bytes]) -> None:
+        """Told which nodes are left after a commit that deleted rows of nodes."""
+
+    def crash(self) -> None: ...
+
+
 class Disk:
-    def __init__(self, faults: Counter[str], role: str, vault: Callable[[], Vault]) -> None:
+    def __init__(self, faults: Counter[str], owner: Owner) -> None:
         self.full = False
         self.boundaries_left: int | None = None
         """Commit boundaries until the power fails. Each commit that changes something has one before and one after."""
-        self.on_commit: Callable[[list[tuple[bytes, bytes]]], None] = lambda nodes: None
-        """Told the id and header of each node that a commit has added."""
-        self.on_removal: Callable[[set[bytes]], None] = lambda nodes: None
-        """Told which nodes are left after a commit that deleted rows of nodes."""
-        self.on_write: Callable[[], None] = lambda: None
-        """Told of each attempt to commit a change."""
-        self.on_crash: Callable[[], None] = lambda: None
-        self._faults, self._role, self._vault = faults, role, vault
+        self._faults, self.owner = faults, owner
         self._connections: list[_Connection] = []
 
     def connect(self, path: str) -> sqlite3.Connection:
@@ -48,13 +59,13 @@ class Disk:
             self._connections.pop().close()
 
     def _unpack(self, stored: bytes) -> list[tuple[bytes, bytes]]:
-        entries = read_pack(self._vault().open(b"pack", stored) or b"")
+        entries = read_pack(self.owner.vault().open(b"pack", stored) or b"")
         return [(node, pack(header)) for node, header, _, _ in entries.values()]
 
     def _before_commit(self) -> None:
-        self.on_write()
+        self.owner.committing()
         if self.full:
-            self._faults[f"write refused by a full disk, {self._role}"] += 1
+            self._faults[f"write refused by a full disk, {self.owner.role}"] += 1
             error = sqlite3.OperationalError("database or disk is full")
             error.sqlite_errorcode, error.sqlite_errorname = sqlite3.SQLITE_FULL, "SQLITE_FULL"
             raise error
@@ -62,8 +73,8 @@ class Disk:
 
     def _boundary(self, side: str) -> None:
         if self.boundaries_left == 0:
-            self._faults[f"crash {side} a commit, {self._role}"] += 1
-            self.on_crash()
+            self._faults[f"crash {side} a commit, {self.owner.role}"] += 1
+            self.owner.crash()
             raise Crashed
         if self.boundaries_left is not None:
             self.boundaries_left -= 1
@@ -89,10 +100,10 @@ class _Connection(sqlite3.Connection):
             cursor = super().execute(sql)
             self._changes_at_begin = self.total_changes
             if self._added:
-                self.disk.on_commit(self._added)
+                self.disk.owner.committed(self._added)
             if self._deleted:
                 self._deleted = False
-                self.disk.on_removal(held_nodes(super().execute))
+                self.disk.owner.removed(held_nodes(super().execute))
             self.disk._boundary("after")
             return cursor
         return super().execute(sql, parameters)

@@ -17,6 +17,7 @@ from ...proto.errors import DiskFull, Evicted, PeerError
 from ...proto.names import FLEET_FLOW, is_name, matches
 from ...sync.environment import Attachment, Environment
 from ...sync.history.host import Host as FlowHost
+from ...sync.storage.vault import Vault
 from ..ledger.record import CLOUD, Ledger
 from ..observing import Chunk, held_chunks, held_nodes
 from ..scheduler import Event, Task
@@ -54,10 +55,7 @@ class Host:
         self.secret: bytes | None = None
         self.down_s = 0.0
         """How long the next crash keeps it off."""
-        self.disk = Disk(broker.faults, self.role, lambda: self.store.database.vault)
-        self.disk.on_commit = self._committed
-        self.disk.on_removal = partial(ledger.removed, name)
-        self.disk.on_crash = self.crash
+        self.disk = Disk(broker.faults, self)
         self.timeline: list[tuple[float, str]] = []
         self.events: list[tuple[float, str]] = []
         self._broker, self._scheduler, self._ledger = broker, broker.scheduler, ledger
@@ -69,6 +67,15 @@ class Host:
     @property
     def store(self) -> FlowHost:
         raise NotImplementedError
+
+    def vault(self) -> Vault:
+        return self.store.database.vault
+
+    def committing(self) -> None:
+        """Only the aggregator acts on it."""
+
+    def removed(self, left: set[bytes]) -> None:
+        self._ledger.removed(self.name, left)
 
     def set_clock(self, offset_s: float, rate: float) -> None:
         self._clock = EPOCH_S + offset_s + self._scheduler.now * (1 - rate), rate
@@ -139,7 +146,7 @@ class Host:
         self._broker.faults[f"{fault}, {self.role}"] += 1
         self.events.append((self._scheduler.now, f"{fault} {detail}".strip()))
 
-    def _committed(self, nodes: list[tuple[bytes, bytes]]) -> None:
+    def committed(self, nodes: list[tuple[bytes, bytes]]) -> None:
         self._ledger.committed(self.name, nodes)
         self._defer(partial(self._check_erasures, [node for node, _ in nodes]))
 
@@ -221,12 +228,12 @@ class DeviceHost(Host):
     def asked_for(self, flow: str) -> bool:
         return flow in self.opened or matches(flow, sorted(self.patterns))
 
-    def _note_asked(self, flows: list[str], patterns: list[str]) -> None:
+    def note_asked(self, flows: list[str], patterns: list[str]) -> None:
         self.opened.update(filter(is_name, flows))
         self.patterns.update(patterns)
 
-    def _committed(self, nodes: list[tuple[bytes, bytes]]) -> None:
-        super()._committed(nodes)
+    def committed(self, nodes: list[tuple[bytes, bytes]]) -> None:
+        super().committed(nodes)
         for flow in sorted({self._ledger.headers[node].flow for node, _ in nodes}):
             if not self.asked_for(flow):
                 self._broker.faults["flow relayed by a hub"] += 1
@@ -246,9 +253,15 @@ class DeviceHost(Host):
         membership = self.replica.internal.syncer.known_membership if self.up and self.replica else None
         if rogue and membership:
             random, store = Random(self._random.random()), self.store
-            machine = Rogue(store.signer, membership.fleet, membership.certificate.sealed, self._ledger, random)
-            machine.faults, machine.trust = self._broker.faults, lambda: store.trust.digest
-            machine.peers = lambda: self._broker.links_beside(self.port)
+            machine = Rogue(
+                store.signer,
+                membership.fleet,
+                membership.certificate.sealed,
+                self._ledger,
+                random,
+                trust=lambda: store.trust.digest,
+                peers=lambda: self._broker.links_beside(self.port),
+            )
             self._rogue = self.port.attach(machine, BROKER_URL)
 
     def end_agents(self) -> None:
@@ -271,10 +284,9 @@ class DeviceHost(Host):
 
     def _start(self) -> None:
         self.replica = InstrumentedReplica(
-            self.folder, self.name, self._ledger, secret=self.secret, environment=self._environment(), **self.options
+            self.folder, self, self._ledger, secret=self.secret, environment=self._environment(), **self.options
         )
-        self.replica.on_asked, self.in_touch_s = self._note_asked, self._scheduler.now
-        self.replica.on_live = lambda **how: vars(self).update(how)
+        self.in_touch_s = self._scheduler.now
         if self.live and self.replica.name is not None:
             self.replica.start_sync(peers=self.peers)
         self.set_rogue(self._is_rogue)
@@ -301,7 +313,7 @@ class DeviceHost(Host):
 
 class CloudHost(Host):
     aggregator: InstrumentedAggregator | None = None
-    _polling = False
+    _polling = True  # until it has started
 
     @property
     def store(self) -> FlowHost:
@@ -319,7 +331,10 @@ class CloudHost(Host):
         self.aggregator.report_to(self._ledger)
         self._broker.serve(self.aggregator.internal.subject, self._handle)
         self.announce()
-        self._polling, self.disk.on_write = False, self._poll_soon
+        self._polling = False
+        self._poll_soon()
+
+    def committing(self) -> None:
         self._poll_soon()
 
     def _poll_soon(self) -> None:
@@ -342,7 +357,7 @@ class CloudHost(Host):
     def _handle(self, data: bytes) -> list[tuple[str, bytes]]:
         assert self.aggregator is not None
         try:
-            return self.aggregator.internal.handle(data) + self.aggregator.internal.read_ahead()
+            return self.aggregator.answer(data) + self.aggregator.internal.read_ahead()
         except PeerError:
             return []
 

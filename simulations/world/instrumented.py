@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol
 
 from ...cloud import Aggregator
-from ...cloud.core import Core
 from ...edge import Compaction, Erasure, Flow, Replica, State
 from ...edge.device import Device
 from ...proto.errors import UsageError
@@ -27,45 +27,51 @@ from ..ledger.record import CLOUD, Ledger
 from ..scheduler import Crashed
 from ..violations import NO_SILENT_LOSS
 
-Handle = TypeVar("Handle", bound=FlowWriter)
+
+class Machine(Protocol):
+    """The simulated device that a replica runs on."""
+
+    name: str
+    live: bool
+    peers: bool
+
+    def note_asked(self, flows: list[str], patterns: list[str]) -> None: ...
 
 
 class InstrumentedReplica(Replica):
-    def __init__(self, folder: Path, machine: str, ledger: Ledger, **options: Any) -> None:
+    def __init__(self, folder: Path, machine: Machine, ledger: Ledger, **options: Any) -> None:
+        self._machine, self._ledger, self.open_internal = machine, ledger, partial(_InstrumentedDevice, ledger)
         # A simulated crash never reaches the real disk, so waiting for it would only cost time.
         super().__init__(folder, durability="normal", **options)
-        self._machine, self._ledger = machine, ledger
-        self.on_live: Callable[..., None] = lambda **how: None
-        self.on_asked: Callable[[list[str], list[str]], None] = lambda flows, patterns: None
-        self.internal.__class__ = _InstrumentedDevice
-        cast(_InstrumentedDevice, self.internal).ledger = ledger
-        ledger.keys[machine] = bytes.fromhex(self.key)
+        ledger.keys[machine.name] = bytes.fromhex(self.key)
 
     def flow(self, name: str, **options: Any) -> Flow:
-        self.on_asked([name] if options.get("create", True) else [], [])
-        return _instrumented(super().flow(name, **options), self._machine, self._ledger)
+        self._machine.note_asked([name] if options.get("create", True) else [], [])
+        return _InstrumentedFlow(super().flow(name, **options), self._machine.name, self._ledger)
 
     def follow(self, *patterns: str, **options: Any) -> None:
-        self.on_asked([], [pattern for pattern in patterns if is_name(pattern)])
+        self._machine.note_asked([], [pattern for pattern in patterns if is_name(pattern)])
         super().follow(*patterns, **options)
 
     def drop(self, name: str, *, discard: bool = False) -> None:
         if discard:
-            self._ledger.deletions.discarded.update(self._ledger.held[self._machine][name])
+            self._ledger.deletions.discarded.update(self._ledger.held[self._machine.name][name])
         super().drop(name, discard=discard)
         self._ledger.faults["flow dropped"] += 1
 
     def start_sync(self, *, peers: bool = True) -> None:
         super().start_sync(peers=peers)
-        self.on_live(live=True, peers=peers)
+        self._machine.live, self._machine.peers = True, peers
 
     def stop_sync(self) -> None:
         super().stop_sync()
-        self.on_live(live=False)
+        self._machine.live = False
 
 
 class _InstrumentedDevice(Device):
-    ledger: Ledger
+    def __init__(self, ledger: Ledger, *arguments: Any) -> None:
+        self.ledger = ledger
+        super().__init__(*arguments)
 
     def compact(self, max_bytes: int | None, *arguments: Any) -> Compaction:
         if max_bytes is not None and self.handles:
@@ -81,23 +87,18 @@ class _InstrumentedDevice(Device):
         return done
 
 
-class _InstrumentedCore(Core):
-    ledger: Ledger
+class InstrumentedAggregator(Aggregator):
+    def report_to(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        ledger.keys[CLOUD] = self.host.signer.key
 
-    def handle(self, data: bytes) -> list[tuple[str, bytes]]:
-        outgoing = super().handle(data)
+    def answer(self, data: bytes) -> list[tuple[str, bytes]]:
+        outgoing = self.internal.handle(data)
         self.ledger.restores.answered(_opened(data), [_opened(message) for _, message in outgoing])
         return outgoing
 
-
-class InstrumentedAggregator(Aggregator):
-    def report_to(self, ledger: Ledger) -> None:
-        self.internal.__class__ = _InstrumentedCore
-        self.ledger = cast(_InstrumentedCore, self.internal).ledger = ledger
-        ledger.keys[CLOUD] = self.host.signer.key
-
     def flow(self, name: str, branch: str = MAIN) -> FlowWriter:
-        return _instrumented(super().flow(name, branch), CLOUD, self.ledger)
+        return _AggregatorsFlow(super().flow(name, branch), self.ledger)
 
     def invite(self, *arguments: Any, **options: Any) -> str:
         token = super().invite(*arguments, **options)
@@ -218,13 +219,17 @@ class _InstrumentedWriter(FlowWriter):
         return node
 
 
+class _AggregatorsFlow(_InstrumentedWriter):
+    def __init__(self, plain: FlowWriter, ledger: Ledger) -> None:
+        super().__init__(plain.internal)
+        self._machine, self._ledger, self._last_read = CLOUD, ledger, self.base
+
+
 class _InstrumentedFlow(_InstrumentedWriter, Flow):
+    def __init__(self, plain: Flow, machine: str, ledger: Ledger) -> None:
+        with plain.internal.host.database.lock:
+            super().__init__(plain.replica, plain.internal.flow, plain.branch_name)
+        self._machine, self._ledger, self._last_read = machine, ledger, self.base
+
     def branch(self, name: str, at: str | None = None) -> Flow:
-        return _instrumented(super().branch(name, at), self._machine, self._ledger)
-
-
-def _instrumented(handle: Handle, machine: str, ledger: Ledger) -> Handle:
-    instrumented = cast(_InstrumentedWriter, handle)
-    instrumented.__class__ = _InstrumentedFlow if isinstance(handle, Flow) else _InstrumentedWriter
-    instrumented._machine, instrumented._ledger, instrumented._last_read = machine, ledger, handle.base
-    return handle
+        return _InstrumentedFlow(super().branch(name, at), self._machine, self._ledger)

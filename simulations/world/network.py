@@ -36,15 +36,21 @@ class Site(NamedTuple):
 
 
 class Broker:
-    def __init__(self, scheduler: Scheduler, seed: int, tuning: Tuning) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        seed: int,
+        tuning: Tuning,
+        on_change: Callable[[str], None] = lambda name: None,
+        on_delivery: Callable[[str], None] = lambda name: None,
+    ) -> None:
         self.scheduler, self.tuning = scheduler, tuning
         self.faults: Counter[str] = Counter()
         self.running = True
         self.aggregator_bytes = {UP: 0, DOWN: 0}
         self.intercept: Callable[[str, str, bytes], bytes | None] | None = None
         """Sees (device, direction, message) before the wire does, and returns what to carry, or None to drop it."""
-        self.on_change: Callable[[str], None] = lambda name: None
-        self.on_delivery: Callable[[str], None] = lambda name: None
+        self.on_change, self.on_delivery = on_change, on_delivery
         self._seed = seed
         self._ports: dict[str, Port] = {}
         self._handlers: dict[str, Handler] = {}

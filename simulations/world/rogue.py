@@ -5,7 +5,6 @@ It talks to the simulated aggregator and peers. The device's own replica goes on
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable
 from random import Random
 from typing import Any
@@ -35,13 +34,20 @@ class Rogue:
 
     unanswered = 0
 
-    def __init__(self, signer: Signer, fleet: bytes, certificate: bytes, ledger: Ledger, random: Random) -> None:
+    def __init__(
+        self,
+        signer: Signer,
+        fleet: bytes,
+        certificate: bytes,
+        ledger: Ledger,
+        random: Random,
+        trust: Callable[[], bytes],
+        peers: Callable[[], list[tuple[bytes, bytes]]],
+    ) -> None:
+        """`trust` gives the digest of the revocations, without which its requests are refused."""
         self.login = self._signer = signer
         self.fleet, self._certificate, self._ledger, self._random = fleet, certificate, ledger, random
-        self.faults: Counter[str] = Counter()
-        self.trust: Callable[[], bytes] = bytes
-        """The digest of the revocations, without which its requests are refused."""
-        self.peers: Callable[[], list[tuple[bytes, bytes]]] = list
+        self.faults, self.trust, self.peers = ledger.faults, trust, peers
         self._to_peers: list[tuple[str, bytes]] = []
         self._link = random.randbytes(LINK_BYTES)
         self.request_subject = messages.request_subject(fleet)

@@ -39,12 +39,18 @@ def check_device_names(names: Sequence[str]) -> None:
 
 
 class World:
-    def __init__(self, seed: int, live: bool, tuning: Tuning) -> None:
+    def __init__(self, seed: int, live: bool, tuning: Tuning, on_delivery: Callable[[World, str], None]) -> None:
         self.seed = seed
         self.live = live
         self.scheduler = Scheduler()
-        self.broker = Broker(self.scheduler, seed, tuning)
-        self.ledger = Ledger(self.scheduler, self.broker.faults)
+        self.broker = Broker(
+            self.scheduler,
+            seed,
+            tuning,
+            lambda name: self.hosts[name].note_state(),
+            lambda name: on_delivery(self, name),
+        )
+        self.ledger = Ledger(self.scheduler, self.broker.faults, lambda name, event: self.hosts[name].note(event))
         self.hosts: dict[str, Host] = {}
         self.conditions = Conditions()
         self.flapping: dict[str, Event] = {}
@@ -54,8 +60,6 @@ class World:
         """Raising it cancels all that is planned."""
         self.faults_ended_s: float | None = None
         self.closed = False
-        self.ledger.note = lambda name, event: self.hosts[name].note(event)
-        self.broker.on_change = lambda name: self.hosts[name].note_state()
         self.faults = self.broker.faults
         self.root = Path(tempfile.mkdtemp(prefix="flowstate-simulation-", dir=_fast_folder()))
         self._delete_folders = weakref.finalize(self, shutil.rmtree, self.root, ignore_errors=True)
