@@ -280,9 +280,7 @@ def report(result):
     print(f"aggregators' peak memory: {result['peak_mb']} MB; {result['bytes_per_node']} bytes a node in PostgreSQL")
     for name, phase in result["phases"].items():
         counts = ", ".join(
-            f"{phase[key]:,.0f} {key}"
-            for key in ("nodes", "answered", "comparisons", "busy", "replaced")
-            if key in phase
+            f"{phase[key]:,.0f} {key}" for key in ("nodes", "answered", "comparisons", "busy") if key in phase
         )
         print(f"{name}: {phase['wall_s']:.0f} s, {counts}")
         for part in ("aggregator", "postgres", "broker"):

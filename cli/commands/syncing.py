@@ -37,6 +37,8 @@ def _waiting_for_aggregator(label: str) -> Iterator[Progress]:
             raise NetworkError(
                 f"{error}; see `flowstate cloud devices`: a revoked device needs `flowstate rekey`"
             ) from error
+        if "refused by the broker" in str(error) or "client certificate" in str(error):
+            raise  # it names its remedy, and waiting is none
         moving = "still under way" in str(error)
         cure = "run it again to go on from there" if moving else "check that `flowstate cloud serve` is running"
         raise NetworkError(f"{error}; {cure}, or raise --timeout") from error

@@ -46,6 +46,11 @@ class Endpoint:
     def all_of(cls, url: str) -> list[Endpoint]:
         endpoints = []
         for address in parse_url(url):
+            if address.is_websocket or address.tls_first:
+                raise UsageError(
+                    "FlowState configures a broker for tls:// addresses: give --nats tls://HOST:PORT, and add a "
+                    "WebSocket port or handshake_first in a file of your own (docs/operations.md)"
+                )
             if address.user is not None:
                 raise UsageError("at this broker everyone logs in with their own key: leave the login out of its URL")
             try:
@@ -168,7 +173,7 @@ def logins_config(fleet: Signer, roster: Roster, *, with_sites: bool) -> str:
     roles |= {key: ([cloud], [inboxes(key)]) for key, _ in roster.invitations}
     roles |= {key: ([cloud, peers, everyone], [inboxes(key), everyone]) for key in roster.devices}
     roles[fleet.key] = [peers, everyone], [cloud]
-    users = [user(f"nkey: {nkey(key)}", "STANDARD", *role) for key, role in sorted(roles.items())]
+    users = [user(f"nkey: {nkey(key)}", "STANDARD, WEBSOCKET", *role) for key, role in sorted(roles.items())]
     for name, password in sorted(site_login(fleet, site) for site in roster.sites if with_sites):
         login = f'user: "{name}", password: "{password}"'
         users.append(user(login, "LEAFNODE", [cloud, peers, everyone], [peers, everyone]))

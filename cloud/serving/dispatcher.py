@@ -20,6 +20,7 @@ from ...proto.errors import FlowStateError, PeerError
 from ...proto.messages import Busy, MessageKind
 from ...sync.nats.address import MAX_ADDRESSES, parse_url
 from ...sync.nats.connection import Connection, stay_connected
+from ...sync.nats.credentials import CredentialFiles
 from ...sync.nats.login import Login
 from ...sync.protocol.responder import Outgoing
 from ..aggregator import Aggregator
@@ -45,6 +46,7 @@ class Dispatcher:
     ) -> None:
         self._core, self._tuning = aggregator.internal, tuning
         self._aggregator, self._addresses, self._broker, self._rates = aggregator, parse_url(url), broker, rates
+        self._files = CredentialFiles.from_environment()
         self._database = database_check(aggregator, tuning.min_free_bytes)
         self._gate = Gate(bytes.fromhex(aggregator.fleet))
         self._queue = FairQueue(tuning.max_queued_requests)
@@ -113,15 +115,13 @@ class Dispatcher:
             self._metrics.count("rejected")
             _log.warning("rejected a message: %s", error)
             return
-        now, waiting = time.monotonic(), len(self._queue)
+        now = time.monotonic()
         if wait_s := self._rates.spend(request.account, request.size_bytes, now):
             _log.warning("%r is over its rate limit", request.name, extra={"device": request.name})
             self._refuse(request, "limited", "this device is over its rate limit", wait_s)
         elif not self._queue.put(request, now):
             _log.warning("overloaded: asked a device to come back later")
             self._refuse(request, "busy", "it is busy", self._queue.reserve(request.account, now))
-        elif len(self._queue) == waiting:
-            self._metrics.count("replaced")
         else:
             self._due.set()
 
@@ -139,7 +139,7 @@ class Dispatcher:
 
     async def run(self) -> None:
         signer = self._core.host.signer
-        subjects, login = [self._core.subject], Login(signer, signer.key)
+        subjects, login = [self._core.subject], Login(signer, signer.key, self._files)
         connecting = stay_connected(
             self._addresses,
             subjects,

@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 
 from ...proto.messages import MessageKind
 
-OUTCOMES = ("answered", "replaced", "limited", "busy", "rejected", "failed")
+OUTCOMES = ("answered", "limited", "busy", "rejected", "failed")
 _BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 
 

@@ -6,14 +6,13 @@ Rules:
 - A connection is given up only when it owes an answer and no byte has moved for a while. Slow is not dead.
 - Publishing never waits. What does not fit in the backlog is dropped, as the broker itself may drop it.
 
-This is the only module that touches private attributes of nats-py.
+This module and websocket.py alone touch private attributes of nats-py.
 """
 
 from __future__ import annotations
 
 import asyncio
 import fcntl
-import os
 import random
 import socket
 import ssl
@@ -24,12 +23,13 @@ from collections.abc import Callable, Coroutine, Iterator, Sequence
 from typing import Any, Protocol
 
 from nats import errors as nats_errors
-from nats.aio.client import Client
+from nats.aio.client import Client, Srv
 from nats.protocol.parser import Parser
 
 from ...proto.errors import NetworkError
 from ...proto.limits import MAX_MESSAGE_BYTES
 from .address import Address
+from .causes import REFUSED, UNLISTED, describe, why_not_opened, why_refused
 from .login import Login, nkey
 from .tuning import NatsTuning
 
@@ -42,8 +42,7 @@ _CHECK_S = 0.1
 _SMALL_BYTES = 512
 _NEVER_S = 10**9
 _NO_RESPONDERS = b"NATS/1.0 503"
-_REFUSED = "authorization violation"
-_UNLISTED = ": it does not list this key, which was revoked, has expired, or is newer than the broker's logins"
+_NO_GREETING = "it sent no greeting (for handshake_first add ?tls_first, for a WebSocket port use wss:// or ws://)"
 
 
 class Listener(Protocol):
@@ -81,16 +80,33 @@ class _DirectClient(Client):
     """Hands messages straight over: no second queue that drops in silence, and no decoding of a sender's reply
     subject or headers, where one stray byte would end the read loop."""
 
-    def __init__(self, deliver: Callable[[int, bytes, bytes | None], None], fleet: bytes, ca: bytes | None):
+    def __init__(
+        self,
+        deliver: Callable[[int, bytes, bytes | None], None],
+        on_partial: Callable[[], None],
+        address: Address,
+        login: Login,
+    ):
         super().__init__()
         self._ps = self.parser = _CountingParser(self)
-        self._deliver, self._trusted = deliver, (fleet, ca)
+        self._deliver, self._on_partial, self._address, self._login = deliver, on_partial, address, login
 
     @property
     def ssl_context(self) -> ssl.SSLContext:
         from .tls import client_context  # a plain connection does not pay for X.509
 
-        return client_context(*self._trusted)
+        return client_context(self._login.fleet, self._address.ca, self._login.files)
+
+    async def _connect_to_server(self, s: Srv) -> None:
+        if not self._address.is_websocket:
+            return await super()._connect_to_server(s)
+        from .websocket import WebSocketTransport
+
+        if self._transport is not None:  # of the attempt before
+            self._transport.close()  # type: ignore[no-untyped-call]
+        self._transport = transport = WebSocketTransport(self._address, self._on_partial)
+        self._transport_encrypted = self._address.scheme == "wss"
+        await transport.open(self.ssl_context if self._transport_encrypted else None)
 
     def _connect_command(self) -> bytes:
         # The stream is not told that it now runs over TLS, and asyncio would print a warning at each hang-up.
@@ -114,7 +130,8 @@ class Connection:
         self._login = login
         self._listener = listener
         self._silence_s, self._max_backlog_bytes = silence_s, tuning.max_backlog_bytes
-        self._client = _DirectClient(self._deliver, login.fleet, address.ca)
+        self._client = _DirectClient(self._deliver, self._note_partial, address, login)
+        self._expires_s = 0.0
         self._subjects: dict[int, str] = {}
         self._error: Exception | None = None
         self._probe_due = False
@@ -132,7 +149,8 @@ class Connection:
             return False
         if len(data) > self._client.max_payload or self._backlog_bytes() + len(data) > self._max_backlog_bytes:
             return False
-        transport.write(b"PUB %s %s %d\r\n%s\r\n" % (subject.encode(), reply.encode(), len(data), data))
+        assert self._client._transport is not None
+        self._client._transport.write(b"PUB %s %s %d\r\n%s\r\n" % (subject.encode(), reply.encode(), len(data), data))
         return True
 
     def leave_for(self, address: Address) -> None:
@@ -159,7 +177,10 @@ class Connection:
 
     async def open(self, subjects: Sequence[str], queue: str) -> None:
         user, password = self.address.user, self.address.password
-        login = self._login if user is None else None
+        login, jwt = self._login if user is None else None, None
+        if login is not None and (credentials := login.files.user()):
+            signer, jwt, self._expires_s = credentials
+            login = login._replace(signer=signer)
         if login is not None:
             self._client._public_nkey = nkey(login.signer.key)
         connecting = self._client.connect(
@@ -169,6 +190,8 @@ class Connection:
             password=password,
             token=user if password is None else None,
             signature_cb=None if login is None else login.answer,
+            user_jwt_cb=None if jwt is None else lambda: jwt,
+            tls_handshake_first=self.address.tls_first,
             allow_reconnect=False,
             max_reconnect_attempts=1,
             reconnect_time_wait=0,
@@ -202,6 +225,18 @@ class Connection:
                 self._probe_due = False
                 await self._while_alive(self._client.rtt(_NEVER_S))
 
+    def explain(self, error: Exception) -> str:
+        """Why `open` failed. Call it before `abort`."""
+        client, address = self._client, self.address
+        awaits_greeting = self._transport() and not (client._server_info or address.tls_first or address.is_websocket)
+        if awaits_greeting and (self.timed_out or "empty response" in str(error)):
+            return f"{_NO_GREETING}; {describe(error if self.timed_out else None)}"
+        demands_certificate = bool(client._server_info.get("tls_verify")) and not client._reading_task
+        return why_not_opened(error, address, self._login.files, demands_certificate)
+
+    def why_refused(self) -> str:
+        return why_refused(self.address, self._login.files, self._client._server_info, self._expires_s)
+
     def abort(self) -> None:
         client = self._client
         client._status = Client.CLOSED
@@ -218,10 +253,13 @@ class Connection:
             decrypt = protocol.buffer_updated
 
             def buffer_updated(size_bytes: int) -> None:
-                self._record_arriving = True
+                self._note_partial()
                 decrypt(size_bytes)
 
             protocol.buffer_updated = buffer_updated  # type: ignore[method-assign,assignment]
+
+    def _note_partial(self) -> None:
+        self._record_arriving = True
 
     def _deliver(self, sid: int, data: bytes, headers: bytes | None) -> None:
         if headers and not data and headers.startswith(_NO_RESPONDERS):
@@ -237,7 +275,7 @@ class Connection:
     def _check(self) -> None:
         reader = self._client._reading_task
         if reader is not None and (reader.done() or self._error is not None or not self._client.is_connected):
-            raise NetworkError(_describe(self._client.last_error or self._error))
+            raise NetworkError(describe(self._client.last_error or self._error))
 
     async def _while_alive(self, work: Coroutine[Any, Any, object]) -> None:
         """Await `work` for as long as bytes move. It has its own task, because nats-py can swallow a cancellation."""
@@ -256,7 +294,7 @@ class Connection:
                     self.timed_out = True
                     raise NetworkError(f"no answer in {self._silence_s:g} s")
         except nats_errors.NoServersError:
-            raise NetworkError(_describe(self._error)) from None
+            raise self._error or NetworkError(describe(None)) from None
         finally:
             task.cancel()
 
@@ -296,17 +334,6 @@ class Connection:
             return 0
 
 
-def _describe(error: BaseException | None) -> str:
-    if error is None or isinstance(error, nats_errors.UnexpectedEOF):
-        return "the connection was closed"
-    if isinstance(error, ssl.SSLCertVerificationError):
-        error = NetworkError(f"certificate verify failed: {error.verify_message}")
-    if isinstance(error, OSError) and not isinstance(error, ssl.SSLError | socket.gaierror) and error.errno:
-        return os.strerror(error.errno).lower()
-    text = str(error).removeprefix("nats: ").strip("'") or type(error).__name__
-    return "".join(c if c.isprintable() else "?" for c in text[:200])  # part of it is the server's
-
-
 def _retry_delays() -> Iterator[float]:
     """Jittered, so that a fleet does not come back all at once."""
     delay_s = MIN_RETRY_S
@@ -341,10 +368,11 @@ async def stay_connected(
             listener.on_connected(connection)
             await connection.watch(probe_every_s)
         except Exception as error:  # whatever a stranger on that port makes nats-py raise, the remedy is the same
-            verb, cause = "cannot reach" if opened_at is None else "lost", _describe(error)
-            if _REFUSED in cause.lower() and address.user is None:
-                verb, cause = "refused by", _REFUSED + _UNLISTED
-                on_refused(address)
+            verb, cause = ("lost", describe(error)) if opened_at else ("cannot reach", connection.explain(error))
+            if REFUSED in cause.lower():
+                verb, cause = "refused by", f"{REFUSED}: {connection.why_refused()}"
+                if cause.endswith(UNLISTED):
+                    on_refused(address)
             listener.on_lost(f"{verb} the broker at {address}: {cause}")
         finally:
             connection.abort()

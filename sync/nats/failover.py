@@ -55,7 +55,7 @@ class Failover:
 
     def refused(self, address: Address) -> None:
         async def show_certificate(request: bytes) -> None:
-            await self._send(address, Login.for_recovery(self._login.fleet), request, "")
+            await self._send(address, Login.for_recovery(self._login.fleet, self._login.files), request, "")
 
         if self._machine.broadcast_subject:  # an enrolment would use up its invitation, and never hear the answer
             self._when_due(show_certificate)

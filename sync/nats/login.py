@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ...proto.errors import NetworkError
 from ...proto.identity import Signer
+from .credentials import NO_FILES, CredentialFiles
 
 _USER_PREFIX = bytes([20 << 3])  # "U" in base 32
 # The broker chooses these bytes and we sign them bare. Each of our domains holds a space and a NUL, and so does a
@@ -21,11 +22,13 @@ class Login(NamedTuple):
     signer: Signer
     fleet: bytes
     """A certificate that this key signed is trusted for the broker."""
+    files: CredentialFiles = NO_FILES
+    """A .creds file among them is used in place of `signer`."""
 
     @classmethod
-    def for_recovery(cls, fleet: bytes) -> Login:
+    def for_recovery(cls, fleet: bytes, files: CredentialFiles = NO_FILES) -> Login:
         """Anyone who knows the fleet's public key has this one. At most it may publish to the aggregator."""
-        return cls(Signer(sha256(b"flowstate recovery login\x00" + fleet).digest()), fleet)
+        return cls(Signer(sha256(b"flowstate recovery login\x00" + fleet).digest()), fleet, files)
 
     def answer(self, nonce: object) -> bytes:
         if not isinstance(nonce, str) or not _NONCE.fullmatch(nonce):

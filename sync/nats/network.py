@@ -18,6 +18,7 @@ from typing import TypeVar
 from ..environment import Machine
 from .address import Address, parse_url
 from .connection import Connection, stay_connected
+from .credentials import CredentialFiles
 from .failover import Failover
 from .login import Login
 from .loop import call_soon, new_loop, run_loop
@@ -62,7 +63,7 @@ class NatsAttachment:
     def __init__(self, machine: Machine, addresses: list[Address], tuning: NatsTuning) -> None:
         self._machine, self._tuning = machine, tuning
         self._addresses = addresses
-        self._login = Login(machine.login, machine.fleet)
+        self._login = Login(machine.login, machine.fleet, CredentialFiles.from_environment())
         self._failover = Failover(machine, addresses, self._login, tuning)
         self._connection: Connection | None = None
         self._away: str | None = None  # why there is no connection; None during the first attempt

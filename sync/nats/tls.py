@@ -14,6 +14,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from ...proto.identity import SIGNATURE_BYTES, Signer
+from .credentials import CredentialFiles
 
 # A robot without a battery for its clock wakes in 1970, and one that was away for years must still get in.
 _FROM, _UNTIL = datetime(1960, 1, 1, tzinfo=UTC), datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC)
@@ -45,16 +46,18 @@ def _name(key: bytes) -> x509.Name:
     return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, f"FlowState {key.hex()[:32]}")])
 
 
-def client_context(fleet: bytes | None, ca: bytes | None) -> ssl.SSLContext:
+def client_context(fleet: bytes | None, ca: bytes | None, files: CredentialFiles) -> ssl.SSLContext:
     """Trusts `ca` alone if there is one, and otherwise the fleet key and the system's authorities."""
     with _loading:
-        return _context(fleet, ca, os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
+        store = os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")
+        return _context(fleet, ca, files, store, hash(files.certificate_contents()))
 
 
 @lru_cache(maxsize=8)  # reading the system's store costs far more than a handshake
-def _context(fleet: bytes | None, ca: bytes | None, *_environment: str | None) -> ssl.SSLContext:
+def _context(fleet: bytes | None, ca: bytes | None, files: CredentialFiles, *_cache_key: object) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # `ca` may be an intermediate, or the server's own
+    files.load_certificate(context)
     if ca is not None:
         context.load_verify_locations(cadata=ca)
         return context

@@ -53,12 +53,21 @@ def test_a_stall_of_the_database_does_not_starve_whoever_was_in_hand():
     assert keep_busy(queue, {"unlucky": 0.005, "other": 0.005}, 100)["unlucky"] > 0
 
 
-def test_a_repeat_takes_the_place_of_the_attempt_that_waits():
+def test_a_window_is_answered_in_order_and_takes_turns_with_other_devices():
+    queue, order = FairQueue(), []
+    for one in [request("a", attempt=0), request("a", attempt=1), request("a", attempt=2), request("b")]:
+        assert queue.put(one, 0)
+    while waiting := queue.take():
+        order.append(waiting.request.name + waiting.request.message.request.decode())
+        queue.done(0.01)
+    assert (order, queue.size_bytes) == (["a0", "b0", "a1", "a2"], 0)
+
+
+@pytest.mark.parametrize("size_bytes", [100, 200_000])
+def test_full_windows_leave_room_for_another_devices_first_request(size_bytes):
     queue = FairQueue()
-    for now, one in enumerate([request("a"), request("b"), request("a", size_bytes=30, attempt=1)]):
-        assert queue.put(one, now)
-    assert (len(queue), queue.size_bytes) == (2, 130)
-    assert queue.take() == (request("a", size_bytes=30, attempt=1), 0)
+    assert sum(queue.put(request(n % 20, size_bytes=size_bytes), 0) for n in range(2000)) <= 200
+    assert queue.put(request("late", size_bytes=size_bytes), 0)
 
 
 def test_it_is_bounded_in_bytes_for_each_account_and_in_time():

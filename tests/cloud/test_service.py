@@ -167,19 +167,19 @@ def test_two_services_share_the_requests(aggregator, service, client, members):
 
 
 @tuned(max_queued_requests=1)
-def test_a_full_queue_refuses_at_once_and_a_repeat_takes_no_room(aggregator, service, client, members, nats_server):
+def test_a_full_queue_refuses_at_once(aggregator, service, client, members, nats_server):
     work, (a, b, c) = HeldWork(aggregator), members
     client.publish(aggregator.internal.subject, first := a.compare())
     wait_until(lambda: work.requests)
     with BareClient(nats_server.port, c.inbox) as inbox:
-        for request in (b.compare(), repeat := b.compare(), c.compare()):
+        for request in (second := b.compare(), c.compare()):
             client.publish(aggregator.internal.subject, request)
         refusal = error_of(Refusal.read(c.open(inbox.next()).body()))
     assert is_transient(refusal) and "busy" in str(refusal)
-    assert (counted(service, "busy"), counted(service, "replaced")) == (1, 1)
-    assert metrics(service.http_address, TOKEN)["flowstate_queued_bytes"] == len(repeat)
+    assert counted(service, "busy") == 1
+    assert metrics(service.http_address, TOKEN)["flowstate_queued_bytes"] == len(second)
     work.opened.set()
-    assert [client.next(), client.next()] == [work.id_of(first), work.id_of(repeat)]
+    assert [client.next(), client.next()] == [work.id_of(first), work.id_of(second)]
     client.publish(aggregator.internal.subject, again := c.compare())
     assert client.next() == work.id_of(again)
 

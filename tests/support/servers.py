@@ -59,10 +59,20 @@ def accepts(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
+def current_nats_server():
+    """For what the one on PATH may be too old to do. `make test` runs the broker tests on it as well."""
+    root = Path(__file__).parents[2]
+    program = root / "build" / "current-nats" / "nats-server"
+    if not program.exists():
+        subprocess.run(["sh", root / "scripts" / "current_nats.sh", program], check=True)
+    return program
+
+
 class NatsServer:
     """`config` is the path of a configuration file, in whose folder it runs. With `leaves` it accepts leaf nodes."""
 
-    def __init__(self, port=None, config=None, *, leaves=False, settings=""):
+    def __init__(self, port=None, config=None, *, leaves=False, settings="", program=None):
+        self._program = program
         self.port = port or free_port()
         self.url = f"nats://127.0.0.1:{self.port}"
         self.leaf_port = free_port() if leaves else None
@@ -79,7 +89,7 @@ class NatsServer:
         return self._process is not None and self._process.poll() is None
 
     def start(self):
-        binary = shutil.which("nats-server")
+        binary = self._program or shutil.which("nats-server")
         assert binary, "nats-server is not on PATH: `make test` installs it"
         with tempfile.NamedTemporaryFile("w", suffix=".conf") as own, tempfile.TemporaryFile() as log:
             print(self._settings, "max_payload: 1MB", sep="\n", file=own, flush=True)
