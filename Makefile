@@ -25,9 +25,8 @@ programs:
 	@sh scripts/require.sh nats-server git openssl postgres zsh fish dot chromium
 	@test -x $(CURRENT_NATS)/nats-server || sh scripts/current_nats.sh $(CURRENT_NATS)/nats-server
 
-# OpenBLAS's idle threads would spin in each process that imports numpy. The broker tests run again on a current server.
 pytest: $(VENV)/.installed-extras
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist worksteal
+	$(BIN)/pytest -n 3 --dist worksteal
 	PATH="$(CURRENT_NATS):$$PATH" $(BIN)/pytest -n 4 --dist worksteal tests/sync/nats tests/cloud/test_broker*.py
 
 # A folder of recorded runs and flights, where the tests look too. Without one the steps are generated.

@@ -1,7 +1,15 @@
 import gc
+import os
+import sys
 
 import pytest
 from servers import NatsServer, Proxy
+
+# Container images often forbid bytecode. The tests start hundreds of processes, which must not each compile what they
+# import, nor keep OpenBLAS's idle threads spinning.
+sys.dont_write_bytecode = False
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 def pytest_collection_finish():
