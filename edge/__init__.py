@@ -18,6 +18,7 @@ from ..proto.errors import (
     NetworkError,
     NotAllowed,
     PeerError,
+    QueueFull,
     ReplayedMessage,
     Revoked,
     StorageError,
@@ -25,6 +26,7 @@ from ..proto.errors import (
     UnknownState,
     UpgradeRequired,
     UsageError,
+    WritesLost,
     WrongSecret,
 )
 from ..proto.importing import load as _load
@@ -39,6 +41,7 @@ from .redaction.policy import Redacted, Redaction
 from .replica import Flow, Replica, Status
 from .syncing import SyncReport
 from .watching import Change, Watch
+from .write_queue import WriteQueue
 
 if TYPE_CHECKING:
     from .asynchronous import AsyncFlow, AsyncReplica
@@ -83,6 +86,7 @@ __all__ = [
     "Node",
     "NotAllowed",
     "PeerError",
+    "QueueFull",
     "Redacted",
     "Redaction",
     "ReplayedMessage",
@@ -98,6 +102,8 @@ __all__ = [
     "UpgradeRequired",
     "UsageError",
     "Watch",
+    "WriteQueue",
+    "WritesLost",
     "WrongSecret",
     "check_size",
 ]

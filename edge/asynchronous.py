@@ -124,6 +124,7 @@ class AsyncFlow(_Wrapper[Flow]):
     merge = _writing(Flow.merge)
     erase = _writing(Flow.erase)
     verify = _awaitable(Flow.verify)
+    queue = _awaitable(Flow.queue)
 
     async def get(self, state_id: str | None = None) -> State:
         """See `Flow.get`. If it is cancelled, the base stays where it was."""

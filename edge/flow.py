@@ -26,6 +26,7 @@ from ..sync.history.open_flow import OpenFlow
 from ..sync.history.verification import Progress, verify_flow
 from .device import Device
 from .watching import Change, Watch
+from .write_queue import MAX_QUEUED_BYTES, MAX_QUEUED_WRITES, WriteQueue
 
 _salt_nodes: WeakKeyDictionary[OpenFlow, bytes] = WeakKeyDictionary()  # one serves all of a process's handles
 
@@ -47,6 +48,11 @@ class DeviceFlow(FlowWriter):
         reader = FlowReader(Branch(self.internal.host, self.internal.flow, self.internal.name))
         self._device.handles.add(reader)
         return self._device.watchers.add(reader, callback)
+
+    @fetching
+    def queue(self, *, max_writes: int = MAX_QUEUED_WRITES, max_bytes: int = MAX_QUEUED_BYTES) -> WriteQueue:
+        """A queue whose `put` is an `update` that does not wait for the disk. It holds at most this much."""
+        return WriteQueue(self._device, self, max_writes, max_bytes)
 
     def verify(self, *, progress: Progress | None = None) -> int:
         """Check all that is stored for the flow. Returns the number of nodes; raises Corrupted, naming the node."""

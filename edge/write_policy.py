@@ -80,7 +80,9 @@ class DeviceWritePolicy(WritePolicy):
             self._checkpoints.wrote(branch, branch.last_read, bool(draft.flags & Flag.CHECKPOINT))
         elif draft.kind is NodeKind.REWIND:
             self._checkpoints.forget(branch)
-        self._on_write()
+        transaction = branch.host.transaction
+        if transaction is None or transaction.writes <= 1:  # whoever is woken waits for the transaction's end
+            self._on_write()
 
     def rolled_back(self) -> None:
         self._checkpoints.forget()

@@ -5,11 +5,9 @@
 It starts an aggregator and a broker of its own, so it needs nats-server on PATH. The motion and scans are generated.
 """
 
-import queue
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from flowstate.edge import Append, Flow, Replica
+from flowstate.edge import Append, Replica, WriteQueue
 
 RATE_HZ = 100
 TICKS = 400
@@ -34,13 +32,7 @@ def scan_at(tick: int) -> np.ndarray:
     return np.random.default_rng(tick).normal(size=(20_000, 4)).astype("f4")
 
 
-def record(flow: Flow, readings: queue.Queue) -> None:
-    """The control loop never waits for the disk: this thread does."""
-    while (reading := readings.get()) is not None:
-        flow.update(reading, checkpoint="events" in reading)
-
-
-def drive(readings: queue.Queue, ticks: range) -> None:
+def drive(readings: WriteQueue, ticks: range) -> None:
     start = time.monotonic()
     for count, tick in enumerate(ticks):
         reading = {"tick": tick, "pose": pose_at(tick)}
@@ -48,7 +40,7 @@ def drive(readings: queue.Queue, ticks: range) -> None:
             reading["scan"] = scan_at(tick)
         if tick == GRASP_TICK:
             reading["events"] = Append("grasped the blue tote")
-        readings.put(reading)
+        readings.put(reading, checkpoint=tick == GRASP_TICK)  # it never waits for the disk
         time.sleep(max(start + (count + 1) / RATE_HZ - time.monotonic(), 0))
 
 
@@ -66,18 +58,15 @@ def main(folder: Path) -> None:
     fleet = folder / "fleet"
     subprocess.run([*COMMAND, "cloud", "init", fleet], check=True, stdout=subprocess.DEVNULL)
     token = subprocess.check_output([*COMMAND, "cloud", "invite", fleet, "--uses", "2"], text=True)
-    readings: queue.Queue = queue.Queue(maxsize=10 * RATE_HZ)
     with Replica(folder / "robot", quota_bytes=500_000_000) as robot, Replica(folder / "desk") as desk:
-        recorder = threading.Thread(target=record, args=(robot.flow("arm/pick-1"), readings), daemon=True)
-        recorder.start()
+        readings = robot.flow("arm/pick-1").queue(max_writes=10 * RATE_HZ)
         with link_up(fleet):
             robot.join(token, name="arm")
             robot.start_sync()
             drive(readings, range(TICKS // 2))
         print("The link is down.")
         drive(readings, range(TICKS // 2, TICKS))
-        readings.put(None)
-        recorder.join()
+        readings.flush()
         print(f"{robot.status().unacknowledged['arm/pick-1']} steps exist on the robot alone.")
 
         with link_up(fleet):

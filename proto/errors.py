@@ -73,6 +73,14 @@ class UpgradeRequired(StorageError):
     """The data was written in a newer format than this release reads."""
 
 
+class QueueFull(FlowStateError):
+    """Writes come faster than the disk takes them. This one was not queued."""
+
+
+class WritesLost(FlowStateError):
+    """Queued writes have failed. The first one's error is the `__cause__`, and each one's future has its own."""
+
+
 class NetworkError(FlowStateError):
     """The broker or the aggregator could not be reached in time. Local work is safe."""
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ...proto.errors import LimitExceeded
-from ...proto.limits import MAX_DEPTH, MAX_RECORDS
+from ...proto.limits import INLINE_VALUE_BYTES, MAX_DEPTH, MAX_RECORDS
 from ...proto.names import with_plain_keys
 from ...proto.sizes import Gauge
 from ...proto.tensors import check_streamed, is_streamed
@@ -18,6 +18,7 @@ MAX_UPDATE_BYTES = 1 << 30
 MAX_STREAMED_BYTES = 32 << 30
 """The ids of twice as many chunks would not fit into a node."""
 _SMALL = frozenset({float, bool, type(None)})
+_KEYS = frozenset({str, int})
 
 
 class _Cost(NamedTuple):
@@ -26,15 +27,31 @@ class _Cost(NamedTuple):
     entries: int
 
 
+def is_small(delta: Mapping[Any, Any]) -> bool:
+    """Whether it is one of the usual deltas, which no limit is near and which has no array to stream."""
+    if type(delta) is not dict:
+        return False
+    found: list[Any] = [delta]
+    for value in found:  # which grows
+        kind = type(value)
+        if kind is str or kind is bytes:
+            if len(value) > INLINE_VALUE_BYTES:
+                return False
+        elif kind is int:
+            if value.bit_length() > 64:
+                return False
+        elif kind is dict or kind is list or kind is tuple or kind is Append:
+            items = value.values() if kind is dict else value.items if kind is Append else value
+            if len(found) + len(items) > MAX_DEPTH or (kind is dict and not _KEYS.issuperset(map(type, value))):
+                return False
+            found += items
+        elif kind not in _SMALL and not (kind.__name__ == "ndarray" and 0 < value.nbytes <= INLINE_VALUE_BYTES):
+            return False
+    return True
+
+
 def check_delta(delta: Mapping[Any, Any]) -> None:
     """Raises LimitExceeded for what is certain to be too large, in a time that follows the delta's size in memory."""
-    if type(delta) is dict and len(delta) <= 8:  # the usual one, which no limit is near
-        for value in delta.values():
-            kind = type(value)
-            if not (kind in _SMALL or (kind is str and len(value) < 1 << 20) or (kind is int and abs(value) < 1 << 64)):
-                break
-        else:
-            return
     if isinstance(delta, Mapping):
         check = _Check()
         for key, value in list(delta.items()):  # the list keeps alive what a Mapping makes on demand

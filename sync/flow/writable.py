@@ -6,12 +6,13 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...proto import values
 from ...proto.errors import InvalidValue, StorageError, UnknownState, UsageError
-from ...proto.nodes import Flag, NodeKind
+from ...proto.nodes import ORIGINS, Flag, NodeKind
 from ...proto.records import Kind, Operation
+from ..document.delta_checks import check_delta, is_small
 from ..document.planning import plan
 from ..graph.ancestry import Heads
 from ..history.authoring import Author, Draft, Unstaged
@@ -26,6 +27,15 @@ Write = Callable[[str | None, Delta], str]
 """Writes a delta on a state, or with None on the last read, and returns the new state's id."""
 
 _STAGING_ATTEMPTS = 3
+_UPDATE = NodeKind.UPDATE
+
+
+class UpdateOptions(NamedTuple):
+    meta: list[Operation]
+    checkpoint: bool | None
+    origin: int
+    flags: int
+    time_s: float | None
 
 
 class WritePolicy:
@@ -66,8 +76,8 @@ class WritableBranch(Branch):
         self.note_read(flow.heads(name))
 
     def note_read(self, heads: Heads, state_id: str | None = None) -> None:
-        if transaction := self.host.transaction:
-            transaction.restore.setdefault(self, partial(self._restore, self.last_read, self.last_read_id))
+        if (transaction := self.host.transaction) and self not in transaction.restore:
+            transaction.restore[self] = partial(self._restore, self.last_read, self.last_read_id)
         self.last_read, self.last_read_id = heads, state_id or state_id_of(self.flow, heads)
         self.read_revision = self.flow.revision
 
@@ -112,36 +122,54 @@ class WritableBranch(Branch):
     def plan(self, base: Heads, delta: Delta) -> list[Operation]:
         return self.flow.with_state(base, lambda root: plan(root, delta, self._values))
 
-    def update(self, state_id: str | None, delta: Delta, *options: Any) -> str:
+    def options(
+        self,
+        checkpoint: bool | None,
+        meta: dict[Any, Any] | None,
+        origin: str,
+        non_deterministic: bool,
+        time_s: float | None = None,
+    ) -> UpdateOptions:
+        """`update`'s arguments, checked."""
+        if origin not in ORIGINS:
+            raise InvalidValue(f"origin must be one of {', '.join(ORIGINS)}, not {values.show(origin)}")
+        given = False if checkpoint is None and non_deterministic else checkpoint
+        flags = Flag.NON_DETERMINISTIC if non_deterministic else 0
+        return UpdateOptions(self.meta(meta), given, ORIGINS.index(origin), flags, time_s)
+
+    def submit(self, state_id: str | None, delta: Delta, options: UpdateOptions) -> str:
+        """The whole of an update."""
+        if is_small(delta):
+            return self.policy.submit(self, state_id, delta, partial(self._update, options))
+        check_delta(delta)
+        return self.policy.submit(self, state_id, delta, partial(self._update_large, options))
+
+    def _update(self, options: UpdateOptions, state_id: str | None, delta: Delta) -> str:
+        return self.run(partial(self.write_update, state_id, delta, options), writes=True)
+
+    def _update_large(self, options: UpdateOptions, state_id: str | None, delta: Delta) -> str:
         """Large arrays are stored first, without the lock."""
         if "numpy" not in sys.modules or not has_large_array(delta):
-            return self.run(partial(self._update, state_id, delta, *options), writes=True)
+            return self._update(options, state_id, delta)
         self.policy.check_writable(self.flow.name)
         staging = Staging(self.flow)
         try:
             for _ in range(_STAGING_ATTEMPTS):
                 with suppress(Unstaged):
-                    return self.run(partial(self._update, state_id, staging.staged(delta), *options), writes=True)
+                    return self._update(options, state_id, staging.staged(delta))
             raise StorageError("erasures or compactions keep interrupting the storing of a large array")
         except BaseException:
             staging.abandon()
             raise
 
-    def _update(
-        self,
-        state_id: str | None,
-        delta: Delta,
-        meta: list[Operation],
-        checkpoint: bool | None,
-        origin: int,
-        non_deterministic: bool,
-    ) -> str:
+    def write_update(self, state_id: str | None, delta: Delta, options: UpdateOptions) -> str:
+        """An update's last part, under the lock: its delta has been checked, redacted and staged."""
+        meta, given, origin, flags, time_s = options
         base = self.last_read if state_id is None else self.own_heads(state_id)
         operations = self.plan(base, delta) + meta
-        given = False if checkpoint is None and non_deterministic else checkpoint
-        checkpoint = self.policy.is_checkpoint(self, base, operations, given)
-        flags = (Flag.CHECKPOINT if checkpoint else 0) + (Flag.NON_DETERMINISTIC if non_deterministic else 0)
-        return self.write(base, Draft(NodeKind.UPDATE, operations, flags, origin))
+        if self.policy.is_checkpoint(self, base, operations, given):
+            flags += Flag.CHECKPOINT
+        return self.write(base, Draft(_UPDATE, operations, flags, origin, time_s))
 
     def write(self, base: Heads, draft: Draft, target: Heads = ()) -> str:
         draft = self.policy.amend(self.flow, base, draft)
@@ -154,7 +182,7 @@ class WritableBranch(Branch):
         self._wrote(self.author.erase(self.flow, self.name, base, warrants))
 
     def _wrote(self, position: int) -> None:
-        self.note_read((position,))
+        self.note_read((position,), self.flow.id_of(position).hex())
         if self.host.transaction:
             self.host.transaction.writes += 1
 

@@ -9,11 +9,10 @@ from typing import Any, overload
 from ...proto import values
 from ...proto.errors import Evicted, InvalidValue, LimitExceeded, UnknownFlow, UsageError
 from ...proto.names import check_name
-from ...proto.nodes import ORIGINS, NodeKind
+from ...proto.nodes import NodeKind
 from ...proto.records import Kind, Operation
 from ...proto.values import Path
 from ..document.cells import EMPTY_SET, TEXTS
-from ..document.delta_checks import check_delta
 from ..document.deltas import Atomic, Text
 from ..document.planning import as_path
 from ..history.authoring import Draft
@@ -99,14 +98,7 @@ class FlowWriter(FlowReader):
         StorageError, and then has written nothing.
         """
         state_id, delta = (None, first) if second is None else (first, second)
-        if origin not in ORIGINS:
-            raise InvalidValue(f"origin must be one of {', '.join(ORIGINS)}, not {values.show(origin)}")
-        check_delta(delta)
-        branch = self.internal
-        rest = branch.meta(meta), checkpoint, ORIGINS.index(origin), non_deterministic
-        return branch.policy.submit(
-            branch, state_id, delta, lambda state_id, delta: branch.update(state_id, delta, *rest)
-        )
+        return self.internal.submit(state_id, delta, self.internal.options(checkpoint, meta, origin, non_deterministic))
 
     @writing
     def rewind(self, state_id: str, *, meta: dict[Any, Any] | None = None) -> str:

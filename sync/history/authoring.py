@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from ...proto.errors import Evicted, LimitExceeded, Revoked, StorageError
@@ -32,6 +32,7 @@ from ..storage.room import Purpose
 from .erasure import Eraser
 from .host import Host
 from .open_flow import OpenFlow
+from .own_line import OwnLine
 from .removal import kept_error
 
 _ERASE = Kind.ERASE
@@ -43,6 +44,8 @@ class Draft(NamedTuple):
     operations: Sequence[Operation] = ()
     flags: int = 0
     origin: int = ORIGINS.index("agent")
+    time_s: float | None = None
+    """None is now."""
 
 
 def _referring(flow: OpenFlow, operation: Operation, parts: list[bytes]) -> Operation:
@@ -63,10 +66,11 @@ class Author:
     def __init__(self, host: Host) -> None:
         self._host, self._signer = host, host.signer
         self._environment = host.environment
+        self._line: OwnLine | None = None
 
     def write(self, flow: OpenFlow, branch: str, base: Heads, draft: Draft, target: Heads = ()) -> int:
         """Commit a node on `base`, with join nodes before it where needed. `target` is for a rewind."""
-        operations, revision = draft.operations, flow.revision
+        operations = draft.operations
         large: dict[int, list[bytes]] = {}
         staged: list[bytes] = []
         for n, (kind, _, value) in enumerate(operations):
@@ -74,6 +78,29 @@ class Author:
                 staged += read_reference(value).chunks
             elif kind is _ERASE or (value and len(value) > INLINE_VALUE_BYTES and kind is not Kind.EDIT):
                 large[n] = self._parts(flow, base, operations[n])
+        if self._line and base == (self._line.end,) and not (large or staged or target):
+            position, size_bytes = self._add(flow, branch, base, draft, operations, ())  # the line's first was checked
+        else:
+            position, size_bytes, operations = self._commit(flow, branch, base, draft, target, large, staged)
+        if draft.kind not in _REVISING:
+            try:
+                flow.engine.wrote(base, position, operations, size_bytes)
+            except StorageError:
+                return position  # the node is committed, and the next read reports whatever is wrong
+        return position
+
+    def _commit(
+        self,
+        flow: OpenFlow,
+        branch: str,
+        base: Heads,
+        draft: Draft,
+        target: Heads,
+        large: dict[int, list[bytes]],
+        staged: list[bytes],
+    ) -> tuple[int, int, Sequence[Operation]]:
+        """Returns the node's position and size, and its operations as they are stored."""
+        operations, revision = draft.operations, flow.revision
         with flow.database.write(flows=[flow.name]):
             self._host.refresh(flow)
             if flow.revision != revision:
@@ -99,13 +126,18 @@ class Author:
                     "INSERT INTO writers VALUES (?, ?) ON CONFLICT DO NOTHING", self._signer.key, flow.number
                 )
                 flow.written_here = True
-            position, size_bytes = self._add(flow, branch, {*parents, *target}, draft, operations, target)
-        if draft.kind not in _REVISING:
-            try:
-                flow.engine.wrote(base, position, operations, size_bytes)
-            except StorageError:
-                return position  # the node is committed, and the next read reports whatever is wrong
-        return position
+            return *self._add(flow, branch, {*parents, *target}, draft, operations, target), operations
+
+    @contextmanager
+    def line(self, flow: OpenFlow) -> Iterator[None]:
+        """Inside a transaction that a failure rolls back: store the block's updates together, under few signatures."""
+        self._line = line = OwnLine(flow, self._signer, self._environment.random)
+        flow.before_read = line.store
+        try:
+            yield
+            line.store()
+        finally:
+            self._line = flow.before_read = None
 
     def erase(self, flow: OpenFlow, branch: str, base: Heads, warrants: Sequence[bytes]) -> int:
         """Commit an erase node and carry it out, in one transaction."""
@@ -137,7 +169,7 @@ class Author:
         self,
         flow: OpenFlow,
         branch: str,
-        parents: set[int],
+        parents: Collection[int],
         draft: Draft,
         operations: Sequence[Operation],
         target: Heads,
@@ -146,7 +178,7 @@ class Author:
         generation = top_generation(ordered) + 1
         if generation > MAX_GENERATION:
             raise LimitExceeded(f"flow {flow.name!r} has reached {MAX_GENERATION} generations")
-        body = Body.build(self._environment.random(SEED_BYTES), operations)
+        body = Body.build((self._line or self._environment).random(SEED_BYTES), operations)
         data = body.encode()
         header = Header(
             node_version(operations),
@@ -155,7 +187,7 @@ class Author:
             list(map(flow.id_of, ordered)),
             generation,
             self._signer.key,
-            wrap(int(self._environment.clock() * 1000)),
+            wrap(int((self._environment.clock() if draft.time_s is None else draft.time_s) * 1000)),
             int(draft.kind),
             sum(1 << n for n, parent in enumerate(ordered) if parent in target) if target else 0,
             int(draft.flags),
@@ -168,4 +200,11 @@ class Author:
         stored = data if len(data) <= INLINE_BODY_BYTES else flow.chunks.add(split(data))
         if chunks := chunks_of(stored, body):
             flow.chunks.use(chunks)
-        return flow.add([SealedNode(node, header, stored, self._signer.sign(NODE, node))], ordered), len(data)
+        if line := self._line:
+            if ordered == [line.end] and not chunks:
+                return line.append(SealedNode(node, header, stored, None)), len(data)
+            line.store()
+        position = flow.add([SealedNode(node, header, stored, self._signer.sign(NODE, node))], ordered)
+        if line:
+            line.end = position
+        return position, len(data)

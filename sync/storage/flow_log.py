@@ -7,7 +7,7 @@ by the flow's eviction, or by a node's becoming incomplete or whole again.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from ...proto.errors import Corrupted, PeerError
 from ...proto.nodes import Header, NodeKind, SealedNode
@@ -45,6 +45,8 @@ class FlowLog:
         self.chunks = Chunks(database, number)
         self.stamp: object = None
         """What the database said of others' commits when the revision was last read."""
+        self.before_read: Callable[[], None] | None = None
+        """While a writer holds new nodes back, to store them together: what makes it store them now."""
         self.forget()
 
     def forget(self) -> None:
@@ -100,7 +102,7 @@ class FlowLog:
         node = self._ids.get(position)
         if node is None:
             node = self.node(position).id
-            self._note_id(position, node)
+            self.note_id(position, node)
         return node
 
     def position_of(self, node: bytes) -> int | None:
@@ -121,6 +123,8 @@ class FlowLog:
 
     def search(self, lowest: bytes, highest: bytes) -> list[tuple[int, bytes]]:
         """The nodes whose first six bytes lie in this range."""
+        if self.before_read:
+            self.before_read()
         return self.nodes.search(lowest, highest)
 
     def add(self, run: Sequence[SealedNode], parents: Sequence[int], aside: bool = False) -> int:
@@ -134,7 +138,7 @@ class FlowLog:
             first = self._start_segment(header, parents)
             self.head_table.start_line(first + len(run) - 1, end, branch, self._retired(branch, parents), parents)
         self.nodes.insert(first, run)
-        self._note_id(first + len(run) - 1, end)
+        self.note_id(first + len(run) - 1, end)
         return first + len(run) - 1
 
     def _start_segment(self, header: Header, parents: Sequence[int]) -> int:
@@ -173,6 +177,8 @@ class FlowLog:
 
     def sealed(self, first: int, last: int) -> Iterator[tuple[int, SealedNode]]:
         """The nodes of a span, each checked against its tag."""
+        if self.before_read:
+            self.before_read()
         return self.nodes.read(first, last)
 
     def body(self, node: SealedNode, by_tag: bool = False) -> tuple[Body, int]:
@@ -201,7 +207,7 @@ class FlowLog:
             raise Corrupted(f"the graph index of flow {self.name!r} was altered")
         return Segment(*unpack(shape, "a segment"))
 
-    def _note_id(self, position: int, node: bytes) -> None:
+    def note_id(self, position: int, node: bytes) -> None:
         if len(self._ids) >= self._most_ids:
             self._ids, self._positions = {}, {}
         self._ids[position], self._positions[node] = node, position

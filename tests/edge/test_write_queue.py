@@ -1,0 +1,172 @@
+import random
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+from flowstate.edge import (
+    DELETE,
+    Add,
+    Append,
+    Atomic,
+    Increment,
+    InvalidValue,
+    LimitExceeded,
+    QueueFull,
+    Redaction,
+    Replica,
+    Text,
+    UsageError,
+    WritesLost,
+)
+
+
+@pytest.fixture
+def replica(tmp_path):
+    with Replica(tmp_path / "robot", durability="normal") as replica:
+        yield replica
+
+
+def random_delta(rng, n):
+    return rng.choice(
+        [
+            *[{"tick": n, "pose": [rng.random() for _ in range(7)]}] * 6,
+            {"log": Append({"n": n, "text": "word " * rng.randrange(900)})},
+            {"count": Increment(2), "seen": Add(n % 7)},
+            {"plan": Text(f"go to {n % 5} and wait"), ("arm", "grip"): n % 3},
+            {"arm": {"grip": 1, "tool": Atomic({"id": n})}},
+            {"tick": DELETE},
+            {},
+            {"blob": rng.randbytes(20_000)} if n % 9 == 0 else {"tick": n},
+        ]
+    )
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_queued_writes_give_the_states_and_checkpoints_that_updates_do(replica, tmp_path, seed):
+    rng, queued, plain = random.Random(seed), replica.flow("queued"), replica.flow("plain")
+    deltas = [(random_delta(rng, n), False if n < 20 else None) for n in range(600)]
+    with queued.queue() as queue, plain.transaction():  # which holds the thread up, so that groups are full
+        futures = [queue.put(delta, checkpoint=checkpoint) for delta, checkpoint in deltas]
+        expected = [plain.update(delta, checkpoint=checkpoint) for delta, checkpoint in deltas]
+    replica.close()
+    with Replica(tmp_path / "robot") as again:
+        queued, plain = again.flow("queued"), again.flow("plain")
+        assert again.verify() == 1200
+        assert [node.id for node in queued.history()] == [future.result(0) for future in futures]
+        assert [node.checkpoint for node in queued.history()] == [node.checkpoint for node in plain.history()]
+        for n in [*rng.sample(range(600), 15), 599]:
+            assert queued.get(futures[n].result()).to_dict() == plain.get(expected[n]).to_dict()
+
+
+def test_a_loop_may_reuse_its_buffers(replica):
+    flow, pose, path, scan = replica.flow("f"), np.zeros(3), [], np.zeros(300_000)
+    with flow.queue() as queue, flow.transaction():
+        futures = []
+        for n in range(3):
+            pose[:], scan[:] = n, n
+            path.append([n])
+            futures.append(queue.put({"pose": pose, "path": path, "log": Append({"at": path}), "scan": scan}, time=n))
+    for n, future in enumerate(futures):
+        state = flow.get(future.result(0))
+        assert state["pose"].tolist() == [n] * 3 and set(state["scan"][::1000]) == {n}
+        assert state["path"] == state["log"][-1]["at"] == [[k] for k in range(n + 1)]
+        assert flow.node(state.id).time.timestamp() == n
+
+
+@pytest.mark.parametrize("limit", [{"max_writes": 3}, {"max_bytes": 3500}])
+def test_a_full_queue_refuses_and_loses_nothing_that_it_took(replica, limit):
+    flow = replica.flow("f")
+    with flow.queue(**limit) as queue:
+        with flow.transaction():
+            futures = [queue.put({"log": Append(str(n) * 1000)}) for n in range(3)]
+            with pytest.raises(QueueFull, match="3 writes"):
+                queue.put({"log": Append("x" * 1000)})
+            assert queue.pending == 3 and not any(future.done() or future.cancel() for future in futures)
+            with pytest.raises(UsageError, match="inside a transaction"):
+                queue.flush()
+        for n in range(3, 10):
+            queue.put({"log": Append(str(n) * 1000)}, timeout=None)
+    assert [item[0] for item in flow.get()["log"]] == list("0123456789")
+    with pytest.raises(UsageError, match="closed"):
+        queue.put({"a": 1})
+
+
+def test_a_bad_write_fails_alone_and_is_reported_once(replica):
+    flow = replica.flow("f")
+    queue = flow.queue()
+    with flow.transaction():
+        futures = [queue.put({"name": Increment() if n == 40 else "x", "log": Append(n)}) for n in range(80)]
+    assert isinstance(futures[40].exception(30), InvalidValue)
+    with pytest.raises(WritesLost, match=r"1 of the writes.*cannot apply Increment"):
+        queue.put({"refused": True})
+    queue.flush()
+    assert flow.get().to_dict() == {"name": "x", "log": [n for n in range(80) if n != 40]}
+    queue.put({"name": Append(1)})
+    with pytest.raises(WritesLost):
+        replica.close()
+    with pytest.raises(UsageError, match="closed"):
+        flow.get()
+
+
+def test_what_can_never_be_stored_is_refused_at_once(replica):
+    queue, loop, huge = replica.flow("f").queue(max_bytes=100_000), [], [0]
+    loop.append(loop)
+    for _ in range(50):
+        huge = [huge, huge]
+    for delta, error in ({"a": object()}, InvalidValue), ({"a": loop}, LimitExceeded), ({"a": huge}, LimitExceeded):
+        with pytest.raises(error):
+            queue.put(delta)
+    with pytest.raises(InvalidValue, match="time"):
+        queue.put({}, time=float("nan"))
+    assert queue.pending == 0
+
+
+def test_a_queued_write_replaces_only_what_had_been_read_when_it_was_put(replica):
+    flow, other = replica.flow("f"), replica.flow("f")
+    with flow.queue() as queue, flow.transaction():
+        other.update({"read": "theirs"})
+        flow.get()
+        queue.put({"read": "ours", "unread": "ours"})
+        other.update({"unread": "theirs"})
+        flow.get()
+    assert flow.peek()["read"] == "ours" and list(flow.peek().conflicts) == [("unread",)]
+    flow.update({"unread": "last"})  # the handle has read the one, and written the other
+    assert not flow.peek().conflicts
+
+
+def test_threads_share_a_queue_and_each_keeps_its_order(replica):
+    flow = replica.flow("f")
+    with flow.queue(max_writes=50) as queue:
+
+        def write(name):
+            for n in range(200):
+                queue.put({name: Append(n)}, timeout=None)
+
+        threads = [threading.Thread(target=write, args=(name,)) for name in "abc"]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    assert flow.get().to_dict() == {name: list(range(200)) for name in "abc"}
+
+
+def test_queued_writes_are_redacted(tmp_path):
+    with Replica(tmp_path, redact=Redaction()) as replica, (flow := replica.flow("f")).queue() as queue:
+        state = queue.put({"to": "ada@example.com"}, meta={"by": "ada@example.com"}).result(30)
+        assert flow.get(state)["to"] == flow.node(state).meta["by"] == "[email]"
+
+
+@pytest.mark.parametrize("end", ["pass", "futures[-1].result(); os.kill(os.getpid(), 9)"])
+def test_writes_survive_an_exit_without_close_and_a_kill_once_they_are_durable(tmp_path, end):
+    program = f"""
+import os, sys
+from flowstate.edge import Append, Replica
+queue = Replica(sys.argv[1]).flow("f").queue()
+futures = [queue.put(dict(log=Append(n))) for n in range(700)]
+{end}"""
+    subprocess.run([sys.executable, "-c", program, tmp_path], timeout=120)
+    with Replica(tmp_path) as replica:
+        assert replica.verify() == 700 and replica.flow("f").get()["log"] == list(range(700))
