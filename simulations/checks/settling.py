@@ -11,7 +11,7 @@ from ...proto.errors import DiskFull
 from ...proto.names import FLEET_FLOW, matches
 from ...sync.protocol.device import DeviceSync
 from ..ledger.record import CLOUD, Ledger
-from ..observing import awaited_chunks, held_chunks, is_evicted, left_flows
+from ..observing import awaited_chunks, held_chunks, incomplete_nodes, is_evicted, left_flows
 from ..scheduler import Crashed
 from ..violations import CONVERGENCE
 from ..world.hosts import DeviceHost, Host
@@ -91,7 +91,7 @@ def _unsettled(world: World) -> Iterator[str]:
                 why = f" ({trouble})" if trouble else ""
                 if not link.session.idle:
                     yield f"{host.name} is still busy{why}"
-                flows = [flow for flow in synced_flows(host, world.ledger) if not is_evicted(host.store, flow)]
+                flows = synced_flows(host, world.ledger)
                 yield from (reason + why for reason in _differences(host, cloud, flows, world.ledger))
     for hosts in sites.values():
         yield from _unsettled_site(hosts, world.ledger)
@@ -127,8 +127,15 @@ def _differences(host: DeviceHost, other: Host, flows: list[str], ledger: Ledger
     name = "the aggregator" if other.name == CLOUD else other.name
     for flow in FLEET_FLOW, *flows:
         here, there = ledger.held[host.name][flow], ledger.held[other.name][flow]
+        if is_evicted(host.store, flow):  # it need not come back, but what a peer has brought must go up
+            there = there & here
+        elif here == there:
+            lacking = incomplete_nodes(host.store, flow) ^ incomplete_nodes(other.store, flow)
+            if lacking and other.name == CLOUD:
+                yield f"only one of {host.name} and {name} has the records of {len(lacking)} nodes of {flow!r}"
         if here != there:
             yield f"{host.name} lacks {len(there - here)} nodes of {flow!r}, and {name} {len(here - there)} of its"
+    flows = [flow for flow in flows if not is_evicted(host.store, flow)]
     for one, another in (host, other), (other, host):
         awaited = {chunk for chunk in awaited_chunks(one.store.database.rows) if chunk[0] in flows}
         if awaited and (there_now := awaited & held_chunks(another.store.database.rows)):

@@ -136,7 +136,7 @@ class _RandomRun:
             sim.at(time_s + random.uniform(10, 14), partial(sim.heal, site[1]))
 
     def a_flow_that_leaves(self, random: Random) -> None:
-        """Devices write to it and drop it, before and after the operator deletes it."""
+        """Devices write to it, drop it and unfollow it, before and after the operator deletes it."""
         sim = self.sim
 
         def write(name: str) -> None:
@@ -154,7 +154,12 @@ class _RandomRun:
                 if sim.is_up(CLOUD):
                     sim.cloud.delete_flows(match=BRIEF_FLOW)
 
-        for action, times in (write, 8), (drop, 3), (delete, random.randint(1, 2)):
+        def follow(name: str) -> None:
+            with suppress(DiskFull, UsageError):
+                if sim.is_up(name):
+                    random.choice((sim[name].follow, sim[name].unfollow))(random.choice(("*", "b*")))
+
+        for action, times in (write, 8), (drop, 3), (delete, random.randint(1, 2)), (follow, 4):
             for _ in range(times):
                 sim.at(random.uniform(0, DURATION_S), partial(action, random.choice(sim.devices)))
 

@@ -53,6 +53,10 @@ class InstrumentedReplica(Replica):
         self._machine.note_asked([], [pattern for pattern in patterns if is_name(pattern)])
         super().follow(*patterns, **options)
 
+    def unfollow(self, *patterns: str) -> None:
+        super().unfollow(*patterns)
+        self._ledger.faults["pattern unfollowed"] += 1
+
     def drop(self, name: str, *, discard: bool = False) -> None:
         if discard:
             self._ledger.deletions.discarded.update(self._ledger.held[self._machine.name][name])
