@@ -32,6 +32,10 @@ def heads_path(key: bytes, flow: str) -> Path:
     return "heads", key, sha256(flow.encode()).digest()[:16]
 
 
+DELETED_FLOWS = ""
+"""In place of a name in `heads_path`: the nodes that were named in all the flows that have since been deleted."""
+
+
 def deleted_path(node: bytes) -> Path:
     """The same flow lists the nodes by which deleted flows are known: see removal.py."""
     return "deleted", node
@@ -84,11 +88,14 @@ class Trust:
         members = self._root.at(heads_path(key, flow)).members
         return {values.decode(member) for member, _ in members.items() if member != IS_SET} if members else set()
 
+    def _named_in(self, key: bytes, flow: OpenFlow) -> set[bytes]:
+        return self.named(key, flow.name) | (self.named(key, DELETED_FLOWS) if flow.deleted else set())
+
     def covers(self, flow: OpenFlow, position: int, author: bytes) -> bool:
         """Whether a node is a member's, or was known when its author was revoked or readmitted."""
         if author not in self.revoked:
             return True
-        named = sorted(filter(None, map(flow.position_of, self.named(author, flow.name))))
+        named = sorted(filter(None, map(flow.position_of, self._named_in(author, flow))))
         key = flow.number, flow.revision, named
         if self._covered[0] != key:
             self._covered = key, flow.graph.unseen(named)
@@ -105,7 +112,7 @@ class Trust:
                 visited.add(position)
                 node = flow.node(position)
                 author = node.header.author
-                if author not in self.revoked or node.id in self.named(author, flow.name):
+                if author not in self.revoked or node.id in self._named_in(author, flow):
                     frontier.append(position)
                 else:
                     waiting += flow.graph.parents(position)

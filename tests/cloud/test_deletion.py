@@ -68,13 +68,18 @@ def test_an_earlier_revocation_no_longer_confirms_the_name(shared):
     shared.first.revoke("thief")
     write(member, "kept", m=1)
     assert shows_name(shared.root / "member")
+    write(keeper := shared.device("keeper"), NAME, k=1)
+    keeper.flow(NAME).update("root", {"unsent": 1})
     shared.first.delete_flows(NAME)
+    with pytest.raises(NotAllowed, match="never acknowledged"):
+        keeper.sync()
+    assert dict(keeper.flow(NAME).get()) == {"n": 1, "k": 1, "unsent": 1}
     (newcomer := shared.device("newcomer")).follow("*")
     for device in member, newcomer:
         device.sync()
         assert dict(device.flow("kept").get()) == {"n": 1, "m": 1} and device.verify()
     backup(shared.second, shared.root / "copy")
-    assert [folder.name for folder in shared.root.iterdir() if shows_name(folder)] == ["thief"]
+    assert {folder.name for folder in shared.root.iterdir() if shows_name(folder)} == {"thief", "keeper"}
 
 
 def test_unacknowledged_work_stays_on_its_device_and_apart_from_a_later_flow_of_the_name(shared):
