@@ -46,7 +46,7 @@ class Options(NamedTuple):
 
 
 class Device(Listener):
-    applies_deletions = True
+    applies_deletions = folds_arrivals = True
 
     def __init__(
         self, folder: Path | None, create: bool, secret: bytes | None, options: Options, environment: Environment

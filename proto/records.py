@@ -37,6 +37,9 @@ _WHOLE_REFERENCE = _REFERENCE + b"\x93"
 _SEEDED = b"\x92\xc4\x10"  # how a body with its seed starts
 _BYTES = {bytes}
 _SALTS = [Struct("16s" * count).unpack for count in range(33)]
+_NUMBER_BYTES = [1] * 0x80 + [0] * 0x4A + [5, 9, 2, 3, 5, 9, 2, 3, 5, 9] + [0] * 12 + [1] * 0x20
+"""By its first byte, the length of a msgpack number. Any bytes of that length are one."""
+_new = tuple.__new__  # a named tuple's own constructor runs Python, which doubles its cost
 _finish = type(sha256()).digest
 
 
@@ -204,7 +207,7 @@ class Body(NamedTuple):
             and {*map(type, parts)} == _BYTES
             and not len(parts) % 2
         ):
-            return cls(item[0], parts, (), version, in_erase_node)  # the usual body
+            return _new(cls, (item[0], parts, (), version, in_erase_node))  # the usual body
         seed, parts = fields(item, "a node's body", (bytes, list), list)
         warrants = array_of(seed, "a body's warrants", bytes, 2 * MAX_RECORDS, 32) if type(seed) is list else ()
         seed = None if type(seed) is list else seed
@@ -290,11 +293,13 @@ class Body(NamedTuple):
                 kind, path = _decode_key(key)
                 if self.in_erase_node and kind is not Kind.ERASE:
                     raise MalformedMessage(f"{kind.name} cannot be in an erase node")
-                if value is not None:
+                if value and kind in _TAKE_ANY and _NUMBER_BYTES[value[0]] == len(value):
+                    pass
+                elif value is not None:
                     _check_value(kind, value)
                     if kind is _EDIT and self.version == 1 and _first_version(kind, value) > 1:
                         raise MalformedMessage(f"{kind.name} cannot take this value in a node of version 1")
-                operations.append(Operation(kind, path, value))
+                operations.append(_new(Operation, (kind, path, value)))
                 if kind in _ASSIGNMENTS:
                     assigned.append(key)
             except MalformedMessage as error:
@@ -371,7 +376,11 @@ def is_amount(value: Any) -> bool:
 
 def node_version(operations: Sequence[Operation]) -> int:
     """The lowest that has all these records."""
-    return max([_first_version(kind, value) for kind, _, value in operations if kind is _EDIT and value], default=1)
+    version = 1
+    for kind, _, value in operations:
+        if kind is _EDIT and value:
+            version = max(version, _first_version(kind, value))
+    return version
 
 
 def _first_version(kind: Kind, value: bytes) -> int:

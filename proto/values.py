@@ -19,7 +19,7 @@ from msgpack import ExtType
 
 from .errors import InvalidValue, LimitExceeded, MalformedMessage
 from .importing import load
-from .limits import MAX_DEPTH, MAX_VALUE_BYTES
+from .limits import INLINE_VALUE_BYTES, MAX_DEPTH, MAX_VALUE_BYTES
 from .packing import pack
 from .sizes import CONTAINERS, Gauge, TooLarge
 
@@ -28,6 +28,7 @@ Path = tuple[Any, ...]
 _BIG_INT, _TUPLE, _SET, _DATETIME, _DATE, _DECIMAL, _UUID, _ARRAY, _NUMPY_SCALAR = range(1, 10)
 _PLAIN = frozenset({type(None), bool, float, str, bytes})
 _LEAVES = _PLAIN | {int}
+_UNMARKED = bytes({*range(255)} - {*range(0x80, 0xA0), *range(0xDC, 0xE0)})
 _SHOWN_BYTES = 1 << 16
 _MICROSECOND = timedelta(microseconds=1)
 _OWN_FAULTS = MemoryError, RecursionError, ImportError, OSError  # another machine would accept the value
@@ -89,7 +90,7 @@ def decode_checked(data: bytes) -> Any:
     """Decode a peer's bytes. Raises MalformedMessage unless they are a value within the limits."""
     try:
         value = decode(data)
-        if type(value) not in _LEAVES:
+        if type(value) not in _LEAVES and _may_fail_check(data):
             _check(value, 0)
     except _OWN_FAULTS:
         raise
@@ -98,6 +99,12 @@ def decode_checked(data: bytes) -> Any:
             raise  # not the value's fault either: a signal handler raised it, such as a timeout's
         raise MalformedMessage(f"not a valid value: {error!s:.200}") from error
     return value
+
+
+def _may_fail_check(data: bytes) -> bool:
+    """Each level of nesting takes a byte that starts an array or a map, and a timestamp takes the byte 255."""
+    marks = data[:INLINE_VALUE_BYTES].translate(None, _UNMARKED)
+    return len(marks) >= MAX_DEPTH or 255 in marks or len(data) > INLINE_VALUE_BYTES
 
 
 def _is_valid(data: bytes) -> bool:

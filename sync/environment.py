@@ -79,8 +79,19 @@ def _open_sqlite(path: str) -> sqlite3.Connection:
     return sqlite3.connect(path, isolation_level=None, check_same_thread=False)
 
 
+_PLENTY_BYTES, _PLENTY_S = 4 << 30, 0.1
+_plenty: tuple[Path | None, int, float] = None, 0, 0.0
+
+
 def _free_bytes(folder: Path) -> int:
-    return shutil.disk_usage(folder).free
+    """Every write asks, so an answer that is far from mattering is used for a moment."""
+    global _plenty
+    if _plenty[0] is folder and time.monotonic() < _plenty[2]:
+        return _plenty[1]
+    free = shutil.disk_usage(folder).free
+    if free >= _PLENTY_BYTES:
+        _plenty = folder, free, time.monotonic() + _PLENTY_S
+    return free
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,9 @@ SLICE_GENERATIONS = 256
 SAVE_WEIGHT = 48 << 10
 NODE_WEIGHT = 256
 """What applying a node costs beyond its bytes."""
+STRIDE_WEIGHT = 384 << 10
+"""On the way along a long line, states are cached at least this far apart. A read between two caches its own."""
+ADVANCE_GENERATIONS = 4096
 
 
 class Document(NamedTuple):
@@ -87,6 +90,16 @@ class Engine:
                 (position,), self._steps(document, [(position, operations)], position, size_bytes + NODE_WEIGHT)
             )
 
+    def advance(self, heads: Heads) -> None:
+        """Work a state out before it is read. If no known state is near, it goes only part of the way."""
+        top = top_generation(heads)
+        known = max([one for one in map(top_generation, self._cache) if one <= top], default=0)
+        if top - known > ADVANCE_GENERATIONS:
+            known = max([known, *map(top_generation, self._source.state_cache.between(known, top)[:1])])
+        if top - known > ADVANCE_GENERATIONS:
+            heads = self._graph.without(heads, self._graph.unseen(heads, floor=known + ADVANCE_GENERATIONS))
+        self.root(heads)
+
     def _reach(self, goal: Heads) -> Document:
         # Each entry waits for the one after it. A loop, since a history can be deeper than Python's stack.
         waiting: list[tuple[Heads, Heads]] = []
@@ -145,7 +158,7 @@ class Engine:
         for position, decode, size_bytes in self._source.undecoded(first, head):
             nodes.append((position, decode))
             weight += size_bytes + NODE_WEIGHT
-            if position == head or weight >= allowance:
+            if position == head or (weight >= allowance and weight >= STRIDE_WEIGHT):
                 document = self._steps(document, without_overwritten(nodes), position, weight)
                 nodes, weight, allowance = [], 0, document.allowance
         return document
@@ -272,7 +285,7 @@ class Engine:
         merge, weight = Merge(self._source, window), 0
         for span in self._graph.in_order(window.incoming):
             for first, last in window.undone.standing(*span):
-                for position, operations, size_bytes in self._source.operations(first, last):
+                for position, operations, size_bytes in window.take_incoming(first, last):
                     merge.take(position, operations)
                     weight += size_bytes
         # A process that starts from here must read the window again, so that counts towards a save too.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 from ...proto.packing import pack, unpack
@@ -65,9 +66,6 @@ class Items(NamedTuple):
     def last(self) -> int:
         return self.tail[-1][0] if self.tail else self.pages[-1].last
 
-    def append(self, item: Item) -> Items:
-        return self._with_tail((*self.tail, item), self.tail_bytes + len(item[1]))
-
     def extend(self, items: Iterable[Item]) -> Items:
         pages, tail, tail_bytes, length = self.pages, list(self.tail), self.tail_bytes, self.length
         for item in items:
@@ -77,20 +75,18 @@ class Items(NamedTuple):
                 pages, tail, tail_bytes = (*pages, Page.of(tuple(tail))), [], 0
         return Items(pages, tuple(tail), tail_bytes, length, self.hint)
 
-    def insert(self, item: Item, source: ValueSource) -> Items:
-        """Put the item where list order says, after its node's earlier items."""
-        number, at = self._place(lambda position: source.graph.listed_before(item[0], position), source)
+    def insert(self, run: list[Item], source: ValueSource) -> Items:
+        """Put items that follow each other where list order puts the first, after its node's earlier items."""
+        number, at = self._place(lambda position: source.graph.listed_before(run[0][0], position), source)
         items = self._part(number, source)
-        items, hint = (*items[:at], item, *items[at:]), (number, at + 1)
+        items, hint, length = (*items[:at], *run, *items[at:]), (number, at + len(run)), self.length + len(run)
         if number == len(self.pages):
-            return self._with_tail(items, self.tail_bytes + len(item[1]))._replace(hint=hint)
-        page = self.pages[number]
-        if len(items) < 2 * _PAGE_ITEMS:
-            parts = [Page(len(items), page.last, max(page.top, item[0] & GENERATION), held=items)]
-        else:
-            parts = [Page.of(items[:_PAGE_ITEMS]), Page.of(items[_PAGE_ITEMS:])]
+            return Items(self.pages, (), 0, length - len(items), hint).extend(items)
+        starts = range(0, max(len(items) - _PAGE_ITEMS, 0) + 1, _PAGE_ITEMS)  # the last page takes the rest
+        parts = [Page.of(items[start:stop]) for start, stop in pairwise([*starts, len(items)])]
+        skipped = min((hint[1] - 1) // _PAGE_ITEMS, len(parts) - 1)
         pages = (*self.pages[:number], *parts, *self.pages[number + 1 :])
-        return Items(pages, self.tail, self.tail_bytes, self.length + 1, hint)
+        return Items(pages, self.tail, self.tail_bytes, length, (number + skipped, hint[1] - skipped * _PAGE_ITEMS))
 
     def _place(self, goes_before: Callable[[int], bool], source: ValueSource) -> tuple[int, int]:
         """A page and an index. Each comparison climbs through the history, so the hint is tried first."""
@@ -108,11 +104,8 @@ class Items(NamedTuple):
 
     def keep(self, survives: Callable[[int], bool], floor: int, source: ValueSource) -> Items | None:
         """The items that survive a reset. None of generation `floor` or lower does, so their pages stay unread."""
-        kept = Items()
-        for part in [*(page.items(source) for page in self.pages if page.top > floor), self.tail]:
-            for item in part:
-                if survives(item[0]):
-                    kept = kept.append(item)
+        parts = [*(page.items(source) for page in self.pages if page.top > floor), self.tail]
+        kept = Items().extend(item for part in parts for item in part if survives(item[0]))
         return self if kept.length == self.length else kept if kept.length else None
 
     def values(self, source: ValueSource, start: int, stop: int) -> Iterator[list[bytes]]:
@@ -124,11 +117,6 @@ class Items(NamedTuple):
             offset += page.count
         if offset < stop:
             yield [value for _, value in self.tail[max(start - offset, 0) : stop - offset]]
-
-    def _with_tail(self, tail: tuple[Item, ...], tail_bytes: int) -> Items:
-        if len(tail) < _PAGE_ITEMS and tail_bytes < _PAGE_BYTES:
-            return Items(self.pages, tail, tail_bytes, self.length + 1, self.hint)
-        return Items((*self.pages, Page.of(tail)), (), 0, self.length + 1, self.hint)
 
 
 NO_ITEMS = Items()

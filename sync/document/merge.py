@@ -10,6 +10,7 @@ from bisect import insort
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cmp_to_key
+from itertools import groupby
 from typing import Any
 
 from ...proto.records import Kind, Operation
@@ -21,9 +22,11 @@ from .liveness import Liveness, Resets, Scope
 from .members import IS_SET, NO_MEMBERS, Members
 from .replay import Unwoven, added, edited, text_write
 from .source import Source
-from .window import KILLS, Group, Record, Window
+from .window import KILLS, Group, Record, Window, new_record
 
+_ASSIGNMENTS = Kind.SET, *DICTS
 _Records = list[tuple[Kind, Record]]
+_KEEP, _APPEND, _INCREMENT = Kind.KEEP, Kind.APPEND, Kind.INCREMENT  # Python 3.11 is slow to look up an enum's members
 
 
 class _Changes:
@@ -60,8 +63,8 @@ class Merge:
                 changes = self._changes
                 for key in path:
                     changes = changes.below[key]
-                changes.records.append((kind, Record(position, number, value)))
-                if kind is Kind.KEEP:
+                changes.records.append((kind, new_record((position, number, value))))
+                if kind is _KEEP:
                     self._kept.add(path)
                 elif kind in KILLS:
                     self._killed.add(path)
@@ -91,15 +94,18 @@ class Merge:
         liveness = self._liveness
         resets = scope.kills + liveness.resets(Group.MARKS, scope.path)
         new_resets = [one for one in resets if one.incoming]  # the others have had their effect
-        live = [(kind, record) for kind, record in changes.records if liveness.is_live(record, new_resets, scope)]
+        live = changes.records if scope.shields else _not_overwritten(changes.records)
+        if new_resets:
+            live = [one for one in live if liveness.is_live(one[1], new_resets, scope)]
+        kinds = {kind for kind, _ in changes.records}
 
         def stays(position: int) -> bool:
             return liveness.is_live(_applied(position), new_resets, scope)
 
         writes = [write for write in cell.writes if stays(write.position)] if new_resets else list(cell.writes)
         kept = len(writes)
-        writes += (Write(at, kind, value) for kind, (at, _, value) in live if kind is Kind.SET or kind in DICTS)
-        if any(write.first for write in cell.writes) or any(kind in TEXTS for kind, _ in changes.records):
+        writes += (Write(at, kind, value) for kind, (at, _, value) in live if kind in _ASSIGNMENTS)
+        if any(write.first for write in cell.writes) or not kinds.isdisjoint(TEXTS):
             writes += self._texts(cell, writes, changes.records, live, scope.path)
         if changes is not _UNCHANGED:
             writes += self._contested(writes, resets, scope)
@@ -110,7 +116,7 @@ class Merge:
                 insort(writes, write, key=by_age)
 
         total = cell.total
-        increments: Iterable[Record] = (record for kind, record in live if kind is Kind.INCREMENT)
+        increments: Iterable[Record] = (record for kind, record in live if kind is _INCREMENT)
         # Position 0 stands for whatever is older than the window.
         if total is not None and not stays(0) and self._window.has_seen_total(scope.path):
             total, increments = None, liveness.live(Group.INCREMENTS, resets, scope)
@@ -120,9 +126,10 @@ class Merge:
         if new_resets:
             items = items and items.keep(stays, 0 if stays(0) else self._window.floor, self._source)
             members = members and Members.of((one, tuple(filter(stays, adders))) for one, adders in members.items())
-        items = self._items(items, [record for kind, record in live if kind is Kind.APPEND])
-        members = self._members(members, changes.records, new_resets, scope)
-        return cell.with_own(tuple(writes), total, items, members)
+        items = self._items(items, [record for kind, record in live if kind is _APPEND])
+        if Kind.ADD in kinds or Kind.DISCARD in kinds:
+            members = self._members(members, changes.records, new_resets, scope)
+        return cell.with_own(tuple(writes), total, items, members or None)
 
     def _compare_ages(self, one: Write, other: Write) -> int:
         return -1 if self._source.graph.older(one.position, other.position) else 1
@@ -166,12 +173,13 @@ class Merge:
         return total
 
     def _items(self, items: Items | None, appends: list[Record]) -> Items | None:
-        for position, _, value in appends:
-            item = position, value or b""
-            if items is None or self._window.sees(position, items.last):
-                items = (items or NO_ITEMS).append(item)
+        """A segment's items stay together: only their nodes' descendants could come between, and those are later."""
+        for _, records in groupby(appends, lambda record: record.position >> 32):
+            run = [(position, value or b"") for position, _, value in records]
+            if items is None or self._window.sees(run[0][0], items.last):
+                items = (items or NO_ITEMS).extend(run)
             else:
-                items = items.insert(item, self._source)
+                items = items.insert(run, self._source)
         return items
 
     def _members(
@@ -191,6 +199,16 @@ class Merge:
             adders = tuple(record.position for record in each if self._liveness.is_live(record, over, scope))
             members = members.with_adders(member, adders)
         return members or None
+
+
+def _not_overwritten(records: _Records) -> _Records:
+    """Less those that a later kill of their own segment supersedes, which is most of a variable's."""
+    left, killed = [], -1
+    for one in reversed(records):
+        if (segment := one[1][0] >> 32) != killed:
+            left.append(one)
+            killed = segment if one[0] in KILLS else -1
+    return left[::-1]
 
 
 def _versions(writes: Iterable[Write]) -> dict[bytes, list[Write]]:

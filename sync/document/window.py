@@ -7,9 +7,9 @@ operation inside it is still live can be told from the window alone.
 from __future__ import annotations
 
 from bisect import bisect_left, insort
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from enum import IntEnum, auto
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from ...proto.records import Kind, Operation
@@ -22,6 +22,8 @@ from .source import Source
 
 KILLS = (Kind.SET, Kind.DELETE, Kind.TEXT, Kind.EDIT)
 """These supersede everything below their path as well."""
+_OF_MEMBERS = Kind.ADD, Kind.DISCARD
+_READ_BACK = Kind.INCREMENT, Kind.DELETE  # a merge takes the other kinds' values from the incoming nodes alone
 
 
 class Group(IntEnum):
@@ -47,6 +49,9 @@ class Record(NamedTuple):
     value: bytes | None
 
 
+new_record = partial(tuple.__new__, Record)  # at half the cost of `Record`
+Node = tuple[int, Sequence[Operation], int]
+"""As `Source.operations` gives it."""
 Line = list[Record]
 """Records of which each has seen the one before."""
 
@@ -107,36 +112,43 @@ class Index:
     def outgrown(self, spans: Spans) -> bool:
         return len(self._covered) > 2 * len(spans) + 64 or self._nodes > 2 * size(spans) + 4096
 
-    def cover(self, spans: Spans, source: Source) -> int:
-        """Returns how many nodes it had to read."""
+    def cover(self, spans: Spans, source: Source, incoming: Spans, kept: dict[int, Node]) -> int:
+        """Returns how many nodes it had to read. The `incoming` among them go into `kept`."""
         before = self._nodes
         for number, (first, last) in spans.items():
             low, high = self._covered.get(number, (first, first - 1))
+            new = incoming[number][0] if number in incoming else last + 1
+            places: dict[tuple[Kind, Path], list[Line]] = {}  # the lines that such a record goes into
             for start, stop in ((first, low - 1), (high + 1, last)):
-                if start <= stop:
-                    for position, operations, _ in source.operations(start, stop):
-                        self._add(position, operations)
+                for node in source.operations(start, stop) if start <= stop else ():
+                    self._add(node[0], node[1], places, stop < low)
+                    if node[0] >= new:
+                        kept[node[0]] = node
             self._covered[number] = min(first, low), max(last, high)
         return self._nodes - before
 
-    def _add(self, position: int, operations: Iterable[Operation]) -> None:
+    def _add(
+        self, position: int, operations: Iterable[Operation], places: dict[tuple[Kind, Path], list[Line]], earlier: bool
+    ) -> None:
         self._nodes += 1
-        for number, operation in enumerate(operations):
-            if not (keys := groups_of(operation)):
-                continue
-            kind, path, value = operation
-            if kind is Kind.ADD or kind is Kind.DISCARD:
-                keys += ((Group.MEMBERS, (*path, value)),)
-            elif kind is Kind.KEEP:
-                for depth in range(1, len(path) + 1):
+        for number, (kind, path, value) in enumerate(operations):
+            if value is None and kind not in KILLS and kind not in DICTS:
+                continue  # erased, and it replaced nothing
+            if (lines := places.get((kind, path))) is None:
+                lines = places[kind, path] = [self._line(key, position) for key in _groups(kind, path)]
+                for depth in range(1, len(path) + 1) if kind is Kind.KEEP else ():
                     self.keeps_below.setdefault(path[:depth], set()).add(path)
-            record = Record(position, number, value if kind in (Kind.INCREMENT, Kind.DELETE) else None)
-            for key in keys:
-                line = self.records.setdefault(key, {}).setdefault(position >> 32, [])
-                if line and line[-1].position > position:
+            if kind in _OF_MEMBERS:
+                lines = [*lines, self._line((Group.MEMBERS, (*path, value)), position)]
+            record = new_record((position, number, value if kind in _READ_BACK else None))
+            for line in lines:
+                if earlier:
                     insort(line, record)
                 else:
                     line.append(record)
+
+    def _line(self, key: Key, position: int) -> Line:
+        return self.records.setdefault(key, {}).setdefault(position >> 32, [])
 
 
 def whole_window(graph: Graph, heads: Heads, incoming: Spans) -> Spans:
@@ -155,9 +167,18 @@ class Window:
         self.floor = min(first & GENERATION for first, _ in self.spans.values()) - 1
         self.undone = Undone(graph, heads, self.spans)
         self.index = Index() if index.outgrown(self.spans) else index
-        self.nodes_read = self.index.cover(self.spans, source)
+        self._source, self._kept = source, dict[int, Node]()
+        self.nodes_read = self.index.cover(self.spans, source, incoming, self._kept)
         self._lines: dict[Key, dict[int, Line]] = {}
         self._make_clocks(graph)
+
+    def take_incoming(self, first: int, last: int) -> Iterator[Node]:
+        """Those that were just read for the index are not read again."""
+        while first <= last and (node := self._kept.pop(first, None)):
+            yield node
+            first += 1
+        if first <= last:
+            yield from self._source.operations(first, last)
 
     def _make_clocks(self, graph: Graph) -> None:
         """Link the spans greedily into chains, and give each span a vector clock over the chains."""

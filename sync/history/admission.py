@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import cast
 
@@ -30,6 +31,7 @@ from ..graph.ancestry import top_generation
 from ..storage.database import Database
 from ..storage.flow_log import chunks_of
 from ..storage.heads import Eviction
+from ..storage.relayed import is_relayed
 from ..storage.room import Purpose
 from .erasure import Eraser, apply_revocations
 from .eviction import delete_leftovers
@@ -76,6 +78,9 @@ def accept(
     admissions = [_Admission(host, fleet, sender, one) for one in arrivals if one.parcel.runs and not one.error]
     ready = [admission for admission in admissions if admission.lines]
     _commit(database, ready, wanted)
+    if host.listener.folds_arrivals and not database.is_writing():
+        for admission in ready:
+            admission.fold()
     asking = [(host.find(arrival.flow), arrival.wants) for arrival in arrivals if arrival.wants]
     for flow, wants in asking:
         if flow and flow.revision:
@@ -139,6 +144,7 @@ class _Admission:
         self._host, self._fleet, self._sender, self.arrival = host, fleet, sender, arrival
         self._authors: dict[bytes, Certificate] = {}
         self.lines: list[Line] = []
+        self._added: dict[int, SealedNode] = {}
         try:
             self._flow = host.find(arrival.flow)
             self._offered = [read_certificate(fleet, sealed) for sealed in arrival.parcel.certificates]
@@ -191,6 +197,7 @@ class _Admission:
             return
         self._flow = flow
         host.refresh(flow)
+        self._added, self._revision = {}, flow.revision
         if flow.evicted:
             delete_leftovers(host, flow, None)
         for certificate in self._authors.values():
@@ -219,6 +226,15 @@ class _Admission:
                 apply_revocations(host)
             elif flow.evicted:
                 _end_eviction(host, flow)
+
+    def fold(self) -> None:
+        """After the commit. Whatever goes wrong here, a read meets again and reports."""
+        host, flow = self._host, self._flow
+        if flow and self._added:
+            with host.database.lock, suppress(FlowStateError):
+                host.refresh(flow)
+                if flow.revision == self._revision and not is_relayed(host.database, flow.name):
+                    flow.fold(self._added)
 
     def _add_lines(self, flow: OpenFlow) -> None:
         complete = True
@@ -272,6 +288,7 @@ class _Admission:
         elif trust.revoked and not self._doubtful:
             self._doubtful = any(flow.header(parent).author in trust.revoked for parent in parents)
         end = flow.add(nodes, parents, aside=author in trust.revoked)
+        self._added.update(enumerate(nodes, end - len(nodes) + 1))
         self._erase_nodes += [end - n for n, node in enumerate(reversed(nodes)) if node.header.kind == _ERASE]
         self.arrival.new_nodes += len(nodes)
         return True

@@ -30,6 +30,8 @@ class Listener:
 
     applies_deletions = False
     """Whether the flows that the operator has deleted are removed and refused. A bundle keeps what it was given."""
+    folds_arrivals = False
+    """Whether states are worked out as their nodes arrive. An aggregator holds far more than it reads."""
 
     def flow_left(self, name: str) -> None:
         """In the transaction after which a flow is no longer synced."""

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any, TypeVar
 
 from ...proto import values
 from ...proto.errors import DamagedCache, PeerError, UnknownFlow
 from ...proto.importing import load
+from ...proto.nodes import SealedNode
 from ...proto.records import Body, Operation, Reference, holds_list, is_reference, read_reference
 from ...proto.tensors import layout
 from ..document.cells import Cell
@@ -18,6 +20,7 @@ from ..storage.flow_log import FlowLog
 from ..storage.state_cache import StateCache
 
 _CACHED_NODE_BYTES = 512 << 10
+_FOLDED_NODES = 256
 REMOVED = -2
 """The revision of a flow that was dropped or deleted."""
 
@@ -47,7 +50,8 @@ class OpenFlow(FlowLog):
         self.next_offer: Any = None
         """What was read ahead, for whoever asks for these nodes."""
         self._decoded: dict[int, tuple[int, Sequence[Operation], int]] = {}  # a merge reads its nodes twice
-        self._decoded_bytes = 0
+        self._decoded_bytes = self._unfolded = 0
+        self._arrived: dict[int, SealedNode] = {}
 
     def revise(self) -> None:
         """In the caller's transaction: past states may read differently from now on, in every process."""
@@ -61,6 +65,17 @@ class OpenFlow(FlowLog):
             return use(self.engine.root(heads))
         except DamagedCache:
             return use(self.engine.rebuild(heads))
+
+    def fold(self, arrived: dict[int, SealedNode]) -> None:
+        """Apply nodes that were just stored, by position, so that a read need not. A few wait until more have come."""
+        self._unfolded += len(arrived)
+        if self._unfolded >= _FOLDED_NODES and not self.evicted:
+            self._unfolded, self._arrived = 0, arrived
+            try:
+                for branch in {node.header.branch for node in arrived.values()}:
+                    self.engine.advance(self.heads(branch))
+            finally:
+                self._arrived = {}
 
     def operations(self, first: int, last: int) -> Iterator[tuple[int, Sequence[Operation], int]]:
         while first <= last and (known := self._decoded.get(first)):
@@ -79,8 +94,11 @@ class OpenFlow(FlowLog):
         return ((position, body.net_operations, size_bytes) for position, body, size_bytes in self._bodies(first, last))
 
     def _bodies(self, first: int, last: int) -> Iterator[tuple[int, Body, int]]:
-        incomplete = self.incomplete
-        for position, node in self.sealed(first, last):
+        incomplete, arrived = self.incomplete, self._arrived
+        held = last + 1  # from here on, the nodes are in memory
+        while held > first and held - 1 in arrived:
+            held -= 1
+        for position, node in chain(self.sealed(first, held - 1), [(at, arrived[at]) for at in range(held, last + 1)]):
             if position in incomplete:
                 raise self.lacks_records(position)
             body, size_bytes = self.readable(node)

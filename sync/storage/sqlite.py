@@ -71,7 +71,8 @@ class SqliteDatabase(SharedConnection):
         self._synchronous, self._current_synchronous = durability.upper(), ""
         self._connect = environment.connect
         self._lock_file: int | None = None
-        self._epoch = 0
+        self._epoch, self._patient, self._begun = 0, True, False
+        self._stamp: tuple[int, int] | None = None
         self._handles = Handles(self, on_disk=folder is not None)
         try:
             if folder is not None:
@@ -97,7 +98,7 @@ class SqliteDatabase(SharedConnection):
         if connection is None:
             connection = self._handles.connection = self._connect(self.path)
             self._epoch += 1
-            self._current_synchronous = ""
+            self._current_synchronous, self._patient = "", True
             connection.execute(f"PRAGMA busy_timeout = {LOCK_TIMEOUT_S * 1000}")
             connection.execute("PRAGMA secure_delete = ON")  # what is erased later may have been copied by now
             connection.execute(f"PRAGMA journal_size_limit = {_KEPT_LOG_BYTES}")
@@ -129,7 +130,10 @@ class SqliteDatabase(SharedConnection):
 
     def foreign_commits(self) -> tuple[int, int]:
         with self.lock:
-            return self.rows("PRAGMA data_version")[0][0], self._epoch
+            stamp = self._stamp or (self.rows("PRAGMA data_version")[0][0], self._epoch)
+            if self._begun:  # nobody else can commit before it ends
+                self._stamp = stamp
+            return stamp
 
     def rows(self, sql: str, *parameters: Any) -> list[Any]:
         self.check_process()
@@ -138,13 +142,28 @@ class SqliteDatabase(SharedConnection):
             try:
                 return (self._handles.connection or self._connection).execute(sql, parameters).fetchall()
             except _FAILURES as error:
+                if self._now_patient(error):
+                    return self.rows(sql, *parameters)
                 raise self.explain(error) from error
 
     def run(self, sql: str, *parameters: Any) -> int:
         try:
             return (self._handles.connection or self._connection).execute(sql, parameters).rowcount
         except _FAILURES as error:
+            if self._now_patient(error):
+                return self.run(sql, *parameters)
             raise self.explain(error) from error
+
+    def _now_patient(self, error: Exception) -> bool:
+        """Whether to try again. SQLite's own waiting is switched on only when a read needs it, which is rare."""
+        if self._patient or not _is_busy(error):
+            return False
+        self._set_patient(True)
+        return True
+
+    def _set_patient(self, patient: bool) -> None:
+        self.run(f"PRAGMA busy_timeout = {LOCK_TIMEOUT_S * 1000 * patient}")
+        self._patient = patient
 
     def run_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
         try:
@@ -221,12 +240,13 @@ class SqliteDatabase(SharedConnection):
             self.check_open()
             self._take_turn()
             try:
+                self._set_patient(True)  # so that nothing is tried again
                 self.run("PRAGMA busy_timeout = 0")
                 with self.room or _NO_ROOM_KEPT:
                     yield
             finally:
                 self._end_turn()
-                self.run(f"PRAGMA busy_timeout = {LOCK_TIMEOUT_S * 1000}")
+                self._set_patient(True)
 
     @contextmanager
     def write(self, durable: bool = True, flows: Collection[str] = ()) -> Iterator[None]:
@@ -249,32 +269,34 @@ class SqliteDatabase(SharedConnection):
                     with self.room or _NO_ROOM_KEPT:
                         try:
                             if self._begin():
+                                self._begun = True
                                 yield
                                 if self.room:
                                     self.room.check()
                                 self.run("COMMIT")
                                 return
                         except BaseException:
+                            self._begun, self._stamp = False, None
                             with suppress(sqlite3.Error):
                                 self._connection.rollback()
                             self._on_rollback()
                             raise
                 finally:
-                    self.writing = False
+                    self.writing = self._begun = False
+                    self._stamp = None
                     self._end_turn()
                 self._wait_for_writer(0 if self._optional else deadline, _OPTIONAL_WAIT_S)
 
     def _begin(self) -> bool:
         """False if a program that takes no turns, like SQLite's shell, is writing. SQLite's wait would block reads."""
-        self.run("PRAGMA busy_timeout = 0")
+        if self._patient:
+            self._set_patient(False)
         try:
             self._connection.execute("BEGIN IMMEDIATE")
         except _FAILURES as error:
-            if getattr(error, "sqlite_errorcode", 0) & 0xFF != sqlite3.SQLITE_BUSY:
+            if not _is_busy(error):
                 raise self.explain(error) from error
             return False
-        finally:
-            self.run(f"PRAGMA busy_timeout = {LOCK_TIMEOUT_S * 1000}")
         return True
 
     @contextmanager
@@ -369,3 +391,7 @@ class SqliteDatabase(SharedConnection):
         if code & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB) or not isinstance(error, sqlite3.Error):
             return Corrupted(f"{self.path} is damaged: {error}")
         return StorageError(f"cannot use {self.path}: {error}")
+
+
+def _is_busy(error: Exception) -> bool:
+    return bool(getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY)

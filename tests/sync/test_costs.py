@@ -1,11 +1,15 @@
 """Costs, counted in nodes and segments read rather than timed."""
 
 import random
+from contextlib import closing
+from functools import cmp_to_key
 
 import pytest
+from direct_network import DirectFleet
 from raw_nodes import copy_nodes, seeded_replica
 
 from flowstate.edge import DELETE, Append, Increment, Text
+from flowstate.proto.values import decode
 from flowstate.sync.graph.ancestry import Graph
 from flowstate.sync.history.open_flow import OpenFlow
 
@@ -128,3 +132,39 @@ def test_the_weave_of_writers_who_always_lag_stays_small():
     assert flow.get()["t"] == "[0:99] [1:99] [2:99]"
     ((woven, _),) = flow.internal.flow.engine._weaver._weaves.values()
     assert len(woven.weave.views) < 100 and len(woven.weave._runs) < 150
+
+
+def test_a_history_is_applied_as_it_arrives_so_its_first_read_replays_little(tmp_path, work):
+    with closing(DirectFleet(tmp_path)) as fleet:
+        a, b = fleet.device("a"), fleet.device("b")
+        with (flow := a.flow("f")).queue() as queue:
+            futures = [queue.put({"log": Append(n), "at": f"place-{n}-"}) for n in range(4000)]
+        a.sync(), b.follow("*"), b.sync()
+        b.host.drop_caches()  # as after a restart
+        assert work(lambda: b.flow("f").get()) < 400
+        assert b.flow("f").get().to_dict() == {"log": list(range(4000)), "at": "place-3999-"}
+        assert b.flow("f").get(futures[1234].result())["at"] == "place-1234-"
+        with flow.queue() as queue:
+            for n in range(4000, 4300):
+                queue.put({"log": Append(f"item-{n}-")})
+        flow.erase("item-4100-")
+        a.sync(), b.sync()
+        assert b.flow("f").get()["log"][4000:] == [f"item-{n}-" for n in range(4000, 4300) if n != 4100]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_long_runs_of_appends_merge_in_one_order_however_often_they_were_read(seed):
+    rng = random.Random(seed)
+    with seeded_replica(seed) as replica:
+        reader, writers = replica.flow("f"), [replica.flow("f") for _ in range(3)]
+        for n in range(40):
+            writer = rng.choice(writers)
+            for _ in range(rng.choice([1, 3])):
+                writer.update({"log": Append(*[(n, k) for k in range(rng.choice([1, 60, 127, 128, 300]))])})
+            if rng.random() < 0.6:
+                rng.choice([reader, reader, writer]).get()
+        flow, items = replica.host.find("f"), []
+        for first, last in flow.graph.unseen(flow.tips()).values():
+            items += [(at, [decode(one.value) for one in found]) for at, found, _ in flow.operations(first, last)]
+        items.sort(key=cmp_to_key(lambda one, other: -1 if flow.graph.listed_before(one[0], other[0]) else 1))
+        assert reader.get()["log"] == [item for _, appended in items for item in appended]
