@@ -230,7 +230,7 @@ class _Copy:
             if copy is None:
                 raise UsageError(f"checkpoint {link.id} is missing here")
             original = self._parts(self._source.read(self._thread_id, link)[0], self._source.transcript)
-            copied = self._parts(copy, self._copied_transcript)
+            copied = self._parts(copy, _SaverSource(self._saver, ()).transcript)
             for name in {**original, **copied}:
                 if name not in original or name not in copied or not self._same(original[name], copied[name]):
                     raise UsageError(f"checkpoint {link.id} differs here in {name}")
@@ -238,9 +238,6 @@ class _Copy:
             head = self._saver.get_tuple(address(self._thread_id, ns, ""))
             if head is None or _link(head) != link:
                 raise UsageError(f"checkpoint {link.id} is the latest in the source, but not here")
-
-    def _copied_transcript(self, thread_id: str, link: Link, ref: _TranscriptRef) -> Sequence[Any]:
-        return self._saver.get_transcript(config=address(thread_id, link.ns, link.id), ref=ref).entries
 
     def _parts(self, found: CheckpointTuple, transcript: Callable[..., Sequence[Any]]) -> dict[str, Any]:
         """With redaction on, values are meant to differ, so only their presence counts."""

@@ -12,7 +12,7 @@ from langgraph.types import Interrupt
 
 from ....memory import ERASED
 from ....proto.thread_events import Batch, Position, Saved
-from ..threads.lineage import Lineage, fold
+from ....proto.thread_lineage import Lineage, fold
 from ..threads.reading import Reader
 from .reducers import same
 

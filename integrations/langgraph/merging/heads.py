@@ -12,7 +12,7 @@ from langchain_core.runnables import RunnableConfig
 
 from ....edge import InvalidValue, UnknownState
 from ....proto.thread_events import Batch, Event, Position
-from ..threads.lineage import Lineage, fold
+from ....proto.thread_lineage import Lineage, fold
 from ..threads.reading import Reader, address
 from ..threads.recording import Recorder, Target
 from ..threads.thread import Thread

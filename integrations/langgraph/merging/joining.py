@@ -23,8 +23,8 @@ from langgraph.pregel import Pregel
 
 from ....edge import UsageError
 from ....proto.thread_events import Position, Saved
+from ....proto.thread_lineage import fold
 from ..threads import transcripts
-from ..threads.lineage import fold
 from ..threads.reading import Reader
 from .approvals import ApprovalConflict
 from .reducers import Unmergeable, apply, keep_results_beside_calls, repeat, same

@@ -10,7 +10,7 @@ from langgraph.types import Command, Interrupt
 
 from ....edge import UsageError
 from ....proto.thread_events import Position
-from ..threads.lineage import fold
+from ....proto.thread_lineage import fold
 from ..threads.reading import Reader
 
 _FRAMES = 8  # a subclass or a tracer may stand between LangGraph and the saver

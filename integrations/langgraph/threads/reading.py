@@ -14,7 +14,7 @@ from langgraph.checkpoint.serde.types import _TranscriptRef
 from ....edge import MalformedMessage
 from ....memory import ERASED
 from ....proto.thread_events import Position, Ref, Saved
-from .lineage import Write, fold
+from ....proto.thread_lineage import Write, fold
 from .thread import Thread
 
 

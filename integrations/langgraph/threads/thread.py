@@ -33,8 +33,8 @@ from ....edge import (
 )
 from ....proto import thread_events as events
 from ....proto.thread_events import Batch, Event, Hidden, Position, Saved
+from ....proto.thread_lineage import Namespaces
 from ..encoding.values import Values
-from .lineage import Namespaces
 
 MAX_PREFIX_BYTES = 128
 _NAME_BYTES = 256

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
@@ -12,13 +11,14 @@ from typing import Any
 
 from ....proto.errors import UnknownState
 from ....proto.thread_events import Batch, Event, Hidden, Position, Saved
+from ....proto.thread_lineage import Lineage, Namespaces, fold
 from ....proto.values import Path
 from ...document.reading import Marker, equal
 from ..branch import Branch
 from ..node import Node
 from ..reader import Difference, FlowReader
 from ..state import State
-from .events import Graph, read_entry
+from .events import read_entry
 from .objects import CLASS, as_json, as_messages, calls_of, speaker, text_of
 from .parts import OVERWRITE, Parts
 
@@ -30,6 +30,7 @@ _SPECIAL |= {"__pregel_tasks": "sends", "__return__": "result"}
 _STORED = ("events", "values", "deleted", "erased", "thread")
 _REMOVE_ALL = "__remove_all__"
 _PHRASE_CHARS = 80
+_NO_DEVICE = b""  # a view favours no writer's line
 
 Operations = Iterable[tuple[str, Path, Any]]
 
@@ -77,17 +78,13 @@ class ThreadView:
     def __init__(self, state: State, checkpoint: str | None = None) -> None:
         self._parts: dict[str, Parts] = {}
         self._state, self._unread = state, 0
-        self._graphs: dict[str, Graph] = defaultdict(Graph)
+        self._graphs = Namespaces()
         for life, entries in _lists(state):
             self._parts[life] = Parts(partial(_find, [lambda: state], life))
             events = [read_entry(life, entry) for entry in entries[:]]
             self._unread += events.count([])
             for event in chain.from_iterable(events):
-                if isinstance(event, Hidden):
-                    for ns, pruned in event.checkpoints:
-                        self._graphs[ns].pruned.add(pruned)
-                else:
-                    self._graphs[event.ns].add(event)
+                self._graphs.add(event)
         self._chosen = None if checkpoint is None else self._named(checkpoint)
 
     def _named(self, start: str) -> Saved:
@@ -100,9 +97,11 @@ class ThreadView:
     def to_dict(self) -> dict[str, Any]:
         """Whatever else the application keeps in the flow is there too."""
         if saved := self._chosen:
-            heads = [self._at(saved.ns, self._graphs[saved.ns].position(saved.id))]
+            heads = [self._at(saved.ns, self._graphs[saved.ns].position(saved.id, _NO_DEVICE))]
         else:
-            heads = [self._at("", head) for head in self._graphs[""].heads()]
+            graph = self._graphs[""]
+            newest = sorted(graph.heads(_NO_DEVICE), key=lambda head: (graph.end(head)[:2], head), reverse=True)
+            heads = [self._at("", head) for head in newest]
         more = {"other_heads": heads[1:], "unread_entries": self._unread}
         others = {key: self._state[key] for key in self._state if key not in _STORED}
         return others | (heads[0] if heads else {}) | {key: value for key, value in more.items() if value}
@@ -131,7 +130,7 @@ class ThreadView:
             "sends": values.get("__pregel_tasks"),
             "pending": [
                 {"node": _node(batch), "channel": _SPECIAL.get(name, name), "value": self._parts[batch.life].read(ref)}
-                for batch, name, ref in graph.writes(position)
+                for batch, _, name, ref in fold(graph.line(position))
                 if name in _SPECIAL or not _is_internal(name)
             ],
             "subgraphs": {} if ns else self._subgraphs(saved),
@@ -143,19 +142,19 @@ class ThreadView:
         found = {}
         for ns, graph in self._graphs.items():
             if ns and (ran := [saved for saved in graph.checkpoints.values() if saved.under == outer.id]):
-                found[ns] = self._at(ns, graph.position(max(ran, key=lambda saved: saved.clock).id))
+                found[ns] = self._at(ns, graph.position(max(ran, key=lambda saved: saved.clock).id, _NO_DEVICE))
                 del found[ns]["subgraph"]
         return found
 
-    def _replay(self, graph: Graph, saved: Saved, channel: str) -> Any:
+    def _replay(self, graph: Lineage, saved: Saved, channel: str) -> Any:
         """A DeltaChannel stores writes, and its reducer is the application's. Messages merge by id, as is usual."""
         steps, start = [], None
         for child in graph.ancestors(saved.id):
             if channel in child.channels:
                 start = self._parts[child.life].read(child.channels[channel])
                 break
-            writes = graph.writes((child.parent, child.consumed), child.id)
-            steps.append([self._parts[batch.life].read(ref) for batch, name, ref in writes if name == channel])
+            writes = fold(graph.line_into(child), rerun_wins=True)
+            steps.append([self._parts[batch.life].read(ref) for batch, _, name, ref in writes if name == channel])
         updates = [value for step in reversed(steps) for value in step]
         for number, value in reversed(list(enumerate(updates))):
             if type(value) is dict and type(value.get(CLASS)) is str and value[CLASS] == OVERWRITE:

@@ -1,4 +1,4 @@
-"""The tree of a thread's checkpoints and writes, and which of its ends is "latest". No I/O.
+"""The tree of a LangGraph thread's checkpoints and writes, and which of its ends is "latest". No I/O.
 
 - A head is a position that nothing has continued or replaced. The order of arrival does not matter.
 - Among several heads a device stays on the line to which it last contributed, so sync never moves a run.
@@ -9,9 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from langgraph.checkpoint.base import writes_sort_key
-
-from ....proto.thread_events import Batch, Event, Hidden, Position, Ref, Saved
+from .thread_events import Batch, Event, Hidden, Position, Ref, Saved
 
 
 class Write(NamedTuple):
@@ -35,7 +33,7 @@ def fold(batches: Iterable[Batch], *, rerun_wins: bool = False) -> list[Write]:
             if slot < 0 or slot not in tasks[batch.task]:
                 tasks[batch.task][slot] = Write(batch, slot, channel, ref)
     writes = [write for slots in tasks.values() for write in slots.values()]
-    return sorted(writes, key=lambda write: writes_sort_key(write.batch.path, write.batch.task, write.slot))
+    return sorted(writes, key=lambda write: (write.batch.path, write.batch.task, write.slot))
 
 
 class Lineage:
