@@ -12,9 +12,15 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
-def pytest_collection_finish():
-    # Every framework is imported by now. Each full collection would walk all their objects again.
-    gc.freeze()
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """It imports every framework. Each full run of the garbage collector would walk all their objects again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ The shell blocks are in test_docs_commands.py.
 
 import ast
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ from flowstate.proto import limits
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+FRAMEWORK_PAGES = [ROOT / "docs" / "integrations.md", ROOT / "docs" / "langgraph.md"]
 FENCE = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 
 
@@ -38,7 +40,16 @@ def run(page, folder):
     return subprocess.run([sys.executable, script], cwd=folder, capture_output=True, text=True, timeout=200)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if program(page)], ids=name)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # from the frameworks themselves
+@pytest.mark.parametrize("page", FRAMEWORK_PAGES, ids=name)
+def test_the_python_blocks_of_a_page_on_frameworks_run(page, tmp_path, monkeypatch):
+    """In this process, which has them loaded: a new one would spend its time importing."""
+    monkeypatch.chdir(tmp_path)
+    Path("page.py").write_text(program(page), "utf-8")
+    runpy.run_path("page.py", run_name="__main__")["replica"].close()
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if program(page) and page not in FRAMEWORK_PAGES], ids=name)
 def test_the_python_blocks_of_a_page_run(page, tmp_path):
     done = run(page, tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr

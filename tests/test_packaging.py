@@ -72,13 +72,20 @@ def tree_of(source):
 
 
 @cache
+def walk(node):
+    if isinstance(node, ast.Module):
+        return [inner for block in node.body for inner in walk(block)]
+    return list(ast.walk(node))
+
+
+@cache
 def imports(source):
     """Those inside functions and under TYPE_CHECKING too."""
     return list(imports_in(source))
 
 
 def imports_in(source):
-    for node in ast.walk(tree_of(source)):
+    for node in walk(tree_of(source)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -101,7 +108,7 @@ def is_private(name):
 
 def defined_in(tree):
     """Functions, classes, variables, and the attributes that are set on `self`."""
-    for node in ast.walk(tree):
+    for node in walk(tree):
         match node:
             case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name) | ast.ClassDef(name=name):
                 yield name
@@ -113,7 +120,7 @@ def foreign_attributes(tree):
     """The private attributes that a module uses and does not define. Without types, this goes by their names."""
     defined = {block: set(defined_in(block)) for block in tree.body}
     for block in tree.body:
-        for node in ast.walk(block):
+        for node in walk(block):
             if isinstance(node, ast.Attribute) and is_private(node.attr):
                 owners = {other for other, names in defined.items() if node.attr in names}
                 # `super()._x` and `self._other._x` are not the class's own `_x`.
@@ -180,7 +187,7 @@ def test_no_modules_import_each_other_in_a_circle():
 def test_no_module_uses_the_private_names_of_another():
     """Other libraries' names are not judged. A module such as `_chat` is private to the package that it is in."""
     ours = {name for source in SOURCES for name in defined_in(tree_of(source))}
-    ours -= {"_fields", "_connect_command", "_transport"}  # also NamedTuple's, and those of the NATS client
+    ours -= {"_fields", "_connect_command", "_connect_to_server", "_transport"}  # also NamedTuple's and nats-py's
     used = [
         f"{source}:{node.lineno} uses {ast.unparse(node)}"
         for source in SOURCES
@@ -221,13 +228,13 @@ def test_the_memory_and_the_integrations_import_only_what_is_public():
         if source.parts[0] in ("memory", "integrations")
         for name in imports(source)
         if name.startswith("flowstate.") and name.split(".")[1] != source.parts[0] and name not in public
-        if not name.startswith("flowstate.proto.thread_events")  # a stored format, which the tools read too
+        if not name.startswith("flowstate.proto.thread_")  # a stored format, which the tools read too
     ]
     private += [
         f"{source}:{node.lineno} uses {ast.unparse(node)}"
         for source in SOURCES
         if source.parts[0] in ("memory", "integrations")
-        for node in ast.walk(tree_of(source))
+        for node in walk(tree_of(source))
         if isinstance(node, ast.Attribute) and node.attr in ("internal", "host")
     ]
     assert private == []

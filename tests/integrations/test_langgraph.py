@@ -3,6 +3,7 @@
 import asyncio
 import operator
 import random
+import runpy
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -418,9 +419,9 @@ def test_without_the_framework_the_import_gives_the_install_line():
     assert "pip install '.[langgraph]'" in done.stderr
 
 
-def test_the_example_runs(tmp_path):
-    example = Path(__file__).parents[2] / "examples" / "langgraph_agent.py"
-    done = subprocess.run([sys.executable, example], capture_output=True, text=True, cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
-    assert "Window seat / Noted. / Vegan meals / Noted." in done.stdout
-    assert "'approve' on phone" in done.stdout and "'deny' on laptop" in done.stdout
+def test_the_example_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "langgraph_agent.py"), run_name="__main__")
+    out = capsys.readouterr().out
+    assert "Window seat / Noted. / Vegan meals / Noted." in out
+    assert "'approve' on phone" in out and "'deny' on laptop" in out

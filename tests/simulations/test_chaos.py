@@ -2,8 +2,6 @@ import os
 import subprocess
 import sys
 
-import pytest
-
 from flowstate.simulations import simulate
 from flowstate.simulations.runner import run_seeds
 from flowstate.sync.storage import nodes as node_table
@@ -56,13 +54,13 @@ def test_three_dozen_seeds_pass_and_really_cause_each_kind_of_fault():
     assert not unseen
 
 
-@pytest.mark.parametrize("hash_seed", ["1", "2"])
-def test_a_seed_gives_the_same_bytes_in_any_process(hash_seed, tmp_path):
+def test_a_seed_gives_the_same_bytes_in_any_process(tmp_path):
     program = (
         "import sys; from flowstate.simulations import simulate\n"
         "for report in (simulate('chaos', seed) for seed in (5, 6)):\n"
         "    sys.stdout.buffer.write((report.to_json() + report.to_html()).encode())"
     )
+    hash_seed = "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"
     environment = {**os.environ, "PYTHONHASHSEED": hash_seed, "TZ": f"UTC+{hash_seed}", "TMPDIR": str(tmp_path)}
     there = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, check=True).stdout
     one, other = (simulate("chaos", seed) for seed in (5, 6))

@@ -65,7 +65,6 @@ def never_rest(patch):
 @pytest.mark.parametrize(
     ("plant", "invariant"),
     [
-        (acknowledge_before_commit, violations.ACKNOWLEDGEMENT),
         (last_write_wins, violations.NO_SILENT_LOSS),
         (trust_the_cursor, violations.CONVERGENCE),
         (round_every_sum, violations.COUNTERS),
@@ -82,6 +81,15 @@ def broken(sim):
     with pytest.raises(BrokenInvariant, match="with seed 1") as caught:
         sim.check()
     return {violation.invariant for violation in caught.value.violations}
+
+
+def test_an_acknowledgement_before_the_commit_is_caught(monkeypatch):
+    with Simulation(["a"]) as sim:
+        acknowledge_before_commit(monkeypatch)
+        sim["a"].flow("f").update({"k": 1})
+        sim.run(1)
+        # Without `check`, which would wait long for a fleet that never settles.
+        assert violations.ACKNOWLEDGEMENT in {one.invariant for one in sim.internal.ledger.violations}
 
 
 def test_a_skipped_signature_check_is_caught(monkeypatch):

@@ -62,9 +62,11 @@ def test_a_crash_at_any_commit_boundary_loses_nothing(name):
             sim["a"].flow("f").update({"large": sim.random.randbytes(70_000)})
             write(sim, "b", "b")
             sim.crash(name, boundary=boundary)
-            sim.run(20)
+            sim.run(3)
             if not any(fault.startswith("crash") for fault in sim.faults):
+                assert sim["a"].flow("f").get()["n"] == 2 and "large" in sim["b"].flow("f").get()  # all were tried
                 break
+            sim.run(17)
             assert_everywhere(sim, "a", "b")
     assert boundary >= 4
 

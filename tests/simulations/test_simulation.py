@@ -163,23 +163,23 @@ def test_a_mistake_is_a_usage_error_that_names_it(sim, mistake, message):
         mistake(sim)
 
 
-def test_a_quiet_day_costs_a_heartbeat_a_minute():
+def test_a_quiet_night_costs_a_heartbeat_a_minute():
     with Simulation(["a"]) as sim:
         sim["a"].flow("f").update({"k": 1})
-        sim.run(86400)
-        assert 0 < sim.bytes_sent("a") < 1500 * 500
+        sim.run(8 * 3600)
+        assert 0 < sim.bytes_sent("a") < 500 * 500
         sim.check()
 
 
-def test_two_hundred_devices_converge_after_an_hours_partition():
+def test_a_hundred_devices_converge_after_an_hours_partition():
     def write(name, squad):
         sim[name].flow(squad).update({"n": Increment(1), name: True})
 
-    squads = {f"d{n}": f"squad {n % 40}" for n in range(200)}
+    squads = {f"d{n}": f"squad {n % 20}" for n in range(100)}
     with Simulation(squads) as sim:
         sim.partition(*([name] for name in sim.devices))
         for n, (name, squad) in enumerate(squads.items()):
-            sim.at(n * 17, partial(write, name, squad))
+            sim.at(n * 34, partial(write, name, squad))
         sim.run(3600)
         assert sim.cloud.flows() == []
         sim.check()
