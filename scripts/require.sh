@@ -20,6 +20,8 @@ has() {
 package() {
     if [ "$1" = dot ]; then
         echo graphviz
+    elif [ "$1" = redis-server ] && ! has apt-get; then
+        echo redis
     elif [ "$1" != postgres ]; then
         echo "$1"
     elif has dnf && ! has apt-get; then

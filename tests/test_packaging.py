@@ -48,6 +48,8 @@ ROOMS = {
     "integrations/langchain": "tools",
     "integrations/langgraph": "",
     "integrations/llamaindex": "",
+    "integrations/redis": "",
+    "integrations/ros": "",
     "simulations/ledger": "",
     "simulations/world": "ledger",
     "simulations/checks": "ledger world",
@@ -219,9 +221,10 @@ def test_the_search_for_private_attributes_tells_a_modules_own_from_others(code,
 
 
 def test_the_memory_and_the_integrations_import_only_what_is_public():
-    packages = ["flowstate.audit", "flowstate.edge", "flowstate.memory"]
+    packages = ["flowstate.audit", "flowstate.cloud", "flowstate.edge", "flowstate.memory"]
     public = {*packages, *(f"{package}.{name}" for package in packages for name in import_module(package).__all__)}
     public.add("flowstate.proto.importing.load")  # an import statement, which reaches nothing of a replica
+    public.add("flowstate.sync.document.json_form.to_json")  # the inverse of `audit.from_json`, on plain values
     private = [
         f"{source} imports {name}"
         for source in SOURCES
