@@ -1,1 +1,1 @@
-"""`flowstate demo`, with the devices and the stage that it runs on."""
+"""`flowstate demo`, with the devices and the fleet that it starts."""

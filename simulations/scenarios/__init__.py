@@ -2,5 +2,5 @@
 
 A file is validated by pydantic models, and becomes steps that drive a `Simulation`.
 
-They drive a `Simulation`, and may import `world`, `ledger` and `checks`.
+They may import `world`, `ledger` and `checks`.
 """

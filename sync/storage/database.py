@@ -1,4 +1,4 @@
-"""What the store needs from a database. SQLite (sqlite.py) and PostgreSQL (cloud/postgres/) each provide it.
+"""What the store needs from a database. SQLite (sqlite/) and PostgreSQL (cloud/postgres/) each provide it.
 
 Statements use `?` placeholders and the SQL that both understand. Every failure comes out as a StorageError.
 """

@@ -22,16 +22,16 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from pathlib import Path
 from typing import Any
 
-from ...proto.errors import Corrupted, DiskFull, StorageError
-from ..environment import Environment
-from .connection import SharedConnection
-from .files import create_private, disk_error, out_of_room
-from .locks import LOCK_TIMEOUT_S, claim_folder, take_lock
-from .migrations import Migrations
-from .room import Purpose, Room, Space
-from .sqlite_handles import Handles
-from .sqlite_migration import migrate, migrate_alone, stored_version
-from .vault import Vault
+from ....proto.errors import Corrupted, DiskFull, StorageError
+from ...environment import Environment
+from ..connection import SharedConnection
+from ..files import create_private, disk_error, out_of_room
+from ..locks import LOCK_TIMEOUT_S, claim_folder, take_lock
+from ..migrations import Migrations
+from ..room import Purpose, Room, Space
+from ..vault import Vault
+from .handles import Handles
+from .migration import migrate, migrate_alone, stored_version
 
 FILE_NAME = "flowstate.db"
 _OPTIONAL_WAIT_S = 0.05

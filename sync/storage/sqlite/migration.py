@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import fcntl
 
-from ...proto.errors import Corrupted, UsageError
-from .database import Database
-from .locks import LOCK_TIMEOUT_S, take_lock
-from .migrations import Migrations, check_version, statements_since
+from ....proto.errors import Corrupted, UsageError
+from ..database import Database
+from ..locks import LOCK_TIMEOUT_S, take_lock
+from ..migrations import Migrations, check_version, statements_since
 
 _APPLICATION_ID = 0x466C5374
 _WAIT_S = 3

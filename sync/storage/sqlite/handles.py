@@ -12,7 +12,7 @@ import threading
 import weakref
 from contextlib import suppress
 
-from .connection import SharedConnection
+from ..connection import SharedConnection
 
 
 class Handles:
