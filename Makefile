@@ -31,9 +31,13 @@ pytest: $(VENV)/.installed-extras
 
 # A folder of recorded runs and flights, where the tests look too. Without one the steps are generated.
 DATA ?= $(wildcard ../shared/data)
-bench: $(VENV)/.installed-extras
+bench: $(VENV)/.installed-extras build/automerge
 	@sh scripts/require.sh nats-server
 	$(BIN)/python benchmarks/peers/run.py --out build/bench $(if $(DATA),--data "$(DATA)")
+
+build/automerge:
+	@command -v npm >/dev/null || { echo "Automerge needs Node and npm: install them."; exit 1; }
+	npm install --silent --ignore-scripts --prefix $@.new @automerge/automerge@3.5.0 && mv $@.new $@
 
 lint: $(VENV)/.installed-extras
 	$(BIN)/ruff check .

@@ -14,11 +14,12 @@ PEERS = ["Loro", "pycrdt", "SqliteSaver", "SqliteSaver, DeltaChannel"]
 # For each row, who must be measured beside FlowState, and how many targets it has.
 ROWS = {
     "update": ({"floor", "Loro"}, 1),
+    "queue": (set(), 2),
     "growth": ({"Loro"}, 1),
     "past": ({"Loro"}, 2),
-    "catch-up": ({"bare loop", "Loro"}, 3),
+    "catch-up": ({"bare loop", "Loro"}, 5),
     "disk": ({"JSON", "Loro"}, 1),
-    "merge": ({"Loro"}, 1),
+    "merge": ({"Loro"}, 2),
     "lagging": (set(), 0),
     "ageing": (set(), 10),
     "siblings": (set(), 1),

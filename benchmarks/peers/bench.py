@@ -17,16 +17,20 @@ from workers import Worker, load
 from workloads import PATTERNS, Workload
 
 FLOOR, LORO, PYCRDT, DELTA, SAVER = "floor", "Loro", "pycrdt", "SqliteSaver, DeltaChannel", "SqliteSaver"
+AUTOMERGE = "Automerge"
 STORES = {
     OURS: "store_flowstate:FlowState",
     FLOOR: "store_floor:Floor",
     LORO: "store_loro:Loro",
     PYCRDT: "store_pycrdt:Pycrdt",
+    AUTOMERGE: "store_automerge:Automerge",
     DELTA: "store_langgraph:DeltaSaver",
     SAVER: "store_langgraph:Saver",
 }
 CRDTS = [LORO, PYCRDT]
-PEERS = [*CRDTS, DELTA, SAVER]
+"""Those that run inside Python."""
+MERGERS = [*CRDTS, AUTOMERGE]
+PEERS = [*MERGERS, DELTA, SAVER]
 MAX_DISK_BYTES = 5e9
 KEPT_VERSIONS = 64
 BUILT_APART_STEPS = 2000

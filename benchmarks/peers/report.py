@@ -13,13 +13,15 @@ from pathlib import Path
 
 from bench import PEERS
 from results import BYTES, OURS, SECONDS, Table
+from store_automerge import PACKAGES as AUTOMERGE_PACKAGES
 
 PACKAGES = "flowstate-sync loro pycrdt langgraph langgraph-checkpoint-sqlite nats-py cryptography msgpack zstandard"
 METHOD = """\
 A step appends one item to a list and changes three variables. Each contender runs in a fresh process, whose peak
 memory includes Python, its imports and the data. They take turns, in a shuffled order. All use SQLite in WAL mode with
 `synchronous=FULL`, unless a row says otherwise, and what each stored is read back and compared with what it was given.
-Loro and pycrdt hold the document in memory and commit each update as a row. `SqliteSaver` runs under a looping graph
+Loro, pycrdt and Automerge hold the document in memory and commit each update as a row. Automerge runs in Node, whose
+time and memory are the ones given. `SqliteSaver` runs under a looping graph
 and is charged only for the time inside the saver when it writes. A history longer than the data repeats the data."""
 _PREFIXES = {
     SECONDS: [(1, "s"), (1e-3, "ms"), (1e-6, "µs")],
@@ -43,6 +45,9 @@ def describe_machine(folder: Path) -> dict[str, str]:
     for package in PACKAGES.split():
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
+    with suppress(OSError):
+        package = AUTOMERGE_PACKAGES / "node_modules/@automerge/automerge/package.json"
+        versions |= {"Automerge": json.loads(package.read_bytes())["version"], "Node": _output("node", "--version")}
     versions["nats-server"] = _output("nats-server", "--version").rpartition(" ")[2]
     memory = show(int(field("/proc/meminfo", "MemTotal").split()[0]) * 1024, BYTES)
     return {

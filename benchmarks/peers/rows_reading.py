@@ -3,7 +3,7 @@
 from collections import defaultdict
 from statistics import mean, median
 
-from bench import CRDTS, LORO, PEERS, Bench, started
+from bench import LORO, MERGERS, PEERS, Bench, started
 from results import BYTES, OURS, SECONDS, Table, Target
 
 READS = {"variables and last message": False, "whole state": True}
@@ -32,7 +32,9 @@ def past(bench: Bench) -> list[Table]:
                 if at >= WARM_UP_READS:
                     costs[name][column].append(seconds)
         for name, worker in workers.items():
-            table.lines[name] = {column: mean(costs[name][column]) for column in READS} | {"peak memory": worker.peak()}
+            table.lines[name] = {column: mean(costs[name][column]) for column in READS} | {
+                "peak memory": worker.peak_bytes()
+            }
             table.samples |= {f"{name}, {column}": costs[name][column] for column in READS}
     for column in READS if LORO in table.lines else ():
         ours, theirs = (table.lines[name][column] for name in (OURS, LORO))
@@ -45,16 +47,14 @@ def merge(bench: Bench) -> list[Table]:
     table = Table(
         f"Merge two branches of {side:,} on {shared['long']:,} shared steps, and on {shared['short']:,}",
         f"The median of {bench.repeats}, each in a fresh process that has read one side, until it has read the merged "
-        "variables and last message. FlowState takes the other side from its disk, and Loro and pycrdt from memory. "
+        "variables and last message. FlowState takes the other side from its disk, and the peers from memory. "
         "FlowState keeps both sides' variables, as conflicts. `SqliteSaver` cannot merge.",
         {f"{column}, {age}": unit for column, unit in (("merge", SECONDS), ("peak memory", BYTES)) for age in shared},
         {},
     )
-    names = list(bench.histories(bench.chosen(OURS, *CRDTS), shared["long"], table.unreached))
-    names = list(bench.histories(names, shared["short"], table.unreached))
     diverged, rounds = {}, defaultdict(lambda: defaultdict(list))
-    for name in names:
-        for age, size in shared.items():
+    for age, size in shared.items():
+        for name in bench.histories(bench.chosen(OURS, *MERGERS), size, table.unreached):
             parts = range(size), range(size, size + side), range(size + side, size + 2 * side)
             folder = bench.folder(bench.history(name, size).folder)
             diverged[name, age] = folder, parts, bench.store(name, folder).diverge(*parts[1:])
@@ -64,21 +64,23 @@ def merge(bench: Bench) -> list[Table]:
             for name, age in bench.turns(workers):
                 worker, (_, parts, needed) = workers[name, age], diverged[name, age]
                 rounds[name][f"merge, {age}"].append(worker.time_merge(needed))
-                rounds[name][f"peak memory, {age}"].append(worker.peak())
+                rounds[name][f"peak memory, {age}"].append(worker.peak_bytes())
                 worker.check_merged(*parts)
-    for name in names:
-        table.lines[name] = {column: median(rounds[name][column]) for column in table.units}
-        table.samples |= {f"{name}, {age}": rounds[name][f"merge, {age}"] for age in shared}
+    for name, age in diverged:
+        table.lines[name] = {column: median(figures) for column, figures in rounds[name].items()}
+        table.samples[f"{name}, {age}"] = rounds[name][f"merge, {age}"]
     late, early = (table.lines[OURS][f"merge, {age}"] for age in shared)
     measure, against = f"Merge on {shared['long']:,} shared nodes", f"on {shared['short']:,}"
     table.targets.append(Target(measure, late, against, early, SECONDS, 1.25))
+    if theirs := table.lines.get(LORO, {}).get("merge, short"):
+        table.targets.append(Target(f"Merging two sides of {side:,}", early, "Loro", theirs, SECONDS, 2.5))
     return [table]
 
 
 def lagging(bench: Bench) -> list[Table]:
     rounds = max(bench.size(1000), 20)
     with bench.worker(OURS, durable=False) as worker:
-        costs, peak = worker.write_lagging(rounds), worker.peak()
+        costs, peak = worker.write_lagging(rounds), worker.peak_bytes()
         worker.check_lagging(rounds)
     tenth = len(costs) // 10
     return [

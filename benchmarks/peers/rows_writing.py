@@ -8,6 +8,7 @@ from stores import DOCUMENT, disk_bytes, timed
 from workloads import json_bytes
 
 STEPS_A_TURN = 50
+QUEUE_RATE_HZ = 1000
 
 
 def update(bench: Bench) -> list[Table]:
@@ -20,7 +21,7 @@ def update(bench: Bench) -> list[Table]:
     chat.samples.update(middle.samples)
     chat.method += f" Of {len(runs)} runs, this is the one with the median ratio; `SqliteSaver` runs once."
     ours, floor = (chat.lines[name]["mean"] for name in (OURS, FLOOR))
-    chat.targets.append(Target("Durable signed `update`, mean", ours, "the floor", floor, SECONDS, 2))
+    chat.targets.append(Target("Durable signed `update`, mean", ours, "the floor", floor, SECONDS, 1.5))
     return [chat, _update(bench, "flight", quick)]
 
 
@@ -48,10 +49,31 @@ def _update(bench: Bench, kind: str, names: list[str]) -> Table:
                     del costs[name]
         for name in costs:
             wall, cpu = zip(*costs[name], strict=True)
-            figures = mean(wall), median(wall), percentile(wall, 0.99), mean(cpu), workers[name].peak()
+            figures = mean(wall), median(wall), percentile(wall, 0.99), mean(cpu), workers[name].peak_bytes()
             table.lines[name], table.samples[name] = dict(zip(table.units, figures, strict=True)), wall
             workers[name].check_stored({DOCUMENT: steps})
     return table
+
+
+def queue(bench: Bench) -> list[Table]:
+    paced, flood = bench.count(2000), bench.size(50_000)
+    with bench.worker(OURS, kind="flight") as worker:
+        puts, delays = worker.put_paced(paced, QUEUE_RATE_HZ)
+        wall, cpu = worker.put_flood(flood)
+        figures = median(puts), percentile(puts, 0.99), median(delays), wall / flood, cpu / flood, worker.peak_bytes()
+    units = dict.fromkeys(("`put`", "its 99th percentile", "until durable", "a pose", "its CPU"), SECONDS)
+    units["peak memory"] = BYTES
+    table = Table(
+        f"The write queue, {flood:,} poses",
+        f"Each write assigns a pose, as a numpy array, and its number. First {paced:,} at {QUEUE_RATE_HZ:,} Hz, for "
+        "the medians of the call and of the wait until it is durable. Then as fast as they are taken, with the process "
+        "held to one core, until the last is durable. All are then verified.",
+        units,
+        {OURS: dict(zip(units, figures, strict=True))},
+    )
+    table.targets.append(Target("A queued write's call", figures[0], "the aim", 50e-6, SECONDS, 1))
+    table.targets.append(Target("A durable pose, on one core", figures[3], "10,000 a second", 100e-6, SECONDS, 1))
+    return [table]
 
 
 def growth(bench: Bench) -> list[Table]:
@@ -61,7 +83,7 @@ def growth(bench: Bench) -> list[Table]:
         f"Update after {long:,} steps, and after {short:,}",
         f"A fresh process opens the history and reads its variables and last message (the median of "
         f"{bench.repeats}), then writes {more:,} durable steps (their mean). Disk is before any `compact`, but with "
-        "the snapshots of Loro and pycrdt. A peer that cannot reach the long history is left out.",
+        "the CRDTs' snapshots. A peer that cannot reach the long history is left out.",
         {f"{column}, {age}": unit for column, unit in columns.items() for age in ("long", "short")},
         {},
     )
@@ -83,7 +105,7 @@ def growth(bench: Bench) -> list[Table]:
                 costs[key] += [wall for wall, _ in workers[key].write_steps(steps)]
         for (name, age), size in sizes.items():
             key, disk = (name, age), disk_bytes(bench.history(name, size).folder) / size
-            figures = mean(costs[key]), median(openings[key]), disk, workers[key].peak()
+            figures = mean(costs[key]), median(openings[key]), disk, workers[key].peak_bytes()
             line = {f"{column}, {age}": figure for column, figure in zip(columns, figures, strict=True)}
             table.lines.setdefault(name, {}).update(line)
             table.samples[f"{name}, {age}"] = costs[key]
@@ -101,7 +123,7 @@ def disk(bench: Bench) -> list[Table]:
     table = Table(
         f"Disk for {len(documents):,} coding runs",
         f"A document for each run and a step for each of the {start:,} messages, with every past state still readable. "
-        "FlowState compacts, Loro and pycrdt keep one snapshot a run, and the peers' files are vacuumed. "
+        "FlowState compacts, the CRDTs keep one snapshot a run, and the peers' files are vacuumed. "
         "The JSON has no spaces, and only the messages. Writes are not flushed here.",
         {"disk": BYTES, "of the JSON": RATIO, "writing": SECONDS, "compacting": SECONDS, "peak memory": BYTES},
         {"JSON": {"disk": plain}},
@@ -120,7 +142,7 @@ def disk(bench: Bench) -> list[Table]:
             except OutOfReach as error:
                 table.unreached[name] = str(error)
                 continue
-            compacting, peak = resting + timed(worker.compact)[0], worker.peak()
+            compacting, peak = resting + timed(worker.compact)[0], worker.peak_bytes()
             worker.close()
             size = disk_bytes(folders[name])
             table.lines[name] = dict(zip(table.units, (size, size / plain, writing, compacting, peak), strict=True))

@@ -1,7 +1,8 @@
-"""FlowState beside LangGraph's SqliteSaver, Loro, pycrdt and the floor, in one run and at equal durability.
+"""FlowState beside LangGraph's SqliteSaver, Loro, pycrdt, Automerge and the floor, in one run at equal durability.
 
-It needs Linux, nats-server and the extra `bench`, and an otherwise idle machine. It writes results.md, results.json
-and results.png. The exit status is 1 if a contender fails or reads back other values; a missed target is only reported.
+It needs Linux, nats-server, the extra `bench`, `make build/automerge`, and an otherwise idle machine. It writes
+results.md, results.json and results.png. The exit status is 1 if a contender fails or reads back other values; a missed
+target is only reported.
 """
 
 import argparse
@@ -22,11 +23,12 @@ import rows_reading
 import rows_starting
 import rows_syncing
 import rows_writing
-from bench import DELTA, LORO, PYCRDT, SAVER, Bench
+from bench import AUTOMERGE, DELTA, LORO, PYCRDT, SAVER, Bench
 from workers import BenchmarkError
 
 ROWS = {
     "update": rows_writing.update,
+    "queue": rows_writing.queue,
     "growth": rows_writing.growth,
     "past": rows_reading.past,
     "catch-up": rows_syncing.catch_up,
@@ -40,7 +42,7 @@ ROWS = {
     "reconnect": rows_live.reconnect,
     "import": rows_starting.start_up,
 }
-PEERS = {"loro": LORO, "pycrdt": PYCRDT, "delta": DELTA, "saver": SAVER}
+PEERS = {"loro": LORO, "pycrdt": PYCRDT, "automerge": AUTOMERGE, "delta": DELTA, "saver": SAVER}
 
 
 def positive(text: str) -> float:

@@ -1,6 +1,7 @@
 """FlowState with its defaults, through its public API."""
 
 import json
+import os
 import time
 
 from stores import DOCUMENT, Store, timed
@@ -65,6 +66,37 @@ class FlowState(Store):
     def check_lagging(self, rounds: int) -> None:
         logs = self.read()["log"], self.workload.state(range(3 * rounds + 1))["log"]
         self.expect(*(sorted(json.dumps(item, sort_keys=True) for item in log) for log in logs))
+
+    def _poses(self) -> list:
+        import numpy  # which the other rows must not be charged for
+
+        return list(numpy.array(self.workload.items))
+
+    def put_paced(self, count: int, rate_hz: float) -> tuple[list[float], list[float]]:
+        """How long each call took, and how long each write waited until it was durable."""
+        self.start("paced")
+        poses, puts, delays, start = self._poses(), [], [], time.perf_counter()
+        with self.flow.queue() as queue:
+            for n in range(count):
+                time.sleep(max(start + n / rate_hz - time.perf_counter(), 0))
+                at = time.perf_counter()
+                seconds, future = timed(queue.put, {"tick": n, "pose": poses[n % len(poses)]})
+                future.add_done_callback(lambda _, at=at: delays.append(time.perf_counter() - at))
+                puts.append(seconds)
+        self.expect(self.flow.verify(), count)
+        return puts, delays
+
+    def put_flood(self, count: int) -> tuple[float, float]:
+        self.select("flood")
+        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])  # the queue's thread inherits it
+        poses, (wall, cpu) = self._poses(), self.clocks()
+        with self.flow.queue() as queue:
+            for n in range(count):
+                queue.put({"tick": n, "pose": poses[n % len(poses)]}, timeout=None)
+        wall_after, cpu_after = self.clocks()
+        last = self.workload.item(count - 1)
+        self.expect((self.flow.verify(), self.flow.get()["pose"].tolist()), (count, last))
+        return wall_after - wall, cpu_after - cpu
 
     def join(self, token: str, name: str) -> None:
         self.open()

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
 
-from workers import BenchmarkError
+from workers import BenchmarkError, peak_bytes
 from workloads import Workload
 
 DOCUMENT = "run"
@@ -69,6 +69,13 @@ class Store(ABC):
         """The wall and processor time that writes are charged by."""
         return time.perf_counter(), time.process_time()
 
+    def timed(self, action: Callable, *arguments) -> tuple[float, object]:
+        return timed(action, *arguments)
+
+    def peak_bytes(self) -> int:
+        """Of the process that holds its documents."""
+        return peak_bytes()
+
     def start(self, document: str = DOCUMENT) -> None:
         self.open()
         self.select(document)
@@ -93,13 +100,13 @@ class Store(ABC):
         return costs
 
     def time_read(self, version, steps: range, whole: bool) -> float:
-        seconds, found = timed(self.read, version, whole)
+        seconds, found = self.timed(self.read, version, whole)
         self.expect(found, self.workload.state(steps, whole))
         return seconds
 
     def time_opening(self, steps: range) -> float:
         """Open, and read the variables and the last item."""
-        seconds = timed(self.start)[0] + self.time_read(None, steps, False)
+        seconds = self.timed(self.start)[0] + self.time_read(None, steps, False)
         self.close()
         return seconds
 
@@ -180,12 +187,12 @@ class UpdateLog(Store):
     def catch_up(self, steps: range) -> dict:
         """An empty document takes all of this one, in the same process."""
         self.start()
-        cpu = time.process_time()
-        exporting, update = timed(self.since)
+        cpu = self.clocks()[1]
+        exporting, update = self.timed(self.since)
         self.select("received")
-        importing, _ = timed(self.apply, update)
-        committing, _ = timed(self.keep, update)
-        cpu = time.process_time() - cpu
+        importing, _ = self.timed(self.apply, update)
+        committing, _ = self.timed(self.keep, update)
+        cpu = self.clocks()[1] - cpu
         reading = self.time_read(None, steps, False)
         return {"time": exporting + importing + committing, "CPU": cpu, "first read": reading, "import": importing}
 
@@ -210,4 +217,4 @@ class UpdateLog(Store):
     def time_merge(self, update: bytes) -> float:
         self.start()
         self.read(None, False)
-        return timed(self.apply, update)[0] + timed(self.read, None, False)[0]
+        return self.timed(self.apply, update)[0] + self.timed(self.read, None, False)[0]
