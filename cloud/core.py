@@ -7,6 +7,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,17 +18,18 @@ from ..proto.identity import Certificate, Signer
 from ..proto.messages import LINK_BYTES, Message, MessageKind, OtherRevocations, Withheld
 from ..proto.names import FLEET_FLOW
 from ..sync.environment import Environment
-from ..sync.history.admission import Arrival
 from ..sync.history.erasure import review_unlisted
 from ..sync.history.host import Host, Listener
 from ..sync.history.open_flow import OpenFlow
 from ..sync.history.port import SyncPort
+from ..sync.protocol.digest_cache import DigestCache
 from ..sync.protocol.listeners import Listeners
 from ..sync.protocol.responder import Hold, Outgoing, Responder, Served
 from ..sync.storage.database import Database
 from ..sync.storage.key_file import Keys
 from ..sync.storage.schema import STORE_1, STORE_2
 from ..sync.storage.sqlite import FILE_NAME, SqliteDatabase
+from .changed_flows import ChangedFlows, postgres_triggers
 from .cluster_events import EVENT_TABLES, ClusterEvents
 from .device_status import DEVICE_STATUS_TABLE, DeviceStatuses
 from .feed import CHANGES_TABLE, DELETIONS_COLUMN, remove_from_feed
@@ -48,6 +50,8 @@ log = logging.getLogger("flowstate.cloud")
 CLOUD_SCHEMA = (*STORE_1, *MEMBERSHIP_TABLES, DEVICE_STATUS_TABLE, *EVENT_TABLES, CHANGES_TABLE)
 """As version 1 has it. Later changes are migrations."""
 CLOUD_MIGRATIONS = (CLOUD_SCHEMA, (*STORE_2, *FEED_STATE_TABLES, DELETIONS_COLUMN, REPORTS_TABLE))
+_UNUSABLE = StorageError("its database cannot be used right now")
+"""A device is not told where that is."""
 _UPKEEP_S = 1.0
 _REMINDER_S = 600.0
 
@@ -78,6 +82,8 @@ class Core(Listener):
         self._gate = Gate(self._signer.key)
         self.listeners, port = Listeners(), SyncPort(self.host, self._signer.key)
         self.responder = Responder(port, self.listeners, environment.clock, on_report=self._reported)
+        self._changed = ChangedFlows(opened, self.server is not None)
+        self.responder.digests = self._digests = DigestCache(port, self._changed.take)
         self._notices = Notices(self.responder, self.listeners)
         self._events = ClusterEvents(opened, self.listeners, environment.random)
         place = self.server.identity if self.server else lambda: file_identity(opened.path)
@@ -159,32 +165,69 @@ class Core(Listener):
 
     def answer(self, admitted: Request) -> list[Outgoing]:
         """`handle`, for a request that has been through a Gate."""
-        responder, request, served = self.responder, admitted.message, Served(bodies.Empty())
-        outcome: bodies.ReplyBody | FlowStateError
-        with self.host.database.lock if self.server is None else self.server.one_request():
+        request, served = admitted.message, Served(bodies.Empty())
+        with self._one_request():
             try:
-                outcome = (served := self._serve(admitted)).reply
+                served = self._serve(admitted)
                 if request.kind not in (MessageKind.FOLLOW, MessageKind.COMPARE):  # which acknowledge nothing
                     self.await_standbys()
             except FlowStateError as error:
-                self._count_refusal(outcome := error)
+                self._count_refusal(error)
                 level = logging.DEBUG if isinstance(error, OtherRevocations) else logging.WARNING
                 log.log(level, "refused a request from %r: %s", admitted.name, error, extra={"device": admitted.name})
                 if self.server is not None and isinstance(error, StorageError) and not isinstance(error, Corrupted):
-                    outcome = StorageError("its database cannot be used right now")  # a device is not told where
-            self._events.moved(served.moved)
-            notify = self._notices.at_once if self._events.polled else responder.notices
-            notices = notify(self._to_tell(served.moved), request, served.arrivals)
-            self.counts["notices"] += len(notices)
-            outgoing = [*notices, responder.answer(request, outcome)]
+                    error = _UNUSABLE
+                served = served._replace(reply=error)
+            outgoing = self._outgoing(request, served)
         self.host.cleanup.finish()
         return outgoing
 
-    def _serve(self, admitted: Request) -> Served:
+    def answer_together(self, exchanges: Sequence[Request]) -> tuple[list[Outgoing], list[Request]]:
+        """`answer` for each, with one commit for all. Also returns those that must be answered one by one."""
+        group, apart, outgoing = [], [], []
+        with self._one_request():
+            for admitted in exchanges:
+                try:
+                    device = self._member(admitted)
+                    self.responder.check_revocations(admitted.message)
+                    body = bodies.ExchangeRequest.read(admitted.message.body())
+                    if all(one.flow != FLEET_FLOW for one in body.flows):
+                        group.append((admitted, device, body))
+                        continue
+                except FlowStateError:
+                    pass
+                apart.append(admitted)
+            sent = [one.flow for _, _, body in group for one in body.flows if one.parcel.runs or one.parcel.pieces]
+            try:
+                with self.host.database.write(flows=sent) if sent else nullcontext():
+                    results = [self.responder.exchange(one.message, device, body) for one, device, body in group]
+            except FlowStateError:  # nothing was stored, and one by one it shows whose fault that was
+                return [], list(exchanges)
+            for (_, device, _), served in zip(group, results, strict=True):
+                self._committed(device, served)
+            try:
+                self.await_standbys()
+            except StorageError:
+                results = [served._replace(reply=_UNUSABLE) for served in results]
+            for (admitted, _, _), served in zip(group, results, strict=True):
+                outgoing += self._outgoing(admitted.message, served)
+        self.host.cleanup.finish()
+        return outgoing, apart
+
+    def _one_request(self) -> AbstractContextManager[object]:
+        return self.host.database.lock if self.server is None else self.server.one_request()
+
+    def _outgoing(self, request: Message, served: Served) -> list[Outgoing]:
+        self._events.moved(served.moved)
+        notify = self._notices.at_once if self._events.polled else self.responder.notices
+        notices = notify(self._to_tell(served.moved), request, served.arrivals) if served.moved else []
+        self.counts["notices"] += len(notices)
+        return [*notices, self.responder.answer(request, served.reply)]
+
+    def _member(self, admitted: Request) -> Certificate:
+        """The sender, once any sign of a restore has been acted on."""
         request, restores = admitted.message, self.restores
         state = self._apply_hold(restores.state())
-        if request.kind == MessageKind.ENROL:
-            return Served(self._enrol(request))
         if admitted.account == request.sender and self.membership.has_forgotten(request.sender):
             state = self._apply_hold(restores.suspect("it had forgotten a device"))
         device = self.responder.member(request)
@@ -192,20 +235,26 @@ class Core(Listener):
             self.membership.revoke(device.key)
             restores.recount()
             raise Revoked(f"the key of {device.name!r} is revoked; its work stays on the device")
+        return device
+
+    def _serve(self, admitted: Request) -> Served:
+        request, restores = admitted.message, self.restores
+        if request.kind == MessageKind.ENROL:
+            self._apply_hold(restores.state())
+            return Served(self._enrol(request))
+        device = self._member(admitted)
         if request.kind == MessageKind.REPORT:
             self.responder.check_revocations(request)
             restores.report(device.key, bodies.RestoreReport.read(request.body()).restore)
             self._apply_hold(restores.recount())
             return Served(bodies.Empty())
         served = self.responder.serve(request, device)
-        self._arrived(device, served.arrivals)
+        self._committed(device, served)
         if FLEET_FLOW in served.moved:
             restores.suspect("it had forgotten a revocation")
             self._apply_hold(restores.recount())
-        if served.moved:
-            restores.committed()
-            if request.kind == MessageKind.CHUNKS:
-                self.storage_error = None
+        if served.moved and request.kind == MessageKind.CHUNKS:
+            self.storage_error = None
         return served
 
     def incomplete(self, flow: OpenFlow) -> None:
@@ -214,6 +263,7 @@ class Core(Listener):
     def flow_removed(self, name: str) -> None:
         remove_from_feed(self.host, name)
         self._events.forget(name)
+        self._digests.clear()
         self.responder.scopes.clear()  # they list followed names, and devices send them again
 
     def writing(self, name: str) -> None:
@@ -251,6 +301,7 @@ class Core(Listener):
     def _reconnected(self) -> None:
         log.info("connected to %s again", self.host.database.path)
         self._events.reset()
+        self._changed.reset()
         self.membership.forget()
         self.restores.reconnected()
         self.host.drop_caches()
@@ -269,8 +320,10 @@ class Core(Listener):
             log.warning("the key of %r writes from two places: the device was cloned, or its key stolen", device.name)
         return cloned
 
-    def _arrived(self, device: Certificate, arrivals: Sequence[Arrival]) -> None:
-        for arrival in arrivals:
+    def _committed(self, device: Certificate, served: Served) -> None:
+        if served.moved:
+            self.restores.committed()
+        for arrival in (arrivals := served.arrivals):
             about = {"device": device.name, "flow": arrival.flow, "nodes": arrival.new_nodes}
             if arrival.error is not None and not isinstance(arrival.error, Withheld):
                 log.warning("refused flow %r from %r: %s", arrival.flow, device.name, arrival.error, extra=about)
@@ -288,4 +341,6 @@ def open_server(url: str, held: Keys, durability: str, environment: Environment,
     from .postgres.database import PostgresDatabase
 
     fleet = Signer(held.seed).key
-    return PostgresDatabase(address, fleet, CLOUD_MIGRATIONS, durability, environment, held.vault(), **options)
+    return PostgresDatabase(
+        address, fleet, CLOUD_MIGRATIONS, durability, environment, held.vault(), triggers=postgres_triggers(), **options
+    )

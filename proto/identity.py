@@ -101,7 +101,7 @@ class Certificate:
         return flow != FLEET_FLOW and matches(flow, self.erase)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=16_384)  # an aggregator sees each of its live devices' in turn
 def read_certificate(fleet: bytes, sealed: bytes) -> Certificate:
     item = unseal(fleet, CERTIFICATE, sealed, "a certificate (is it from another fleet?)")
     version, serial, name, key, *rights = fields(item, "a certificate", int, int, str, bytes, list, list, list)

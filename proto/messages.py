@@ -17,6 +17,8 @@ from .versions import MESSAGES
 MESSAGE = b"flowstate message\x00"
 LINK_BYTES = 8
 REQUEST_ID_BYTES = 12
+MAX_GAP_S = 0.5
+_GAP_BYTES = 2
 
 
 class MessageKind(IntEnum):
@@ -48,11 +50,21 @@ class Message(NamedTuple):
     request: bytes
     """Random in a request, and repeated in its answer."""
     certificate: bytes
-    """The sender's. Empty from the aggregator; when enrolling, the invitation's key, whose inbox gets the answer."""
+    """The sender's; when enrolling, the invitation's key, whose inbox gets the answer. The aggregator has none, and
+    its replies carry `gap_s` here, which devices of the first release ignore."""
     payload: bytes
     trust: bytes = b""
     """In a request: the digest of the revocations that the sender knows. In the aggregator's reply: the id of a restore
     for which it waits for REPORTs. Devices of the first release ignore that, and send none."""
+
+    @property
+    def gap_s(self) -> float:
+        """How far apart a loaded aggregator asks a device to start its exchanges for live writes."""
+        gap_ms = int.from_bytes(self.certificate, "big") if len(self.certificate) == _GAP_BYTES else 0
+        return min(gap_ms / 1000, MAX_GAP_S)
+
+    def with_gap(self, gap_s: float) -> Message:
+        return self._replace(certificate=round(gap_s * 1000).to_bytes(_GAP_BYTES, "big"))
 
     def body(self) -> Any:
         """For a record of `bodies` to read. Decompress only once the sender is known to be entitled to the effort."""

@@ -26,6 +26,8 @@ ROWS = {
     "live": ({"bare round trip", "Loro"}, 1),
     "busy": ({"FlowState, idle"}, 1),
     "reconnect": (set(), 1),
+    "live-fleet": ({"floor"}, 2),
+    "idle-fleet": ({"floor"}, 2),
     "import": ({"required dependencies", "Loro"}, 2),
 }
 

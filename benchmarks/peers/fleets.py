@@ -10,6 +10,9 @@ from flowstate.cloud import Aggregator
 sys.path.append(str(Path(__file__).parents[2] / "tests" / "support"))
 from process_fleet import Served
 from servers import NatsServer, Proxy
+from wire import BareClient
+
+__all__ = ["BareClient", "Fleet", "NatsServer", "Served", "running_fleet"]
 
 
 class Fleet:

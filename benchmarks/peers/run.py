@@ -18,6 +18,7 @@ from pathlib import Path
 import plot
 import report
 import rows_ageing
+import rows_fleet
 import rows_live
 import rows_reading
 import rows_starting
@@ -40,6 +41,8 @@ ROWS = {
     "live": rows_live.live,
     "busy": rows_live.busy,
     "reconnect": rows_live.reconnect,
+    "live-fleet": rows_fleet.live_fleet,
+    "idle-fleet": rows_fleet.idle_fleet,
     "import": rows_starting.start_up,
 }
 PEERS = {"loro": LORO, "pycrdt": PYCRDT, "automerge": AUTOMERGE, "delta": DELTA, "saver": SAVER}

@@ -1,10 +1,10 @@
 """Runs one object in a fresh process, so that its imports, garbage and peak memory are its own."""
 
 import importlib
-import os
 import pickle
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -19,9 +19,7 @@ def peak_bytes(pid: int | str = "self") -> int:
 
 
 def cpu_s(pid: int) -> float:
-    """To a hundredth of a second."""
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    return time.clock_gettime(~pid << 3 | 2)  # as clock_getcpuclockid(3) makes it
 
 
 def load(name: str) -> type:

@@ -84,7 +84,7 @@ def _numbered(sql: str) -> bytes:
 
 
 class PostgresDatabase(SharedConnection):
-    """A `Database`, whose docstrings say what each method is for."""
+    """A `Database`, whose docstrings say what each method is for. `triggers` run after each change of the tables."""
 
     def __init__(
         self,
@@ -96,6 +96,7 @@ class PostgresDatabase(SharedConnection):
         vault: Vault,
         *,
         create: bool = False,
+        triggers: Sequence[str] = (),
         on_rollback: Callable[[], None] = lambda: None,
         on_reconnect: Callable[[], None] = lambda: None,
     ) -> None:
@@ -113,13 +114,13 @@ class PostgresDatabase(SharedConnection):
         self._stamp, self._still, self._used_at = 0, False, 0.0
         self._wait_cancelled = False
         try:
-            self._prepare_tables(migrations, create)
+            self._prepare_tables(migrations, triggers, create)
         except BaseException:
             self.close()
             raise
         self._on_rollback, self._on_reconnect = on_rollback, on_reconnect
 
-    def _prepare_tables(self, migrations: Migrations, create: bool) -> None:
+    def _prepare_tables(self, migrations: Migrations, triggers: Sequence[str], create: bool) -> None:
         version = self._version(migrations)
         if not version:
             if not create:  # with a wrong URL, one aggregator of many would acknowledge into a database of its own
@@ -131,15 +132,15 @@ class PostgresDatabase(SharedConnection):
                 raise UsageError(f"{self.path} has the encoding {encoding}, and names need UTF8")
         if version < len(migrations):
             with self.write(flows=[FLEET_FLOW]):
-                self._migrate(migrations)
+                self._migrate(migrations, triggers)
 
-    def _migrate(self, migrations: Migrations) -> None:
+    def _migrate(self, migrations: Migrations, triggers: Sequence[str]) -> None:
         version = self._version(migrations)  # another aggregator may have been first
         if not version:
             made = self.value("SELECT 1 FROM pg_namespace WHERE nspname = ?", self.namespace)
             first = [] if made else [f"CREATE SCHEMA {self.namespace}"]
             last = f"CREATE TABLE format AS SELECT {len(migrations)} AS version"
-            self.script(";".join([*first, *statements(self.tables), last]))
+            self.script(";".join([*first, *statements(self.tables), *triggers, last]))
         elif version < len(migrations):
             older = """SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND usename = current_user
                 AND application_name ~ '^flowstate[ 0-9]*$' AND application_name != ?"""
@@ -148,7 +149,8 @@ class PostgresDatabase(SharedConnection):
                     f"{self.path} must be upgraded, and aggregators of an earlier release use it: stop them all"
                 )
             last = f"UPDATE format SET version = {len(migrations)}"
-            self.script(";".join(["SET LOCAL statement_timeout = 0", *migration_statements(migrations, version), last]))
+            steps = [*migration_statements(migrations, version), *triggers]
+            self.script(";".join(["SET LOCAL statement_timeout = 0", *steps, last]))
 
     def _version(self, migrations: Migrations) -> int:
         if not self.value("SELECT 1 FROM pg_tables WHERE schemaname = ? AND tablename = 'format'", self.namespace):

@@ -15,6 +15,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import TypeVar
 
 from ...proto.errors import FlowStateError, PeerError
 from ...proto.messages import Busy, MessageKind
@@ -31,13 +33,18 @@ from ..restores import HELD_UNTIL
 from .fair_queue import FairQueue, Waiting
 from .health import OK, database_check
 from .metrics import OUTCOMES, Metrics
+from .pacing import Pacing, is_small_exchange
 from .tuning import ServiceTuning
 
 QUEUE_GROUP = "aggregators"
 POLL_S = 0.1
 """How often it asks the database what other processes have written."""
+MAX_GROUP = 32
+"""Small exchanges that share a commit."""
+_GATHERING_SHARE = 1 / 16
 
 _log = logging.getLogger("flowstate.cloud")
+_T = TypeVar("_T")
 
 
 class Dispatcher:
@@ -50,6 +57,7 @@ class Dispatcher:
         self._database = database_check(aggregator, tuning.min_free_bytes)
         self._gate = Gate(bytes.fromhex(aggregator.fleet))
         self._queue = FairQueue(tuning.max_queued_requests)
+        self._pacing = Pacing(time.monotonic())
         self._connection: Connection | None = None
         self.connected = threading.Event()
         self._away = "not connected yet"
@@ -61,6 +69,7 @@ class Dispatcher:
         self._metrics.gauge("queued_requests", "Requests that wait", lambda: len(self._queue))
         self._metrics.gauge("queued_bytes", "Their size", lambda: self._queue.size_bytes)
         self._metrics.gauge("broker_connected", "1 while subscribed at a broker", self.connected.is_set)
+        self._metrics.gauge("live_gap_seconds", "Asked of live writers", lambda: self._pacing.gap_s)
         self._metrics.gauge("listeners", "Live devices that were last heard here", lambda: len(self._core.listeners))
         self._metrics.total("committed_nodes", "New nodes from devices", lambda: self._core.counts["nodes"])
         self._metrics.total("refusals", "Requests and flows refused", lambda: self._core.counts["refusals"])
@@ -186,25 +195,46 @@ class Dispatcher:
                 self._poll_due = False
                 if self._connection is not None:  # otherwise the announcement that follows stands for them
                     self._publish(outgoing or [])
-            if not self._stopping and (waiting := self._queue.take()):
-                await self._answer(worker, waiting)
-                if not self._queue and self._core.can_read_ahead:
-                    await asyncio.sleep(0.001)  # so that the answer leaves first
-                    await self._call(worker, self._core.read_ahead)
+            self._core.responder.gap_s = gap_s = self._pacing.update(time.monotonic())
+            if not self._stopping and (group := self._take_group()):
+                await self._answer(worker, group)
+                if gap_s and not self._queue and is_small_exchange(group[0].request):
+                    await asyncio.sleep(gap_s * _GATHERING_SHARE)  # so that the next commit has more to share it
             else:
                 await self._due.wait()
 
-    async def _answer(self, worker: ThreadPoolExecutor, waiting: Waiting) -> None:
-        request, started_at = waiting.request, time.monotonic()
-        outgoing = await self._call(worker, lambda: self._core.answer(request))
-        self._queue.done(work_s := time.monotonic() - started_at)
-        self._metrics.timed(request.message.kind, started_at - waiting.since, work_s)
-        self._metrics.count("failed" if outgoing is None else "answered")
-        if self._broker is not None and request.message.kind == MessageKind.ENROL and not self._queue:
-            await asyncio.to_thread(self._broker.refresh)  # so that the new device's first login works
-        self._publish(outgoing or [])
+    def _take_group(self) -> list[Waiting]:
+        """The next request, and if it is a small exchange, those like it whose turns follow."""
+        group = [first] if (first := self._queue.take()) else []
+        while first and len(group) < MAX_GROUP and is_small_exchange(first.request):
+            if (waiting := self._queue.take(is_small_exchange)) is None:
+                break
+            group.append(waiting)
+        return group
 
-    async def _call(self, worker: ThreadPoolExecutor, work: Callable[[], list[Outgoing]]) -> list[Outgoing] | None:
+    async def _answer(self, worker: ThreadPoolExecutor, group: list[Waiting]) -> None:
+        apart, started_at = [waiting.request for waiting in group], time.monotonic()
+        first = apart[0]
+        if len(group) > 1:
+            together, apart = await self._call(worker, partial(self._core.answer_together, apart)) or ([], apart)
+            self._metrics.count("answered", len(group) - len(apart))
+            self._publish(together)
+        for request in apart:
+            outgoing = await self._call(worker, partial(self._core.answer, request))
+            self._metrics.count("failed" if outgoing is None else "answered")
+            if self._broker is not None and request.message.kind == MessageKind.ENROL and not self._queue:
+                await asyncio.to_thread(self._broker.refresh)  # so that the new device's first login works
+            self._publish(outgoing or [])
+            if self._stopping:
+                break
+        work_s = time.monotonic() - started_at
+        self._queue.done(work_s / len(group))
+        if is_small_exchange(first):
+            self._pacing.worked(work_s)
+        for waiting in group:
+            self._metrics.timed(first.message.kind, started_at - waiting.since, work_s / len(group))
+
+    async def _call(self, worker: ThreadPoolExecutor, work: Callable[[], _T]) -> _T | None:
         self._working_since = time.monotonic()
         try:
             return await asyncio.get_running_loop().run_in_executor(worker, work)

@@ -44,9 +44,9 @@ class Metrics:
     def total(self, name: str, description: str, read: Callable[[], float]) -> None:
         self._registry.register(_Total(f"flowstate_{name}", description, read))
 
-    def count(self, outcome: str) -> None:
-        self.outcomes[outcome] += 1
-        self._requests[outcome].inc()
+    def count(self, outcome: str, requests: int = 1) -> None:
+        self.outcomes[outcome] += requests
+        self._requests[outcome].inc(requests)
 
     def timed(self, kind: int, wait_s: float, work_s: float) -> None:
         self._wait.observe(wait_s)

@@ -49,7 +49,7 @@ class Listener(Protocol):
     """Called on the connection's loop."""
 
     def on_connected(self, connection: Connection) -> None:
-        """The broker has confirmed every subscription."""
+        """Whatever is sent from now on reaches the broker after the subscriptions."""
 
     def on_lost(self, reason: str) -> None:
         """An attempt failed or a connection ended. Another attempt follows."""
@@ -171,9 +171,7 @@ class Connection:
 
     async def flush(self) -> None:
         """Return once the broker has taken all that was sent. Raises NetworkError if the connection ends first."""
-        # Twice, because a PING overtakes commands that the client has not written yet.
-        for _ in range(2):
-            await self._while_alive(self._client.rtt(_NEVER_S))
+        await self._while_alive(self._client.rtt(_NEVER_S))
 
     async def open(self, subjects: Sequence[str], queue: str) -> None:
         user, password = self.address.user, self.address.password
@@ -206,10 +204,13 @@ class Connection:
         assert self._client._reading_task is not None
         self._client._reading_task.add_done_callback(lambda _: self._woken.set())
         self._notice_records()
-        for subject in subjects:
-            self._subjects[self._client._sid + 1] = subject
-            await self._client.subscribe(subject, queue)
-        await self.flush()
+        self._subjects = dict(enumerate(subjects, 1))
+        assert self._client._transport is not None
+        self._client._transport.write(
+            "".join(f"SUB {one} {queue} {n}\r\n" for n, one in self._subjects.items()).encode()
+        )
+        if queue:  # a device need not wait: the broker takes its subscriptions before any request that follows them
+            await self.flush()
 
     async def watch(self, probe_every_s: float | None) -> None:
         """Raises NetworkError when the connection ends."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 from ...proto import message_bodies as bodies
@@ -17,6 +17,7 @@ from ...proto.packing import pack
 from ...proto.parcels import Parcel
 from ..history.port import Arrival, FlowOffer, Offer, SyncPort
 from .chunk_exchange import answer_chunks
+from .digest_cache import DigestCache
 from .listeners import Listener, Listeners
 from .push import PushBudgets, offer_to_push
 from .range_digests import RangeDigests
@@ -64,6 +65,8 @@ class Responder:
         self._push_budgets = PushBudgets()
         self.scopes = Scopes(port)
         self.hold: Hold | None = None
+        self.digests: DigestCache | None = None
+        self.gap_s = 0.0
 
     def member(self, request: Message) -> Certificate:
         certificate = read_certificate(self.port.fleet, request.certificate)
@@ -81,7 +84,7 @@ class Responder:
 
     def serve(self, request: Message, device: Certificate) -> Served:
         if request.kind == MessageKind.EXCHANGE:
-            return self._exchange(request, device, bodies.ExchangeRequest.read(request.body()))
+            return self.exchange(request, device, bodies.ExchangeRequest.read(request.body()))
         self.check_revocations(request)
         if request.kind == MessageKind.FOLLOW:
             return self._follow(request, device, bodies.FollowRequest.read(request.body()))
@@ -128,6 +131,8 @@ class Responder:
             message = message._replace(trust=self.port.revocations)
         elif kind == MessageKind.REPLY and self.hold:
             message = message._replace(trust=self.hold.restore)
+        if kind == MessageKind.REPLY and self.gap_s:
+            message = message.with_gap(self.gap_s)
         return message.seal(signer, self.port.fleet)
 
     def _listen(self, request: Message, device: Certificate, scope: Scope | None, live: bool) -> None:
@@ -148,11 +153,8 @@ class Responder:
         self._listen(request, device, scope, body.live)
         if scope is None:
             return bodies.CompareReply(False, [], False)
-        prefixes = set(map(literal_start, scope.patterns))
-        summaries = self.port.summaries(
-            scope.names, set(map(literal_start, device.read)) if "" in prefixes else prefixes
-        )
-        digests = RangeDigests(summaries, lambda name: scope.covers(name) and self._may_use(device, name))
+        read = partial(self._read_digests, device, scope)
+        digests = self.digests.get((body.scope, device.read), read) if self.digests else read()
         answers, room_bytes = [], _room(body.room_bytes)
         self._push_budgets.renew(request, room_bytes)
         for asked in body.ranges:
@@ -162,7 +164,14 @@ class Responder:
             room_bytes -= len(pack(answer))
         return bodies.CompareReply(True, answers, body.report is not None and self._on_report(device, body.report))
 
-    def _exchange(self, request: Message, device: Certificate, body: bodies.ExchangeRequest) -> Served:
+    def _read_digests(self, device: Certificate, scope: Scope) -> RangeDigests:
+        prefixes = set(map(literal_start, scope.patterns))
+        summaries = self.port.summaries(
+            scope.names, set(map(literal_start, device.read)) if "" in prefixes else prefixes
+        )
+        return RangeDigests(summaries, lambda name: scope.covers(name) and self._may_use(device, name))
+
+    def exchange(self, request: Message, device: Certificate, body: bodies.ExchangeRequest) -> Served:
         arrivals = [Arrival(asked.flow, asked.parcel) for asked in body.flows]
         if [arrival.flow for arrival in arrivals] != [FLEET_FLOW]:
             self.check_revocations(request)

@@ -18,7 +18,7 @@ from ...proto.names import FLEET_FLOW, matches
 from ...proto.packing import pack, unpack
 from ..history.port import SyncPort
 
-_CACHED_SCOPES = 4096
+_CACHED_SCOPES = 16_384
 
 
 def extend_scope(scope: bytes, added: list[Follow]) -> bytes:

@@ -21,9 +21,9 @@ class Member:
     def inbox(self):
         return messages.inbox_subject(self._fleet, self.key, self.link)
 
-    def request(self, kind, body):
+    def request(self, kind, body, revocations=b""):
         fields = self.key, self._fleet, self.link, os.urandom(12), self.certificate, messages.payload(body)
-        return Message(kind, *fields).seal(self._signer, self._fleet)
+        return Message(kind, *fields, revocations).seal(self._signer, self._fleet)
 
     def open(self, data):
         return messages.open_message(data, self._fleet, self.key)
