@@ -25,6 +25,8 @@ INLINE_BODY_BYTES = 32 << 10
 MAX_ERASED_BODY_BYTES = 48 << 20
 """Erasing part of a body spells out the salts of the rest."""
 INLINE_ERASED_BODY_BYTES = 1 << 10
+MAX_BASE_BYTES = 256 << 20
+"""Before compression. A flow whose present state is larger, without its large values, cannot be shortened."""
 
 # Membership
 MAX_PATTERNS = 16
@@ -49,6 +51,8 @@ MAX_SYNC_TIPS = 4096
 MAX_FLOWS_PER_MESSAGE = 64
 DIGEST_BYTES = 16
 """Of a flow or a range of flows, in a comparison."""
+MAX_BASE_STATES = 64
+"""Earlier states, for reading and again for writing, that one base holds."""
 MAX_WANTS = 256
 """Missing chunks named in one message."""
 MAX_REQUESTS_PER_S = 500

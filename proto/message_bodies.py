@@ -5,10 +5,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 from .errors import MalformedMessage
-from .limits import MAX_FLOWS_PER_MESSAGE, MAX_FOLLOWS, MAX_SYNC_TIPS, MAX_WANTS
+from .limits import MAX_BASE_STATES, MAX_FLOWS_PER_MESSAGE, MAX_FOLLOWS, MAX_SYNC_TIPS, MAX_WANTS
 from .names import is_name
 from .packing import array_of, fields
 from .parcels import Parcel, Piece, Want, read_pieces, read_wants
@@ -166,8 +168,7 @@ class FlowRequest(NamedTuple):
         (after,) = array_of(item[6:], "the place in a sweep", bytes, 1, 32) or [None]
         if not is_name(flow):
             raise MalformedMessage("an exchange names an impossible flow")
-        for ids in shared, hints:
-            array_of(ids, "the nodes named in an exchange", bytes, MAX_SYNC_TIPS, 32)
+        _node_ids(shared, hints)
         return cls(flow, shared, hints, pulls, read_wants(wants), Parcel.read(parcel), after)
 
 
@@ -251,6 +252,99 @@ class ChunksReply(NamedTuple):
         return cls(offsets, read_pieces(pieces), settled, listed, listed_to, lacking, _refusal(refusal))
 
 
+class Depth(IntEnum):
+    """Where a base should lie. A device asks for the next if one did not do."""
+
+    KEPT = 0
+    """Below the history that the device keeps."""
+    PRESENT = 1
+    BELOW_ALL = 2
+    """Below all that the device holds, reads or writes on."""
+    WHOLE = 3
+    """At the root."""
+
+
+class BaseRequest(NamedTuple):
+    flow: str
+    room_bytes: int
+    depth: int
+    is_optional: bool
+    """Whether the asker would rather have none than one that spares it little."""
+    keep_ms: int
+    holds: list[bytes]
+    """The tips of what it would drop for the base."""
+    outside: list[bytes]
+    """Its first nodes after those, which the base must not include."""
+    reads: list[str]
+    """The ids of states that it must be able to read, and to write on."""
+    writes: list[str]
+    base: bytes = b""
+    """The name of the base of which it has `offset` bytes."""
+    offset: int = 0
+
+    @classmethod
+    def read(cls, item: Any) -> BaseRequest:
+        body = cls(*fields(item, "a request for a base", str, int, int, bool, int, list, list, list, list, bytes, int))
+        if not (is_name(body.flow) and 0 <= body.depth < len(Depth) and min(body.keep_ms, body.offset) >= 0):
+            raise MalformedMessage("a request for a base has an impossible flow, depth, time or offset")
+        _node_ids(body.holds, body.outside)
+        for states in body.reads, body.writes:
+            array_of(states, "the states of a base", str, MAX_BASE_STATES)
+        return body
+
+
+class BaseReply(NamedTuple):
+    """With `offset` 0 it starts a base, whichever was asked for. With `size` 0 the history starts at the root."""
+
+    knows_states: bool
+    base: bytes = b""
+    size: int = 0
+    offset: int = 0
+    data: bytes = b""
+    floor: Sequence[bytes] = ()
+    """The newest trimmed nodes."""
+    target: Sequence[bytes] = ()
+    """The nodes up to these must come before the base can be used."""
+    refusal: Refusal | None = None
+
+    @classmethod
+    def read(cls, item: Any) -> BaseReply:
+        body = cls(*fields(item, "a reply", bool, bytes, int, int, bytes, list, list, _LIST_OR_NONE))
+        _node_ids(body.floor, body.target)
+        return body._replace(refusal=_refusal(body.refusal))
+
+
+class PastRequest(NamedTuple):
+    """For pieces of the `wants` if there are any, and otherwise for the next nodes between `floor` and `target`."""
+
+    flow: str
+    room_bytes: int
+    floor: list[bytes]
+    target: list[bytes]
+    after: bytes
+    """The last node that came, or empty."""
+    wants: list[Want]
+
+    @classmethod
+    def read(cls, item: Any) -> PastRequest:
+        body = cls(*fields(item, "a request for history", str, int, list, list, bytes, list))
+        if not is_name(body.flow):
+            raise MalformedMessage("a request names an impossible flow")
+        _node_ids(body.floor, body.target)
+        return body._replace(wants=read_wants(body.wants))
+
+
+class PastReply(NamedTuple):
+    parcel: Parcel
+    more: bool
+    refusal: Refusal | None = None
+
+    @classmethod
+    def read(cls, item: Any) -> PastReply:
+        parcel, more, refusal = fields(item, "a reply", list, bool, _LIST_OR_NONE)
+        return cls(Parcel.read(parcel), more, _refusal(refusal))
+
+
 class RestoreReport(NamedTuple):
     """The sender has given a restored aggregator all that it holds."""
 
@@ -286,8 +380,17 @@ class Empty(NamedTuple):
     """An announcement, or the reply to a RestoreReport."""
 
 
-RequestBody = EnrolRequest | FollowRequest | CompareRequest | ExchangeRequest | ChunksRequest | RestoreReport
-ReplyBody = EnrolReply | FollowReply | CompareReply | ExchangeReply | ChunksReply | Empty
+RequestBody = (
+    EnrolRequest
+    | FollowRequest
+    | CompareRequest
+    | ExchangeRequest
+    | ChunksRequest
+    | RestoreReport
+    | BaseRequest
+    | PastRequest
+)
+ReplyBody = EnrolReply | FollowReply | CompareReply | ExchangeReply | ChunksReply | BaseReply | PastReply | Empty
 MessageBody = RequestBody | ReplyBody | Refusal | Notice | Hello
 
 
@@ -295,6 +398,11 @@ def on_wire(body: Any) -> Any:
     if type(body) is ExchangeRequest:
         return [body.room_bytes, [flow if flow.after else flow[:-1] for flow in body.flows]]
     return body.flows if type(body) is ExchangeReply else body
+
+
+def _node_ids(*lists: Any) -> None:
+    for ids in lists:
+        array_of(ids, "the nodes that a message names", bytes, MAX_SYNC_TIPS, 32)
 
 
 def _refusal(item: Any) -> Refusal | None:

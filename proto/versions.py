@@ -27,6 +27,7 @@ MESSAGES = Versions(1, 1)
 CERTIFICATES = Versions(1, 1)
 TOKENS = Versions(1, 1)
 BUNDLES = Versions(1, 1)
+BASES = Versions(1, 1)
 SETTINGS = Versions(1, 1)
 """Of a fleet's `fleet.json`."""
 ROSTERS = Versions(1, 1)

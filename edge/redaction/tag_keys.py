@@ -6,7 +6,7 @@ metadata, and only a node's first shows as its `meta`.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -89,7 +89,7 @@ def _is_still_clean(flow: OpenFlow, base: Heads, ids: list[bytes], most_nodes: i
     if not all(then) or not flow.graph.includes(base, then):
         return False
     spans = flow.graph.unseen(base, then).values()
-    if sum(last + 1 - first for first, last in spans) > most_nodes:
+    if sum(last + 1 - first for first, last in spans) > most_nodes or any(flow.is_trimmed(at) for at, _ in spans):
         return False
     headers = map(flow.header, chain.from_iterable(range(first, last + 1) for first, last in spans))
     return all(one.kind != NodeKind.REWIND for one in headers) and not any(
@@ -109,7 +109,9 @@ def _writers(flow: OpenFlow, cell: Cell) -> Iterator[tuple[Any, int]]:
 
 def _is_foreign(flow: OpenFlow, first: int, last: int, own: bytes) -> bool:
     """Whether one of these nodes has another key's fingerprint."""
-    records = (one for _, operations, _ in flow.operations(first, last) for one in operations[-1:])
+    records: Iterable[Operation] = (one for _, found, _ in flow.operations(first, last) for one in found[-1:])
+    if first == last and flow.base and first in flow.base.named:
+        records = [Operation(Kind.META, (), flow.base.named[first].note)]
     return any(
         kind is Kind.META and value and value != own and value.startswith(_RECORD_START) for kind, _, value in records
     )

@@ -35,14 +35,14 @@ class Line(NamedTuple):
     """Incoming nodes of which each is the only parent of the next."""
 
     parent: int
-    """The first one's only parent, which is already applied."""
+    """The first one's only parent, which is already applied, or 0."""
     spans: Spans
     tip: int
 
 
 def lines_of(graph: Graph, incoming: Spans) -> list[Line]:
     """None at all if there are too many to keep backlogs for."""
-    single = [(parents[0], span) for span in incoming.values() if len(parents := graph.parents(span[0])) == 1]
+    single = [(sum(parents), span) for span in incoming.values() if len(parents := graph.parents(span[0])) < 2]
     single = [(parent, span) for parent, span in single if not graph.is_rewind(span[0])]
     roots = [(parent, span) for parent, span in single if not within(incoming, parent)]
     children, lines = dict(single), []

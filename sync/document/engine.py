@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ...proto.errors import DamagedCache
+from ...proto.errors import DamagedCache, Evicted
 from ...proto.records import Operation
 from ..graph.ancestry import GENERATION, NEVER, Heads, Spans, size, top_generation
 from . import cache_codec
 from .backlog import Backlog, Line, LineWindow, backlogs_from, keys_of, lines_of, worth_keeping
+from .base import decode_state
 from .cells import EMPTY, Cell
 from .merge import Merge
 from .replay import Replay, Step, Unwoven, without_overwritten
@@ -64,23 +65,34 @@ class Engine:
         self._last_result = _NOTHING  # kept apart, since a fast writer's states push all else out of the cache
         self._last_height = 0  # of its window
         self._index = Index()
+        self._from_base = False  # whether merges start at the base, and not at the nearest known state
         self._weaver = Weaver(self._source, lambda heads: self._reach(heads).root)
 
     def root(self, heads: Heads) -> Cell:
         if heads == self._newest[0]:
             return self._newest[1].root
         try:
-            return self._reach(heads).root
+            return self.document(heads).root
         except DamagedCache:
             return self.rebuild(heads)
-        except BaseException:
+
+    def document(self, heads: Heads) -> Document:
+        try:
+            return self._reach(heads)
+        except BaseException as error:
             self._index = Index()  # it may be half extended
-            raise
+            if self._from_base or not (isinstance(error, Evicted) and self._source.base_states):
+                raise
+        self._from_base = True  # the way that seemed the cheapest led to trimmed nodes
+        try:
+            return self.document(heads)
+        finally:
+            self._from_base = False
 
     def rebuild(self, heads: Heads) -> Cell:
         self._forget()
         self._source.state_cache.drop()
-        return self._reach(heads).root
+        return self.document(heads).root
 
     def wrote(self, parents: Heads, position: int, operations: Sequence[Operation], size_bytes: int) -> None:
         """Take a committed local node from its writer, which spares reading it back."""
@@ -131,6 +143,9 @@ class Engine:
         if document is None and (data := self._source.state_cache.get(heads)) is not None:
             root, backlogs = cache_codec.decode(data)
             document = Document(root, 0, len(data), backlogs)
+        if document is None and (state := self._source.base_states.get(heads)):
+            root, backlogs = decode_state(state)
+            document = Document(root, 0, len(state.document), backlogs)
         if document is not None:
             self._remember(heads, document)
         return document
@@ -143,7 +158,8 @@ class Engine:
 
     def _line_start(self, head: int) -> Heads:
         segment = self._graph.segment(head >> 32)
-        known = [heads[0] for heads in self._cache if len(heads) == 1 and segment.start <= heads[0] < head]
+        states = *self._cache, *self._source.base_states
+        known = [heads[0] for heads in states if len(heads) == 1 and segment.start <= heads[0] < head]
         best = max(known, default=0)
         if best < head - 1:
             best = max(best, self._source.state_cache.last_on(segment.start, head - 1) or 0)
@@ -172,6 +188,11 @@ class Engine:
     def _merge_start(self, heads: Heads, ceiling: int) -> Heads:
         """A smaller state, with every generation below `ceiling`, that no rewind in the rest reaches into."""
         graph, top = self._graph, top_generation(heads)
+        for state in self._source.base_states if self._from_base else ():
+            if graph.includes(heads, state) and top_generation(state) < min(
+                ceiling, graph.reach(graph.unseen(heads, state))
+            ):
+                return state
         first_try = True
         while True:
             highest = min(top, ceiling - 1)
@@ -219,7 +240,8 @@ class Engine:
 
     def _parts(self, heads: Heads, lowest: int, highest: int, passed_over: list[Heads]) -> Iterator[Heads]:
         """The known states inside `heads`, highest first, but none inside one that was passed over meanwhile."""
-        states = [*self._cache, *self._source.state_cache.between(lowest, highest), self._last_merged]
+        saved = *self._source.state_cache.between(lowest, highest), *self._source.base_states
+        states = [*self._cache, *saved, self._last_merged]
         ranked = [(top_generation(state), len(state), state) for state in states if state and state != heads]
         ranked.sort(key=lambda one: one[:2], reverse=True)
         for state in (state for top, _, state in ranked if lowest <= top <= highest):

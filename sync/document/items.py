@@ -35,7 +35,7 @@ class Page:
 
     def items(self, source: ValueSource) -> tuple[Item, ...]:
         held = self.held
-        return _items_of(source.state_cache.page(self.id)) if held is None else held
+        return decode_page(source.state_cache.page(self.id)) if held is None else held
 
     def values(self, source: ValueSource) -> list[bytes]:
         if (held := self.held) is not None:
@@ -50,7 +50,7 @@ def encode_page(items: tuple[Item, ...]) -> bytes:
 
 
 @lru_cache(maxsize=16)
-def _items_of(data: bytes) -> tuple[Item, ...]:
+def decode_page(data: bytes) -> tuple[Item, ...]:
     return tuple(zip(*unpack(data, "a page"), strict=True))
 
 

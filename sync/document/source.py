@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
+from ...proto.bases import BaseState
+from ...proto.errors import Evicted
 from ...proto.records import Operation
+from ...proto.values import Path
 from ..graph.ancestry import Graph, Heads
 
 Decoder = Callable[[set[bytes]], Sequence[Operation]]
@@ -59,3 +62,15 @@ class Source(ValueSource, Protocol):
 
     def rewound_since(self, generation: int) -> bool:
         """Whether the flow has a rewind of a higher generation."""
+
+    @property
+    def base_states(self) -> Mapping[Heads, BaseState]:
+        """Those at the cut first. Empty unless nodes are trimmed, and then asking for one of them raises Evicted."""
+
+    def is_trimmed(self, position: int) -> bool: ...
+
+    def trimmed(self) -> Evicted:
+        """The error for a state that needs a trimmed node."""
+
+    def kept_edit(self, position: int, path: Path) -> bytes:
+        """The value of an edit that is live in a base's state."""

@@ -15,7 +15,7 @@ from ..document import reading
 from ..document.cells import Cell, Shape
 from ..graph.ancestry import Heads
 from ..history.values import IfAbsent, Values
-from ..storage.chunks import Absent
+from ..storage.chunks import Absent, Trimmed
 from .branch import ROOT, Branch
 
 T = TypeVar("T")
@@ -38,6 +38,7 @@ class StateCells:
         self.host, self._fetching = branch.host, branch.fetching
         self.ids = sorted(map(flow.id_of, heads))
         self._heads, self._revision, self._root = heads, flow.revision, flow.engine.root(heads)
+        self._trims = flow.trims
 
     @property
     def root(self) -> Cell:
@@ -52,14 +53,25 @@ class StateCells:
 
     def _load(self) -> None:
         with self.flow.database.late_read():
-            self._heads = self.flow.positions(self.ids)
-            self._revision, self._root = self.flow.revision, self.flow.engine.root(self._heads)
+            try:
+                self._heads = self.flow.positions(self.ids)
+                self._revision, self._root = self.flow.revision, self.flow.engine.root(self._heads)
+            except Trimmed as error:
+                error.reads.append("+".join(node.hex() for node in self.ids))
+                raise
+            self._trims = self.flow.trims
 
     def read(self, path: Path, reader: Callable[[Cell, Values], T], fetch: bool = True) -> T:
         def attempt() -> T:
             self.host.refresh_if_open(self.flow)
             source = Values(self.flow, IfAbsent.COLLECT)
-            found = reader(self.root.at(path), source)
+            try:
+                found = reader(self.root.at(path), source)
+            except (Trimmed, DamagedCache):
+                if self._trims == self.flow.trims:
+                    raise
+                self._load()  # its pages or large values may have gone with a trim
+                found = reader(self._root.at(path), source)
             if fetch and source.absent:
                 chunks = dict.fromkeys(chain.from_iterable(source.absent.values()))
                 raise Absent(f"a large value of flow {self.flow.name!r} is not here", chunks)

@@ -20,6 +20,7 @@ from ..history.host import Host, Transaction
 from ..history.open_flow import OpenFlow
 from ..history.staging import Staging, has_large_array
 from ..history.values import IfAbsent, Values
+from ..storage.chunks import Trimmed
 from .branch import ROOT, Branch, state_id_of
 
 Delta = Mapping[Any, Any]
@@ -27,6 +28,8 @@ Write = Callable[[str | None, Delta], str]
 """Writes a delta on a state, or with None on the last read, and returns the new state's id."""
 
 _STAGING_ATTEMPTS = 3
+_BELOW_BASE = ((1 << 62) + 1,)
+"""Stands for a last read whose nodes are no longer known here. No segment has that number, so using it raises."""
 _UPDATE = NodeKind.UPDATE
 
 
@@ -74,6 +77,7 @@ class WritableBranch(Branch):
         self.author, self.policy, self._values = Author(host), policy, Values(flow, IfAbsent.SKIP)
         self._restore((), ROOT)
         self.note_read(flow.heads(name))
+        host.writers.add(self)
 
     def note_read(self, heads: Heads, state_id: str | None = None) -> None:
         if (transaction := self.host.transaction) and self not in transaction.restore:
@@ -92,8 +96,16 @@ class WritableBranch(Branch):
         super().catch_up()
         if self.is_behind:  # what a revocation has set aside leaves the last read
             flow, ids = self.flow, self.last_read_id.split("+") if self.last_read else []
-            read = flow.positions([bytes.fromhex(node) for node in ids])
+            try:
+                read = flow.positions([bytes.fromhex(node) for node in ids])
+            except Trimmed:
+                return self.note_read(_BELOW_BASE, self.last_read_id)
             self.note_read(flow.graph.without(read, flow.graph.unseen(read, flow.head_table.admitted())))
+
+    def note_needs(self, error: Trimmed, asked: str | None, writes: bool) -> None:
+        super().note_needs(error, asked, writes)
+        if writes and self.last_read != self.flow.heads(self.name):
+            error.writes.append(self.last_read_id)
 
     def own_heads(self, state_id: str) -> Heads:
         """Like `heads_of`, for a state that this branch may build on."""

@@ -8,7 +8,7 @@ A segment's number is higher than its parents', so a node's ancestors have lower
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from heapq import heappop, heappush
 from typing import NamedTuple
 
@@ -59,9 +59,17 @@ def within(spans: Spans, position: int) -> bool:
 
 
 class Graph:
-    def __init__(self, load_segment: Callable[[int], Segment], id_of: Callable[[int], bytes]) -> None:
+    """`trimmed` gives the last trimmed node of each segment that has any. See contraction.py."""
+
+    def __init__(
+        self,
+        load_segment: Callable[[int], Segment],
+        id_of: Callable[[int], bytes],
+        trimmed: Callable[[], Mapping[int, int]] = dict,
+    ) -> None:
         self._load = load_segment
         self._id_of = id_of
+        self._trimmed = trimmed
         self.forget()
 
     def segment(self, number: int) -> Segment:
@@ -94,8 +102,15 @@ class Graph:
     def line_start(self, position: int, floor: int) -> int:
         """Follows single parents back, until a node has none or several, or is of generation `floor` or lower."""
         while len((segment := self.segment(position >> 32)).parents) == 1 and segment.start & GENERATION > floor:
+            if position >> 32 in self._trimmed():
+                break
             position = segment.parents[0]
         return segment.start
+
+    def is_contracted(self, spans: Spans) -> bool:
+        """Whether they reach into a base, and so stand for more nodes than they list."""
+        lasts = self._trimmed()
+        return bool(lasts) and any(first <= lasts.get(number, 0) for number, (first, _) in spans.items())
 
     def unseen(self, heads: Iterable[int], *views: Iterable[int], floor: int = 0) -> Spans:
         """The ancestors of `heads`, above generation `floor`, that at least one of the `views` does not include.
@@ -266,12 +281,21 @@ class Graph:
         for parent in parents:
             if not anchor or self.listed_before(anchor, parent):
                 anchor = parent
+        return self.placed(start, parents, target, reach, anchor)
+
+    def placed(
+        self, start: int, parents: Sequence[int], target: Sequence[int] | None, reach: int, anchor: int
+    ) -> Segment:
         up = self.segment(anchor >> 32)
         far = self.segment(up.jump)
         jump = far.jump if up.depth - far.depth == far.depth - self.segment(far.jump).depth else anchor >> 32
         return Segment(start, parents, target, reach, anchor, up.depth + 1, jump)
 
     def _reach_of(self, parents: Sequence[int], target: Sequence[int]) -> int:
+        if self._trimmed():  # the shortcuts below follow earlier rewinds, which a base has forgotten
+            spans = self.unseen(parents, target)
+            firsts = [first & GENERATION for first, _ in spans.values()]
+            return 1 if self.is_contracted(spans) else min([self.reach(spans), *firsts])
         left = [one for one in parents if not any(self.descends(other, one) for other in target)] or target
         if len(left) <= 1 and len(target) <= 1 and all(self.descends(left[0], one) for one in target):
             reach = self._parting(max(left, default=0), max(target, default=0))

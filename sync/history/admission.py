@@ -28,6 +28,7 @@ from ...proto.nodes import NodeKind, SealedNode
 from ...proto.parcels import Parcel, Want
 from ...proto.records import Body
 from ..graph.ancestry import top_generation
+from ..storage.chunks import Trimmed
 from ..storage.database import Database
 from ..storage.flow_log import chunks_of
 from ..storage.heads import Eviction
@@ -117,7 +118,7 @@ def _commit(database: Database, ready: list[_Admission], wanted: Callable[[str],
                     _spend(database, current.arrival)
                     current.commit(wanted)
             return
-        except Corrupted as error:  # one damaged flow must not hold up the others
+        except (Corrupted, Trimmed) as error:  # one flow must not hold up the others
             if nested:
                 raise
             for admission in ready:
@@ -220,6 +221,7 @@ class _Admission:
             host.cleanup.schedule()
         self._eraser.finish()
         if arrival.new_nodes:
+            flow.check_present()
             sql = "INSERT INTO writers VALUES (?, ?) ON CONFLICT DO NOTHING"
             host.database.run_many(sql, [(key, flow.number) for key in self._authors])
             if flow.name == FLEET_FLOW:
@@ -277,6 +279,7 @@ class _Admission:
             return False
         if first.header.generation != top_generation(parents) + 1:
             raise MalformedMessage(f"node {first.id.hex()[:12]} has the wrong generation")
+        flow.check_new(first.id, parents)
         if line.unusual or self._expects:
             for node in nodes:
                 if node.id in line.unusual and (sent := line.unusual[node.id][0]).seed is None:

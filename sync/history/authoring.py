@@ -126,7 +126,10 @@ class Author:
                     "INSERT INTO writers VALUES (?, ?) ON CONFLICT DO NOTHING", self._signer.key, flow.number
                 )
                 flow.written_here = True
-            return *self._add(flow, branch, {*parents, *target}, draft, operations, target), operations
+            position, size_bytes = self._add(flow, branch, {*parents, *target}, draft, operations, target)
+            if flow.trims and (draft.kind is not NodeKind.UPDATE or flow.heads(branch) != (position,)):
+                flow.check_present()
+            return position, size_bytes, operations
 
     @contextmanager
     def line(self, flow: OpenFlow) -> Iterator[None]:

@@ -11,6 +11,8 @@ from ...proto.errors import Corrupted, ForgedMessage, PeerError
 from ...proto.nodes import NodeKind, SealedNode
 from ...proto.records import Body, Kind, read_reference
 from ...proto.versions import NODES
+from ..graph.ancestry import within
+from ..storage.chunks import Trimmed
 from ..storage.flow_log import chunks_of
 from ..storage.nodes import StoredBody
 from .host import Host
@@ -131,6 +133,11 @@ class Eraser:
 
     def _carry_out(self, chunk: bytes, targets: list[bytes]) -> None:
         flow, positions = self._flow, []
+        if base := flow.base:
+            if chunk in base.warrants:
+                targets = base.warrants[chunk].waiting
+            elif not all(found := [flow.position_of(target) or 0 for target in targets]) or _is_in_base(flow, found):
+                raise flow.trimmed()
         self._to_review.update(targets if flow.incomplete else ())
         for target in targets:
             if position := flow.position_of(target):
@@ -157,6 +164,12 @@ class Eraser:
         return body if not parts or (chunk in body.warrants and parts <= body.erased()) else body.without(parts, chunk)
 
 
+def _is_in_base(flow: OpenFlow, positions: list[int]) -> bool:
+    """Whether a state of the base may hold a value of one of these nodes."""
+    past = flow.graph.unseen({head for heads in flow.base_states for head in heads})
+    return any(flow.is_trimmed(position) or within(past, position) for position in positions)
+
+
 def apply_revocations(host: Host) -> list[str]:
     """After the fleet's flow has grown. Returns the flows whose heads changed."""
     host.trust.reload()
@@ -167,13 +180,26 @@ def apply_revocations(host: Host) -> list[str]:
     changed = []
     for flow in map(host.ensure, sorted(names)):
         before = flow.head_table.admitted()
-        if host.trust.reconsider(flow, before):
-            flow.revise()
+        try:
+            if host.trust.reconsider(flow, before):
+                flow.revise()
+                host.listener.revised()
+            _review_erasures(host, flow)
+            _check_base(host, flow)
+        except Trimmed:
+            flow.void_base()
             host.listener.revised()
-        _review_erasures(host, flow)
         if flow.head_table.admitted() != before:
             changed.append(flow.name)
     return changed
+
+
+def _check_base(host: Host, flow: OpenFlow) -> None:
+    """Raises Trimmed if a key that has erased from the base is revoked since, or if the present now lies below it."""
+    if base := flow.base:
+        if any(one.signer in host.trust.revoked.difference(base.content.revoked) for one in base.warrants.values()):
+            raise flow.trimmed()
+        flow.check_present()
 
 
 def review_unlisted(host: Host) -> None:

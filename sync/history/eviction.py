@@ -15,7 +15,11 @@ from ..storage.relayed import is_relayed
 from .host import Host
 from .open_flow import OpenFlow
 
-_SMALL_TABLES = "segments", "heads", "writers", "erasures", "deferred_erasures", "warrants", "incomplete"
+LOG_TABLES = (
+    *("segments", "heads", "writers", "erasures", "deferred_erasures", "warrants", "incomplete"),
+    *("bases", "unswept", "staged"),
+)
+"""With the nodes and chunks, and the state cache, they hold all of a flow's log."""
 
 
 def first_nodes(flow: OpenFlow) -> list[bytes]:
@@ -33,10 +37,10 @@ def evict_flow(host: Host, flow: OpenFlow) -> None:
     """In the caller's transaction, which `finish_evictions` must follow. The tips tell when all of it is back."""
     database, record = host.database, eviction_of(flow)
     is_empty = leftovers.delete_rows(host.store, flow.number)
-    for table in _SMALL_TABLES:
+    for table in LOG_TABLES:
         database.run(f"DELETE FROM {table} WHERE flow = ?", flow.number)
-    sql = """UPDATE flows SET evicted = ?, manifest = ?, shared = NULL, receipt = NULL, lacking = 0, audited = 0
-             WHERE id = ?"""
+    sql = """UPDATE flows SET evicted = ?, manifest = ?, shared = NULL, receipt = NULL, lacking = 0, audited = 0,
+             trims = 0 WHERE id = ?"""
     evicted = record.seal(database.vault, flow.name)
     database.run(sql, evicted, manifest(database.vault, flow.number, flow.name, 0, 0), flow.number)
     flow.revise()

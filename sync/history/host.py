@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TypeVar
-from weakref import WeakValueDictionary
+from typing import Protocol, TypeVar
+from weakref import WeakSet, WeakValueDictionary
 
 from ...proto.errors import Corrupted, Evicted, StorageError, UnknownFlow, UsageError
 from ...proto.identity import Signer
 from ...proto.names import FLEET_FLOW
 from ..environment import Environment
-from ..storage.chunks import Absent, Incomplete
+from ..graph.ancestry import Heads
+from ..storage.chunks import Absent, Incomplete, Trimmed
 from ..storage.database import Database
 from ..storage.store import Store
 from .cleanup import Cleanup
@@ -58,6 +59,18 @@ class Listener:
         """Bring bulk chunks, or with none named, an evicted flow. Raises Evicted."""
         raise Evicted(f"a large value of flow {flow.name!r} has not arrived here: its writer has yet to send it")
 
+    def fetch_trimmed(self, flow: OpenFlow, error: Trimmed, attempt: int) -> None:
+        """Bring what a read needs from below the flow's base, and more with each attempt. Raises Evicted."""
+        raise error
+
+
+class Writer(Protocol):
+    """A handle that may write."""
+
+    flow: OpenFlow
+    last_read: Heads
+    last_read_id: str
+
 
 @dataclass
 class Transaction:
@@ -89,6 +102,7 @@ class Host:
         """The chunks that reads in progress have fetched, and that a quota must leave alone."""
         self.transaction: Transaction | None = None
         """The one that a handle has open, under the lock."""
+        self.writers: WeakSet[Writer] = WeakSet()
         self.cleanup = Cleanup(self.store, listener.clear_indexes)
         self._open: WeakValueDictionary[str, OpenFlow] = WeakValueDictionary()
         self._recent: dict[str, OpenFlow] = {}
@@ -123,12 +137,14 @@ class Host:
         """Notice the revocations that another process has stored, and what it has done to `flow`."""
         stamp = self.database.foreign_commits()
         if flow is not None and flow.stamp != stamp:
-            sql = "SELECT revision, evicted FROM flows WHERE id = ?"
-            ((revision, evicted),) = self.database.rows(sql, flow.number) or [(REMOVED, None)]
+            sql = "SELECT revision, evicted, trims FROM flows WHERE id = ?"
+            ((revision, evicted, trims),) = self.database.rows(sql, flow.number) or [(REMOVED, None, 0)]
             flow.evicted, flow.head_table.checked = evicted is not None, False
             if revision != flow.revision:
                 flow.forget()
                 self.listener.revised()
+            elif trims != flow.trims:
+                flow.forget()
             flow.stamp = stamp
         if stamp != self._stamp:
             self.trust.reload()
@@ -175,6 +191,12 @@ class Host:
             raise Corrupted(f"the list of flows in {self.database.path} was altered")
         return flow
 
+    def last_reads(self, flow: OpenFlow) -> list[Heads]:
+        """Of this process's handles, as far as their nodes are known here."""
+        ids = sorted({one.last_read_id for one in self.writers if one.flow is flow and one.last_read})
+        found = ([flow.position_of(bytes.fromhex(node)) or 0 for node in state_id.split("+")] for state_id in ids)
+        return [tuple(sorted(heads)) for heads in found if all(heads)]
+
     def fetching(self, flow: OpenFlow, read: Callable[[], T]) -> T:
         """Run `read`, fetching what it finds missing. No network is waited for under the lock."""
         fetched: list[list[bytes]] = []
@@ -188,7 +210,10 @@ class Host:
                     fetched.append(absent.chunks)
                     self.being_read[id(fetched)] = fetched
                     try:
-                        self.listener.fetch(flow, absent.chunks)
+                        if isinstance(absent, Trimmed):
+                            self.listener.fetch_trimmed(flow, absent, fetched.count([]) - 1)
+                        else:
+                            self.listener.fetch(flow, absent.chunks)
                     except Evicted as error:
                         if isinstance(absent, Incomplete):
                             # Without the cause, records that are only out of reach would seem lost.

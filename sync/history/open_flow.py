@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any, TypeVar
 
 from ...proto import values
-from ...proto.errors import DamagedCache, PeerError, UnknownFlow
+from ...proto.bases import BaseState
+from ...proto.errors import DamagedCache, PeerError, UnknownFlow, UpgradeRequired
 from ...proto.importing import load
 from ...proto.nodes import SealedNode
-from ...proto.records import Body, Operation, Reference, holds_list, is_reference, read_reference
+from ...proto.records import Body, Kind, Operation, Reference, holds_list, is_reference, read_reference
 from ...proto.tensors import layout
+from ...proto.values import Path
 from ..document.cells import Cell
 from ..document.engine import Engine
 from ..document.source import Decoder
 from ..graph.ancestry import Heads
+from ..storage.chunks import Incomplete
 from ..storage.flow_log import FlowLog
+from ..storage.held_base import save_base
+from ..storage.staging_area import StagingArea
 from ..storage.state_cache import StateCache
 
 _CACHED_NODE_BYTES = 512 << 10
@@ -57,7 +63,35 @@ class OpenFlow(FlowLog):
         """In the caller's transaction: past states may read differently from now on, in every process."""
         self.database.run("UPDATE flows SET revision = revision + 1 WHERE id = ?", self.number)
         self.state_cache.delete_all()
+        StagingArea(self.database, self.number).remove_values()
         self.forget()
+
+    def void_base(self) -> None:
+        """In the caller's transaction, when its states may be wrong. The flow cannot be read until it has a new one."""
+        if self.base:
+            save_base(self.database, self.number, self.name, self.base.content._replace(states=[]))
+            self.revise()
+
+    @property
+    def base_states(self) -> Mapping[Heads, BaseState]:
+        return base.states if self.trims and (base := self.base) else {}
+
+    def kept_edit(self, position: int, path: Path) -> bytes:
+        if self.base and position in self.base.named:
+            edits = self.base.named[position].edits
+            found = dict(zip(edits[::2], edits[1::2], strict=True)).get(values.encode(path))
+        else:
+            ((_, operations, _),) = self.operations(position, position)
+            found = {(kind, at): value for kind, at, value in operations}.get((Kind.EDIT, path))
+        if found is None:
+            raise self.trimmed()
+        return found
+
+    def check_present(self) -> None:
+        """In the transaction that changed a flow with a base. Raises Trimmed unless each branch can still be read."""
+        for branch in self.branches() if self.base_states else ():
+            with suppress(Incomplete, UpgradeRequired):  # a full history would be no better
+                self.engine.root(self.heads(branch))
 
     def with_state(self, heads: Heads, use: Callable[[Cell], T]) -> T:
         """Call `use` with the state's root, and again with a rebuilt one if the state cache turns out damaged."""

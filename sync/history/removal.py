@@ -12,15 +12,13 @@ import logging
 from ...proto.errors import NotAllowed
 from ..storage import leftovers, sync_state
 from ..storage.relayed import is_relayed
+from .eviction import LOG_TABLES
 from .host import Host
 from .open_flow import OpenFlow
 
 log = logging.getLogger("flowstate.store")
 
-_TABLES = (
-    *("segments", "heads", "writers", "erasures", "deferred_erasures", "warrants", "unlisted_warrants", "incomplete"),
-    *("snapshots", "pages"),
-)
+_TABLES = *LOG_TABLES, "unlisted_warrants", "snapshots", "pages"
 _APPLIED = "deletions applied"
 
 

@@ -102,20 +102,23 @@ class Trust:
         return within(self._covered[1], position)
 
     def frontier(self, flow: OpenFlow, tips: Collection[int]) -> list[int]:
-        """The admitted nodes that are first met on the ways down from the tips."""
+        """The admitted nodes that are first met on the ways down from the tips. Raises Trimmed if a base hides some."""
         if not self.revoked:
             return list(tips)
-        frontier, visited, waiting = [], set(), list(tips)
+        frontier, doubtful, visited, waiting = list[int](), list[int](), set(), list(tips)
         while waiting:
             position = waiting.pop()
             if position not in visited:
                 visited.add(position)
-                node = flow.node(position)
-                author = node.header.author
-                if author not in self.revoked or node.id in self._named_in(author, flow):
+                author = flow.header(position).author
+                if author not in self.revoked or flow.id_of(position) in self._named_in(author, flow):
                     frontier.append(position)
+                elif flow.base and flow.is_trimmed(position):
+                    (frontier if author in flow.base.content.revoked else doubtful).append(position)
                 else:
                     waiting += flow.graph.parents(position)
+        if not flow.graph.includes(frontier, doubtful):
+            raise flow.trimmed()
         return frontier
 
     def aside(self, flow: OpenFlow) -> Spans:

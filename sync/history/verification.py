@@ -15,7 +15,7 @@ from ...proto.packing import array_of, fields, unpack
 from ...proto.parcels import continues
 from ...proto.versions import NODES
 from ..graph.ancestry import size
-from ..storage.chunks import Absent, Held
+from ..storage.chunks import Absent, Held, Trimmed
 from ..storage.flow_log import chunks_of
 from ..storage.heads import ASIDE, Eviction
 from .host import Host
@@ -61,15 +61,15 @@ def verify_flow(host: Host, flow: OpenFlow, progress: Progress | None = None) ->
         with host.database.lock:
             host.refresh(flow)  # or `forget` would take in a new revision, and nobody would be told
             flow.forget()
-            revision = flow.revision
+            revision, trims = flow.revision, flow.trims
         if revision == REMOVED:
             return 0
         try:
             return _verify_flow(host, flow, progress)
-        except Corrupted:
+        except (Corrupted, Trimmed):
             with host.database.lock:
                 host.refresh(flow)
-            if flow.revision == revision:  # otherwise it was erased from or evicted meanwhile
+            if (flow.revision, flow.trims) == (revision, trims):  # or it was erased from or shortened meanwhile
                 raise
 
 
@@ -96,10 +96,11 @@ def _verify_flow(host: Host, flow: OpenFlow, progress: Progress | None) -> int:
         for position, node in database.rows("SELECT position, id FROM heads WHERE flow = ?", flow.number):
             if flow.position_of(node) != position:
                 raise flow.altered(node, "is a head, and is missing")
-        ends = {number: flow.nodes.last(number) for number, _ in segments}
+        lasts = flow.base.lasts if flow.base else {}
+        ends = {number: max(flow.nodes.last(number), lasts.get(number, 0)) for number, _ in segments}
         for position, _ in heads.items() ^ host.trust.heads(flow, tips, {}).items():
             raise flow.altered(flow.id_of(position), "is wrongly listed among the heads, or left out of them")
-        total = size(flow.graph.unseen(tips))
+        total = size(flow.held(flow.graph.unseen(tips)))
     check = _Check(flow, is_member, lambda done: progress and progress(done, total))
     for number, rewind in segments:
         check.segment(number, ends[number], rewind)
@@ -136,6 +137,12 @@ class _Check:
         flow, previous = self._flow, None
         with flow.database.lock:
             start = flow.graph.segment(number).start
+            if trimmed := flow.base and flow.base.lasts.get(number):  # the base's tag covers these
+                self.parents.update(flow.graph.parents(start))
+                if trimmed == last:
+                    return
+                start = trimmed + 1
+                previous = SealedNode(flow.id_of(trimmed), flow.header(trimmed), b"", b"")
         last = max(last, start)
         for first in range(start, last + 1, _NODES_AT_ONCE):
             with flow.database.lock:
@@ -164,7 +171,9 @@ class _Check:
         wanted_rewind = node.header.generation if node.header.kind == NodeKind.REWIND else 0
         wanted, stored = flow.shape(position, node.header, parents), flow.graph.segment(position >> 32)
         # A rewind's reach is a bound. Release 0.1.0 stored lower ones, which cost time and change no state.
-        if wanted._replace(reach=min(wanted.reach, stored.reach)) != stored or rewind != wanted_rewind:
+        # Above a base it can no longer be worked out.
+        reach = stored.reach if flow.trims else min(wanted.reach, stored.reach)
+        if wanted._replace(reach=reach) != stored or rewind != wanted_rewind:
             raise flow.altered(node.id, "is filed in the wrong place")
 
     def _node(self, node: SealedNode) -> None:
@@ -196,6 +205,10 @@ class _Check:
     def uses(self) -> None:
         """A count that is too low would let an erasure drop a chunk that another node needs."""
         flow = self._flow
+        for chunk, bulk in flow.base.content.chunks if flow.base else ():
+            if not bulk and chunk not in self._chunks:
+                flow.chunks.get(chunk)
+            self._chunks[chunk] += 1
         for chunk, uses in flow.database.rows("SELECT id, uses FROM chunks WHERE flow = ?", flow.number):
             if type(uses) is not int or uses < self._chunks.get(chunk, 0):
                 raise Corrupted(f"the list of the chunks of flow {flow.name!r} was altered")

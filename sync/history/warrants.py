@@ -38,7 +38,8 @@ class Warrants:
     def in_force(self, chunk: bytes) -> bool:
         sql = "SELECT 1 FROM warrants WHERE flow = ? AND id = ? AND erase_node != 0 LIMIT 1"
         revoked = self.get(chunk).key in self._host.trust.revoked
-        return not revoked or bool(self._database.value(sql, self._flow.number, chunk))
+        applied = (base := self._flow.base) is not None and chunk in base.warrants
+        return not revoked or applied or bool(self._database.value(sql, self._flow.number, chunk))
 
     def missing(self, node: SealedNode, body: Body) -> set[int]:
         """The parts that the body lacks, and that no warrant in force erases."""

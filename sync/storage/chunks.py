@@ -51,6 +51,15 @@ class Incomplete(Absent):
     """A node lacks records that a revoked key erased. `chunks` is what would bring them back."""
 
 
+class Trimmed(Absent):
+    """What was needed lies below the flow's base. Whoever knows which states it was needed for notes their ids."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.reads: list[str] = []
+        self.writes: list[str] = []
+
+
 def last_chunk_number(database: Database) -> int:
     return int(database.value("SELECT value FROM counters WHERE name = 'chunks'") or 0)
 
@@ -88,6 +97,8 @@ class Chunks:
         ((state, stored),) = self._database.rows(sql, self._flow, chunk) or [(None, None)]
         if stored is None and state in (Held.WANTED, Held.ELSEWHERE):
             raise Absent(f"chunk {chunk.hex()[:12]} of a large value is not here", [chunk])
+        if state is None and self._database.value("SELECT trims FROM flows WHERE id = ?", self._flow):
+            raise Trimmed(f"chunk {chunk.hex()[:12]} of a large value was trimmed")
         try:
             data = decompress(self._vault.reveal(chunk, stored) or b"", CHUNK_BYTES + SALT_BYTES, "a chunk")
         except PeerError:

@@ -1,26 +1,30 @@
 """One flow's log: its nodes, heads and chunks. It knows nothing of the states that they add up to.
 
-Nodes are only ever added, parents first. A node without a signature is always followed, in its own segment, by the run
+Nodes are added parents first, and go only by being trimmed: the log then starts from a base, and whatever needs a
+trimmed node raises `Trimmed`. A node without a signature is always followed, in its own segment, by the run
 that covers it. What is cached stays true until the flow's revision changes: by an erasure, by nodes being set aside,
 by the flow's eviction, or by a node's becoming incomplete or whole again.
 """
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from ...proto.errors import Corrupted, PeerError
-from ...proto.nodes import Header, NodeKind, SealedNode
+from ...proto.nodes import Header, NodeKind, SealedNode, node_id
 from ...proto.packing import pack, unpack
 from ...proto.records import Body, may_refer
 from ...proto.versions import NODES
-from ..graph.ancestry import Graph, Heads, Segment
-from .chunks import Absent, Chunks, Incomplete
+from ..graph.ancestry import GENERATION, Graph, Heads, Segment, Spans
+from .chunks import Absent, Chunks, Incomplete, Trimmed
 from .database import Database
 from .heads import ASIDE, HeadTable
+from .held_base import HeldBase, load_base
 from .nodes import NodeTable, StoredBody
 from .vault import TAG_BYTES
 
+NODE_ID = re.compile(r"[0-9a-f]{6,64}")
 _CACHED_IDS = 4096
 _MERGES_PER_SEGMENT = 8
 """After this many merges, lines go on in new segments. By position, a new node then lies above the old merges, and a
@@ -41,7 +45,7 @@ class FlowLog:
         self.database = database
         self.number = number
         self.name = name
-        self.graph = Graph(self._segment, self.id_of)
+        self.graph = Graph(self._segment, self.id_of, lambda: base.lasts if (base := self.base) else {})
         self.chunks = Chunks(database, number)
         self.stamp: object = None
         """What the database said of others' commits when the revision was last read."""
@@ -50,9 +54,12 @@ class FlowLog:
         self.forget()
 
     def forget(self) -> None:
-        rows = self.database.rows("SELECT revision, evicted FROM flows WHERE id = ?", self.number)
-        ((revision, evicted),) = rows or [(0, None)]
+        rows = self.database.rows("SELECT revision, evicted, trims FROM flows WHERE id = ?", self.number)
+        ((revision, evicted, trims),) = rows or [(0, None, 0)]
         self.revision: int = revision
+        self.trims: int = trims
+        """It changes with the base, and is 0 without one."""
+        self._base: HeldBase | None = None
         self.evicted = evicted is not None
         """True until all that it held when it was evicted is back."""
         self.written_here = False
@@ -65,6 +72,33 @@ class FlowLog:
         self._most_ids = _CACHED_IDS
         self._merges = self._lowest_open = 0
         self._incomplete: dict[int, None] | None = None
+
+    @property
+    def base(self) -> HeldBase | None:
+        """None if the log starts at the root."""
+        if self.trims and self._base is None:
+            self._base = load_base(self.database, self.number, self.name)
+        return self._base
+
+    def is_trimmed(self, position: int) -> bool:
+        if (base := self.base) is None:
+            return False
+        if position >> 32 in base.lasts:
+            return position <= base.lasts[position >> 32]
+        try:
+            return not self.graph.segment(position >> 32)
+        except Trimmed:
+            return True
+
+    def held(self, spans: Spans) -> Spans:
+        """Less the trimmed nodes."""
+        if (base := self.base) is None:
+            return spans
+        left = ((number, max(first, base.lasts.get(number, 0) + 1), last) for number, (first, last) in spans.items())
+        return {number: (first, last) for number, first, last in left if first <= last}
+
+    def trimmed(self) -> Trimmed:
+        return Trimmed(f"that needs a part of the history of flow {self.name!r} that is not kept here")
 
     @property
     def incomplete(self) -> Collection[int]:
@@ -101,7 +135,8 @@ class FlowLog:
     def id_of(self, position: int) -> bytes:
         node = self._ids.get(position)
         if node is None:
-            node = self.node(position).id
+            named = self.base.named.get(position) if self.base else None
+            node = node_id(named.header) if named else self.node(position).id
             self.note_id(position, node)
         return node
 
@@ -114,18 +149,38 @@ class FlowLog:
         self.check_here()
         positions = [self.position_of(node) for node in nodes]
         for node in (node for node, position in zip(nodes, positions, strict=True) if position is None):
-            raise self.altered(node, "is missing")
+            raise self.trimmed() if self.trims else self.altered(node, "is missing")
         return tuple(sorted(filter(None, positions)))
 
     def check_here(self) -> None:
         if self.evicted:
             raise Absent(f"flow {self.name!r} was evicted from this device")
+        if self.trims and self.base and not self.base.states:
+            raise Trimmed(f"a revocation reaches into the trimmed history of flow {self.name!r}")
 
     def search(self, lowest: bytes, highest: bytes) -> list[tuple[int, bytes]]:
         """The nodes whose first six bytes lie in this range."""
         if self.before_read:
             self.before_read()
-        return self.nodes.search(lowest, highest)
+        found = self.nodes.search(lowest, highest)
+        if base := self.base:  # the rows of trimmed nodes may not be swept yet
+            return [one for one in found if not self.is_trimmed(one[0])] + base.search(lowest, highest)
+        return found
+
+    def starting_with(self, digits: str) -> list[int]:
+        """The nodes whose ids start with these hexadecimal digits. None for any other text."""
+        if not NODE_ID.fullmatch(digits):
+            return []
+        if len(digits) == 64:
+            return list(filter(None, [self.position_of(bytes.fromhex(digits))]))
+        bounds = (bytes.fromhex(digits.ljust(12, digit)[:12]) for digit in "0f")
+        return [at for at, node in self.search(*bounds) if node.hex().startswith(digits)]
+
+    def check_new(self, node: bytes, parents: Sequence[int]) -> None:
+        """For a node whose id is not known here. Raises Trimmed if it may be a trimmed one that comes again."""
+        is_low = parents and (base := self.base) and base.open.isdisjoint(parents) and node not in base.above
+        if is_low and all(map(self.is_trimmed, parents)):
+            raise self.trimmed()
 
     def add(self, run: Sequence[SealedNode], parents: Sequence[int], aside: bool = False) -> int:
         """Store a line of new, checked nodes in the caller's transaction. Returns the position of the last."""
@@ -144,15 +199,20 @@ class FlowLog:
     def _start_segment(self, header: Header, parents: Sequence[int]) -> int:
         number = self.database.next_number("segments")
         segment = self.shape(number << 32 | header.generation, header, parents)
-        rewind = 0 if segment.target is None else header.generation
-        shape = pack(segment)
-        stored = shape + self.database.vault.tag(b"segment %d" % number, shape)
-        self.database.run("INSERT INTO segments VALUES (?, ?, ?, ?)", number, self.number, rewind, stored)
+        self.file_segment(segment, is_new=True)
         if len(parents) > 1:
             self._merges += 1
             if not self._merges % _MERGES_PER_SEGMENT:
                 self._lowest_open = segment.start
         return segment.start
+
+    def file_segment(self, segment: Segment, is_new: bool = False) -> None:
+        number, shape = segment.start >> 32, pack(segment)
+        rewind = 0 if segment.target is None else segment.start & GENERATION
+        stored = shape + self.database.vault.tag(b"segment %d" % number, shape)
+        if not is_new:
+            self.database.run("DELETE FROM segments WHERE flow = ? AND id = ?", self.number, number)
+        self.database.run("INSERT INTO segments VALUES (?, ?, ?, ?)", number, self.number, rewind, stored)
 
     def shape(self, start: int, header: Header, parents: Sequence[int]) -> Segment:
         """The segment that a node starts, given its parents' positions in the header's order."""
@@ -170,7 +230,8 @@ class FlowLog:
         return next(self.sealed(position, position))[1]
 
     def header(self, position: int) -> Header:
-        return self.node(position).header
+        named = self.base.named.get(position) if self.base else None
+        return Header.decode(named.header) if named else self.node(position).header
 
     def headers(self, first: int, last: int) -> Iterator[tuple[int, bytes, Header]]:
         return ((position, node.id, node.header) for position, node in self.sealed(first, last))
@@ -179,6 +240,8 @@ class FlowLog:
         """The nodes of a span, each checked against its tag."""
         if self.before_read:
             self.before_read()
+        if self.trims and first <= last and self.is_trimmed(first):
+            raise self.trimmed()
         return self.nodes.read(first, last)
 
     def body(self, node: SealedNode, by_tag: bool = False) -> tuple[Body, int]:
@@ -202,6 +265,8 @@ class FlowLog:
 
     def _segment(self, number: int) -> Segment:
         stored = self.database.value("SELECT shape FROM segments WHERE id = ? AND flow = ?", number, self.number)
+        if stored is None and self.trims:
+            raise self.trimmed()
         shape = stored[:-TAG_BYTES] if type(stored) is bytes else b""
         if stored != shape + self.database.vault.tag(b"segment %d" % number, shape):
             raise Corrupted(f"the graph index of flow {self.name!r} was altered")

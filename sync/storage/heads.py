@@ -118,6 +118,9 @@ class HeadTable:
         """How many the manifest says there are."""
         return self._stored_counts()[0]
 
+    def count_segments(self, segments: int) -> None:
+        self._set_counts(segments, self._stored_counts()[1])
+
     def _stored_counts(self) -> tuple[int, int]:
         return self._counts(self._database.value("SELECT manifest FROM flows WHERE id = ?", self._flow))
 

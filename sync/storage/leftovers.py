@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from .database import Database
 from .store import LAST_GENERATION, Store
 
 _SETTING = "leftovers"
@@ -15,9 +16,15 @@ Lines = Sequence[tuple[int, int]]
 
 def delete_rows(store: Store, flow: int) -> bool:
     """In the caller's transaction, before the flow's segments go. False if some are left for `delete_leftovers`."""
-    segments = store.database.rows("SELECT id FROM segments WHERE flow = ?", flow)
-    lines = [(segment << 32, segment << 32 | LAST_GENERATION) for (segment,) in segments]
-    return _delete(store, flow, [*_listed(store).get(flow, ()), *lines], store.database.rows_at_once())
+    lines = [*_listed(store).get(flow, ()), *stored_lines(store.database, flow)]
+    return _delete(store, flow, lines, store.database.rows_at_once())
+
+
+def stored_lines(database: Database, flow: int) -> Lines:
+    """Spans that hold all the flow's rows of nodes."""
+    segments = database.rows("SELECT id FROM segments WHERE flow = ?", flow)
+    unswept = database.rows("SELECT position, last FROM unswept WHERE flow = ?", flow)
+    return [*unswept, *((segment << 32, segment << 32 | LAST_GENERATION) for (segment,) in segments)]
 
 
 def delete_leftovers(store: Store, flow: int, most_rows: int | None) -> bool:

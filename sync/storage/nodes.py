@@ -6,7 +6,7 @@ the rows first misses none.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ...proto.errors import Corrupted, PeerError
@@ -129,6 +129,23 @@ class NodeTable:
                 entries[position][2] = bodies[position]
             sql = "UPDATE packs SET data = ? WHERE flow = ? AND id = ?"
             database.run(sql, self._sealed_pack(entries.items(), THOROUGH), self._flow, number)
+
+    def remove(self, first: int, last: int, goes_too: Callable[[int], bool]) -> list[SealedNode]:
+        """Delete what is left of a short span, and such other nodes as share its packs. Returns them all."""
+        database, flow = self._database, self._flow
+        removed = [node for _, node in self.warm(first, last)]
+        database.run("DELETE FROM nodes WHERE flow = ? AND position BETWEEN ? AND ?", flow, first, last)
+        for number in sorted({row[2] for row in self._packed(first, last).values()}):
+            entries = self._pack(number)
+            gone = [position for position in entries if goes_too(position)]
+            removed += (SealedNode(node, Header(*header), *rest) for node, header, *rest in map(entries.pop, gone))
+            database.run_many("DELETE FROM packed WHERE flow = ? AND position = ?", [(flow, at) for at in gone])
+            if entries:
+                sql = "UPDATE packs SET data = ? WHERE flow = ? AND id = ?"
+                database.run(sql, self._sealed_pack(entries.items(), QUICK), flow, number)
+            else:
+                database.run("DELETE FROM packs WHERE flow = ? AND id = ?", flow, number)
+        return removed
 
     def altered(self, node: object, how: str = "was altered") -> Corrupted:
         return Corrupted(f"node {node.hex() if type(node) is bytes else '?'} of flow {self._name!r} {how}")

@@ -57,6 +57,13 @@ STORE_2 = (
         PRIMARY KEY (flow, id, erase_node)) WITHOUT ROWID""",
     "CREATE TABLE incomplete (flow INTEGER, position INTEGER, body BLOB, PRIMARY KEY (flow, position)) WITHOUT ROWID",
     "ALTER TABLE flows ADD deleted INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE flows ADD trims INTEGER NOT NULL DEFAULT 0",
+    "CREATE TABLE bases (flow INTEGER NOT NULL, data BLOB NOT NULL, UNIQUE (flow))",
+    """CREATE TABLE unswept (
+        flow INTEGER, position INTEGER, last INTEGER NOT NULL, PRIMARY KEY (flow, position)) WITHOUT ROWID""",
+    """CREATE TABLE staged (
+        flow INTEGER NOT NULL, name BLOB NOT NULL, number INTEGER NOT NULL, data BLOB NOT NULL,
+        UNIQUE (flow, name, number))""",
     "CREATE TABLE unlisted_warrants (flow INTEGER, PRIMARY KEY (flow)) WITHOUT ROWID",
     "INSERT INTO unlisted_warrants SELECT DISTINCT flow FROM chunks WHERE state = 0",  # a warrant is a pinned chunk
 )
@@ -68,6 +75,7 @@ _DEVICE_1 = (
 )
 _DEVICE_2 = (
     *STORE_2,
+    "ALTER TABLE follows ADD keep_s REAL",
     "CREATE TABLE dropped (name TEXT PRIMARY KEY, record BLOB NOT NULL) WITHOUT ROWID",
     "CREATE TABLE relayed (name TEXT PRIMARY KEY, tag BLOB NOT NULL) WITHOUT ROWID",
 )

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 from ...proto.errors import Corrupted, PeerError
 from ...proto.identity import Certificate, Signer, flow_digest, read_certificate
 from ...proto.names import FLEET_FLOW, is_name
+from ...proto.nodes import node_id
 from ...proto.packing import pack, unpack
 from .database import Database
 from .heads import manifest
+from .held_base import load_base
 
 AGGREGATOR_NAME = "cloud"
 LAST_GENERATION = (1 << 32) - 1
@@ -61,7 +63,11 @@ class Store:
         """Each node without parents, after the name of its flow."""
         sql = """SELECT flows.name, stored.id FROM segments JOIN flows ON flows.id = segments.flow JOIN {} AS stored
                  ON stored.position = segments.id * 4294967296 + 1 AND stored.flow = segments.flow"""
-        return [row for table in ("nodes", "packed") for row in self.database.rows(sql.format(table))]
+        found = [row for table in ("nodes", "packed") for row in self.database.rows(sql.format(table))]
+        for number, name in self.database.rows("SELECT id, name FROM flows WHERE trims != 0"):
+            named = base.named if (base := load_base(self.database, number, name)) else {}
+            found += ((name, node_id(one.header)) for at, one in named.items() if at & LAST_GENERATION == 1)
+        return found
 
     def names(self) -> list[str]:
         return _checked(self.database.rows("SELECT name FROM flows WHERE name != ? ORDER BY name", FLEET_FLOW))

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from math import inf
+
 from ...proto.errors import Corrupted, PeerError
 from ...proto.limits import MAX_FOLLOWS
 from ...proto.message_bodies import Follow
-from ...proto.names import is_name
+from ...proto.names import is_name, matches
 from ...proto.packing import array_of, pack, unpack
 from ..graph.ancestry import Heads
 from .database import Database
@@ -69,15 +71,15 @@ class PeerState:
 
     def __init__(self, store: Store) -> None:
         self._database = store.database
-        self._shared: dict[str, tuple[int, Heads]] = {}
+        self._shared: dict[str, tuple[object, Heads]] = {}
         self._audited: dict[str, int] = {}
 
     def shared(self, flow: FlowLog) -> Heads:
         revision, shared = self._shared.get(flow.name, (None, ()))
-        return shared if revision == flow.revision else shared_tips(flow)
+        return shared if revision == (flow.revision, flow.trims) else shared_tips(flow)
 
     def note_shared(self, flow: FlowLog, shared: Heads, receipt: bytes = b"") -> None:
-        self._shared[flow.name] = flow.revision, shared
+        self._shared[flow.name] = (flow.revision, flow.trims), shared
 
     def unsent(self) -> list[str]:
         rows = unsent_tips(self._database)
@@ -167,6 +169,15 @@ def note_dropped(database: Database, name: str, record: Eviction) -> None:
 
 def forget_dropped(database: Database, name: str) -> None:
     database.run("DELETE FROM dropped WHERE name = ?", name)
+
+
+def keep_s(database: Database, name: str) -> float | None:
+    """How much of a flow's history this device wants, by the flow's own choice or its newest pattern's. None is all."""
+    own = database.value("SELECT keep_s FROM follows WHERE is_pattern = 0 AND text = ?", name)
+    sql = "SELECT text, keep_s FROM follows WHERE is_pattern = 1 AND keep_s IS NOT NULL ORDER BY number DESC"
+    if own is None:
+        own = next((seconds for pattern, seconds in database.rows(sql) if matches(name, [pattern])), None)
+    return own if isinstance(own, float) and own < inf else None
 
 
 def is_on_demand(flow: FlowLog) -> bool:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from heapq import heappop, heappush
 from typing import NamedTuple
 
 from ....proto import values
+from ....proto.errors import Evicted
 from ....proto.records import Kind, TextEdit
 from ....proto.values import Path
 from ...graph.ancestry import GENERATION, NEVER, Heads
@@ -49,8 +51,7 @@ class Weaver:
     def settle(self, path: Path, first: bytes, heads: Heads, cell: Cell) -> Cell:
         """`cell` with the value of one text filled in, as it is at the state `heads`."""
         versions = [write.position for write in cell.writes if write.first == first]
-        origin = self._source.position_of(first)
-        if origin is None or not versions:
+        if not versions or not (origin := self._position(first)):
             return cell  # such an edit has no value to begin with
         woven = self._woven(_Text(path, first, origin), versions, heads)
         weave = woven.weave
@@ -73,6 +74,8 @@ class Weaver:
         """A weave that knows `versions`, and which of its own are undone at `heads`."""
         known, keep = self._weaves.pop(text, (None, _KEPT_VERSIONS))
         woven = known and self._extended(known, text, versions, heads, keep)
+        if woven is None and self._source.is_trimmed(text.origin):
+            woven = self._from_base(text, versions, heads)
         while woven is None:
             kind, value = self._record(text.origin, text.path)
             assigned = values.decode(self._source.value(value) or values.encode(None)) if kind is Kind.TEXT else None
@@ -83,6 +86,32 @@ class Weaver:
         if len(self._weaves) > _CACHED_WEAVES:
             del self._weaves[next(iter(self._weaves))]
         return woven
+
+    def _from_base(self, text: _Text, versions: list[int], heads: Heads) -> _Woven:
+        """The text's past is trimmed, so start from the one version of it that a base's state has."""
+        source = self._source
+        for state in (state for state in source.base_states if source.graph.includes(heads, state)):
+            writes = [write for write in self._root_at(state).at(text.path).writes if write.first == text.first]
+            if len(writes) != 1 or not (write := writes[0]).value:
+                continue
+            hidden, by_words = list[bytes](), False
+            if write.kind is Kind.EDIT:
+                *_, hidden, by_words = TextEdit(*values.decode(source.kept_edit(write.position, text.path)))
+            written = values.decode(source.value(write.value) or values.encode(None))
+            if type(written) is str and set(hidden) == set(map(source.id_of, write.hidden)):
+                for keep in _KEPT_VERSIONS, NEVER:
+                    edit = Edit(write.position, [], (), frozenset(write.hidden), by_words)
+                    start = _Woven(Weave.at(edit, written, source.graph.older), state, set(write.hidden))
+                    if woven := self._extended(start, text, versions, heads, keep):
+                        return woven
+        raise source.trimmed()
+
+    def _position(self, node: bytes) -> int:
+        """0 for a node that an edit names and that does not exist. Above a base that cannot be told."""
+        position = self._source.position_of(node)
+        if position is None and self._source.base_states:
+            raise self._source.trimmed()
+        return position or 0
 
     def _extended(self, woven: _Woven, text: _Text, versions: list[int], heads: Heads, keep: int) -> _Woven | None:
         """None if the weave has forgotten something that is needed."""
@@ -144,9 +173,10 @@ class Weaver:
 
     def _woven_at(self, position: int, text: _Text) -> _Woven | None:
         """A version's text, from its own state. Never from inside another such call, which could nest without bound."""
-        self._asking = True
+        self._asking, writes = True, tuple[Write, ...]()
         try:
-            writes = self._root_at((position,)).at(text.path).writes
+            with suppress(Evicted):
+                writes = self._root_at((position,)).at(text.path).writes
         finally:
             self._asking = False
         edit = self._edit(position, text)
@@ -161,8 +191,8 @@ class Weaver:
         kind, value = self._record(position, text.path)
         if kind is Kind.EDIT:
             first, ids, splices, hidden, by_words = TextEdit(*values.decode(value))
-            graph, position_of = self._source.graph, self._source.position_of
-            edited = [position_of(node) or 0 for node in ids]
+            graph, position_of = self._source.graph, self._position
+            edited = list(map(position_of, ids))
             if first == text.first and all(edited) and graph.includes(graph.parents(position), edited):
                 return Edit(position, edited, splices, frozenset(filter(None, map(position_of, hidden))), by_words)
         return Edit(position, [])

@@ -1,0 +1,89 @@
+"""Documents as a base holds them: in the state cache's encoding, with their pages, and movable to other positions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from hashlib import sha256
+
+from rpds import HashTrieMap
+
+from ...proto.bases import BaseState
+from ...proto.values import Path
+from ..graph.ancestry import Heads
+from . import cache_codec
+from .backlog import Backlog
+from .cells import Cell, Write
+from .children import children_of
+from .items import NO_ITEMS, Item, Page, decode_page
+from .members import Members
+
+
+class Visitor:
+    """`moved` shows it every position and value of a document. This one changes nothing."""
+
+    def __init__(self, items_of: Callable[[Page], Sequence[Item]]) -> None:
+        self.items_of = items_of
+
+    def place(self, position: int) -> int:
+        """For a node of which only the place in the graph counts."""
+        return position
+
+    def name(self, position: int) -> int:
+        """For a node whose id or author may be asked for too."""
+        return self.place(position)
+
+    def value(self, stored: bytes) -> None:
+        """An encoded value, or a reference to chunks."""
+
+    def text(self, path: Path, write: Write) -> None:
+        """A live version of a text."""
+
+
+def moved(cell: Cell, visitor: Visitor, path: Path = ()) -> Cell:
+    """A copy with the visitor's positions, and with all its pages in memory. Each kind of cell must be visited here."""
+    name, writes = visitor.name, []
+    for write in cell.writes:
+        if write.value:
+            visitor.value(write.value)
+        if write.first:
+            visitor.text(path, write)
+        writes.append(write._replace(position=name(write.position), hidden=tuple(map(name, write.hidden))))
+    total = cell.total and cell.total._replace(newest=name(cell.total.newest))
+    items = cell.items
+    if items:
+        name(items.last)
+        listed = [item for part in [*map(visitor.items_of, items.pages), items.tail] for item in part]
+        for _, value in listed:
+            visitor.value(value)
+        items = NO_ITEMS.extend((visitor.place(position), value) for position, value in listed)
+    members = cell.members and Members.of((one, tuple(map(name, adders))) for one, adders in cell.members.items())
+    children = {key: moved(child, visitor, (*path, key)) for key, child in cell.children.items()}
+    suspects = children_of(dict.fromkeys(cell.suspects))
+    return Cell(tuple(writes), total, items, members, children_of(children), cell.shown, suspects)
+
+
+def _moved_backlog(backlog: Backlog, visitor: Visitor) -> Backlog:
+    def place(position: int) -> int:
+        return position and visitor.place(position)  # 0 is the root
+
+    return backlog._replace(
+        tip=backlog.tip and visitor.name(backlog.tip),
+        origin=place(backlog.origin),
+        counted=tuple(sorted(map(place, backlog.counted))),
+        deletions=HashTrieMap({path: view and tuple(map(place, view)) for path, view in backlog.deletions.items()}),
+    )
+
+
+def encode_state(heads: Heads, root: Cell, backlogs: Sequence[Backlog], visitor: Visitor) -> BaseState:
+    data, pages = cache_codec.encode(moved(root, visitor), [_moved_backlog(one, visitor) for one in backlogs])
+    return BaseState(sorted(map(visitor.name, heads)), data, [content for _, content in pages])
+
+
+def pages_of(state: BaseState) -> Callable[[Page], Sequence[Item]]:
+    pages = {sha256(data).digest(): data for data in state.pages}
+    return lambda page: decode_page(pages[page.id])
+
+
+def decode_state(state: BaseState) -> tuple[Cell, tuple[Backlog, ...]]:
+    root, backlogs = cache_codec.decode(state.document)
+    return moved(root, Visitor(pages_of(state))) if state.pages else root, backlogs
