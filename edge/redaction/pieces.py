@@ -82,7 +82,7 @@ def is_streamed(items: Sequence[str], start: int, stop: int) -> bool:
     """Whether the items that a finding spans are pieces of one text, rather than values that happen to join into it.
 
     A model's tokens bring their own spaces. Without those, two lines or a run of numbers are most likely just that.
-    A list of nothing but numbers counts only if it is cut into threes, as tokenizers cut a long one.
+    A list of nothing but numbers counts only if it is cut into threes and a rest, as tokenizers cut a long one.
     """
     if any(map(_OWN_SPACE.search, items)):
         return True
@@ -90,7 +90,7 @@ def is_streamed(items: Sequence[str], start: int, stop: int) -> bool:
     spanned = [(item, end - len(item)) for item, end in zip(items, ends, strict=True) if item and end > start]
     spanned = [(item, at) for item, at in spanned if at < stop]
     if all(_NUMERIC.fullmatch(item) for item in items if item):
-        return all(len(item) == _TOKEN_DIGITS for item, _ in spanned[:-1]) and len(spanned[-1][0]) <= _TOKEN_DIGITS
+        return all(len(item) == _TOKEN_DIGITS for item, _ in spanned[:-1]) and len(spanned[-1][0]) < _TOKEN_DIGITS
     if all(_NUMERIC.fullmatch(item) for item, _ in spanned):
         return all(len(item) <= _TOKEN_DIGITS for item, _ in spanned)
     return len(spanned) > 2 or stop - spanned[-1][1] <= _LAST_PIECE_CHARS

@@ -152,7 +152,9 @@ def test_digits_are_a_card_only_under_a_key_that_says_so():
         for digit in CARD:
             flow.update({"ratings": Append(digit), "card_number": Append(digit)})
         flow.update({"ages": Append(*(ages := re.findall("..", CARD)))})
+        flow.update({"rooms": Append(*(rooms := ["378", "282", "246", "310", "005"]))})  # a valid card, joined
         state = flow.get()
+        assert state["rooms"] == rooms
         assert (state["ratings"], state["ages"], "".join(state["card_number"])) == (list(CARD), ages, "[card]")
 
 
