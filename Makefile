@@ -22,7 +22,7 @@ test: $(BIN)/pip
 	@$(MAKE) --no-print-directory -j2 lint types pytest
 
 programs:
-	@sh scripts/require.sh nats-server git openssl postgres redis-server zsh fish dot chromium
+	@sh scripts/require.sh nats-server git openssl postgres redis-server zsh fish dot chromium node npm
 	@test -x $(CURRENT_NATS)/nats-server || sh scripts/current_nats.sh $(CURRENT_NATS)/nats-server
 
 pytest: $(VENV)/.installed-extras

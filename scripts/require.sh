@@ -20,6 +20,8 @@ has() {
 package() {
     if [ "$1" = dot ]; then
         echo graphviz
+    elif [ "$1" = node ]; then
+        echo nodejs
     elif [ "$1" = redis-server ] && ! has apt-get; then
         echo redis
     elif [ "$1" != postgres ]; then

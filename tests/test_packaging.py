@@ -48,6 +48,7 @@ ROOMS = {
     "integrations/langchain": "tools",
     "integrations/langgraph": "",
     "integrations/llamaindex": "",
+    "integrations/yjs": "",
     "integrations/redis": "",
     "integrations/ros": "",
     "simulations/ledger": "",
