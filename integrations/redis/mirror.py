@@ -22,7 +22,16 @@ from typing import Any
 from redis import WatchError
 
 from ...cloud import Aggregator
-from ...edge import Corrupted, Evicted, InvalidValue, NetworkError, StorageError, UnknownFlow, UsageError
+from ...edge import (
+    Corrupted,
+    Evicted,
+    InvalidValue,
+    NetworkError,
+    StorageError,
+    UnknownFlow,
+    UpgradeRequired,
+    UsageError,
+)
 from .documents import document
 from .server import Server
 
@@ -146,16 +155,18 @@ class Mirror:
                 return cursor, names, False
             cursor = page[-1].cursor
             names.update(change.flow for change in page)
-            if len(page) < _PAGE:  # a busy fleet never gives an empty page
-                break
         return cursor, names, True
 
     def _document(self, name: str) -> tuple[str | None, bool]:
         try:
-            return document(self._aggregator.flow(name).get())
-        except (UnknownFlow, InvalidValue):  # the latter for a field that is no flow's name
+            try:
+                flow = self._aggregator.flow(name)
+            except InvalidValue:  # a field of the hash that is no flow's name
+                return None, False
+            return document(flow.get())
+        except UnknownFlow:
             return None, False
-        except (Corrupted, Evicted) as error:  # one flow must not stop the others
+        except (Corrupted, Evicted, UpgradeRequired) as error:  # one flow must not stop the others
             return json.dumps({"error": str(error)}), True
 
     def _is_held(self) -> bool:

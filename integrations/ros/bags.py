@@ -51,7 +51,7 @@ class Bag:
             return
         if not (path / _METADATA).exists():
             raise InvalidValue(f"{path} has no {_METADATA}: if its recording was cut off, run `ros2 bag reindex` on it")
-        with _reading(path / _METADATA):
+        with _reading(path / _METADATA, ": `ros2 bag reindex` makes it anew"):
             about = YAML(typ="safe").load(path / _METADATA)["rosbag2_bagfile_information"]
             self.files = [path / PurePosixPath(name).name for name in about["relative_file_paths"]]
             self.count, self.distro = int(about["message_count"]), about.get("ros_distro")
@@ -75,7 +75,7 @@ class Bag:
 
 
 @contextmanager
-def _reading(file: Path) -> Iterator[None]:
+def _reading(file: Path, remedy: str = "") -> Iterator[None]:
     try:
         yield
     except FlowStateError as error:
@@ -83,8 +83,13 @@ def _reading(file: Path) -> Iterator[None]:
     except OSError as error:
         raise InvalidValue(f"cannot read {file}: {error.strerror or error}") from error
     except Exception as error:  # the parsers raise whatever damaged bytes lead them to
-        cause = " ".join(f"{type(error).__name__}: {error}".split())
-        raise InvalidValue(f"{file} is cut off or damaged ({cause:.300})") from error
+        cause = f"{type(error).__name__}: {printable(error)}"
+        raise InvalidValue(f"{file} is cut off or damaged ({cause}){remedy}") from error
+
+
+def printable(error: Exception) -> str:
+    """A parser's message quotes the file, which may hold a terminal's control codes."""
+    return "".join(one if one.isprintable() else "?" for one in " ".join(str(error)[:400].split()))
 
 
 def _file_messages(file: Path, unpacked: bool = False) -> Iterator[Message]:

@@ -76,4 +76,4 @@ class Definitions:
         try:
             return get_types_from_msg(file.read_text("utf-8-sig", "replace"), name)[name]
         except TypesysError as error:
-            raise InvalidValue(f"{file} is no message definition in UTF-8: {error!s:.200}") from None
+            raise InvalidValue(f"{file} is no message definition in UTF-8: {error}") from None

@@ -65,35 +65,36 @@ def import_bag(
     Raises InvalidValue for a bad bag, and then has written nothing.
     """
     with needs_extra("ros"):
-        from .bags import Bag
+        from .bags import Bag, printable
         from .definitions import DISTROS, Definitions
 
-    with Replica(":memory:") as scratch:
-        scratch.flow(flow)  # a bad name should not cost a reading of the bag
+    _check_names(flow, [])  # a bad one should not cost a reading of the bag
     bag, report = Bag(Path(path)), progress or (lambda *_: None)
     known = Definitions(map(Path, _listed(definitions)), distro or (bag.distro if bag.distro in DISTROS else None))
     choice = _Choice(_listed(topics), _listed(exclude))
 
-    def decode(message: Message) -> Any:
+    def check(message: Message) -> None:
         try:
-            value = known.decode(message.channel, message.data)
-            check_size(value)
+            check_size([known.decode(message.channel, message.data)])  # its variable is a level too
         except Exception as error:  # the decoders raise whatever damaged bytes lead them to
+            remedy = "To import the rest, exclude that topic"
+            if not message.channel.definition:
+                remedy = f"The bag has no definitions, so check the distro and the .msg files. {remedy}"
             raise InvalidValue(
                 f"{path}: cannot import the message of {message.channel.topic!r:.200} at {message.time_ns} ns: "
-                f"{error!s:.300}. To import the rest, exclude that topic"
+                f"{printable(error).rstrip('.')}. {remedy}"
             ) from error
-        return value
 
     counts, digest = Counter[str](), hashlib.sha256()
     for done, message in enumerate(bag.messages(), 1):
         if (variable := choice.variable(message.channel.topic)) is not None:
-            decode(message)
+            check(message)
             counts[variable] += 1
             digest.update(b"%a %d %d " % (variable, message.time_ns, len(message.data)) + message.data)
         if done % _REPORT_EVERY == 0:
             report("checking", done, bag.count)
     choice.check(path, counts)
+    _check_names(flow, list(counts))
 
     handle, total = replica.flow(flow), counts.total()
     source = base64.b32encode(digest.digest()[:10]).decode().lower()
@@ -104,7 +105,8 @@ def import_bag(
     chosen = (one for one in bag.messages() if choice.variable(one.channel.topic) is not None)
     with handle.queue(max_writes=2 * _REPORT_EVERY, max_bytes=_QUEUED_BYTES) as queue:
         for done, message in enumerate(islice(chosen, before, total) if before < total else (), before + 1):
-            delta: dict[Any, Any] = {variable_of(message.channel.topic): Atomic(decode(message))}
+            value = known.decode(message.channel, message.data)
+            delta: dict[Any, Any] = {variable_of(message.channel.topic): Atomic(value)}
             if done == 1:
                 delta[IMPORTS, source, "of"] = total
             delta |= {(IMPORTS, source, "messages"): Increment(), (IMPORTS, source, "last"): done}
@@ -117,6 +119,11 @@ def import_bag(
         raise InvalidValue(f"{path} changed while it was read: {flow!r} has {done:,} of its {total:,} messages")
     report("importing", total, total)
     return Imported(dict(counts), total - before)
+
+
+def _check_names(flow: str, variables: list[str]) -> None:
+    with Replica(":memory:") as scratch:
+        scratch.flow(flow).update(dict.fromkeys([IMPORTS, *variables]), checkpoint=False)
 
 
 def _listed(given: Any) -> list[Any]:

@@ -15,7 +15,7 @@ from ros_bags import CLOUD, POSE, cdr, cloud, drive, expected, pose, recorded, w
 from rosbags.typesys import Stores, get_types_from_msg, get_typestore
 from ruamel.yaml import YAML
 
-from flowstate.edge import InvalidValue, UsageError
+from flowstate.edge import InvalidValue, Replica, UsageError, WritesLost
 from flowstate.integrations.ros import Imported, import_bag, is_bag
 
 ROBOT = Path(__file__).parents[3] / "shared" / "data" / "robot"
@@ -140,6 +140,10 @@ def test_a_type_that_the_bag_does_not_define_is_read_from_the_users_package(repl
     with pytest.raises(InvalidValue, match="does not define 'acme/msg/Grip'"):
         import_bag(replica, "run", bag)
     (folder := tmp_path / "src/acme/msg").mkdir(parents=True)
+    (folder / "Grip.msg").write_text("\x1b[32m" + text)
+    with pytest.raises(InvalidValue, match=r"Grip\.msg is no message definition") as caught:
+        import_bag(replica, "run", bag, definitions=folder)
+    assert str(caught.value).isprintable()
     for flow, encoding in enumerate(["utf-8", "utf-8-sig", "cp1252"]):
         (folder / "Grip.msg").write_text(text, encoding, newline="\r\n")
         import_bag(replica, str(flow), bag, definitions=[tmp_path / "src", folder.parent, folder][flow])
@@ -184,3 +188,30 @@ def test_a_real_flight_and_scan_come_back_bit_for_bit(replica, tmp_path, flight,
     import_bag(replica, "flight", write_bag(tmp_path / "bag", messages, storage))
     assert recorded(replica.flow("flight")) == expected(messages)
     assert np.array_equal(replica.flow("flight").get()["points"]["data"].view("<f4").reshape(-1, 4), points)
+
+
+@pytest.mark.parametrize(
+    ("topic", "data"),
+    [("x" * 5000, b"1"), ("/", b"1"), ("b", b"{"), *(("b", b"[" * n + b"]" * n) for n in (63, 64, 65, 66, 9999))],
+    ids=len,
+)
+def test_a_last_message_at_the_limits_is_imported_or_leaves_no_flow(replica, tmp_path, topic, data):
+    file = write_mcap(tmp_path / "a", [("a", "A", 1, b"1"), (topic, "A", 2, data)], ("jsonschema", "{}"), "json")
+    try:
+        assert import_bag(replica, "run", file).added == len(replica.flow("run").history()) == 2
+    except InvalidValue:
+        assert replica.flows() == []
+
+
+def test_a_gap_that_a_failed_write_left_is_never_taken_for_a_whole_import(tmp_path):
+    def embed(texts):
+        if any("broken" in text for text in texts):
+            raise RuntimeError("no model")
+        return np.ones((len(texts), 2))
+
+    said = [("/say", "std_msgs/msg/String", n, {"data": text}) for n, text in enumerate(["first", "broken", "last"])]
+    file = write_mcap(tmp_path / "a", said)
+    with Replica(tmp_path / "device", checkpoint_embedder=embed) as replica, pytest.raises(WritesLost):
+        import_bag(replica, "run", file)
+    with Replica(tmp_path / "device") as replica, pytest.raises(UsageError, match="lacks some of the bag's messages"):
+        import_bag(replica, "run", file)
