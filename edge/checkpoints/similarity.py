@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from datetime import datetime
 from decimal import Decimal
 from heapq import nsmallest
+from operator import sub
 from typing import Any
 from zlib import crc32
 
@@ -163,7 +164,7 @@ def feature(value: Any, key: object) -> Feature:
     kind = type(value)
     if kind is str:
         return Bag([Words(value)])
-    if kind.__module__ == "numpy":
+    if kind is not float and kind is not int and kind.__module__ == "numpy":
         if value.size > SAMPLE_ITEMS and value.dtype.kind in "biuf":
             return Tensor(value)
         value = value.ravel()[:SAMPLE_ITEMS].tolist() if value.ndim else value.item()
@@ -176,7 +177,9 @@ def feature(value: Any, key: object) -> Feature:
         return (0.0,)
     if kind is list or kind is tuple:
         sample = value if len(value) <= SAMPLE_ITEMS else value[-SAMPLE_ITEMS:]
-        if value and all(type(item) in (int, float) for item in sample):
+        if (kinds := set(map(type, sample))) == {float} and math.isfinite(sum(sample)):
+            return tuple([TURN * angle for angle in map(math.asinh, sample)])  # a pose, at half the cost
+        if value and kinds <= {int, float}:
             return tuple(map(_angle, sample))
         if len(value) > SAMPLE_ITEMS or not value:
             return Bag(newest_words(value[-LOG_WINDOW:]))
@@ -192,8 +195,7 @@ def cosine(before: Feature, after: Feature, embedder: Embedder | None) -> float:
     if isinstance(before, tuple) and isinstance(after, tuple):
         if len(before) == 1 == len(after):
             return _turned(before[0] - after[0])
-        pairs = zip(reversed(before), reversed(after), strict=False)
-        return min(_turned(one - other) for one, other in pairs)
+        return _turned(max(map(abs, map(sub, reversed(before), reversed(after)))))
     if isinstance(before, Bag) and isinstance(after, Bag):
         return _shared(before, after, embedder)
     if isinstance(before, Tensor) and isinstance(after, Tensor):
