@@ -86,7 +86,7 @@ class _Drift:
         self.unjudged.clear()
         last = len(operations) - LOG_WINDOW
         for number, (kind, path, data) in enumerate(operations):
-            if data is None or not is_variable(path):
+            if data is None or not (path in self.now or is_variable(path)):
                 continue
             if number < last and kind is _APPEND and operations[number + LOG_WINDOW][:2] == (kind, path):
                 continue
@@ -117,14 +117,15 @@ class _Drift:
 
     def _note(self, path: Path, now: Feature) -> None:
         assert self._anchor_root is not None
-        if len(self._before) >= MAX_VARIABLES:
-            self._before.clear()
-            self.now.clear()
         if path not in self._before:
+            if len(self._before) >= MAX_VARIABLES:
+                self._before.clear()
+                self.now.clear()
             self._before[path] = self._read(self._anchor_root, path)
         before, self.now[path] = self._before[path], now
-        self._costly.pop(path, None)
-        if isinstance(now, Bag) and isinstance(before, Bag) and now.is_sentence():
+        if self._costly:
+            self._costly.pop(path, None)
+        if type(now) is Bag and type(before) is Bag and now.is_sentence():
             self._moved.pop((path, None), None)
             self._costly[path] = before, now
         elif len(path) > 1 and (before is None) != (now is None):

@@ -130,7 +130,10 @@ def _say(value: Any, out: list[str]) -> None:
             if len(out) >= 2 * SAMPLE_ITEMS:
                 break
             if type(key) is not str or key[:1] != "_":
-                _say(item, out)
+                if type(item) is str and len(item) <= SAMPLE_CHARS:
+                    out.append(item)
+                else:
+                    _say(item, out)
     elif kind is list or kind is tuple:
         for item in value[:SAMPLE_ITEMS]:
             if len(out) < 2 * SAMPLE_ITEMS:

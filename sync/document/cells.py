@@ -190,6 +190,22 @@ class Cell:
 EMPTY = Cell()
 
 
+class Assigned(Cell):
+    """Equal to `Cell((write,))` for a SET. Most cells are such, and it is made in a third of the time."""
+
+    __slots__ = ()
+    total = items = members = None
+    children = suspects = _NO_CHILDREN
+    shown, suspect = 0, False
+
+    def __init__(self, position: int, value: bytes | None) -> None:
+        self.writes = (tuple.__new__(Write, (position, _SET, value, *_WRITE_DEFAULTS)),)
+        self.visible, self._options = value is not None, None
+
+
+_SET, _WRITE_DEFAULTS = Kind.SET, tuple(Write._field_defaults.values())
+
+
 def shape_of(value: bytes) -> Shape:
     lead = value[0]
     if lead < 0x80 or lead >= 0xE0 or 0xCC <= lead <= 0xD3:  # msgpack's integers

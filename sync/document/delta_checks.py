@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from ...proto.errors import LimitExceeded
@@ -18,7 +18,6 @@ MAX_UPDATE_BYTES = 1 << 30
 MAX_STREAMED_BYTES = 32 << 30
 """The ids of twice as many chunks would not fit into a node."""
 _SMALL = frozenset({float, bool, type(None)})
-_KEYS = frozenset({str, int})
 
 
 class _Cost(NamedTuple):
@@ -31,22 +30,23 @@ def is_small(delta: Mapping[Any, Any]) -> bool:
     """Whether it is one of the usual deltas, which no limit is near and which has no array to stream."""
     if type(delta) is not dict:
         return False
-    found: list[Any] = [delta]
-    for value in found:  # which grows
-        kind = type(value)
-        if kind is str or kind is bytes:
-            if len(value) > INLINE_VALUE_BYTES:
-                return False
-        elif kind is int:
-            if value.bit_length() > 64:
-                return False
-        elif kind is dict or kind is list or kind is tuple or kind is Append:
-            items = value.values() if kind is dict else value.items if kind is Append else value
-            if len(found) + len(items) > MAX_DEPTH or (kind is dict and not _KEYS.issuperset(map(type, value))):
-                return False
-            found += items
-        elif kind not in _SMALL and not (kind.__name__ == "ndarray" and 0 < value.nbytes <= INLINE_VALUE_BYTES):
+    found: list[Collection[Any]] = [delta.values()]
+    room = MAX_DEPTH
+    for items in found:  # which grows
+        if (room := room - len(items)) < 0:
             return False
+        for item in items:
+            if (kind := type(item)) is str:
+                if len(item) > INLINE_VALUE_BYTES:
+                    return False
+            elif kind in _SMALL or (kind is int and item.bit_length() <= 64):
+                pass
+            elif kind is dict:
+                found.append(item.values())
+            elif kind is Append or kind is list or kind is tuple:
+                found.append(item.items if kind is Append else item)
+            elif not (kind.__name__ == "ndarray" and 0 < getattr(item, "nbytes", 0) <= INLINE_VALUE_BYTES):
+                return False
     return True
 
 

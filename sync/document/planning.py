@@ -23,8 +23,9 @@ from .text.words import by_words
 _NONE, _EMPTY_LIST = values.encode(None), values.encode([])
 _UNWRITTEN = (1 << 63) - 1  # the position of the node being planned: after every other
 _MAX_EDIT_BYTES = 1 << 20
-_SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
+_WHOLE = frozenset({str, int, float, bool, bytes, type(None), list, tuple})  # they replace whatever is there
 _SET = Kind.SET
+_MAX_PLANNED = MAX_RECORDS + MAX_DEPTH  # the marks of the dicts that are being walked may yet be taken back
 _KEY_TYPES = "str, int, bytes, None, UUID, date, or a tuple of those"
 
 
@@ -42,11 +43,14 @@ def plan(root: Cell, delta: Mapping[Any, Any], source: ValueSource) -> list[Oper
     started: set[Any] = set()
     applied = 0
     for key, value in delta.items():
-        path = (key,) if type(key) is str else as_path(key)
-        if type(value) in _SCALARS and len(path) == 1:  # which replace whatever is there
-            planner.emit(_SET, path, values.encode(value, path))
-            started.add(path[0])
+        if type(key) is not str:
+            path = as_path(key)
+        elif type(value) in _WHOLE:
+            planner.emit(_SET, path := (key,), values.encode(value, path))
+            started.add(key)
             continue
+        else:
+            path = (key,)
         if path[0] in started:  # so it must see what the earlier entries did
             replay = Replay(source, root)
             replay.apply(_UNWRITTEN, map(planner.as_assignment, planner.operations[applied:]))
@@ -75,6 +79,9 @@ class _Planner:
         )
 
     def write(self, root: Cell, path: Path, value: Any) -> None:
+        if len(path) == 1:
+            self._assign(root.children.get(path[0], EMPTY), path, value, True)
+            return
         cell = root
         for depth, key in enumerate(path[:-1], 1):
             cell = cell.children.get(key, EMPTY)
@@ -83,17 +90,16 @@ class _Planner:
                     return
                 self.emit(Kind.DICT, path[:depth])
         child = cell.children.get(path[-1], EMPTY)
-        if value is DELETE and len(path) > 1 and cell.shown == 1 and child.visible and _only_its_keys(cell):
+        if value is DELETE and cell.shown == 1 and child.visible and _only_its_keys(cell):
             self.emit(Kind.DICT, path[:-1])
         self._assign(child, path, value, named=True)
 
     def emit(self, kind: Kind, path: Path, value: bytes = b"") -> None:
         """Stops as soon as the node is certain to be too large. `Body` makes the exact check."""
-        self.operations.append(Operation(kind, path, value))
-        if len(value) <= INLINE_VALUE_BYTES:
-            self._inline_bytes += len(value)
-        # The marks of the dicts that are being walked may yet be taken back.
-        if len(self.operations) > MAX_RECORDS + MAX_DEPTH:
+        self.operations.append(tuple.__new__(Operation, (kind, path, value)))  # at half the cost of `Operation`
+        if (size := len(value)) <= INLINE_VALUE_BYTES:
+            self._inline_bytes += size
+        if len(self.operations) > _MAX_PLANNED:
             raise too_many_records()
         if self._inline_bytes > MAX_BODY_BYTES:
             raise LimitExceeded(f"one update writes too many bytes of records; the limit is {MAX_BODY_BYTES}. Split it")

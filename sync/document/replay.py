@@ -11,7 +11,7 @@ from typing import Any
 from ...proto import values
 from ...proto.records import Kind, Operation, TextEdit
 from ...proto.values import Path
-from .cells import DICTS, EMPTY, TEXTS, Cell, Total, Write
+from .cells import DICTS, EMPTY, TEXTS, Assigned, Cell, Total, Write
 from .items import NO_ITEMS, Item
 from .members import IS_SET, NO_MEMBERS
 from .source import Decoder, ValueSource
@@ -40,7 +40,7 @@ class Replay:
     def apply(self, position: int, operations: Iterable[Operation]) -> None:
         self._position, changed, waiting = position, self._changed, self._waiting
         for operation in operations:
-            kind, path, value = self._operation = operation
+            kind, path, value = operation
             if not path:
                 continue
             if kind is _APPEND or kind is _INCREMENT:
@@ -50,8 +50,9 @@ class Replay:
             if path[0] in waiting:
                 self._apply_waiting(path[0])
             if kind is _SET and len(path) == 1:
-                changed[path[0]] = Cell((Write(position, kind, value),))
+                changed[path[0]] = Assigned(position, value)
             else:
+                self._operation = operation
                 self._apply_at(path, self._change)
 
     def _apply_at(self, path: Path, change: Callable[[Cell], Cell]) -> None:
@@ -72,7 +73,7 @@ class Replay:
         kind, path, value = self._operation
         position = self._position
         if kind is _SET:
-            return Cell((Write(position, kind, value),))
+            return Assigned(position, value)
         if kind is Kind.DELETE:
             return EMPTY
         if kind in DICTS:
