@@ -17,6 +17,17 @@ from .messages import to_value
 
 DISTROS = [store.value.removeprefix("ros2_") for store in Stores if store.value.startswith("ros2_")]
 _LAST_WITHOUT_DEFINITIONS = "humble"
+_MAX_DEPTH = 64  # that of any value, which `check_size` leaves to the write
+
+
+def _from_json(data: bytes) -> Any:
+    value = json.loads(data)
+    level = [value]
+    for _ in range(_MAX_DEPTH):
+        nested = (one.values() if type(one) is dict else one for one in level if type(one) in (dict, list))
+        if not (level := [item for items in nested for item in items]):
+            return value
+    raise InvalidValue(f"it is nested more than {_MAX_DEPTH} levels deep")
 
 
 class Definitions:
@@ -38,7 +49,7 @@ class Definitions:
 
     def _decoder(self, channel: Channel) -> Callable[[bytes], Any]:
         if channel.encoding == "json":
-            return json.loads
+            return _from_json
         if channel.encoding != "cdr":
             raise InvalidValue(f"it is encoded as {channel.encoding!r:.40}, and only cdr and json are read")
         recorded: dict[str, Any] = {}

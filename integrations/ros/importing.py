@@ -75,7 +75,7 @@ def import_bag(
 
     def check(message: Message) -> None:
         try:
-            check_size([known.decode(message.channel, message.data)])  # its variable is a level too
+            check_size(known.decode(message.channel, message.data))
         except Exception as error:  # the decoders raise whatever damaged bytes lead them to
             remedy = "To import the rest, exclude that topic"
             if not message.channel.definition:
