@@ -26,7 +26,7 @@ from flowstate.sync.environment import Tuning
 RATE_HZ, WRITING_S = 50, 6
 HEARTBEAT_S = Tuning.max_heartbeat_s * 15 / 16
 """The mean, with its jitter."""
-IN_FLIGHT = 16
+IN_FLIGHT = 32
 
 
 class Service:
@@ -180,7 +180,7 @@ def idle_fleet(bench: Bench) -> list[Table]:
                 found.append(service.cost_of_heartbeats(requests, in_flight=1))
         empty = peak_bytes(service.pid)
         service.ask([request for device in devices for request in device.follow()])
-        service.ask([device.heartbeat() for device in devices])
+        flat_out_s = service.cost_of_heartbeats([device.heartbeat() for device in devices])
         requests = [device.heartbeat() for device in devices[: max(size // 5, 2)]]
         heartbeat_s = service.cost_of_heartbeats(requests, pause_s=min(HEARTBEAT_S / size, 0.01))
         peak = peak_bytes(service.pid)
@@ -198,10 +198,14 @@ def idle_fleet(bench: Bench) -> list[Table]:
         f"{size:,} idle live devices",
         f"All are listening, each to two flows. Their scripted heartbeats come at the real pace, one in "
         f"{HEARTBEAT_S:.0f} s from each, for a fifth of that time. The service's own upkeep is counted too. They take "
-        f"{cores * size:.2f} of a core; in proportion, 100,000 take {cores * 1e5:.1f} cores and "
-        f"{(empty + each_bytes * 1e5) / 1e6:,.0f} MB.",
+        f"{cores * size:.2f} of a core. A busy aggregator takes heartbeats in groups. At that cost, 100,000 would "
+        f"take {flat_out_s / HEARTBEAT_S * 1e5:.1f} cores and {(empty + each_bytes * 1e5) / 1e6:,.0f} MB.",
         {"CPU for a heartbeat": SECONDS, "peak memory": BYTES},
-        {OURS: {"CPU for a heartbeat": heartbeat_s, "peak memory": peak}, FLOOR: {"CPU for a heartbeat": floor_s}},
+        {
+            OURS: {"CPU for a heartbeat": heartbeat_s, "peak memory": peak},
+            f"{OURS}, busy": {"CPU for a heartbeat": flat_out_s},
+            FLOOR: {"CPU for a heartbeat": floor_s},
+        },
         [Target("An idle device's heartbeat", heartbeat_s, "10,000 devices a core", HEARTBEAT_S / 10_000, SECONDS, 1)],
     )
     return [syncs, heartbeats]

@@ -40,7 +40,8 @@ QUEUE_GROUP = "aggregators"
 POLL_S = 0.1
 """How often it asks the database what other processes have written."""
 MAX_GROUP = 32
-"""Small exchanges that share a commit."""
+"""Small requests that go to the worker together. Exchanges among them share a commit."""
+_HEARTBEAT_BYTES = 2 << 10
 _GATHERING_SHARE = 1 / 16
 
 _log = logging.getLogger("flowstate.cloud")
@@ -204,40 +205,56 @@ class Dispatcher:
                 await self._due.wait()
 
     def _take_group(self) -> list[Waiting]:
-        """The next request, and if it is a small exchange, those like it whose turns follow."""
+        """The next request, and if it is small, those like it whose turns follow.
+
+        Waking the worker costs more than a heartbeat does, so a group is handed over at once.
+        """
         group = [first] if (first := self._queue.take()) else []
-        while first and len(group) < MAX_GROUP and is_small_exchange(first.request):
-            if (waiting := self._queue.take(is_small_exchange)) is None:
-                break
-            group.append(waiting)
+        for is_like in is_small_exchange, _is_small_comparison:
+            if first and is_like(first.request):
+                while len(group) < MAX_GROUP and (waiting := self._queue.take(is_like)):
+                    group.append(waiting)
         return group
 
     async def _answer(self, worker: ThreadPoolExecutor, group: list[Waiting]) -> None:
-        apart, started_at = [waiting.request for waiting in group], time.monotonic()
-        first = apart[0]
-        if len(group) > 1:
+        requests, started_at = [waiting.request for waiting in group], time.monotonic()
+        first, apart = requests[0], requests
+        if len(group) > 1 and is_small_exchange(first):
             together, apart = await self._call(worker, partial(self._core.answer_together, apart)) or ([], apart)
             self._metrics.count("answered", len(group) - len(apart))
             self._publish(together)
-        for request in apart:
-            outgoing = await self._call(worker, partial(self._core.answer, request))
-            self._metrics.count("failed" if outgoing is None else "answered")
-            if self._broker is not None and request.message.kind == MessageKind.ENROL and not self._queue:
-                await asyncio.to_thread(self._broker.refresh)  # so that the new device's first login works
-            self._publish(outgoing or [])
-            if self._stopping:
-                break
+        answers = await asyncio.wrap_future(worker.submit(self._answer_each, apart)) if apart else {}
         work_s = time.monotonic() - started_at
-        self._queue.done(work_s / len(group))
+        shared_s, size_bytes = work_s - sum(s for _, s in answers.values()), sum(one.size_bytes for one in requests)
+        costs_s = [answers.get(one, (None, 0.0))[1] + shared_s * one.size_bytes / size_bytes for one in requests]
+        self._queue.done(*costs_s)
         if is_small_exchange(first):
             self._pacing.worked(work_s)
-        for waiting in group:
-            self._metrics.timed(first.message.kind, started_at - waiting.since, work_s / len(group))
+        for waiting, cost_s in zip(group, costs_s, strict=True):
+            self._metrics.timed(first.message.kind, started_at - waiting.since, cost_s)
+        for outgoing, _ in answers.values():
+            self._metrics.count("failed" if outgoing is None else "answered")
+        if self._broker is not None and first.message.kind == MessageKind.ENROL and not self._queue:
+            await asyncio.to_thread(self._broker.refresh)  # so that the new device's first login works
+        self._publish([message for outgoing, _ in answers.values() for message in outgoing or ()])
+
+    def _answer_each(self, requests: list[Request]) -> dict[Request, tuple[list[Outgoing] | None, float]]:
+        """On the worker. For each request: what to publish, or None if it failed, and the time that it took."""
+        answers = {}
+        for request in requests:
+            started_at = time.monotonic()
+            answers[request] = self._attempt(partial(self._core.answer, request)), time.monotonic() - started_at
+            if self._stopping:
+                break
+        return answers
 
     async def _call(self, worker: ThreadPoolExecutor, work: Callable[[], _T]) -> _T | None:
+        return await asyncio.wrap_future(worker.submit(self._attempt, work))
+
+    def _attempt(self, work: Callable[[], _T]) -> _T | None:
         self._working_since = time.monotonic()
         try:
-            return await asyncio.get_running_loop().run_in_executor(worker, work)
+            return work()
         except FlowStateError as error:
             _log.error("a request failed: %s", error)
         except Exception:  # one device's request must not end the service for the others
@@ -247,9 +264,12 @@ class Dispatcher:
         return None
 
     def _publish(self, outgoing: list[Outgoing]) -> None:
-        for subject, data in outgoing:
-            if self._connection is not None and self._connection.send(subject, data):
-                self._metrics.sent_bytes.inc(len(data))
-            else:
-                self._metrics.unsent.inc()
-                _log.warning("dropped an answer: the broker is away or too slow")
+        sent = self._connection.send_all(outgoing) if self._connection and outgoing else []
+        self._metrics.sent_bytes.inc(sum(map(len, sent)))
+        if len(sent) < len(outgoing):
+            self._metrics.unsent.inc(len(outgoing) - len(sent))
+            _log.warning("dropped an answer: the broker is away or too slow")
+
+
+def _is_small_comparison(request: Request) -> bool:
+    return request.message.kind in (MessageKind.FOLLOW, MessageKind.COMPARE) and request.size_bytes <= _HEARTBEAT_BYTES

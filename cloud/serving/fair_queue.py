@@ -100,11 +100,11 @@ class FairQueue:
         self.size_bytes -= taken.request.size_bytes
         return taken
 
-    def done(self, cost_s: float) -> None:
-        """`cost_s` is what each of the taken requests cost."""
+    def done(self, *costs_s: float) -> None:
+        """With the cost of each request that was taken, in order."""
         served, self._being_served = self._being_served, {}
         sharing = len(self._turns) + len(served)
-        for account in served:
+        for account, cost_s in zip(served, costs_s, strict=True):
             self._mean_s += (min(max(cost_s, 1e-6), MAX_WAIT_S) - self._mean_s) / 32
             charge_s = min(cost_s, _MAX_CHARGE * self._mean_s)
             self._had_s[account] += charge_s

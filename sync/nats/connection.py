@@ -19,7 +19,7 @@ import ssl
 import sys
 import termios
 import time
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 from nats import errors as nats_errors
@@ -144,14 +144,21 @@ class Connection:
 
     def send(self, subject: str, data: bytes, reply: str = "") -> bool:
         """Write a message at once, without waiting for the network. False if it was dropped."""
-        transport = self._transport("_io_writer")
-        if transport is None or transport.is_closing() or not self._client.is_connected:
-            return False
-        if len(data) > self._client.max_payload or self._backlog_bytes() + len(data) > self._max_backlog_bytes:
-            return False
-        assert self._client._transport is not None
-        self._client._transport.write(b"PUB %s %s %d\r\n%s\r\n" % (subject.encode(), reply.encode(), len(data), data))
-        return True
+        return bool(self.send_all([(subject, data)], reply))
+
+    def send_all(self, messages: Iterable[tuple[str, bytes]], reply: str = "") -> list[bytes]:
+        """`send` for several, in one system call. Returns those that were not dropped."""
+        transport, client = self._transport("_io_writer"), self._client
+        if transport is None or transport.is_closing() or not client.is_connected or client._transport is None:
+            return []
+        sent, commands, room_bytes = [], [], self._max_backlog_bytes - self._backlog_bytes()
+        for subject, data in messages:
+            if len(data) <= min(client.max_payload, room_bytes):
+                commands.append(b"PUB %s %s %d\r\n%s\r\n" % (subject.encode(), reply.encode(), len(data), data))
+                sent.append(data)
+                room_bytes -= len(data)
+        client._transport.write(b"".join(commands))
+        return sent
 
     def leave_for(self, address: Address) -> None:
         self.successor = address

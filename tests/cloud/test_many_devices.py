@@ -1,11 +1,16 @@
 """What lets one aggregator carry a fleet: shared commits, paced writers, and digests that are kept up."""
 
 import random
+from functools import partial
 
 import pytest
 from members import Member
+from process_fleet import metrics
+from servers import wait_until
 from shared_fleet import SharedFleet
+from wire import BareClient
 
+from flowstate.cloud import Service
 from flowstate.cloud.gate import Gate
 from flowstate.cloud.serving.pacing import Pacing
 from flowstate.edge import Append
@@ -65,6 +70,27 @@ def test_a_group_that_fails_acknowledges_nothing_and_is_answered_one_by_one(shar
     outgoing = [message for request in requests for message in core.answer(request)]
     assert [one.held_runs for member, _ in sent for one in replies(member, outgoing)] == [1, 0]
     assert shared.second.flow("sound").get()["log"] == ["a"]
+
+
+def test_the_service_commits_together_what_waits_together(tmp_path, nats_server):
+    with SharedFleet(tmp_path, None) as shared:
+        sent, core, groups = [exchange(shared, name, name, [name]) for name in "abcd"], shared.first.internal, []
+        requests, together = [member.request(MessageKind.EXCHANGE, body) for member, body in sent], core.answer_together
+        core.answer_together = lambda group: groups.append(len(group)) or together(group)
+        with (
+            Service(shared.first, nats=nats_server.url, http="0", token="a-token-for-these-tests") as service,
+            BareClient(nats_server.port, "flowstate.*.device.>") as client,
+        ):
+            assert service.wait_connected(20)
+            with shared.first.host.database.lock:  # so that the worker waits
+                for request in requests:
+                    client.publish(core.subject, request)
+                received = partial(metrics, service.http_address, "a-token-for-these-tests")
+                wait_until(lambda: received()["flowstate_received_bytes_total"] == sum(map(len, requests)))
+            for _ in requests:
+                client.next()
+            assert [shared.second.flow(name).get()["log"] for name in "abcd"] == [[name] for name in "abcd"]
+        assert sum(groups) >= 3
 
 
 def is_level(aggregator, member, prefix):
