@@ -32,6 +32,7 @@ RELEASED = Path(__file__).with_name("public_surface.txt")
 MANUAL = Path(__file__).parents[1] / "docs" / "reference.md"
 
 INTEGRATIONS = [f"integrations.{name}" for name in ("langchain", "langgraph", "llamaindex", "mcp", "openai", "tools")]
+INTEGRATIONS += ["integrations.redis", "integrations.ros"]
 PACKAGES = ["audit", "cli", "cloud", "edge", "inspector", "memory", "simulations", *INTEGRATIONS]
 
 # Calls return these, so their members are promised. They cannot be imported, so their names and modules are not.
