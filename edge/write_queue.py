@@ -210,7 +210,7 @@ class WriteQueue:
 
     def _commit(self, group: list[_Write]) -> None:
         try:
-            states = self._branch.fetching(partial(self._store, group))
+            states = self._branch.run(partial(self._store, group), writes=True)
         except Exception as error:
             if len(group) > 1 and not isinstance(error, StorageError):  # one bad write must not take the others along
                 self._commit(group[: len(group) // 2])

@@ -284,17 +284,17 @@ class Body(NamedTuple):
     def _operations(
         self, parts: Sequence[bytes | None], left_out: set[bytes], assigned: list[bytes]
     ) -> tuple[list[Operation], list[str]]:
-        operations, skipped = [], []
-        for index in range(0, len(parts), 2):
-            key, value = parts[index], parts[index + 1]
+        operations, skipped, each = [], [], iter(parts)
+        for index, (key, value) in enumerate(zip(each, each, strict=True)):
             if key is None or key in left_out:
                 continue
             try:
                 kind, path = _decode_key(key)
                 if self.in_erase_node and kind is not Kind.ERASE:
                     raise MalformedMessage(f"{kind.name} cannot be in an erase node")
-                if value and kind in _TAKE_ANY and _NUMBER_BYTES[value[0]] == len(value):
-                    pass
+                if value and kind in _TAKE_ANY and value[0] != _REFERENCE[0] and len(value) <= INLINE_VALUE_BYTES:
+                    if _NUMBER_BYTES[value[0]] != len(value):
+                        values.decode_checked(value)
                 elif value is not None:
                     _check_value(kind, value)
                     if kind is _EDIT and self.version == 1 and _first_version(kind, value) > 1:
@@ -303,7 +303,7 @@ class Body(NamedTuple):
                 if kind in _ASSIGNMENTS:
                     assigned.append(key)
             except MalformedMessage as error:
-                skipped.append(f"record {index // 2}: {error}")
+                skipped.append(f"record {index}: {error}")
         return operations, skipped
 
     def _plain(self) -> Sequence[bytes | None]:
@@ -356,9 +356,7 @@ def _decode_key(key: bytes) -> tuple[Kind, Path]:
 
 
 def _check_value(kind: Kind, value: bytes) -> None:
-    if kind in _TAKE_ANY and len(value) <= INLINE_VALUE_BYTES and value[:1] != _REFERENCE:
-        values.decode_checked(value)
-    elif kind in (Kind.DELETE, Kind.DICT, Kind.KEEP):
+    if kind in (Kind.DELETE, Kind.DICT, Kind.KEEP):
         if value:
             raise MalformedMessage(f"{kind.name} takes no value")
     elif is_reference(value) and kind in (Kind.META, Kind.SET, Kind.APPEND, Kind.TEXT, Kind.ERASE):

@@ -105,7 +105,8 @@ class Engine:
     def advance(self, heads: Heads) -> None:
         """Work a state out before it is read. If no known state is near, it goes only part of the way."""
         top = top_generation(heads)
-        known = max([one for one in map(top_generation, self._cache) if one <= top], default=0)
+        states = *self._cache, *self._source.base_states
+        known = max([one for one in map(top_generation, states) if one <= top], default=0)
         if top - known > ADVANCE_GENERATIONS:
             known = max([known, *map(top_generation, self._source.state_cache.between(known, top)[:1])])
         if top - known > ADVANCE_GENERATIONS:

@@ -139,6 +139,8 @@ class Author:
         try:
             yield
             line.store()
+            if flow.trims:
+                flow.check_present()
         finally:
             self._line = flow.before_read = None
 

@@ -21,6 +21,8 @@ from flowstate.edge import (
     UsageError,
     WritesLost,
 )
+from flowstate.sync.history.bases.cuts import Cut
+from flowstate.sync.history.bases.trimming import trim
 
 
 @pytest.fixture
@@ -151,6 +153,17 @@ def test_threads_share_a_queue_and_each_keeps_its_order(replica):
         for thread in threads:
             thread.join()
     assert flow.get().to_dict() == {name: list(range(200)) for name in "abc"}
+
+
+def test_a_queue_goes_on_while_its_flow_is_trimmed(replica):
+    flow, host = replica.flow("f"), replica.host
+    with flow.queue() as queue:
+        for n in range(900):
+            written = queue.put({"count": Increment(), "tick": n})
+            if n % 300 == 150:
+                queue.put({}).result(30), queue.put({})
+                assert trim(host, host.find("f"), Cut(generation=n - 20))
+    assert flow.get(written.result()).to_dict() == {"count": 900, "tick": 899} and 0 < replica.verify() < 300
 
 
 def test_queued_writes_are_redacted(tmp_path):
