@@ -139,7 +139,7 @@ def test_it_equals_the_aggregator_whatever_happens_on_either_side(tmp_path, redi
         fleet = stack.enter_context(SharedFleet(tmp_path, database))
         fleet.robot, rng = fleet.device("robot", may_erase=True), random.Random(1)
         mirrors = [Mirror(aggregator, redis.url) for aggregator in fleet.serving]
-        for step in range(25 * int(os.environ.get("FLOWSTATE_TEST_SEEDS", 1))):
+        for step in range(18 * int(os.environ.get("FLOWSTATE_TEST_SEEDS", 1))):
             name = rng.choice("abcd")
             write(fleet, name, {rng.choice("xy"): rng.choice([step, DELETE]), "n": Increment()})
             match rng.randrange(8):

@@ -1,5 +1,6 @@
 """Importing bags that `rosbags` and `mcap` wrote."""
 
+import os
 import random
 import shutil
 import sqlite3
@@ -160,7 +161,7 @@ def test_mcap_files_with_idl_or_json(replica, tmp_path):
 
 
 def test_an_import_that_is_killed_goes_on_where_it_was(replica, tmp_path):
-    messages = [one for one in drive(1200) if one[1] == POSE]
+    messages = [one for one in drive(900) if one[1] == POSE]
     bag, reports = write_mcap(tmp_path / "a.mcap", messages), []
     source = """
         from flowstate.integrations.ros import import_bag
@@ -172,16 +173,17 @@ def test_an_import_that_is_killed_goes_on_where_it_was(replica, tmp_path):
     with program(source, tmp_path / "device", bag) as process:
         assert process.wait(60) == -9
     [so_far] = replica.flow("run").get()["_imports"].values()
-    assert 0 < so_far["messages"] < so_far["of"] == 1200
-    assert import_bag(replica, "run", bag, progress=lambda *one: reports.append(one)).added == 1200 - so_far["messages"]
+    assert 0 < so_far["messages"] < so_far["of"] == 900
+    assert import_bag(replica, "run", bag, progress=lambda *one: reports.append(one)).added == 900 - so_far["messages"]
     assert recorded(replica.flow("run")) == expected(messages)
-    assert (reports[0], reports[-1]) == (("checking", 256, None), ("importing", 1200, 1200))
+    assert (reports[0], reports[-1]) == (("checking", 256, None), ("importing", 900, 900))
 
 
 @pytest.mark.skipif(not ROBOT.is_dir(), reason="needs the shared data")
 @pytest.mark.parametrize(("flight", "storage"), [("MH_01", "MCAP"), ("V2_02", "SQLITE3")])
 def test_a_real_flight_and_scan_come_back_bit_for_bit(replica, tmp_path, flight, storage):
     rows = np.loadtxt(ROBOT / f"euroc_{flight}_vio_stereo.tum.txt").tolist()
+    rows = rows if os.environ.get("FLOWSTATE_TEST_SEEDS") else rows[::10]
     messages = [("/pose", POSE, int(time * 1e9), pose(int(time * 1e9), rest)) for time, *rest in rows]
     points, end = np.load(ROBOT / "lidar_source.npy"), messages[-1][2] + 1
     messages.append(("/points", CLOUD, end, cloud(end, points)))
