@@ -236,8 +236,10 @@ class Connection:
     def explain(self, error: Exception) -> str:
         """Why `open` failed. Call it before `abort`."""
         client, address = self._client, self.address
-        awaits_greeting = self._transport() and not (client._server_info or address.tls_first or address.is_websocket)
-        if awaits_greeting and (self.timed_out or "empty response" in str(error)):
+        awaits_greeting = self._transport() and not (client._server_info or address.is_websocket)
+        if awaits_greeting and address.tls_first and self.timed_out:
+            return f"it sent no greeting (without handshake_first, leave out ?tls_first); {describe(error)}"
+        if awaits_greeting and not address.tls_first and (self.timed_out or "empty response" in str(error)):
             return f"{_NO_GREETING}; {describe(error if self.timed_out else None)}"
         demands_certificate = bool(client._server_info.get("tls_verify")) and not client._reading_task
         return why_not_opened(error, address, self._login.files, demands_certificate)

@@ -23,7 +23,7 @@ KEY_VARIABLE = "FLOWSTATE_NATS_KEY"
 MAX_FILE_BYTES = 1 << 20
 
 _JWT = re.compile(r"BEGIN NATS USER JWT-+\s+(eyJ[\w-]+\.([\w-]+)\.[\w-]+)\s+-+END", re.ASCII)
-_USER_SEED = re.compile(r"^\s*(SU[A-Z2-7]{56})\s*$", re.MULTILINE)
+_USER_SEED = re.compile(r"(?<=\s)SU[A-Z2-7]{56}(?=\s)")
 
 
 class UserCredentials(NamedTuple):

@@ -175,7 +175,7 @@ def test_a_refused_login_names_its_cause(pem, show, features, certificate, text,
     [
         ("tls first", "tls://{}", "add ?tls_first"),
         ("ws", "nats://{}", "use wss:// or ws://"),
-        ("tls", "tls://{}?tls_first", "leave out ?tls_first"),
+        ("nats", "tls://{}?tls_first", "leave out ?tls_first"),
         ("nats", "ws://{}", "does not speak WebSocket"),
         ("ws", "wss://{}", "does not start with TLS"),
         ("wss", "ws://{}", "takes only wss://"),
