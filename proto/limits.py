@@ -42,6 +42,11 @@ MAX_PACKED_RUNS_BYTES = 512 << 10
 """What the runs of one parcel in a message may expand to, if they are compressed by themselves."""
 MAX_BATCH_BYTES = 160 << 10
 MIN_BATCH_BYTES = 2 << 10
+MAX_REQUESTS_IN_FLIGHT = 32
+MAX_WINDOW_BYTES = 4 << 20
+"""Of one device's requests in flight, and the replies that they expect."""
+MAX_PAGES = 24
+"""Of one flow's history, in flight or waiting for their parents."""
 MAX_PUSHED_BYTES = 8 << 10
 """Of nodes that a notice carries."""
 MAX_RUN_NODES = 64

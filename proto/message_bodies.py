@@ -150,6 +150,22 @@ class CompareReply(NamedTuple):
         return cls(knows_scope, [None if one is None else RangeContent.read(one) for one in ranges], cloned)
 
 
+class Page(NamedTuple):
+    """A stretch of the nodes that the asker lacks, counted in the order of sending."""
+
+    start: int
+    end: int
+
+
+def _read_page(items: list[Any]) -> Page | None:
+    if not array_of(items, "a page", list, 1):
+        return None
+    page = Page(*fields(items[0], "a page", int, int))
+    if not 0 <= page.start <= page.end:
+        raise MalformedMessage("a page ends before its start")
+    return page
+
+
 class FlowRequest(NamedTuple):
     flow: str
     shared: list[bytes]
@@ -160,16 +176,18 @@ class FlowRequest(NamedTuple):
     wants: list[Want]
     parcel: Parcel
     after: bytes | None = None
-    """In a sweep, the last node that the asker was given. Left off the wire otherwise."""
+    """In a sweep, the last node that the asker was given. Left off the wire otherwise, as is the page."""
+    page: Page | None = None
 
     @classmethod
     def read(cls, item: list[Any]) -> FlowRequest:
         flow, shared, hints, pulls, wants, parcel = fields(item[:6], "an exchange", str, list, list, bool, list, list)
-        (after,) = array_of(item[6:], "the place in a sweep", bytes, 1, 32) or [None]
+        page = _read_page(item[7:])
+        (after,) = array_of([] if page else item[6:], "the place in a sweep", bytes, 1, 32) or [None]
         if not is_name(flow):
             raise MalformedMessage("an exchange names an impossible flow")
         _node_ids(shared, hints)
-        return cls(flow, shared, hints, pulls, read_wants(wants), Parcel.read(parcel), after)
+        return cls(flow, shared, hints, pulls, read_wants(wants), Parcel.read(parcel), after, page)
 
 
 class ExchangeRequest(NamedTuple):
@@ -195,13 +213,16 @@ class FlowReply(NamedTuple):
     lacking: int
     """A hash of the bulk chunks that the answering side lacks; 0 for none."""
     refusal: Refusal | None
+    page: Page | None = None
+    """What follows the page that was asked for, up to the last node. Left off the wire otherwise."""
 
     @classmethod
     def read(cls, item: Any) -> FlowReply:
         kinds = list, int, list, list, bool, bytes, int, _LIST_OR_NONE
-        known, held_runs, wants, parcel, more, receipt, lacking, refusal = fields(item, "a reply", *kinds)
+        known, held_runs, wants, parcel, more, receipt, lacking, refusal = fields(item[:8], "a reply", *kinds)
         array_of(known, "a reply", bool, 2 * MAX_SYNC_TIPS)
-        return cls(known, held_runs, read_wants(wants), Parcel.read(parcel), more, receipt, lacking, _refusal(refusal))
+        rest = more, receipt, lacking, _refusal(refusal), _read_page(item[8:])
+        return cls(known, held_runs, read_wants(wants), Parcel.read(parcel), *rest)
 
 
 class ExchangeReply(NamedTuple):
@@ -396,8 +417,8 @@ MessageBody = RequestBody | ReplyBody | Refusal | Notice | Hello
 
 def on_wire(body: Any) -> Any:
     if type(body) is ExchangeRequest:
-        return [body.room_bytes, [flow if flow.after else flow[:-1] for flow in body.flows]]
-    return body.flows if type(body) is ExchangeReply else body
+        return [body.room_bytes, [flow if flow.page else flow[: 7 if flow.after else 6] for flow in body.flows]]
+    return [flow if flow.page else flow[:8] for flow in body.flows] if type(body) is ExchangeReply else body
 
 
 def _node_ids(*lists: Any) -> None:

@@ -38,14 +38,18 @@ class Machine(Protocol):
     def unanswered(self) -> int:
         """Requests in a row that timed out. When it rises, the connection may be a black hole."""
 
+    @property
+    def times_out_at(self) -> float:
+        """When `poll` would give up on an answer. It may be called late while bytes are moving."""
+
     def poll(self, now: float) -> bytes | None:
-        """The next request, if one is due. Call it after every other call, on waking, and at `deadline`."""
+        """The next request. Call it until there is none: after every other call, on waking, and at `deadline`."""
 
     def poll_peers(self, now: float) -> list[tuple[str, bytes]]:
         """Subjects and messages for other devices, to publish without a reply subject. Call it after every `poll`."""
 
     def deadline(self) -> float:
-        """When `poll` must next be called; it may be late while bytes are moving. Infinite if nothing is awaited."""
+        """When `poll` must next be called. Infinite if nothing is awaited."""
 
     def receive(self, data: bytes, now: float) -> None:
         """Take a message from the inbox or the broadcast subject."""
@@ -54,7 +58,7 @@ class Machine(Protocol):
         """The broker was reached, for the first time or again, and both subscriptions are in place."""
 
     def unreachable(self, reason: str, now: float) -> None:
-        """The broker is away, or nobody listens on the request subject. The request in flight is lost."""
+        """The broker is away, or nobody listens on the request subject. The requests in flight are lost."""
 
 
 class Attachment(Protocol):

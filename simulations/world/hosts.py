@@ -357,7 +357,7 @@ class CloudHost(Host):
     def _handle(self, data: bytes) -> list[tuple[str, bytes]]:
         assert self.aggregator is not None
         try:
-            return self.aggregator.answer(data) + self.aggregator.internal.read_ahead()
+            return self.aggregator.answer(data)
         except PeerError:
             return []
 

@@ -176,7 +176,7 @@ class Connection:
         """Counts the connections: what was in flight on one dies with it."""
         self._wakers: list[Callable[[], None]] = []
         self._timer: Event | None = None
-        self._timer_s = self._times_out_s = math.inf
+        self._timer_s = math.inf
         self._pending: Event | None = self._scheduler.after(0, self._connect)
         """The next attempt to connect, or the watchdog of a connection on a dead wire."""
         self.wake()
@@ -287,17 +287,15 @@ class Connection:
     def _poll(self) -> None:
         machine, now, wire = self.machine, self._scheduler.now, self._port.wire
         moving_until_s = -math.inf if wire.dead else wire.moving_until_s + TRANSFER_GRACE_S
-        if self.up and self._times_out_s <= now < moving_until_s and machine.deadline() == self._times_out_s:
+        if self.up and machine.times_out_at <= now < moving_until_s:
             self._poll_at(moving_until_s)
             self._notify()
             return
         while self.up:
             if (request := machine.poll(now)) is not None:
                 self.carry(UP, request)
-            for subject, data in (to_peers := machine.poll_peers(now)):
+            for subject, data in machine.poll_peers(now):
                 self.carry(UP, data, subject)
-            if request is not None or to_peers:
-                self._times_out_s = machine.deadline()
             if request is None:
                 break
         timed_out, self._unanswered = machine.unanswered > self._unanswered, machine.unanswered

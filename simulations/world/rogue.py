@@ -5,6 +5,7 @@ It talks to the simulated aggregator and peers. The device's own replica goes on
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from random import Random
 from typing import Any
@@ -33,6 +34,7 @@ class Rogue:
     """Implements `Machine`."""
 
     unanswered = 0
+    times_out_at = math.inf
 
     def __init__(
         self,

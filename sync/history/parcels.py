@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 from ...proto.limits import INLINE_BODY_BYTES, MAX_BATCH_BYTES, MAX_PACKED_RUNS_BYTES, MAX_RUN_NODES
+from ...proto.message_bodies import Page
 from ...proto.nodes import SealedNode
 from ...proto.packing import compress, pack
 from ...proto.parcels import Parcel, Piece, Run, Want, body_bytes, continues
@@ -21,8 +22,10 @@ _EAGER_BYTES = 64 << 10
 """A value up to this size goes with its node unasked. A larger one may be there already, so the receiver asks."""
 NODE_OVERHEAD_BYTES, _RUN_BYTES, _PIECE_BYTES = 50, 128, 64
 WHOLE_MESSAGE_BYTES = MAX_BATCH_BYTES - (4 << 10)
-_PACKED_NODES = 1024
+PACKED_NODES = 1024
 """Each message costs its receiver a commit, during which its own writers wait. So: few messages, but no long one."""
+_PLAIN_PARCELS = 8
+"""After nodes that would not compress, so many parcels are filled without trying."""
 
 
 @dataclass
@@ -34,6 +37,8 @@ class Offer:
     """Of the same nodes. They hold only under the lock, so the protocol must not use them."""
     size_bytes: int = 0
     more: bool = False
+    needs_chunks: bool = False
+    """Whether the receiver may have to ask for chunks before it can take the nodes."""
     packed_runs: bytes | None = None
 
     def on_wire(self) -> Parcel:
@@ -41,14 +46,44 @@ class Offer:
         return self.parcel._replace(runs=cast(Any, self.packed_runs)) if self.packed_runs else self.parcel
 
 
-def offer_packed(host: Host, flow: OpenFlow, fleet: bytes, spans: Spans, room_bytes: int) -> Offer | None:
-    """For a parcel that has the largest message to itself: more than `offer_nodes` gives, if it compresses to fit."""
-    offer = offer_nodes(host, flow, fleet, spans, MAX_PACKED_RUNS_BYTES, _PACKED_NODES)
-    if offer.size_bytes <= room_bytes:
-        return offer
-    runs = pack(offer.parcel.runs)
-    offer.packed_runs, offer.size_bytes = compress(runs), room_bytes
-    return offer if len(runs) <= MAX_PACKED_RUNS_BYTES and len(pack(offer.on_wire())) <= room_bytes else None
+class Packer:
+    """Fills parcels, and packs one that has the largest message to itself if more nodes then fit."""
+
+    def __init__(self, host: Host, fleet: bytes) -> None:
+        self._host, self._fleet = host, fleet
+        self._plain_left = 0
+
+    def offer(self, flow: OpenFlow, spans: Spans, room_bytes: int, most_nodes: int = PACKED_NODES) -> Offer:
+        if room_bytes >= WHOLE_MESSAGE_BYTES:
+            if not self._plain_left and (offer := self._packed(flow, spans, room_bytes, most_nodes)):
+                return offer
+            self._plain_left = (self._plain_left or _PLAIN_PARCELS) - 1
+        return offer_nodes(self._host, flow, self._fleet, spans, room_bytes, most_nodes)
+
+    def _packed(self, flow: OpenFlow, spans: Spans, room_bytes: int, most_nodes: int) -> Offer | None:
+        offer = offer_nodes(self._host, flow, self._fleet, spans, MAX_PACKED_RUNS_BYTES, most_nodes)
+        if offer.size_bytes <= room_bytes:
+            return offer
+        runs = pack(offer.parcel.runs)
+        offer.packed_runs, offer.size_bytes = compress(runs), room_bytes
+        return offer if len(runs) <= MAX_PACKED_RUNS_BYTES and len(pack(offer.on_wire())) <= room_bytes else None
+
+
+def page_of(flow: OpenFlow, spans: Spans, page: Page) -> tuple[Spans, int]:
+    """The page's part of `spans`, and the count before it. Both its ends move on to just after a signature."""
+    found, passed, before = {}, 0, 0
+    for first, last in flow.graph.in_order(spans):
+        start, end = (_after_signature(flow, first, last, first + edge - passed) for edge in page)
+        passed, before = passed + last - first + 1, before + start - first
+        if start < end:
+            found[first >> 32] = start, end - 1
+    return found, before
+
+
+def _after_signature(flow: OpenFlow, first: int, last: int, position: int) -> int:
+    if not first < position <= last:
+        return min(max(position, first), last + 1)
+    return next((at for at, node in flow.sealed(position - 1, last) if node.signature is not None), last) + 1
 
 
 def offer_nodes(
@@ -98,6 +133,7 @@ def offer_nodes(
         if refers:
             offer.parcel.pieces.extend(eager)
             attached.update(piece.chunk for piece in eager)
+            offer.needs_chunks |= not all(attached.issuperset(_essential(flow, node)) for node in unit)
             run = [] if _goes_alone(unit[-1]) else run
     offer.parcel.runs.extend(map(Run.of, runs))
     offer.ends = [nodes[-1].id for nodes in runs]
@@ -128,6 +164,13 @@ def _signed_units(flow: OpenFlow, spans: Spans) -> Iterator[tuple[int, list[Seal
                 unit, size_bytes, refers = [], 0, False
         if unit:
             raise flow.altered(unit[-1].id, "has lost its signature")
+
+
+def _essential(flow: OpenFlow, node: SealedNode) -> list[bytes]:
+    """Some of the chunks without which it is not admitted, if there are any."""
+    if isinstance(node.body, list):
+        return node.body
+    return [chunk for chunk, bulk in flow.body(node)[0].chunks().items() if not bulk] if may_refer(node.body) else []
 
 
 def _eager_pieces(flow: OpenFlow, node: SealedNode) -> Iterator[Piece]:

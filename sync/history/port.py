@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ...proto.errors import Corrupted, FlowStateError, PeerError, UsageError
 from ...proto.identity import RECEIPT, Certificate, check_signature, flow_digest
-from ...proto.message_bodies import DeviceReport, FlowRequest
+from ...proto.message_bodies import DeviceReport, FlowRequest, Page
 from ...proto.names import FLEET_FLOW, matches
 from ...proto.parcels import Want
 from ..graph.ancestry import GENERATION, sample, spans_after
@@ -23,8 +23,7 @@ from .chunk_port import ChunkPort
 from .eviction import drop_relayed
 from .host import Host
 from .open_flow import OpenFlow
-from .parcels import Offer, offer_nodes, offer_pieces
-from .read_ahead import ReadAhead
+from .parcels import Offer, Packer, offer_nodes, offer_pieces, page_of
 from .removal import kept_error
 
 __all__ = ["Arrival", "Confirmation", "FlowOffer", "Offer", "SyncPort"]
@@ -46,6 +45,8 @@ class Confirmation(NamedTuple):
     receipt: bytes
     receipt_in_doubt: bool
     """Whether it may cover nodes that did not arrive, and so must be checked before it is kept."""
+    adds: bool = False
+    """Whether what other replies showed still holds."""
 
 
 class FlowOffer(NamedTuple):
@@ -57,6 +58,8 @@ class FlowOffer(NamedTuple):
     tips: Collection[bytes] = ()
     """The flow's, if the offer reaches them all."""
     withheld: bool = False
+    rest: Page | None = None
+    """What follows the offer, if a page was asked for."""
 
 
 class SyncPort:
@@ -65,7 +68,7 @@ class SyncPort:
     def __init__(self, host: Host, fleet: bytes, with_peer: bool = False) -> None:
         self._host, self._database = host, host.database
         self._other = sync_state.PeerState(host.store) if with_peer else sync_state.AggregatorState(host.store)
-        self._read_ahead = ReadAhead(host, fleet)
+        self._packer = Packer(host, fleet)
         self.signer, self.fleet = host.signer, fleet
         self.confirms = not with_peer
         """Whether the other side's word that it holds something lets this side drop it."""
@@ -207,24 +210,33 @@ class SyncPort:
             flow = self._host.existing(name)
             return flow.graph.includes(_locate(flow, nodes), _locate(flow, others))
 
-    def offer_unshared(self, name: str, room_bytes: int) -> Offer:
-        """The first nodes beyond `shared` that fit."""
+    def tips(self, name: str) -> list[bytes]:
+        with self._database.lock:
+            return list(flow.tips().values()) if (flow := self._host.find(name)) else []
+
+    def tips_among(self, name: str, nodes: list[bytes]) -> list[bytes]:
+        """Those of `nodes` that are no ancestor of another."""
+        if len(nodes) == 1:
+            return nodes
+        with self._database.lock:
+            held = _locate(flow := self._host.existing(name), nodes)
+            return [held[position] for position in flow.graph.reduce(held, flow.tips())]
+
+    def offer_unshared(self, name: str, room_bytes: int, sent: Collection[bytes] = ()) -> Offer:
+        """The first nodes that fit, beyond `shared` and beyond those `sent`."""
         with self._database.lock:
             flow = self._host.existing(name)
-            return self._read_ahead.offer(flow, flow.graph.unseen(flow.tips(), self._other.shared(flow)), room_bytes)
+            spans = flow.graph.unseen(flow.tips(), [*self._other.shared(flow), *_locate(flow, sent)])
+            return self._packer.offer(flow, spans, room_bytes)
 
     def offer_pieces(self, name: str, wants: Sequence[Want], room_bytes: int) -> Offer:
         with self._database.lock:
             return offer_pieces(self._host.existing(name), wants, room_bytes)
 
-    @property
-    def can_read_ahead(self) -> bool:
-        return self._read_ahead.due
+    can_read_ahead = False
 
     def read_ahead(self) -> None:
-        """Prepare the next offer of a long transfer."""
-        with self._database.lock:
-            self._read_ahead.work()
+        """The window of requests does this now."""
 
     def admit(self, sender: bytes, arrivals: Sequence[Arrival]) -> None:
         """Commit what is sound, and note in each arrival what came of it."""
@@ -247,7 +259,8 @@ class SyncPort:
         if flow.revision and len(_locate(flow, one.witnesses)) < len(set(one.witnesses)):
             return False
         tips, receipt = flow.tips(), one.receipt
-        shared = flow.graph.reduce(_locate(flow, one.nodes, tips), tips)
+        before = self._other.shared(flow) if one.adds else ()
+        shared = flow.graph.reduce([*before, *_locate(flow, one.nodes, tips)], tips)
         if receipt and one.receipt_in_doubt:
             try:
                 digest = flow_digest(flow.name, map(flow.id_of, shared))
@@ -289,7 +302,14 @@ class SyncPort:
                 spans = spans_after(flow.graph, spans, reached)
             if withhold and spans:
                 return nothing._replace(withheld=True)
-            offer = self._read_ahead.offer(flow, spans, room_bytes)
+            if request.page:
+                part, before = page_of(flow, spans, request.page)
+                offer = self._packer.offer(flow, part, room_bytes)
+                reached = before + sum(len(run.steps) for run in offer.parcel.runs)
+                rest = Page(reached, sum(last - first + 1 for first, last in spans.values()))
+                offer.more = reached < rest.end
+                return nothing._replace(offer=offer, tips=() if offer.more else tips.values(), rest=rest)
+            offer = self._packer.offer(flow, spans, room_bytes)
             return nothing._replace(offer=offer, tips=() if offer.more else tips.values())
 
     def offer_arrived(self, arrival: Arrival, room_bytes: int) -> Offer | None:

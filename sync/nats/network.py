@@ -68,7 +68,6 @@ class NatsAttachment:
         self._connection: Connection | None = None
         self._away: str | None = None  # why there is no connection; None during the first attempt
         self._asked_at = 0.0
-        self._times_out_at: float | None = None  # the machine's deadline just after its last request
         self._closed = False
         self._wake_pending = False
         self._waiters: set[_Waiter] = set()
@@ -189,12 +188,14 @@ class NatsAttachment:
         if connection is None and self._away is None:
             return self._tuning.poll_s  # a request made now would be lost, and make the machine back off for nothing
         holding = connection is not None and self._would_time_out_too_soon(connection)
-        asked_bytes = 0 if holding else self._ask(connection)
+        asked_bytes = 0
+        while not holding and asked_bytes < _LONG_REQUEST_BYTES and (size_bytes := self._ask(connection)):
+            asked_bytes += size_bytes
         for subject, data in self._call(machine.poll_peers) or ():
             if connection is not None:
                 connection.send(subject, data)
         if asked_bytes >= _LONG_REQUEST_BYTES:
-            return 0.001  # once it is on its way, the machine can prepare the next
+            return 0  # the socket gets a turn before the next is built
         return (
             self._tuning.poll_s
             if holding
@@ -210,7 +211,7 @@ class NatsAttachment:
             connection.probe()
         if request is not None:
             self._failover.request = request
-            self._asked_at, self._times_out_at = time.monotonic(), self._deadline()
+            self._asked_at = time.monotonic()
             if connection is None:
                 self._call(lambda now: machine.unreachable(self._away or "", now))
             else:
@@ -219,8 +220,9 @@ class NatsAttachment:
 
     def _would_time_out_too_soon(self, connection: Connection) -> bool:
         """Timing out mid-transfer would queue a second copy behind the first, and a slow link would never catch up."""
-        now, deadline = time.monotonic(), self._deadline()
-        if deadline != self._times_out_at:
+        with self._calling:
+            now, deadline = time.monotonic(), self._machine.times_out_at
+        if deadline == math.inf:
             return False
         # The slower the link, the longer its last bytes take, unseen, through the buffers along the way.
         grace_s = min(self._tuning.transfer_grace_s * (1 + (now - self._asked_at) / 15), MAX_TRANSFER_GRACE_S)

@@ -2,6 +2,7 @@
 
 The asker offers the chunks that it has not had confirmed, and names those that it wants. If the other side still lacks
 some, the asker audits that list too, in case it has them: so a restored aggregator is refilled.
+Requests that are in flight together move different chunks, so their order does not matter.
 """
 
 from __future__ import annotations
@@ -9,11 +10,12 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from ...proto.errors import Corrupted, DiskFull, FlowStateError, MalformedMessage, PeerError, UsageError
-from ...proto.limits import MAX_WANTS
+from ...proto.limits import CHUNK_BYTES, MAX_WANTS
 from ...proto.message_bodies import CHUNK_HELD, CHUNK_NOT_NEEDED, NO_LISTING, ChunksReply, ChunksRequest
 from ...proto.messages import error_of
 from ...proto.parcels import Piece, Want
 from ..history.port import SyncPort
+from .pace import Pace
 
 _OFFERS = 16
 _ID_BYTES = 40
@@ -31,8 +33,6 @@ class SentRequest(NamedTuple):
     body: ChunksRequest
     numbers: list[int]
     """Of the wanted chunks."""
-    exhaustive: bool
-    """Whether this side had no more to offer or to want."""
 
 
 class ChunkTask:
@@ -51,6 +51,10 @@ class ChunkTask:
         self._owed: dict[bytes, int | None] = {}  # with the offset to go on from, once the other side has given it
         self._bodies_sent: set[bytes] = set()  # sent once only: a body with the same gaps stays wanted there
         self._offered_to = self._wanted_to = 0
+        self._all_offered = self._all_wanted = False
+        self._wanted: dict[int, bytes] = {}  # by number: those up to `_wanted_to` that are not settled
+        self._chunk_bytes = CHUNK_BYTES  # of the last that came; 1 if none of those asked for did
+        self._in_flight: list[SentRequest] = []
         self._last: int | None = None  # a pass ends there, however fast new chunks are written
 
     def renew(self, round_number: int, audit: bool) -> None:
@@ -61,36 +65,74 @@ class ChunkTask:
         if audit and self._audit_after is None:
             self._audit_after = 0
 
-    def request(self, port: SyncPort, partner: bytes, send_bytes: int, room_bytes: int) -> SentRequest:
+    def request(self, port: SyncPort, partner: bytes, pace: Pace) -> SentRequest | None:
+        """None if it must wait for a reply."""
+        if self._in_flight and (self.done or not pace.is_wide):
+            return None
         name, chunks = self.name, port.chunks
+        send_bytes, room_bytes = pace.for_bulk(pace.send_bytes), pace.for_bulk(pace.room_bytes)
         self._last = last = chunks.last_number() if self._last is None else self._last
-        self._owed = {chunk: self._owed[chunk] for chunk in chunks.available(name, self._owed)}
-        all_offered = self.only is not None or not port.confirms
-        if not all_offered and len(self._owed) < _OFFERS:
-            fresh = _up_to(chunks.unsent(name, self._offered_to, _OFFERS), last)
-            self._offered_to, all_offered = max(fresh, default=self._offered_to), len(fresh) < _OFFERS
+        offers, pieces = self._offer(port, last, send_bytes, MAX_WANTS if pace.is_wide else _OFFERS)
+        most = min(_OFFERS if self.moved else MAX_WANTS, _ids_in(send_bytes))
+        if pace.is_wide:  # what does not fit in the reply would be kept from the other requests
+            most = min(max(room_bytes // self._chunk_bytes, 1), _ids_in(send_bytes))
+        wanted = self._want(port, last, most)
+        if self._in_flight and not offers and not wanted:
+            return None
+        after = NO_LISTING if self._audit_after is None or self._owed or self._lists else self._audit_after
+        body = ChunksRequest(name, room_bytes, offers, pieces, chunks.wants(name, partner, wanted.values()), after)
+        self._in_flight.append(sent := SentRequest(body, list(wanted)))
+        return sent
+
+    def reply_bytes(self, sent: SentRequest) -> int:
+        return min(sent.body.room_bytes, len(sent.numbers) * self._chunk_bytes)
+
+    def abandon(self, sent: SentRequest) -> None:
+        self._in_flight = [other for other in self._in_flight if other is not sent]
+
+    @property
+    def _lists(self) -> bool:
+        return any(sent.body.list_after != NO_LISTING for sent in self._in_flight)
+
+    def _offer(self, port: SyncPort, last: int, send_bytes: int, most: int) -> tuple[list[bytes], list[Piece]]:
+        name, chunks = self.name, port.chunks
+        if not self._in_flight:
+            self._owed = {chunk: self._owed[chunk] for chunk in chunks.available(name, self._owed)}
+        self._all_offered |= self.only is not None or not port.confirms
+        if not self._all_offered and len(self._owed) < most:
+            fresh = _up_to(chunks.unsent(name, self._offered_to, most), last)
+            self._offered_to, self._all_offered = max(fresh, default=self._offered_to), len(fresh) < most
             for chunk in fresh.values():
                 self._owed.setdefault(chunk, None)
-        asked = [Want(chunk, offset) for chunk, offset in self._owed.items() if offset is not None]
+        moving = {chunk for sent in self._in_flight for chunk in sent.body.offers}
+        free = {chunk: offset for chunk, offset in self._owed.items() if chunk not in moving}
+        asked = [Want(chunk, offset) for chunk, offset in free.items() if offset is not None]
         try:
             pieces = port.offer_pieces(name, asked[: MAX_WANTS // 2], send_bytes).parcel.pieces if asked else []
         except Corrupted as error:
             pieces, self.error = [], error
-        unasked = [chunk for chunk, offset in self._owed.items() if offset is None]
-        offers = [*(piece.chunk for piece in pieces), *unasked[: min(_OFFERS, _ids_in(send_bytes))]]
-        most = min(_OFFERS if self.moved else MAX_WANTS, _ids_in(send_bytes))
-        if self.no_room:
-            wanted = {}
-        elif self.only is None:
-            wanted = _up_to(chunks.wanted(name, self._wanted_to, most), last)
-        else:
-            wanted = dict(enumerate(self.only[self._wanted_to : self._wanted_to + most], self._wanted_to + 1))
-        after = NO_LISTING if self._audit_after is None or self._owed else self._audit_after
-        body = ChunksRequest(name, room_bytes, offers, pieces, chunks.wants(name, partner, wanted.values()), after)
-        return SentRequest(body, list(wanted), len(wanted) < most and all_offered)
+        if most > _OFFERS and len(pieces) > 1 and not _is_last(pieces[-1]):
+            pieces.pop()  # the next request takes it whole
+        unasked = [chunk for chunk, offset in free.items() if offset is None]
+        return [*(piece.chunk for piece in pieces), *unasked[: min(most, MAX_WANTS // 2, _ids_in(send_bytes))]], pieces
 
-    def take_reply(self, port: SyncPort, partner: bytes, sent: SentRequest, body: Any) -> bool:
+    def _want(self, port: SyncPort, last: int, most: int) -> dict[int, bytes]:
+        if self.no_room:
+            self._wanted, self._all_wanted = {}, True
+        moving = {number for sent in self._in_flight for number in sent.numbers}
+        if not self._all_wanted and len(self._wanted) <= len(moving) + most:
+            start, count = self._wanted_to, max(most, _OFFERS)
+            if self.only is None:
+                fresh = _up_to(port.chunks.wanted(self.name, start, count), last)
+            else:
+                fresh = dict(enumerate(self.only[start : start + count], start + 1))
+            self._wanted |= fresh
+            self._wanted_to, self._all_wanted = max(fresh, default=start), len(fresh) < count
+        return dict([one for one in self._wanted.items() if one[0] not in moving][:most])
+
+    def take_reply(self, port: SyncPort, partner: bytes, sent: SentRequest, body: Any, late: bool) -> bool:
         """Returns whether any data moved. A failure of this flow alone is left in `error`."""
+        self.abandon(sent)
         try:
             reply = ChunksReply.read(body)
             if reply.refusal:
@@ -98,7 +140,8 @@ class ChunkTask:
             _check_fit(sent.body, reply)
             if reply.pieces:
                 self._store_pieces(port, partner, reply.pieces)
-            self._advance(port, sent, reply)
+            if not late:
+                self._advance(port, sent, reply)
             return bool(sent.body.pieces or reply.pieces)
         except (PeerError, UsageError) as error:
             self.error = error
@@ -126,7 +169,10 @@ class ChunkTask:
             elif chunk in self._owed:
                 self._owed[chunk] = offset
         self._owed.update(dict.fromkeys(found))
-        self._wanted_to = sent.numbers[reply.settled - 1] if reply.settled else self._wanted_to
+        for number in sent.numbers[: reply.settled]:
+            self._wanted.pop(number, None)
+        if request.wants:
+            self._chunk_bytes = max((piece.size for piece in reply.pieces), default=1)
         if request.list_after != NO_LISTING:
             list_ended = len(reply.listed) < _ids_in(request.room_bytes)
             if list_ended and not found:
@@ -138,7 +184,9 @@ class ChunkTask:
             self._audit_after = 0  # the other side may now want their chunks
         self.moved += len(request.pieces) + len(reply.pieces)
         self.mid_chunk = any(self._owed.values()) or not all(map(_is_last, reply.pieces))
-        if sent.exhaustive and reply.settled == len(sent.numbers) and not self._owed and self._audit_after is None:
+        left = self._in_flight or self._wanted or self._owed or self._audit_after is not None
+        if self._all_offered and self._all_wanted and not left:
+            self._all_offered = self._all_wanted = False
             self.done, self.round = self.done or not self._again, self._again or self.round
             self._offered_to, self._wanted_to, self._again, self._last = 0, 0, 0, None
 

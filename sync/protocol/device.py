@@ -42,6 +42,10 @@ class DeviceSync:
     def unanswered(self) -> int:
         return self._requests.unanswered
 
+    @property
+    def times_out_at(self) -> float:
+        return min(self._requests.times_out_at, self.peers.times_out_at)
+
     def wrote(self) -> None:
         """Any thread may call it."""
         self.session.state.wrote()

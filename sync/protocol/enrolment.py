@@ -32,7 +32,8 @@ class Enrolment:
         return self.certificate is not None or (error is not None and not is_transient(error))
 
     def _next_request(self, now: float) -> Request | None:
-        return None if self.finished() else Request(MessageKind.ENROL, self._body, self._on_reply)
+        wanted = not self.finished() and not self.requests.is_asking(MessageKind.ENROL)
+        return Request(MessageKind.ENROL, self._body, self._on_reply) if wanted else None
 
     def _on_reply(self, reply: Reply) -> None:
         certificate = read_certificate(self._identity.fleet, EnrolReply.read(reply.body).certificate)

@@ -1,16 +1,26 @@
-"""How large messages may be and how long to wait for them, from what has been measured of the link."""
+"""How large messages may be, how many bytes may be in flight, and how long to wait, from measurements of the link.
+
+The window is what the link carries in one round trip and a little more. It is steered by delay, not by loss: a round
+trip that grows shows a queue, on the link or in the aggregator, and a small change would have to wait in it.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from math import inf
 
-from ...proto.limits import MAX_BATCH_BYTES, MIN_BATCH_BYTES
+from ...proto.limits import MAX_BATCH_BYTES, MAX_WINDOW_BYTES, MIN_BATCH_BYTES
 from ..environment import Tuning
 
 _GOOD_TRIP_S = 2.0
 _FIRST_ROOM_BYTES = 16 << 10
 _MESSAGES_PER_CUT = 32
+_MESSAGES_PER_WINDOW = 4
+_QUEUE_SHARE, _MIN_QUEUE_S = 0.3, 0.1
+"""The queue that keeps a link busy, as a share of its empty round trip."""
+_MIN_GAP_S = 0.05
+_FIRST_GROWTH = 16
+"""The most by which the window grows in a round trip, until a queue has been seen."""
 
 
 @dataclass
@@ -28,6 +38,25 @@ class Pace:
     """Moved since a request was last lost with its connection."""
     ceiling_bytes: int = MAX_BATCH_BYTES
 
+    window_bytes: float = _FIRST_ROOM_BYTES
+    """Of requests and the replies that they expect."""
+    base_s: float = inf
+    """The round trip with no queue."""
+    base_bytes: int = 0
+    """What moved during it."""
+    starting: bool = True
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it takes several full messages to fill the link."""
+        return self.window_bytes >= 2 * self.room_bytes
+
+    @property
+    def write_gap_s(self) -> float:
+        """Between exchanges of live writes while one is unanswered, so that their envelopes cannot fill the link."""
+        base_s = self.base_s if self.base_s < inf else self.round_trip_s
+        return max(base_s * max(1 / 8, MIN_BATCH_BYTES / max(self.window_bytes, MIN_BATCH_BYTES)), _MIN_GAP_S)
+
     @property
     def send_bytes(self) -> int:
         """Under a cap, no message takes more than half a second's worth."""
@@ -39,7 +68,15 @@ class Pace:
 
     def for_bulk(self, size_bytes: int) -> int:
         """Tensors are in no hurry, so their messages grow only as the link proves itself."""
-        return min(size_bytes, max(self.unbroken_bytes // 8, _FIRST_ROOM_BYTES))
+        return min(size_bytes, max(self.unbroken_bytes // 8, self._share_bytes, _FIRST_ROOM_BYTES))
+
+    @property
+    def _share_bytes(self) -> int:
+        return int(self.window_bytes / _MESSAGES_PER_WINDOW)
+
+    def restart(self) -> None:
+        """It may be another link now, on which the old window would be a queue of minutes."""
+        self.window_bytes, self.base_s, self.starting = min(self.room_bytes, _FIRST_ROOM_BYTES), inf, True
 
     def scale(self, factor: float) -> None:
         self.room_bytes = min(max(int(self.room_bytes * factor), MIN_BATCH_BYTES), self.ceiling_bytes)
@@ -55,10 +92,30 @@ class Pace:
             self.unbroken_bytes = 0
             self.scale(1)
 
-    def measured(self, round_trip_s: float, full: bool) -> None:
-        """A quick round trip says something about bandwidth only if the message was `full`."""
+    def measured(self, round_trip_s: float, own_s: float, full: bool) -> None:
+        """`own_s` leaves out the wait for earlier replies. A quick trip shows bandwidth only if it was `full`."""
         self.round_trip_s = max(round_trip_s, 0.75 * self.round_trip_s)
-        if round_trip_s > 2 * _GOOD_TRIP_S:
-            self.scale(2 * _GOOD_TRIP_S / round_trip_s)
-        elif full:
+        if own_s > 2 * _GOOD_TRIP_S:
+            self.scale(2 * _GOOD_TRIP_S / own_s)
+        elif full and round_trip_s <= 2 * _GOOD_TRIP_S:
             self.scale(min(4, max(1.125, _GOOD_TRIP_S / 2 / max(round_trip_s, 0.001))))
+
+    def delivered(self, round_trip_s: float, moved_bytes: int, own_bytes: int) -> None:
+        """Size the window. `moved_bytes` are of all requests answered during this round trip, and of their replies."""
+        round_trip_s, small = max(round_trip_s, 0.001), own_bytes < MIN_BATCH_BYTES
+        if round_trip_s < self.base_s:
+            self.base_s, self.base_bytes = round_trip_s, moved_bytes
+        elif small and moved_bytes == own_bytes:  # it met no queue of this device's making
+            self.base_s += (round_trip_s - self.base_s) / 8
+        queue_s, wanted_s = round_trip_s - self.base_s, max(_QUEUE_SHARE * self.base_s, _MIN_QUEUE_S)
+        target_s = self.base_s + wanted_s
+        estimate = moved_bytes * target_s / round_trip_s  # exact if the link was busy throughout, and otherwise low
+        self.starting &= small or queue_s < 2 * wanted_s
+        if not small and (self.starting or queue_s < wanted_s / 2):
+            burst = (moved_bytes - self.base_bytes) * target_s / max(queue_s, 0.001)  # exact if the link was idle
+            estimate = max(estimate, min(burst, moved_bytes * (_FIRST_GROWTH if self.starting else 2)))
+        elif queue_s < wanted_s / 2:  # small messages prove little, but must undo what a passing delay did
+            estimate = max(estimate, min(self.window_bytes + own_bytes / 4, _FIRST_ROOM_BYTES))
+        kept = 1 if queue_s <= wanted_s else max(target_s / round_trip_s, 0.5) ** (own_bytes / moved_bytes)
+        self.window_bytes = min(max(estimate, kept * self.window_bytes), MAX_WINDOW_BYTES)
+        self.room_bytes = max(self.room_bytes, min(self._share_bytes, self.ceiling_bytes))

@@ -79,6 +79,10 @@ class Peers:
         busy = self._outbox or (self._away and (choosing or (self._hub.written and self._hub.guests)))
         return not busy and all(session.idle for session in self._sessions.values())
 
+    @property
+    def times_out_at(self) -> float:
+        return min((session.requests.times_out_at for session in self._sessions.values()), default=inf)
+
     def wrote(self) -> None:
         self._hub.written = True
         for session in list(self._sessions.values()):
@@ -118,7 +122,7 @@ class Peers:
             if now >= self._election.hello_at:
                 self._say_hello(now)
             for session in self._sessions.values():
-                if (request := session.poll(now)) is not None:
+                while (request := session.poll(now)) is not None:
                     self._outbox.append((session.requests.request_subject, request))
             self._outbox += self._hub.notices(now) if self._away else []
         except FlowStateError as error:

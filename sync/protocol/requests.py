@@ -1,20 +1,22 @@
-"""Asking the aggregator, or a peer, one thing at a time, over a network that loses, repeats and reorders.
+"""Asking the aggregator, or a peer, with a window of requests, over a network that loses, repeats and reorders.
 
-Every request is idempotent. One that goes unanswered is not repeated: the next is built afresh from what is known.
-The first answer to any of them counts, since on a slow link it may only have been late.
-Only this module knows how many requests are in flight: each carries the handler of its own reply.
+- Every request is idempotent. One that goes unanswered is not repeated: the next is built afresh from what is known.
+- Each ends in its `on_reply`, or in `on_lost` if there is none or that raises. A later answer is marked as late.
+- While requests fail, only one is in flight.
 """
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 from math import inf
 from typing import Any, NamedTuple
 
 from ...proto import messages
 from ...proto.errors import FlowStateError, ForgedMessage, NetworkError, PeerError, ReplayedMessage, Revoked
 from ...proto.identity import Signer
+from ...proto.limits import MAX_REQUESTS_IN_FLIGHT
 from ...proto.message_bodies import Refusal, RequestBody
 from ...proto.messages import REQUEST_ID_BYTES, Message, MessageKind
 from .election import Peer
@@ -24,7 +26,11 @@ log = logging.getLogger("flowstate.sync")
 
 MAX_TIMEOUT_S = 60.0
 MAX_BACKOFF_S = 5.0
-_REMEMBERED_REQUESTS = 8
+MAX_LARGE_IN_FLIGHT = MAX_REQUESTS_IN_FLIGHT * 3 // 4
+"""The rest of the window is kept for small changes, as is a share of its bytes."""
+_SMALL_SHARE = 1 / 8
+_STALE_S = 10.0
+"""A wide window that has not been used for so long says nothing of the link."""
 
 
 class Reply(NamedTuple):
@@ -32,7 +38,8 @@ class Reply(NamedTuple):
     """Still to be read as the record that the request expects."""
     now: float
     late: bool
-    """Whether its request had been given up."""
+    """Whether its request had been given up. What it brings may be kept, but it says nothing of the present."""
+    size_bytes: int
 
 
 class Request(NamedTuple):
@@ -40,7 +47,25 @@ class Request(NamedTuple):
     body: RequestBody
     on_reply: Callable[[Reply], bool | None]
     """Returns True if there was more to send than fitted."""
+    on_lost: Callable[[], None] = lambda: None
+    reply_bytes: int = 0
+    """What a large reply is expected to take."""
+    urgent: bool = False
+    """Whether it is a small change, which need not wait for room in the window."""
     revocations: bytes = b""
+
+
+@dataclass(slots=True)
+class _Flight:
+    request: Request
+    size_bytes: int
+    sent_at: float
+    delivered_bytes: int
+    """The count when it was sent."""
+    waits_since: float
+    """When it was sent, or the last request ahead of it was answered."""
+    overtaken: bool = False
+    """Whether a later request was answered. Then the other side is there, and only this one may be lost."""
 
 
 class Identity(NamedTuple):
@@ -89,6 +114,8 @@ class Requests:
         self.inbox_subject = messages.inbox_subject(fleet, self.login.key, identity.link)
         self.broadcast_subject = "" if identity.invitation else messages.broadcast_subject(fleet)
         self.unanswered = self.bytes_sent = self.bytes_received = 0
+        self.parts_moved = 0
+        """Answers that took a long transfer or comparison further."""
         self.failures = 0
         """Requests in a row that were refused or lost."""
         self.error: FlowStateError | None = None
@@ -96,44 +123,104 @@ class Requests:
         self.rejected: PeerError | None = None
         """Why a message was last ignored."""
         self._resume_at = -inf
-        self._expires_at: float | None = None  # of the request in flight
-        self._asked: dict[bytes, tuple[Request, float]] = {}  # since the last answer, with the time of each
+        self._hurried_at = self._widened_at = inf
+        self._flights: dict[bytes, _Flight] = {}  # in the order of sending
+        self._given_up: dict[bytes, _Flight] = {}
+        self._delivered_bytes = 0
 
     @property
     def in_flight(self) -> bool:
         """Whether a request is under way, and none has timed out since the last answer."""
-        return self._expires_at is not None and not self.unanswered
+        return bool(self._flights) and not self.unanswered
 
     @property
     def idle(self) -> bool:
-        return self._expires_at is None and self.error is None
+        return not self._flights and self.error is None
+
+    @property
+    def has_room(self) -> bool:
+        """Whether a request of any size may go."""
+        flights = self._flights.values()
+        if all(flight.request.urgent for flight in flights):
+            return True
+        return len(flights) < MAX_LARGE_IN_FLIGHT and self._bytes_in_flight() < self.pace.window_bytes
+
+    @property
+    def has_room_for_urgent(self) -> bool:
+        urgent_bytes = sum(flight.size_bytes for flight in self._flights.values() if flight.request.urgent)
+        return urgent_bytes < _SMALL_SHARE * self.pace.window_bytes or self._bytes_in_flight() < self.pace.window_bytes
+
+    @property
+    def times_out_at(self) -> float:
+        """When the other side will have been silent for too long."""
+        first = next((flight for flight in self._flights.values() if not flight.overtaken), None)
+        if first is None:
+            return inf
+        patience_s = min(self.pace.timeout_s * 1.5 ** min(self.unanswered, 16), MAX_TIMEOUT_S)
+        return min(first.waits_since + patience_s, self._hurried_at + self.pace.timeout_s)
+
+    def is_asking(self, kind: MessageKind) -> bool:
+        return any(flight.request.kind == kind for flight in self._flights.values())
 
     def awaits(self, message: Message) -> bool:
-        return message.sender == self.partner and message.request in self._asked
+        return message.sender == self.partner and (
+            message.request in self._flights or message.request in self._given_up
+        )
 
-    def forget_earlier(self) -> None:
+    def forget_all(self) -> None:
         """Take no answer to any request that has been made so far."""
-        self._asked.clear()
+        self._give_up(list(self._flights))
+        self._given_up.clear()
 
-    def poll(self, now: float) -> bytes | None:
-        if self._expires_at is not None:
-            if now < self._expires_at:
-                return None
-            self._expires_at = None
+    def _bytes_in_flight(self) -> int:
+        return sum(flight.size_bytes + flight.request.reply_bytes for flight in self._flights.values())
+
+    @property
+    def _is_closed(self) -> bool:
+        return len(self._flights) >= (MAX_REQUESTS_IN_FLIGHT if self.error is None else 1)
+
+    def _lost_at(self, flight: _Flight) -> float:
+        return flight.waits_since + min(self.pace.timeout_s, MAX_TIMEOUT_S) if flight.overtaken else inf
+
+    def _give_up(self, ids: list[bytes]) -> None:
+        self._hurried_at = inf
+        for request_id in ids:
+            self._given_up[request_id] = flight = self._flights.pop(request_id)
+            flight.request.on_lost()
+        for request_id in list(self._given_up)[:-MAX_REQUESTS_IN_FLIGHT]:
+            del self._given_up[request_id]
+
+    def _expire(self, now: float) -> None:
+        if now >= self.times_out_at:
+            self._give_up(list(self._flights))
             self.unanswered += 1
             self.pace.scale(0.5)
+            self.pace.restart()
             self._fail(NetworkError(f"{self.partner_name} does not answer"))
+        elif lost := [request_id for request_id, flight in self._flights.items() if now >= self._lost_at(flight)]:
+            self._give_up(lost)
+            self.pace.window_bytes /= 2
+        elif not self._flights and now > self._widened_at + _STALE_S:
+            self._widened_at = inf
+            self.pace.restart()
+
+    def poll(self, now: float) -> bytes | None:
+        self._expire(now)
+        if self._is_closed:
+            return None
         if self.pace.free_at > now:
             self._resume_at = max(self._resume_at, self.pace.free_at)
         if now < self._resume_at:
             return None
-        self._resume_at = -inf
+        self._resume_at, request = -inf, None
         try:
             request = self._next_request(now)
             if request is None:
                 return None
             request_id, payload = self._random(REQUEST_ID_BYTES), messages.payload(request.body)
         except FlowStateError as error:
+            if request:
+                request.on_lost()
             self._back_off(error, now)
             return None
         own = self.identity
@@ -141,10 +228,7 @@ class Requests:
         data = Message(request.kind, *route, own.certificate, payload, request.revocations).seal(own.signer, self.fleet)
         if self.pace.cap_bytes_per_s < inf:
             self.pace.free_at = now + len(data) / self.pace.cap_bytes_per_s
-        self._expires_at = now + min(self.pace.timeout_s * 1.5 ** min(self.unanswered, 16), MAX_TIMEOUT_S)
-        self._asked[request_id] = request, now
-        if len(self._asked) > _REMEMBERED_REQUESTS:
-            del self._asked[next(iter(self._asked))]
+        self._flights[request_id] = _Flight(request, len(data), now, self._delivered_bytes, now)
         self.bytes_sent += len(data)
         self.pace.moved(len(data))
         return data
@@ -153,9 +237,8 @@ class Requests:
         return []
 
     def deadline(self, idle_until: float = inf) -> float:
-        if self._expires_at is not None:
-            return self._expires_at
-        return idle_until if self._resume_at == -inf else self._resume_at
+        next_at = inf if self._is_closed else idle_until if self._resume_at == -inf else self._resume_at
+        return min(next_at, self.times_out_at, *map(self._lost_at, self._flights.values()))
 
     def receive(self, data: bytes, now: float) -> None:
         if message := self.open(data):
@@ -185,44 +268,65 @@ class Requests:
             if message.kind in (MessageKind.NOTICE, MessageKind.ANNOUNCE):
                 self._on_notice(message, now)
                 return
-            if message.request not in self._asked:
+            if not self.awaits(message):
                 raise ReplayedMessage("a reply came late, twice, or was replayed")
         except PeerError as error:
             self.reject(error)
             return
-        answered, sent_at = self._asked[message.request]
-        late = self._expires_at is None or message.request != next(reversed(self._asked))
-        self._asked, self._expires_at, self.unanswered = {}, None, 0
+        self._take_answer(message, size_bytes, now)
+
+    def _take_answer(self, message: Message, size_bytes: int, now: float) -> None:
+        late, ahead = message.request not in self._flights, message.request in self._flights
+        for request_id, other in self._flights.items():
+            ahead &= request_id != message.request
+            other.overtaken |= ahead
+            if not other.overtaken and request_id != message.request:
+                other.waits_since = now
+        flight = (self._given_up if late else self._flights).pop(message.request)
+        self.unanswered, self._hurried_at, request = 0, inf, flight.request
         try:
             if message.kind != MessageKind.REPLY:
+                if not late:
+                    request.on_lost()
                 self._on_refusal(messages.error_of(Refusal.read(message.body()), self.partner_name))
                 return
-            self.pace.measured(now - sent_at, bool(answered.on_reply(Reply(message.body(), now, late))))
+            self._delivered_bytes += (own_bytes := flight.size_bytes + size_bytes)
+            self.pace.delivered(now - flight.sent_at, self._delivered_bytes - flight.delivered_bytes, own_bytes)
+            full = bool(request.on_reply(Reply(message.body(), now, late, size_bytes)))
+            self.pace.measured(now - flight.sent_at, now - flight.waits_since, full)
+            self.parts_moved += full
+            if full or (self._widened_at == inf and self.pace.is_wide):
+                self._widened_at = now
             self.error, self.failures = None, 0
         except FlowStateError as error:
+            if message.kind == MessageKind.REPLY and not late:
+                request.on_lost()
+            self.pace.window_bytes /= 2
             self._back_off(error, now)
 
     def connected(self, now: float) -> None:
-        self._expires_at = None
+        self._give_up(list(self._flights))
+        self.pace.restart()
         self._resume_at = now
 
     def unreachable(self, reason: str, now: float) -> None:
-        if self._expires_at is not None and not self.failures:
+        if self._flights and not self.failures:
             self.pace.cut()
-        self._expires_at = None
+        self._give_up(list(self._flights))
+        self.pace.restart()
         self._back_off(NetworkError(reason), now)
 
     def hurry(self, now: float) -> None:
         """There is reason to think that the other side is back, so cut a long wait short."""
         self._resume_at = min(self._resume_at, now)
-        if self._expires_at is not None and self.unanswered:
-            self._expires_at = min(self._expires_at, now + self.pace.timeout_s)
+        if self._flights and self.unanswered:
+            self._hurried_at = min(self._hurried_at, now)
 
     def jitter(self) -> float:
         return self._random(1)[0] / 255
 
     def _back_off(self, error: FlowStateError, now: float) -> None:
-        self.failures += 1
+        self.failures += not self.failures or now >= self._resume_at  # a whole window that fails counts once
         wait_s = min(MAX_BACKOFF_S, 0.05 * 2 ** min(self.failures, 10))
         if isinstance(error, messages.Busy):
             wait_s = min(max(wait_s, error.wait_s), MAX_TIMEOUT_S)

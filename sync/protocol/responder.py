@@ -192,7 +192,7 @@ class Responder:
                 except (Corrupted, PeerError) as failure:
                     arrival.error = failure
             if found.offer.size_bytes > room_bytes and room_bytes < _room(body.room_bytes):
-                found = found._replace(offer=Offer(more=True), tips=())  # it goes first in a later reply
+                found = found._replace(offer=Offer(more=True), tips=(), rest=None)  # it goes first in a later reply
             room_bytes -= found.offer.size_bytes
             wants = arrival.wants[: max(spare_wants, 1)]
             spare_wants -= len(wants)
@@ -207,6 +207,7 @@ class Responder:
                     receipt=self.port.signer.sign(RECEIPT, flow_digest(asked.flow, found.tips)) if signs else b"",
                     lacking=found.lacking,
                     refusal=refusal_of(arrival.error) if arrival.error else None,
+                    page=found.rest,
                 )
             )
         self._push_budgets.renew(request, room_bytes)

@@ -15,44 +15,30 @@ from math import inf
 
 from ...proto import message_bodies as bodies
 from ...proto.errors import (
-    Corrupted,
-    DiskFull,
     FlowStateError,
-    MalformedMessage,
     NotAllowed,
-    PeerError,
-    UnknownFlow,
-    UsageError,
 )
-from ...proto.limits import MAX_FLOWS_PER_MESSAGE
-from ...proto.messages import Busy, Message, MessageKind, OtherRevocations, Unavailable, Withheld
-from ...proto.names import FLEET_FLOW
+from ...proto.messages import Message, MessageKind, OtherRevocations, Unavailable, Withheld
 from ..environment import Environment
 from ..history.port import Arrival, SyncPort
-from .chunk_exchange import ChunkTask, SentRequest
-from .compare import FlowComparison, ScopeLost
+from .compare import FlowComparison, Questions, ScopeLost
 from .election import Peer
-from .exchange import Exchange, FlowSyncTask
-from .guest import GuestState
+from .exchange import FlowSyncTask
 from .pace import Pace
-from .range_digests import RangeDigests
 from .requests import Identity, Reply, Request, Requests, is_transient
+from .scopes import extend_scope
 from .session_state import SessionState
-from .tasks import Tasks
+from .tasks import GuestState, Tasks
+from .transfers import Transfers, quiet_s
 
 log = logging.getLogger("flowstate.sync")
 
-_WRITER_ROOM_BYTES = 128 << 10
-"""A program that is writing waits for each commit of what arrives, so it is sent less at a time."""
 _CONFIRM_S = 0.05
 """One exchange confirms all the nodes that are pushed within this time."""
-_FOLLOW_BYTES = 320
+_FOLLOW_BYTES = 8
+"""Besides its name."""
+_MAX_FOLLOWS_PER_MESSAGE = 4096
 _MAX_MISMATCHES = 3
-
-
-def _quiet_s(tips: int) -> float:
-    """An exchange names every tip. When a fleet reconnects, answering each notice at once would swamp the link."""
-    return min(0.01 * (tips - 4), 2.0)
 
 
 class Session:
@@ -89,6 +75,10 @@ class Session:
             on_refusal=self._on_refusal,
             on_failure=self._on_failure,
         )
+        self._transfers = Transfers(
+            port, self.state, self.tasks, self.requests, self._tuning.max_tips, on_nodes, on_outcome, self._revised
+        )
+        self._coming_scope = b""  # the scope once the FOLLOW in flight has been taken
 
     @property
     def idle(self) -> bool:
@@ -101,18 +91,18 @@ class Session:
         if self.state.hurried_round < self.state.demanded_round:
             self.state.hurried_round = self.state.demanded_round
             self._hurry(now)
-        if self.requests.in_flight and self._port.can_read_ahead:
-            self._port.read_ahead()
         return self.requests.poll(now)
 
     def deadline(self) -> float:
         state = self.state
-        heartbeat_at, noticed_at = (
-            state.next_round_at if state.live else inf,
+        state = self.state
+        times = (
+            state.next_round_at if state.live and state.compared_round >= state.round else inf,
             state.quiet_until if state.noticed else inf,
+            state.writes_due_at if state.writes_due_at > -inf else inf,
+            self._guest.next_retry_at if self._guest else inf,
         )
-        retry_at = self._guest.next_retry_at if self._guest else inf
-        return self.requests.deadline(min(heartbeat_at, noticed_at, state.confirm_at, retry_at))
+        return self.requests.deadline(min(*times, state.confirm_at))
 
     def take(self, message: Message, size_bytes: int, now: float) -> None:
         if message.kind == MessageKind.REPLY and self._guest is None and self.requests.awaits(message):
@@ -139,19 +129,14 @@ class Session:
         if self.state.mismatches > _MAX_MISMATCHES:
             raise Unavailable(str(error))
 
+    def _revised(self, now: float) -> None:
+        """The two sides have agreed on the revocations."""
+        self._notice_removals()
+        self.tasks.add_unfinished_chunks(self.state.round, now)  # what a revoked key erased here is wanted now
+
     def _on_failure(self, error: FlowStateError) -> None:
         self.state.written = True
         self._on_outcome(error, not is_transient(error))
-
-    def _block(self, name: str, error: FlowStateError) -> None:
-        if name == FLEET_FLOW:
-            raise error  # nothing else may move until the revocations agree
-        if isinstance(error, UnknownFlow) and not self._port.exists(name):  # it went while a request was under way
-            self.tasks.flows.pop(name, None)
-            self.tasks.chunks.pop(name, None)
-        elif not self.tasks.leave(name):
-            self.tasks.block(name, error)
-            self._on_outcome(error, False)
 
     # Notices.
 
@@ -182,7 +167,7 @@ class Session:
                 state.nodes_received += arrival.new_nodes
                 self._on_nodes()
                 tips = port.set_shared(name, arrival.ends, add=True)
-                state.confirm_at = min(state.confirm_at, now + max(_CONFIRM_S, _quiet_s(tips)))
+                state.confirm_at = min(state.confirm_at, now + max(_CONFIRM_S, quiet_s(tips)))
                 port.finish_erasure()
                 return len(arrival.ends) == len(arrival.parcel.runs)
         return False
@@ -204,29 +189,43 @@ class Session:
 
     def _choose_request(self, now: float) -> Request | None:
         state, tasks = self.state, self.tasks
+        requests, transfers = self.requests, self._transfers
         if tasks.revocations:
-            return self._exchange_request([tasks.revocations])
+            return transfers.revocations_request(now)
         while state.fetches and state.fetches[0].done:
             state.fetches.popleft()
-        if state.fetches:
-            return self._chunks_request(state.fetches[0])
+        has_room, request = requests.has_room, None
+        if state.fetches and has_room and (request := transfers.chunks_request([state.fetches[0]])):
+            return request
         if state.restore_to_report and self._is_compared():
+            if requests.is_asking(MessageKind.REPORT):
+                return None
             if all(isinstance(error, Withheld | NotAllowed) for error in tasks.blocked.values()):
-                return Request(MessageKind.REPORT, bodies.RestoreReport(state.restore_to_report), self._on_reported)
+                report = bodies.RestoreReport(state.restore_to_report)
+                return Request(MessageKind.REPORT, report, partial(self._on_reported, report))
             state.restore_to_report = b""  # something could not be sent
-        request = None if state.followed_last else self._follow_request()
-        request = request or (self._compare_request() if self._comparison.ranges else None)
-        if not request and (state.chunks_last or not tasks.chunks):
-            request = self._exchange_request(list(tasks.flows.values()))
-        state.chunks_last = not request and bool(tasks.chunks)
-        request = request or (self._chunks_request(next(iter(tasks.chunks.values()))) if tasks.chunks else None)
-        request = request or self._follow_request()
-        state.followed_last = False
+        if has_room:
+            request = None if state.followed_last else self._follow_request()
+            request = request or self._compare_request()
+        # A flow would look different while its nodes are in flight, and its chunks are refused until those have come.
+        nodes_may_go = has_room and self._comparison.ranges != [b""]
+        chunks_may_go = has_room if state.compared_round else nodes_may_go
+        if not request and chunks_may_go and not state.chunks_last:
+            request = transfers.chunks_request(tasks.chunks.values())
+        request = request or transfers.nodes_request(now, nodes_may_go)
+        if not request and chunks_may_go:
+            request = transfers.chunks_request(tasks.chunks.values())
+        if not request and has_room:
+            request = self._follow_request()
+        if request:
+            state.followed_last = False
+            if request.kind in (MessageKind.EXCHANGE, MessageKind.CHUNKS):
+                state.chunks_last = request.kind == MessageKind.CHUNKS
         self._check_round_end(now)
         return request
 
-    def _on_reported(self, reply: Reply) -> None:
-        self.state.restore_reported, self.state.restore_to_report = self.state.restore_to_report, b""
+    def _on_reported(self, report: bodies.RestoreReport, reply: Reply) -> None:
+        self.state.restore_reported, self.state.restore_to_report = report.restore, b""
 
     def _start_round(self, now: float) -> None:
         state, tasks = self.state, self.tasks
@@ -234,10 +233,11 @@ class Session:
         state.next_round_at, state.written, state.followed_last, state.restore_to_report = inf, True, False, b""
         tasks.blocked, tasks.no_room = {}, {}
         self._comparison.restart()
-        self.requests.forget_earlier()  # an answer from before a round proves nothing about it
+        state.writes_due_at = -inf
         while state.evicted_wanted:
             name = state.evicted_wanted.popleft()
-            tasks.flows.setdefault(name, FlowSyncTask(name, state.round))
+            task = tasks.flows.setdefault(name, FlowSyncTask(name, state.round))
+            task.round, task.again = min(task.round, state.round), state.round if task.is_under_way else task.again
         for name in self._port.relayed_flows() if self._port.confirms else ():
             tasks.add_flow(name, state.round)
         tasks.add_unfinished_chunks(state.round, now)
@@ -246,17 +246,21 @@ class Session:
         state, names = self.state, set[str]()
         if self._guest:
             state.noticed.update(self._guest.take_due(now))
+        round_number = state.round if self._comparison.at_start else state.round + 1
         foreign_commits = self._port.foreign_commits()
-        if state.written or foreign_commits != state.foreign_commits:
-            state.written, state.unsent_follows, state.foreign_commits = False, True, foreign_commits
-            self._notice_removals()
-            names.update(self._port.unsent())
+        if now >= state.writes_due_at:
+            state.writes_due_at = -inf
+            if state.written or foreign_commits != state.foreign_commits:
+                state.written, state.unsent_follows, state.foreign_commits = False, True, foreign_commits
+                self._notice_removals()
+                for name in sorted(self._port.unsent()):
+                    self.tasks.add_written(name, round_number, urgent=round_number > 1)
         if now >= state.confirm_at:
             state.noticed, state.pushed, state.confirm_at = state.noticed | state.pushed, set(), inf
         if now >= state.quiet_until:
             names, state.noticed = names | state.noticed, set()
         for name in sorted(names):
-            self.tasks.add_flow(name, state.round if self._comparison.at_start else state.round + 1)
+            self.tasks.add_flow(name, round_number)
 
     def _notice_removals(self) -> None:
         if self._comparison.notice_removals():
@@ -281,26 +285,33 @@ class Session:
     # FOLLOW and COMPARE.
 
     def _follow_request(self) -> Request | None:
-        most = self.requests.pace.send_bytes // _FOLLOW_BYTES
-        follows = self._comparison.unsent_follows(most) if self.state.unsent_follows else {}
+        if not self.state.unsent_follows or self.requests.is_asking(MessageKind.FOLLOW):
+            return None
+        follows, room_bytes, full = {}, self.requests.pace.send_bytes, False
+        for number, follow in self._comparison.unsent_follows(_MAX_FOLLOWS_PER_MESSAGE).items():
+            follows[number] = follow
+            room_bytes -= len(follow.text.encode()) + _FOLLOW_BYTES
+            if full := room_bytes <= 0 or len(follows) == _MAX_FOLLOWS_PER_MESSAGE:
+                break
         self.state.unsent_follows = bool(follows)
         if not follows:
             return None
-        removals = self._comparison.removals
         body = bodies.FollowRequest(self._comparison.scope, self.state.live, list(follows.values()))
-        return Request(
-            MessageKind.FOLLOW, body, partial(self._on_follow, body, max(follows), removals, len(follows) == most)
-        )
+        # The first comparison goes right behind the last follows, unless they are too many to send twice.
+        self._coming_scope = b"" if full or body.scope else extend_scope(body.scope, body.added)
+        covered = bool(self._coming_scope) and self._comparison.at_start
+        on_reply = partial(self._on_follow, body, max(follows), self._comparison.removals, full, covered)
+        return Request(MessageKind.FOLLOW, body, on_reply)
 
     def _on_follow(
-        self, request: bodies.FollowRequest, last_follow: int, removals: int, full: bool, reply: Reply
+        self, request: bodies.FollowRequest, last_follow: int, removals: int, full: bool, covered: bool, reply: Reply
     ) -> bool:
         try:
             self._comparison.followed(request, last_follow, removals, bodies.FollowReply.read(reply.body))
         except ScopeLost:
             return self._follow_again()
         self.state.followed_last, self.state.mismatches = not full, 0
-        if not self._comparison.at_start:  # otherwise the comparison that comes next covers them
+        if not (covered or self._comparison.at_start):  # otherwise a comparison covers them
             self.state.noticed.update(one.text for one in request.added if not one.is_pattern)
             if any(one.is_pattern for one in request.added):
                 self.state.demand_round()
@@ -312,23 +323,36 @@ class Session:
             self.state.demand_round()
         return False
 
-    def _compare_request(self) -> Request:
-        state, comparison = self.state, self._comparison
-        digests, report = comparison.digests(), None
+    def _compare_request(self) -> Request | None:
+        state, comparison, report = self.state, self._comparison, None
+        scope = comparison.scope
+        if not comparison.has_questions:
+            return None
+        if self.requests.is_asking(MessageKind.FOLLOW) and comparison.at_start:
+            scope, self._coming_scope = self._coming_scope, b""
+            if not scope:
+                return None
+        if comparison.at_start and self.requests.is_asking(MessageKind.COMPARE):
+            return None  # two reports in flight could look like a clone's
         if comparison.at_start and self._guest is None:
             report = self._port.report(state.nodes_sent > state.reported_nodes_sent, self._random)
         room_bytes = self.requests.pace.room_bytes
-        body = bodies.CompareRequest(comparison.scope, state.live, room_bytes, comparison.questions(digests), report)
-        return Request(MessageKind.COMPARE, body, partial(self._on_compare, digests, state.round, report))
+        reply_bytes = 0 if comparison.at_start else room_bytes // 4
+        questions = comparison.ask(scope)
+        body = bodies.CompareRequest(scope, state.live, room_bytes, questions.ranges, report)
+        on_reply = partial(self._on_compare, questions, state.round, report)
+        return Request(MessageKind.COMPARE, body, on_reply, questions.release, reply_bytes)
 
     def _on_compare(
-        self, digests: RangeDigests, round_number: int, report: bodies.DeviceReport | None, reply: Reply
+        self, questions: Questions, round_number: int, report: bodies.DeviceReport | None, reply: Reply
     ) -> bool:
         state, body = self.state, bodies.CompareReply.read(reply.body)
         try:
-            differing = self._comparison.compared(digests, body)
+            differing = None if reply.late else self._comparison.compared(questions, body)
         except ScopeLost:
             return self._follow_again()
+        if differing is None:
+            return False
         for name in differing:
             self.tasks.add_flow(name, round_number)
         state.mismatches = 0
@@ -339,131 +363,3 @@ class Session:
                 log.warning("this device's key is in use in two places: give each its own with `flowstate rekey`")
             state.reported_nodes_sent, state.cloned = state.nodes_sent, body.cloned
         return False
-
-    # EXCHANGE.
-
-    def _exchange_request(self, tasks: list[FlowSyncTask]) -> Request | None:
-        exchanges: list[Exchange] = []
-        pace = self.requests.pace
-        room_bytes = pace.send_bytes
-        for task in tasks:
-            if room_bytes <= 0 or len(exchanges) == MAX_FLOWS_PER_MESSAGE:
-                break
-            try:
-                exchange = Exchange(self._port, task, room_bytes, self._tuning.max_tips)
-            except FlowStateError as error:
-                self._block(task.name, error)
-                continue
-            if exchanges and exchange.size_bytes > room_bytes:
-                break
-            exchanges.append(exchange)
-            room_bytes -= exchange.size_bytes
-        if not exchanges:
-            return None
-        asked_bytes = min(pace.room_bytes, _WRITER_ROOM_BYTES) if self.state.program_writes else pace.room_bytes
-        self.state.program_writes = False
-        body = bodies.ExchangeRequest(asked_bytes, [exchange.request for exchange in exchanges])
-        return Request(MessageKind.EXCHANGE, body, partial(self._on_exchange, exchanges))
-
-    def _on_exchange(self, exchanges: list[Exchange], reply: Reply) -> bool:
-        state, flows = self.state, bodies.ExchangeReply.read(reply.body).flows
-        if len(flows) != len(exchanges):
-            raise MalformedMessage("a reply does not fit its request")
-        by = self.requests.partner_name
-        arrivals = [exchange.take_reply(flow, by) for exchange, flow in zip(exchanges, flows, strict=True)]
-        try:
-            self._port.admit(self.requests.partner, arrivals)
-        except DiskFull as error:
-            if exchanges[0].task is self.tasks.revocations:
-                raise
-            for exchange in exchanges:
-                exchange.discard_arrival(error)
-                if exchange.task.no_room:
-                    self.tasks.no_room[exchange.task.name] = error
-            arrivals = []
-        self._port.finish_erasure()
-        counted = [exchange for exchange in exchanges if exchange.task.name != FLEET_FLOW]
-        received, sent = sum(one.arrival.new_nodes for one in counted), sum(one.sent_nodes for one in counted)
-        state.nodes_received += received
-        state.nodes_sent += sent
-        if received or sent:
-            state.reset_heartbeat(reply.now)
-        if any(arrival.new_nodes for arrival in arrivals):
-            state.quiet_until = reply.now + _quiet_s(max(len(exchange.shared) for exchange in exchanges))
-            self._on_nodes()
-        skipped = self._port.confirm(filter(None, (exchange.confirmation() for exchange in exchanges)))
-        for exchange in exchanges:
-            if (name := exchange.task.name) in skipped:
-                self._reschedule(exchange, skipped[name] or True, reply)  # an evicted flow needs no more
-            else:
-                self._reschedule(exchange, self._conclude(exchange, reply), reply)
-        return bool(self.tasks.flows) and any(exchange.carried_data for exchange in exchanges)
-
-    def _conclude(self, exchange: Exchange, reply: Reply) -> bool | FlowStateError:
-        """Whether the task is done, or why it cannot be."""
-        try:
-            outcome: bool | Withheld = exchange.conclude()
-        except Withheld as error:
-            outcome = error
-        except (PeerError, UsageError, Corrupted) as error:
-            return error
-        self.tasks.add_chunks(exchange.task.name, exchange.task.round, exchange.reply.lacking, reply.now)
-        return outcome
-
-    def _reschedule(self, exchange: Exchange, outcome: bool | FlowStateError, reply: Reply) -> None:
-        tasks, task, guest = self.tasks, exchange.task, self._guest
-        if guest and isinstance(outcome, Busy):
-            tasks.flows.pop(task.name, None)
-            return guest.defer(task.name, outcome.wait_s, reply.now)
-        if isinstance(outcome, FlowStateError):
-            return self._block(task.name, outcome)
-        if guest:
-            guest.accepted.add(task.name)
-        if outcome and task is tasks.revocations:
-            tasks.revocations = None
-            self._notice_removals()
-            tasks.add_unfinished_chunks(self.state.round, reply.now)  # what a revoked key erased here is wanted now
-        elif outcome and not reply.late:  # a late answer may predate a write or a notice
-            self.state.mismatches = 0
-            tasks.finish(task)
-        elif exchange.carried_data and task.name in tasks.flows and not task.mid_chunk:
-            tasks.flows[task.name] = tasks.flows.pop(task.name)  # it was served, so others go first
-
-    # CHUNKS.
-
-    def _chunks_request(self, task: ChunkTask) -> Request | None:
-        pace = self.requests.pace
-        sizes = map(pace.for_bulk, (pace.send_bytes, pace.room_bytes))
-        try:
-            sent = task.request(self._port, self.requests.partner, *sizes)
-        except UnknownFlow as error:
-            self._end_chunks(task, error)
-            return None
-        return Request(MessageKind.CHUNKS, sent.body, partial(self._on_chunks, task, sent))
-
-    def _end_chunks(self, task: ChunkTask, error: UnknownFlow) -> None:
-        task.error, task.done = error, True
-        self._block(task.name, error)
-
-    def _on_chunks(self, task: ChunkTask, sent: SentRequest, reply: Reply) -> bool:
-        tasks, name = self.tasks, task.name
-        try:
-            moved = task.take_reply(self._port, self.requests.partner, sent, reply.body)
-        except UnknownFlow as error:
-            self._end_chunks(task, error)
-            return False
-        if isinstance(task.error, Withheld):
-            tasks.blocked.setdefault(name, task.error)  # its nodes may still be on their way up
-        elif task.error:
-            self._block(name, task.error)
-        if task.no_room and task.only is None:
-            tasks.no_room[name] = task.no_room
-        if moved:
-            self.state.reset_heartbeat(reply.now)
-        if tasks.chunks.get(name) is task and (task.done or not task.mid_chunk):
-            del tasks.chunks[name]
-            if not task.done:
-                tasks.chunks[name] = task  # others go first
-            elif task.moved:
-                self._on_nodes()
-        return moved

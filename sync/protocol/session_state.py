@@ -42,12 +42,14 @@ class SessionState:
     pushed: set[str] = field(default_factory=set)
     """Flows whose nodes came with a notice. They still need an exchange, for the receipt."""
     confirm_at: float = inf
+    writes_due_at: float = -inf
+    """Local writes gather until then, or until the last ones are acknowledged."""
     unsent_follows: bool = True
     foreign_commits: object = None
 
     # Follows and chunks take turns with the rest, or a device that keeps busy would never get to one of them.
     followed_last: bool = False
-    chunks_last: bool = False
+    chunks_last: bool = True
 
     mismatches: int = 0
     """Refusals in a row because the two sides knew different revocations."""

@@ -7,15 +7,44 @@ from math import inf
 
 from ...proto.errors import DiskFull, FlowStateError, NotAllowed
 from ...proto.identity import Certificate
+from ...proto.limits import CARRY_AFTER_S
 from ...proto.messages import Withheld
 from ...proto.names import FLEET_FLOW
 from ..history.port import SyncPort
 from .chunk_exchange import ChunkTask
 from .exchange import FlowSyncTask
-from .guest import GuestState
 
 _AUDIT_EVERY_S = 60.0
 """While somebody else uploads, reading through what the aggregator lacks finds nothing to do."""
+
+
+class GuestState:
+    """What a guest remembers of its hub, which takes only some flows and says when to ask about the others."""
+
+    def __init__(self, now: float) -> None:
+        self._now, self._carry_at = now, now + CARRY_AFTER_S
+        self.accepted: set[str] = set()
+        self.deferred: dict[str, float] = {}
+        """Each with when to ask again."""
+        self.next_retry_at = inf
+
+    def asks_first(self, name: str) -> bool:
+        """No node is sent before the hub has accepted the flow, unless it is time to have it carried up."""
+        return name not in self.accepted and self._now < self._carry_at
+
+    def defer(self, name: str, wait_s: float, now: float) -> None:
+        self.accepted.discard(name)
+        self.deferred[name] = at = now + min(max(wait_s, 1), CARRY_AFTER_S)
+        self.next_retry_at = min(self.next_retry_at, at)
+
+    def take_due(self, now: float) -> list[str]:
+        self._now = now
+        if now < self.next_retry_at:
+            return []
+        due = [name for name, at in self.deferred.items() if at <= now + 1]
+        self.deferred = {name: at for name, at in self.deferred.items() if at > now + 1}
+        self.next_retry_at = min(self.deferred.values(), default=inf)
+        return due
 
 
 class Tasks:
@@ -24,7 +53,7 @@ class Tasks:
     def __init__(
         self, port: SyncPort, own: Certificate, may_use: Callable[[str], bool], guest: GuestState | None
     ) -> None:
-        self._port, self._own, self._may_use, self._guest = port, own, may_use, guest
+        self._port, self._own, self._may_use, self.guest = port, own, may_use, guest
         self.revocations: FlowSyncTask | None = None
         """It goes before all others."""
         self.flows: dict[str, FlowSyncTask] = {}
@@ -40,7 +69,7 @@ class Tasks:
         return bool(self.flows or self.chunks or self.revocations)
 
     def add_flow(self, name: str, round_number: int) -> None:
-        port, guest = self._port, self._guest
+        port, guest = self._port, self.guest
         if guest and name in guest.deferred:
             return
         if name == FLEET_FLOW:
@@ -60,15 +89,24 @@ class Tasks:
                 self.flows[name] = FlowSyncTask(name, round_number, asks_first, no_room=self.no_room.get(name))
             task = self.flows[name]
             task.round = min(task.round, round_number)
-            if task.sweep:
+            if task.sweep or task.is_under_way:
                 task.again = round_number if task.again is None else min(task.again, round_number)
+
+    def add_written(self, name: str, round_number: int, urgent: bool) -> None:
+        """For a flow with unacknowledged nodes, which may all be in flight already."""
+        task = self.flows.get(name)
+        if task and task.in_flight and self._port.includes(name, task.sent_ends + task.shared, self._port.tips(name)):
+            return
+        self.add_flow(name, round_number)
+        if task := self.flows.get(name):
+            task.unsent, task.urgent = True, task.urgent or (urgent and not task.unsent)
 
     def add_revocations(self) -> None:
         self.revocations = self.revocations or FlowSyncTask(FLEET_FLOW, 0)
 
     def add_chunks(self, name: str, round_number: int, theirs: int | None, now: float) -> None:
         """`theirs` is the hash of what the other side lacks, if it has just said."""
-        chunks, guest = self._port.chunks, self._guest
+        chunks, guest = self._port.chunks, self.guest
         if (guest and name in guest.deferred) or self._is_blocked(name) or not self._may_use(name):
             return
         if (lacking := chunks.lacking(name)) is None or not self._port.is_wanted(name):
@@ -88,6 +126,9 @@ class Tasks:
             self.add_chunks(name, round_number, None, now)
 
     def finish(self, task: FlowSyncTask) -> None:
+        if task.again is not None and (task.in_flight or task.unsent):
+            task.round, task.again = task.again, None
+            return
         self.flows.pop(task.name, None)
         if self._port.confirms and self._port.is_relayed(task.name):
             self._carried_up.add(task.name)
@@ -106,7 +147,7 @@ class Tasks:
             return False
         for tasks in self.flows, self.chunks, self.blocked, self.no_room:
             tasks.pop(name, None)
-        if self._guest is None and (error := self._port.why_kept(name)):
+        if self.guest is None and (error := self._port.why_kept(name)):
             self.blocked[name] = error
         return True
 

@@ -54,6 +54,10 @@ class ScriptedMachine:
     def deadline(self):
         return self.due if self.outbox else math.inf
 
+    @property
+    def times_out_at(self):
+        return self.due if self.in_flight else math.inf
+
     def receive(self, data, now):
         self._note(now)
         self.received.append(data)

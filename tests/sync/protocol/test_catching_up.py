@@ -1,4 +1,4 @@
-"""Long histories: packed parcels, reading ahead, and nodes that are stored in packs as they arrive."""
+"""Long histories: packed parcels, and nodes that are stored in packs as they arrive."""
 
 import random
 from contextlib import closing
@@ -9,11 +9,8 @@ from raw_nodes import in_step, resigned
 
 from flowstate.edge import Append, ForgedMessage, MalformedMessage
 from flowstate.proto.limits import MAX_BATCH_BYTES, MAX_MESSAGE_BYTES, MAX_PACKED_RUNS_BYTES
-from flowstate.proto.message_bodies import ExchangeReply
-from flowstate.proto.messages import MessageKind
 from flowstate.proto.packing import compress, pack
 from flowstate.proto.parcels import Step
-from flowstate.sync.history import read_ahead
 from flowstate.sync.history.parcels import NODE_OVERHEAD_BYTES
 
 
@@ -32,15 +29,6 @@ def prose(count):
     return [f"item {n} " + "of some length " * 200 for n in range(count)]
 
 
-def reading_ahead(fleet, then=lambda: None):
-    def hook(data):
-        fleet.cloud.internal.read_ahead()
-        then()
-        return data
-
-    return hook
-
-
 @pytest.mark.parametrize("compresses", [True, False])
 def test_messages_take_more_nodes_if_those_compress(fleet, compresses):
     a, b, rng = fleet.device("a"), fleet.device("b"), random.Random(0)
@@ -52,37 +40,6 @@ def test_messages_take_more_nodes_if_those_compress(fleet, compresses):
         assert (len(fleet.requests) < 700 * 3000 / MAX_BATCH_BYTES) == compresses
         assert max(map(len, fleet.requests + fleet.replies)) <= MAX_MESSAGE_BYTES
     assert b.flow("f").get()["log"] == items and b.verify() == fleet.cloud.verify() == 700
-
-
-def test_each_parcel_that_was_read_ahead_is_used(fleet, monkeypatch):
-    a, b, read = fleet.device("a"), fleet.device("b"), []
-    write(a, prose(700)), a.sync(), b.flow("f")
-    offer_packed, fleet.on_reply = read_ahead.offer_packed, reading_ahead(fleet)
-    monkeypatch.setattr(read_ahead, "offer_packed", lambda *given: read.append(given[3]) or offer_packed(*given))
-    assert b.sync().received == 700
-    filled = [str(spans) for spans in read if spans]
-    assert len(filled) == len(set(filled)) > 2
-
-
-def test_what_was_read_ahead_of_an_erasure_is_not_sent(fleet, monkeypatch):
-    a, b, items, erased = fleet.device("a"), fleet.device("b"), prose(60), []
-    write(a, [*items, "a secret"], "f"), a.sync(), b.flow("f")
-    offer_packed, read, sent = read_ahead.offer_packed, [], []
-    monkeypatch.setattr(read_ahead, "offer_packed", lambda *given: read.append(offer_packed(*given)) or read[-1])
-
-    def erase_once_it_is_read():
-        if not erased and any(b"a secret" in pack(offer.parcel) for offer in read):
-            erased.append(fleet.cloud.flow("f").erase("a secret"))
-
-    def note_parcels(data):
-        if (reply := fleet.opened(data, b)).request in fleet.request_ids(MessageKind.EXCHANGE):
-            sent.extend(flow.parcel for flow in ExchangeReply.read(reply.body()).flows)
-        return reading_ahead(fleet, erase_once_it_is_read)(data)
-
-    fleet.on_reply = note_parcels
-    b.sync()
-    assert erased and b.flow("f").get()["log"] == items
-    assert b"item 59" in pack(sent) and b"a secret" not in pack(sent)
 
 
 def test_rows_and_packs_mix_in_one_line_and_compact_together(fleet):
