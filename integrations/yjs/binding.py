@@ -189,13 +189,7 @@ class TextBinding:
             raise InvalidValue(f"the value at this path is a {type(value).__name__}, not a text")
         text = value or ""
         _check_size(len(text.encode()))
-        listed = [{"author": side.author, "node": side.node, "text": text} for side, text in sides]
-        # Writes to other paths must not make the document grow.
-        conflict = self._status_map.get("conflict")
-        if not sides or not (conflict or "").startswith(
-            start := json.dumps({"sides": listed}, ensure_ascii=False)[:-1]
-        ):
-            conflict = f'{start}, "id": "{present.id}"}}' if sides else None
+        conflict = self._described(sides, present) if sides else None
         changed = text != str(self.text) or conflict != self._status_map.get("conflict")
         mark = self._status_map.get(self.name, "")
         if changed or mark != self._mark or not mark.endswith(f" {_digest(text)}") or self._seen[1] != revision:
@@ -209,6 +203,12 @@ class TextBinding:
         self.base, self._saved, self._stored = state.id, text, value
         self._seen, self._footprint = (present.id, revision), self.document.footprint()
         return Shown(state.id, value, self._seen)
+
+    def _described(self, sides: list[tuple[Candidate, str | None]], present: State) -> str:
+        """As JSON. Its id stays while its sides do, or writes to other paths would make the document grow."""
+        listed = [{"author": side.author, "node": side.node, "text": text} for side, text in sides]
+        start, known = json.dumps({"sides": listed}, ensure_ascii=False)[:-1], self._status_map.get("conflict", "")
+        return known if known.startswith(start) else f'{start}, "id": "{present.id}"}}'
 
     def _resume(self) -> None:
         marked, _, digest = self._status_map[self.name].partition(" ")

@@ -91,14 +91,17 @@ class Rooms:
                 connection.editor.tick()
 
     def leave(self, connection: Connection) -> None:
-        if connection.editor and connection.room:
-            if not connection.closed:  # or our copy of its document may be half changed
-                with self._closing_on_failure(connection):
-                    connection.editor.save()
+        if connection.room:
+            self._save(connection)
             connection.room.connections.remove(connection)
             if not connection.room.connections:
                 self._forget(connection)
             connection.editor = connection.room = None
+
+    def _save(self, connection: Connection) -> None:
+        if connection.editor and not connection.closed:  # after a failure our copy of its document may be half changed
+            with self._closing_on_failure(connection):
+                connection.editor.save()
 
     def _forget(self, connection: Connection) -> None:
         if others := [room for room in self._rooms.pop(connection.address, ()) if room is not connection.room]:
@@ -125,18 +128,23 @@ class Rooms:
         address, name, has = connection.address, name_of(document), document.clocks()
         flow, path = self._open_flow(address[0]), address[1:]
         room = next((room for room in self._rooms.get(address, ()) if name in (None, room.binding.name)), None)
+        if room:
+            for other in room.connections:  # one may be this editor's last connection, not yet known to be dead
+                self._save(other)
+            room.binding.refresh(keep_side=False)
         if name:
             own = TextBinding(flow, path, document)
-            room = room or Room(own.copy())
+            own.save(connection.writable)
+            shared = room.binding if room and _merges_as_the_flow_does(room.binding, own) else own.copy()
         else:
-            room = room or Room(TextBinding(flow, path))
-            room.binding.refresh(keep_side=False)
-            own = room.binding.copy()
+            shared = room.binding if room else TextBinding(flow, path)
+            own = shared.copy()
             own.apply(document.doc.get_update())  # what was typed before the first connection
+        room = room or Room(shared)
         if not room.connections and (connection.writable or not name):  # a reader's document is served to nobody else
             self._rooms.setdefault(address, []).append(room)
         room.connections.append(connection)
-        connection.room, connection.editor = room, Editor(own, room.binding, has, connection.writable, connection.send)
+        connection.room, connection.editor = room, Editor(own, shared, has, connection.writable, connection.send)
         connection.editor.sync(ANSWER)
         room.broadcast(numbers(_QUERY_AWARENESS))
 
@@ -154,6 +162,19 @@ class Rooms:
             self._forget(connection)
             connection.closed = True
             connection.close(1011, "the server failed")
+
+
+def _merges_as_the_flow_does(shared: TextBinding, own: TextBinding) -> bool:
+    """After a restart both can hold the same words under different ids, and Yjs would double them.
+
+    Removing one copy would displace the keys that are being typed into it.
+    """
+    trial = shared.copy()
+    try:
+        trial.apply(own.document.since(trial.document.clocks()))
+    except (OutOfStep, LimitExceeded):
+        return False
+    return str(trial.text) == (trial.refresh(keep_side=False).text or "") and trial.conflict is None
 
 
 def _check_awareness(data: bytes) -> None:

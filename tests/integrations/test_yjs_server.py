@@ -178,6 +178,20 @@ def test_a_rewind_reaches_the_editor_which_types_on(site):
     site.agree(PLAN.replace("Come", "Go"), ann)
 
 
+def test_a_cursor_stays_in_words_that_another_editor_was_given_anew_after_a_restart(site):
+    ann, bob = site.editor(), site.editor()
+    ann.disconnect()
+    bob.type(" very very soon", after="home")
+    site.agree(expected := PLAN.replace("home", "home very very soon"), bob)
+    bob.disconnect()
+    site.restart()
+    ann.connect()
+    bob("editor.cursors = [...Array(text.length).keys()].map(at => Y.createRelativePositionFromTypeIndex(text, at)); 0")
+    bob.connect()
+    site.agree(expected, ann, bob)
+    assert bob("cursors.every((cursor, at) => Y.createAbsolutePositionFromRelativePosition(cursor, doc).index == at)")
+
+
 def test_a_restart_under_an_idle_editor_writes_nothing(site):
     ann = site.editor()
     site.restart()
