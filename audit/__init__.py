@@ -4,10 +4,10 @@ It works on a replica's or an aggregator's `Host`, and adds nodes only through t
 Only `repair` uses the network or reads a database's file itself.
 """
 
+from ..proto.bundles import InvalidBundle
 from ..sync.document.json_form import from_json
 from .checking import Bundle, check
 from .exporting import Exported, export_history, export_nodes, export_state, writers_of
-from .frames import InvalidBundle
 from .graph_json import export_json, graph_schema
 from .loading import Loaded, certify, load
 from .proofs import Proof

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from ..proto import values
+from ..proto.bundles import MAX_CHOSEN_PATHS, MAX_FRAME_BYTES, FrameReader, InvalidBundle, Tag
 from ..proto.errors import Evicted, MalformedMessage, NotAllowed, PeerError, UnknownFlow, UsageError
 from ..proto.identity import Certificate, Signer, read_certificate
 from ..proto.limits import CHUNK_BYTES, MAX_DEPTH
@@ -25,17 +26,16 @@ from ..proto.values import Path
 from ..sync.environment import Environment
 from ..sync.flow.branch import Branch
 from ..sync.graph.ancestry import Heads
+from ..sync.history.carrying import deliver
 from ..sync.history.host import Host, Listener
 from ..sync.history.open_flow import OpenFlow
+from ..sync.storage.bundle_files import File, describe, reading
 from ..sync.storage.schema import STORE_1, STORE_2
 from ..sync.storage.sqlite import SqliteDatabase
 from ..sync.storage.vault import Vault
-from .carrying import deliver
 from .disclosure import outermost
-from .files import File, describe, reading
-from .frames import MAX_CHOSEN_PATHS, MAX_FRAME_BYTES, FrameReader, InvalidBundle, Tag
 from .proofs import Proof
-from .sections import SHOWN_TABLE, Disclosed, find_heads
+from .sections import PART_TABLE, SHOWN_TABLE, Disclosed, Part, find_heads
 
 
 class Section(NamedTuple):
@@ -53,7 +53,7 @@ class Contents:
         # SQLite keeps a database without a name in memory while it is small, and deletes its file even in a crash.
         self._connection = sqlite3.connect("", isolation_level=None, check_same_thread=False)
         environment = Environment(connect=lambda _: self._connection)
-        migrations, vault = [(*STORE_1, *STORE_2, SHOWN_TABLE)], Vault(os.urandom(32), False)
+        migrations, vault = [(*STORE_1, *STORE_2, SHOWN_TABLE, PART_TABLE)], Vault(os.urandom(32), False)
         self.host = Host(
             lambda on_rollback: SqliteDatabase(None, migrations, "normal", environment, vault, on_rollback=on_rollback),
             Signer(os.urandom(32)),
@@ -63,6 +63,7 @@ class Contents:
         )
         self.sections: dict[str, Section] = {}
         self.disclosed: dict[str, tuple[Disclosed, Heads | None]] = {}
+        self.parts: dict[str, Part] = {}
         self.welcome: tuple[Certificate, str] | None = None
         self.exporter = self.certificate.name if self.certificate else self.name_of(manifest.fleet)
         self.nodes = 0
@@ -99,6 +100,8 @@ class Contents:
                 flow.chunks.receive(fleet, Piece(chunk_id(data), len(data), 0, data))
             elif tag is Tag.NODE and isinstance(flow, Disclosed):
                 flow.take(item)
+            elif tag is Tag.RUN and flow and flow.name in self.parts:
+                self.nodes += self.parts[flow.name].take(item)
             elif tag is Tag.RUN and flow and not isinstance(flow, Disclosed):
                 new_nodes = deliver(host, fleet, flow.name, Parcel.read([[], [], item]).runs, (), lambda _: None)
                 self.nodes += 0 if flow.name == FLEET_FLOW else new_nodes
@@ -111,6 +114,8 @@ class Contents:
         array_of(head_ids or [], "a state's heads", bytes, MAX_FRAME_BYTES, 32)
         paths = [_read_path(one) for one in array_of(encoded, "the paths", bytes, MAX_CHOSEN_PATHS)]
         fits = {"history": not paths, "state": head_ids is not None, "nodes": head_ids is None}.get(scope)
+        if scope == "part" and head_ids is None and not paths and is_name(name):
+            fits, self.parts[name] = True, Part(self.host, self.host.ensure(name))
         if not is_name(name) or name in self.sections or not fits or paths != outermost(paths):
             raise MalformedMessage("a flow comes twice, or has an impossible name, scope or path")
         if name == FLEET_FLOW and (self.sections or scope != "history"):
@@ -118,7 +123,7 @@ class Contents:
         if self.certificate and not self.certificate.may_read(name):
             raise NotAllowed(f"its exporter {self.exporter!r} may not use the flow {name!r}")
         self.sections[name] = Section(scope, head_ids, paths)
-        return self.host.ensure(name) if scope == "history" else Disclosed(self.host, name, head_ids, paths)
+        return self.host.ensure(name) if scope in ("history", "part") else Disclosed(self.host, name, head_ids, paths)
 
     def _end(self, flow: OpenFlow | None) -> None:
         if isinstance(flow, Disclosed):
@@ -152,6 +157,8 @@ class Bundle:
         if name not in self.flows:
             raise UnknownFlow(f"the bundle has no flow {name!r:.80}")
         _, head_ids, paths = held.sections[name]
+        if name in held.parts:
+            raise UsageError(f"the bundle holds a part of the history of {name!r}, which proves its nodes and no state")
         if name in held.disclosed:
             if state_id is not None:
                 raise UsageError("a snapshot proves only what it was made for; a history proves each of its states")

@@ -11,6 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ..proto import values
+from ..proto.bundles import MAX_CHOSEN_NODES, MAX_CHOSEN_PATHS, FrameWriter, Manifest, Tag
 from ..proto.errors import (
     Corrupted,
     DamagedCache,
@@ -32,13 +33,12 @@ from ..proto.versions import BUNDLES
 from ..sync.flow.branch import Branch, state_id_of
 from ..sync.flow.reader import FlowReader
 from ..sync.graph.ancestry import Heads
+from ..sync.history.carrying import history_items, signed_end
 from ..sync.history.host import Host
 from ..sync.history.open_flow import OpenFlow
-from ..sync.storage.flow_log import chunks_of
-from .carrying import runs_of, signed_end
+from ..sync.storage.bundle_files import File, writing
+from ..sync.storage.chunks import Trimmed
 from .disclosure import Needs, cells, outermost, records, touches, widen, writers
-from .files import File, writing
-from .frames import MAX_CHOSEN_NODES, MAX_CHOSEN_PATHS, FrameWriter, Manifest, Tag
 
 if TYPE_CHECKING:
     from ..cloud import Aggregator
@@ -81,7 +81,7 @@ class Writer:
 
     @contextmanager
     def flow(self, flow: OpenFlow, scope: str, heads: Heads | None, paths: Sequence[Path] = ()) -> Iterator[None]:
-        revision, self._chunks = flow.revision, set()
+        revision, self._chunks = (flow.revision, flow.trims), set()
         with self.host.database.lock:
             ids = None if heads is None else sorted(map(flow.id_of, heads))
             self.state_id = None if heads is None or scope == "nodes" else state_id_of(flow, heads)
@@ -89,16 +89,16 @@ class Writer:
         self.names += [] if flow.name == FLEET_FLOW else [flow.name]
         try:
             yield
-        except Corrupted:
+        except (Corrupted, Trimmed):
             self._check_revision(flow, revision)
             raise
         self._check_revision(flow, revision)
 
-    def _check_revision(self, flow: OpenFlow, revision: int) -> None:
+    def _check_revision(self, flow: OpenFlow, revision: tuple[int, int]) -> None:
         with self.host.database.lock:
             self.host.refresh(flow)
-        if flow.revision != revision:
-            raise _Stale(f"erasures keep changing flow {flow.name!r} while it is exported: try again")
+        if (flow.revision, flow.trims) != revision:
+            raise _Stale(f"erasures or trimming keep changing flow {flow.name!r} while it is exported: try again")
 
     def author(self, key: bytes) -> None:
         if key not in self._authors:
@@ -114,20 +114,14 @@ class Writer:
                 self.frames.add(Tag.CHUNK, self.host.fetching(flow, read) if self._fetches else read())
 
     def history(self, flow: OpenFlow, heads: Heads | None) -> None:
-        with self.flow(flow, "history", heads):
-            with self.host.database.lock:
-                spans = flow.graph.unseen(flow.tips() if heads is None else heads)
-                spans = {number: (first, signed_end(flow, last)) for number, (first, last) in spans.items()}
-            for parcel in runs_of(self.host, flow, self.fleet, spans):
-                for run in parcel.runs:
-                    self.author(run.author)
-                    for *_, stored in run.steps:
-                        body = Body.decode(stored if isinstance(stored, bytes) else flow.chunks.join(stored))
-                        used = chunks_of(stored, body)
-                        # A tensor that is only at the aggregator stays there, as it would in a sync.
-                        self.chunks(flow, (one for one, bulk in used.items() if not bulk or flow.chunks.has(one)))
-                    self.frames.add(Tag.RUN, run)
-                    self.nodes += 0 if flow.name == FLEET_FLOW else len(run.steps)
+        with self.host.database.lock:
+            spans = flow.held(flow.graph.unseen(flow.tips() if heads is None else heads))
+        with self.flow(flow, "part" if flow.trims else "history", None if flow.trims else heads):
+            for run, chunks in history_items(self.host, flow, self.fleet, spans):
+                self.author(run.author)
+                self.chunks(flow, chunks)
+                self.frames.add(Tag.RUN, run)
+                self.nodes += 0 if flow.name == FLEET_FLOW else len(run.steps)
 
     def line(self, flow: OpenFlow, first: int, last: int, withheld: Callable[[int, Body], set[int]]) -> None:
         """A stretch of one segment, and after it the bare headers that lead to a signature."""
@@ -190,7 +184,7 @@ def export_state(
 
     Values that it does not consist of are withheld. Raises LimitExceeded rather than write more than `max_bytes`.
     """
-    host, stored, heads = open_state(flow, state_id)
+    host, stored, heads = open_state(flow, state_id, whole=True)
     asked = _paths(paths)
 
     def fill(writer: Writer) -> None:
@@ -240,6 +234,8 @@ def export_history(
     max_bytes: int | None = None,
 ) -> Exported:
     """All nodes of the named flows, or of all, with the fleet's revocations: what `load` takes.
+
+    Of a trimmed flow it is the part that is kept, which only a replica with the rest can load.
 
     `state_id` ends one flow's history at that state. `device` leaves out the flows that it may not read.
     """
@@ -298,16 +294,20 @@ def store_of(holder: Replica | Aggregator) -> Host:
     return host
 
 
-def open_state(flow: FlowReader, state_id: str | None) -> tuple[Host, OpenFlow, Heads]:
+def open_state(flow: FlowReader, state_id: str | None, whole: bool = False) -> tuple[Host, OpenFlow, Heads]:
     if not isinstance(flow, FlowReader):
         raise UsageError(f"this takes a flow, such as replica.flow(name), not a {type(flow).__name__}")
     host, stored = flow.internal.host, flow.internal.flow
     host.database.check_open()
     if stored.evicted:
         host.listener.fetch(stored, [])
-    with host.database.lock:
-        host.refresh(stored)
-        return host, stored, flow.internal.heads_of(state_id)
+
+    def heads() -> Heads:
+        if whole and stored.trims:
+            raise Trimmed(f"a proof of a state needs the whole history of flow {stored.name!r}, which is not kept here")
+        return flow.internal.heads_of(state_id)
+
+    return host, stored, flow.internal.run(heads)
 
 
 def _paths(paths: Iterable[Any]) -> list[Path]:

@@ -9,8 +9,8 @@ from typing import Any
 
 from ..proto.errors import StorageError
 from ..sync.flow.reader import FlowReader
+from ..sync.storage.bundle_files import File, writing
 from .exporting import open_state
-from .files import File, writing
 from .signed_nodes import describe, node_to_json, read_records
 
 

@@ -9,23 +9,24 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from ..edge import Replica
+from ..proto.bundles import Tag
 from ..proto.errors import InvalidValue, LimitExceeded, PeerError, Revoked, UsageError
 from ..proto.identity import Certificate, public_key
 from ..proto.limits import MAX_PATTERNS, MAX_WANTS
 from ..proto.names import FLEET_FLOW, check_name
+from ..proto.parcels import Parcel
 from ..sync.graph.ancestry import Spans
 from ..sync.history import recovery
+from ..sync.history.carrying import deliver, deliver_tensors, runs_of
 from ..sync.history.eviction import first_nodes
 from ..sync.history.host import Host
 from ..sync.history.open_flow import OpenFlow
 from ..sync.nats.address import check_url
+from ..sync.storage.bundle_files import File, describe
 from ..sync.storage.chunks import Held
 from ..sync.storage.sync_state import AggregatorState
-from .carrying import deliver, deliver_tensors, runs_of
 from .checking import Bundle, check, naming_in_errors, read_key
 from .exporting import Exported, Writer, store_of, write_bundle
-from .files import File, describe
-from .frames import Tag
 
 if TYPE_CHECKING:
     from ..cloud import Aggregator
@@ -92,12 +93,15 @@ def _is_deleted(bundle: Bundle, host: Host, name: str) -> bool:
 
 def _load_flow(bundle: Bundle, host: Host, name: str) -> int:
     source, fleet = bundle.internal.host.ensure(name), bundle.internal.manifest.fleet
-    if not source.tips():
+    if not source.tips() and name not in bundle.internal.parts:
         return 0
-
     supply = partial(recovery.supply, source)
     target = host.ensure(name)
-    parcels = runs_of(bundle.internal.host, source, fleet, _lacking(source, target))
+    if part := bundle.internal.parts.get(name):
+        certificates = bundle.internal.host.store.certificates
+        parcels = (Parcel([one.sealed for one in certificates(fleet, run.author)], [], [run]) for run in part.runs())
+    else:
+        parcels = (one for one in runs_of(bundle.internal.host, source, fleet, _lacking(source, target)))
     new_nodes = sum(deliver(host, fleet, name, one.runs, one.certificates, supply) for one in parcels)
     deliver_tensors(host, target, supply)
     return new_nodes
@@ -107,9 +111,10 @@ def _lacking(source: OpenFlow, target: OpenFlow) -> Spans:
     def lacks(position: int) -> bool:
         return target.position_of(source.id_of(position)) is None
 
+    trimmed = [source.position_of(target.id_of(last)) for last in target.base.lasts.values()] if target.base else []
     return {
         number: (first + bisect_left(range(first, last), True, key=lacks), last)
-        for number, (first, last) in source.graph.unseen(source.tips()).items()
+        for number, (first, last) in source.graph.unseen(source.tips(), filter(None, trimmed)).items()
         if lacks(last)
     }
 

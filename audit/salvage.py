@@ -12,9 +12,9 @@ from ..proto.names import FLEET_FLOW
 from ..proto.nodes import NODE, SealedNode
 from ..proto.parcels import Run, continues
 from ..proto.records import Body
+from ..sync.history.carrying import deliver, deliver_tensors
 from ..sync.history.host import Host
 from ..sync.storage.chunks import Held
-from .carrying import deliver, deliver_tensors
 from .recovered_rows import Found, RecoveredRows
 from .signed_nodes import Record, read_records
 

@@ -1,4 +1,4 @@
-"""Checking the nodes of a snapshot, whose bodies have parts withheld and so cannot enter an ordinary store."""
+"""Checking nodes that cannot enter an ordinary store: parts of them are withheld, or no past is known."""
 
 from __future__ import annotations
 
@@ -8,25 +8,28 @@ from functools import lru_cache, partial
 from itertools import chain
 from typing import Any
 
+from ..proto.bundles import MAX_CHOSEN_NODES
 from ..proto.errors import ForgedMessage, MalformedMessage
 from ..proto.identity import check_signature
 from ..proto.limits import CHUNK_BYTES, MAX_ERASED_BODY_BYTES
 from ..proto.nodes import NODE, Header, NodeKind, SealedNode, node_id
 from ..proto.packing import array_of, fields, pack, unpack
-from ..proto.parcels import continues
+from ..proto.parcels import Parcel, Run, continues
 from ..proto.records import Body, Operation
 from ..proto.values import Path
 from ..proto.warrants import Warrant, read_warrant
 from ..sync.document.source import Decoder
 from ..sync.graph.ancestry import Heads, size, top_generation
 from ..sync.history.host import Host
+from ..sync.history.lines import Line
 from ..sync.history.open_flow import OpenFlow
+from ..sync.history.warrants import Warrants
 from .disclosure import Decoys
-from .frames import MAX_CHOSEN_NODES
 from .signed_nodes import check_readable
 
 SHOWN_TABLE = """CREATE TABLE shown (
     flow INTEGER, position INTEGER, header BLOB, body BLOB, withheld BLOB, revoked INTEGER, UNIQUE (flow, position))"""
+PART_TABLE = "CREATE TABLE runs (number INTEGER PRIMARY KEY, flow INTEGER, data BLOB)"
 _HEADER_TYPES = int, str, str, list, int, bytes, int, int, int, int, int, bytes
 
 
@@ -152,6 +155,38 @@ class Disclosed(OpenFlow):
     def is_revoked(self, position: int) -> bool:
         sql = "SELECT revoked FROM shown WHERE flow = ? AND position = ?"
         return bool(self.database.value(sql, self.number, position))
+
+
+class Part:
+    """A stretch of a history. Each run is checked as on arrival, except for its parents."""
+
+    def __init__(self, host: Host, flow: OpenFlow) -> None:
+        self._host, self._flow, self._warrants = host, flow, Warrants(host, flow)
+
+    def take(self, item: list[Any]) -> int:
+        """Returns the number of its nodes."""
+        host, flow, fleet = self._host, self._flow, self._host.fleet or b""
+        (run,) = Parcel.read([[], [], item]).runs
+        certificates = host.store.certificates(fleet, run.author)
+        if run.author != fleet and not any(one.may_write(flow.name) for one in certificates):
+            raise ForgedMessage(f"the author of a node has no certificate to write to {flow.name!r}")
+        if not all(flow.chunks.has(one) for step in run.steps if isinstance(step.body, list) for one in step.body):
+            raise MalformedMessage("a node lacks a chunk")
+        line = Line.of(flow.name, run, flow.chunks.join)
+        for node in (node for node in line.nodes if node.id in line.unusual):
+            body, chunks = line.unusual[node.id]
+            if not all(bulk or flow.chunks.has(chunk) for chunk, bulk in chunks.items()):
+                raise MalformedMessage(f"{_short_name(node)} lacks a chunk")
+            if body.erased().difference(*(self._warrants.parts(one, node, body) for one in body.warrants)):
+                raise ForgedMessage(f"{_short_name(node)} has records left out that no warrant erases")
+        host.database.run("INSERT INTO runs (flow, data) VALUES (?, ?)", flow.number, pack(run))
+        return len(line.nodes)
+
+    def runs(self) -> Iterator[Run]:
+        number, sql = 0, "SELECT number, data FROM runs WHERE flow = ? AND number > ? ORDER BY number LIMIT 1"
+        while rows := self._host.database.rows(sql, self._flow.number, number):
+            ((number, data),) = rows
+            yield from Parcel.read([[], [], [unpack(data, "a run")]]).runs
 
 
 def find_heads(flow: OpenFlow, ids: list[bytes]) -> Heads:

@@ -9,8 +9,10 @@ from ..proto.importing import load as _load
 from .aggregator import Aggregator
 from .copying import Copied, backup, migrate
 from .feed import Committed
+from .late_work import LateWork
 from .membership import Device
 from .restores import Restore
+from .retention import Retained, Retention
 
 if TYPE_CHECKING:
     from .service import Service
@@ -26,4 +28,16 @@ else:
         return Service
 
 
-__all__ = ["Aggregator", "Committed", "Copied", "Device", "Restore", "Service", "backup", "migrate"]
+__all__ = [
+    "Aggregator",
+    "Committed",
+    "Copied",
+    "Device",
+    "LateWork",
+    "Restore",
+    "Retained",
+    "Retention",
+    "Service",
+    "backup",
+    "migrate",
+]

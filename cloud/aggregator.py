@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from pathlib import Path
 from typing import Literal
 
 from ..proto.errors import (
@@ -33,13 +34,18 @@ from ..sync.storage import key_file as keys
 from ..sync.storage.database import check_durability
 from ..sync.storage.key_file import Keys, Secret
 from ..sync.storage.sqlite import FILE_NAME
+from . import retention
+from .archive import bundles_in
+from .bringing_in import by_rewriting, with_history
 from .broker.roster import check_no_roster, start_roster
 from .core import CLOUD_SCHEMA, Core, open_server
 from .deletion import delete_flows
-from .feed import Committed, Feed
+from .feed import FEED_LOCK, Committed, Feed
+from .late_work import LateWork, list_late_work
 from .membership import Device, is_whole_key
 from .restore_signs import forget_progress
 from .restores import Restore
+from .retention import Retained, Retention
 from .settings import DATABASE_VARIABLE, KEY_FILE, SETTINGS_FILE, Settings, read_settings
 
 __all__ = ["CLOUD_SCHEMA", "Aggregator"]  # the frozen tests of format 1 import the schema from here
@@ -230,6 +236,65 @@ class Aggregator:
             self.host.cleanup.finish()
             self.compact()
         return counts
+
+    def retain(
+        self,
+        pattern: str,
+        keep_s: float | None,
+        *,
+        wait_s: float | None = None,
+        archive: str | os.PathLike[str] | None = None,
+        dry_run: bool = False,
+    ) -> list[Retained]:
+        """From now on keep only `keep_s` seconds of the history of the flows that match a glob, and trim them now.
+
+        None ends that. For a member that has not synced, history stays up to `wait_s` longer: by default as long again.
+        What goes is first written as bundles into the folder `archive`. A service goes on trimming by itself.
+        """
+        folder = None if archive is None else files.folder_path(archive)
+        policy = None if keep_s is None else retention.new_policy(pattern, keep_s, wait_s, folder)
+        if not dry_run:
+            retention.set_policy(self.host, pattern, policy)
+        return self._trim([policy] if policy else [], dry_run)
+
+    def retention(self) -> list[Retention]:
+        """The newest first. A flow goes by the first whose pattern matches."""
+        return retention.policies(self.host)
+
+    def apply_retention(self, *, stopped: Callable[[], bool] = bool) -> list[Retained]:
+        """Trim what is due, as a service does from time to time. It asks `stopped` before each flow."""
+        return self._trim(self.retention(), False, stopped)
+
+    def _trim(self, policies: list[Retention], dry_run: bool, stopped: Callable[[], bool] = bool) -> list[Retained]:
+        with self.host.database.lock:
+            held = self.internal.restores.state().hold  # until then its members may bring older nodes back
+        done = retention.apply_retention(
+            self.host, policies, dry_run, "the aggregator was restored" if held else None, stopped
+        )
+        if any(one.nodes for one in done) and not dry_run:
+            self.host.database.shrink()
+        return done
+
+    def late_work(self) -> list[LateWork]:
+        """What has arrived from below the trimmed history, for each flow and author. It is kept, but in no state."""
+        with self.host.database.lock:
+            return list_late_work(self.host)
+
+    def bring_in(self, flow: str, history: Iterable[str | os.PathLike[str]] = (), *, rewrite: bool = False) -> int:
+        """Load a flow's trimmed history again, and merge its late work. Returns the number of late nodes.
+
+        The history comes from its archive, and from the bundles or folders in `history`. With none to be had, `rewrite`
+        writes the late updates anew, under the fleet's key, on the oldest state that is kept.
+        """
+        host = self.host
+        given = [history] if isinstance(history, str | os.PathLike) else history
+        archives = (one.archive for one in self.retention() if one.archive and os.path.isdir(one.archive))
+        with host.database.write(flows=[FEED_LOCK, check_flow_name(flow)]):
+            host.refresh(found := host.existing(flow))
+            sources = [Path(os.path.expanduser(one)) for one in dict.fromkeys([*archives, *given])]
+            count = by_rewriting(host, found) if rewrite else with_history(host, found, bundles_in(sources, flow))
+        host.cleanup.finish()
+        return count
 
     def restore_status(self) -> Restore | None:
         """None, unless the database was restored and the aggregator still hands nothing out.

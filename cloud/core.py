@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..proto import message_bodies as bodies
 from ..proto import messages
-from ..proto.errors import Corrupted, DiskFull, FlowStateError, Revoked, StorageError
+from ..proto.errors import Corrupted, DiskFull, Evicted, FlowStateError, Revoked, StorageError
 from ..proto.identity import Certificate, Signer
 from ..proto.messages import LINK_BYTES, Message, MessageKind, OtherRevocations, Withheld
 from ..proto.names import FLEET_FLOW
@@ -21,26 +21,29 @@ from ..sync.environment import Environment
 from ..sync.history.erasure import review_unlisted
 from ..sync.history.host import Host, Listener
 from ..sync.history.open_flow import OpenFlow
-from ..sync.history.port import SyncPort
 from ..sync.protocol.digest_cache import DigestCache
 from ..sync.protocol.listeners import Listeners
 from ..sync.protocol.responder import Hold, Outgoing, Responder, Served
+from ..sync.storage.chunks import Trimmed
 from ..sync.storage.database import Database
 from ..sync.storage.key_file import Keys
 from ..sync.storage.schema import STORE_1, STORE_2
 from ..sync.storage.sqlite import FILE_NAME, SqliteDatabase
 from .changed_flows import ChangedFlows, postgres_triggers
 from .cluster_events import EVENT_TABLES, ClusterEvents
-from .device_status import DEVICE_STATUS_TABLE, DeviceStatuses
-from .feed import CHANGES_TABLE, DELETIONS_COLUMN, remove_from_feed
+from .device_status import DEVICE_STATUS_TABLE, SYNCED_COLUMN, DeviceStatuses
+from .feed import CHANGES_TABLE, REMOVALS_COLUMN, remove_from_feed
 from .feed_states import FEED_STATE_TABLES
 from .gate import Gate, Request
+from .late_work import LATE_TABLES, LateNodes, late_error
 from .lost_records import erase_late_work
 from .membership import MEMBERSHIP_TABLES, Logins, Membership
 from .notices import Notices
+from .port import AggregatorPort
 from .postgres.address import parse_database_url
 from .restore_signs import file_identity
 from .restores import HELD_UNTIL, LOST, REPORTS_TABLE, Restores, RestoreState, set_place
+from .retention import MARKS_TABLE
 
 if TYPE_CHECKING:
     from .postgres.database import PostgresDatabase
@@ -49,7 +52,8 @@ log = logging.getLogger("flowstate.cloud")
 
 CLOUD_SCHEMA = (*STORE_1, *MEMBERSHIP_TABLES, DEVICE_STATUS_TABLE, *EVENT_TABLES, CHANGES_TABLE)
 """As version 1 has it. Later changes are migrations."""
-CLOUD_MIGRATIONS = (CLOUD_SCHEMA, (*STORE_2, *FEED_STATE_TABLES, DELETIONS_COLUMN, REPORTS_TABLE))
+_CLOUD_2 = *STORE_2, *FEED_STATE_TABLES, REMOVALS_COLUMN, REPORTS_TABLE, SYNCED_COLUMN, MARKS_TABLE, *LATE_TABLES
+CLOUD_MIGRATIONS = (CLOUD_SCHEMA, _CLOUD_2)
 _UNUSABLE = StorageError("its database cannot be used right now")
 """A device is not told where that is."""
 _UPKEEP_S = 1.0
@@ -80,7 +84,7 @@ class Core(Listener):
         self.membership = Membership(self.host)
         self.contacts = DeviceStatuses(opened)
         self._gate = Gate(self._signer.key)
-        self.listeners, port = Listeners(), SyncPort(self.host, self._signer.key)
+        self.listeners, port = Listeners(), AggregatorPort(self.host)
         self.responder = Responder(port, self.listeners, environment.clock, on_report=self._reported)
         self._changed = ChangedFlows(opened, self.server is not None)
         self.responder.digests = self._digests = DigestCache(port, self._changed.take)
@@ -260,7 +264,17 @@ class Core(Listener):
     def incomplete(self, flow: OpenFlow) -> None:
         erase_late_work(self.host, flow)
 
+    def has_trimmed(self, flow: OpenFlow, node: bytes) -> bool:
+        if (late := LateNodes(self.host, flow)).is_late(node):
+            raise late_error(flow.name)
+        return late.was_trimmed(node)
+
+    def fetch_trimmed(self, flow: OpenFlow, error: Trimmed, attempt: int) -> None:
+        raise Evicted(f"{error}: `flowstate cloud late --bring-in` loads it from an archive or an export") from error
+
     def flow_removed(self, name: str) -> None:
+        for table in "marks", "trimmed", "late":
+            self.host.database.run(f"DELETE FROM {table} WHERE flow = ?", self.host.store.number_of(name))
         remove_from_feed(self.host, name)
         self._events.forget(name)
         self._digests.clear()

@@ -37,7 +37,7 @@ def delete_flows(
         counts, ids = {}, {node for name, node in host.store.first_nodes() if name in chosen}
         for name in sorted(chosen):
             flow = host.existing(name)
-            counts[name] = size(flow.graph.unseen(flow.tips()))
+            counts[name] = size(flow.held(flow.graph.unseen(flow.tips())))
             ids.update(flow.tips().values())
         if dry_run or not counts:
             return counts

@@ -13,6 +13,8 @@ from ..sync.storage.database import Database
 DEVICE_STATUS_TABLE = """CREATE TABLE contacts (
     key BLOB PRIMARY KEY, heard INTEGER NOT NULL, backlog INTEGER NOT NULL, cloned INTEGER NOT NULL,
     trails BLOB NOT NULL) WITHOUT ROWID"""
+SYNCED_COLUMN = "ALTER TABLE contacts ADD synced INTEGER"
+"""When the last round began whose backlog has all arrived."""
 CLONE_WARNING_S = 7 * 86400
 _KEPT_MARKS = 64
 """A report that was delayed must still be recognised."""
@@ -26,7 +28,7 @@ class DeviceStatus(NamedTuple):
 
 
 class DeviceStatuses:
-    """For display and warnings alone, so failing to store any of it is no error."""
+    """For display, warnings and retention's patience alone, so failing to store any of it is no error."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -35,6 +37,10 @@ class DeviceStatuses:
         rows = self._database.rows("SELECT key, heard, backlog, cloned FROM contacts")
         sound = (row for row in rows if all(type(number) is int and 0 <= number < 1 << 37 for number in row[1:]))
         return {key: DeviceStatus(heard, backlog, _is_recent(cloned, now)) for key, heard, backlog, cloned in sound}
+
+    def last_synced(self) -> dict[bytes, int]:
+        sql = "SELECT key, CASE WHEN backlog = 0 THEN heard ELSE coalesce(synced, heard) END FROM contacts"
+        return dict(self._database.rows(sql))
 
     def report(self, key: bytes, report: DeviceReport, now: float) -> tuple[bool, bool]:
         """Whether the key counts as cloned, and whether this report shows it."""
@@ -53,7 +59,9 @@ class DeviceStatuses:
                 trail = [*trail, *(mark for mark in marks if mark not in trail)][-_KEPT_MARKS:]
             heard_s = max(int(now), 1)
             cloned_s = heard_s if shown else cloned_s if type(cloned_s) is int else 0
-            sql = """INSERT INTO contacts VALUES (?, ?, ?, ?, ?) ON CONFLICT (key) DO UPDATE SET heard = excluded.heard,
+            sql = """INSERT INTO contacts VALUES (?, ?, ?, ?, ?, NULL) ON CONFLICT (key) DO UPDATE SET
+                     synced = CASE WHEN contacts.backlog = 0 THEN contacts.heard ELSE contacts.synced END,
+                     heard = excluded.heard,
                      backlog = excluded.backlog, cloned = excluded.cloned, trails = excluded.trails"""
             database.run(sql, key, heard_s, min(max(backlog, 0), 1 << 36), cloned_s, pack([trail, ends]))
         return _is_recent(cloned_s, now), shown

@@ -213,6 +213,7 @@ class Membership:
                 self._name_heads(key, flows)
             apply_revocations(self._host)
             for flow, known in before.items():
+                flow.check_here()  # rather refuse than void its base
                 self._join_readmitted(flow, known)
         return counts
 

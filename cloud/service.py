@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import gc
 import logging
+import math
 import signal
 import sys
 import threading
 import time
 from typing import TYPE_CHECKING, Any, Self
 
-from ..proto.errors import UsageError
+from ..proto.errors import FlowStateError, UsageError
 from ..proto.importing import load
 from ..proto.limits import MAX_BYTES_PER_S, MAX_REQUESTS_PER_S
 from ..sync.nats.address import redact
@@ -19,6 +20,7 @@ from ..sync.nats.loop import call_soon, new_loop, run_loop
 from .aggregator import Aggregator
 from .broker.process import own_broker
 from .gate import RateLimit
+from .retention import LEAST_PASS_GAP_S, pass_gap_s
 from .serving.dispatcher import Dispatcher
 from .serving.log_limit import LogLimit
 from .serving.tuning import ServiceTuning
@@ -59,6 +61,7 @@ class Service:
         url = self._broker.url if self._broker else aggregator.nats if nats is None else nats
         rates = RateLimit(requests_per_s, bytes_per_s)
         self._dispatcher = Dispatcher(aggregator, url, self._broker, rates, tuning or ServiceTuning())
+        self._aggregator = aggregator
         self._http, self._tokens, self._app = http, (token, metrics_token), app
         self._running: contextlib.ExitStack | None = None
         self.nats = redact(url)
@@ -96,8 +99,23 @@ class Service:
             thread.start()
             stack.callback(thread.join)
             stack.callback(call_soon, loop, self._dispatcher.begin_stop)
+            stopping = threading.Event()
+            retainer = threading.Thread(target=self._retain, args=[stopping], name="flowstate-retention", daemon=True)
+            retainer.start()
+            stack.callback(retainer.join)
+            stack.callback(stopping.set)
             self._running = stack.pop_all()
         return self
+
+    def _retain(self, stopping: threading.Event) -> None:
+        last_s = -math.inf
+        while not stopping.wait(LEAST_PASS_GAP_S):
+            try:
+                if time.monotonic() - last_s >= pass_gap_s(self._aggregator.retention()):
+                    last_s = time.monotonic()
+                    self._aggregator.apply_retention(stopped=stopping.is_set)
+            except FlowStateError as error:
+                _log.warning("retention has to wait: %s", error)
 
     def stop(self) -> None:
         """Finish and answer the request in hand, and leave the rest for their devices to send again."""

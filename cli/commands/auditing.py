@@ -142,7 +142,8 @@ def check(file: str, fleet: str, flow_name: str | None, state_id: str | None, no
         return 1
     with bundle:
         asked = flow_name is not None or state_id is not None or nodes
-        proof = bundle.proof(flow_name, state_id) if asked or len(bundle.flows) == 1 else None
+        parts = bundle.internal.parts
+        proof = bundle.proof(flow_name, state_id) if asked or (len(bundle.flows) == 1 and not parts) else None
         if as_json:
             about = {"fleet": bundle.fleet, "exporter": bundle.exporter, "time": bundle.time.isoformat()}
             shown = proof and _proof_to_json(proof, nodes)
@@ -153,8 +154,9 @@ def check(file: str, fleet: str, flow_name: str | None, state_id: str | None, no
         if proof:
             _say_proof(proof, nodes)
         elif bundle.flows:
-            say_table(([name] for name in bundle.flows), indent="  ")
-            warn("Give --flow to see one.")
+            say_table(([name, "a part of its history" * (name in parts)] for name in bundle.flows), indent="  ")
+            if len(parts) < len(bundle.flows):
+                warn("Give --flow to see one.")
     return 0
 
 

@@ -197,7 +197,9 @@ def apply_revocations(host: Host) -> list[str]:
 def _check_base(host: Host, flow: OpenFlow) -> None:
     """Raises Trimmed if a key that has erased from the base is revoked since, or if the present now lies below it."""
     if base := flow.base:
-        if any(one.signer in host.trust.revoked.difference(base.content.revoked) for one in base.warrants.values()):
+        # The aggregator had the erase nodes that it trimmed, so a later revocation leaves them in force.
+        doubted = () if host.is_aggregator else host.trust.revoked.difference(base.content.revoked)
+        if any(one.signer in doubted for one in base.warrants.values()):
             raise flow.trimmed()
         flow.check_present()
 

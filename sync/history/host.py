@@ -59,6 +59,10 @@ class Listener:
         """Bring bulk chunks, or with none named, an evicted flow. Raises Evicted."""
         raise Evicted(f"a large value of flow {flow.name!r} has not arrived here: its writer has yet to send it")
 
+    def has_trimmed(self, flow: OpenFlow, node: bytes) -> bool:
+        """Whether a node that is not here is known to lie below the flow's base. Only the aggregator can tell."""
+        return False
+
     def fetch_trimmed(self, flow: OpenFlow, error: Trimmed, attempt: int) -> None:
         """Bring what a read needs from below the flow's base, and more with each attempt. Raises Evicted."""
         raise error

@@ -12,8 +12,8 @@ from oracle import canonical
 
 from flowstate import audit
 from flowstate.audit import InvalidBundle, loading
-from flowstate.audit.frames import Tag
 from flowstate.edge import Append, DiskFull, Evicted, Increment, InvalidValue, NotAllowed, Replica, UsageError
+from flowstate.proto.bundles import Tag
 from flowstate.proto.message_bodies import Notice
 
 

@@ -15,7 +15,6 @@ from raw_nodes import write_raw
 
 from flowstate import audit
 from flowstate.audit import InvalidBundle, Missing
-from flowstate.audit.frames import Tag
 from flowstate.edge import (
     DELETE,
     Add,
@@ -32,6 +31,7 @@ from flowstate.edge import (
     UsageError,
 )
 from flowstate.proto import values
+from flowstate.proto.bundles import Tag
 from flowstate.proto.identity import Signer
 from flowstate.proto.nodes import Header
 from flowstate.proto.records import Body, Kind, Operation, chunk_id

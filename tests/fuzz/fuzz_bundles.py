@@ -8,10 +8,10 @@ from fuzz_history import environment, frozen, populated, read_all
 from fuzz_mutations import pack, unpack
 
 from flowstate import audit
-from flowstate.audit.frames import FrameWriter
 from flowstate.audit.signed_nodes import node_to_json
 from flowstate.cloud import Aggregator
 from flowstate.edge import Corrupted, FlowStateError
+from flowstate.proto.bundles import FrameWriter
 from flowstate.proto.nodes import NODE, Header, node_id
 from flowstate.proto.records import Body
 

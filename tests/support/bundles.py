@@ -3,7 +3,7 @@
 import io
 
 from flowstate import audit
-from flowstate.audit.frames import FrameReader, FrameWriter
+from flowstate.proto.bundles import FrameReader, FrameWriter
 
 
 def exported(export, source, *arguments, **options):

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
-from ..proto.errors import MalformedMessage
-from ..proto.limits import MAX_BATCH_BYTES, MAX_WANTS
-from ..proto.parcels import Parcel, Piece, Run
-from ..sync.graph.ancestry import Spans
-from ..sync.history.admission import Arrival, accept
-from ..sync.history.host import Host
-from ..sync.history.open_flow import OpenFlow
-from ..sync.history.parcels import offer_nodes
-from ..sync.history.recovery import take_pieces
-from ..sync.storage.chunks import Held
+from ...proto.errors import MalformedMessage
+from ...proto.limits import MAX_BATCH_BYTES, MAX_WANTS
+from ...proto.parcels import Parcel, Piece, Run
+from ...proto.records import Body
+from ..graph.ancestry import Spans
+from ..storage.chunks import Held
+from ..storage.flow_log import chunks_of
+from .admission import Arrival, accept
+from .host import Host
+from .open_flow import OpenFlow
+from .parcels import offer_nodes
+from .recovery import take_pieces
 
 _CHUNKS_AT_ONCE = 16
 
@@ -31,6 +33,19 @@ def runs_of(host: Host, flow: OpenFlow, fleet: bytes, spans: Spans) -> Iterator[
                 offer = offer_nodes(host, flow, fleet, {first >> 32: (first, last)}, MAX_BATCH_BYTES)
             yield offer.parcel
             first = offer.positions[-1] + 1
+
+
+def history_items(host: Host, flow: OpenFlow, fleet: bytes, spans: Spans) -> Iterator[tuple[Run, list[bytes]]]:
+    """For a bundle: the runs that cover the spans, each with the chunks that go with it."""
+    with host.database.lock:
+        spans = {number: (first, signed_end(flow, last)) for number, (first, last) in spans.items()}
+    for run in (run for parcel in runs_of(host, flow, fleet, spans) for run in parcel.runs):
+        chunks: list[bytes] = []
+        for *_, stored in run.steps:
+            used = chunks_of(stored, Body.decode(stored if isinstance(stored, bytes) else flow.chunks.join(stored)))
+            # A tensor that is only at the aggregator stays there, as it would in a sync.
+            chunks += (one for one, bulk in used.items() if not bulk or flow.chunks.has(one))
+        yield run, chunks
 
 
 def signed_end(flow: OpenFlow, position: int) -> int:

@@ -11,10 +11,10 @@ from enum import IntEnum
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-from ..proto.errors import LimitExceeded, MalformedMessage, UsageError
-from ..proto.identity import SIGNATURE_BYTES, Signer, check_signature, read_certificate
-from ..proto.packing import compress, decompress, fields, pack, unpack
-from ..proto.versions import BUNDLES
+from .errors import LimitExceeded, MalformedMessage, UsageError
+from .identity import SIGNATURE_BYTES, Signer, check_signature, read_certificate
+from .packing import compress, decompress, fields, pack, unpack
+from .versions import BUNDLES
 
 MAGIC = b"flowstate bundle\x00"
 """A bundle's first bytes, and the domain of its signatures."""

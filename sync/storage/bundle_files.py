@@ -13,9 +13,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, cast
 
-from ..proto.errors import UsageError
-from ..sync.storage.files import disk_error, flush
-from .frames import MAGIC, InvalidBundle
+from ...proto.bundles import MAGIC, InvalidBundle
+from ...proto.errors import UsageError
+from .files import disk_error, flush
 
 File = str | os.PathLike[str] | IO[bytes]
 MAX_TEXT_BYTES = 4 << 20
