@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from itertools import starmap
 from typing import Any, NamedTuple
 
+from .columns import from_columns, to_columns
 from .errors import MalformedMessage
 from .limits import (
     CHUNK_BYTES,
@@ -22,8 +23,9 @@ from .limits import (
     MAX_WANTS,
 )
 from .nodes import NodeKind, SealedNode
-from .packing import array_of, decompress, fields, unpack
+from .packing import array_of, compress, decompress, fields, pack, unpack
 
+_COLUMNS = b"\x02"  # follows the methods of `compress`
 _MANY = MAX_MESSAGE_BYTES // 32
 _REWIND = NodeKind.REWIND
 _INLINE_STEP = int, int, int, int, int, int, bytes
@@ -106,11 +108,27 @@ class Parcel(NamedTuple):
     def read(cls, item: Any) -> Parcel:
         certificates, pieces, runs = fields(item, "a parcel", list, list, (list, bytes))
         if type(runs) is bytes:
-            runs = array_of(
-                unpack(decompress(runs, MAX_PACKED_RUNS_BYTES, "a parcel"), "a parcel"), "a parcel", list, _MANY
-            )
+            in_columns = runs[:1] == _COLUMNS
+            data = decompress(runs[in_columns:], MAX_PACKED_RUNS_BYTES, "a parcel")
+            data = from_columns(data, "a parcel") if in_columns else data
+            runs = array_of(unpack(data, "a parcel"), "a parcel", list, _MANY)
         array_of(certificates, "a parcel's certificates", bytes, _MANY)
         return cls(certificates, read_pieces(pieces), [_read_run(run) for run in runs])
+
+
+def runs_in_columns(runs: Sequence[Run], packed: bytes | None) -> bytes | None:
+    """The runs as `Parcel.read` takes them, if this form is shorter than `packed`, or than plain compression."""
+    rows = [_array_header(len(runs))]
+    for run in runs:
+        rows += b"\x96" + pack(run[:5])[1:] + _array_header(len(run.steps)), *map(pack, run.steps)
+    if (columns := to_columns(rows)) is None or len(columns) > MAX_PACKED_RUNS_BYTES:
+        return None
+    data = _COLUMNS + compress(columns)
+    return data if len(data) < len(packed or compress(b"".join(rows))) else None
+
+
+def _array_header(length: int) -> bytes:
+    return pack([None] * length)[: -length or None]
 
 
 def read_wants(item: Any) -> list[Want]:
