@@ -193,11 +193,14 @@ class FlowRequest(NamedTuple):
 class ExchangeRequest(NamedTuple):
     room_bytes: int
     flows: list[FlowRequest]
+    columns: bool = False
+    """Whether the reply's runs may come in columns. Left off the wire otherwise."""
 
     @classmethod
     def read(cls, item: Any) -> ExchangeRequest:
-        room_bytes, flows = fields(item, "an exchange", int, list)
-        return cls(room_bytes, list(map(FlowRequest.read, _flow_entries(flows, FlowRequest._fields))))
+        kinds = (int, list, bool) if type(item) is list and len(item) == 3 else (int, list)
+        room_bytes, flows, *columns = fields(item, "an exchange", *kinds)
+        return cls(room_bytes, list(map(FlowRequest.read, _flow_entries(flows, FlowRequest._fields))), *columns)
 
 
 class FlowReply(NamedTuple):
@@ -417,7 +420,8 @@ MessageBody = RequestBody | ReplyBody | Refusal | Notice | Hello
 
 def on_wire(body: Any) -> Any:
     if type(body) is ExchangeRequest:
-        return [body.room_bytes, [flow if flow.page else flow[: 7 if flow.after else 6] for flow in body.flows]]
+        flows = [flow if flow.page else flow[: 7 if flow.after else 6] for flow in body.flows]
+        return [body.room_bytes, flows, True] if body.columns else [body.room_bytes, flows]
     return [flow if flow.page else flow[:8] for flow in body.flows] if type(body) is ExchangeReply else body
 
 

@@ -104,6 +104,11 @@ class Parcel(NamedTuple):
     def empty(cls) -> Parcel:
         return cls([], [], [])
 
+    @property
+    def is_packed(self) -> bool:
+        """Of one that is about to be sent. A message may have one such."""
+        return not isinstance(self.runs, list)
+
     @classmethod
     def read(cls, item: Any) -> Parcel:
         certificates, pieces, runs = fields(item, "a parcel", list, list, (list, bytes))

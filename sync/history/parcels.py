@@ -11,7 +11,7 @@ from ...proto.limits import INLINE_BODY_BYTES, MAX_BATCH_BYTES, MAX_PACKED_RUNS_
 from ...proto.message_bodies import Page
 from ...proto.nodes import SealedNode
 from ...proto.packing import compress, pack
-from ...proto.parcels import Parcel, Piece, Run, Want, body_bytes, continues
+from ...proto.parcels import Parcel, Piece, Run, Want, body_bytes, continues, runs_in_columns
 from ...proto.records import may_refer
 from ..graph.ancestry import Spans
 from .host import Host
@@ -41,9 +41,12 @@ class Offer:
     """Whether the receiver may have to ask for chunks before it can take the nodes."""
     packed_runs: bytes | None = None
 
-    def on_wire(self) -> Parcel:
+    def on_wire(self, columns: bool = False) -> Parcel:
         """Only for sending: packed runs stand in the place of the list, and `Parcel.read` expands them."""
-        return self.parcel._replace(runs=cast(Any, self.packed_runs)) if self.packed_runs else self.parcel
+        packed = self.packed_runs
+        if columns and self.size_bytes > MAX_BATCH_BYTES - WHOLE_MESSAGE_BYTES:  # so no later parcel is packed
+            packed = runs_in_columns(self.parcel.runs, packed) or packed
+        return self.parcel._replace(runs=cast(Any, packed)) if packed else self.parcel
 
 
 class Packer:

@@ -137,10 +137,14 @@ class Exchange:
         self._named = named + hints
         after = self._sweep.received[-1] if self._sweep and self._sweep.received else None
         pulls = self._pulls and not self._sends_only
-        self.request: FlowRequest = FlowRequest(task.name, named, hints, pulls, wants, self.offer.on_wire(), after)
+        self.request: FlowRequest = FlowRequest(task.name, named, hints, pulls, wants, self.offer.parcel, after)
         names_bytes = _ID_BYTES * len(self._named) + _WANT_BYTES * len(wants) + 4 * len(task.name)
         self.size_bytes = self.offer.size_bytes + names_bytes
         self.chunks = [one.chunk for one in wants] + [one.chunk for one in self.offer.parcel.pieces]
+
+    def pack(self, columns: bool) -> None:
+        """Give the request's parcel the form in which it is sent."""
+        self.request = self.request._replace(parcel=self.offer.on_wire(columns))
 
     def start(self) -> bool:
         """False if it would add nothing to those in flight."""

@@ -113,6 +113,8 @@ class Requests:
             self.request_subject = messages.inbox_subject(fleet, self.partner, peer.link)
         self.inbox_subject = messages.inbox_subject(fleet, self.login.key, identity.link)
         self.broadcast_subject = "" if identity.invitation else messages.broadcast_subject(fleet)
+        self.partner_reads_columns = False
+        """Peers are not asked, and an aggregator of the first release does not."""
         self.unanswered = self.bytes_sent = self.bytes_received = 0
         self.parts_moved = 0
         """Answers that took a long transfer or comparison further."""
@@ -290,6 +292,7 @@ class Requests:
                     request.on_lost()
                 self._on_refusal(messages.error_of(Refusal.read(message.body()), self.partner_name))
                 return
+            self.partner_reads_columns = self.partner == self.fleet and bool(message.certificate)
             self._delivered_bytes += (own_bytes := flight.size_bytes + size_bytes)
             self.pace.delivered(now - flight.sent_at, self._delivered_bytes - flight.delivered_bytes, own_bytes)
             full = bool(request.on_reply(Reply(message.body(), now, late, size_bytes)))

@@ -131,7 +131,7 @@ class Responder:
             message = message._replace(trust=self.port.revocations)
         elif kind == MessageKind.REPLY and self.hold:
             message = message._replace(trust=self.hold.restore)
-        if kind == MessageKind.REPLY and self.gap_s:
+        if kind == MessageKind.REPLY and self._own is None:  # even 0, which tells devices that it reads columns
             message = message.with_gap(self.gap_s)
         return message.seal(signer, self.port.fleet)
 
@@ -183,7 +183,8 @@ class Responder:
                 arrival.error = self._relay.refusal(request, arrival.flow, arrival.parcel, share_bytes, self._clock())
         refused = {arrival.flow for arrival in arrivals if arrival.error}
         self.port.admit(device.key, [arrival for arrival in arrivals if arrival.error is None])
-        replies, room_bytes, spare_wants = [], _room(body.room_bytes), MAX_WANTS
+        replies: list[bodies.FlowReply] = []
+        room_bytes, spare_wants = _room(body.room_bytes), MAX_WANTS
         for asked, arrival in zip(body.flows, arrivals, strict=True):
             found = FlowOffer([], Offer(more=True))
             if arrival.flow not in refused:  # a parcel that was not admitted does not stop the asker from receiving
@@ -202,7 +203,7 @@ class Responder:
                     known=found.known,
                     held_runs=len(arrival.ends),
                     wants=wants,
-                    parcel=found.offer.on_wire(),
+                    parcel=found.offer.on_wire(body.columns and not any(one.parcel.is_packed for one in replies)),
                     more=found.offer.more,
                     receipt=self.port.signer.sign(RECEIPT, flow_digest(asked.flow, found.tips)) if signs else b"",
                     lacking=found.lacking,

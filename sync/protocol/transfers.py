@@ -101,7 +101,7 @@ class Transfers:
         self, tasks: list[FlowSyncTask], now: float, urgent: bool, small: bool = False
     ) -> Request | None:
         exchanges: list[Exchange] = []
-        pace = self._pace
+        pace, columns = self._pace, self._requests.partner_reads_columns
         room_bytes = min(pace.send_bytes, max(int(pace.window_bytes / 16), MIN_BATCH_BYTES) if small else 1 << 30)
         for task in filter(self._can_exchange, tasks):
             if room_bytes <= 0 or len(exchanges) == MAX_FLOWS_PER_MESSAGE:
@@ -113,13 +113,14 @@ class Transfers:
                 if exchanges and exchange.size_bytes > room_bytes:
                     break
                 if exchange.start():
+                    exchange.pack(columns and not any(one.request.parcel.is_packed for one in exchanges))
                     exchanges.append(exchange)
                     room_bytes -= exchange.size_bytes
             except FlowStateError as error:
                 self._block(task.name, error)
         if not exchanges:
             return None
-        body = bodies.ExchangeRequest(self._asked_bytes(), [exchange.request for exchange in exchanges])
+        body = bodies.ExchangeRequest(self._asked_bytes(), [exchange.request for exchange in exchanges], columns)
         urgent &= not any(exchange.offer.more for exchange in exchanges)
         if urgent:
             self._state.writes_due_at = now + pace.write_gap_s
@@ -227,7 +228,7 @@ class Transfers:
         assert request.page
         self._tasks.flows[task.name] = self._tasks.flows.pop(task.name)  # others go first
         on_reply = partial(self._on_page, task, download, request.page)
-        body = bodies.ExchangeRequest(room_bytes, [request])
+        body = bodies.ExchangeRequest(room_bytes, [request], self._requests.partner_reads_columns)
         return Request(MessageKind.EXCHANGE, body, on_reply, partial(download.abandon, request.page), reply_bytes)
 
     def _on_page(self, task: FlowSyncTask, download: Download, page: bodies.Page, reply: Reply) -> bool:

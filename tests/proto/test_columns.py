@@ -1,10 +1,11 @@
 import math
 import random
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pytest
+from direct_network import DirectFleet
 
-from flowstate.edge import MalformedMessage
+from flowstate.edge import Append, MalformedMessage
 from flowstate.proto.columns import from_columns, to_columns
 from flowstate.proto.packing import compress, pack
 
@@ -44,3 +45,20 @@ def test_damaged_columns_are_refused_or_give_no_more_than_they_hold():
     for item in [[-1], [[b"", []]]], [[1 << 40], [[b"x", []]]], [[8] * 16, [[bytes(128), [[1, 0, bytes(128)]]]]]:
         with pytest.raises(MalformedMessage):
             from_columns(pack(item), "it")
+
+
+@pytest.mark.parametrize("flows", [["f"], ["f", "g", "h"]])
+def test_poses_cross_the_wire_in_fewer_bytes_than_their_floats_and_arrive_whole(tmp_path, flows):
+    rng, poses = random.Random(0), [[0.0] * 14]
+    while len(poses) < 1500 // len(flows) ** 2:
+        poses.append([round(value + rng.gauss(0, 0.001), 6) for value in poses[-1]])
+    with closing(DirectFleet(tmp_path)) as fleet:
+        a, b = fleet.device("a"), fleet.device("b")
+        for name in flows:
+            with a.flow(name).queue() as queue:
+                for pose in poses:
+                    queue.put({"poses": Append(pose)})
+        b.follow("*")
+        sizes = a.sync().bytes_sent, b.sync().bytes_received
+        assert len(flows) > 1 or max(sizes) < 0.6 * len(poses) * 14 * 8
+        assert all(b.flow(name).get()["poses"] == poses for name in flows) and b.verify() == len(flows) * len(poses)
