@@ -64,7 +64,7 @@ def live(bench: Bench) -> list[Table]:
                 table.lines[name]["peak memory"] = ends[name, "to"].peak()
                 ends[name, "to"].check_stored({DOCUMENT: steps})
     ours, bare = (table.lines[name]["median"] for name in (OURS, BARE))
-    table.targets.append(Target("A write seen on another device, median", ours, "a bare round trip", bare, SECONDS, 10))
+    table.targets.append(Target("A write seen on another device, median", ours, "a bare round trip", bare, SECONDS, 8))
     return [table]
 
 

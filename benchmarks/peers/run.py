@@ -19,6 +19,7 @@ import plot
 import report
 import rows_ageing
 import rows_fleet
+import rows_link
 import rows_live
 import rows_reading
 import rows_starting
@@ -41,6 +42,9 @@ ROWS = {
     "live": rows_live.live,
     "busy": rows_live.busy,
     "reconnect": rows_live.reconnect,
+    "link-bulk": rows_link.bulk,
+    "link-catch-up": rows_link.catch_up,
+    "link-live": rows_link.live,
     "live-fleet": rows_fleet.live_fleet,
     "idle-fleet": rows_fleet.idle_fleet,
     "import": rows_starting.start_up,

@@ -32,6 +32,7 @@ from ..simulation import Simulation
 from ..world.traces import Sample, Trace
 from .scenario import Scenario
 
+_SATELLITE = {"bandwidth_kbps": 20_000, "delay_s": 0.3}
 DURATION_S = 30.0
 FLOWS = ("shared", "other")
 BRIEF_FLOW = "brief"
@@ -311,7 +312,8 @@ class _RandomRun:
         random = self.random
         limits = {"loss": 0.3, "duplication": 0.5, "reordering": 0.3, "corruption": 0.1, "delay_s": 0.8}
         conditions = {name: random.uniform(0, most) for name, most in limits.items() if random.random() < 0.5}
-        self.sim.shape(bandwidth_kbps=random.choice((math.inf, math.inf, 2000, 64)), **conditions)
+        links = ({"bandwidth_kbps": math.inf}, _SATELLITE, {"bandwidth_kbps": 2000}, {"bandwidth_kbps": 64})
+        self.sim.shape(**random.choice(links) | conditions)
 
     def partition(self) -> None:
         away = self.random.sample(self.sim.devices, self.random.randint(1, len(self.sim.devices)))
