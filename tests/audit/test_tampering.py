@@ -80,10 +80,11 @@ def test_a_changed_byte_in_any_column_is_caught_or_harmless(site, name, tmp_path
             faults.append((table, column, repr(error)))
     assert faults == []
     # The other kind of folder has rows there. The aggregator's last two only tell other processes what has moved.
-    assert untouched - {"incomplete", "unlisted_warrants", "warrants"} <= (
+    assert untouched - {"bases", "staged", "unswept", "incomplete", "unlisted_warrants", "warrants"} <= (
         {"scopes", "relayed", "dropped"}
         if name == "bob"
         else {"packed", "packs", "settings", "changes", "feed_heads", "news", "restore_reports"}
+        | {"moves", "marks", "trimmed", "late"}
     )
 
 

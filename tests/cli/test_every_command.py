@@ -31,7 +31,7 @@ LINES = {
     "cloud backup": "{fleet} {fleet}-2",
     "cloud confirm": "{fleet}",
     "cloud delete": "{fleet} {flow}",
-    "cloud retain": "{fleet} {flow} --keep 1d --archive {flow}-cold",
+    "cloud retain": "{fleet} {flow}/* --keep 1d --archive {flow}-cold",
     "cloud late": "{fleet} --bring-in {flow}",
     "cloud changes": "{fleet}",
     "cloud devices": "{fleet}",
