@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import atexit
-import logging
 import os
 import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import nullcontext, suppress
 from functools import partial
 from time import monotonic
@@ -31,9 +29,8 @@ from ..sync.flow.writable import Delta, UpdateOptions, WritableBranch
 from ..sync.flow.writer import FlowWriter
 from ..sync.graph.ancestry import Heads
 from .device import Device
+from .queued_write import QueuedWrite, log
 from .redaction.policy import Redacted
-
-log = logging.getLogger("flowstate.queue")
 
 MAX_QUEUED_WRITES = 10_000
 MAX_QUEUED_BYTES = 64 << 20
@@ -48,7 +45,7 @@ class _Write(NamedTuple):
     read: str
     """The handle's last read when it was put."""
     size_bytes: int
-    future: Future[str]
+    outcome: QueuedWrite
 
 
 class WriteQueue:
@@ -92,8 +89,8 @@ class WriteQueue:
         non_deterministic: bool = False,
         time: float | None = None,
         timeout: float | None = 0,
-    ) -> Future[str]:
-        """Copy an update into the queue. The future gives its state's id once it is on disk, or its error.
+    ) -> QueuedWrite:
+        """Copy an update into the queue. What it returns gives the state's id once it is on disk, or its error.
 
         `time` is the node's, in seconds since 1970, and by default now. The other options are those of `update`.
         Raises QueueFull if no room comes within `timeout` seconds; None waits for as long as it takes.
@@ -109,9 +106,8 @@ class WriteQueue:
         delta = Redacted(copy) if type(delta) is Redacted else copy
         for record in options.meta:
             size_bytes += len(record.value or b"")
-        future: Future[str] = Future()
-        future.set_running_or_notify_cancel()  # so that a waiter who gives up cannot take the write back
-        write = _Write(delta, options, self._flow.internal.last_read_id, min(size_bytes, self._max_bytes), future)
+        read = self._flow.internal.last_read_id
+        write = _Write(delta, options, read, min(size_bytes, self._max_bytes), QueuedWrite())
         with self._changed:
             if not (self._has_room(write) or (timeout != 0 and self._wait(partial(self._has_room, write), timeout))):
                 raise QueueFull(
@@ -129,7 +125,7 @@ class WriteQueue:
                 self._changed.notify_all()
                 if defer := self._host.environment.defer:
                     defer(self._commit_waiting)
-        return future
+        return write.outcome
 
     def flush(self) -> None:
         """Wait until all that was put is on disk. Raises WritesLost if some of it failed."""
@@ -165,7 +161,7 @@ class WriteQueue:
     def _wait(self, done: Callable[[], bool], timeout_s: float | None) -> bool:
         self._host.database.check_open()
         if self._host.database.is_locked() or threading.current_thread() is self._thread:
-            raise UsageError("a queue cannot be waited for inside a transaction, or in a callback of its own futures")
+            raise UsageError("a queue cannot be waited for inside a transaction, or in a callback of its own writes")
         if self._host.environment.defer:
             self._commit_waiting()
             return done()
@@ -211,7 +207,8 @@ class WriteQueue:
     def _commit(self, group: list[_Write]) -> None:
         try:
             states = self._branch.run(partial(self._store, group), writes=True)
-        except Exception as error:
+        except (Exception, SystemExit) as failure:  # a detector of the user's may exit
+            error = failure if isinstance(failure, Exception) else UsageError(f"a write raised {failure!r}")
             if len(group) > 1 and not isinstance(error, StorageError):  # one bad write must not take the others along
                 self._commit(group[: len(group) // 2])
                 self._commit(group[len(group) // 2 :])
@@ -220,13 +217,13 @@ class WriteQueue:
                 self._lost, self._cause = self._lost + len(group), self._cause or error
             log.error("%d of the writes queued for flow %r failed: %s", len(group), self._flow.name, error)
             for write in group:
-                _settle(write.future.set_exception, error)
+                write.outcome.settle(error)
         else:
             if self._device.redaction:
                 with suppress(FlowStateError):  # the next sync, erasure or opening tries again
                     self._host.cleanup.finish()
             for write, state in zip(group, states, strict=True):
-                _settle(write.future.set_result, state)
+                write.outcome.settle(state)
 
     def _store(self, group: list[_Write]) -> list[str]:
         branch, handle, states = self._branch, self._flow.internal, []
@@ -252,10 +249,3 @@ class WriteQueue:
             return self._branch.own_heads(read)
         except (UnknownState, Evicted):  # rolled back or set aside since. A write that builds on less replaces less
             return ()
-
-
-def _settle(setter: Callable[[Any], None], outcome: object) -> None:
-    try:
-        setter(outcome)
-    except BaseException:  # such as a callback's `sys.exit`, which would end the thread and leave the queue standing
-        log.exception("a callback of a queued write failed")

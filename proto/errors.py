@@ -78,7 +78,7 @@ class QueueFull(FlowStateError):
 
 
 class WritesLost(FlowStateError):
-    """Queued writes have failed. The first one's error is the `__cause__`, and each one's future has its own."""
+    """Queued writes have failed. The first one's error is the `__cause__`, and each write has its own."""
 
 
 class NetworkError(FlowStateError):

@@ -1,3 +1,4 @@
+import asyncio
 import random
 import subprocess
 import sys
@@ -86,7 +87,7 @@ def test_a_full_queue_refuses_and_loses_nothing_that_it_took(replica, limit):
             futures = [queue.put({"log": Append(str(n) * 1000)}) for n in range(3)]
             with pytest.raises(QueueFull, match="3 writes"):
                 queue.put({"log": Append("x" * 1000)})
-            assert queue.pending == 3 and not any(future.done() or future.cancel() for future in futures)
+            assert queue.pending == 3 and not any(future.done() for future in futures)
             with pytest.raises(UsageError, match="inside a transaction"):
                 queue.flush()
         for n in range(3, 10):
@@ -164,6 +165,21 @@ def test_a_queue_goes_on_while_its_flow_is_trimmed(replica):
                 queue.put({}).result(30), queue.put({})
                 assert trim(host, host.find("f"), Cut(generation=n - 20))
     assert flow.get(written.result()).to_dict() == {"count": 900, "tick": 899} and 0 < replica.verify() < 300
+
+
+def test_a_write_can_be_awaited_and_is_kept_if_its_waiter_gives_up(replica):
+    async def main(queue):
+        with flow.transaction():
+            written = queue.put({"a": 1})
+            written.add_done_callback(called.append)
+            with pytest.raises(asyncio.TimeoutError):
+                await asyncio.wait_for(written, 0.01)
+        return written, await written
+
+    flow, called = replica.flow("f"), []
+    with flow.queue() as queue:
+        written, state = asyncio.run(main(queue))
+    assert flow.get(state)["a"] == 1 and called == [written] and written.exception(0) is None
 
 
 def test_queued_writes_are_redacted(tmp_path):
