@@ -186,10 +186,13 @@ def test_a_cursor_stays_in_words_that_another_editor_was_given_anew_after_a_rest
     bob.disconnect()
     site.restart()
     ann.connect()
-    bob("editor.cursors = [...Array(text.length).keys()].map(at => Y.createRelativePositionFromTypeIndex(text, at)); 0")
+    for editor in ann, bob:
+        editor("editor.cursors = Array.from(text, (_, at) => Y.createRelativePositionFromTypeIndex(text, at)); 0")
     bob.connect()
-    site.agree(expected, ann, bob)
-    assert bob("cursors.every((cursor, at) => Y.createAbsolutePositionFromRelativePosition(cursor, doc).index == at)")
+    bob.type("!", after="🏠\n")
+    site.agree(expected + "!", ann, bob)
+    for editor in ann, bob:
+        assert editor("cursors.every((one, at) => Y.createAbsolutePositionFromRelativePosition(one, doc).index == at)")
 
 
 def test_a_restart_under_an_idle_editor_writes_nothing(site):
