@@ -115,6 +115,7 @@ class AsyncFlow(_Wrapper[Flow]):
     undo = _writing(Flow.undo)
     digest = _awaitable(Flow.digest)
     matches = _awaitable(Flow.matches)
+    pin_history = _awaitable(Flow.pin_history)
     resolve = _writing(Flow.resolve)
     history = _awaitable(Flow.history)
     checkpoints = _awaitable(Flow.checkpoints)
@@ -311,9 +312,12 @@ class AsyncReplica(_Wrapper[Replica]):
     change_secret = _awaitable(Replica.change_secret)
     clear_indexes = _awaitable(Replica.clear_indexes)
 
-    async def flow(self, name: str, *, create: bool = True, tensors: Tensors | None = None) -> AsyncFlow:
+    async def flow(
+        self, name: str, *, create: bool = True, tensors: Tensors | None = None, keep_s: float | None = None
+    ) -> AsyncFlow:
         return AsyncFlow(
-            await asyncio.to_thread(lambda: self._wrapped().flow(name, create=create, tensors=tensors)), self
+            await asyncio.to_thread(lambda: self._wrapped().flow(name, create=create, tensors=tensors, keep_s=keep_s)),
+            self,
         )
 
     async def close(self) -> None:

@@ -11,9 +11,10 @@ from math import inf
 from pathlib import Path
 from typing import NamedTuple
 
-from ..proto.errors import DiskFull, FlowStateError, InvalidValue
+from ..proto.errors import DiskFull, FlowStateError, InvalidValue, StorageError
 from ..proto.values import show
 from ..sync.environment import Environment
+from ..sync.history.bases.keeping import Keeper
 from ..sync.history.compaction import Compactor
 from ..sync.history.eviction_policy import Evictor
 from ..sync.history.verification import Progress
@@ -38,7 +39,7 @@ class Compaction:
     bytes_before: int
     bytes_after: int
     excess_bytes: int
-    """How far the folder is still over `max_bytes`. The last three fields then say which flows had to stay."""
+    """How far the folder is still over `max_bytes`. The last three lists then say which flows had to stay."""
     joined: int
     packed_nodes: int
     evicted_chunks: int
@@ -50,6 +51,7 @@ class Compaction:
     """A program has a handle on each, in this process or another."""
     recent_flows: tuple[str, ...] = ()
     """Used or changed within `idle_s`."""
+    trimmed_nodes: int = 0
 
 
 def check_bytes(count: int | None, what: str) -> None:
@@ -68,6 +70,7 @@ def _bytes_in(folder: Path) -> int:
 def compact(
     compactor: Compactor,
     evictor: Evictor,
+    keeper: Keeper,
     folder: Path | None,
     max_bytes: int | None,
     idle_s: float,
@@ -84,6 +87,7 @@ def compact(
     before = measure()
     if orphans_until is not None:
         compactor.drop_orphans(orphans_until)
+    trimmed = keeper.trim(compactor, at_once=thorough)
     compactor.tidy(thorough, progress)
     if max_bytes is not None:
         database.shrink()
@@ -99,8 +103,9 @@ def compact(
     after = measure()
     excess = 0 if max_bytes is None else max(after - max_bytes, 0)
     done = compactor.joined, compactor.packed_nodes, evictor.evicted_chunks, tuple(evictor.evicted_flows)
-    kept = evictor.kept(idle_s) if excess else ()
-    return Compaction(before, after, excess, *done, tuple(sorted(compactor.skipped)), *kept)
+    unacknowledged, opened, recent = evictor.kept(idle_s) if excess else ((), (), ())
+    kept = tuple(sorted(compactor.skipped)), unacknowledged, opened, recent
+    return Compaction(before, after, excess, *done, *kept, trimmed + evictor.trimmed_nodes)
 
 
 def _relieve_disk(evictor: Evictor, idle_s: float) -> None:
@@ -124,7 +129,7 @@ class _Stuck(NamedTuple):
 class AutoCompaction:
     """Compacts in the background when the database outgrows its quota or crowds its disk. No write waits for it.
 
-    `run` takes the size to aim for, or None if only the disk is short.
+    `run` takes the size to aim for, or None if only the disk is short. `trim` holds the flows to their `keep_s`.
     """
 
     def __init__(
@@ -132,20 +137,25 @@ class AutoCompaction:
         database: Database,
         quota_bytes: int | None,
         run: Callable[[int | None], Compaction],
+        trim: Callable[[], object],
         environment: Environment,
     ) -> None:
         self._database, self._quota_bytes, self._run, self._environment = database, quota_bytes, run, environment
         self._stuck: _Stuck | None = None
-        self._pending = False
+        self._trim, self._pending, self._is_watching = trim, False, False
         self._closed, self._due = threading.Event(), threading.Event()
         self._running = threading.Lock()
         self._thread: threading.Thread | None = None
         if quota_bytes is not None:
-            self._start()
+            self.watch()
+
+    def watch(self) -> None:
+        self._is_watching = True
+        self._start()
 
     def wake(self) -> None:
         """After a change. A thread would notice it by itself."""
-        if self._environment.defer and self._quota_bytes is not None and not self._pending:
+        if self._environment.defer and self._is_watching and not self._pending:
             self._pending = True
             self._environment.defer(self._check)
 
@@ -153,6 +163,9 @@ class AutoCompaction:
         """Now, if the disk is crowded. Returns whether it is low but has room for received data again."""
         if self._is_crowded():
             self._check()
+        elif self._is_watching:
+            with self._running, suppress(StorageError):
+                self._trim()
         return (space := self._database.space()) is not None and not space.is_crowded
 
     def close(self) -> None:
@@ -198,6 +211,7 @@ class AutoCompaction:
         self._pending = False
         with self._running, suppress(FlowStateError):  # it may be closed by now
             try:
+                self._trim()
                 self._compact_if_needed()
             except FlowStateError as error:
                 if not self._closed.is_set():

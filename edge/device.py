@@ -10,16 +10,18 @@ from typing import NamedTuple
 from ..proto.errors import StorageError
 from ..proto.identity import Signer
 from ..sync.environment import Environment
+from ..sync.history.bases.keeping import Keeper
 from ..sync.history.compaction import Compactor
 from ..sync.history.eviction_policy import Evictor
 from ..sync.history.host import Host, Listener
 from ..sync.history.open_flow import OpenFlow
 from ..sync.history.removal import apply_deletions
 from ..sync.history.verification import Progress
-from ..sync.storage.chunks import last_chunk_number
+from ..sync.storage.chunks import Trimmed, last_chunk_number
 from ..sync.storage.key_file import Keys
 from ..sync.storage.schema import DEVICE_MIGRATIONS
 from ..sync.storage.sqlite import SqliteDatabase
+from ..sync.storage.sync_state import keeps_any
 from ..sync.storage.versions import FlowVersions
 from .checkpoints.policy import Checkpoints, Policy
 from .compacting import IDLE_S, AutoCompaction, Compaction, compact
@@ -82,9 +84,15 @@ class Device(Listener):
                 apply_deletions(host)
             host.cleanup.finish()
             self.handles, earlier = Handles(host, folder, environment.clock), last_chunk_number(database)
+            self._keeper = Keeper(host)
             self._auto_compaction = AutoCompaction(
-                database, options.quota_bytes, lambda size: self.compact(size, IDLE_S, None, earlier), environment
+                database,
+                options.quota_bytes,
+                lambda size: self.compact(size, IDLE_S, None, earlier),
+                lambda: self._keeper.trim(Compactor(host, lambda flow: False), at_once=False),
+                environment,
             )
+            self._keep_watch()
             self._is_open = True
         except BaseException:
             database.close()
@@ -110,6 +118,19 @@ class Device(Listener):
     def fetch(self, flow: OpenFlow, chunks: list[bytes]) -> None:
         self.syncer.fetch(flow, chunks)
 
+    def fetch_trimmed(self, flow: OpenFlow, error: Trimmed, attempt: int) -> None:
+        self.syncer.fetch_trimmed(flow, error, attempt)
+        self._keeper.fetched(flow.name)
+
+    def followed(self) -> None:
+        """After a change to what the device follows."""
+        self.syncer.wake()
+        self._keep_watch()
+
+    def _keep_watch(self) -> None:
+        if keeps_any(self.host.database):
+            self._auto_compaction.watch()
+
     def wrote(self) -> None:
         """After a commit of nodes that sync has not seen."""
         self.syncer.wake()
@@ -126,7 +147,7 @@ class Device(Listener):
         compactor = Compactor(self.host, may_write)
         evictor = Evictor(compactor, self.handles.use, self.host.environment.clock())
         try:
-            return compact(compactor, evictor, self.folder, max_bytes, idle_s, progress, orphans_until)
+            return compact(compactor, evictor, self._keeper, self.folder, max_bytes, idle_s, progress, orphans_until)
         finally:
             if compactor.joined:
                 self.wrote()

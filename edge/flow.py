@@ -6,10 +6,10 @@ import hmac
 import secrets
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from weakref import WeakKeyDictionary
 
-from ..proto.errors import InvalidValue
+from ..proto.errors import DiskFull, InvalidValue
 from ..proto.nodes import NodeKind
 from ..proto.records import Kind, Operation
 from ..proto.values import encode
@@ -53,6 +53,16 @@ class DeviceFlow(FlowWriter):
     def queue(self, *, max_writes: int = MAX_QUEUED_WRITES, max_bytes: int = MAX_QUEUED_BYTES) -> WriteQueue:
         """A queue whose `put` is an `update` that does not wait for the disk. It holds at most this much."""
         return WriteQueue(self._device, self, max_writes, max_bytes)
+
+    def pin_history(self) -> None:
+        """From now on no limit on the folder's size trims this flow's history, because the program reads it.
+
+        `Memory` and the LangGraph classes do this. `keep_s` still applies, and an idle flow may be evicted whole.
+        """
+        database, number = self.internal.host.database, self.internal.flow.number
+        if database.value("SELECT 1 FROM flows WHERE id = ? AND pinned = 0", number):
+            with suppress(DiskFull), database.write(durable=False):
+                database.run("UPDATE flows SET pinned = 1 WHERE id = ?", number)
 
     def verify(self, *, progress: Progress | None = None) -> int:
         """Check all that is stored for the flow. Returns the number of nodes; raises Corrupted, naming the node."""

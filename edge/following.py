@@ -1,9 +1,10 @@
-"""Which flows a device receives, and whether their tensors come unasked."""
+"""Which flows a device receives, how much of their history, and whether their tensors come unasked."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 from contextlib import suppress
+from math import inf
 from typing import Literal
 
 from ..proto.errors import DiskFull, InvalidValue, LimitExceeded, UsageError
@@ -21,15 +22,25 @@ def check_tensors(tensors: Tensors | None) -> None:
         raise InvalidValue(f"tensors must be 'all' or 'on-demand', not {tensors!r:.80}")
 
 
+def check_keep(keep_s: object) -> None:
+    if keep_s is not None and (isinstance(keep_s, bool) or not isinstance(keep_s, int | float) or not keep_s >= 0):
+        raise InvalidValue(f"keep_s must be a number of seconds from 0 up, or math.inf for all, not {keep_s!r:.80}")
+
+
 class Following:
     def __init__(self, host: Host) -> None:
         self._host, self._database = host, host.database
 
-    def add(self, text: str, is_pattern: bool, tensors: Tensors | None) -> bool:
+    def add(self, text: str, is_pattern: bool, tensors: Tensors | None, keep_s: float | None = None) -> bool:
         """Returns whether anything changed."""
         host, database = self._host, self._database
         sql = "SELECT 1 FROM follows WHERE is_pattern = ? AND text = ?"
-        if tensors is None and database.value(sql, is_pattern, text) and (is_pattern or host.find(text)):
+        if (
+            tensors is None
+            and keep_s is None
+            and database.value(sql, is_pattern, text)
+            and (is_pattern or host.find(text))
+        ):
             return False
         if not is_pattern and (kept := host.find(text)) and kept.deleted:
             return False
@@ -40,6 +51,9 @@ class Following:
                         f"a replica follows at most {MAX_FOLLOWS} flows and {MAX_FOLLOWED_PATTERNS} patterns"
                     )
                 database.run("INSERT INTO follows (is_pattern, text) VALUES (?, ?)", is_pattern, text)
+            if keep_s is not None:
+                sql = "UPDATE follows SET keep_s = ? WHERE is_pattern = ? AND text = ?"
+                database.run(sql, float(keep_s) if keep_s < 1 << 60 else inf, is_pattern, text)
             if not is_pattern:
                 sync_state.forget_dropped(database, text)
             for name in relayed_names(database) if is_pattern else [text]:
@@ -63,11 +77,14 @@ class Following:
             for pattern in sorted(set(patterns).difference(followed)):
                 hint = "it is a flow, which `drop` removes" if host.find(pattern) else f"the patterns are {followed}"
                 raise UsageError(f"this replica follows no pattern {pattern!r}: {hint}")
+            kept = {name: sync_state.keep_s(database, name) for name in self.names() if matches(name, patterns)}
             database.run_many("DELETE FROM follows WHERE is_pattern = 1 AND text = ?", [[one] for one in patterns])
             left = self._patterns()
-            for name in self.names():
-                if matches(name, patterns) and not matches(name, left) and not self._is_full():
+            for name, keep_s in kept.items():
+                if not matches(name, left) and not self._is_full():
                     database.run("INSERT OR IGNORE INTO follows (is_pattern, text) VALUES (0, ?)", name)
+                    sql = "UPDATE follows SET keep_s = coalesce(keep_s, ?) WHERE is_pattern = 0 AND text = ?"
+                    database.run(sql, keep_s, name)
             for name in sync_state.dropped_flows(database):
                 if not matches(name, left):
                     sync_state.forget_dropped(database, name)

@@ -18,6 +18,7 @@ from ..proto.nodes import NodeKind
 from ..sync.environment import Environment
 from ..sync.flow.reader import writing
 from ..sync.history.authoring import Draft
+from ..sync.history.bases.port import BasePort
 from ..sync.history.device_report import backlog
 from ..sync.history.open_flow import OpenFlow
 from ..sync.history.verification import Progress, count_nodes, verify_store
@@ -33,7 +34,7 @@ from .compacting import IDLE_S, Compaction, check_bytes
 from .device import Device, Options
 from .flow import DeviceFlow
 from .folder import KEY_FILE, adopt_keys, next_keys
-from .following import Tensors, check_tensors
+from .following import Tensors, check_keep, check_tensors
 from .leaving import drop_flow
 from .redaction.policy import Redaction
 from .syncing import SyncReport
@@ -63,6 +64,8 @@ class Status:
     unsent_chunks: int
     """Parts of tensors that the aggregator has not confirmed, and those that are still to come from it."""
     awaited_chunks: int
+    held_back: tuple[str, ...] = ()
+    """The flows with nodes elsewhere that reach below the history kept here. They wait for the aggregator."""
 
 
 class Replica:
@@ -159,18 +162,23 @@ class Replica:
         membership = self.internal.syncer.known_membership or self.internal.syncer.membership()
         return membership.certificate.name if membership else None
 
-    def flow(self, name: str, *, create: bool = True, tensors: Tensors | None = None) -> Flow:
+    def flow(
+        self, name: str, *, create: bool = True, tensors: Tensors | None = None, keep_s: float | None = None
+    ) -> Flow:
         """A new handle on a flow, which is followed from now on. Its base is the present.
 
         With `create=False` nothing is stored, and a flow that is not held here raises UnknownFlow.
         With `tensors="on-demand"`, from now on its large arrays are fetched only when they are read; "all" ends that.
+        With `keep_s`, from now on the device keeps only that many seconds of its acknowledged history: 0 is only the
+        present, and math.inf is all again. A state below that is fetched when it is read, or raises Evicted.
         A flow that was evicted is fetched, or raises Evicted.
         """
         check_flow_name(name)
         check_tensors(tensors)
+        check_keep(keep_s)
         with self.host.database.lock:
-            if create and self.internal.following.add(name, False, tensors):
-                self.internal.syncer.wake()
+            if create and self.internal.following.add(name, False, tensors, keep_s):
+                self.internal.followed()
             flow = self.host.find(name)
             if flow is None or (not create and is_relayed(self.host.database, name)):
                 raise UnknownFlow(f"there is no flow {name!r} here")
@@ -200,16 +208,17 @@ class Replica:
             self.internal.versions.under(flows, revised) if isinstance(flows, str) else self.internal.versions.of(flows)
         )
 
-    def follow(self, *patterns: str, tensors: Tensors | None = None) -> None:
+    def follow(self, *patterns: str, tensors: Tensors | None = None, keep_s: float | None = None) -> None:
         """From now on, also receive every flow whose name matches one of these case-sensitive globs.
 
-        `tensors` is as for `flow`.
+        `tensors` and `keep_s` are as for `flow`.
         """
         check_tensors(tensors)
+        check_keep(keep_s)
         with self.host.database.write():
             for pattern in patterns:
-                self.internal.following.add(check_name(pattern, "pattern"), True, tensors)
-        self.internal.syncer.wake()
+                self.internal.following.add(check_name(pattern, "pattern"), True, tensors, keep_s)
+        self.internal.followed()
 
     def unfollow(self, *patterns: str) -> None:
         """Undo `follow`: no more flows arrive by these patterns. Those that are here sync until they are dropped."""
@@ -266,6 +275,7 @@ class Replica:
             peers=self.internal.syncer.peers(),
             unsent_chunks=host.database.value(sql, int(Held.UNSENT)),
             awaited_chunks=host.database.value(sql, int(Held.WANTED)),
+            held_back=tuple(BasePort(host).held_back()),
         )
 
     def verify(self, *, progress: Progress | None = None) -> int:
@@ -285,8 +295,9 @@ class Replica:
     ) -> Compaction:
         """Give disk back. Every state still reads the same, and what only this device has is never dropped.
 
-        History is packed. While the folder is over `max_bytes`, what the aggregator has confirmed is evicted: tensors,
-        and whole flows that no process has open, and that were neither used nor changed within `idle_s`.
+        History is packed, and trimmed to `keep_s`. While the folder is over `max_bytes`, what the aggregator has
+        confirmed is evicted: tensors, whole flows that no process has open and that were neither used nor changed
+        within `idle_s`, and then the oldest history of the other flows.
         Those are fetched again when they are read. `progress` is called with the flows done, and their total.
         """
         check_bytes(max_bytes, "max_bytes")

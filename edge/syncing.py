@@ -22,14 +22,17 @@ from ..proto.errors import (
     PeerError,
     Revoked,
     StorageError,
+    UnknownState,
     UsageError,
 )
 from ..proto.identity import Certificate, Signer, read_certificate
 from ..proto.importing import load
 from ..proto.invitations import Invitation
+from ..proto.message_bodies import Depth
 from ..proto.names import check_name
 from ..proto.values import show
 from ..sync.environment import Attachment, Environment, Machine
+from ..sync.history.bases.port import BasePort, Wish
 from ..sync.history.erasure import review_unlisted
 from ..sync.history.host import Host
 from ..sync.history.open_flow import OpenFlow
@@ -40,7 +43,7 @@ from ..sync.protocol.enrolment import Enrolment
 from ..sync.protocol.pace import Pace
 from ..sync.protocol.requests import Requests, is_transient
 from ..sync.protocol.session import Session
-from ..sync.storage.chunks import Held
+from ..sync.storage.chunks import Held, Trimmed
 from ..sync.storage.sync_state import count_chunks
 from .folder import keep_membership
 
@@ -213,36 +216,52 @@ class Syncer:
         awaited = count_chunks(self._host.database, Held.WANTED)
         return session.state.nodes_received, awaited
 
+    def fetch_trimmed(self, flow: OpenFlow, needed: Trimmed, attempt: int) -> None:
+        """Get a base that has the needed states, then one below them, and in the end the whole history."""
+        bases, revision = BasePort(self._host), flow.revision
+        depths = (Depth.KEPT, Depth.BELOW_ALL) if needed.reads or needed.writes or not flow.base_states else ()
+        cause: object = None
+        try:
+            with self._in_use() as (session, attachment):
+                session.tasks.base_errors.pop(flow.name, None)
+                depth = depths[attempt] if attempt < len(depths) else Depth.WHOLE
+                bases.wish(flow.name, Wish(depth, reads=needed.reads, writes=needed.writes))
+                _wait_for_round(
+                    session,
+                    attachment,
+                    lambda number: not bases.wish_of(flow.name) or session.state.compared_round >= number,
+                )
+                cause = session.tasks.base_errors.get(flow.name) or session.tasks.blocked.get(flow.name)
+                cause = cause or session.requests.error
+        except UsageError as error:
+            cause = error
+        finally:
+            with suppress(StorageError, UsageError):
+                bases.withdraw(flow.name)
+        self._host.refresh_if_open(flow)
+        if isinstance(cause, UnknownState):
+            raise cause
+        if flow.revision == revision:
+            remedy = " To write on the present instead, call get() first." if needed.writes else ""
+            raise Evicted(f"{needed}, and it cannot be fetched: {cause or 'there is no answer'}.{remedy}")
+
     def fetch(self, flow: OpenFlow, chunks: list[bytes]) -> None:
-        """Bring bulk chunks, or with none named, an evicted flow. It waits for as long as something arrives."""
+        """Bring bulk chunks, or with none named, an evicted flow."""
         what = f"a large value of flow {flow.name!r}" if chunks else f"the evicted flow {flow.name!r}"
         if chunks and flow.incomplete:
             what = f"what flow {flow.name!r} lacks"
         task = ChunkTask(flow.name, 0, chunks)
         try:
             with self._in_use() as (session, attachment):
-                stale, heard, seen = session.requests.error, session.requests.bytes_received, -1
                 if chunks:
                     session.state.fetches.append(task)
                 else:
                     session.state.evicted_wanted.append(flow.name)
-                number = session.state.demand_round()
-                attachment.wake()
 
-                def ended() -> bool:
-                    done = task.done if chunks else not flow.evicted or session.state.compared_round >= number
-                    error = (
-                        None
-                        if session.requests.error is stale or session.requests.unanswered
-                        else session.requests.error
-                    )
-                    offline = isinstance(error, NetworkError) and session.requests.bytes_received == heard
-                    return done or offline or (error is not None and not is_transient(error))
+                def is_done(number: int) -> bool:
+                    return task.done if chunks else not flow.evicted or session.state.compared_round >= number
 
-                # On a slow link one reply can take longer than that, and the transport knows that it is moving.
-                while seen < (seen := task.moved + session.state.nodes_received) or session.requests.in_flight:
-                    if attachment.wait(ended, FETCH_TIMEOUT_S):
-                        break
+                number = _wait_for_round(session, attachment, is_done, lambda: task.moved)
                 task.done = True
                 cause = task.error or session.tasks.blocked.get(flow.name) or session.requests.error
         except UsageError as error:
@@ -380,6 +399,27 @@ class Syncer:
         )
         ignored = f" (a message was ignored: {requests.rejected})" if requests.rejected else ""
         return NetworkError(f"could not {doing} within {timeout_s:g} s: {cause}{ignored}")
+
+
+def _wait_for_round(
+    session: Session, attachment: Attachment, is_done: Callable[[int], bool], moved: Callable[[], int] = int
+) -> int:
+    """Start a round, and wait for as long as something arrives. Returns its number, which `is_done` is given too."""
+    requests, state = session.requests, session.state
+    stale, heard, seen = requests.error, requests.bytes_received, -1
+    number = state.demand_round()
+    attachment.wake()
+
+    def ended() -> bool:
+        error = None if requests.error is stale or requests.unanswered else requests.error
+        offline = isinstance(error, NetworkError) and requests.bytes_received == heard
+        return is_done(number) or offline or (error is not None and not is_transient(error))
+
+    # On a slow link one reply can take longer than that, and the transport knows that it is moving.
+    while seen < (seen := moved() + state.nodes_received + session.tasks.base_replies) or requests.in_flight:
+        if attachment.wait(ended, FETCH_TIMEOUT_S):
+            break
+    return number
 
 
 def _counters(session: Session) -> tuple[int, int, int, int]:

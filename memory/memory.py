@@ -68,6 +68,8 @@ class Memory:
             remedy = "; use AsyncMemory" if hasattr(flow, "blocking") else ""
             raise UsageError(f"a Memory needs a Flow, from Replica.flow(name), not {type(flow).__name__}{remedy}")
         self.flow, self.key = flow, key
+        if hasattr(flow, "pin_history"):  # the aggregator's handles have no need to
+            flow.pin_history()
         self.count_tokens = count_tokens or estimate_tokens
         self._restore = restore
         self._lock = threading.RLock()

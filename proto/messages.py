@@ -33,6 +33,8 @@ class MessageKind(IntEnum):
     CHUNKS = 9
     HELLO = 10
     REPORT = 11
+    BASE = 12
+    PAST = 13
 
 
 REQUESTS = (MessageKind.FOLLOW, MessageKind.COMPARE, MessageKind.EXCHANGE, MessageKind.CHUNKS)
@@ -106,11 +108,16 @@ class Withheld(PeerError):
     """The aggregator was restored, and hands nothing out yet. It has taken what it was sent."""
 
 
+class BelowBase(PeerError):
+    """The other side has trimmed the part of the history that this needs."""
+
+
 # A refusal names its cause by one of these words, never by anything that would be imported.
 _CAUSES: dict[str, type[FlowStateError]] = {
     "token": errors.InvalidToken,
     "trust": OtherRevocations,
     "restored": Withheld,
+    "trimmed": BelowBase,
     "revoked": errors.Revoked,
     "not-allowed": errors.NotAllowed,
     "limit": LimitExceeded,
@@ -136,6 +143,8 @@ class Busy(Unavailable):
 
 def refusal_of(error: FlowStateError) -> Refusal:
     text = str(error).encode(errors="replace")[:600].decode(errors="ignore")
+    if isinstance(error, errors.Evicted):
+        return Refusal("trimmed", text, 0)
     if isinstance(error, Busy):
         return Refusal("busy", text, round(error.wait_s * 1000))
     return Refusal(next((word for word, kind in _CAUSES.items() if isinstance(error, kind)), "other"), text, 0)

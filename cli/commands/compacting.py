@@ -23,7 +23,9 @@ from ..folders import is_aggregator, open_aggregator, open_device
 
 @command("flowstate compact robot-1", "flowstate compact robot-1 --max-bytes 1GB --idle 12h")
 @folder_argument()
-@click.option("--max-bytes", metavar="SIZE", type=size, help="while a device is larger, evict tensors and idle flows")
+@click.option(
+    "--max-bytes", metavar="SIZE", type=size, help="while a device is larger, evict tensors, idle flows and old history"
+)
 @click.option(
     "--idle",
     metavar="DURATION",
@@ -47,6 +49,8 @@ def compact(folder: str, max_bytes: int | None, idle: int, as_json: bool) -> int
     if done.evicted_chunks or done.evicted_flows:
         evicted = f"{plural(done.evicted_chunks, 'chunk')} of tensors and {plural(len(done.evicted_flows), 'flow')}"
         say(f"Evicted {evicted}. They are fetched again when they are read.")
+    if done.trimmed_nodes:
+        say(f"Trimmed {plural(done.trimmed_nodes, 'node')} of history, which the aggregator still has.")
     if done.skipped_flows:
         skipped = f"{plural(len(done.skipped_flows), 'flow')}, first {done.skipped_flows[0]!r}"
         warn(f"Skipped {skipped}: damaged, or of a newer format. `flowstate verify` says which.")

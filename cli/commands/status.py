@@ -51,6 +51,7 @@ def _device_status(replica: Replica, as_json: bool) -> None:
                 "peers": status.peers,
                 "unsent_chunks": status.unsent_chunks,
                 "awaited_chunks": status.awaited_chunks,
+                "held_back": status.held_back,
             }
         )
         return
@@ -68,6 +69,9 @@ def _device_status(replica: Replica, as_json: bool) -> None:
         rows.append(["cloned", Styled(advice, "red")])
     if status.last_error:
         rows.append(["last error", Styled(status.last_error, "red")])
+    if status.held_back:
+        waiting_for = f"{format_names(status.held_back)}: late work waits for the aggregator"
+        rows.append(["held back", Styled(waiting_for, "yellow")])
     if status.peers:
         rows.append(["peers", format_names(status.peers)])
     if status.unsent_chunks or status.awaited_chunks:

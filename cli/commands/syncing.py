@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from ...proto.errors import NetworkError
 from ...proto.invitations import Invitation
 from ...proto.limits import MAX_TOKEN_CHARS, MIN_UPLINK_BYTES_PER_S
 from ...proto.names import check_name
-from ..arguments import folder_argument, nats_option, size, timeout_option
+from ..arguments import duration, folder_argument, nats_option, size, timeout_option
 from ..command import command
 from ..display.output import format_bytes, format_names, plural, say, say_json, warn
 from ..display.progress import Progress
@@ -103,6 +104,10 @@ def _read_token() -> str:
     return data.decode(json.detect_encoding(data), errors="replace")  # PowerShell's > writes UTF-16
 
 
+def _kept_seconds(text: str) -> float:
+    return math.inf if text == "all" else 0 if text in ("0", "0s") else duration(text)
+
+
 @command(
     "flowstate sync robot-1 --follow 'trip/*'", "flowstate sync robot-1 --live", at_most_one=["--live", "--timeout"]
 )
@@ -113,6 +118,12 @@ def _read_token() -> str:
     type=click.Choice(["all", "on-demand"]),
     help="from now on, whether the tensors of the flows in --follow come unasked (the default) or when read",
 )
+@click.option(
+    "--keep",
+    metavar="DURATION",
+    type=_kept_seconds,
+    help="from now on, how much history of the flows in --follow to hold: such as 12h, 0 for only the present, or all",
+)
 @click.option("--uplink", metavar="SIZE", type=size, help="send at most this much a second, such as 200kB")
 @click.option("--live", is_flag=True, help="keep syncing, through outages, until Ctrl-C or SIGTERM")
 @click.option("--no-peers", is_flag=True, help="with --live: use no other devices while the aggregator is away")
@@ -122,6 +133,7 @@ def sync(
     folder: str,
     follow: Sequence[str],
     tensors: Literal["all", "on-demand"] | None,
+    keep: float | None,
     uplink: int | None,
     live: bool,
     no_peers: bool,
@@ -131,8 +143,9 @@ def sync(
 ) -> None:
     """A device sends all that the aggregator lacks, whichever process wrote it. It receives the flows that it has
     opened or that it follows."""
-    if tensors and not follow:
-        raise CommandError("--tensors is for the flows that --follow names", "for all of them, add --follow '*'")
+    if (tensors or keep is not None) and not follow:
+        option = "--tensors" if tensors else "--keep"
+        raise CommandError(f"{option} is for the flows that --follow names", "for all of them, add --follow '*'")
     if no_peers and not live:
         raise CommandError("only a live sync uses peers", "leave out --no-peers, or add --live")
     if uplink is not None and uplink < MIN_UPLINK_BYTES_PER_S:
@@ -141,7 +154,7 @@ def sync(
         if replica.name is None:
             raise CommandError(f"{folder} has not joined a fleet", "run `flowstate join` with an invitation first")
         if follow:
-            replica.follow(*follow, tensors=tensors)
+            replica.follow(*follow, tensors=tensors, keep_s=keep)
         if live:
             _sync_live(replica, as_json, peers=not no_peers)
             return

@@ -75,6 +75,7 @@ class FlowStateStore(BaseStore):
         self.ttl_config = ttl
         self._sweep_every = _duration((ttl or {}).get("sweep_interval_minutes") or _SWEEP_MINUTES) or timedelta()
         self._flow = blocking(replica).flow(flow)
+        self._flow.pin_history()
         self._policy = self._flow.replica.redaction
         self._lock = threading.RLock()
         self._index = index or {}

@@ -28,6 +28,8 @@ NODE_WEIGHT = 256
 STRIDE_WEIGHT = 384 << 10
 """On the way along a long line, states are cached at least this far apart. A read between two caches its own."""
 ADVANCE_GENERATIONS = 4096
+SECURED_BYTES = 32 << 10
+"""A larger state is not saved after each merge above a base. Without rewinds, merging again leads to it too."""
 
 
 class Document(NamedTuple):
@@ -65,6 +67,8 @@ class Engine:
         self._last_result = _NOTHING  # kept apart, since a fast writer's states push all else out of the cache
         self._last_height = 0  # of its window
         self._index = Index()
+        self._merges = 0
+        self._secured: dict[str, tuple[Heads, int, int]] = {}  # for each branch: the saved state, `_merges`, its top
         self._from_base = False  # whether merges start at the base, and not at the nearest known state
         self._weaver = Weaver(self._source, lambda heads: self._reach(heads).root)
 
@@ -101,6 +105,21 @@ class Engine:
             self._remember(
                 (position,), self._steps(document, [(position, operations)], position, size_bytes + NODE_WEIGHT)
             )
+
+    def secure(self, branch: str, heads: Heads) -> None:
+        """Work out a branch's present, and see that it can be had again without the states that are now in memory.
+
+        Above a base, the same nodes may merge a few at a time, and need a trimmed one when they are merged at once.
+        """
+        self.root(heads)
+        document, (saved, merges, top) = self.document(heads), self._secured.get(branch, ((), 0, 0))
+        is_due = (merges != self._merges and document.size <= SECURED_BYTES) or self._source.rewound_since(top)
+        if is_due and document.debt:
+            self._remember(heads, self._saved(heads, document))
+            if saved and saved != heads:
+                self._source.state_cache.remove(saved)
+            saved = heads
+        self._secured[branch] = saved, self._merges, top_generation(heads)
 
     def advance(self, heads: Heads) -> None:
         """Work a state out before it is read. If no known state is near, it goes only part of the way."""
@@ -251,7 +270,7 @@ class Engine:
 
     def _merge(self, document: Document, start: Heads, heads: Heads) -> tuple[Document, int]:
         """The merged document and NEVER; or the generation below which to start again."""
-        incoming = self._graph.unseen(heads, start)
+        incoming, self._merges = self._graph.unseen(heads, start), self._merges + 1
         merged, reached, later = self._merge_lines(document, start, incoming)
         ceiling, self._last_height = NEVER, 0
         if reached != heads:
@@ -319,7 +338,10 @@ class Engine:
             root = root.changed(path, partial(self._weaver.settle, path, first, heads))
         if weight < before.allowance:
             return Document(root, before.debt + weight, before.size, before.backlogs)
-        backlogs = worth_keeping(before.backlogs, heads)
+        return self._saved(heads, before._replace(root=root))
+
+    def _saved(self, heads: Heads, document: Document) -> Document:
+        root, backlogs = document.root, worth_keeping(document.backlogs, heads)
         data, pages = cache_codec.encode(root, backlogs)
         if self._source.state_cache.save(heads, data, {page.id: content for page, content in pages}):
             for page, _ in pages:

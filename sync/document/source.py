@@ -29,6 +29,9 @@ class CachedStates(Protocol):
     def save(self, heads: Heads, data: bytes, pages: dict[bytes, bytes]) -> bool:
         """False if there was no room or no right to write."""
 
+    def remove(self, heads: Heads) -> None:
+        """In the caller's transaction."""
+
     def drop(self) -> None: ...
 
 

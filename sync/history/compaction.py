@@ -76,7 +76,7 @@ class Compactor:
                         self.host.refresh(flow)
                         database.skip_zeroing()
                         flow.chunks.drop_unused()
-                        if size(flow.graph.unseen(flow.tips())) <= _QUICK_REPLAY_NODES:
+                        if not flow.trims and size(flow.graph.unseen(flow.tips())) <= _QUICK_REPLAY_NODES:
                             flow.state_cache.delete_all()
                             flow.forget()
             if progress:

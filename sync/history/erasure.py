@@ -202,6 +202,8 @@ def _check_base(host: Host, flow: OpenFlow) -> None:
         if any(one.signer in doubted for one in base.warrants.values()):
             raise flow.trimmed()
         flow.check_present()
+        if host.trust.awaits_named(flow) and not host.is_aggregator:
+            flow.wish_for_base()  # only the whole history tells which trimmed nodes stay admitted
 
 
 def review_unlisted(host: Host) -> None:

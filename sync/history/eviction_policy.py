@@ -1,4 +1,4 @@
-"""Which tensors and flows a device evicts, and in what order. Only what the aggregator has confirmed may go.
+"""Which tensors, flows and history a device evicts, and in what order. Only what the aggregator has confirmed may go.
 
 Each step is a small transaction of its own, so writers get their turns and a crash loses nothing.
 """
@@ -11,15 +11,21 @@ from contextlib import ExitStack, suppress
 from ...proto.errors import DiskFull
 from ...proto.records import is_reference, read_reference
 from ..document.cells import Cell
-from ..graph.ancestry import size
+from ..graph.ancestry import NEVER, size
 from ..storage.chunks import Held, last_chunk_number
 from ..storage.flow_use import FlowUse
 from ..storage.relayed import relayed_names
+from .bases.cuts import Cut
+from .bases.keeping import trim_acknowledged
 from .compaction import Compactor, is_acknowledged
 from .eviction import evict_flow, finish_evictions
 from .open_flow import OpenFlow
 
 _CHUNKS_AT_ONCE = 32
+_LEAST_TRIMMED_BYTES = 256 << 10
+"""A smaller flow keeps its history, which would free next to nothing."""
+_SPARED_STATES = 16
+"""One cached state in so many stays until history is trimmed, since writers wait while a cut's state is worked out."""
 _SMALL_FLOWS_SHARE = 0.1
 """Of the limit, for the smallest flows that a program has ever opened. Evicting a device's settings gains nothing."""
 
@@ -27,23 +33,26 @@ _SMALL_FLOWS_SHARE = 0.1
 class Evictor:
     def __init__(self, compactor: Compactor, use: FlowUse, now_s: float) -> None:
         self._compactor, self.host, self.use, self.now_s = compactor, compactor.host, use, now_s
-        self.evicted_chunks = 0
+        self.evicted_chunks = self.trimmed_nodes = 0
         self.evicted_flows: list[str] = []
 
     def evict(self, max_bytes: int, idle_s: float) -> None:
-        """Until the database fits: old cached states, past tensors, idle flows, then the other tensors not in use."""
-        if not self._fits(max_bytes):
-            self._thin_state_cache()
+        """Until the database fits: old cached states, past tensors, idle flows, history, then tensors not in use."""
         self._until_it_fits(
             max_bytes,
+            self._thin_state_cache(_SPARED_STATES),
             self._chunks(lambda flow: True),
             self._idle_flows(max_bytes, idle_s),
+            self._history(),
+            self._thin_state_cache(NEVER),
             self._chunks(lambda flow: self._is_in_use(flow, idle_s)),
         )
 
     def evict_to_write(self, max_bytes: int) -> None:
-        """For a disk on which writes are about to fail: any flow with no handle, and then any tensor."""
-        self._until_it_fits(max_bytes, self._idle_flows(max_bytes, 0), self._chunks(lambda flow: False))
+        """For a disk on which writes are about to fail: any flow with no handle, history, and then any tensor."""
+        self._until_it_fits(
+            max_bytes, self._idle_flows(max_bytes, 0), self._history(), self._chunks(lambda flow: False)
+        )
 
     def kept(self, idle_s: float) -> tuple[tuple[str, ...], ...]:
         """The flows that could not be evicted: those unacknowledged, those open, and those used or changed lately."""
@@ -68,13 +77,30 @@ class Evictor:
             while not self._fits(max_bytes) and next(step, False):
                 pass
 
-    def _thin_state_cache(self) -> None:
+    def _thin_state_cache(self, one_in: int) -> Iterator[bool]:
+        """Above a base, each branch's present may depend on its cached state."""
         with suppress(DiskFull), self.host.database.write(durable=False):
             self.host.database.skip_zeroing()
             self.host.database.run(
-                """DELETE FROM snapshots WHERE generation <
-                   (SELECT max(generation) FROM snapshots AS others WHERE others.flow = snapshots.flow)"""
+                """DELETE FROM snapshots WHERE rowid % ? AND generation <
+                   (SELECT max(generation) FROM snapshots AS others WHERE others.flow = snapshots.flow)
+                   AND flow NOT IN (SELECT flow FROM heads JOIN bases USING (flow) WHERE branch != 'main')""",
+                one_in,
             )
+        yield True
+
+    def _history(self) -> Iterator[bool]:
+        """The older half of each large flow, twice, and then all but the present. The largest go first."""
+        sizes = {}
+        for (name,) in self.host.database.rows("SELECT name FROM flows WHERE pinned = 0 ORDER BY id"):
+            with self._compactor.flow(name) as flow, self.host.database.lock:
+                sizes[name] = _stored_bytes(flow, Held.PINNED)  # tensors can go by themselves
+        large = sorted((name for name in sizes if sizes[name] >= _LEAST_TRIMMED_BYTES), key=lambda name: -sizes[name])
+        for share, slack in (0.5, True), (0.5, True), (1, True), (1, False):
+            for name in large:
+                with self._compactor.flow(name) as flow:
+                    self.trimmed_nodes += trim_acknowledged(self.host, flow, Cut(slack=slack), share=share)
+                yield True
 
     def _chunks(self, keeps_present: Callable[[OpenFlow], bool]) -> Iterator[bool]:
         """The oldest first, but for those in the present state of some flows."""
@@ -152,14 +178,14 @@ class Evictor:
         return min((abs(self.now_s - time_s) for time_s in times_s if time_s is not None), default=0)
 
 
-def _stored_bytes(flow: OpenFlow) -> int:
-    """Roughly, with 100 bytes for a node's id, signature and entries in indexes."""
-    database, lines = flow.database, flow.graph.unseen(flow.tips())
+def _stored_bytes(flow: OpenFlow, up_to: Held = Held.SENT) -> int:
+    """With the chunks `up_to` that state. Roughly, with 100 bytes for a node's id, signature and entries in indexes."""
+    database, lines = flow.database, flow.held(flow.graph.unseen(flow.tips()))
     sql = "SELECT total(length(header) + length(body)) FROM nodes WHERE position BETWEEN ? AND ?"
     total = 100 * size(lines) + sum(database.value(sql, *line) for line in lines.values())
     total += database.value("SELECT total(length(data)) FROM packs WHERE flow = ?", flow.number)
-    sql = "SELECT total(length(data)) FROM chunks JOIN chunk_data USING (number) WHERE chunks.flow = ?"
-    return int(total + database.value(sql, flow.number))
+    sql = "SELECT total(length(data)) FROM chunks JOIN chunk_data USING (number) WHERE chunks.flow = ? AND state <= ?"
+    return int(total + database.value(sql, flow.number, int(up_to)))
 
 
 def _present_chunks(flow: OpenFlow, cell: Cell) -> Iterator[bytes]:

@@ -12,6 +12,7 @@ from ...proto.bases import BaseState
 from ...proto.errors import DamagedCache, PeerError, UnknownFlow, UpgradeRequired
 from ...proto.importing import load
 from ...proto.nodes import SealedNode
+from ...proto.packing import pack
 from ...proto.records import Body, Kind, Operation, Reference, holds_list, is_reference, read_reference
 from ...proto.tensors import layout
 from ...proto.values import Path
@@ -22,7 +23,7 @@ from ..graph.ancestry import Heads
 from ..storage.chunks import Incomplete
 from ..storage.flow_log import FlowLog
 from ..storage.held_base import save_base
-from ..storage.staging_area import StagingArea
+from ..storage.staging_area import WISH, StagingArea
 from ..storage.state_cache import StateCache
 
 _CACHED_NODE_BYTES = 512 << 10
@@ -71,6 +72,11 @@ class OpenFlow(FlowLog):
         if self.base:
             save_base(self.database, self.number, self.name, self.base.content._replace(states=[]))
             self.revise()
+            self.wish_for_base()
+
+    def wish_for_base(self) -> None:
+        """In the caller's transaction. It is the start of a `Wish` of bases/port.py: at the usual depth, held back."""
+        StagingArea(self.database, self.number).put(WISH, 0, pack([0, True]))
 
     @property
     def base_states(self) -> Mapping[Heads, BaseState]:
@@ -91,7 +97,7 @@ class OpenFlow(FlowLog):
         """In the transaction that changed a flow with a base. Raises Trimmed unless each branch can still be read."""
         for branch in self.branches() if self.base_states else ():
             with suppress(Incomplete, UpgradeRequired):  # a full history would be no better
-                self.engine.root(self.heads(branch))
+                self.engine.secure(branch, self.heads(branch))
 
     def with_state(self, heads: Heads, use: Callable[[Cell], T]) -> T:
         """Call `use` with the state's root, and again with a rebuilt one if the state cache turns out damaged."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from ...proto.errors import Corrupted, FlowStateError, PeerError, UsageError
+from ...proto.errors import Corrupted, Evicted, FlowStateError, PeerError, UsageError
 from ...proto.identity import RECEIPT, Certificate, check_signature, flow_digest
 from ...proto.message_bodies import DeviceReport, FlowRequest, Page
 from ...proto.names import FLEET_FLOW, matches
@@ -19,6 +19,7 @@ from ..graph.ancestry import GENERATION, sample, spans_after
 from ..storage import relayed, sync_state
 from . import device_report
 from .admission import Arrival, accept
+from .bases.port import BasePort, Wish
 from .chunk_port import ChunkPort
 from .eviction import drop_relayed
 from .host import Host
@@ -26,7 +27,7 @@ from .open_flow import OpenFlow
 from .parcels import Offer, Packer, offer_nodes, offer_pieces, page_of
 from .removal import kept_error
 
-__all__ = ["Arrival", "Confirmation", "FlowOffer", "Offer", "SyncPort"]
+__all__ = ["Arrival", "Confirmation", "FlowOffer", "Offer", "SyncPort", "Wish"]
 
 _FEW_NODES = 16
 """Up to so many are looked up one by one. More are mostly tips, which one query gives."""
@@ -73,6 +74,7 @@ class SyncPort:
         self.confirms = not with_peer
         """Whether the other side's word that it holds something lets this side drop it."""
         self.chunks = ChunkPort(host, self._other, self.confirms)
+        self.bases = BasePort(host)
         self.follows = sync_state.FollowTables(host.database)
 
     def for_peer(self) -> SyncPort:
@@ -197,7 +199,12 @@ class SyncPort:
         """Nodes at growing distances below the tips, by which to find a common past."""
         with self._database.lock:
             flow = self._host.existing(name)
-            return list(map(flow.id_of, sample(flow.graph, tuple(flow.tips()))))
+            named = flow.base.named if flow.base else {}
+            return [
+                flow.id_of(at)
+                for at in sample(flow.graph, tuple(flow.tips()))
+                if at in named or not flow.is_trimmed(at)
+            ]
 
     def newest(self, name: str, nodes: Collection[bytes], most: int) -> list[bytes]:
         with self._database.lock:
@@ -227,6 +234,8 @@ class SyncPort:
         with self._database.lock:
             flow = self._host.existing(name)
             spans = flow.graph.unseen(flow.tips(), [*self._other.shared(flow), *_locate(flow, sent)])
+            if flow.graph.is_contracted(spans):
+                raise _unsendable(name, self.confirms)
             return self._packer.offer(flow, spans, room_bytes)
 
     def offer_pieces(self, name: str, wants: Sequence[Want], room_bytes: int) -> Offer:
@@ -347,6 +356,15 @@ class SyncPort:
 
     def is_short_of_space(self) -> bool:
         return bool((space := self._database.space()) and space.is_crowded)
+
+
+def _unsendable(name: str, to_aggregator: bool) -> Evicted:
+    if not to_aggregator:
+        return Evicted(f"the peer lacks history of flow {name!r} that is no longer kept here")
+    return Evicted(
+        f"the aggregator has lost history of flow {name!r} that this device has trimmed, and refuses what follows: "
+        "sync a device that has it, or copy the present to a new flow and `flowstate drop --discard` this one"
+    )
 
 
 def _locate(flow: OpenFlow, nodes: Collection[bytes], tips: dict[int, bytes] | None = None) -> dict[int, bytes]:

@@ -118,8 +118,17 @@ class Trust:
                 else:
                     waiting += flow.graph.parents(position)
         if not flow.graph.includes(frontier, doubtful):
-            raise flow.trimmed()
+            if not self.awaits_named(flow):
+                raise flow.trimmed()
+            frontier += (
+                doubtful  # the aggregator had acknowledged them, so what it named will all but surely cover them
+            )
         return frontier
+
+    def awaits_named(self, flow: OpenFlow) -> bool:
+        """Whether a key that was revoked since the flow's base was made has a named node that is not known here."""
+        keys = self.revoked.difference(flow.base.content.revoked) if flow.base else ()
+        return not all(flow.position_of(node) for key in keys for node in self._named_in(key, flow))
 
     def aside(self, flow: OpenFlow) -> Spans:
         return flow.graph.unseen(flow.heads(ASIDE), flow.head_table.admitted())

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from ...proto.errors import DiskFull, FlowStateError, MalformedMessage, PeerError
+from ...proto.errors import DiskFull, Evicted, FlowStateError, MalformedMessage, PeerError
 from ...proto.limits import CHUNK_BYTES
 from ...proto.message_bodies import FlowReply, FlowRequest
 from ...proto.messages import error_of
@@ -118,6 +118,7 @@ class Exchange:
         self.follows = not self.alone
         self._sweep: Sweep | None = None
         self._sends_only = task.no_room is not None or port.is_relayed(task.name)
+        self._sends_only |= port.confirms and port.bases.is_waiting(task.name)
         self._offers_nodes = False
         shared = port.shared(task.name)
         self.shared = shared or []
@@ -267,6 +268,8 @@ class Exchange:
         if self._sweep:
             return self._conclude_sweep(self._sweep)
         if not all_taken and not task.wanted and self.alone:
+            if self._port.bases.has_base(task.name):
+                raise Evicted(f"flow {task.name!r} has nodes whose parents are no longer kept here")
             raise self._stuck("nodes came without their parents")
         if reply.held_runs < len(self.offer.ends):
             task.unsent = task.must_drain = True

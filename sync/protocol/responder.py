@@ -8,7 +8,16 @@ from typing import NamedTuple
 
 from ...proto import message_bodies as bodies
 from ...proto import messages
-from ...proto.errors import Corrupted, FlowStateError, ForgedMessage, NotAllowed, PeerError, Revoked
+from ...proto.errors import (
+    Corrupted,
+    Evicted,
+    FlowStateError,
+    ForgedMessage,
+    NotAllowed,
+    PeerError,
+    Revoked,
+    UsageError,
+)
 from ...proto.identity import RECEIPT, Certificate, flow_digest, read_certificate
 from ...proto.limits import MAX_BATCH_BYTES, MAX_FLOWS_PER_MESSAGE, MAX_WANTS, MIN_BATCH_BYTES
 from ...proto.messages import REQUEST_ID_BYTES, Message, MessageKind, OtherRevocations, Withheld, refusal_of
@@ -90,6 +99,10 @@ class Responder:
             return self._follow(request, device, bodies.FollowRequest.read(request.body()))
         if request.kind == MessageKind.COMPARE:
             return Served(self._compare(request, device, bodies.CompareRequest.read(request.body())))
+        if request.kind == MessageKind.BASE:
+            return Served(self._base(device, bodies.BaseRequest.read(request.body())))
+        if request.kind == MessageKind.PAST:
+            return Served(self._base(device, bodies.PastRequest.read(request.body())))
         return self._chunks(device, bodies.ChunksRequest.read(request.body()))
 
     def answer(self, request: Message, reply: bodies.ReplyBody | FlowStateError) -> Outgoing:
@@ -190,7 +203,7 @@ class Responder:
             if arrival.flow not in refused:  # a parcel that was not admitted does not stop the asker from receiving
                 try:
                     found = self._offer(asked, arrival, room_bytes)
-                except (Corrupted, PeerError) as failure:
+                except (Corrupted, Evicted, PeerError) as failure:
                     arrival.error = failure
             if found.offer.size_bytes > room_bytes and room_bytes < _room(body.room_bytes):
                 found = found._replace(offer=Offer(more=True), tips=(), rest=None)  # it goes first in a later reply
@@ -221,6 +234,19 @@ class Responder:
         if hold and found.withheld and asked.parcel == Parcel.empty() and not asked.hints:
             arrival.error = hold.refusal
         return found
+
+    def _base(self, device: Certificate, body: bodies.BaseRequest | bodies.PastRequest) -> bodies.ReplyBody:
+        """Only the aggregator is asked. One flow's refusal must not end the device's whole round."""
+        try:
+            if not device.may_read(body.flow) or body.flow == FLEET_FLOW:
+                raise _not_allowed(device, body.flow)
+            if self.hold:
+                raise self.hold.refusal
+            return self.port.bases.answer(body, _room(body.room_bytes))
+        except (Corrupted, Evicted, PeerError, UsageError) as error:
+            if isinstance(body, bodies.BaseRequest):
+                return bodies.BaseReply(False, refusal=refusal_of(error))
+            return bodies.PastReply(Parcel.empty(), False, refusal_of(error))
 
     def _chunks(self, device: Certificate, body: bodies.ChunksRequest) -> Served:
         withheld = body.wants if self.hold else []

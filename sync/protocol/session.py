@@ -21,6 +21,7 @@ from ...proto.errors import (
 from ...proto.messages import Message, MessageKind, OtherRevocations, Unavailable, Withheld
 from ..environment import Environment
 from ..history.port import Arrival, SyncPort
+from .base_exchange import BaseExchange
 from .compare import FlowComparison, Questions, ScopeLost
 from .election import Peer
 from .exchange import FlowSyncTask
@@ -75,6 +76,7 @@ class Session:
             on_refusal=self._on_refusal,
             on_failure=self._on_failure,
         )
+        self._bases = BaseExchange(port, self.tasks, self.requests, on_nodes, on_outcome)
         self._transfers = Transfers(
             port, self.state, self.tasks, self.requests, self._tuning.max_tips, on_nodes, on_outcome, self._revised
         )
@@ -132,6 +134,7 @@ class Session:
     def _revised(self, now: float) -> None:
         """The two sides have agreed on the revocations."""
         self._notice_removals()
+        self.tasks.add_waiting(self.state.round)  # a revocation may have made a base void
         self.tasks.add_unfinished_chunks(self.state.round, now)  # what a revoked key erased here is wanted now
 
     def _on_failure(self, error: FlowStateError) -> None:
@@ -206,7 +209,7 @@ class Session:
             state.restore_to_report = b""  # something could not be sent
         if has_room:
             request = None if state.followed_last else self._follow_request()
-            request = request or self._compare_request()
+            request = request or self._compare_request() or self._bases.request()
         # A flow would look different while its nodes are in flight, and its chunks are refused until those have come.
         nodes_may_go = has_room and self._comparison.ranges != [b""]
         chunks_may_go = has_room if state.compared_round else nodes_may_go
@@ -240,6 +243,7 @@ class Session:
             task.round, task.again = min(task.round, state.round), state.round if task.is_under_way else task.again
         for name in self._port.relayed_flows() if self._port.confirms else ():
             tasks.add_flow(name, state.round)
+        tasks.add_waiting(state.round)
         tasks.add_unfinished_chunks(state.round, now)
 
     def _gather_tasks(self, now: float) -> None:
@@ -269,7 +273,8 @@ class Session:
                 self.tasks.leave(name)
 
     def _is_compared(self) -> bool:
-        return not self._comparison.ranges and all(task.round > self.state.round for task in self.tasks.flows.values())
+        rounds = [*self.tasks.bases.values(), *(task.round for task in self.tasks.flows.values())]
+        return not self._comparison.ranges and all(number > self.state.round for number in rounds)
 
     def _check_round_end(self, now: float) -> None:
         state, tasks = self.state, self.tasks

@@ -8,6 +8,7 @@ from math import inf
 from ...proto.errors import DiskFull, FlowStateError, NotAllowed
 from ...proto.identity import Certificate
 from ...proto.limits import CARRY_AFTER_S
+from ...proto.message_bodies import Depth
 from ...proto.messages import Withheld
 from ...proto.names import FLEET_FLOW
 from ..history.port import SyncPort
@@ -58,6 +59,11 @@ class Tasks:
         """It goes before all others."""
         self.flows: dict[str, FlowSyncTask] = {}
         self.chunks: dict[str, ChunkTask] = {}
+        self.bases: dict[str, int] = {}
+        """The flows that have sent all that they had, and wait for a new base. Each with its round."""
+        self.base_errors: dict[str, FlowStateError] = {}
+        self.base_replies = 0
+        self._depths: dict[str, int] = {}  # how often each flow was held back since it was last level
         self.blocked: dict[str, FlowStateError] = {}
         """The flows that cannot be synced. Each round tries them again."""
         self.no_room: dict[str, DiskFull] = {}
@@ -66,7 +72,7 @@ class Tasks:
         self._carried_up: set[str] = set()  # relayed flows whose nodes the aggregator has acknowledged
 
     def __bool__(self) -> bool:
-        return bool(self.flows or self.chunks or self.revocations)
+        return bool(self.flows or self.chunks or self.bases or self.revocations)
 
     def add_flow(self, name: str, round_number: int) -> None:
         port, guest = self._port, self.guest
@@ -125,7 +131,33 @@ class Tasks:
         for name in self._port.chunks.unfinished_flows():
             self.add_chunks(name, round_number, None, now)
 
+    def add_waiting(self, round_number: int) -> None:
+        for name in self._port.bases.waiting() if self._port.confirms else ():
+            self.add_flow(name, round_number)
+
+    def hold_back(self, task: FlowSyncTask) -> bool:
+        """After nodes that a base could not take. Returns whether a new base is on its way. A hub has none to give."""
+        name, depth = task.name, self._depths.get(task.name, 0)
+        if depth > Depth.WHOLE or name == FLEET_FLOW:
+            self._depths.pop(name, None)
+            return False
+        self._port.bases.hold_back(name, depth)
+        if self._port.confirms:
+            self._depths[name], self.flows[name] = depth + 1, FlowSyncTask(name, task.round)
+        return self._port.confirms
+
+    def end_base(self, name: str) -> None:
+        """The nodes after it come by an exchange, which no reply from before it may speak for."""
+        if (round_number := self.bases.pop(name, None)) is not None and self._port.is_wanted(name):
+            before = self.flows.get(name)
+            self.flows[name] = FlowSyncTask(name, min(round_number, before.round if before else round_number))
+
     def finish(self, task: FlowSyncTask) -> None:
+        if self._port.confirms and self._port.bases.wish_of(task.name):
+            self.bases.setdefault(task.name, task.round)
+        else:
+            self._depths.pop(task.name, None)
+            self._port.bases.caught_up(task.name)
         if task.again is not None and (task.in_flight or task.unsent):
             task.round, task.again = task.again, None
             return
@@ -137,6 +169,7 @@ class Tasks:
 
     def block(self, name: str, error: FlowStateError) -> None:
         self.flows.pop(name, None)
+        self.bases.pop(name, None)
         if not isinstance(error, Withheld):
             self.chunks.pop(name, None)
         self.blocked[name] = error
@@ -145,7 +178,7 @@ class Tasks:
         """End the work on a flow if it has been dropped or deleted. Returns whether it has."""
         if self._port.is_wanted(name) and (self._port.exists(name) or name not in self.chunks):
             return False
-        for tasks in self.flows, self.chunks, self.blocked, self.no_room:
+        for tasks in self.flows, self.chunks, self.bases, self.blocked, self.no_room:
             tasks.pop(name, None)
         if self.guest is None and (error := self._port.why_kept(name)):
             self.blocked[name] = error

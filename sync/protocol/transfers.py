@@ -7,9 +7,18 @@ from functools import partial
 from math import inf
 
 from ...proto import message_bodies as bodies
-from ...proto.errors import Corrupted, DiskFull, FlowStateError, MalformedMessage, PeerError, UnknownFlow, UsageError
+from ...proto.errors import (
+    Corrupted,
+    DiskFull,
+    Evicted,
+    FlowStateError,
+    MalformedMessage,
+    PeerError,
+    UnknownFlow,
+    UsageError,
+)
 from ...proto.limits import MAX_FLOWS_PER_MESSAGE, MAX_REQUESTS_IN_FLIGHT, MIN_BATCH_BYTES
-from ...proto.messages import Busy, MessageKind, Withheld
+from ...proto.messages import BelowBase, Busy, MessageKind, Withheld
 from ...proto.names import FLEET_FLOW
 from ..history.port import Arrival, Confirmation, SyncPort
 from .chunk_exchange import ChunkTask, SentRequest
@@ -183,7 +192,7 @@ class Transfers:
             outcome: bool | Withheld = exchange.conclude()
         except Withheld as error:
             outcome = error
-        except (PeerError, UsageError, Corrupted) as error:
+        except (PeerError, UsageError, Corrupted, Evicted) as error:
             return error
         if followed and task.must_drain:
             self._most_ahead = max(min(self._most_ahead, len(task.in_flight) + 2) / 2, 1)
@@ -197,6 +206,9 @@ class Transfers:
         if guest and isinstance(outcome, Busy):
             tasks.flows.pop(task.name, None)
             return guest.defer(task.name, outcome.wait_s, now)
+        is_late = isinstance(outcome, Evicted) or (isinstance(outcome, BelowBase) and not guest)
+        if is_late and tasks.hold_back(task):
+            return None
         if isinstance(outcome, FlowStateError):
             return self._block(task.name, outcome)
         if guest:
@@ -216,6 +228,8 @@ class Transfers:
         task, parcel = exchange.task, exchange.arrival.parcel
         if task.download:
             self._admit_pages(task, task.download, reply.now)  # they may have waited for these chunks
+        elif exchange.may_page and self._port.confirms and self._port.bases.is_waiting(task.name, is_far_behind=True):
+            return
         elif exchange.may_page and self._pace.is_wide and 2 * parcel_size(parcel)[1] > room_bytes:
             shared = self._port.shared(task.name) or []
             if len(shared) <= self._max_tips and task.name != FLEET_FLOW:

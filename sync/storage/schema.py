@@ -76,6 +76,7 @@ _DEVICE_1 = (
 _DEVICE_2 = (
     *STORE_2,
     "ALTER TABLE follows ADD keep_s REAL",
+    "ALTER TABLE flows ADD pinned INTEGER NOT NULL DEFAULT 0",
     "CREATE TABLE dropped (name TEXT PRIMARY KEY, record BLOB NOT NULL) WITHOUT ROWID",
     "CREATE TABLE relayed (name TEXT PRIMARY KEY, tag BLOB NOT NULL) WITHOUT ROWID",
 )

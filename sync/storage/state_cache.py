@@ -68,11 +68,14 @@ class StateCache:
                     name = vault.tag(b"page", page)
                     sql = "INSERT INTO pages VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
                     database.run(sql, self._flow, name, vault.seal(b"page" + name, compress(content)))
-                database.run("DELETE FROM snapshots WHERE flow = ? AND heads = ?", self._flow, key)
+                self.remove(heads)
                 database.run("INSERT INTO snapshots VALUES (?, ?, ?, ?, ?)", self._flow, *row)
         except (StorageError, UsageError):
             return False
         return True
+
+    def remove(self, heads: Heads) -> None:
+        self._database.run("DELETE FROM snapshots WHERE flow = ? AND heads = ?", self._flow, self._key(heads))
 
     def drop(self) -> None:
         try:

@@ -180,6 +180,10 @@ def keep_s(database: Database, name: str) -> float | None:
     return own if isinstance(own, float) and own < inf else None
 
 
+def keeps_any(database: Database) -> bool:
+    return bool(database.value("SELECT 1 FROM follows WHERE keep_s IS NOT NULL LIMIT 1"))
+
+
 def is_on_demand(flow: FlowLog) -> bool:
     return bool(flow.database.value("SELECT on_demand FROM flows WHERE id = ?", flow.number))
 

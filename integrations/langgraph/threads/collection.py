@@ -46,6 +46,7 @@ class Threads:
             flow = flow or self.replica.flow(flow_name(self._prefix, thread_id), create=opens)
         except UnknownFlow:
             return None
+        flow.pin_history()
         thread = self._open[thread_id] = Thread(thread_id, flow)
         thread.deleted_before = former.deleted_before | former.last_deleted if former else set()
         self._open.move_to_end(thread_id)

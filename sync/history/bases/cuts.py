@@ -102,7 +102,8 @@ def _inside(flow: OpenFlow, cut: Cut, everything: Spans) -> Spans:
     graph, allowed = flow.graph, everything
     for heads in [flow.head_table.admitted(), *cut.within]:
         allowed = _common(allowed, graph.unseen(heads))
-    top, generation = top_generation(last for _, last in allowed.values()), cut.generation
+    top = top_generation(last for _, last in allowed.values())
+    generation = min(cut.generation, top)
     writers = flow.database.value("SELECT count(*) FROM writers WHERE flow = ?", flow.number)
     if cut.slack and (
         writers > 1 or sum(last & GENERATION > top - SLACK_GENERATIONS for _, last in allowed.values()) > 1

@@ -10,10 +10,10 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ....proto.bases import read_base
-from ....proto.errors import FlowStateError, LimitExceeded, MalformedMessage, UnknownState
+from ....proto.errors import DiskFull, FlowStateError, LimitExceeded, MalformedMessage, UnknownState
 from ....proto.limits import MAX_BASE_BYTES, MAX_BASE_STATES, MAX_SYNC_TIPS, MAX_WANTS
 from ....proto.message_bodies import BaseReply, BaseRequest, Depth, PastReply, PastRequest
-from ....proto.messages import error_of
+from ....proto.messages import Unavailable, Withheld, error_of
 from ....proto.names import FLEET_FLOW
 from ....proto.packing import pack, unpack
 from ....proto.parcels import Parcel, Want
@@ -28,6 +28,7 @@ from ..host import Host
 from ..lines import Line
 from ..open_flow import OpenFlow
 from .rebasing import install
+from .serving import answer_base, answer_past
 
 _BASE, _PARCELS = b"base", b"parcels"
 _MAX_STATE_ID_CHARS = 16 * 65
@@ -64,6 +65,12 @@ class BasePort:
         self._host, self._database = host, host.database
         self._offered: set[str] = set()  # the flows for which an optional base was asked for
 
+    def answer(self, request: BaseRequest | PastRequest, room_bytes: int) -> BaseReply | PastReply:
+        """On the aggregator."""
+        if isinstance(request, BaseRequest):
+            return answer_base(self._host, request, room_bytes)
+        return answer_past(self._host, request, room_bytes)
+
     def wish_of(self, name: str) -> Wish | None:
         with self._database.lock:
             flow = self._host.find(name)
@@ -90,6 +97,11 @@ class BasePort:
                 new = Wish(max(old.depth, new.depth), *flags, *wanted)
                 new = old._replace(is_held_back=flags[0]) if (new.depth, *new[2:5]) == (old.depth, *old[2:5]) else new
             self._save(flow, new)
+
+    def hold_back(self, name: str, depth: int) -> None:
+        """A device that has all of the history, and wants it, asks for as much as there is."""
+        wants_all = not self.has_base(name) and sync_state.keep_s(self._database, name) is None
+        self.wish(name, Wish(Depth.WHOLE if wants_all else depth, is_held_back=True))
 
     def withdraw(self, name: str) -> None:
         """The read that wished for it has given up."""
@@ -178,9 +190,9 @@ class BasePort:
             return is_whole
         except FlowStateError as error:
             may_help = isinstance(error, Trimmed) and asked.depth < Depth.WHOLE
-            with suppress(FlowStateError), self._database.write(durable=False):
-                again = asked.afresh(asked.depth + 1) if may_help else Wish(is_held_back=True)
-                self._save(self._host.existing(name), again if may_help or asked.is_held_back else None)
+            if not isinstance(error, Withheld | Unavailable | DiskFull):  # which pass
+                with suppress(FlowStateError), self._database.write(durable=False):
+                    self._save(self._host.existing(name), asked.afresh(asked.depth + 1) if may_help else None)
             if may_help:
                 return False
             raise
@@ -198,6 +210,8 @@ class BasePort:
             staged.remove_values()
             start = flow.revision, request.holds, reply.base, reply.size, 0, list(reply.floor), list(reply.target)
             wish = Wish(wish.depth, wish.is_held_back, wish.is_optional, wish.reads, wish.writes, *start)
+        elif wish.revision != flow.revision:
+            return wish, False
         end = reply.offset + len(reply.data)
         fits = (reply.base, reply.offset) == (wish.base, wish.offset) and (reply.data or not wish.size)
         if not fits or not end <= wish.size <= MAX_BASE_BYTES + (1 << 10):

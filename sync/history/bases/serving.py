@@ -9,11 +9,11 @@ from itertools import chain
 from ....proto.errors import Evicted, LimitExceeded, PeerError, UnknownFlow
 from ....proto.message_bodies import BaseReply, BaseRequest, Depth, PastReply, PastRequest
 from ....proto.parcels import Parcel
-from ...graph.ancestry import Heads, size, spans_after, within
+from ...graph.ancestry import Heads, size, spans_after
 from ...storage.staging_area import StagingArea
 from ..host import Host
 from ..open_flow import OpenFlow
-from ..parcels import offer_nodes, offer_pieces
+from ..parcels import NODE_OVERHEAD_BYTES, offer_nodes, offer_pieces
 from .cuts import Cut, Plan, plan
 
 LEAST_SKIPPED_NODES = 64
@@ -47,7 +47,7 @@ def answer_base(host: Host, request: BaseRequest, room_bytes: int) -> BaseReply:
 
 
 def _new_base(host: Host, flow: OpenFlow, request: BaseRequest) -> tuple[BaseReply, bytes]:
-    holds = known_tips(flow, request.holds)
+    holds = known_tips(host, flow, request.holds)
     reads = [_state(flow, state_id) for state_id in request.reads]
     if None in reads:
         return BaseReply(False), b""
@@ -70,12 +70,12 @@ def _new_base(host: Host, flow: OpenFlow, request: BaseRequest) -> tuple[BaseRep
     return BaseReply(True, name + flow.revision.to_bytes(8), len(sealed), 0, b"", floor_ids, target_ids), sealed
 
 
-def known_tips(flow: OpenFlow, nodes: Sequence[bytes]) -> list[int]:
-    """A device drops these and their ancestors for the base, so each must be here."""
-    positions = [flow.position_of(node) or 0 for node in nodes]
-    if not all(positions):
+def known_tips(host: Host, flow: OpenFlow, nodes: Sequence[bytes]) -> list[int]:
+    """A device drops these and their ancestors for the base, so each must be here, or have been trimmed."""
+    positions = {node: flow.position_of(node) for node in nodes}
+    if not all(position or host.listener.has_trimmed(flow, node) for node, position in positions.items()):
         raise PeerError(f"the aggregator lacks nodes of flow {flow.name!r} that it had acknowledged")
-    return positions
+    return list(filter(None, positions.values()))
 
 
 def _plan(host: Host, flow: OpenFlow, request: BaseRequest, holds: list[int], reads: list[Heads]) -> Plan | None:
@@ -112,8 +112,12 @@ def answer_past(host: Host, request: PastRequest, room_bytes: int) -> PastReply:
         if request.wants:
             return PastReply(offer_pieces(flow, request.wants, room_bytes).parcel, True)
         spans = flow.graph.unseen(_positions(flow, request.target), _positions(flow, request.floor))
-        if request.after and within(spans, reached := _positions(flow, [request.after])[0]):
-            spans = spans_after(flow.graph, spans, reached)
+        if request.after:
+            spans = spans_after(flow.graph, spans, _positions(flow, [request.after])[0])
+        for first, last in flow.graph.in_order(spans)[: room_bytes // NODE_OVERHEAD_BYTES]:
+            while flow.node(last).signature is None:  # a run cannot be split
+                last += 1
+            spans[first >> 32] = first, last
         if not spans:
             return PastReply(Parcel.empty(), False)
         offer = offer_nodes(host, flow, host.signer.key, spans, room_bytes)

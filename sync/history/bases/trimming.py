@@ -30,7 +30,8 @@ _NODES_AT_ONCE = 128
 
 def trim(host: Host, flow: OpenFlow, cut: Cut, least_nodes: int = 1, if_cheap: bool = False) -> int:
     """Returns how many nodes went: none if they are too few, or if the present would need them. `sweep` must follow."""
-    with suppress(Trimmed), host.database.write(durable=False, flows=[flow.name]):
+    nested = host.database.is_writing()  # then it is for the caller to catch Trimmed, and so to roll back
+    with suppress(*([] if nested else [Trimmed])), host.database.write(durable=False, flows=[flow.name]):
         host.refresh(flow)
         if flow.evicted or flow.name == FLEET_FLOW:
             return 0
