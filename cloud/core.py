@@ -289,15 +289,6 @@ class Core(Listener):
         """Whether it withholds data after a restore."""
         return self.responder.hold is not None
 
-    @property
-    def can_read_ahead(self) -> bool:
-        return self.responder.port.can_read_ahead
-
-    def read_ahead(self) -> list[Outgoing]:
-        """For an idle moment after an answer."""
-        self.responder.port.read_ahead()
-        return []
-
     def refuse(self, request: Message, error: FlowStateError) -> Outgoing:
         """The refusal of a request that was not handled."""
         return self.responder.answer(request, error)

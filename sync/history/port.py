@@ -242,11 +242,6 @@ class SyncPort:
         with self._database.lock:
             return offer_pieces(self._host.existing(name), wants, room_bytes)
 
-    can_read_ahead = False
-
-    def read_ahead(self) -> None:
-        """The window of requests does this now."""
-
     def admit(self, sender: bytes, arrivals: Sequence[Arrival]) -> None:
         """Commit what is sound, and note in each arrival what came of it."""
         accept(self._host, self.fleet, sender, arrivals, self.is_wanted)
