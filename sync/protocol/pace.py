@@ -19,6 +19,8 @@ _MESSAGES_PER_WINDOW = 4
 _QUEUE_SHARE, _MIN_QUEUE_S = 0.3, 0.1
 """The queue that keeps a link busy, as a share of its empty round trip."""
 _MIN_GAP_S = 0.05
+_LASTING_QUEUE = 16
+"""Messages. Jitter does not delay so many in a row."""
 _FIRST_GROWTH = 16
 """The most by which the window grows in a round trip, until a queue has been seen."""
 
@@ -45,6 +47,8 @@ class Pace:
     base_bytes: int = 0
     """What moved during it."""
     starting: bool = True
+    queued_in_a_row: int = 0
+    """Small messages that met a queue, with no large one between them."""
 
     @property
     def is_wide(self) -> bool:
@@ -115,7 +119,10 @@ class Pace:
             burst = (moved_bytes - self.base_bytes) * target_s / max(queue_s, 0.001)  # exact if the link was idle
             estimate = max(estimate, min(burst, moved_bytes * (_FIRST_GROWTH if self.starting else 2)))
         elif queue_s < wanted_s / 2:  # small messages prove little, but must undo what a passing delay did
-            estimate = max(estimate, min(self.window_bytes + own_bytes / 4, _FIRST_ROOM_BYTES))
+            estimate = max(estimate, min(self.window_bytes + own_bytes / 32, _FIRST_ROOM_BYTES))
         kept = 1 if queue_s <= wanted_s else max(target_s / round_trip_s, 0.5) ** (own_bytes / moved_bytes)
         self.window_bytes = min(max(estimate, kept * self.window_bytes), MAX_WINDOW_BYTES)
+        self.queued_in_a_row = self.queued_in_a_row + 1 if small and queue_s > wanted_s / 4 else 0
+        if self.queued_in_a_row == _LASTING_QUEUE:  # live writes fill the link with their envelopes
+            self.window_bytes, self.queued_in_a_row = min(self.window_bytes, estimate) / 2, 0
         self.room_bytes = max(self.room_bytes, min(self._share_bytes, self.ceiling_bytes))
