@@ -97,18 +97,19 @@ class Session:
 
     def deadline(self) -> float:
         state = self.state
-        state = self.state
-        times = (
-            state.next_round_at if state.live and state.compared_round >= state.round else inf,
+        gather_at = min(
             state.quiet_until if state.noticed else inf,
             state.writes_due_at if state.writes_due_at > -inf else inf,
-            self._guest.next_retry_at if self._guest else inf,
+            state.confirm_at,
         )
-        return self.requests.deadline(min(*times, state.confirm_at))
+        if state.gap_s and state.exchanged_at > -inf:
+            gather_at = state.exchanged_at + state.gap_s
+        heartbeat_at = state.next_round_at if state.live and state.compared_round >= state.round else inf
+        return self.requests.deadline(min(gather_at, heartbeat_at, self._guest.next_retry_at if self._guest else inf))
 
     def take(self, message: Message, size_bytes: int, now: float) -> None:
         if message.kind == MessageKind.REPLY and self._guest is None and self.requests.awaits(message):
-            self.state.restore = message.trust
+            self.state.restore, self.state.gap_s = message.trust, message.gap_s
         self.requests.take(message, size_bytes, now)
 
     def connected(self, now: float) -> None:
@@ -236,7 +237,7 @@ class Session:
         state.next_round_at, state.written, state.followed_last, state.restore_to_report = inf, True, False, b""
         tasks.blocked, tasks.no_room = {}, {}
         self._comparison.restart()
-        state.writes_due_at = -inf
+        state.writes_due_at = state.exchanged_at = -inf
         while state.evicted_wanted:
             name = state.evicted_wanted.popleft()
             task = tasks.flows.setdefault(name, FlowSyncTask(name, state.round))
@@ -248,6 +249,9 @@ class Session:
 
     def _gather_tasks(self, now: float) -> None:
         state, names = self.state, set[str]()
+        if now < state.exchanged_at + state.gap_s:
+            return
+        state.exchanged_at = -inf
         if self._guest:
             state.noticed.update(self._guest.take_due(now))
         round_number = state.round if self._comparison.at_start else state.round + 1

@@ -44,6 +44,9 @@ class SessionState:
     confirm_at: float = inf
     writes_due_at: float = -inf
     """Local writes gather until then, or until the last ones are acknowledged."""
+    gap_s: float = 0.0
+    """As the aggregator's latest reply has it. Writes and notices gather for so long after `exchanged_at`."""
+    exchanged_at: float = -inf
     unsent_follows: bool = True
     foreign_commits: object = None
 

@@ -131,6 +131,7 @@ class Transfers:
             return None
         body = bodies.ExchangeRequest(self._asked_bytes(), [exchange.request for exchange in exchanges], columns)
         urgent &= not any(exchange.offer.more for exchange in exchanges)
+        self._state.exchanged_at = now
         if urgent:
             self._state.writes_due_at = now + pace.write_gap_s
         receives = any(one.request.wants or (one.request.pulls and not one.offer.size_bytes) for one in exchanges)
