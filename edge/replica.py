@@ -238,11 +238,14 @@ class Replica:
         """Enrol in the token's fleet. What was written before will sync too. Raises InvalidToken or NetworkError."""
         self.internal.syncer.join(token, name, timeout)
 
-    def sync(self, timeout: float = 30, *, progress: Callable[[SyncReport], object] | None = None) -> SyncReport:
+    def sync(
+        self, timeout: float | None = None, *, progress: Callable[[SyncReport], object] | None = None
+    ) -> SyncReport:
         """Return once this replica and the aggregator are level both ways, tensors too as far as either has them.
 
-        Raises NetworkError after `timeout` seconds; what had moved by then stays. If one flow is refused, the others
-        are synced and then its error is raised. `progress` is told a few times a second what has moved so far.
+        Raises NetworkError once nothing has moved for 30 seconds, or with a `timeout` after that many seconds. What had
+        moved by then stays. If one flow is refused, the others are synced and then its error is raised. `progress` is
+        told a few times a second what has moved so far.
         """
         return self.internal.syncer.sync(timeout, progress)
 

@@ -50,6 +50,8 @@ from .folder import keep_membership
 log = logging.getLogger("flowstate.sync")
 
 FETCH_TIMEOUT_S = 10
+STALL_S = 30
+"""A `sync` without a timeout gives up when nothing has moved for so long."""
 _PROGRESS_S = 0.2
 _NOTE_EVERY_S = 10  # how stale the stored time of the last sync may get while live
 
@@ -172,8 +174,9 @@ class Syncer:
             raise error if finished and error else self._timeout_error("join", enrolment.requests, timeout_s)
         return enrolment.certificate
 
-    def sync(self, timeout_s: float, progress: Callable[[SyncReport], object] | None = None) -> SyncReport:
-        _check_timeout(timeout_s)
+    def sync(self, timeout_s: float | None, progress: Callable[[SyncReport], object] | None = None) -> SyncReport:
+        if timeout_s is not None:
+            _check_timeout(timeout_s)
         earlier = self._failure
         with self._in_use() as (session, attachment):
             before = _counters(session)
@@ -185,17 +188,18 @@ class Syncer:
                 return session.state.finished_round >= number or self._failure is not earlier
 
             self._noted_at = -math.inf
-            left_s, deadline = timeout_s, time.monotonic() + timeout_s
+            left_s, deadline = timeout_s or math.inf, time.monotonic() + (timeout_s or math.inf)
             mark = None
             while True:
                 number = session.state.demand_round()
                 attachment.wake()
-                while (
-                    progress and left_s > _PROGRESS_S and not self._closed and not attachment.wait(ended, _PROGRESS_S)
+                for wait_s in _waits(
+                    session.requests, left_s, timeout_s is None, _PROGRESS_S if progress else math.inf
                 ):
-                    left_s -= _PROGRESS_S
-                    progress(report())
-                attachment.wait(ended, left_s)
+                    if attachment.wait(ended, wait_s) or self._closed:
+                        break
+                    if progress:
+                        progress(report())
                 # What was just acknowledged can be evicted, for the next write and for what could not be received.
                 has_room = not self._closed and self._make_room()
                 was_full = self._failure is not earlier and isinstance(self._failure, DiskFull)
@@ -391,14 +395,28 @@ class Syncer:
         latest = self._latest_error
         return self._host.store.setting("last_error") if latest == self._noted_error else latest
 
-    def _timeout_error(self, doing: str, requests: Requests, timeout_s: float) -> FlowStateError:
+    def _timeout_error(self, doing: str, requests: Requests, timeout_s: float | None) -> FlowStateError:
         if self._closed:
             return UsageError(f"the replica was closed during {doing}")
-        cause = requests.error or (
-            "it is still under way" if requests.bytes_received else "the aggregator does not answer"
-        )
+        moving = requests.bytes_received and timeout_s is not None
+        cause = requests.error or ("it is still under way" if moving else "the aggregator does not answer")
         ignored = f" (a message was ignored: {requests.rejected})" if requests.rejected else ""
-        return NetworkError(f"could not {doing} within {timeout_s:g} s: {cause}{ignored}")
+        limit = f", as nothing moved for {STALL_S} s" if timeout_s is None else f" within {timeout_s:g} s"
+        return NetworkError(f"could not {doing}{limit}: {cause}{ignored}")
+
+
+def _waits(requests: Requests, left_s: float, until_stalled: bool, most_s: float) -> Iterator[float]:
+    """The times to wait, one after another, until a deadline or else until sync has stalled."""
+    if until_stalled:
+        left_s, most_s = STALL_S, min(most_s, 1)
+    while left_s > 0:
+        parts, wait_s = requests.parts_moved, min(left_s, most_s)
+        yield wait_s
+        left_s = left_s - wait_s if wait_s < left_s else 0
+        if until_stalled and requests.parts_moved > parts:
+            left_s = STALL_S
+        elif until_stalled and requests.in_flight and requests.error is None:  # one message may take longer than that
+            left_s = max(left_s, most_s)
 
 
 def _wait_for_round(

@@ -16,7 +16,7 @@ from ...proto.errors import NetworkError
 from ...proto.invitations import Invitation
 from ...proto.limits import MAX_TOKEN_CHARS, MIN_UPLINK_BYTES_PER_S
 from ...proto.names import check_name
-from ..arguments import duration, folder_argument, nats_option, size, timeout_option
+from ..arguments import duration, folder_argument, nats_option, seconds, size, timeout_option
 from ..command import command
 from ..display.output import format_bytes, format_names, plural, say, say_json, warn
 from ..display.progress import Progress
@@ -42,7 +42,7 @@ def _waiting_for_aggregator(label: str) -> Iterator[Progress]:
             raise  # it names its remedy, and waiting is none
         moving = "still under way" in str(error)
         cure = "run it again to go on from there" if moving else "check that `flowstate cloud serve` is running"
-        raise NetworkError(f"{error}; {cure}, or raise --timeout") from error
+        raise NetworkError(f"{error}; {cure}{', or raise --timeout' if ' within ' in str(error) else ''}") from error
 
 
 @command(
@@ -128,7 +128,9 @@ def _kept_seconds(text: str) -> float:
 @click.option("--live", is_flag=True, help="keep syncing, through outages, until Ctrl-C or SIGTERM")
 @click.option("--no-peers", is_flag=True, help="with --live: use no other devices while the aggregator is away")
 @nats_option()
-@timeout_option
+@click.option(
+    "--timeout", metavar="SECONDS", type=seconds, help="a deadline; without it, it goes on until nothing moves for 30 s"
+)
 def sync(
     folder: str,
     follow: Sequence[str],
@@ -138,7 +140,7 @@ def sync(
     live: bool,
     no_peers: bool,
     nats: str | None,
-    timeout: float,
+    timeout: float | None,
     as_json: bool,
 ) -> None:
     """A device sends all that the aggregator lacks, whichever process wrote it. It receives the flows that it has

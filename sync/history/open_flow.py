@@ -54,8 +54,6 @@ class OpenFlow(FlowLog):
             self.deleted = bool(deleted)
         self.state_cache = StateCache(self.database, self.number, self.name, self.revision)
         self.engine = Engine(self)
-        self.next_offer: Any = None
-        """What was read ahead, for whoever asks for these nodes."""
         self._decoded: dict[int, tuple[int, Sequence[Operation], int]] = {}  # a merge reads its nodes twice
         self._decoded_bytes = self._unfolded = 0
         self._arrived: dict[int, SealedNode] = {}

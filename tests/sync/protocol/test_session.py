@@ -3,6 +3,8 @@
 import random
 from contextlib import suppress
 
+import pytest
+
 from flowstate.edge import Append, NetworkError
 from flowstate.simulations import Simulation
 
@@ -30,3 +32,27 @@ def test_repeated_one_shot_syncs_get_through_a_slow_link():
             sim.run(120)
         assert sim["b"].status().nodes == 20
         assert sim.bytes_received("b") < 2 * 20 * 8000
+
+
+@pytest.mark.parametrize("kbps", [2, 32])
+def test_sync_goes_on_while_data_moves_unless_it_is_given_a_deadline(kbps):
+    with Simulation(["a"], seed=1, live=False) as sim:
+        sim.shape(bandwidth_kbps=kbps)
+        sim["a"].flow("f").update({"blob": random.Random(0).randbytes(kbps * 125 * 200)})
+        with pytest.raises(NetworkError, match="within 40 s: it is still under way"):
+            sim["a"].sync(40)
+        assert sim.now == pytest.approx(40)
+        sim["a"].sync()
+        assert sim.now > 200 and not sim["a"].status().unsent_chunks
+
+
+@pytest.mark.parametrize("fault", ["cut", "silence", "full disk"])
+def test_sync_gives_up_half_a_minute_after_data_last_moved(fault):
+    with Simulation(["a"], seed=1, live=False) as sim:
+        sim.shape(bandwidth_kbps=64)
+        sim["a"].flow("f").update({"blob": random.Random(0).randbytes(2_000_000)})
+        direction = "both" if fault == "cut" else "down"
+        sim.at(50, lambda: sim.fill_disk("cloud") if fault == "full disk" else sim.cut("a", direction=direction))
+        with pytest.raises(NetworkError, match="nothing moved for 30 s"):
+            sim["a"].sync()
+        assert 75 < sim.now < 85
