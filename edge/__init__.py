@@ -37,6 +37,7 @@ from ..sync.flow.node import Node
 from ..sync.flow.reader import Difference
 from ..sync.flow.state import Candidate, State
 from .compacting import Compaction
+from .queued_write import QueuedWrite
 from .redaction.policy import Redacted, Redaction
 from .replica import Flow, Replica, Status
 from .syncing import SyncReport
@@ -87,6 +88,7 @@ __all__ = [
     "NotAllowed",
     "PeerError",
     "QueueFull",
+    "QueuedWrite",
     "Redacted",
     "Redaction",
     "ReplayedMessage",

@@ -6,12 +6,11 @@ import logging
 import threading
 import time
 from collections import Counter
-from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from ...edge import Atomic, Flow, FlowStateError, Increment, UsageError, WritesLost
+from ...edge import Atomic, Flow, FlowStateError, Increment, QueuedWrite, UsageError, WritesLost
 from .messages import to_value, type_name, variable_of
 
 log = logging.getLogger("flowstate.ros")
@@ -99,7 +98,7 @@ class Recorder:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _settled(self, variable: str, gap: int, written: Future[str]) -> None:
+    def _settled(self, variable: str, gap: int, written: QueuedWrite) -> None:
         if error := written.exception():
             self._drop(variable, gap, error)
 
