@@ -33,11 +33,6 @@ from .causes import REFUSED, UNLISTED, describe, why_not_opened, why_refused
 from .login import Login, nkey
 from .tuning import NatsTuning
 
-MAX_SILENCE_S = 40.0
-MIN_RETRY_S = 0.05
-MAX_RETRY_S = 5.0
-STABLE_S = 10.0
-"""A connection that lasted this long resets the back-off."""
 _CHECK_S = 0.1
 _SMALL_BYTES = 512
 _NEVER_S = 10**9
@@ -344,12 +339,12 @@ class Connection:
             return 0
 
 
-def _retry_delays() -> Iterator[float]:
+def _retry_delays(tuning: NatsTuning) -> Iterator[float]:
     """Jittered, so that a fleet does not come back all at once."""
-    delay_s = MIN_RETRY_S
+    delay_s = tuning.first_reconnect_s
     while True:
         yield delay_s * random.SystemRandom().uniform(0.5, 1)
-        delay_s = min(delay_s * 1.5, MAX_RETRY_S)
+        delay_s = min(delay_s * 1.5, tuning.max_reconnect_s)
 
 
 async def stay_connected(
@@ -367,7 +362,7 @@ async def stay_connected(
 
     `login` is used at an address that has no credentials. `on_refused` is told of a broker that does not list its key.
     """
-    delays, silence_s = _retry_delays(), dict.fromkeys(addresses, tuning.silence_s)
+    delays, silence_s = _retry_delays(tuning), dict.fromkeys(addresses, tuning.silence_s)
     untried = _shuffled(addresses)
     while True:
         address = untried.pop()
@@ -387,12 +382,12 @@ async def stay_connected(
         finally:
             connection.abort()
         lasted_s = 0.0 if opened_at is None else time.monotonic() - opened_at
-        if lasted_s > STABLE_S:
-            delays, untried = _retry_delays(), _shuffled([other for other in addresses if other != address])
-        if lasted_s > silence_s[address] + MAX_SILENCE_S:
+        if lasted_s > tuning.stable_s:
+            delays, untried = _retry_delays(tuning), _shuffled([other for other in addresses if other != address])
+        if lasted_s > silence_s[address] + tuning.max_silence_s:
             silence_s[address] = tuning.silence_s
         elif connection.timed_out:
-            silence_s[address] = min(silence_s[address] * 2, MAX_SILENCE_S)
+            silence_s[address] = min(silence_s[address] * 2, tuning.max_silence_s)
         if connection.successor is not None:
             untried = [connection.successor]
         elif not untried:

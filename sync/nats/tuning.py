@@ -9,6 +9,12 @@ from dataclasses import dataclass
 class NatsTuning:
     silence_s: float = 5.0
     """It ends a connection that owes an answer. Then it doubles, in case the link is only slower than that."""
+    max_silence_s: float = 40.0
+    first_reconnect_s: float = 0.05
+    """The wait between attempts to connect. It grows by half with each failure."""
+    max_reconnect_s: float = 5.0
+    stable_s: float = 10.0
+    """A connection that lasted this long resets that wait."""
     max_backlog_bytes: int = 16 << 20
     """Of what waits to be written. More is dropped."""
     poll_s: float = 0.1
