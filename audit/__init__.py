@@ -5,7 +5,7 @@ Only `repair` uses the network or reads a database's file itself.
 """
 
 from ..proto.bundles import InvalidBundle
-from ..sync.document.json_form import from_json
+from ..sync.document.json_form import from_json, to_json
 from .checking import Bundle, check
 from .exporting import Exported, export_history, export_nodes, export_state, writers_of
 from .graph_json import export_json, graph_schema
@@ -33,5 +33,6 @@ __all__ = [
     "graph_schema",
     "load",
     "repair",
+    "to_json",
     "writers_of",
 ]

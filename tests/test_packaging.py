@@ -225,7 +225,6 @@ def test_the_memory_and_the_integrations_import_only_what_is_public():
     packages = ["flowstate.audit", "flowstate.cloud", "flowstate.edge", "flowstate.memory"]
     public = {*packages, *(f"{package}.{name}" for package in packages for name in import_module(package).__all__)}
     public.add("flowstate.proto.importing.load")  # an import statement, which reaches nothing of a replica
-    public.add("flowstate.sync.document.json_form.to_json")  # the inverse of `audit.from_json`, on plain values
     private = [
         f"{source} imports {name}"
         for source in SOURCES

@@ -6,8 +6,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ...audit import to_json
 from ...edge import Evicted, State
-from ...sync.document.json_form import to_json
 
 MAX_VARIABLE_BYTES = 256 << 10
 MAX_STATE_BYTES = 4 << 20
