@@ -9,8 +9,9 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..proto.errors import Evicted
+from ..proto.errors import Evicted, UnknownState
 from ..proto.names import MAIN
+from ..proto.nodes import node_id
 from ..proto.records import Kind
 from ..sync.document.reading import Marker
 from ..sync.flow.branch import Branch
@@ -19,6 +20,8 @@ from ..sync.flow.reader import FlowReader
 from ..sync.flow.state import State
 from ..sync.history.host import Host as FlowHost
 from ..sync.storage.chunks import Held
+from ..sync.storage.held_base import open_base
+from ..sync.storage.vault import Vault
 
 ERASED, ELSEWHERE = object(), object()
 Query = Callable[[str], Iterable[Any]]
@@ -55,7 +58,8 @@ def observed(store: FlowHost, flow: str, branch: str = MAIN) -> Iterator[FlowRea
     """Under the database's lock a read never waits for the network: what is not there raises Evicted."""
     with store.database.lock:
         found = store.find(flow)
-        assert found is not None
+        if found is None:
+            raise UnknownState(f"there is no flow {flow!r}")
         yield FlowReader(Branch(store, found, branch))
 
 
@@ -85,8 +89,24 @@ def awaited_chunks(query: Query) -> set[Chunk]:
     return set(query(f"{sql}{int(Held.WANTED)}"))
 
 
-def held_nodes(query: Query) -> set[bytes]:
-    return {node for (node,) in query("SELECT id FROM nodes UNION ALL SELECT id FROM packed")}
+class Nodes(NamedTuple):
+    """What a database has."""
+
+    stored: set[bytes]
+    based: set[bytes]
+    """These and their ancestors are in a base."""
+    late: set[bytes]
+
+
+def held_nodes(query: Query, vault: Vault) -> Nodes:
+    def ids(sql: str) -> set[bytes]:
+        return {node for (node,) in query(sql)}
+
+    based = set[bytes]()
+    for name, trims, stored in list(query("SELECT name, trims, data FROM flows JOIN bases ON flow = id")):
+        based.update(node_id(one.header) for one in open_base(vault, name, trims, stored).named)
+    late = ids("SELECT id FROM late") if list(query("SELECT 1 FROM sqlite_master WHERE name = 'late'")) else set()
+    return Nodes(ids("SELECT id FROM nodes UNION ALL SELECT id FROM packed"), based, late)
 
 
 def certified_keys(database: Path) -> set[bytes]:

@@ -109,6 +109,9 @@ class Tuning:
     hello_delay_s: float = 1.5
     """The longest before a device offers itself as a hub. The aggregator may only be restarting."""
     relay_after_s: float = RELAY_AFTER_S
+    base_slack: int = 64
+    """With several writers a cut stays so many generations below the present, for the nodes on their way. A
+    newcomer gets a base only if that spares it more nodes than this."""
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from ..world.wires import MAX_HELD_BACK_S, UP
 from ..world.world import World
 from .merge_rules import broken_rules
 from .one_value import check_states, fingerprint
-from .settling import confirm_restore, links, members, settle, synced_flows
+from .settling import bring_in, confirm_restore, links, members, settle, synced_flows
 
 SETTLE_S = 3600.0
 SILENCE_S = 60.0
@@ -52,10 +52,12 @@ def check(world: World) -> None:
     # A fleet can be in sync while a restored aggregator still refuses the fetches that reading on demand needs.
     if settled and confirm_restore(world):
         settled = settle(world, SETTLE_S)
+    if settled and (ledger.trimmed[CLOUD] or world.aggregator.retention()):
+        settled = _end_retention(world)
     if settled:
         _give_up_lost_records(world)
         _check_silence(world)
-    check_states(world)
+    check_states(world, in_the_end=True)
     synced: dict[str, list[str]] = {name: [] for name in world.devices}
     synced.update({name: synced_flows(world.device(name), ledger) for name in members(world)})
     handles = _fetch_evicted(world, synced)
@@ -76,7 +78,8 @@ def check(world: World) -> None:
     for device in world.devices:
         for name in sorted(set(present[device]) - set(synced[device])):
             with observed(world.host(device).store, name) as reader:
-                if incomplete_nodes(world.host(device).store, name):  # it is revoked, and cannot fetch them
+                # It is revoked or cut off by a restore, and cannot fetch what it lacks.
+                if incomplete_nodes(world.host(device).store, name) or ledger.has_base(device, name):
                     found[device].update(node.hex() for node in ledger.held[device][name])
                     continue
                 for branch in reader.branches():
@@ -85,13 +88,22 @@ def check(world: World) -> None:
     for name, host in world.hosts.items():
         ledger.deletions.check(name)
         ledger.revocations.check(name, host.store, present[name])
-        ledger.erasures.check(name, host.store, host.folder, present[name])
+        ledger.erasures.check(name, host.store, host.folder, present[name], world.cloud.store)
         try:
             (world.aggregator if name == CLOUD else world.replica(name)).verify()
         except StorageError as error:
             if name != CLOUD and name not in members(world) and "that a revoked key erased" in str(error):
                 continue
             ledger.violate(AUTHENTICITY, f"{name} does not verify: {error}".replace(str(world.root), ""))
+
+
+def _end_retention(world: World) -> bool:
+    """The archive must give back all that was trimmed, and the rest is judged by that whole history."""
+    check_states(world)
+    for policy in world.aggregator.retention():
+        world.aggregator.retain(policy.pattern, None)
+    bring_in(world, {world.ledger.headers[node].flow for node in world.ledger.trimmed[CLOUD]})
+    return settle(world, SETTLE_S)
 
 
 def _give_up_lost_records(world: World) -> None:

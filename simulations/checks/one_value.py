@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from contextlib import suppress
-from typing import Any
 
 from ...edge import State
 from ...proto.errors import Evicted, StorageError
@@ -18,8 +17,11 @@ from ..world.world import World
 from .merge_rules import exact_bytes
 
 
-def check_states(world: World) -> None:
-    """Every machine reads the present state of every other, if it holds its nodes. It may raise, but not differ."""
+def check_states(world: World, in_the_end: bool = False) -> None:
+    """Every machine reads the present state of every other, if it holds its nodes. It may raise, but not differ.
+
+    In the end the aggregator also reads all that was read from a base, so that each such state meets the whole history.
+    """
     ledger, holders = world.ledger, defaultdict[str, list[Host]](list)
     for host in world.hosts.values():
         for flow in host.store.store.names() if host.up else ():
@@ -29,13 +31,18 @@ def check_states(world: World) -> None:
         erase_nodes = {
             node for node, header in ledger.headers.items() if header.flow == flow and header.kind == NodeKind.ERASE
         }
-        alike = defaultdict[object, list[Host]](list)
+        alike = defaultdict[frozenset[bytes], list[Host]](list)
         for host in hosts:
             if (known := _erasures_in_force(ledger, host.name, flow, erase_nodes)) is not None:
                 alike[known].append(host)
-        for group in alike.values():
-            for state_id in sorted({one for host in group for one in _present_states(host, flow)}) if group[1:] else ():
-                _compare(ledger, group, flow, state_id)
+        for known, group in alike.items():
+            present = {one for host in group for one in _present_states(host, flow)}
+            if group[1:] or ledger.has_base(group[0].name, flow):
+                for state_id in sorted(present):
+                    _compare(ledger, group, (flow, known, state_id))
+            for reading in list(ledger.readings) if in_the_end and world.cloud in group else ():
+                if reading[:2] == (flow, known) and reading[2] not in present:
+                    _compare(ledger, [world.cloud], reading)
 
 
 def _erasures_in_force(ledger: Ledger, machine: str, flow: str, erase_nodes: set[bytes]) -> frozenset[bytes] | None:
@@ -47,22 +54,25 @@ def _erasures_in_force(ledger: Ledger, machine: str, flow: str, erase_nodes: set
 
 
 def _present_states(host: Host, flow: str) -> list[str]:
-    with observed(host.store, flow) as reader:
+    with suppress(Evicted), observed(host.store, flow) as reader:
         stored = reader.internal.flow
         return [
             "+".join(sorted(stored.id_of(at).hex() for at in stored.heads(one))) or ROOT for one in reader.branches()
         ]
+    return []  # its base is void
 
 
-def _compare(ledger: Ledger, hosts: list[Host], flow: str, state_id: str) -> None:
-    first: dict[Any, tuple[str, object]] = {}  # for each key, who read it first, and what as
+def _compare(ledger: Ledger, hosts: list[Host], reading: tuple[str, object, str]) -> None:
+    flow, _, state_id = reading
+    is_kept = any(ledger.has_base(host.name, flow) for host in hosts)
+    first = ledger.readings.setdefault(reading, {}) if is_kept else ledger.readings.get(reading, {})
     read = {}
     for host in hosts:
         if ledger.held[host.name][flow].issuperset(map(bytes.fromhex, state_id.split("+"))):
             with suppress(Evicted, StorageError), observed(host.store, flow) as reader:
                 read[host.name] = shown(reader.get(state_id))
     for name, values in read.items():
-        for key in {key for other in read.values() for key in other}:
+        for key in {key for other in (first, *read.values()) for key in other}:
             if (value := values.get(key)) is not ELSEWHERE and not is_unreadable(value):
                 other, expected = first.setdefault(key, (name, encoded := key in values and exact_bytes(value)))
                 if encoded != expected:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 from ...proto.errors import DiskFull
@@ -26,6 +26,8 @@ def settle(world: World, timeout_s: float) -> bool:
     start_s = world.now
     while True:
         world.scheduler.run(min(max((world.now - start_s) / 4, 0.25), 10))
+        if world.cloud.up and world.ledger.late:
+            bring_in(world, {work.flow for work in world.aggregator.late_work()})
         reason = next(_unsettled(world), None)
         if reason is None:
             return True
@@ -46,6 +48,14 @@ def confirm_restore(world: World) -> bool:
     return False
 
 
+def bring_in(world: World, flows: Collection[str]) -> None:
+    """As the operator would, from the archive."""
+    for flow in sorted(flows):
+        with suppress(DiskFull, Crashed):
+            if world.cloud.up:
+                world.aggregator.bring_in(flow, [world.archive])
+
+
 def members(world: World) -> list[str]:
     """The devices that the aggregator has not revoked."""
     revoked = world.ledger.revocations.revoked(CLOUD)
@@ -61,6 +71,8 @@ def synced_flows(host: DeviceHost, ledger: Ledger, source: str = CLOUD) -> list[
     patterns = tuple(text for (text,) in replica.host.database.rows("SELECT text FROM follows WHERE is_pattern"))
     followed = (name for name, nodes in ledger.held[source].items() if nodes and matches(name, patterns))
     names = {*replica.flows(), *followed} - {FLEET_FLOW, *left_flows(host.store)}
+    if source == CLOUD:  # what a restore took from the aggregator cannot come back from a base
+        names -= {ledger.headers[node].flow for node in ledger.trimmed[host.name] - ledger.nodes_of(CLOUD)}
     return sorted(filter(membership.certificate.may_read, names))
 
 
@@ -101,6 +113,8 @@ def _unsettled_site(hosts: list[DeviceHost], ledger: Ledger) -> Iterator[str]:
     revoked = {key for host in hosts for key in ledger.revocations.revoked(host.name)}
     hosts = [host for host in hosts if ledger.keys[host.name] not in revoked]
     evicted = {flow for host in hosts for flow in host.store.store.names() if is_evicted(host.store, flow)}
+    # Only the aggregator can give a base, or what lies below one.
+    evicted.update(ledger.headers[node].flow for host in hosts for node in ledger.trimmed[host.name])
     evicted.update(flow for host in hosts for flow in left_flows(host.store))
     # Devices with the same rights always share a hub. It is enough to compare each with the first that has the flow.
     first: dict[tuple[object, str], DeviceHost] = {}

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...proto.errors import Evicted
+from ...proto.errors import Evicted, UnknownState
 from ...sync.flow.node import Node
 from ...sync.history.host import Host as FlowHost
 from ..observing import ELSEWHERE, ERASED, Record, leaves, observed, records
@@ -82,7 +82,7 @@ class Erasures:
     def predict(self, order: Order, machine: str, store: FlowHost, any_author: bool) -> None:
         """Call it just before the machine erases."""
         with observed(store, order.flow) as reader:
-            for node in self._ledger.held[machine][order.flow]:
+            for node in self._ledger.stored(machine, order.flow):
                 entitled = any_author or self._ledger.headers[node].author == self._ledger.keys[machine]
                 described = reader.node(node.hex())
                 if entitled and described.skipped:
@@ -136,15 +136,16 @@ class Erasures:
         """Soon after each commit, so that data which comes back for a while is noticed too."""
         named = {node for one in nodes if one in self.orders for node in self.orders[one].required}
         named.update(node for node in nodes if self._allowed.get(node))
-        if named := named & self._ledger.held[machine][flow]:
+        if named := named & self._ledger.stored(machine, flow):
             self.check_records(machine, store, flow, named)
 
-    def check(self, machine: str, store: FlowHost, folder: Path, flows: Collection[str]) -> None:
+    def check(self, machine: str, store: FlowHost, folder: Path, flows: Collection[str], whole: FlowHost) -> None:
+        """`whole` has the nodes that the machine has trimmed."""
         for flow in sorted({order.flow for order in self.orders.values()}.intersection(flows)):
-            self.check_records(machine, store, flow, self._ledger.held[machine][flow])
+            self.check_records(machine, store, flow, self._ledger.stored(machine, flow))
             for text in sorted({order.text for order in self.in_force(machine, flow) if order.text}):
                 place = next(self._places_holding(machine, store, folder, flow, text), None)
-                if place and not self._explained(machine, store, flows, text):
+                if place and not self._explained(machine, store, whole, flows, text):
                     self._ledger.violate(
                         ERASURE, f"{machine} still has a text that was erased from {flow!r}, in {place}"
                     )
@@ -156,14 +157,14 @@ class Erasures:
                     yield f"the file {os.path.relpath(file, folder)}"
         touched = {node for order in self.orders.values() if order.text == text for node in order.required}
         with observed(store, flow) as reader:
-            for node in [*sorted(touched & self._ledger.held[machine][flow])[:8], None]:
-                state = reader.get(node.hex() if node else None)
+            for node in [*sorted(touched & self._ledger.stored(machine, flow))[:8], None]:
                 with suppress(Evicted):
+                    state = reader.get(node.hex() if node else None)
                     shown = [state.to_dict(), [one.value for sides in state.conflicts.values() for one in sides]]
                     if any(type(leaf) is str and text in leaf for leaf in leaves(shown)):
                         yield f"the state {state.id[:12]}"
 
-    def _explained(self, machine: str, store: FlowHost, flows: Collection[str], text: str) -> bool:
+    def _explained(self, machine: str, store: FlowHost, whole: FlowHost, flows: Collection[str], text: str) -> bool:
         """Whether something that no erasure took holds the text: a name, or a record that it did not know or reach."""
         names = [
             *self._ledger.keys,
@@ -174,10 +175,14 @@ class Erasures:
             return True
         encoded = text.encode(errors="replace")
         for flow in flows:
-            with observed(store, flow) as reader:
-                for node in self._ledger.held[machine][flow]:
-                    for record in records(reader.node(node.hex())):
-                        for leaf in leaves([record.path, record.value]):
-                            if (type(leaf) is str and text in leaf) or (type(leaf) is bytes and encoded in leaf):
-                                return True
+            for node in self._ledger.held[machine][flow]:
+                try:
+                    with observed(whole if node in self._ledger.trimmed[machine] else store, flow) as reader:
+                        found = list(leaves([(one.path, one.value) for one in records(reader.node(node.hex()))]))
+                except UnknownState:  # a restore took it from the aggregator
+                    return True
+                if any(
+                    (type(leaf) is str and text in leaf) or (type(leaf) is bytes and encoded in leaf) for leaf in found
+                ):
+                    return True
         return False

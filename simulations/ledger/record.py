@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...proto.nodes import Header
-from ..observing import Chunk
+from ..observing import Chunk, Nodes
 from ..scheduler import Scheduler
 from ..violations import AUTHENTICITY, CAUSALITY, ONLY_COPY
 from .deletions import Deletions
@@ -45,6 +45,8 @@ class Ledger(Holdings):
         self.backlog: dict[str, list[tuple[float, int]]] = {}
         """How many nodes each device holds that the aggregator lacks, and under "cloud" how many it lacks in all."""
         self.upload_delays_s: list[float] = []
+        self.readings: dict[tuple[str, object, str], dict[Any, tuple[str, object]]] = {}
+        """By flow, erasures in force and state id: for each key, who read it first, and what as."""
         self.arrivals = 0
         self.last_arrival_s = self.converged_after_s = 0.0
         self._scheduler = scheduler
@@ -84,8 +86,26 @@ class Ledger(Holdings):
         else:
             self._note_waiting(machine, ids)
 
-    def removed(self, machine: str, left: set[bytes]) -> None:
-        """The machine has itself deleted all its nodes but these."""
+    def new_among(self, machine: str, added: list[tuple[bytes, bytes]], now: Nodes | None) -> list[tuple[bytes, bytes]]:
+        """Packing and a new base store nodes again, and a base brings nodes without storing them."""
+        if now is None:
+            return added
+        based = self.with_ancestors(now.based & self.headers.keys())
+        listed = {node: self.headers[node].encode() for node in sorted(based)} | dict(added)
+        held = self.nodes_of(machine)
+        return [(node, header) for node, header in listed.items() if node not in held]
+
+    def rearranged(self, machine: str, now: Nodes) -> None:
+        """The machine has itself deleted nodes, changed a base, or kept late work."""
+        if now.based - self.headers.keys():
+            self.violate(AUTHENTICITY, f"{machine} has a base with a node that nobody wrote")
+        before, left = self.trimmed[machine], self._note_contents(machine, now)
+        if new := self.trimmed[machine] - before:
+            self.faults["history trimmed by retention" if machine == CLOUD else "history replaced by a base"] += 1
+            if unsafe := new - self._uploaded:
+                self.violate(ONLY_COPY, f"{machine} trimmed node {min(unsafe).hex()[:12]}, which no aggregator had")
+        if left & before - self.trimmed[machine]:
+            self.faults["trimmed history loaded again"] += 1
         if gone := self.nodes_of(machine) - left:
             if unsafe := (gone if machine == CLOUD else gone - self._uploaded) - self.deletions.excused(machine, gone):
                 self.violate(ONLY_COPY, f"{machine} dropped node {min(unsafe).hex()[:12]}, which no aggregator had")
@@ -95,6 +115,16 @@ class Ledger(Holdings):
                 unsent -= gone
             self._note_backlog(machine)
 
+    def _note_contents(self, machine: str, now: Nodes) -> set[bytes]:
+        self.trimmed[machine] = self.with_ancestors(now.based & self.headers.keys())
+        if machine == CLOUD:
+            self.faults.update(["late node kept"] * len(now.late - self.late))
+            self.late = now.late
+            self._uploaded |= now.late
+            for unsent in (unsent for flows in self.never_uploaded.values() for unsent in flows.values()):
+                unsent -= now.late
+        return now.stored | self.trimmed[machine]
+
     def _hold(self, machine: str, nodes: set[bytes]) -> None:
         gone = self.nodes_of(machine) - nodes
         held = self.held[machine] = defaultdict(set)
@@ -103,9 +133,9 @@ class Ledger(Holdings):
         self.wiped[machine] |= gone
         self._destroyed |= gone.difference(*map(self.nodes_of, list(self.held)))
 
-    def replaced(self, machine: str, nodes: set[bytes], lost_chunks: set[Chunk]) -> None:
+    def replaced(self, machine: str, nodes: Nodes, lost_chunks: set[Chunk]) -> None:
         """The machine's disk was exchanged for one that holds these nodes."""
-        self._hold(machine, nodes)
+        self._hold(machine, self._note_contents(machine, nodes))
         self.wiped_chunks |= lost_chunks
         self.repaired()
         for device in [name for name in self.held if name != CLOUD] if machine == CLOUD else [machine]:

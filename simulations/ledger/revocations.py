@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import NamedTuple
 
 from ...proto.names import FLEET_FLOW
@@ -28,7 +28,7 @@ class Revocations:
         nodes = [node for node in nodes if headers[node].flow == FLEET_FLOW]  # it may have written erase nodes too
         if not nodes:
             return
-        self._named[nodes[0]] = known - self.with_ancestors(
+        self._named[nodes[0]] = known - self._ledger.with_ancestors(
             parent for node in known for parent in headers[node].parents
         )
         if revokes:
@@ -36,14 +36,6 @@ class Revocations:
 
     def revoked(self, machine: str) -> set[bytes]:
         return {key for node, key in self.keys.items() if node in self._ledger.held[machine][FLEET_FLOW]}
-
-    def with_ancestors(self, nodes: Iterable[bytes]) -> set[bytes]:
-        found, waiting = set(), list(nodes)
-        while waiting:
-            if (node := waiting.pop()) not in found:
-                found.add(node)
-                waiting += self._ledger.headers[node].parents
-        return found
 
     def judge(self, machine: str, flow: str) -> Verdict:
         headers, held = self._ledger.headers, self._ledger.held[machine]
@@ -53,12 +45,16 @@ class Revocations:
         for decision in held[FLEET_FLOW] & self._named.keys():
             for node in self._named[decision] & held[flow]:
                 named[headers[node].author].append(node)
-        covered = {node for key in named for node in self.with_ancestors(named[key]) if headers[node].author == key}
+        covered = {
+            node for key in named for node in self._ledger.with_ancestors(named[key]) if headers[node].author == key
+        }
         flagged = {node for node in held[flow] - covered if headers[node].author in revoked}
-        return Verdict(self.with_ancestors(held[flow] - flagged), flagged)
+        return Verdict(self._ledger.with_ancestors(held[flow] - flagged), flagged)
 
     def check(self, machine: str, store: FlowHost, flows: Collection[str]) -> None:
         for flow in flows if self.keys else ():
+            if self._ledger.has_base(machine, flow):
+                continue  # its heads are compared with the aggregator's
             expected, shown = self.judge(machine, flow), {}
             with observed(store, flow) as reader:
                 branches = reader.branches()

@@ -25,12 +25,14 @@ from ...proto.errors import (
     UnknownFlow,
     UsageError,
 )
+from ...sync.environment import Tuning
 from ..checks.one_value import check_states
 from ..ledger.record import CLOUD
 from ..observing import is_unreadable
 from ..simulation import Simulation
 from ..world.traces import Sample, Trace
-from .scenario import Scenario
+from .scenario import Scenario, Step
+from .shortening import plan_shortening
 
 _SATELLITE = {"bandwidth_kbps": 20_000, "delay_s": 0.3}
 DURATION_S = 30.0
@@ -45,7 +47,9 @@ def chaos(seed: int) -> Scenario:
     encrypted = [name for name in (CLOUD, *devices) if random.random() < 0.25]
     may_erase = [name for name in devices if random.random() < 0.5]
     story = "Devices, writes, faults and rates are all drawn from the seed."
-    return Scenario("chaos", story, devices, DURATION_S, [lambda sim: _RandomRun(sim).schedule()], encrypted, may_erase)
+    tuning = Tuning(base_slack=random.choice((0, 0, 1, 3)))  # or runs as short as these would never get a base
+    steps: list[Step] = [lambda sim: _RandomRun(sim).schedule()]
+    return Scenario("chaos", story, devices, DURATION_S, steps, encrypted, may_erase, tuning)
 
 
 class _RandomRun:
@@ -90,6 +94,8 @@ class _RandomRun:
             sim.spawn(sim.devices[-1], self.sync_now_and_then)
         if (own := Random(f"{sim.internal.seed} leaving")).random() < 0.2:
             self.a_flow_that_leaves(own)
+        if (own := Random(f"{sim.internal.seed} shortening")).random() < 0.4:
+            plan_shortening(sim, own, self._flows, self.write, DURATION_S)
 
     # Combinations: operations and faults that find bugs only together
 
@@ -179,9 +185,9 @@ class _RandomRun:
             return
         key = name, random.choice(self._flows)
         self._serial += 1
-        with suppress(DiskFull, Evicted, Revoked, *[InvalidValue] * self._retyped):
+        with suppress(DiskFull, Evicted, Revoked, UnknownFlow, *[InvalidValue] * self._retyped):
             flow = self._handles.get(key)
-            if flow is None or flow.replica is not sim[name]:
+            if flow is None or flow.replica is not sim[name] or flow.internal.flow is not sim[name].host.find(key[1]):
                 flow = self._handles[key] = sim[name].flow(key[1])
             elif random.random() < 0.7:
                 flow.get()
@@ -196,7 +202,11 @@ class _RandomRun:
         return self.random.choice((self._serial, f"v{self._serial}", self._serial + 0.5, 1, True, None))
 
     def _past(self, flow: Flow) -> str:
-        return self.random.choice(["root", *(node.id for node in flow.history(flow.base, limit=6))])
+        """From the ledger, since listing a trimmed history would fetch it."""
+        ledger = self.sim.internal.ledger
+        past = ledger.with_ancestors(map(bytes.fromhex, set(flow.base.split("+")) - {"root"}))
+        newest = sorted(past, key=lambda node: (ledger.headers[node].generation, node))[-6:]
+        return self.random.choice(["root", *(node.hex() for node in newest)])
 
     def assign(self, flow: Flow) -> None:
         flow.update({self.random.choice(("x", "y", ("tree", "p"), ("tree", "q"))): self._value()})

@@ -13,6 +13,7 @@ from typing import Any
 from pydantic import Field
 
 from ...proto.errors import UsageError
+from ...sync.environment import Tuning
 from ..files import suggest
 from ..ledger.record import CLOUD
 from ..simulation import Simulation
@@ -36,9 +37,10 @@ class Scenario:
     """Each is called at time 0, and schedules what it needs."""
     encrypted: list[str]
     may_erase: list[str]
+    tuning: Tuning | None = None
 
     def start(self, seed: int) -> Simulation:
-        return Simulation(self.devices, seed, encrypted=self.encrypted, may_erase=self.may_erase)
+        return Simulation(self.devices, seed, encrypted=self.encrypted, may_erase=self.may_erase, tuning=self.tuning)
 
 
 class _File(Table):

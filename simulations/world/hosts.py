@@ -17,9 +17,10 @@ from ...proto.errors import DiskFull, Evicted, PeerError
 from ...proto.names import FLEET_FLOW, is_name, matches
 from ...sync.environment import Attachment, Environment
 from ...sync.history.host import Host as FlowHost
+from ...sync.storage.key_file import load_secret, read_keys
 from ...sync.storage.vault import Vault
 from ..ledger.record import CLOUD, Ledger
-from ..observing import Chunk, held_chunks, held_nodes
+from ..observing import Chunk, Nodes, held_chunks, held_nodes
 from ..scheduler import Event, Task
 from ..violations import ONLY_ITS_OWN
 from .disks import Disk
@@ -74,9 +75,6 @@ class Host:
     def committing(self) -> None:
         """Only the aggregator acts on it."""
 
-    def removed(self, left: set[bytes]) -> None:
-        self._ledger.removed(self.name, left)
-
     def set_clock(self, offset_s: float, rate: float) -> None:
         self._clock = EPOCH_S + offset_s + self._scheduler.now * (1 - rate), rate
 
@@ -125,13 +123,15 @@ class Host:
         nodes, kept = self._contents()
         self._ledger.replaced(self.name, nodes, chunks - kept)
 
-    def _contents(self) -> tuple[set[bytes], set[Chunk]]:
+    def _contents(self) -> tuple[Nodes, set[Chunk]]:
+        nothing = Nodes(set(), set(), set()), set[Chunk]()
         if not (self.folder / DATABASE).exists():
-            return set(), set()
+            return nothing
         with closing(sqlite3.connect(self.folder / DATABASE)) as connection:
             if not connection.execute("SELECT 1 FROM sqlite_master").fetchall():
-                return set(), set()
-            return held_nodes(connection.execute), held_chunks(connection.execute)
+                return nothing
+            vault = read_keys(next(self.folder.glob("*.key")), load_secret(self.secret)).vault()
+            return held_nodes(connection.execute, vault), held_chunks(connection.execute)
 
     def note_state(self) -> None:
         state = "down" if not self.up else "disk full" if self.disk.full else self._link_state()
@@ -146,7 +146,13 @@ class Host:
         self._broker.faults[f"{fault}, {self.role}"] += 1
         self.events.append((self._scheduler.now, f"{fault} {detail}".strip()))
 
-    def committed(self, nodes: list[tuple[bytes, bytes]]) -> None:
+    def committed(self, added: list[tuple[bytes, bytes]], now: Nodes | None) -> None:
+        if new := self._ledger.new_among(self.name, added, now):
+            self._committed(new)
+        if now:
+            self._ledger.rearranged(self.name, now)
+
+    def _committed(self, nodes: list[tuple[bytes, bytes]]) -> None:
         self._ledger.committed(self.name, nodes)
         self._defer(partial(self._check_erasures, [node for node, _ in nodes]))
 
@@ -232,8 +238,8 @@ class DeviceHost(Host):
         self.opened.update(filter(is_name, flows))
         self.patterns.update(patterns)
 
-    def committed(self, nodes: list[tuple[bytes, bytes]]) -> None:
-        super().committed(nodes)
+    def _committed(self, nodes: list[tuple[bytes, bytes]]) -> None:
+        super()._committed(nodes)
         for flow in sorted({self._ledger.headers[node].flow for node, _ in nodes}):
             if not self.asked_for(flow):
                 self._broker.faults["flow relayed by a hub"] += 1

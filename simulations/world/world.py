@@ -62,6 +62,8 @@ class World:
         self.closed = False
         self.faults = self.broker.faults
         self.root = Path(tempfile.mkdtemp(prefix="flowstate-simulation-", dir=_fast_folder()))
+        self.archive = self.root / "archive"
+        self.archive.mkdir()
         self._delete_folders = weakref.finalize(self, shutil.rmtree, self.root, ignore_errors=True)
         self.cloud = self.hosts[CLOUD] = CloudHost(CLOUD, self.root / CLOUD, seed, self.broker, self.ledger)
 

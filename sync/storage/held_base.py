@@ -10,6 +10,7 @@ from ...proto.limits import MAX_BASE_BYTES
 from ...proto.nodes import node_id
 from ...proto.packing import compress, decompress, pack, unpack
 from .database import Database
+from .vault import Vault
 
 
 class HeldBase:
@@ -35,11 +36,13 @@ class HeldBase:
 def load_base(database: Database, flow: int, name: str) -> HeldBase | None:
     sql = "SELECT trims, data FROM flows LEFT JOIN bases ON flow = id WHERE id = ?"
     ((trims, stored),) = database.rows(sql, flow) or [(0, None)]
-    if not trims:
-        return None
-    if (data := database.vault.open(pack(["base", name, trims]), stored)) is None:
+    return HeldBase(open_base(database.vault, name, trims, stored)) if trims else None
+
+
+def open_base(vault: Vault, name: str, trims: int, stored: object) -> Base:
+    if (data := vault.open(pack(["base", name, trims]), stored)) is None:
         raise Corrupted(f"the base of flow {name!r} was altered or removed")
-    return HeldBase(Base.of(unpack(decompress(data, 3 * MAX_BASE_BYTES, "a base"), "a base")))
+    return Base.of(unpack(decompress(data, 3 * MAX_BASE_BYTES, "a base"), "a base"))
 
 
 def save_base(database: Database, flow: int, name: str, base: Base | None) -> None:

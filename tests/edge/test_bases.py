@@ -274,9 +274,8 @@ def test_a_keep_s_that_is_no_duration_is_refused(keep_s):
 def test_every_device_reads_what_the_whole_history_gives(fleet, seed, monkeypatch):
     rng = random.Random(seed)
     shrink_caches(monkeypatch)
-    monkeypatch.setattr(cuts, "SLACK_GENERATIONS", rng.choice([0, 3]))
+    monkeypatch.setitem(vars(Environment.tuning), "base_slack", rng.choice([0, 3]))
     monkeypatch.setattr(cuts, "WINDOW_NODES", rng.choice([0, 4, 100]))
-    monkeypatch.setattr(serving, "LEAST_SKIPPED_NODES", 0)
     mix = list(MIXES)[seed % len(MIXES)]
     paths = PATHS if mix in ("everything", "dicts", "counters", "sets") else PATHS[1:3]
     flows, seen, erases = [], [], seed % 4 == 3

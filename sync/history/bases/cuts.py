@@ -27,8 +27,6 @@ from ..host import Host
 from ..open_flow import OpenFlow
 from ..warrants import Warrants
 
-SLACK_GENERATIONS = 64
-"""With several writers a cut stays this far below the present, for the nodes that are still on their way."""
 WINDOW_NODES = 256
 """A line that has missed more gets a backlog."""
 _IDLE_LINES, _IDLE_LINE_MS = 16, 3_600_000
@@ -68,7 +66,7 @@ def plan(host: Host, flow: OpenFlow, cut: Cut, extra: Iterable[Heads] = ()) -> P
     graph = flow.graph
     flow.check_here()
     everything = graph.unseen(flow.tips())
-    inside = _inside(flow, cut, everything)
+    inside = _inside(flow, cut, everything, host.environment.tuning.base_slack)
     above = _less(everything, inside)
     lines: dict[Heads, set[int]] = {}  # for each state at the cut, the tips that need a backlog there
     staying = _deferred_erasures(flow)
@@ -97,7 +95,7 @@ def plan(host: Host, flow: OpenFlow, cut: Cut, extra: Iterable[Heads] = ()) -> P
     return Plan(maker.base(_less(everything, spans), named), spans, list(lines))
 
 
-def _inside(flow: OpenFlow, cut: Cut, everything: Spans) -> Spans:
+def _inside(flow: OpenFlow, cut: Cut, everything: Spans, slack: int) -> Spans:
     """The nodes up to the cut. No later rewind reaches into them."""
     graph, allowed = flow.graph, everything
     for heads in [flow.head_table.admitted(), *cut.within]:
@@ -105,10 +103,8 @@ def _inside(flow: OpenFlow, cut: Cut, everything: Spans) -> Spans:
     top = top_generation(last for _, last in allowed.values())
     generation = min(cut.generation, top)
     writers = flow.database.value("SELECT count(*) FROM writers WHERE flow = ?", flow.number)
-    if cut.slack and (
-        writers > 1 or sum(last & GENERATION > top - SLACK_GENERATIONS for _, last in allowed.values()) > 1
-    ):
-        generation = min(generation, top - SLACK_GENERATIONS)
+    if cut.slack and (writers > 1 or sum(last & GENERATION > top - slack for _, last in allowed.values()) > 1):
+        generation = min(generation, top - slack)
     while True:
         higher = [number << 32 | max(generation + 1, first & GENERATION) for number, (first, _) in allowed.items()]
         inside = _closed(flow, allowed, [*higher, *cut.outside], cut.before_ms)

@@ -16,8 +16,6 @@ from ..open_flow import OpenFlow
 from ..parcels import NODE_OVERHEAD_BYTES, offer_nodes, offer_pieces
 from .cuts import Cut, Plan, plan
 
-LEAST_SKIPPED_NODES = 64
-"""A device that could do without a base gets one only if that spares it more."""
 _PART_BYTES = 128 << 10
 _KEPT_BASES = 16
 """Of one flow, for the devices that are in the middle of one."""
@@ -55,7 +53,7 @@ def _new_base(host: Host, flow: OpenFlow, request: BaseRequest) -> tuple[BaseRep
     found = _plan(host, flow, request, holds, wanted)
     if found and request.is_optional and not flow.trims:
         missed = flow.graph.unseen({line.last for line in found.base.lines}, holds)
-        found = found if size(missed) > LEAST_SKIPPED_NODES else None
+        found = found if size(missed) > host.environment.tuning.base_slack else None
     target = [*holds, *chain(*wanted)]
     if found is None:
         return BaseReply(True, target=list(map(flow.id_of, flow.graph.reduce(target)))), b""
