@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from ...proto.errors import Corrupted, Evicted, FlowStateError, PeerError, UsageError
 from ...proto.identity import RECEIPT, Certificate, check_signature, flow_digest
+from ...proto.limits import MAX_SYNC_TIPS
 from ...proto.message_bodies import DeviceReport, FlowRequest, Page
 from ...proto.names import FLEET_FLOW, matches
 from ...proto.parcels import Want
@@ -199,12 +200,20 @@ class SyncPort:
         """Nodes at growing distances below the tips, by which to find a common past."""
         with self._database.lock:
             flow = self._host.existing(name)
-            named = flow.base.named if flow.base else {}
-            return [
-                flow.id_of(at)
-                for at in sample(flow.graph, tuple(flow.tips()))
-                if at in named or not flow.is_trimmed(at)
-            ]
+            graph, base = flow.graph, flow.base
+            found = [at for at in sample(graph, tuple(flow.tips())) if not flow.is_trimmed(at)]
+            ends = graph.reduce(base.lasts.values())[:_FEW_NODES] if base else ()
+            return list(map(flow.id_of, [*ends, *found]))[:MAX_SYNC_TIPS]
+
+    def lacks_trimmed(self, name: str) -> bool:
+        """Whether the other side is believed to lack nodes that are no longer here."""
+        with self._database.lock:
+            flow = self._host.find(name)
+            return bool(
+                flow
+                and flow.trims
+                and flow.graph.is_contracted(flow.graph.unseen(flow.tips(), self._other.shared(flow)))
+            )
 
     def newest(self, name: str, nodes: Collection[bytes], most: int) -> list[bytes]:
         with self._database.lock:

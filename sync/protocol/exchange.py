@@ -48,6 +48,7 @@ class FlowSyncTask:
     round: int
     probing: bool = False
     """The guess was wrong, so look for a common past before sending anything."""
+    is_new: bool = True
     owed: list[Want] = field(default_factory=list)
     wanted: list[Want] = field(default_factory=list)
     misses: int = 0
@@ -120,6 +121,8 @@ class Exchange:
         self._sends_only = task.no_room is not None or port.is_relayed(task.name)
         self._sends_only |= port.confirms and port.bases.is_waiting(task.name)
         self._offers_nodes = False
+        if task.is_new:  # what cannot be sent from here may have come from another device by now
+            task.is_new, task.probing = False, task.probing or port.lacks_trimmed(task.name)
         shared = port.shared(task.name)
         self.shared = shared or []
         wants = task.unasked(task.wanted)[: wants_bytes and max(wants_bytes // task.chunk_bytes, 1)]
