@@ -46,6 +46,8 @@ class Pace:
     """The round trip with no queue."""
     base_bytes: int = 0
     """What moved during it."""
+    large_bytes: int = _FIRST_ROOM_BYTES
+    """Of the last large request and its reply, on the wire."""
     starting: bool = True
     queued_in_a_row: int = 0
     """Small messages that met a queue, with no large one between them."""
@@ -53,7 +55,7 @@ class Pace:
     @property
     def is_wide(self) -> bool:
         """Whether it takes several full messages to fill the link."""
-        return self.window_bytes >= 2 * self.room_bytes
+        return self.window_bytes >= 1.5 * self.large_bytes
 
     @property
     def write_gap_s(self) -> float:
@@ -81,6 +83,7 @@ class Pace:
     def restart(self) -> None:
         """It may be another link now, on which the old window would be a queue of minutes."""
         self.window_bytes, self.base_s, self.starting = min(self.room_bytes, _FIRST_ROOM_BYTES), inf, True
+        self.large_bytes = _FIRST_ROOM_BYTES
 
     def scale(self, factor: float) -> None:
         self.room_bytes = min(max(int(self.room_bytes * factor), MIN_BATCH_BYTES), self.ceiling_bytes)
@@ -107,6 +110,7 @@ class Pace:
     def delivered(self, round_trip_s: float, moved_bytes: int, own_bytes: int) -> None:
         """Size the window. `moved_bytes` are of all requests answered during this round trip, and of their replies."""
         round_trip_s, small = max(round_trip_s, 0.001), own_bytes < MIN_BATCH_BYTES
+        self.large_bytes = self.large_bytes if small else own_bytes
         if round_trip_s < self.base_s:
             self.base_s, self.base_bytes = round_trip_s, moved_bytes
         elif small and moved_bytes == own_bytes:  # it met no queue of this device's making

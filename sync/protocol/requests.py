@@ -202,7 +202,7 @@ class Requests:
         elif lost := [request_id for request_id, flight in self._flights.items() if now >= self._lost_at(flight)]:
             self._give_up(lost)
             self.pace.window_bytes /= 2
-        elif not self._flights and now > self._widened_at + _STALE_S:
+        elif now > self._widened_at + _STALE_S and all(flight.request.urgent for flight in self._flights.values()):
             self._widened_at = inf
             self.pace.restart()
 
