@@ -238,6 +238,7 @@ class Session:
         tasks.blocked, tasks.no_room = {}, {}
         self._comparison.restart()
         state.writes_due_at = state.exchanged_at = -inf
+        state.chunks_last = True  # the nodes that name them go first
         while state.evicted_wanted:
             name = state.evicted_wanted.popleft()
             task = tasks.flows.setdefault(name, FlowSyncTask(name, state.round))
