@@ -167,11 +167,11 @@ def test_an_update_and_a_rewind(work, target):
 def test_a_first_read_does_not_decode_values_that_were_overwritten(work):
     writer, reader = (seeded_replica(n).flow("f") for n in range(2))
     for n in range(400):
-        writer.update({"pose": {"x": n, "y": -n}, "battery": n / 4}, checkpoint=False)
+        writer.update({"pose": {"x": [n], "y": [-n]}, "battery": f"{n / 4}%"}, checkpoint=False)
     copy_nodes(writer, reader)
     cost = work(reader.get)
     assert cost["nodes"] == 400 and 3 <= cost["values"] < 40
-    assert reader.get() == {"pose": {"x": 399, "y": -399}, "battery": 99.75}
+    assert reader.get() == {"pose": {"x": [399], "y": [-399]}, "battery": "99.75%"}
 
 
 def test_the_first_read_of_more_siblings_than_there_are_cached_ids_is_linear(monkeypatch, work):
