@@ -133,7 +133,7 @@ class DeviceFlow(FlowWriter):
     def _secret(self, node: bytes) -> bytes | None:
         """Under a redaction the salt alone must not do: the data may be just what the flow was not to hold."""
         flow = self.internal.flow
-        if not (position := node and flow.position_of(node)):
+        if not (position := node and flow.position_of(node)) or flow.is_trimmed(position):
             return None
         salt = describe(self.internal, flow.node(position), False).meta.get(SALT)
         if type(salt) is not bytes:

@@ -240,9 +240,11 @@ class Syncer:
         except UsageError as error:
             cause = error
         finally:
+            flow.stamp = None  # a tool's own view of the flow is not told of this process's commits
+            self._host.refresh_if_open(flow)
             with suppress(StorageError, UsageError):
-                bases.withdraw(flow.name)
-        self._host.refresh_if_open(flow)
+                if flow.revision == revision:
+                    bases.withdraw(flow.name)
         if isinstance(cause, UnknownState):
             raise cause
         if flow.revision == revision:

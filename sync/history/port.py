@@ -254,6 +254,10 @@ class SyncPort:
     def admit(self, sender: bytes, arrivals: Sequence[Arrival]) -> None:
         """Commit what is sound, and note in each arrival what came of it."""
         accept(self._host, self.fleet, sender, arrivals, self.is_wanted)
+        for one in () if self.confirms else arrivals:
+            is_left_out = len(one.ends) < len(one.parcel.runs) and not one.wants
+            if is_left_out and isinstance(one.error, Evicted | None) and self.bases.has_base(one.flow):
+                self.bases.wish(one.flow, Wish(is_held_back=True, is_optional=True))  # a peer has no base to give
 
     def confirm(self, confirmations: Iterable[Confirmation]) -> dict[str, FlowStateError | None]:
         """In one commit. Returns the flows for which nothing was noted: with the error, or None if it was evicted."""

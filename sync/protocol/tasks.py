@@ -138,13 +138,12 @@ class Tasks:
     def hold_back(self, task: FlowSyncTask) -> bool:
         """After nodes that a base could not take. Returns whether a new base is on its way. A hub has none to give."""
         name, depth = task.name, self._depths.get(task.name, 0)
-        if depth > Depth.WHOLE or name == FLEET_FLOW:
+        if depth > Depth.WHOLE or name == FLEET_FLOW or self.guest:
             self._depths.pop(name, None)
             return False
         self._port.bases.hold_back(name, depth)
-        if self._port.confirms:
-            self._depths[name], self.flows[name] = depth + 1, FlowSyncTask(name, task.round)
-        return self._port.confirms
+        self._depths[name], self.flows[name] = depth + 1, FlowSyncTask(name, task.round)
+        return True
 
     def end_base(self, name: str) -> None:
         """The nodes after it come by an exchange, which no reply from before it may speak for."""

@@ -38,6 +38,15 @@ class StagingArea:
         sql = "SELECT number FROM staged WHERE flow = ? AND name = ? ORDER BY number"
         return (self.get(name, number) or b"" for (number,) in self._database.rows(sql, self._flow, name))
 
+    def taken(self, name: bytes) -> Iterator[bytes]:
+        """The parts, one at a time. `remove_values` no longer reaches them, and all must be read."""
+        self._database.run("UPDATE staged SET flow = -flow WHERE flow = ? AND name = ?", self._flow, name)
+        return StagingArea(self._database, -self._flow)._drained(name)
+
+    def _drained(self, name: bytes) -> Iterator[bytes]:
+        yield from self.parts(name)
+        self.remove(name)
+
     def names(self) -> list[bytes]:
         sql = "SELECT DISTINCT name FROM staged WHERE flow = ? ORDER BY name"
         return [name for (name,) in self._database.rows(sql, self._flow)]
@@ -49,4 +58,4 @@ class StagingArea:
         self._database.run("DELETE FROM staged WHERE flow = ? AND name != ?", self._flow, WISH)
 
     def _place(self, name: bytes, number: int) -> bytes:
-        return pack(["staged", self._flow, name, number])
+        return pack(["staged", abs(self._flow), name, number])

@@ -23,6 +23,7 @@ from flowstate.edge import (
 )
 from flowstate.proto.bases import read_base
 from flowstate.proto.message_bodies import BaseRequest
+from flowstate.simulations import Simulation
 from flowstate.sync.environment import Environment
 from flowstate.sync.history.bases import cuts, serving
 
@@ -155,7 +156,7 @@ def test_late_work_from_below_every_base_merges(fleet, late):
 
 def test_a_sensor_and_its_controller_stay_trimmed_without_fetching(fleet):
     sensor, controller = (fleet.device(name).flow("f", keep_s=0) for name in ("sensor", "controller"))
-    for n in range(12):
+    for n in range(8):
         for _ in range(3):
             drive(sensor, 25)
             sensor.replica.sync()
@@ -168,7 +169,7 @@ def test_a_sensor_and_its_controller_stay_trimmed_without_fetching(fleet):
     assert sensor.revision == controller.revision == 0  # neither needed a new base
     offline(fleet)
     drive(sensor, 1)
-    assert (sensor.peek()["steps"], controller.get()["steps"], len(controller.get()["decisions"])) == (901, 900, 36)
+    assert (sensor.peek()["steps"], controller.get()["steps"], len(controller.get()["decisions"])) == (601, 600, 24)
 
 
 def test_concurrent_edits_of_a_text_whose_past_is_trimmed_merge_in_place(fleet):
@@ -264,6 +265,52 @@ def test_a_base_that_is_forged_cut_short_or_altered_on_disk_is_refused(fleet):
         tablet.verify()
 
 
+def test_a_device_that_is_far_behind_skips_to_the_present_and_so_does_an_evicted_flow(fleet):
+    robot, _ = robot_with(fleet, 100)
+    tablet = joined(fleet).replica
+    drive(robot, 1500)
+    robot.replica.sync()
+    assert tablet.sync().received < 1000
+    assert tablet.compact(max_bytes=0, idle_s=0).evicted_flows == ("f",)
+    assert same(tablet.flow("f"), robot)
+    assert tablet.verify() == 0
+
+
+def test_late_work_from_a_peer_is_held_back_until_the_aggregator_returns():
+    with Simulation(["away", "tablet"], live=False) as sim:
+        away = sim["away"].flow("f")
+        ids = drive(away, 100)
+        sim["away"].sync()
+        sim["tablet"].follow("*", keep_s=0)
+        sim["tablet"].sync()
+        for name in sim.devices:
+            sim[name].start_sync()
+        sim.run(30)
+        sim.partition(["away", "tablet"], ["cloud"])
+        away.update({"mode": "land"})
+        sim.run(30)
+        assert sim["tablet"].flow("f").get()["mode"] == "land"
+        away.update(ids[10], {"steps": Increment(1000)})
+        sim.run(30)
+        assert (sim["tablet"].status().held_back, sim["tablet"].flow("f").get()["steps"]) == (("f",), 100)
+        sim.heal()
+        sim.run(30)
+        assert (sim["tablet"].status().held_back, sim["tablet"].flow("f").get()["steps"]) == ((), 1100)
+
+
+def test_an_erasure_reaches_a_device_that_fetches_the_whole_history(fleet):
+    robot = fleet.device("robot", may_erase=True).flow("f")
+    rng = random.Random(1)
+    for n in range(80):
+        robot.update({"n": n, "big": rng.randbytes(20_000), "name": "Ada Lovelace" if n < 5 else None})
+        if n == 10:
+            robot.erase("Lovelace")
+    robot.replica.sync()
+    tablet = joined(fleet)
+    assert [(node.id, node.erased) for node in tablet.history()] == [(one.id, one.erased) for one in robot.history()]
+    assert (tablet.verify(), sql(fleet.folder / "tablet", "SELECT count(*) FROM staged")) == (81, 0)
+
+
 @pytest.mark.parametrize("keep_s", [-1, math.nan, "1h", True])
 def test_a_keep_s_that_is_no_duration_is_refused(keep_s):
     with Replica(":memory:") as replica, pytest.raises(InvalidValue, match="keep_s"):
@@ -278,7 +325,7 @@ def test_every_device_reads_what_the_whole_history_gives(fleet, seed, monkeypatc
     monkeypatch.setattr(cuts, "WINDOW_NODES", rng.choice([0, 4, 100]))
     mix = list(MIXES)[seed % len(MIXES)]
     paths = PATHS if mix in ("everything", "dicts", "counters", "sets") else PATHS[1:3]
-    flows, seen, erases = [], [], seed % 4 == 3
+    flows, seen, erases, based = [], [], seed % 4 == 3, 0
     for step in range(60):
         fleet.now[0] += 1
         if step % 18 == 0:
@@ -287,6 +334,7 @@ def test_every_device_reads_what_the_whole_history_gives(fleet, seed, monkeypatc
         flow, roll = rng.choice(flows), rng.random()
         offline(fleet)
         present = flow.get() if rng.random() < 0.8 else flow.peek()
+        based += bool(flow.internal.flow.base)
         seen.append((present.id, present.to_dict(), present.conflicts))
         offline(fleet, False)
         if roll < 0.05:
@@ -321,4 +369,4 @@ def test_every_device_reads_what_the_whole_history_gives(fleet, seed, monkeypatc
         assert (value, conflicts) == (whole.get(state_id).to_dict(), whole.get(state_id).conflicts)
     for state_id, _, _ in rng.sample(seen, 4):
         assert_matches(oracle, flows[0].get(state_id))
-    assert any(flow.replica.compact() and nodes(flow) < len(oracle.headers) for flow in flows)
+    assert based

@@ -7,6 +7,7 @@ from contextlib import suppress
 from ...graph.ancestry import GENERATION, NEVER, size, top_generation
 from ...storage import sync_state
 from ...storage.chunks import Trimmed
+from ...storage.staging_area import WISH, StagingArea
 from ..compaction import Compactor
 from ..host import Host
 from ..open_flow import OpenFlow
@@ -26,7 +27,8 @@ def trim_acknowledged(host: Host, flow: OpenFlow, cut: Cut, least_nodes: int = 1
     count = 0
     with suppress(Trimmed), host.database.lock:
         host.refresh(flow)
-        held = {} if flow.evicted or host.being_read else flow.held(flow.graph.unseen(flow.tips()))
+        is_busy = host.being_read or StagingArea(host.database, flow.number).get(WISH, 0)  # a new base is on its way
+        held = {} if flow.evicted or is_busy else flow.held(flow.graph.unseen(flow.tips()))
         if size(held) < least_nodes:
             return 0
         lowest, top = min(first & GENERATION for first, _ in held.values()), top_generation(flow.tips())

@@ -165,8 +165,8 @@ class BasePort:
             for ids in (map(sent_part, wish.reads), [*wish.writes, *written_on, *sorted(last_reads)])
         )
         keep_ms = int(1000 * min(sync_state.keep_s(self._database, flow.name) or 0, 1 << 40))
-        outside = list(map(flow.id_of, firsts))
-        return BaseRequest(flow.name, room_bytes, wish.depth, wish.is_optional, keep_ms, holds, outside, reads, writes)
+        outside, is_optional = list(map(flow.id_of, firsts)), wish.is_optional and not flow.evicted
+        return BaseRequest(flow.name, room_bytes, wish.depth, is_optional, keep_ms, holds, outside, reads, writes)
 
     def take(self, asked: Wish, request: BaseRequest | PastRequest, reply: BaseReply | PastReply) -> bool:
         """Returns whether the wish is now fulfilled. Raises if it cannot be; `Host.cleanup.finish` must follow."""
@@ -253,7 +253,7 @@ class BasePort:
             self._host.refresh(flow)
             if self.wish_of(flow.name) == wish and wish.revision == flow.revision:
                 self._database.spend_on(Purpose.RECEIVED)
-                sealed, parcels = b"".join(staged.parts(_BASE)), list(staged.parts(_PARCELS))
+                sealed, parcels = b"".join(staged.parts(_BASE)), staged.taken(_PARCELS)
                 read = (Parcel.read(unpack(data, "a parcel")) for data in parcels)
                 install(self._host, flow, sealed, read, wish.holds, wish.target)
 

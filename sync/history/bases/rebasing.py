@@ -17,7 +17,7 @@ from ....proto.records import is_reference, read_reference
 from ...document import cache_codec
 from ...document.base import Visitor, encode_state, pages_of
 from ...graph.ancestry import GENERATION, NEVER, spans_after
-from ...storage.chunks import Held
+from ...storage.chunks import Held, last_chunk_number
 from ...storage.heads import manifest
 from ...storage.held_base import save_base
 from ...storage.leftovers import stored_lines
@@ -51,6 +51,7 @@ def install(
         host.refresh(flow)
         later, warrants, had_nodes = _parcels_after(host, flow, holds), _warrants(flow), bool(flow.tips())
         unsent = flow.chunks.listed(Held.UNSENT, 0, NEVER)
+        last_chunk = last_chunk_number(database)
         _clear(flow)
         for certificate in certificates:
             host.store.add_certificate(read_certificate(fleet, certificate))
@@ -70,6 +71,7 @@ def install(
         if not host.is_aggregator:
             AggregatorState(host.store).note_shared(flow, flow.graph.reduce(shared))
         database.run("DELETE FROM staged WHERE flow = ?", flow.number)
+        database.run("UPDATE chunks SET uses = uses - 1 WHERE flow = ? AND number <= ?", flow.number, last_chunk)
         flow.chunks.drop_unused()
         if had_nodes and _warrants(flow) - warrants:  # the old log held what these erase
             host.cleanup.schedule()
@@ -91,14 +93,14 @@ def _warrants(flow: OpenFlow) -> set[bytes]:
 
 
 def _clear(flow: OpenFlow) -> None:
-    """Chunks stay, unused, for the nodes that come back."""
+    """Chunks stay for the nodes that come back. Each has one use meanwhile, or an erase node would sweep it away."""
     database, number = flow.database, flow.number
     spans = [(number, *line) for line in stored_lines(database, number)]
     for table in "nodes", "packed":
         database.run_many(f"DELETE FROM {table} WHERE flow = ? AND position BETWEEN ? AND ?", spans)
     for table in {*LOG_TABLES, "packs"} - {"staged"}:
         database.run(f"DELETE FROM {table} WHERE flow = ?", number)
-    database.run("UPDATE chunks SET uses = 0 WHERE flow = ?", number)
+    database.run("UPDATE chunks SET uses = 1 WHERE flow = ?", number)
     sql = """UPDATE flows SET manifest = ?, shared = NULL, receipt = NULL, evicted = NULL, trims = 0,
              revision = revision + 1 WHERE id = ?"""
     database.run(sql, manifest(database.vault, number, flow.name, 0, 0), number)
