@@ -80,6 +80,10 @@ class Pace:
     def _share_bytes(self) -> int:
         return int(self.window_bytes / _MESSAGES_PER_WINDOW)
 
+    def room_for(self, compression: float) -> int:
+        """The room that gives a message its share of the window, if it shrinks by this factor on the wire."""
+        return max(self.room_bytes, min(int(self._share_bytes * compression), self.ceiling_bytes))
+
     def restart(self) -> None:
         """It may be another link now, on which the old window would be a queue of minutes."""
         self.window_bytes, self.base_s, self.starting = min(self.room_bytes, _FIRST_ROOM_BYTES), inf, True
@@ -129,4 +133,4 @@ class Pace:
         self.queued_in_a_row = self.queued_in_a_row + 1 if small and queue_s > wanted_s / 4 else 0
         if self.queued_in_a_row == _LASTING_QUEUE:  # live writes fill the link with their envelopes
             self.window_bytes, self.queued_in_a_row = min(self.window_bytes, estimate) / 2, 0
-        self.room_bytes = max(self.room_bytes, min(self._share_bytes, self.ceiling_bytes))
+        self.room_bytes = self.room_for(1)

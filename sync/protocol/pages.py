@@ -42,6 +42,10 @@ class Download:
     def is_done(self) -> bool:
         return self._total is not None and self._admitted_to >= self._total
 
+    @property
+    def compression(self) -> float:
+        return self._node_bytes / self._node_wire_bytes
+
     def ask(self, room_bytes: int) -> tuple[FlowRequest, int] | None:
         """The next request, and the size that its reply should have."""
         if self._gaps:

@@ -70,9 +70,10 @@ class Transfers:
     def _is_current(self, task: FlowSyncTask) -> bool:
         return task is self._tasks.flows.get(task.name) or task is self._tasks.revocations
 
-    def _asked_bytes(self) -> int:
+    def _asked_bytes(self, compression: float = 0) -> int:
         writes, self._state.program_writes = self._state.program_writes, False
-        return min(self._pace.room_bytes, _WRITER_ROOM_BYTES) if writes else self._pace.room_bytes
+        room_bytes = self._pace.room_for(compression)
+        return min(room_bytes, _WRITER_ROOM_BYTES) if writes else room_bytes
 
     # EXCHANGE.
 
@@ -237,7 +238,9 @@ class Transfers:
                 task.download = Download(task.name, shared, parcel, reply.size_bytes, exchange.all_sent)
 
     def _page_request(self, task: FlowSyncTask) -> Request | None:
-        if (download := task.download) is None or (asked := download.ask(room_bytes := self._asked_bytes())) is None:
+        if (download := task.download) is None:
+            return None
+        if (asked := download.ask(room_bytes := self._asked_bytes(download.compression))) is None:
             return None
         request, reply_bytes = asked
         assert request.page
