@@ -21,12 +21,12 @@ def graph_schema() -> dict[str, Any]:
 
 
 def export_json(flow: FlowReader, file: File, state_id: str | None = None) -> int:
-    """Every node of every branch, or those of one state: parents first, one to a line. Returns their number."""
+    """Every kept node of every branch, or those of one state: parents first, one to a line. Returns their number."""
     host, stored, heads = open_state(flow, state_id)
     lock, revision, count = host.database.lock, stored.revision, 0
     with lock:
         named = {one: stored.heads(one) for one in stored.branches()} if state_id is None else {flow.branch_name: heads}
-        spans = stored.graph.in_order(stored.graph.unseen(stored.tips() if state_id is None else heads))
+        spans = stored.graph.in_order(stored.held(stored.graph.unseen(stored.tips() if state_id is None else heads)))
         ids = {branch: sorted(stored.id_of(head).hex() for head in some) for branch, some in named.items()}
 
     def large(reference: bytes, unreadable: Any) -> Any:

@@ -57,7 +57,8 @@ class RecoveredRows:
         self._notes = SqliteDatabase(None, [_NOTES], "normal", Environment(connect=lambda _: self._connection), vault)
         self.memberships: list[list[Any]] = []
         self.certificates: set[bytes] = set()
-        self.follows: dict[tuple[bool, str], None] = {}
+        self.follows: dict[tuple[bool, str], float | None] = {}
+        """Each with its `keep_s`."""
         self.on_demand: set[str] = set()
         self.tensor_choices: list[tuple[str, bool]] = []
         """Patterns, the newest first, each with whether its tensors are on demand."""
@@ -148,7 +149,10 @@ class RecoveredRows:
 
     def _take_follows(self, row: Row) -> None:
         if row["is_pattern"] in (0, 1) and is_name(row["text"]):
-            self.follows[bool(row["is_pattern"]), row["text"]] = None
+            keep_s: Any = row.get("keep_s")
+            self.follows[bool(row["is_pattern"]), row["text"]] = (
+                keep_s if type(keep_s) in (int, float) and keep_s >= 0 else None
+            )
 
     def _take_dropped(self, row: Row) -> None:
         with suppress(Corrupted):

@@ -95,6 +95,10 @@ def repair(
                 salvage.run()
                 lost, losses = salvage.losses()
                 replica.verify()
+                # Only now, since unacknowledged work may build on any part of the history.
+                for (is_pattern, text), keep_s in rows.follows.items():
+                    if keep_s is not None and (is_pattern or replica.host.find(text)):
+                        replica.internal.following.add(text, is_pattern, None, keep_s)
             if membership:
                 files.replace(folder / MEMBERSHIP_FILE, (draft / MEMBERSHIP_FILE).read_bytes())
             kept = _swap(folder, pages, keep=bool(lost) or not certain)

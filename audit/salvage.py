@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import NamedTuple
 
-from ..proto.errors import FlowStateError, NotAllowed, PeerError
+from ..proto.errors import Evicted, FlowStateError, NotAllowed, PeerError
 from ..proto.identity import read_certificate
 from ..proto.limits import MAX_RUN_NODES
 from ..proto.names import FLEET_FLOW
@@ -81,7 +81,7 @@ class Salvage:
         fleet = key if unlicensed or host.fleet is None else host.fleet
         try:
             self.saved += deliver(host, fleet, name, [Run.of(self._signed(found))], (), self._rows.chunk)
-        except (PeerError, NotAllowed) as error:
+        except (PeerError, NotAllowed, Evicted) as error:
             self._fail(name, node.id, str(error), node)
 
     def _signed(self, found: Found) -> list[SealedNode]:

@@ -17,6 +17,7 @@ from ..proto.versions import BUNDLES
 from ..sync.graph.ancestry import GENERATION, Spans
 from ..sync.history.carrying import history_items
 from ..sync.history.host import Host
+from ..sync.history.lines import Line
 from ..sync.history.open_flow import OpenFlow
 from ..sync.storage.bundle_files import reading, writing
 from ..sync.storage.files import disk_error, flush
@@ -72,7 +73,10 @@ def read_history(host: Host, flow: OpenFlow, bundles: list[Path]) -> Iterator[Pa
         unfinished, progress = list[Path](), False
         for path in bundles:
             for parcel in _parcels(host, flow, path):
-                if not all(map(flow.position_of, parcel.runs[0].parents)):
+                if not (parents := parcel.runs[0].parents):  # an earlier flow of this name may have been deleted
+                    if host.trust.is_deleted(Line.of(flow.name, parcel.runs[0], flow.chunks.join).nodes[0].id):
+                        continue
+                elif not all(map(flow.position_of, parents)):
                     unfinished += [path] * (path not in unfinished[-1:])
                     continue
                 before = flow.tips()

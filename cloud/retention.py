@@ -7,6 +7,7 @@ So each pass leaves a mark: the time and the flow's tips. Only what is older tha
 from __future__ import annotations
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -148,7 +149,7 @@ def _retain(host: Host, flow: OpenFlow, policy: Retention, due_s: float, dry_run
         return size(going)
     if policy.archive:
         write_part(host, flow, going, Path(policy.archive))
-    _note_ids(host, flow, going)
+    cut = cut._replace(named=_note_ids(host, flow, going))
     with database.write(flows=[FEED_LOCK, flow.name]):
         host.refresh(flow)
         if (flow.revision, flow.trims) != version or (found := _plan(host, flow, cut)) is None:
@@ -193,7 +194,7 @@ def _cut(flow: OpenFlow, due_s: float) -> Cut | None:
     old = [tips for time_s, tips in marks if time_s <= due_s]
     ids = unpack(old[-1] if old else marks[0][1], "a mark") if marks else flow.tips().values()
     tips = list(filter(None, map(flow.position_of, ids)))
-    cut = Cut(None if old else due_s * 1000, top_generation(tips), within=[tips], writes=[()])
+    cut = Cut(None if old else due_s * 1000, within=[tips], writes=[()])
     firsts = (first for first, _ in flow.held(flow.graph.unseen(tips)).values())
     return cut if any(old or flow.header(first).time_ms <= due_s * 1000 for first in firsts) else None
 
@@ -210,10 +211,20 @@ def _replay(host: Host, flow: OpenFlow) -> None:
                 flow.engine.root(flow.graph.without(heads, flow.graph.unseen(heads, floor=generation)))
 
 
-def _note_ids(host: Host, flow: OpenFlow, spans: Spans) -> None:
+def _note_ids(host: Host, flow: OpenFlow, spans: Spans) -> list[int]:
+    """Returns each author's newest nodes among these and the trimmed, which a revocation must be able to name."""
+    newest: defaultdict[bytes, dict[int, int]] = defaultdict(dict)  # by author and by segment
+    with host.database.lock:
+        for position in sorted(flow.base.named) if flow.base else ():
+            newest[flow.header(position).author][position >> 32] = position
     positions = (at for first, last in spans.values() for at in range(first, last + 1))
     while some := list(islice(positions, _NODES_AT_ONCE)):
         with host.database.write(durable=False, flows=[flow.name]):
             host.refresh(flow)
             lines = (list(line) for _, line in groupby(some, lambda at: at >> 32))
-            LateNodes(host, flow).note_trimmed(node.id for line in lines for _, node in flow.sealed(line[0], line[-1]))
+            nodes = [one for line in lines for one in flow.sealed(line[0], line[-1])]
+            LateNodes(host, flow).note_trimmed(node.id for _, node in nodes)
+        for position, node in nodes:
+            newest[node.header.author][position >> 32] = position
+    with host.database.lock:
+        return [position for own in newest.values() for position in flow.graph.reduce(own.values())]

@@ -73,7 +73,7 @@ class Fleet:
                 if flow.evicted:
                     return shown.model_copy(update={"evicted": True})
                 tips = list(flow.tips())
-                shown.nodes, shown.set_aside = size(flow.graph.unseen(tips)), size(set_aside(flow))
+                shown.nodes, shown.set_aside = size(flow.held(flow.graph.unseen(tips))), size(set_aside(flow))
                 for branch in flow.branches():
                     state = state_id_of(flow, flow.heads(branch))
                     shown.branches.append(Branch(name=branch, state=state, heads=state.split("+")))

@@ -28,9 +28,12 @@ def graph(
         # Looked up first: another process may add a node at any moment, and the outline must have these.
         sought = None if find is None else reader.internal.position_of(find)
         opened = None if unfolded is None else [reader.internal.position_of(node) for node in unfolded]
+        opened = opened and [position for position in opened if not flow.is_trimmed(position)]
         mark, outline = version(flow), source.outline(flow)
         rows, found = outline.rows(opened), None
         if sought is not None:
+            if flow.is_trimmed(sought):
+                raise flow.trimmed()
             found = int(rows.row_of[outline.index(sought)])
             start = found - found % limit
         indexes = rows.indexes[start : start + limit]

@@ -55,7 +55,6 @@ class Outline:
 
     def __init__(self, flow: OpenFlow) -> None:
         self._flow = flow
-        self.revision = flow.revision
         self._tips: list[int] = []
         self._authors: dict[tuple[bytes, str], int] = {}
         self._links: list[tuple[int, int, bool]] = []  # a segment's start, a parent, and whether it restores that
@@ -68,10 +67,11 @@ class Outline:
         if tips == self._tips:
             return
         graph, nodes, links = self._flow.graph, [], []
-        for number, (first, last) in graph.unseen(tips, self._tips).items():
+        for number, (first, last) in self._flow.held(graph.unseen(tips, self._tips)).items():
             nodes += self._read(first, last)
             if first == (segment := graph.segment(number)).start:
-                links += [(first, parent, parent in (segment.target or ())) for parent in segment.parents]
+                parents = (parent for parent in segment.parents if not self._flow.is_trimmed(parent))
+                links += [(first, parent, parent in (segment.target or ())) for parent in parents]
         joined = numpy.concatenate([self.nodes, numpy.array(nodes, _NODE)])
         self.nodes = joined[numpy.argsort(joined["position"], kind="stable")]
         self._tips, self._links, self._arranged = tips, self._links + links, {}

@@ -82,11 +82,11 @@ class Source:
 
     def outline(self, flow: OpenFlow) -> Outline:
         with self.lock:
-            outline = self._outline(flow, flow.revision)
+            outline = self._outline(flow, (flow.revision, flow.trims))
             outline.catch_up()
             return outline
 
 
 def version(flow: OpenFlow) -> str:
-    marks = sorted(flow.tips().values()), sorted(flow.head_table.admitted()), flow.revision
+    marks = sorted(flow.tips().values()), sorted(flow.head_table.admitted()), flow.revision, flow.trims
     return sha256(repr(marks).encode()).hexdigest()[:16]

@@ -174,7 +174,10 @@ def erase(
         return keys if dry_run else keys[: len(path or ())]
 
     if erasure.unsearched:
-        warn(f"{plural(erasure.unsearched, 'large value')} could not be fetched and searched; erase those by --path.")
+        warn(
+            f"{plural(erasure.unsearched, 'part')} could not be fetched and searched. Erase a large value by --path,"
+            " and trimmed history, of which devices may have copies, after `flowstate cloud late --bring-in`."
+        )
     if erasure.traces:
         warn(f"The files of {folder} may still hold old copies: `flowstate compact DIR` removes them.")
     if as_json:

@@ -175,7 +175,7 @@ def log(
     with open_either(folder) as holder:
         flow = preview_flow(holder, flow_name, branch, whole=as_json)
         state, since = _set_aside(flow) if set_aside else (state_id, since)
-        nodes = flow.history(state, since=since, limit=limit)
+        nodes = _kept_history(flow, state, since, limit)
         if as_json:
             say_json([node_to_json(node) for node in reversed(nodes)])
         elif form != "text":
@@ -184,6 +184,19 @@ def log(
             say_history(nodes, lanes=graph)
         else:
             warn("No nodes.")
+
+
+def _kept_history(flow: FlowReader, state: str | None, since: str | None, limit: int | None) -> list[Node]:
+    try:
+        return flow.history(state, since=since, limit=limit)
+    except Evicted as error:
+        stored = flow.internal.flow
+        with stored.database.lock:
+            ends = [stored.id_of(last).hex() for last in stored.base.lasts.values()] if stored.base else []
+        if not ends:
+            raise
+        warn(f"The oldest nodes are left out: {error}")
+        return flow.history(state, since="+".join([*ends, *filter(None, [since] * (since != "root"))]), limit=limit)
 
 
 def _say_diagram(nodes: Sequence[Node], language: str) -> None:

@@ -147,12 +147,13 @@ def _check_nothing_is_relayed(world: World) -> None:
 
 
 def _check_chunks(world: World) -> None:
-    """The aggregator may lack only large values that a restore or an erasure destroyed, or a revoked device has."""
+    """The aggregator may lack only large values that a restore or an erasure destroyed, or that cannot be sent."""
     lacking = awaited_chunks(world.cloud.store.database.rows)
     if lacking:
         world.faults["large value lost with its only copy"] += len({flow for flow, _ in lacking})
-    for name in set(world.devices) - set(members(world)) if lacking else ():
-        lacking -= held_chunks(world.host(name).store.database.rows)
+    for name in world.devices if lacking else ():
+        synced = synced_flows(world.device(name), world.ledger) if name in members(world) else []
+        lacking -= {chunk for chunk in held_chunks(world.host(name).store.database.rows) if chunk[0] not in synced}
     for flow in sorted({flow for flow, _ in lacking - world.ledger.wiped_chunks}):
         if not world.ledger.erasures.withdrawn(CLOUD, flow):
             world.ledger.violate(ONLY_COPY, f"nobody has a large value of {flow!r}, and no restore destroyed it")
@@ -197,7 +198,9 @@ def _check_silence(world: World) -> None:
     if len(ledger.headers) != nodes:
         ledger.violate(SILENCE, f"{len(ledger.headers) - nodes} nodes appeared though nobody was writing")
     # While a large value is missing, each heartbeat also asks about its flow and its chunks.
-    most = MAX_IDLE_REQUESTS * (3 if awaited_chunks(world.cloud.store.database.rows) else 1)
+    # The same goes for history that a restore took from the aggregator and that a device has trimmed.
+    is_lost = any(nodes - ledger.nodes_of(CLOUD) for nodes in list(ledger.trimmed.values()))
+    most = MAX_IDLE_REQUESTS * (3 if is_lost or awaited_chunks(world.cloud.store.database.rows) else 1)
     for name, wire in wires.items():
         if (sent := wire.messages[UP] - before[name]) > most:
             ledger.violate(SILENCE, f"{name} sent {sent} requests in {SILENCE_S:g} s with nothing to say")

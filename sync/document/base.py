@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from hashlib import sha256
 
 from rpds import HashTrieMap
 
+from ...proto import values
 from ...proto.bases import BaseState
+from ...proto.names import is_key
+from ...proto.records import Kind, is_reference
 from ...proto.values import Path
 from ..graph.ancestry import Heads
 from . import cache_codec
@@ -15,7 +19,9 @@ from .backlog import Backlog
 from .cells import Cell, Write
 from .children import children_of
 from .items import NO_ITEMS, Item, Page, decode_page
-from .members import Members
+from .members import IS_SET, Members
+
+_NO_WRITES = Kind.META, Kind.INCREMENT, Kind.APPEND, Kind.ADD, Kind.DISCARD, Kind.ERASE
 
 
 class Visitor:
@@ -87,3 +93,43 @@ def pages_of(state: BaseState) -> Callable[[Page], Sequence[Item]]:
 def decode_state(state: BaseState) -> tuple[Cell, tuple[Backlog, ...]]:
     root, backlogs = cache_codec.decode(state.document)
     return moved(root, Visitor(pages_of(state))) if state.pages else root, backlogs
+
+
+def references_of(state: BaseState) -> list[bytes]:
+    """To its large values."""
+    found: list[bytes] = []
+
+    class Finder(Visitor):
+        def value(self, stored: bytes) -> None:
+            found.extend([stored] * is_reference(stored))
+
+    moved(cache_codec.decode(state.document)[0], Finder(pages_of(state)))
+    return found
+
+
+def check_state(root: Cell, backlogs: Sequence[Backlog]) -> None:
+    """For one that came from elsewhere: what reading and merging take for granted. Raises ValueError or PeerError."""
+    numbers = [number for one in backlogs for number in (one.floor, one.missed, *one.paths.values())]
+    paths = [path for one in backlogs for path in (*one.paths.keys(), *one.deletions.keys(), *one.cleared)]
+    is_sound = all(type(number) is int for number in numbers) and all(type(path) is tuple for path in paths)
+    is_sound &= not (root.writes or root.total or root.items or root.members)
+    waiting = [root]
+    while waiting and is_sound:
+        cell = waiting.pop()
+        waiting += cell.children.values()
+        is_sound = all(map(is_key, cell.children.keys())) and all(map(_is_sound, cell.writes))
+        is_sound &= not cell.visible or bool(cell.options())
+        is_sound &= cell.total is None or type(cell.total.amount) in (int, Fraction)
+        for member, _ in cell.members.items() if cell.members else ():
+            hash(member == IS_SET or values.decode_checked(member))
+    if not is_sound:
+        raise ValueError("a state has an impossible cell or backlog")
+
+
+def _is_sound(write: Write) -> bool:
+    if write.kind in _NO_WRITES or type(write.first) is not bytes or not isinstance(write.value, bytes | None):
+        return False
+    if not write.value:
+        return write.value is None or write.kind in (Kind.DELETE, Kind.DICT, Kind.KEEP)
+    is_text = write.kind in (Kind.TEXT, Kind.EDIT)
+    return not is_text or is_reference(write.value) or type(values.decode_checked(write.value)) is str

@@ -11,9 +11,11 @@ from ...proto.errors import Corrupted, ForgedMessage, PeerError
 from ...proto.nodes import NodeKind, SealedNode
 from ...proto.records import Body, Kind, read_reference
 from ...proto.versions import NODES
+from ..document.base import references_of
 from ..graph.ancestry import within
 from ..storage.chunks import Trimmed
 from ..storage.flow_log import chunks_of
+from ..storage.held_base import save_base
 from ..storage.nodes import StoredBody
 from .host import Host
 from .open_flow import OpenFlow
@@ -123,6 +125,7 @@ class Eraser:
             host.cleanup.schedule()
         if self._honoured or recovered:
             flow.revise()
+            flow.check_present()
             host.listener.revised()
         if flow.incomplete:
             host.listener.incomplete(flow)
@@ -136,8 +139,8 @@ class Eraser:
         if base := flow.base:
             if chunk in base.warrants:
                 targets = base.warrants[chunk].waiting
-            elif not all(found := [flow.position_of(target) or 0 for target in targets]) or _is_in_base(flow, found):
-                raise flow.trimmed()
+            else:
+                _take_out_of_base(flow, [flow.position_of(target) or 0 for target in targets])
         self._to_review.update(targets if flow.incomplete else ())
         for target in targets:
             if position := flow.position_of(target):
@@ -164,10 +167,23 @@ class Eraser:
         return body if not parts or (chunk in body.warrants and parts <= body.erased()) else body.without(parts, chunk)
 
 
-def _is_in_base(flow: OpenFlow, positions: list[int]) -> bool:
-    """Whether a state of the base may hold a value of one of these nodes."""
-    past = flow.graph.unseen({head for heads in flow.base_states for head in heads})
-    return any(flow.is_trimmed(position) or within(past, position) for position in positions)
+def _take_out_of_base(flow: OpenFlow, positions: list[int]) -> None:
+    """Drop the base's states that include one of these nodes. Raises Trimmed for a trimmed one, or the last state."""
+    if not (base := flow.base) or not all(positions) or any(map(flow.is_trimmed, positions)):
+        raise flow.trimmed()
+    pasts = ((state, flow.graph.unseen(heads)) for heads, state in base.states.items())
+    states = [state for state, past in pasts if not any(within(past, position) for position in positions)]
+    if not states:
+        raise flow.trimmed()
+    if len(states) < len(base.states):
+        before, after = (
+            {chunk for state in some for one in references_of(state) for chunk in read_reference(one).chunks}
+            for some in (base.states.values(), states)
+        )
+        chunks = [one for one in base.content.chunks if one[0] not in before - after]
+        flow.chunks.release({chunk for chunk, _ in base.content.chunks} & before - after)
+        save_base(flow.database, flow.number, flow.name, base.content._replace(states=states, chunks=chunks))
+        flow.revise()
 
 
 def apply_revocations(host: Host) -> list[str]:

@@ -156,8 +156,7 @@ class Trust:
 
 def newest_by(flow: OpenFlow, key: bytes) -> list[bytes]:
     """The nodes of one author that are no ancestor of another of its nodes."""
-    # Every other trimmed node is an ancestor of one of these, and is admitted with it.
-    newest = [last for last in (flow.base.lasts.values() if flow.base else ()) if flow.header(last).author == key]
+    newest = [at for at in (flow.base.named if flow.base else ()) if flow.header(at).author == key]
     for first, last in flow.held(flow.graph.unseen(flow.tips())).values():
         for stop in range(last, first - 1, -256):
             own = [at for at, _, header in flow.headers(max(first, stop - 255), stop) if header.author == key]

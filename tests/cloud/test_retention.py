@@ -6,14 +6,17 @@ from dataclasses import replace
 
 import numpy
 import pytest
+from fastapi.testclient import TestClient
 from shared_fleet import SharedFleet
 
 from flowstate import audit
 from flowstate.cli import main
 from flowstate.cloud import backup
 from flowstate.edge import Append, Evicted, Increment, InvalidValue, NotAllowed, Replica, Text, UsageError
+from flowstate.inspector import create_app
 
 DAY = 86400
+TOKEN = "x" * 32
 
 
 def device(shared, name, clock=None):
@@ -251,3 +254,41 @@ def test_the_commands(tmp_path, capsys):
         assert "Would trim" in run("retain", "f", "--keep", "30d", "--dry-run")[1] and fleet.first.verify() == 211
         assert "30d" in run("retain", "f", "--keep", "30d")[1] and fleet.first.verify() < 211
         assert run("retain", "f")[0] != 0 and run("late", "--rewrite")[0] != 0
+
+
+def test_the_operator_erases_kept_nodes_without_the_history_and_is_refused_what_the_base_holds(shared):
+    robot, secret = device(shared, "robot"), os.urandom(12).hex()
+    work(robot, 1, old="jane@example.com")
+    shared.now += 10 * DAY
+    work(robot, 1, mail=secret + os.urandom(20_000).hex())
+    work(robot, 1100)
+    assert shared.first.retain("f", DAY)[0].nodes == 1
+    (tablet := device(shared, "tablet")).sync()
+    for asked in {"text": "Jane@example.com"}, {"path": "old"}, {"everything": True}:
+        with pytest.raises(Evicted, match=r"trimmed history.*--bring-in"):
+            shared.first.flow("f").erase(**asked)
+    erasure = shared.first.flow("f").erase(secret)
+    assert (len(erasure.records), erasure.unsearched) == (1, 1)
+    robot.sync(), tablet.sync()
+    assert "mail" not in same(robot, tablet, shared.second)
+    for holder in shared.second, tablet:
+        assert holder.host.database.value("SELECT sum(length(data)) FROM chunk_data") < 1000
+
+
+def test_the_log_the_inspector_and_repair_take_a_trimmed_flow(tmp_path, capsys):
+    with SharedFleet(tmp_path, None) as fleet:
+        left_behind(fleet)
+        assert main(["log", str(fleet.folder), "f", "--json", "-n", "500"]) == 0
+        said = capsys.readouterr()
+        assert len(json.loads(said.out)) == 100 and "left out" in said.err
+        assert audit.export_json(fleet.first.flow("f"), tmp_path / "graph.json") == 100
+        with TestClient(create_app(fleet.first, TOKEN), headers={"Authorization": f"Bearer {TOKEN}"}) as client:
+            graph = client.get("/api/graph", params={"flow": "f", "fold": False})
+            assert graph.status_code == 200 and sum(lane["nodes"] for lane in graph.json()["lanes"]) == 100
+        (tablet := device(fleet, "tablet")).follow("*", keep_s=0)
+        tablet.sync(), tablet.flow("f").update({"n": Increment()}), tablet.close()
+        environment = replace(fleet.environment, network=fleet)
+        done = audit.repair(tmp_path / "tablet", environment=environment)
+        assert (done.salvaged, done.lost) == (1, 0)
+        with Replica(tmp_path / "tablet", environment=environment) as tablet:
+            assert tablet.sync().sent == 1 and tablet.compact().trimmed_nodes and tablet.flow("f").get()["n"] == 211

@@ -1,4 +1,4 @@
-"""Coverage-guided fuzzing: `python tests/fuzz/run.py tokens|messages|bundles FOLDER [libFuzzer's flags]`.
+"""Coverage-guided fuzzing: `python tests/fuzz/run.py tokens|messages|bundles|bases FOLDER [libFuzzer's flags]`.
 
 It needs `pip install atheris`. FOLDER keeps the corpus and any input that failed; give that file to run it again.
 An input is one byte that picks a mode of the target, and then its data.

@@ -14,7 +14,7 @@ from flowstate.edge import FlowStateError
 ROUNDS = int(os.environ.get("FLOWSTATE_TEST_SEEDS", 1))
 
 
-@pytest.mark.parametrize(("name", "inputs"), [("tokens", 1000), ("messages", 150), ("bundles", 150)])
+@pytest.mark.parametrize(("name", "inputs"), [("tokens", 1000), ("messages", 150), ("bundles", 150), ("bases", 100)])
 def test_changed_inputs_raise_only_our_own_errors(name, inputs, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parent)
     mutate, rng, outcomes = importlib.import_module("fuzz_mutations").mutate, random.Random(name), Counter()

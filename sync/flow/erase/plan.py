@@ -11,6 +11,7 @@ from ...history.host import Host
 from ...history.open_flow import OpenFlow
 from ...history.recovery import missing_parts
 from ...history.values import IfAbsent, Values
+from ...storage.chunks import Trimmed
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Erasure:
     traces: bool = False
     """Whether this folder's files may still hold old copies: a reader was in the way, or it must be compacted."""
     unsearched: int = 0
-    """Large values and records that are not here and could not be fetched. They may hold the text."""
+    """Large values and records that could not be fetched, and a trimmed history as one. They may hold the text."""
 
 
 def erasable_authors(host: Host, flow: OpenFlow) -> Callable[[bytes], bool]:
@@ -51,6 +52,7 @@ def sign_warrants(host: Host, flow: OpenFlow, targets: Mapping[bytes, set[int]])
 def plan_erasure(
     host: Host, source: Values, text: str | None, path: Path | set[Path] | None, only_missing: bool = False
 ) -> tuple[Erasure, list[bytes]]:
+    from .based import is_in_base
     from .search import Target, locate
 
     flow, fetch = source.flow, source.if_absent is IfAbsent.FETCH
@@ -62,18 +64,24 @@ def plan_erasure(
     selective = text is not None or path is not None
     if flow.incomplete and selective and fetch:
         raise flow.lacks_records(min(flow.incomplete))  # what comes back later must not escape the search
+    if flow.trims and not host.is_aggregator:
+        raise flow.trimmed()  # the aggregator's copy of what is trimmed here may hold it
     found = [] if only_missing else locate(source, text=text, path=path, may_erase=may_erase)
+    paths = {path} if isinstance(path, tuple) else path
+    if flow.trims and not only_missing and is_in_base(source, [one.position for one in found], text, paths):
+        raise Trimmed(f"what is to be erased lies in the trimmed history of flow {flow.name!r}")
     for position, parts in () if selective else missing_parts(host, flow, flow.incomplete):
         found.append(Target(position, parts, [()] * len({part // 2 for part in parts})))
-    for position, parts, paths in found:
+    for position, parts, places in found:
         node = flow.node(position)
         author = node.header.author
         if author not in names:
             names[author] = host.store.author_name(author)
         (allowed if may_erase(author) else refused).extend(
-            ErasedRecord(node.id.hex(), at, names[author]) for at in paths
+            ErasedRecord(node.id.hex(), at, names[author]) for at in places
         )
         if may_erase(author):
             targets.setdefault(node.id, set()).update(parts)
-    erasure = Erasure(tuple(allowed), tuple(refused), unsearched=len(source.absent) + selective * len(flow.incomplete))
+    unsearched = len(source.absent) + selective * len(flow.incomplete) + bool(flow.trims)
+    erasure = Erasure(tuple(allowed), tuple(refused), unsearched=unsearched)
     return erasure, sign_warrants(host, flow, targets)

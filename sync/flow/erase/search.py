@@ -34,7 +34,7 @@ class Target(NamedTuple):
 
 
 def segment_starts(flow: OpenFlow) -> list[int]:
-    return [first for first, _ in flow.graph.unseen(flow.tips()).values()]
+    return [first for first, _ in flow.held(flow.graph.unseen(flow.tips())).values()]
 
 
 def locate(

@@ -32,8 +32,8 @@ class Record(NamedTuple):
 
 
 def records(flow: OpenFlow) -> Iterator[Record]:
-    """Every record that is not wholly erased, ancestors first: on any branch, undone or set aside."""
-    for span in flow.graph.in_order(flow.graph.unseen(flow.tips())):
+    """Every kept record that is not wholly erased, ancestors first: on any branch, undone or set aside."""
+    for span in flow.graph.in_order(flow.held(flow.graph.unseen(flow.tips()))):
         for position, node in flow.sealed(*span):
             body = flow.readable(node)[0]
             if node.header.kind == NodeKind.ERASE:

@@ -15,7 +15,7 @@ from ....proto.identity import read_certificate
 from ....proto.parcels import Parcel
 from ....proto.records import is_reference, read_reference
 from ...document import cache_codec
-from ...document.base import Visitor, encode_state, pages_of
+from ...document.base import Visitor, check_state, encode_state, pages_of
 from ...graph.ancestry import GENERATION, NEVER, spans_after
 from ...storage.chunks import Held, last_chunk_number
 from ...storage.heads import manifest
@@ -161,7 +161,8 @@ class _Places(Visitor):
     def state(self, state: BaseState) -> BaseState:
         self.items_of = pages_of(state)
         try:
-            return encode_state(tuple(state.heads), *cache_codec.decode(state.document), self)
+            check_state(*(decoded := cache_codec.decode(state.document)))
+            return encode_state(tuple(state.heads), *decoded, self)
         except FlowStateError:
             raise
         except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
