@@ -162,6 +162,10 @@ class Weaver:
         """Look again at the versions from generation `lowest`, and those that rewinds tell the two states apart by."""
         graph, weave, undone = self._source.graph, woven.weave, woven.undone
         origin = text.origin & GENERATION
+        if self._source.is_trimmed(text.origin) and any(
+            graph.is_contracted(graph.unseen(*pair)) for pair in ((heads, woven.judged), (woven.judged, heads))
+        ):
+            return None  # a trimmed rewind may tell the two states apart
         if self._source.rewound_since(origin):
             for one, other in (heads, woven.judged), (woven.judged, heads):
                 lowest = min(lowest, graph.reach(graph.unseen(one, other)))

@@ -9,7 +9,7 @@ from oracle import Oracle
 from random_changes import CHANGES, FIRST_SEED, MIXES, PATHS, SEEDS, assert_matches, shrink_caches, value_at
 from raw_nodes import seeded_replica
 
-from flowstate.edge import Evicted, InvalidValue, UnknownFlow
+from flowstate.edge import Evicted, InvalidValue, Text, UnknownFlow
 from flowstate.sync.history.bases import cuts, trimming
 from flowstate.sync.history.bases.cuts import Cut
 
@@ -113,3 +113,19 @@ def test_a_trimmed_log_gives_the_whole_historys_state_or_raises(mix, monkeypatch
 
 def is_held(flow, state_id):
     return len(state_id) == 64 and flow.internal.flow.position_of(bytes.fromhex(state_id))
+
+
+def test_an_edit_of_a_text_that_a_trimmed_rewind_undid_is_never_taken_for_a_plain_one():
+    whole = seeded_replica(1)
+    editor, short, rng = whole.flow("f"), opened("short", whole), random.Random(1)
+    first = editor.update({"other": 1})
+    editor.update({"text": Text("one two three")})
+    editor.update({"text": Text("one 2 three")})
+    whole.flow("f").rewind(first)
+    deliver(editor, short, rng)
+    store = short.internal.flow
+    cut = Cut(writes=[store.positions([bytes.fromhex(editor.base)])], slack=False)
+    assert trimming.trim(short.internal.host, store, cut) == 4
+    editor.update({"text": Text("one 2 3")})
+    deliver(editor, short, rng)
+    assert_matches(Oracle(editor), short.get())
