@@ -56,8 +56,6 @@ class Device(Listener):
         self.folder, self.redaction = folder, options.redaction
         self.keys = device_keys(folder, create, secret, environment) if folder else Keys.new(environment.random, secret)
         self.indexes = Indexes(folder / "indexes" if folder and secret is None else None)
-        self.queues: dict[object, Callable[[], None]] = {}
-        """The open write queues, each with how to close it."""
         self._checkpoints, self._is_open = Checkpoints(options.checkpoints), False
 
         def open_database(on_rollback: Callable[[], None]) -> SqliteDatabase:
@@ -155,8 +153,8 @@ class Device(Listener):
     def close(self) -> None:
         with ExitStack() as closing:  # all of it, even if a queue reports lost writes
             closing.callback(self._close_parts)
-            for close in list(self.queues.values()):
-                closing.callback(close)
+            for queue in list(self.host.queues):
+                closing.callback(queue.close)
 
     def _close_parts(self) -> None:
         for part in self._auto_compaction, self.syncer, self.watchers, self.indexes, self.host.database, self.handles:

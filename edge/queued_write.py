@@ -20,9 +20,10 @@ class QueuedWrite:
     It makes a real future only for whoever waits: one for each write would keep the garbage collector busy.
     """
 
-    __slots__ = ("_future", "_outcome")
+    __slots__ = ("_future", "_outcome", "_prepare_wait")
 
-    def __init__(self) -> None:
+    def __init__(self, prepare_wait: Callable[[], None]) -> None:
+        self._prepare_wait = prepare_wait
         self._outcome: str | Exception | None = None
         self._future: Future[str] | None = None
 
@@ -31,10 +32,10 @@ class QueuedWrite:
 
     def result(self, timeout: float | None = None) -> str:
         """The id of its state. Raises its error, or TimeoutError, after which it is still queued."""
-        return self._as_future().result(timeout)
+        return self._to_wait_for(timeout).result(timeout)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        return self._as_future().exception(timeout)
+        return self._to_wait_for(timeout).exception(timeout)
 
     def add_done_callback(self, callback: Callable[[QueuedWrite], object]) -> None:
         """It runs on the queue's thread, or at once if the write is done."""
@@ -43,6 +44,11 @@ class QueuedWrite:
     def __await__(self) -> Generator[Any, None, str]:
         state: str = yield from load("asyncio").wrap_future(self._as_future()).__await__()
         return state
+
+    def _to_wait_for(self, timeout: float | None) -> Future[str]:
+        if self._outcome is None and timeout != 0:
+            self._prepare_wait()
+        return self._as_future()
 
     def _as_future(self) -> Future[str]:
         with _deciding:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import atexit
 import os
+import sys
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
 from time import monotonic
@@ -14,7 +15,6 @@ from typing import Any, NamedTuple
 
 from ..proto.errors import (
     Evicted,
-    FlowStateError,
     InvalidValue,
     QueueFull,
     StorageError,
@@ -28,6 +28,7 @@ from ..sync.document.delta_copy import copy_delta
 from ..sync.flow.writable import Delta, UpdateOptions, WritableBranch
 from ..sync.flow.writer import FlowWriter
 from ..sync.graph.ancestry import Heads
+from ..sync.history.open_flow import OpenFlow
 from .device import Device
 from .queued_write import QueuedWrite, log
 from .redaction.policy import Redacted
@@ -37,6 +38,15 @@ MAX_QUEUED_BYTES = 64 << 20
 COMMIT_INTERVAL_S = 0.01
 """Between the starts of two commits, unless a group is full or somebody waits. A fast loop then shares its flushes."""
 _GROUP_WRITES, _GROUP_BYTES = 512, 4 << 20  # the replica's other threads wait for a group
+
+
+class _Committing(threading.local):
+    """Whether this thread is storing a group or running its callbacks. If it waited, two queues could deadlock."""
+
+    active = False
+
+
+_committing = _Committing()
 
 
 class _Write(NamedTuple):
@@ -52,7 +62,8 @@ class WriteQueue:
     """Made by `Flow.queue`. Threads may share it.
 
     Each write becomes a node, in the order of the calls. It builds on the writes before it, and on what the flow's
-    handle had read when it was put. Once it is committed, it is part of that handle's base.
+    handle had read when it was put. Once it is committed, it is part of that handle's base. Any other write to
+    the flow through this replica waits for those that were put before it, unless it is inside a transaction.
     """
 
     def __init__(self, device: Device, flow: FlowWriter, max_writes: int, max_bytes: int) -> None:
@@ -63,16 +74,19 @@ class WriteQueue:
         handle, self._host = flow.internal, device.host
         self._branch = WritableBranch(self._host, handle.flow, handle.name, handle.policy)
         self._branch.note_read(())
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()  # taken directly: Ctrl-C can leave a Condition's `with` holding it
+        self._changed = threading.Condition(self._lock)
         self._waiting: deque[_Write] = deque()
-        self._put = self._done = self._held_bytes = self._hurrying = self._lost = 0
+        self._put = self._done = self._settled = self._held_bytes = self._hurrying = self._lost = 0
         self._cause: Exception | None = None
         self._closed, self._process = False, os.getpid()
-        self._thread = threading.Thread(target=self._run, name="flowstate-queue", daemon=True)
         if self._host.environment.defer is None:
-            self._thread.start()
+            threading.Thread(target=self._run, name="flowstate-queue", daemon=True).start()
             atexit.register(self.close)
-        device.queues[self] = self.close
+        self._host.queues[self] = None
+        util = sys.modules.get("multiprocessing.util")  # its forked children end without running `atexit`
+        is_child = util and sys.modules["multiprocessing"].parent_process()
+        self._finalizer = util.Finalize(None, self.flush, exitpriority=0) if util and is_child else None
 
     @property
     def pending(self) -> int:
@@ -107,8 +121,8 @@ class WriteQueue:
         for record in options.meta:
             size_bytes += len(record.value or b"")
         read = self._flow.internal.last_read_id
-        write = _Write(delta, options, read, min(size_bytes, self._max_bytes), QueuedWrite())
-        with self._changed:
+        write = _Write(delta, options, read, min(size_bytes, self._max_bytes), QueuedWrite(self._prepare_wait))
+        with self._lock:
             if not (self._has_room(write) or (timeout != 0 and self._wait(partial(self._has_room, write), timeout))):
                 raise QueueFull(
                     f"{self.pending} writes of {self._held_bytes} bytes wait for the disk, so this one was not queued: "
@@ -118,28 +132,36 @@ class WriteQueue:
                 raise UsageError("the queue is closed")
             if self._lost:
                 self._report_losses()
-            self._waiting.append(write)
-            self._put += 1
-            self._held_bytes += write.size_bytes
-            if len(self._waiting) in (1, _GROUP_WRITES):
+            if len(self._waiting) in (0, _GROUP_WRITES - 1):
                 self._changed.notify_all()
                 if defer := self._host.environment.defer:
                     defer(self._commit_waiting)
+            self._put += 1  # Ctrl-C strikes after a call, so none comes between these three
+            self._held_bytes += write.size_bytes
+            self._waiting.append(write)
         return write.outcome
 
     def flush(self) -> None:
         """Wait until all that was put is on disk. Raises WritesLost if some of it failed."""
-        with self._changed:
+        with self._lock:
             put = self._put
-            if self._done < put:
-                self._wait(lambda: self._done >= put, None)
+            if self._settled < put:
+                self._wait(lambda: self._settled >= put, None)
             self._report_losses()
+
+    def before_write(self, flow: OpenFlow) -> None:
+        """Not for users. Without it an earlier `put` would outlive a later update, rewind or erasure."""
+        put = self._put
+        if self._done < put and flow is self._branch.flow and self._may_wait():
+            self._host.database.check_open()
+            with self._lock:
+                self._wait(lambda: self._done >= put, None)
 
     def close(self) -> None:
         """Flush, and take no more writes. Closing the replica does this too, as does a normal exit of the program."""
         if os.getpid() != self._process:  # the writes are the parent's
             return
-        with self._changed:
+        with self._lock:
             self._closed = True
             self._changed.notify_all()
         try:
@@ -147,7 +169,9 @@ class WriteQueue:
         finally:
             if not self.pending:
                 atexit.unregister(self.close)
-                self._device.queues.pop(self, None)
+                self._host.queues.pop(self, None)
+                if self._finalizer:
+                    self._finalizer.cancel()
 
     def __enter__(self) -> WriteQueue:
         return self
@@ -158,12 +182,19 @@ class WriteQueue:
     def _has_room(self, write: _Write) -> bool:
         return self._put - self._done < self._max_writes and self._held_bytes + write.size_bytes <= self._max_bytes
 
-    def _wait(self, done: Callable[[], bool], timeout_s: float | None) -> bool:
+    def _may_wait(self) -> bool:
+        return not (_committing.active or self._host.database.is_locked())
+
+    def _prepare_wait(self) -> None:
         self._host.database.check_open()
-        if self._host.database.is_locked() or threading.current_thread() is self._thread:
-            raise UsageError("a queue cannot be waited for inside a transaction, or in a callback of its own writes")
+        if not self._may_wait():
+            raise UsageError("a queue cannot be waited for inside a transaction, or in a queued write's callback")
         if self._host.environment.defer:
             self._commit_waiting()
+
+    def _wait(self, done: Callable[[], bool], timeout_s: float | None) -> bool:
+        self._prepare_wait()
+        if self._host.environment.defer:
             return done()
         self._hurrying += 1
         try:
@@ -180,7 +211,7 @@ class WriteQueue:
     def _run(self) -> None:
         due = 0.0
         while True:
-            with self._changed:
+            with self._lock:
                 self._changed.wait_for(lambda: self._waiting or self._closed)
                 if not self._waiting:
                     return
@@ -195,35 +226,42 @@ class WriteQueue:
     def _commit_next(self) -> None:
         group: list[_Write] = []
         size_bytes = 0
-        while self._waiting and len(group) < _GROUP_WRITES and size_bytes < _GROUP_BYTES:
-            group.append(write := self._waiting.popleft())
-            size_bytes += write.size_bytes
-        self._commit(group)
-        with self._changed:
-            self._done += len(group)
-            self._held_bytes -= size_bytes
+        with self._lock:  # or `put` could see a write waiting, wake nobody, and add its own after that one has gone
+            while self._waiting and len(group) < _GROUP_WRITES and size_bytes < _GROUP_BYTES:
+                group.append(write := self._waiting.popleft())
+                size_bytes += write.size_bytes
+        _committing.active = True
+        try:
+            outcomes = self._commit(group)
+            errors = [outcome for outcome in outcomes if not isinstance(outcome, str)]
+            with self._lock:  # first, so that whoever sees a write done finds its room free
+                self._done += len(group)
+                self._held_bytes -= size_bytes
+                if errors:
+                    self._lost, self._cause = self._lost + len(errors), self._cause or errors[0]
+            for write, outcome in zip(group, outcomes, strict=True):
+                write.outcome.settle(outcome)
+        finally:
+            _committing.active = False
+        with self._lock:
+            self._settled += len(group)
             self._changed.notify_all()
 
-    def _commit(self, group: list[_Write]) -> None:
+    def _commit(self, group: list[_Write]) -> Sequence[str | Exception]:
+        """Each write's state, or its error."""
         try:
             states = self._branch.run(partial(self._store, group), writes=True)
         except (Exception, SystemExit) as failure:  # a detector of the user's may exit
             error = failure if isinstance(failure, Exception) else UsageError(f"a write raised {failure!r}")
-            if len(group) > 1 and not isinstance(error, StorageError):  # one bad write must not take the others along
-                self._commit(group[: len(group) // 2])
-                self._commit(group[len(group) // 2 :])
-                return
-            with self._changed:
-                self._lost, self._cause = self._lost + len(group), self._cause or error
-            log.error("%d of the writes queued for flow %r failed: %s", len(group), self._flow.name, error)
-            for write in group:
-                write.outcome.settle(error)
         else:
             if self._device.redaction:
-                with suppress(FlowStateError):  # the next sync, erasure or opening tries again
+                with suppress(Exception):  # the next sync, erasure or opening tries again
                     self._host.cleanup.finish()
-            for write, state in zip(group, states, strict=True):
-                write.outcome.settle(state)
+            return states
+        if len(group) > 1 and not isinstance(error, StorageError):  # one bad write must not take the others along
+            return [*self._commit(group[: len(group) // 2]), *self._commit(group[len(group) // 2 :])]
+        log.error("%d of the writes queued for flow %r failed: %s", len(group), self._flow.name, error)
+        return [error] * len(group)
 
     def _store(self, group: list[_Write]) -> list[str]:
         branch, handle, states = self._branch, self._flow.internal, []

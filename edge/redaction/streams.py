@@ -9,6 +9,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -76,7 +77,10 @@ class Streams:
         return result
 
     def written(self) -> None:
-        """Once the update is committed."""
+        """Once the update is stored."""
+        if self._opened and (transaction := self._host.transaction):
+            restore = partial(_open_findings.__setitem__, self._flow, dict(self._open))
+            transaction.restore.setdefault((Streams, self._flow), restore)
         for path, finding in self._opened.items():
             self._open.pop(path, None)
             if finding and len(finding.data) <= _MAX_OPEN_CHARS:

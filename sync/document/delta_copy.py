@@ -37,7 +37,7 @@ class _Copier:
     def copy(self, value: Any, depth: int) -> Any:
         kind = type(value)
         if kind is str or kind is bytes:
-            self._count(len(value))
+            self._count(len(value) if kind is bytes or value.isascii() else value.__sizeof__())
             return value
         if kind is int:
             self._count(value.bit_length() >> 3)
@@ -46,7 +46,13 @@ class _Copier:
             raise LimitExceeded(f"the delta is nested more than {MAX_DEPTH} levels deep, or holds itself")
         depth += 1
         if kind is dict:
-            self._count(_OBJECT_BYTES * (2 * len(value) + 1))
+            size_bytes = _OBJECT_BYTES * (2 * len(value) + 1)
+            for key in value:
+                if type(key) is str and key.isascii():
+                    size_bytes += len(key)
+                else:
+                    self.copy(key, depth)  # only to count it
+            self._count(size_bytes)
             return {key: item if type(item) in _FIXED else self.copy(item, depth) for key, item in value.items()}
         if kind is list or kind is tuple or kind is set:
             self._count(_OBJECT_BYTES * (len(value) + 1))

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ...proto import values
 from ...proto.errors import InvalidValue, StorageError, UnknownState, UsageError
@@ -23,6 +23,7 @@ from ..history.values import IfAbsent, Values
 from ..storage.chunks import Trimmed
 from .branch import ROOT, Branch, state_id_of
 
+T = TypeVar("T")
 Delta = Mapping[Any, Any]
 Write = Callable[[str | None, Delta], str]
 """Writes a delta on a state, or with None on the last read, and returns the new state's id."""
@@ -78,6 +79,15 @@ class WritableBranch(Branch):
         self._restore((), ROOT)
         self.note_read(flow.heads(name))
         host.writers.add(self)
+
+    def run(self, action: Callable[[], T], writes: bool = False) -> T:
+        if writes and self.host.queues:
+            self._after_queued()
+        return super().run(action, writes)
+
+    def _after_queued(self) -> None:
+        for queue in list(self.host.queues):
+            queue.before_write(self.flow)
 
     def note_read(self, heads: Heads, state_id: str | None = None) -> None:
         if (transaction := self.host.transaction) and self not in transaction.restore:
@@ -151,6 +161,8 @@ class WritableBranch(Branch):
 
     def submit(self, state_id: str | None, delta: Delta, options: UpdateOptions) -> str:
         """The whole of an update."""
+        if self.host.queues:  # already here, since a redaction reads before it writes
+            self._after_queued()
         if is_small(delta):
             return self.policy.submit(self, state_id, delta, partial(self._update, options))
         check_delta(delta)
@@ -202,6 +214,7 @@ class WritableBranch(Branch):
     def transaction(self) -> Iterator[None]:
         """One inside another is part of it, and cannot be rolled back alone."""
         host = self.host
+        self._after_queued()
         with host.database.update_lock(), self.lock:
             self.catch_up()
             if outer := host.transaction:

@@ -76,6 +76,15 @@ class Writer(Protocol):
     last_read_id: str
 
 
+class Queue(Protocol):
+    """Holds writes that are yet to be stored."""
+
+    def before_write(self, flow: OpenFlow) -> None:
+        """Wait until those for `flow` are stored, if this thread may wait."""
+
+    def close(self) -> None: ...
+
+
 @dataclass
 class Transaction:
     """What the database's own rollback does not cover."""
@@ -107,6 +116,7 @@ class Host:
         self.transaction: Transaction | None = None
         """The one that a handle has open, under the lock."""
         self.writers: WeakSet[Writer] = WeakSet()
+        self.queues: dict[Queue, None] = {}
         self.cleanup = Cleanup(self.store, listener.clear_indexes)
         self._open: WeakValueDictionary[str, OpenFlow] = WeakValueDictionary()
         self._recent: dict[str, OpenFlow] = {}

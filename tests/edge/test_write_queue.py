@@ -3,6 +3,7 @@ import random
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -199,3 +200,103 @@ futures = [queue.put(dict(log=Append(n))) for n in range(700)]
     subprocess.run([sys.executable, "-c", program, tmp_path], timeout=120)
     with Replica(tmp_path) as replica:
         assert replica.verify() == 700 and replica.flow("f").get()["log"] == list(range(700))
+
+
+def test_writes_survive_the_end_of_a_multiprocessing_child(tmp_path):
+    (tmp_path / "program.py").write_text("""
+import multiprocessing, sys
+from flowstate.edge import Append, Replica
+def record(folder):
+    queue = Replica(folder).flow("f").queue()
+    for n in range(700):
+        queue.put(dict(log=Append(n)))
+if __name__ == "__main__":
+    multiprocessing.get_context("fork").Process(target=record, args=[sys.argv[1]]).start()""")
+    subprocess.run([sys.executable, tmp_path / "program.py", tmp_path / "robot"], timeout=120, check=True)
+    with Replica(tmp_path / "robot") as replica:
+        assert replica.flow("f").get().get("log") == list(range(700))
+
+
+def test_other_writes_to_the_flow_come_after_what_was_put_before_them(replica):
+    flow = replica.flow("f")
+    with flow.queue() as queue:
+
+        def drive(**more):
+            for n in range(50):
+                queue.put({"speed": n + 1, **more})
+
+        drive()
+        stopped = flow.update({"speed": 0})
+        queue.flush()
+        assert flow.peek()["speed"] == 0 and not flow.peek().conflicts
+        drive()
+        flow.rewind(stopped)
+        queue.flush()
+        assert flow.peek()["speed"] == 0
+        drive(note="a secret")
+        replica.flow("f").erase("a secret")
+    assert "note" not in flow.peek()
+
+
+def test_callbacks_of_two_queues_may_write_to_their_flow(replica):
+    flow = replica.flow("f")
+    with flow.queue() as one, flow.queue() as other, flow.transaction():
+        for queue in [one, other] * 20:
+            queue.put({}).add_done_callback(lambda _: flow.update({"called": Increment()}))
+    assert flow.get()["called"] == 40
+
+
+def test_a_write_that_is_done_has_left_its_room(replica):
+    flow, later = replica.flow("f"), []
+    with flow.queue(max_writes=1) as queue:
+        with flow.transaction():
+            queue.put({"a": 1}).add_done_callback(lambda _: later.append(queue.put({"a": 2})))
+        queue.flush()
+        assert flow.get(later[0].result(30))["a"] == 2 and queue.pending == 0
+
+
+def test_waiting_for_a_write_inside_a_transaction_is_refused_since_it_would_never_end(replica):
+    flow = replica.flow("f")
+    with flow.queue() as queue, flow.transaction(), pytest.raises(UsageError, match="inside a transaction"):
+        queue.put({"a": 1}).result(2)
+
+
+@pytest.mark.parametrize("delta", [{"k" * 200_000: 1}, {("a", "k" * 200_000): 1}, {"a": "🤖" * 50_000}])
+def test_keys_and_wide_characters_count_towards_the_bytes(replica, delta):
+    with replica.flow("f").queue(max_bytes=100_000) as queue, pytest.raises(LimitExceeded, match="max_bytes"):
+        queue.put(delta)
+
+
+def test_ctrl_c_anywhere_in_put_loses_no_later_write(replica):
+    flow, calls, limit = replica.flow("f"), 0, 0
+
+    def interrupt(frame, event, _):
+        """Python looks for signals after each call."""
+        nonlocal calls
+        calls += event == "c_return" and frame.f_code.co_name == "put"
+        if calls > limit:
+            raise KeyboardInterrupt
+
+    with flow.queue() as queue:
+        while calls >= limit:
+            calls, limit = 0, limit + 1
+            sys.setprofile(interrupt)
+            with suppress(KeyboardInterrupt):
+                queue.put({"moving": True})
+            sys.setprofile(None)
+            last = queue.put({"moving": False})
+            last.result(5)
+            queue.flush()
+            assert queue.pending == 0
+
+
+def test_a_secret_in_pieces_is_redacted_whole_when_its_group_is_tried_again(tmp_path):
+    with Replica(tmp_path, redact=Redaction()) as replica, (flow := replica.flow("f")).queue() as queue:
+        for piece in "write to ada@exam", "ple.co":
+            queue.put({"said": Append(piece), "name": "x"}).result(30)
+        with flow.transaction():
+            written = [queue.put({"said": Append(piece)}) for piece in (".uk", " or bob@exa", "mple.org", " soon")]
+            queue.put({"name": Increment()})
+        with pytest.raises(WritesLost):
+            queue.flush()
+        assert "".join(flow.get(written[-1].result())["said"]) == "write to [email] or [email] soon"
