@@ -24,6 +24,7 @@ MAX_FILE_BYTES = 1 << 20
 
 _JWT = re.compile(r"BEGIN NATS USER JWT-+\s+(eyJ[\w-]+\.([\w-]+)\.[\w-]+)\s+-+END", re.ASCII)
 _USER_SEED = re.compile(r"(?<=\s)SU[A-Z2-7]{56}(?=\s)")
+_SECRET = re.compile(r"-----|[A-Za-z0-9]{48}")  # PEM, a seed, a JWT, or any of them in base 64
 
 
 class UserCredentials(NamedTuple):
@@ -99,5 +100,5 @@ def _read(variable: str, path: str) -> bytes:
             return file.read(MAX_FILE_BYTES)
     except OSError as error:
         # The value may be the secret itself, pasted in place of a file's name.
-        shown = "its value, which must name a file" if "-----" in path else path
+        shown = "its value, which must name a file" if _SECRET.search(path) else path
         raise UsageError(f"{variable}: cannot read {shown}: {error.strerror}") from None

@@ -7,6 +7,7 @@ one. Here `websockets` only frames the bytes.
 from __future__ import annotations
 
 import base64
+import logging
 import ssl
 from collections.abc import Callable
 from urllib.parse import unquote, urlparse
@@ -26,6 +27,7 @@ MAX_FRAME_BYTES = 64 << 20
 """nats-server puts all that waits for a client into one frame, and by default lets this much wait."""
 _READ_BYTES = 1 << 16
 _NEVER_S = 10**9
+_SILENT = logging.Logger(__name__, logging.CRITICAL)  # at DEBUG `websockets` logs each frame, and one holds the login
 
 
 class WebSocketTransport(TcpTransport):
@@ -34,7 +36,7 @@ class WebSocketTransport(TcpTransport):
     def __init__(self, address: Address, on_partial: Callable[[], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._address, self._on_partial = address, on_partial
-        self._framing = ClientProtocol(parse_uri(str(address)), max_size=MAX_FRAME_BYTES)
+        self._framing = ClientProtocol(parse_uri(str(address)), max_size=MAX_FRAME_BYTES, logger=_SILENT)
         self._received = bytearray()
 
     async def open(self, context: ssl.SSLContext | None) -> None:

@@ -84,6 +84,8 @@ class Broker:
         }[self._scheme]
         if "password" in words:
             settings += "\nauthorization { user: me, password: secret }"
+        if "token" in words:
+            settings += "\nauthorization { token: secret }"
         if "creds" in words:
             settings += f"""
                 operator: "{jwt(("O", OPERATOR), ("O", OPERATOR), "operator")}"
@@ -218,6 +220,20 @@ def test_a_file_that_cannot_be_used_is_refused_at_once(monkeypatch, tmp_path, pe
             Service(aggregator)
         with Replica(tmp_path / "a") as replica, pytest.raises(UsageError, match=cause):
             replica.join(aggregator.invite(), name="a")
+
+
+@pytest.mark.parametrize("secret", [creds(), base64.b64encode(creds().encode()).decode(), creds().split()[-5]], ids=len)
+def test_a_secret_given_in_place_of_its_file_is_not_shown(monkeypatch, secret):
+    monkeypatch.setenv("FLOWSTATE_NATS_CREDS", secret)
+    with pytest.raises(UsageError, match="cannot read its value, which must name a file"):
+        outcome(f"127.0.0.1:{free_port()}")
+
+
+def test_a_websocket_does_not_log_its_frames_which_hold_the_login(pem, caplog):
+    broker = Broker("ws token", pem)
+    with broker.server, caplog.at_level("DEBUG"):
+        assert NO_AGGREGATOR in outcome(broker.url.replace("://", "://secret@"))
+    assert "BINARY" not in caplog.text and "secret" not in caplog.text
 
 
 @pytest.mark.parametrize("features", ["ws", "wss"])
