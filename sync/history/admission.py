@@ -233,7 +233,7 @@ class _Admission:
         """After the commit. Whatever goes wrong here, a read meets again and reports."""
         host, flow = self._host, self._flow
         if flow and self._added:
-            with host.database.lock, suppress(FlowStateError):
+            with host.database.lock, suppress(Exception):
                 host.refresh(flow)
                 if flow.revision == self._revision and not is_relayed(host.database, flow.name):
                     flow.fold(self._added)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
@@ -105,13 +106,16 @@ class OpenFlow(FlowLog):
             return use(self.engine.rebuild(heads))
 
     def fold(self, arrived: dict[int, SealedNode]) -> None:
-        """Apply nodes that were just stored, by position, so that a read need not. A few wait until more have come."""
+        """Apply nodes that were just stored, by position, so that a read need not. A few wait until more have come.
+
+        Only the branch that got the most is worked out: hundreds of branches would hold the lock for many seconds.
+        """
         self._unfolded += len(arrived)
         if self._unfolded >= _FOLDED_NODES and not self.evicted:
             self._unfolded, self._arrived = 0, arrived
             try:
-                for branch in {node.header.branch for node in arrived.values()}:
-                    self.engine.advance(self.heads(branch))
+                ((branch, _),) = Counter(node.header.branch for node in arrived.values()).most_common(1)
+                self.engine.advance(self.heads(branch))
             finally:
                 self._arrived = {}
 

@@ -152,6 +152,20 @@ def test_a_history_is_applied_as_it_arrives_so_its_first_read_replays_little(tmp
         assert b.flow("f").get()["log"][4000:] == [f"item-{n}-" for n in range(4000, 4300) if n != 4100]
 
 
+def test_the_many_branches_that_one_member_sends_are_not_all_worked_out_on_arrival(tmp_path, work):
+    with closing(DirectFleet(tmp_path)) as fleet:
+        a, b = fleet.device("a"), fleet.device("b")
+        with (flow := a.flow("f")).queue() as queue:
+            written = [queue.put({"log": Append(n)}) for n in range(600)]
+        a.sync(), b.follow("*"), b.sync()
+        with flow.transaction():
+            for n in range(150):
+                flow.branch(f"b{n}", written[599 - 3 * n].result()).update({"n": n})
+        a.sync()
+        assert work(b.sync) < 2500
+        assert b.flow("f").branch("b100").get().to_dict() == {"log": list(range(300)), "n": 100}
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_long_runs_of_appends_merge_in_one_order_however_often_they_were_read(seed):
     rng = random.Random(seed)
