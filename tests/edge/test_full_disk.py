@@ -169,6 +169,7 @@ def test_a_flow_of_small_values_that_fills_the_disk_is_evicted_in_steps_and_come
     rng, commits = random.Random(0), []
     with disk.open() as robot:
         robot.flow("config").update({"speed": 2})
+        robot.flow("old").pin_history()  # or trimming would make the room
         written = 0
         for _ in range(2):  # packing makes room for more
             robot.compact()

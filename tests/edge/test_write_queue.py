@@ -3,6 +3,7 @@ import random
 import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
 
 import numpy as np
@@ -292,10 +293,11 @@ def test_ctrl_c_anywhere_in_put_loses_no_later_write(replica):
 
 def test_a_secret_in_pieces_is_redacted_whole_when_its_group_is_tried_again(tmp_path):
     with Replica(tmp_path, redact=Redaction()) as replica, (flow := replica.flow("f")).queue() as queue:
-        for piece in "write to ada@exam", "ple.co":
+        for piece in "write to ada", "@exam", "ple.com":
             queue.put({"said": Append(piece), "name": "x"}).result(30)
         with flow.transaction():
-            written = [queue.put({"said": Append(piece)}) for piece in (".uk", " or bob@exa", "mple.org", " soon")]
+            queue.put({}), time.sleep(0.1)  # the thread takes this one and waits, so the rest are one group
+            written = [queue.put({"said": Append(piece)}) for piece in (".au", " or bob@exa", "mple.org", " soon")]
             queue.put({"name": Increment()})
         with pytest.raises(WritesLost):
             queue.flush()

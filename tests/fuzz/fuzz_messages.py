@@ -15,8 +15,14 @@ from flowstate.cloud.restore_signs import forget_progress
 from flowstate.edge import Corrupted, FlowStateError, Replica
 from flowstate.proto.messages import MESSAGE, REQUESTS, Message, MessageKind, open_message
 from flowstate.proto.nodes import NODE, SealedNode, node_id
-from flowstate.proto.parcels import Run
+from flowstate.proto.packing import compress, decompress
+from flowstate.proto.parcels import Parcel, Run, runs_in_columns
 from flowstate.proto.records import Body
+
+
+def _read_columns(data):
+    """Behind the compression, which would refuse nearly every change."""
+    Parcel.read([[], [], b"\x02" + compress(data)])
 
 
 class Target:
@@ -46,6 +52,9 @@ class Target:
         self._parent = next(node for node in nodes if node.header.author == self._bob.key)
         self._modes.append(partial(self._node, level))
         self.seeds += [(len(self._modes) - 1, node.body) for node in nodes]
+        poses = [self._parent._replace(body=pack([n, n / 8, n / 1000])) for n in range(20)]
+        columns = runs_in_columns([Run.of(poses)], bytes(1 << 20))
+        self._add(_read_columns, decompress(columns[1:], 1 << 20, "it"))
         fleet.close()
 
     def run(self, mode, data):
