@@ -11,7 +11,7 @@ from operator import add
 from struct import Struct
 from typing import Any, NamedTuple
 
-from . import values
+from . import combining, values
 from .errors import LimitExceeded, MalformedMessage
 from .limits import (
     CHUNK_BYTES,
@@ -59,6 +59,13 @@ class Kind(IntEnum):
     EDIT = 10
     ERASE = 11
     """Refers to a warrant. Like META, it has no path and is no part of the state."""
+    ALLOT = 12
+    SPEND = 13
+    GIVE = 14
+    MAX = 15
+    MIN = 16
+    ADVANCE = 17
+    PATCH = 18
 
 
 class Form(IntEnum):
@@ -292,6 +299,8 @@ class Body(NamedTuple):
                 kind, path = _decode_key(key)
                 if self.in_erase_node and kind is not Kind.ERASE:
                     raise MalformedMessage(f"{kind.name} cannot be in an erase node")
+                if kind > _ERASE and self.version == 1:
+                    raise MalformedMessage("unknown kind of operation")
                 if value and kind in _TAKE_ANY and value[0] != _REFERENCE[0] and len(value) <= INLINE_VALUE_BYTES:
                     if _NUMBER_BYTES[value[0]] != len(value):
                         values.decode_checked(value)
@@ -376,6 +385,8 @@ def node_version(operations: Sequence[Operation]) -> int:
     """The lowest that has all these records."""
     version = 1
     for kind, _, value in operations:
+        if kind > _ERASE:
+            return 2
         if kind is _EDIT and value:
             version = max(version, _first_version(kind, value))
     return version
@@ -403,13 +414,20 @@ def _is_edit(value: Any) -> bool:
 _FITS: dict[Kind, Callable[[Any], bool]] = {
     Kind.META: lambda value: type(value) is dict,
     Kind.INCREMENT: is_amount,
+    Kind.ALLOT: lambda value: combining.is_share_change(value, 1),
+    Kind.SPEND: lambda value: combining.is_share_change(value, 1),
+    Kind.GIVE: lambda value: combining.is_share_change(value, 2),
+    Kind.MAX: lambda value: combining.rank(value) is not None,
+    Kind.MIN: lambda value: combining.rank(value) is not None,
+    Kind.ADVANCE: combining.is_advance,
+    Kind.PATCH: combining.is_patch,
     Kind.ADD: values.is_element,
     Kind.DISCARD: values.is_element,
     Kind.TEXT: lambda value: type(value) is str,
     Kind.EDIT: _is_edit,
     Kind.ERASE: lambda value: False,  # a warrant is always a chunk
 }
-_EDIT = Kind.EDIT
+_EDIT, _ERASE = Kind.EDIT, Kind.ERASE  # every kind after ERASE came with node version 2
 _FOUR_FIELDS = b"\x94", b"\xdc\0\4", b"\xdd\0\0\0\4"
 _ASSIGNMENTS = frozenset({Kind.SET, Kind.DICT, Kind.KEEP})
 _TAKE_ANY = (Kind.SET, Kind.APPEND)
