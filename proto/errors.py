@@ -73,6 +73,22 @@ class UpgradeRequired(StorageError):
     """The data was written in a newer format than this release reads."""
 
 
+class Claimed(FlowStateError):
+    """The path, or one above or below it, is held by `holder`."""
+
+    def __init__(self, text: str, holder: str = "") -> None:
+        super().__init__(text)
+        self.holder = holder
+
+
+class LeaseLost(FlowStateError):
+    """The lease has passed to another, or was broken. After an update, `node` is the stale write that was kept."""
+
+    def __init__(self, text: str, node: str | None = None) -> None:
+        super().__init__(text)
+        self.node = node
+
+
 class QueueFull(FlowStateError):
     """Writes come faster than the disk takes them. This one was not queued."""
 

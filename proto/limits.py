@@ -28,6 +28,15 @@ INLINE_ERASED_BODY_BYTES = 1 << 10
 MAX_BASE_BYTES = 256 << 20
 """Before compression. A flow whose present state is larger, without its large values, cannot be shortened."""
 
+# Claims
+MAX_CLAIMS = 10_000
+"""Leases of one flow that have not been ended."""
+MAX_LEASE_S = 365 * 86400
+MAX_ENDED_LEASES = 1000
+"""By one decision."""
+REMEMBERED_CLAIMS = 512
+"""The latest decisions of a flow, by which a request that comes again is known."""
+
 # Membership
 MAX_PATTERNS = 16
 """In one list of an invitation or certificate."""

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+from .claims import ClaimReply, ClaimRequest
 from .errors import MalformedMessage
 from .limits import MAX_BASE_STATES, MAX_FLOWS_PER_MESSAGE, MAX_FOLLOWS, MAX_SYNC_TIPS, MAX_WANTS
 from .names import is_name
@@ -411,10 +412,13 @@ RequestBody = (
     | ExchangeRequest
     | ChunksRequest
     | RestoreReport
+    | ClaimRequest
     | BaseRequest
     | PastRequest
 )
-ReplyBody = EnrolReply | FollowReply | CompareReply | ExchangeReply | ChunksReply | BaseReply | PastReply | Empty
+ReplyBody = (
+    EnrolReply | FollowReply | CompareReply | ExchangeReply | ChunksReply | BaseReply | PastReply | ClaimReply | Empty
+)
 MessageBody = RequestBody | ReplyBody | Refusal | Notice | Hello
 
 

@@ -35,6 +35,7 @@ class MessageKind(IntEnum):
     REPORT = 11
     BASE = 12
     PAST = 13
+    CLAIM = 14
 
 
 REQUESTS = (MessageKind.FOLLOW, MessageKind.COMPARE, MessageKind.EXCHANGE, MessageKind.CHUNKS)

@@ -11,7 +11,7 @@ from operator import add
 from struct import Struct
 from typing import Any, NamedTuple
 
-from . import combining, values
+from . import claims, combining, values
 from .errors import LimitExceeded, MalformedMessage
 from .limits import (
     CHUNK_BYTES,
@@ -66,6 +66,12 @@ class Kind(IntEnum):
     MIN = 16
     ADVANCE = 17
     PATCH = 18
+    CLAIM = 19
+    """The aggregator's decision on a lease. Like the next two, it has no path."""
+    CLAIMED = 20
+    """The path of a grant. It is a record of its own so that it can be erased."""
+    LEASE = 21
+    """The token of the lease that the node was written under."""
 
 
 class Form(IntEnum):
@@ -285,13 +291,14 @@ class Body(NamedTuple):
             return ()
         assigned: list[bytes] = []
         operations = self._operations(parts, overwritten, assigned)[0]
-        overwritten.update(assigned)
+        if not (operations and operations[0][0] in CLAIM_KINDS):  # a node under a lease may turn out stale
+            overwritten.update(assigned)
         return operations
 
     def _operations(
         self, parts: Sequence[bytes | None], left_out: set[bytes], assigned: list[bytes]
     ) -> tuple[list[Operation], list[str]]:
-        operations, skipped, each = [], [], iter(parts)
+        operations, skipped, each, has_claims = [], [], iter(parts), False
         for index, (key, value) in enumerate(zip(each, each, strict=True)):
             if key is None or key in left_out:
                 continue
@@ -306,6 +313,7 @@ class Body(NamedTuple):
                         values.decode_checked(value)
                 elif value is not None:
                     _check_value(kind, value)
+                    has_claims |= kind in CLAIM_KINDS
                     if kind is _EDIT and self.version == 1 and _first_version(kind, value) > 1:
                         raise MalformedMessage(f"{kind.name} cannot take this value in a node of version 1")
                 operations.append(_new(Operation, (kind, path, value)))
@@ -313,10 +321,15 @@ class Body(NamedTuple):
                     assigned.append(key)
             except MalformedMessage as error:
                 skipped.append(f"record {index}: {error}")
-        return operations, skipped
+        return claims_first(operations) if has_claims else operations, skipped
 
     def _plain(self) -> Sequence[bytes | None]:
         return self.parts if self.seed is not None else [part[1] if part[1:] else None for part in self.parts]
+
+
+def claims_first(operations: list[Operation]) -> list[Operation]:
+    """So that a node's first operation tells whether it has to do with a lease."""
+    return sorted(operations, key=lambda one: one.kind not in CLAIM_KINDS)
 
 
 def plain_digest(data: bytes) -> bytes | None:
@@ -413,6 +426,9 @@ def _is_edit(value: Any) -> bool:
 
 _FITS: dict[Kind, Callable[[Any], bool]] = {
     Kind.META: lambda value: type(value) is dict,
+    Kind.CLAIM: lambda value: bool(claims.Decision.read(value)),
+    Kind.CLAIMED: claims.is_claimable,
+    Kind.LEASE: claims.is_token,
     Kind.INCREMENT: is_amount,
     Kind.ALLOT: lambda value: combining.is_share_change(value, 1),
     Kind.SPEND: lambda value: combining.is_share_change(value, 1),
@@ -431,4 +447,5 @@ _EDIT, _ERASE = Kind.EDIT, Kind.ERASE  # every kind after ERASE came with node v
 _FOUR_FIELDS = b"\x94", b"\xdc\0\4", b"\xdd\0\0\0\4"
 _ASSIGNMENTS = frozenset({Kind.SET, Kind.DICT, Kind.KEEP})
 _TAKE_ANY = (Kind.SET, Kind.APPEND)
-_PATHLESS = (Kind.META, Kind.ERASE)
+CLAIM_KINDS = frozenset({Kind.CLAIM, Kind.CLAIMED, Kind.LEASE})
+_PATHLESS = (*CLAIM_KINDS, Kind.META, Kind.ERASE)
