@@ -28,6 +28,7 @@ from .limits import (
 )
 from .names import is_key
 from .packing import array_of, check_arrays, fields, pack, unpack
+from .routes import is_list_edit, is_place
 from .values import Path
 from .versions import NODES
 
@@ -72,6 +73,12 @@ class Kind(IntEnum):
     """The path of a grant. It is a record of its own so that it can be erased."""
     LEASE = 21
     """The token of the lease that the node was written under."""
+    LIST = 22
+    """The path is a list that is edited in place. Like KEEP, it relies on what is below it."""
+    PLACE = 23
+    """Where an item of such a list is. It supersedes the item's earlier records."""
+    ITEM = 24
+    """The value of the item that its node places."""
 
 
 class Form(IntEnum):
@@ -381,8 +388,8 @@ def _check_value(kind: Kind, value: bytes) -> None:
     if kind in (Kind.DELETE, Kind.DICT, Kind.KEEP):
         if value:
             raise MalformedMessage(f"{kind.name} takes no value")
-    elif is_reference(value) and kind in (Kind.META, Kind.SET, Kind.APPEND, Kind.TEXT, Kind.ERASE):
-        if read_reference(value).is_bulk and kind not in (Kind.SET, Kind.APPEND):
+    elif is_reference(value) and kind in (Kind.META, Kind.SET, Kind.APPEND, Kind.ITEM, Kind.TEXT, Kind.ERASE):
+        if read_reference(value).is_bulk and kind not in _TAKE_ANY:
             raise MalformedMessage(f"{kind.name} cannot take a bulk value")
     elif len(value) > INLINE_VALUE_BYTES and kind is not Kind.EDIT:
         raise MalformedMessage("an inline value is too large")
@@ -441,11 +448,13 @@ _FITS: dict[Kind, Callable[[Any], bool]] = {
     Kind.DISCARD: values.is_element,
     Kind.TEXT: lambda value: type(value) is str,
     Kind.EDIT: _is_edit,
+    Kind.LIST: is_list_edit,
+    Kind.PLACE: is_place,
     Kind.ERASE: lambda value: False,  # a warrant is always a chunk
 }
 _EDIT, _ERASE = Kind.EDIT, Kind.ERASE  # every kind after ERASE came with node version 2
 _FOUR_FIELDS = b"\x94", b"\xdc\0\4", b"\xdd\0\0\0\4"
 _ASSIGNMENTS = frozenset({Kind.SET, Kind.DICT, Kind.KEEP})
-_TAKE_ANY = (Kind.SET, Kind.APPEND)
+_TAKE_ANY = (Kind.SET, Kind.APPEND, Kind.ITEM)
 CLAIM_KINDS = frozenset({Kind.CLAIM, Kind.CLAIMED, Kind.LEASE})
 _PATHLESS = (*CLAIM_KINDS, Kind.META, Kind.ERASE)
