@@ -69,10 +69,11 @@ def bundles_in(sources: Iterable[Path], flow: str) -> list[Path]:
 
 def read_history(host: Host, flow: OpenFlow, bundles: list[Path]) -> Iterator[Parcel]:
     """The runs that the flow lacks, parents first. The caller admits each before it asks for the next."""
+    kept: list[bytes] = []  # until the end, or an erase node would take the chunks of later nodes for unused
     while bundles:
         unfinished, progress = list[Path](), False
         for path in bundles:
-            for parcel in _parcels(host, flow, path):
+            for parcel in _parcels(host, flow, path, kept):
                 if not (parents := parcel.runs[0].parents):  # an earlier flow of this name may have been deleted
                     if host.trust.is_deleted(Line.of(flow.name, parcel.runs[0], flow.chunks.join).nodes[0].id):
                         continue
@@ -83,9 +84,10 @@ def read_history(host: Host, flow: OpenFlow, bundles: list[Path]) -> Iterator[Pa
                 yield parcel
                 progress |= flow.tips() != before
         bundles = unfinished if progress else []
+    flow.chunks.release(kept)
 
 
-def _parcels(host: Host, flow: OpenFlow, path: Path) -> Iterator[Parcel]:
+def _parcels(host: Host, flow: OpenFlow, path: Path, kept: list[bytes]) -> Iterator[Parcel]:
     """Certificates and chunks are stored on the way."""
     fleet, is_wanted = host.signer.key, False
     try:
@@ -97,7 +99,9 @@ def _parcels(host: Host, flow: OpenFlow, path: Path) -> Iterator[Parcel]:
                     host.store.add_certificate(read_certificate(fleet, *fields(item, "a certificate", bytes)))
                 elif tag is Tag.CHUNK and is_wanted:
                     (data,) = fields(item, "a chunk", bytes)
-                    flow.chunks.receive(fleet, Piece(chunk_id(data), len(data), 0, data))
+                    kept.append(chunk := chunk_id(data))
+                    flow.chunks.receive(fleet, Piece(chunk, len(data), 0, data))
+                    flow.chunks.use({chunk: True}, acknowledged=True)
                 elif tag is Tag.RUN and is_wanted:
                     yield Parcel.read([[], [], item])
     except (PeerError, InvalidBundle) as error:

@@ -26,7 +26,9 @@ log = logging.getLogger("flowstate.compact")
 
 IDLE_S = 3600.0
 QUOTA_TARGET = 0.8
-"""The share of the quota that automatic compaction aims for, so that it need not run after every write."""
+"""Automatic compaction aims for this share of the size at which it starts, so that it need not run after each write."""
+_HEADROOM_SHARE, _HEADROOM_BYTES = 0.3, 16 << 20
+"""It starts this far below the quota, whichever is less, for SQLite's log and for what is written meanwhile."""
 _CHECK_EVERY_S = 0.5
 _PAUSE_S = 0.05
 _RETRY_S = 30.0
@@ -142,6 +144,7 @@ class AutoCompaction:
     ) -> None:
         self._database, self._quota_bytes, self._run, self._environment = database, quota_bytes, run, environment
         self._stuck: _Stuck | None = None
+        self._has_warned = False
         self._trim, self._pending, self._is_watching = trim, False, False
         self._closed, self._due = threading.Event(), threading.Event()
         self._running = threading.Lock()
@@ -220,22 +223,22 @@ class AutoCompaction:
 
     def _compact_if_needed(self) -> None:
         database, quota_bytes = self._database, self._quota_bytes
-        target = (
-            int(quota_bytes * QUOTA_TARGET) if quota_bytes is not None and database.used_bytes() > quota_bytes else None
-        )
+        limit = inf if quota_bytes is None else quota_bytes - min(quota_bytes * _HEADROOM_SHARE, _HEADROOM_BYTES)
+        target = int(limit * QUOTA_TARGET) if database.used_bytes() > limit else None
         if target is None and not self._is_crowded():
-            self._stuck = None
+            self._stuck, self._has_warned = None, False
             if quota_bytes is not None and database.file_bytes() > quota_bytes:
                 database.shrink()
         elif self._is_worth_trying():
             before = self._progress()  # what is confirmed while it runs is worth another try
             done = self._run(target)
-            over_quota = quota_bytes is not None and done.bytes_after > quota_bytes
-            if not (over_quota or self._is_crowded()):
-                self._stuck = None
-                return
-            if self._stuck is None:
+            is_short = (over_quota := quota_bytes is not None and done.bytes_after > quota_bytes) or self._is_crowded()
+            if is_short and not self._has_warned:
                 trouble = "is over its quota" if over_quota else "is running out of disk"
                 log.warning("%s %s: the rest is unacknowledged or in use", database.path, trouble)
+            self._has_warned = is_short
+            if not is_short and database.used_bytes() <= limit:
+                self._stuck = None
+                return
             sent_chunks = before.sent_chunks - done.evicted_chunks
             self._stuck = before._replace(used_bytes=database.used_bytes(), sent_chunks=sent_chunks)

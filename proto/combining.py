@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator
-from datetime import date, datetime, timezone
+from datetime import UTC, date, datetime
 from typing import Any
 
 from .limits import MAX_TENSOR_BYTES
@@ -13,7 +13,7 @@ from .names import is_name
 
 MAX_DIMENSIONS = 32
 _NUMBER_TYPE = re.compile(r"\|[biu]1|[<>](?:[iuf][248]|c8|c16)")
-_EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 def is_share_change(value: Any, names: int) -> bool:

@@ -58,10 +58,17 @@ class Robot:
         return self.update()
 
     def fly(self, until: int) -> dict[str, float]:
-        """As fast as the aggregator acknowledges."""
+        """As fast as the aggregator acknowledges. One block in ten is timed, and the others go through a queue."""
         costs = array("f")
         while self.updates < until:
-            costs.extend(self.update() for _ in range(min(BLOCK, until - self.updates)))
+            block = range(self.updates, min(self.updates + BLOCK, until))
+            if not costs or self.updates // BLOCK % 10 == 0:
+                costs.extend(self.update() for _ in block)
+            else:
+                with self.flow.queue() as queue:
+                    for n in block:
+                        queue.put(reading(self._flight, n))
+                self.updates = block.stop
             self.most_disk_bytes = max(self.most_disk_bytes, disk_bytes(self._folder))
             while self.replica.status().unacknowledged.get(FLOW, 0) > 2 * BLOCK:
                 time.sleep(0.01)

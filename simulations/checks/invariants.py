@@ -58,6 +58,8 @@ def check(world: World) -> None:
         _give_up_lost_records(world)
         _check_silence(world)
     check_states(world, in_the_end=True)
+    if ledger.trimmed[CLOUD]:  # the rest needs its whole history
+        return ledger.violate(CONVERGENCE, "the aggregator's trimmed history did not come back")
     synced: dict[str, list[str]] = {name: [] for name in world.devices}
     synced.update({name: synced_flows(world.device(name), ledger) for name in members(world)})
     handles = _fetch_evicted(world, synced)
@@ -168,8 +170,9 @@ def _check_writes(ledger: Ledger, synced: dict[str, list[str]], found: dict[str,
             continue
         if node in ledger.held[keeper][flow] and node not in ledger.revocations.judge(keeper, flow).admitted:
             continue  # rightly set aside
-        holders = {ledger.keys[name] for name in ledger.keys if node in ledger.held[name][flow]}
-        if node in ledger.wiped[device] and holders and holders <= revoked:
+        holders = [name for name in ledger.keys if node in ledger.held[name][flow]]
+        stuck = (ledger.keys[name] in revoked or ledger.trimmed[name] - ledger.nodes_of(CLOUD) for name in holders)
+        if node in ledger.wiped[device] and holders and all(stuck):
             continue  # its last copies are where nobody will take them from
         detail = f"{keeper} lacks {node.hex()[:12]}, written to {flow!r} by {device} at {time_s:.1f} s"
         ledger.violate(DURABILITY, detail)

@@ -33,6 +33,7 @@ def settle(world: World, timeout_s: float) -> bool:
             return True
         if world.now - start_s >= OPERATOR_S and world.cloud.up:
             confirm_restore(world)
+            bring_in(world, _lacking_trimmed_records(world))
         if world.now - start_s >= timeout_s:
             world.ledger.violate(CONVERGENCE, f"after {timeout_s:g} s, {reason.replace(str(world.root), '')}")
             return False
@@ -54,6 +55,13 @@ def bring_in(world: World, flows: Collection[str]) -> None:
         with suppress(DiskFull, Crashed):
             if world.cloud.up:
                 world.aggregator.bring_in(flow, [world.archive])
+
+
+def _lacking_trimmed_records(world: World) -> set[str]:
+    """The flows in which a device waits for records that a revoked key erased, and that only the archive has."""
+    trimmed, hosts = world.ledger.trimmed[CLOUD], [host for host in map(world.host, members(world)) if host.up]
+    flows = {world.ledger.headers[node].flow for node in trimmed}
+    return {flow for flow in flows if any(trimmed & incomplete_nodes(host.store, flow) for host in hosts)}
 
 
 def members(world: World) -> list[str]:

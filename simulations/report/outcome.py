@@ -40,7 +40,7 @@ def build_report(world: World, scenario: str, story: str) -> Report:
             conflicts.append({"flow": name, "path": _path(path), "candidates": sides})
         lost += [
             {**vars(write), "path": _path(write.path), "value": _show(write.value)}
-            for write in lost_to_last_write_wins(flow)
+            for write in ([] if ledger.has_base("cloud", name) else lost_to_last_write_wins(flow))
         ]
     delays = ledger.upload_delays_s or [0.0]
     end_s = max(world.faults_ended_s, ledger.last_arrival_s) if world.faults_ended_s is not None else world.now

@@ -26,14 +26,19 @@ from .warrants import Warrants
 
 def can_supply(flow: OpenFlow, wanted: bytes) -> bool:
     """`wanted` is the id of a chunk, or of a node whose body somebody lacks records of."""
-    return flow.chunks.has(wanted) or flow.position_of(wanted) not in (None, *flow.incomplete)
+    return flow.chunks.has(wanted) or _whole_node(flow, wanted) is not None
 
 
 def supply(flow: OpenFlow, wanted: bytes) -> bytes | None:
     if flow.chunks.has(wanted):
         return flow.chunks.get(wanted)
-    position = flow.position_of(wanted)
-    return None if position is None or position in flow.incomplete else flow.body(flow.node(position))[0].encode()
+    position = _whole_node(flow, wanted)
+    return None if position is None else flow.body(flow.node(position))[0].encode()
+
+
+def _whole_node(flow: OpenFlow, node: bytes) -> int | None:
+    position = flow.position_of(node)
+    return None if position is None or position in flow.incomplete or flow.is_trimmed(position) else position
 
 
 def store_body(flow: OpenFlow, before: StoredBody, body: Body) -> StoredBody:

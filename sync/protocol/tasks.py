@@ -141,6 +141,8 @@ class Tasks:
         if depth > Depth.WHOLE or name == FLEET_FLOW or self.guest:
             self._depths.pop(name, None)
             return False
+        if not depth:
+            self.base_errors.pop(name, None)
         self._port.bases.hold_back(name, depth)
         self._depths[name], self.flows[name] = depth + 1, FlowSyncTask(name, task.round)
         return True

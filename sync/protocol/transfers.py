@@ -212,7 +212,7 @@ class Transfers:
         if is_late and tasks.hold_back(task):
             return None
         if isinstance(outcome, FlowStateError):
-            return self._block(task.name, outcome)
+            return self._block(task.name, tasks.base_errors.get(task.name, outcome) if is_late else outcome)
         if guest:
             guest.accepted.add(task.name)
         if outcome and task is tasks.revocations:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from dataclasses import replace
 
 import numpy
@@ -11,9 +12,12 @@ from shared_fleet import SharedFleet
 
 from flowstate import audit
 from flowstate.cli import main
-from flowstate.cloud import backup
-from flowstate.edge import Append, Evicted, Increment, InvalidValue, NotAllowed, Replica, Text, UsageError
+from flowstate.cloud import Service, backup, service
+from flowstate.edge import Append, Evicted, Increment, InvalidValue, NotAllowed, PeerError, Replica, Text, UsageError
 from flowstate.inspector import create_app
+from flowstate.proto import bases
+from flowstate.proto.packing import compress, decompress
+from flowstate.sync.history.bases import port, serving
 
 DAY = 86400
 TOKEN = "x" * 32
@@ -292,3 +296,41 @@ def test_the_log_the_inspector_and_repair_take_a_trimmed_flow(tmp_path, capsys):
         assert (done.salvaged, done.lost) == (1, 0)
         with Replica(tmp_path / "tablet", environment=environment) as tablet:
             assert tablet.sync().sent == 1 and tablet.compact().trimmed_nodes and tablet.flow("f").get()["n"] == 211
+
+
+@pytest.mark.parametrize("fault", ["forged", "cut short", "claims too much", "expands too far", "another flow's"])
+def test_a_device_refuses_a_bad_base_and_takes_the_next_good_one(tmp_path, monkeypatch, fault):
+    def answer_base(host, request, room_bytes):
+        reply = serving.answer_base(host, request, room_bytes)
+        content = reply.data[:-64]
+        if fault == "expands too far":
+            monkeypatch.setattr(bases, "MAX_BASE_BYTES", 1000)
+        elif fault == "another flow's":
+            content = compress(decompress(content, 1 << 20, "it").replace(b"\xa1f", b"\xa1g", 1))
+        signed = content + (robot.host if fault == "forged" else host).signer.sign(bases.BASE, content)
+        data = signed[:-1] if fault == "cut short" else signed
+        return reply._replace(data=data, size=1 << 40 if fault == "claims too much" else len(data))
+
+    with SharedFleet(tmp_path, None) as fleet:
+        robot, _ = left_behind(fleet)
+        tablet = device(fleet, "tablet")
+        monkeypatch.setattr(port, "answer_base", answer_base)
+        with pytest.raises(PeerError, match="base"):
+            tablet.sync()
+        assert tablet.verify() == 0
+        monkeypatch.undo()
+        tablet.sync()
+        assert same(tablet, robot)["n"] == 210
+
+
+def test_a_service_goes_on_trimming(tmp_path, monkeypatch):
+    monkeypatch.setattr(service, "LEAST_PASS_GAP_S", 0.01)
+    with SharedFleet(tmp_path, None) as fleet:
+        fleet.first.retain("f", 0, wait_s=0)
+        work(device(fleet, "robot"), 10)
+        with Service(fleet.first):
+            deadline = time.monotonic() + 30
+            while fleet.second.verify():
+                assert time.monotonic() < deadline
+                time.sleep(0.02)
+        assert fleet.second.flow("f").get()["n"] == 10
