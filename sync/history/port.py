@@ -25,10 +25,29 @@ from .chunk_port import ChunkPort
 from .eviction import drop_relayed
 from .host import Host
 from .open_flow import OpenFlow
-from .parcels import Offer, Packer, offer_nodes, offer_pieces, page_of
+from .parcels import (
+    NODE_OVERHEAD_BYTES,
+    PACKED_NODES,
+    WHOLE_MESSAGE_BYTES,
+    Offer,
+    Packer,
+    offer_nodes,
+    offer_pieces,
+    page_of,
+)
 from .removal import kept_error
 
-__all__ = ["Arrival", "Confirmation", "FlowOffer", "Offer", "SyncPort", "Wish"]
+__all__ = [
+    "NODE_OVERHEAD_BYTES",
+    "PACKED_NODES",
+    "WHOLE_MESSAGE_BYTES",
+    "Arrival",
+    "Confirmation",
+    "FlowOffer",
+    "Offer",
+    "SyncPort",
+    "Wish",
+]
 
 _FEW_NODES = 16
 """Up to so many are looked up one by one. More are mostly tips, which one query gives."""

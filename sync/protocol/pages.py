@@ -11,7 +11,7 @@ from ...proto.errors import MalformedMessage
 from ...proto.limits import MAX_PACKED_RUNS_BYTES, MAX_PAGES
 from ...proto.message_bodies import FlowReply, FlowRequest, Page
 from ...proto.parcels import Parcel, body_bytes
-from ..history.parcels import NODE_OVERHEAD_BYTES, PACKED_NODES, WHOLE_MESSAGE_BYTES
+from ..history.port import NODE_OVERHEAD_BYTES, PACKED_NODES, WHOLE_MESSAGE_BYTES
 
 _FILL = 0.8
 """Nodes differ in size, and a page that overflows costs a round trip."""

@@ -334,6 +334,7 @@ def test_an_idle_machine_is_still_polled_and_costs_no_traffic(attach, proxy):
     machine = ScriptedMachine()
     attachment = attach(machine, proxy.url)
     assert attachment.wait(lambda: machine.connections, 20)
+    assert attachment.wait(lambda: machine.polls > 5, 20)  # its subscriptions leave after it is told of the connection
     polls, traffic = machine.polls, proxy.bytes_up
     assert attachment.wait(lambda: machine.polls > polls + 5, 20)
     assert proxy.bytes_up - traffic <= len(b"PING\r\nPONG\r\n")
