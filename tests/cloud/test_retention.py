@@ -15,7 +15,7 @@ from flowstate.cli import main
 from flowstate.cloud import Service, backup, service
 from flowstate.edge import Append, Evicted, Increment, InvalidValue, NotAllowed, PeerError, Replica, Text, UsageError
 from flowstate.inspector import create_app
-from flowstate.proto import bases
+from flowstate.proto import bases, limits
 from flowstate.proto.packing import compress, decompress
 from flowstate.sync.history.bases import port, serving
 
@@ -301,6 +301,7 @@ def test_the_log_the_inspector_and_repair_take_a_trimmed_flow(tmp_path, capsys):
 @pytest.mark.parametrize("fault", ["forged", "cut short", "claims too much", "expands too far", "another flow's"])
 def test_a_device_refuses_a_bad_base_and_takes_the_next_good_one(tmp_path, monkeypatch, fault):
     def answer_base(host, request, room_bytes):
+        monkeypatch.setattr(bases, "MAX_BASE_BYTES", limits.MAX_BASE_BYTES)
         reply = serving.answer_base(host, request, room_bytes)
         content = reply.data[:-64]
         if fault == "expands too far":
