@@ -18,6 +18,7 @@ from typing import Any
 from ...proto import values
 from ...proto.errors import DamagedCache, FlowStateError, InvalidValue, UsageError
 from ...proto.records import Kind, Operation, is_reference
+from ...proto.routes import is_item
 from ...proto.values import Path
 from ...sync.document import reading
 from ...sync.document.cells import EMPTY_SET, Cell, Shape
@@ -33,7 +34,7 @@ FOCUS = 4
 NEW_MEMBER = 0.5  # the cosine for a key or element that joins or leaves a collection, so that it takes two
 MAX_BRANCHES = 256
 _RECOVERED_FLOWS = 16
-_SET, _APPEND = Kind.SET, Kind.APPEND
+_SET, _APPEND, _LIST = Kind.SET, Kind.APPEND, Kind.LIST
 _LEAVES = tuple, Bag  # the features of values with no variables below them
 
 
@@ -90,7 +91,11 @@ class _Drift:
                 continue
             if number < last and kind is _APPEND and operations[number + LOG_WINDOW][:2] == (kind, path):
                 continue
-            if kind in OF_SETS:
+            if kind is _LIST:
+                self.unjudged[path, None] = None
+            elif len(path) > 1 and is_item(path[-1]):
+                continue
+            elif kind in OF_SETS:
                 self._note_element(path, data, kind is Kind.ADD)
             else:
                 self._note(path, self._written(root, kind, path, data))

@@ -14,7 +14,7 @@ from ...proto.errors import InvalidValue, LimitExceeded
 from ...proto.limits import MAX_DEPTH
 from ...proto.tensors import check_streamed, is_streamed
 from ...proto.values import Path, measure, numpy_of, show
-from ...sync.document.deltas import DELETE, Add, Append, Atomic, Discard, Text
+from ...sync.document.deltas import DELETE, Add, Append, Atomic, Discard, Insert, Text
 from . import paths as redaction_paths
 from .detectors import DETECTORS, Detector, Find
 from .paths import Rests, after_item, after_key
@@ -141,6 +141,8 @@ class Walker(ABC):
         if kind in (Append, Add, Discard):
             inner = place.item(kind is not Append)
             return kind(*(self.walk(item, inner) for item in value.items))
+        if kind is Insert:
+            return Insert(value.index, *(self.walk(item, place.item(False)) for item in value.items))
         if kind is Text or kind is Atomic:
             return kind(self.walk(value.text if kind is Text else value.value, place._replace(level=place.level + 1)))
         if kind is bytes:

@@ -15,10 +15,16 @@ from .children import Children, updated
 from .items import Items
 from .members import Members
 
-DICTS = (Kind.DICT, Kind.KEEP)
+DICTS = (Kind.DICT, Kind.KEEP, Kind.LIST)
+"""These supersede everything at their path, and nothing below."""
+KEEPS = (Kind.KEEP, Kind.LIST)
+OF_ITEMS = (Kind.PLACE, Kind.ITEM)
 TEXTS = (Kind.TEXT, Kind.EDIT)
 EMPTY_SET = values.encode(set())
+UNWRITTEN = (1 << 63) - 1
+"""The position of the node being planned: after every other."""
 
+_OF_LISTS = frozenset({Kind.LIST, *OF_ITEMS})
 _NO_CHILDREN: Children[Any] = {}
 
 
@@ -107,14 +113,17 @@ class Cell:
         self.shown = shown  # how many of the children are visible
         self.suspects = suspects  # the keys of the children with a possible conflict at or below them
         kinds = (total is not None) + (items is not None) + (members is not None) + (shown > 0)
+        disputed = False
         if not writes:
             readings = kinds
+        elif writes[-1].kind in _OF_LISTS or writes[0].kind in _OF_LISTS:
+            readings, disputed = len(self.options()), len(writes) > 2  # an item has two records
         elif len(writes) == 1 and kinds == (shown > 0 and writes[0].kind in DICTS):
             readings = int(shown > 0 or (writes[0].value is not None and writes[0].kind is not Kind.DELETE))
         else:
-            readings = len(self.options())
+            readings, disputed = len(self.options()), any(write.kind in OF_ITEMS for write in writes)
         self.visible = readings > 0
-        self.suspect = readings > 1 or (suspects is not _NO_CHILDREN and len(suspects) > 0)
+        self.suspect = readings > 1 or disputed or (suspects is not _NO_CHILDREN and len(suspects) > 0)
 
     @property
     def empty(self) -> bool:
@@ -170,12 +179,15 @@ class Cell:
 
     def _find_options(self) -> list[Option]:
         live = [write for write in reversed(self.writes) if write.value is not None]
-        mark = next((write for write in live if write.kind in DICTS), None)
+        mark = next((write for write in live if write.kind in (Kind.DICT, Kind.KEEP)), None)
         options = [Option(Shape.DICT, mark)] if mark or self.shown else []
-        texts = set()
+        texts, origins = set(), set()
         for write in live:
             if write.kind is Kind.SET:
                 options.append(Option(shape_of(write.value or b""), write))
+            elif write.kind is Kind.LIST and origin_of(write) not in origins:
+                origins.add(origin_of(write))
+                options.append(Option(Shape.LIST, write))
             elif write.kind in TEXTS and (write.unmerged or write.first not in texts):
                 texts.add(write.first)
                 options.append(Option(Shape.VALUE, write))
@@ -204,6 +216,12 @@ class Assigned(Cell):
 
 
 _SET, _WRITE_DEFAULTS = Kind.SET, tuple(Write._field_defaults.values())
+
+
+def origin_of(mark: Write) -> int:
+    """Of a LIST record. Concurrent ones stand for the same list if it is equal."""
+    origin: int = values.decode(mark.value or b"")[0]
+    return origin
 
 
 def shape_of(value: bytes) -> Shape:

@@ -11,7 +11,7 @@ from ...proto.names import with_plain_keys
 from ...proto.sizes import Gauge
 from ...proto.tensors import check_streamed, is_streamed
 from ...proto.values import Path, measure, show_path
-from .deltas import Add, Append, Atomic, Discard, Text
+from .deltas import Add, Append, Atomic, Discard, Insert, Move, Remove, Text
 
 MAX_UPDATE_BYTES = 1 << 30
 """All of an update's values are in memory at once, but for the arrays that are streamed."""
@@ -74,11 +74,11 @@ class _Check:
             self._count_records(cost.entries)
         elif kind is dict and with_plain_keys(value) is not None:
             self._dict(value, path)
-        elif kind is Append or kind is Add or kind is Discard:
+        elif kind in (Append, Add, Discard, Insert):
             self._count_records(len(value.items))
             for item in value.items:
-                self._value(item, path, may_stream=kind is Append)
-        elif kind not in _SMALL:
+                self._value(item, path, may_stream=kind in (Append, Insert))
+        elif kind not in _SMALL and kind not in (Remove, Move):
             self._value(value.text if kind is Text else value, path, may_stream=kind is not Text)
         if self._held_bytes > MAX_UPDATE_BYTES:
             raise LimitExceeded(f"one update writes too many bytes; the limit is {MAX_UPDATE_BYTES}. Split it")

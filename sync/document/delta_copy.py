@@ -8,7 +8,7 @@ from typing import Any
 from ...proto import values
 from ...proto.errors import InvalidValue, LimitExceeded
 from ...proto.limits import MAX_DEPTH
-from .deltas import DELETE, Add, Append, Atomic, Discard, Increment, Text
+from .deltas import DELETE, Add, Append, Atomic, Discard, Increment, Insert, Move, Remove, Text
 
 _OBJECT_BYTES = 32
 _FIXED = frozenset({float, bool, type(None)})
@@ -61,7 +61,9 @@ class _Copier:
             return kind([self.copy(item, depth) for item in value])
         if kind is Append or kind is Add or kind is Discard:
             return kind(*[self.copy(item, depth) for item in value.items])
-        if kind is Atomic or kind is Text or kind is Increment:
+        if kind is Insert:
+            return Insert(*[self.copy(item, depth) for item in (value.index, *value.items)])
+        if kind in (Atomic, Text, Increment, Remove, Move):
             return kind(*[self.copy(field, depth) for field in vars(value).values()])
         if kind.__module__ == "numpy" and hasattr(value, "nbytes") and not value.dtype.hasobject:
             self._count(value.nbytes)

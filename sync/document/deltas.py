@@ -60,3 +60,34 @@ class Add(_Several):
 
 class Discard(_Several):
     """Take elements out of a set, if they are in it."""
+
+
+@dataclass(frozen=True, init=False)
+class Insert:
+    """Put items into a list, before the one at `index`. Concurrent insertions are all kept."""
+
+    index: int
+    items: tuple[Any, ...]
+
+    def __init__(self, index: int, *items: Any) -> None:
+        object.__setattr__(self, "index", index)
+        object.__setattr__(self, "items", items)
+
+    def __repr__(self) -> str:
+        return f"Insert({', '.join(map(repr, (self.index, *self.items)))})"
+
+
+@dataclass(frozen=True)
+class Remove:
+    """Take items out of a list: those that the writer sees there, wherever concurrent edits put them."""
+
+    index: int
+    count: int = 1
+
+
+@dataclass(frozen=True)
+class Move:
+    """Move an item of a list, so that its index is `to` afterwards."""
+
+    index: int
+    to: int

@@ -16,7 +16,7 @@ from typing import Any
 from ...proto.records import Kind, Operation
 from ...proto.values import Path
 from ..graph.ancestry import NEVER
-from .cells import DICTS, EMPTY, TEXTS, Cell, Total, Write
+from .cells import DICTS, EMPTY, KEEPS, OF_ITEMS, TEXTS, Cell, Total, Write
 from .items import NO_ITEMS, Items
 from .liveness import Liveness, Resets, Scope
 from .members import IS_SET, NO_MEMBERS, Members
@@ -24,9 +24,9 @@ from .replay import Unwoven, added, edited, text_write
 from .source import Source
 from .window import KILLS, Group, Record, Window, new_record
 
-_ASSIGNMENTS = Kind.SET, *DICTS
+_ASSIGNMENTS = Kind.SET, *DICTS, *OF_ITEMS
 _Records = list[tuple[Kind, Record]]
-_KEEP, _APPEND, _INCREMENT = Kind.KEEP, Kind.APPEND, Kind.INCREMENT  # Python 3.11 is slow to look up an enum's members
+_APPEND, _INCREMENT = Kind.APPEND, Kind.INCREMENT  # Python 3.11 is slow to look up an enum's members
 
 
 class _Changes:
@@ -64,7 +64,7 @@ class Merge:
                 for key in path:
                     changes = changes.below[key]
                 changes.records.append((kind, new_record((position, number, value))))
-                if kind is _KEEP:
+                if kind in KEEPS:
                     self._kept.add(path)
                 elif kind in KILLS:
                     self._killed.add(path)

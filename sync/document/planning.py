@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ...proto import values
@@ -12,21 +12,22 @@ from ...proto.names import is_key, key_order, plain_key, with_plain_keys
 from ...proto.records import Kind, Operation, is_amount, is_reference, read_reference
 from ...proto.values import Path, plain_scalar, show, show_path
 from . import reading
-from .cells import EMPTY, EMPTY_SET, TEXTS, Cell, Shape
+from .cells import EMPTY, EMPTY_SET, TEXTS, UNWRITTEN, Cell, Shape
 from .delta_checks import too_many_records
-from .deltas import DELETE, Add, Append, Atomic, Discard, Increment, Stored, Text
+from .deltas import DELETE, Add, Append, Atomic, Discard, Increment, Insert, Move, Remove, Stored, Text
 from .replay import Replay
+from .routes.editing import ListEditor
 from .source import ValueSource
 from .text.diff import close_splices
 from .text.words import by_words
 
 _NONE, _EMPTY_LIST = values.encode(None), values.encode([])
-_UNWRITTEN = (1 << 63) - 1  # the position of the node being planned: after every other
 _MAX_EDIT_BYTES = 1 << 20
 _WHOLE = frozenset({str, int, float, bool, bytes, type(None), list, tuple})  # they replace whatever is there
 _SET = Kind.SET
 _MAX_PLANNED = MAX_RECORDS + MAX_DEPTH  # the marks of the dicts that are being walked may yet be taken back
 _KEY_TYPES = "str, int, bytes, None, UUID, date, or a tuple of those"
+Editors = Callable[[Cell, Path], ListEditor]
 
 
 def as_path(key: Any) -> Path:
@@ -36,10 +37,10 @@ def as_path(key: Any) -> Path:
     return path
 
 
-def plan(root: Cell, delta: Mapping[Any, Any], source: ValueSource) -> list[Operation]:
+def plan(root: Cell, delta: Mapping[Any, Any], source: ValueSource, editors: Editors | None = None) -> list[Operation]:
     if type(delta) is not dict and not isinstance(delta, Mapping):
         raise InvalidValue(f"a delta is a dict of changes, not a {type(delta).__name__}")
-    planner = _Planner(source)
+    planner = _Planner(source, editors)
     started: set[Any] = set()
     applied = 0
     for key, value in delta.items():
@@ -53,7 +54,7 @@ def plan(root: Cell, delta: Mapping[Any, Any], source: ValueSource) -> list[Oper
             path = (key,)
         if path[0] in started:  # so it must see what the earlier entries did
             replay = Replay(source, root)
-            replay.apply(_UNWRITTEN, map(planner.as_assignment, planner.operations[applied:]))
+            replay.apply(UNWRITTEN, map(planner.as_assignment, planner.operations[applied:]))
             root, applied = replay.root(), len(planner.operations)
         started.add(path[0])
         planner.write(root, path, value)
@@ -66,7 +67,8 @@ def _only_its_keys(cell: Cell) -> bool:
 
 
 class _Planner:
-    def __init__(self, source: ValueSource) -> None:
+    def __init__(self, source: ValueSource, editors: Editors | None) -> None:
+        self._editors = editors
         self.operations: list[Operation] = []
         self._source = source
         self._inline_bytes = 0
@@ -116,6 +118,11 @@ class _Planner:
         if kind in (Increment, Append, Add, Discard):
             self._accumulate(cell, path, value)
             return cell.visible
+        if kind in (Insert, Remove, Move) and self._editors:
+            self._holds(cell, path, Shape.LIST, kind)
+            for operation in self._editors(cell, path).edit(value):
+                self.emit(operation.kind, operation.path, operation.value or b"")
+            return cell.visible
         if kind is Text:
             return self._text(cell, path, plain_scalar(value.text), named)
         plain = value.value if kind is Atomic else value
@@ -140,6 +147,9 @@ class _Planner:
     def _assign_dict(self, cell: Cell, path: Path, value: dict[Any, Any], named: bool) -> bool:
         if len(path) >= MAX_DEPTH:
             raise LimitExceeded(f"the dict at {show_path(path[:6])}… is over {MAX_DEPTH} levels deep, or holds itself")
+        if any(write.kind is Kind.LIST for write in cell.writes):  # its items are no keys of the dict
+            self.emit(Kind.DELETE, path)
+            cell = EMPTY
         mark = len(self.operations)
         self.emit(Kind.DICT, path)
         keeps = False
@@ -159,6 +169,10 @@ class _Planner:
         if len(options) != 1 or options[0].shape is Shape.DICT:
             return False
         write = options[0].write
+        if write and write.kind is Kind.LIST:
+            if cell.suspect or is_reference(data):
+                return False
+            write = None
         if is_reference(data):  # equal content has the same chunks
             return write is not None and write.value == data
         if write and write.value and cell.total is None and cell.items is None and cell.members is None:

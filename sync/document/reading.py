@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 from ...proto import values
 from ...proto.names import key_order
-from ...proto.records import is_reference, may_refer
+from ...proto.records import Kind, is_reference, may_refer
 from ...proto.values import Path
 from .cells import Cell, Option, Shape
 from .members import IS_SET, NO_MEMBERS
+from .routes.order import items_of, versions
 from .source import ValueSource
 
 
@@ -68,9 +69,20 @@ def read_option(cell: Cell, option: Option, source: ValueSource) -> Any:
         shared, own = _members(cell)
         return _set_of(shared + own.get(write.position if write else 0, []))
     if shape is Shape.LIST:
-        return assigned_list(option, source) + appended(cell, source, 0, cell.items.length if cell.items else 0)
+        return first_items(cell, option, source) + _all_appended(cell, source)
     base = stored_value(write.value, source) if write and write.value else 0
     return cell.total.on(base) if shape is Shape.NUMBER and cell.total else base
+
+
+def _all_appended(cell: Cell, source: ValueSource) -> list[Any]:
+    return appended(cell, source, 0, cell.items.length if cell.items else 0)
+
+
+def first_items(cell: Cell, option: Option, source: ValueSource) -> list[Any]:
+    """Those of a list that come before its appended ones."""
+    if option.write and option.write.kind is Kind.LIST:
+        return [stored_value(entries[0].value or b"", source) for entries in items_of(cell, option.write)]
+    return assigned_list(option, source)
 
 
 def assigned_list(option: Option, source: ValueSource) -> list[Any]:
@@ -129,7 +141,18 @@ def equal(one: Any, other: Any) -> bool:
     return _fingerprint(one) == _fingerprint(other)
 
 
-def _candidates(cell: Cell, source: ValueSource) -> list[tuple[Any, int]]:
+def _disputed(cell: Cell, option: Option, source: ValueSource) -> list[tuple[Any, int]]:
+    """The versions of an edited list in which concurrent edits of one item disagree."""
+    if not (option.write and option.write.kind is Kind.LIST and len(cell.suspects)):
+        return []
+    return [
+        ([stored_value(item, source) for item in listed] + _all_appended(cell, source), position)
+        for listed, position in versions(items_of(cell, option.write))
+    ]
+
+
+def candidates(cell: Cell, source: ValueSource, of_items: bool = True) -> list[tuple[Any, int]]:
+    """A cell's distinct values, if it may have several, each with a node that wrote it."""
     shared, own = _members(cell)
     distinct: dict[Hashable, Option] = {}  # equal assignments are read once, with all that lies on top of them
     for option in cell.options():
@@ -137,7 +160,12 @@ def _candidates(cell: Cell, source: ValueSource) -> list[tuple[Any, int]]:
         members = frozenset(own.get(write.position, ())) if write else None
         distinct.setdefault((shape, write and write.value, members), option)
     found: dict[Hashable, tuple[Any, int]] = {}
-    for option in distinct.values() if len(distinct) > 1 else ():
+    for option in distinct.values():
+        disputed = _disputed(cell, option, source) if of_items else []
+        for value, position in disputed:
+            found.setdefault(_fingerprint(value), (value, position))
+        if disputed or len(distinct) == 1:
+            continue
         if option.shape is Shape.SET and option.write:
             value = _set_of(shared + own[option.write.position])
         else:
@@ -149,8 +177,8 @@ def _candidates(cell: Cell, source: ValueSource) -> list[tuple[Any, int]]:
 
 def conflicts(cell: Cell, source: ValueSource, path: Path = ()) -> Iterator[tuple[Path, list[tuple[Any, int]]]]:
     """Each path with several values: the provisional one first, each with the position of a node that wrote it."""
-    if len(cell.options()) > 1 and len(candidates := _candidates(cell, source)) > 1:
-        yield path, candidates
+    if cell.suspect and len(found := candidates(cell, source)) > 1:
+        yield path, found
     for key in sorted(cell.suspects, key=key_order):
         yield from conflicts(cell.children[key], source, (*path, key))
 

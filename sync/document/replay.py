@@ -86,8 +86,12 @@ class Replay:
                 if write.value is None:
                     self.unwoven.add((path, write.first))
             return Cell((write,))
+        if kind is Kind.PLACE:
+            return Cell((Write(position, kind, value),))
         if value is None:
             return cell
+        if kind is Kind.ITEM:
+            return cell.with_writes((*cell.writes, Write(position, kind, value)))
         members = cell.members
         if kind is Kind.ADD:
             members = (members or NO_MEMBERS).with_adders(value, (position,)).with_adders(IS_SET, (position,))

@@ -50,7 +50,7 @@ class Draft(NamedTuple):
 
 def _referring(flow: OpenFlow, operation: Operation, parts: list[bytes]) -> Operation:
     """Store the parts of its value, and name them in its place."""
-    form = form_of(operation.value or b"") if operation.kind in (Kind.SET, Kind.APPEND) else Form.OTHER
+    form = form_of(operation.value or b"") if operation.kind in (Kind.SET, Kind.APPEND, Kind.ITEM) else Form.OTHER
     return operation._replace(value=Reference(sum(map(len, parts)), form, flow.chunks.add(parts)).encode())
 
 
@@ -109,7 +109,7 @@ class Author:
                 raise kept_error(flow.name)
             if self._signer.key in self._host.trust.revoked:
                 raise Revoked("this device's key is revoked: give it a new one with `flowstate rekey`")
-            if staged and not all(map(flow.chunks.has, staged)):
+            if staged and None in map(flow.chunks.state, staged):  # a moved item's may be evicted
                 raise Unstaged
             parents = base
             if target or len(base) > MAX_PARENTS:

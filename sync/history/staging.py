@@ -12,14 +12,14 @@ from ...proto.names import with_plain_keys
 from ...proto.records import Reference
 from ...proto.tensors import array_parts, form_of, is_streamed
 from ...proto.values import Path
-from ..document.deltas import Append, Atomic, Stored
+from ..document.deltas import Append, Atomic, Insert, Stored
 from .open_flow import OpenFlow
 
 
 def has_large_array(value: Any, depth: int = 0) -> bool:
     """Among what becomes a record of its own."""
     kind = type(value)
-    if kind is Append and depth:
+    if kind in (Append, Insert) and depth:
         return any(map(is_streamed, value.items))
     if kind is not dict and (depth or not isinstance(value, Mapping)):
         return bool(depth) and is_streamed(value.value if kind is Atomic else value)
@@ -45,8 +45,9 @@ class Staging:
     def _replaced(self, value: Any, path: Path) -> Any:
         if type(value) is dict and len(path) < MAX_DEPTH and with_plain_keys(value) is not None:
             return {key: self._replaced(item, (*path, key)) for key, item in value.items()}
-        if type(value) is Append:
-            return Append(*(self._store(item, path) if is_streamed(item) else item for item in value.items))
+        if type(value) in (Append, Insert):
+            items = (self._store(item, path) if is_streamed(item) else item for item in value.items)
+            return Append(*items) if type(value) is Append else Insert(value.index, *items)
         plain = value.value if type(value) is Atomic else value
         return self._store(plain, path) if is_streamed(plain) else value
 
