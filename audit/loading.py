@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 
 from ..edge import Replica
 from ..proto.bundles import Tag
-from ..proto.errors import InvalidValue, LimitExceeded, PeerError, Revoked, UsageError
+from ..proto.errors import InvalidValue, PeerError, Revoked, UsageError
 from ..proto.identity import Certificate, public_key
-from ..proto.limits import MAX_PATTERNS, MAX_WANTS
-from ..proto.names import FLEET_FLOW, check_name
+from ..proto.invitations import check_rights
+from ..proto.limits import MAX_WANTS
+from ..proto.names import FLEET_FLOW
 from ..proto.parcels import Parcel
 from ..sync.graph.ancestry import Spans
 from ..sync.history import recovery
@@ -148,16 +149,15 @@ def certify(
     name: str,
     file: File,
     *,
-    allow: Iterable[str] = ("*",),
+    allow: Iterable[str] | None = None,
+    read: Iterable[str] = (),
     may_erase: bool = False,
 ) -> Exported:
     """Enrol the device with this public key, and write the welcome that `load` gives to it."""
     host, device = store_of(aggregator), read_key(key, "a device's key")
     if isinstance(aggregator, Replica):
         raise UsageError("only the aggregator can certify a device")
-    patterns = tuple(check_name(one, "pattern") for one in ([allow] if isinstance(allow, str) else allow))
-    if not 0 < len(patterns) <= MAX_PATTERNS:
-        raise LimitExceeded(f"a certificate takes 1 to {MAX_PATTERNS} patterns")
+    patterns, readable = check_rights(allow, read, may_erase)
     try:
         public_key(device)
     except PeerError as error:
@@ -166,7 +166,7 @@ def certify(
         raise InvalidValue("that is the fleet's key, not a device's")
 
     def fill(writer: Writer) -> None:
-        certificate = aggregator.internal.membership.certify(device, name, patterns, bool(may_erase))
+        certificate = aggregator.internal.membership.certify(device, name, patterns, bool(may_erase), readable)
         writer.frames.add(Tag.WELCOME, certificate.sealed, aggregator.nats)
 
     return write_bundle(host, file, None, fill)

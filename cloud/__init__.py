@@ -9,6 +9,7 @@ from ..proto.importing import load as _load
 from .aggregator import Aggregator
 from .copying import Copied, backup, migrate
 from .feed import Committed
+from .flow import CloudFlow
 from .late_work import LateWork
 from .membership import Device
 from .restores import Restore
@@ -30,6 +31,7 @@ else:
 
 __all__ = [
     "Aggregator",
+    "CloudFlow",
     "Committed",
     "Copied",
     "Device",

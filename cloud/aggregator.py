@@ -12,19 +12,19 @@ from typing import Literal
 from ..proto.errors import (
     FlowStateError,
     InvalidValue,
-    LimitExceeded,
     UnknownFlow,
     UsageError,
 )
 from ..proto.identity import Signer
-from ..proto.invitations import Grant, Invitation
-from ..proto.limits import MAX_PATTERNS
+from ..proto.invitations import Grant, Invitation, check_rights
 from ..proto.names import MAIN, check_flow_name, check_name
 from ..sync.environment import Environment
+from ..sync.flow.branch import Branch
 from ..sync.flow.erase.plan import Erasure, plan_erasure
+from ..sync.flow.reader import FlowReader
 from ..sync.flow.state import State
+from ..sync.flow.watching import Change, Watch
 from ..sync.flow.writable import WritableBranch, WritePolicy
-from ..sync.flow.writer import FlowWriter
 from ..sync.history.authoring import Author
 from ..sync.history.values import IfAbsent, Values
 from ..sync.history.verification import Progress, verify_store
@@ -41,6 +41,7 @@ from .broker.roster import check_no_roster, start_roster
 from .core import CLOUD_SCHEMA, Core, open_server
 from .deletion import delete_flows
 from .feed import FEED_LOCK, Committed, Feed
+from .flow import CloudFlow
 from .late_work import LateWork, list_late_work
 from .membership import Device, is_whole_key
 from .restore_signs import forget_progress
@@ -133,23 +134,24 @@ class Aggregator:
 
     def invite(
         self,
-        allow: Iterable[str] = ("*",),
+        allow: Iterable[str] | None = None,
         *,
+        read: Iterable[str] = (),
         uses: int = 1,
         expires_s: float = 7 * 86400,
         may_erase: bool = False,
         nats: str | None = None,
     ) -> str:
-        """A token that enrols up to `uses` devices, for the flows that match one of the `allow` globs."""
-        patterns = tuple(check_name(one, "pattern") for one in ([allow] if isinstance(allow, str) else allow))
-        if not 0 < len(patterns) <= MAX_PATTERNS:
-            raise LimitExceeded(f"an invitation takes 1 to {MAX_PATTERNS} patterns")
+        """A token that enrols up to `uses` devices. They may write the flows that match one of the `allow` globs, and
+        only read those that match one of `read`. With neither, they may write all.
+        """
+        patterns, readable = check_rights(allow, read, may_erase)
         lasts = isinstance(expires_s, int | float) and 0 < expires_s < 1 << 40
         if type(uses) is not int or not 0 < uses < 1 << 32 or not lasts:
             raise InvalidValue("an invitation needs at least one use, and a lifetime in seconds, above zero and finite")
         check_url(nats := nats or self.nats)
         seed, expires = self._environment.random(32), math.ceil(self._environment.clock() + expires_s)
-        grant = Grant(Signer(seed).key, patterns, bool(may_erase), uses, expires)
+        grant = Grant(Signer(seed).key, patterns, bool(may_erase), uses, expires, readable)
         with self.host.database.lock:
             self.internal.restores.state()  # first, or noticing a restore would void this one too
             self.internal.membership.invited(grant, self._environment.clock())
@@ -159,15 +161,28 @@ class Aggregator:
     def flows(self) -> list[str]:
         return self.host.store.names()
 
-    def flow(self, name: str, branch: str = MAIN) -> FlowWriter:
-        """A handle on a flow, as a device would see it. It signs with the fleet key. Raises UnknownFlow."""
+    def flow(self, name: str, branch: str = MAIN, *, create: bool = False) -> CloudFlow:
+        """A handle on a flow, as a device would see it. It signs with the fleet key.
+
+        Raises UnknownFlow for a flow that is not here, unless it is to `create` it.
+        """
         with self.host.database.lock:
-            flow = self.host.find(check_flow_name(name))
-            if flow is None or (branch != MAIN and branch not in flow.branches()):
-                raise UnknownFlow(
-                    f"there is no flow {name!r} here" if flow is None else f"{name!r} has no branch {branch!r}"
-                )
-            return FlowWriter(WritableBranch(self.host, flow, branch, WritePolicy()))
+            flow = (self.host.ensure if create and branch == MAIN else self.host.find)(check_flow_name(name))
+            if flow is None:
+                raise UnknownFlow(f"there is no flow {name!r} here")
+            if branch != MAIN and branch not in flow.branches():
+                raise UnknownFlow(f"{name!r} has no branch {branch!r}")
+            return CloudFlow(WritableBranch(self.host, flow, branch, WritePolicy()), self.internal.watchers)
+
+    def watch(self, pattern: str, callback: Callable[[Change], object]) -> Watch:
+        """Like a handle's `watch`, for the main branch of every flow that matches a glob, now or later."""
+        host = self.host
+        return self.internal.watchers.add_pattern(
+            host,
+            check_name(pattern, "pattern"),
+            lambda name: FlowReader(Branch(host, host.existing(name), MAIN)),
+            callback,
+        )
 
     def devices(self) -> list[Device]:
         with self.host.database.lock:
@@ -322,11 +337,25 @@ class Aggregator:
         self.host.cleanup.clear_fragments()
         self.host.database.shrink()
 
-    def changes(self, after: str | None = None, *, limit: int = 100) -> list[Committed]:
-        """The next nodes of the change feed, from its start or `after` the cursor of one. Empty at its end."""
-        return self._feed.page(after, limit)
+    def changes(self, after: str | None = None, *, limit: int = 100, wait_s: float = 0) -> list[Committed]:
+        """The next nodes of the change feed, from its start or `after` the cursor of one.
+
+        At its end it waits up to `wait_s` seconds for more, and is then empty.
+        """
+        if not isinstance(wait_s, int | float) or not wait_s >= 0:
+            raise InvalidValue(f"wait_s must be a number of seconds from 0 up, not {wait_s!r:.80}")
+        page: list[Committed] = []
+
+        def has_come() -> bool:
+            page[:] = page or self._feed.page(after, limit)
+            return bool(page)
+
+        if not has_come() and wait_s:
+            self.internal.watchers.wait(has_come, wait_s)
+        return page
 
     def close(self) -> None:
+        self.internal.watchers.close()
         try:
             with suppress(FlowStateError), self.host.database.lock:
                 self.internal.restores.count()

@@ -18,6 +18,7 @@ from ..proto.identity import Certificate, Signer
 from ..proto.messages import LINK_BYTES, Message, MessageKind, OtherRevocations, Withheld
 from ..proto.names import FLEET_FLOW
 from ..sync.environment import Environment
+from ..sync.flow.watching import Watchers
 from ..sync.history.erasure import review_unlisted
 from ..sync.history.host import Host, Listener
 from ..sync.history.open_flow import OpenFlow
@@ -92,6 +93,7 @@ class Core(Listener):
         self._events = ClusterEvents(opened, self.listeners, environment.random)
         place = self.server.identity if self.server else lambda: file_identity(opened.path)
         self.restores = Restores(self.host, folder, place, environment)
+        self.watchers = Watchers(opened, environment, self._is_restoring)
         self._announced_hold, self._reminded_at = b"", -math.inf
         self._upkeep_at = -math.inf
         self.counts: Counter[str] = Counter()
@@ -101,6 +103,10 @@ class Core(Listener):
         review_unlisted(self.host)
         if lost:
             set_place(self.host.store, LOST)
+
+    def _is_restoring(self) -> bool:
+        with self.host.database.lock:
+            return bool(self.restores.state().hold)
 
     def logins(self) -> Logins:
         with self.host.database.lock:
@@ -149,6 +155,7 @@ class Core(Listener):
             self.restores.recount()  # in case a crash came between a report and its count
         elif changed:
             log.info("the aggregator hands data out again")
+            self.watchers.wake()
         return changed
 
     def _apply_hold(self, state: RestoreState) -> RestoreState:
@@ -282,6 +289,7 @@ class Core(Listener):
 
     def writing(self, name: str) -> None:
         self._events.wrote(name)
+        self.watchers.wake()
         self.restores.committed()
 
     @property
@@ -328,6 +336,7 @@ class Core(Listener):
     def _committed(self, device: Certificate, served: Served) -> None:
         if served.moved:
             self.restores.committed()
+            self.watchers.wake()
         for arrival in (arrivals := served.arrivals):
             about = {"device": device.name, "flow": arrival.flow, "nodes": arrival.new_nodes}
             if arrival.error is not None and not isinstance(arrival.error, Withheld):

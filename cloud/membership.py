@@ -52,6 +52,8 @@ class Device:
     last_contact: datetime | None
     backlog: int | None
     """The nodes that it had yet to send, as last reported."""
+    read: tuple[str, ...] = ()
+    """The flows that it may read, besides those of `allow`."""
 
 
 class Logins(NamedTuple):
@@ -95,7 +97,7 @@ class Membership:
             sql = "SELECT 1 FROM enrolments WHERE invitation = ? AND device = ? AND name = ?"
             if database.value(sql, grant.key, device, check_name(name, "device name")):
                 for certificate in self._host.store.certificates(self._fleet.key, device):
-                    if (certificate.name, certificate.write) == (name, grant.allow):
+                    if (certificate.name, certificate.write, certificate.read_only) == (name, grant.allow, grant.read):
                         return certificate
             if now > grant.expires_s:
                 raise InvalidToken("the invitation has expired: ask for a new one")
@@ -106,9 +108,11 @@ class Membership:
             if former != device and former in self._members_named(name):
                 self.revoke(former)
             database.run("INSERT INTO enrolments VALUES (?, ?, ?) ON CONFLICT DO NOTHING", grant.key, device, name)
-            return self.certify(device, name, grant.allow, grant.may_erase)
+            return self.certify(device, name, grant.allow, grant.may_erase, grant.read)
 
-    def certify(self, device: bytes, name: str, allow: tuple[str, ...], may_erase: bool) -> Certificate:
+    def certify(
+        self, device: bytes, name: str, allow: tuple[str, ...], may_erase: bool, read: tuple[str, ...] = ()
+    ) -> Certificate:
         with self._database.write(flows=[FLEET_FLOW]):
             self._check_not_revoked(device)
             if check_name(name, "device name") == AGGREGATOR_NAME or self._members_named(name) - {device}:
@@ -116,13 +120,14 @@ class Membership:
             if (state := read_restore_state(self._host.store)) and name in state.revoked_names:
                 raise InvalidValue(f"every device named {name!r} is revoked: choose another name")
             held = self._host.store.certificates(self._fleet.key, device)
-            if held and not (_includes(allow, held[0].write) and _includes(allow * may_erase, held[0].erase)):
+            rights = allow + read, allow, allow * may_erase
+            if held and not all(map(_includes, rights, (held[0].read, held[0].write, held[0].erase))):
                 raise InvalidValue(
                     f"{held[0].name!r} has rights that this leaves out, and its certificate would stay valid: "
                     "give it a new key with `flowstate rekey`"
                 )
             certificate = Certificate.issue(
-                self._fleet, held[0].serial + 1 if held else 1, name, device, allow, may_erase
+                self._fleet, held[0].serial + 1 if held else 1, name, device, allow, may_erase, read
             )
             self._host.store.add_certificate(certificate)
         return certificate
@@ -135,9 +140,10 @@ class Membership:
                 raise Corrupted("the list of certificates was altered")
             newest, contact = held[0], contacts.get(key)
             revoked = key in self._host.trust.revoked
-            heard = (datetime.fromtimestamp(contact.heard_s, UTC), contact.backlog) if contact else (None, None)
+            last, backlog = (datetime.fromtimestamp(contact.heard_s, UTC), contact.backlog) if contact else (None, None)
             cloned = bool(contact and contact.cloned and not revoked)
-            devices.append(Device(newest.name, key.hex(), newest.write, bool(newest.erase), revoked, cloned, *heard))
+            standing = bool(newest.erase), revoked, cloned
+            devices.append(Device(newest.name, key.hex(), newest.write, *standing, last, backlog, newest.read_only))
         return sorted(devices, key=lambda device: (device.name, device.revoked, device.key))
 
     def logins(self, now: float) -> Logins:

@@ -36,12 +36,12 @@ from ..sync.flow.erase.plan import ErasedRecord, Erasure
 from ..sync.flow.node import Node
 from ..sync.flow.reader import Difference
 from ..sync.flow.state import Candidate, State
+from ..sync.flow.watching import Change, Watch
 from .compacting import Compaction
 from .queued_write import QueuedWrite
 from .redaction.policy import Redacted, Redaction
 from .replica import Flow, Replica, Status
 from .syncing import SyncReport
-from .watching import Change, Watch
 from .write_queue import WriteQueue
 
 if TYPE_CHECKING:

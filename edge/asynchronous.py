@@ -17,6 +17,7 @@ from typing import Any, Concatenate, Generic, Literal, ParamSpec, TypeVar
 
 from ..proto.errors import UsageError
 from ..sync.flow.state import State
+from ..sync.flow.watching import POLL_S, Change, Watch, log
 from ..sync.flow.writable import Delta
 from ..sync.storage.key_file import Secret
 from .checkpoints.policy import DEFAULT_THRESHOLD
@@ -25,7 +26,6 @@ from .flow import CancellableGet
 from .following import Tensors
 from .redaction.policy import Redaction
 from .replica import Flow, Replica
-from .watching import POLL_S, Change, Watch, log
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -74,6 +74,48 @@ def _writing(
 
     functools.update_wrapper(call, method)
     return call
+
+
+async def _watch_on_loop(
+    begin: Callable[[Callable[[Change], object]], Watch], callback: Callable[[Change], object]
+) -> Watch:
+    loop = asyncio.get_running_loop()
+
+    watch: Watch | None = None
+    abandoned = False
+
+    def ended() -> bool:
+        return abandoned or loop.is_closed() or (watch is not None and watch.cancelled)
+
+    async def deliver(change: Change) -> None:
+        try:
+            if not ended() and inspect.isawaitable(result := callback(change)):
+                await result
+        except Exception:
+            log.exception("a watcher of flow %r failed", change.flow)
+
+    def hand_over(change: Change) -> None:
+        # Waiting keeps the calls in order, and lets changes that come meanwhile be reported as one.
+        if not ended():
+            finished = threading.Event()
+            asyncio.run_coroutine_threadsafe(deliver(change), loop).add_done_callback(lambda _: finished.set())
+            while not finished.wait(POLL_S) and not ended():
+                pass
+
+    def start() -> Watch:
+        nonlocal watch
+        watch = begin(hand_over if callable(callback) else callback)
+        if abandoned:
+            watch.cancel()
+        return watch
+
+    try:
+        return await asyncio.to_thread(start)
+    except asyncio.CancelledError:  # nobody gets the watch, so nobody else could end it
+        abandoned = True
+        if watch is not None:
+            watch.cancel()
+        raise
 
 
 class AsyncFlow(_Wrapper[Flow]):
@@ -165,43 +207,7 @@ class AsyncFlow(_Wrapper[Flow]):
 
     async def watch(self, callback: Callable[[Change], object]) -> Watch:
         """Like `Flow.watch`, but `callback` runs on this event loop, and may be a coroutine function."""
-        loop = asyncio.get_running_loop()
-
-        watch: Watch | None = None
-        abandoned = False
-
-        def ended() -> bool:
-            return abandoned or loop.is_closed() or (watch is not None and watch.cancelled)
-
-        async def deliver(change: Change) -> None:
-            try:
-                if not ended() and inspect.isawaitable(result := callback(change)):
-                    await result
-            except Exception:
-                log.exception("a watcher of flow %r failed", change.flow)
-
-        def hand_over(change: Change) -> None:
-            # Waiting keeps the calls in order, and lets changes that come meanwhile be reported as one.
-            if not ended():
-                finished = threading.Event()
-                asyncio.run_coroutine_threadsafe(deliver(change), loop).add_done_callback(lambda _: finished.set())
-                while not finished.wait(POLL_S) and not ended():
-                    pass
-
-        def start() -> Watch:
-            nonlocal watch
-            watch = self._flow.watch(hand_over if callable(callback) else callback)
-            if abandoned:
-                watch.cancel()
-            return watch
-
-        try:
-            return await asyncio.to_thread(start)
-        except asyncio.CancelledError:  # nobody gets the watch, so nobody else could end it
-            abandoned = True
-            if watch is not None:
-                watch.cancel()
-            raise
+        return await _watch_on_loop(self._flow.watch, callback)
 
 
 class AsyncReplica(_Wrapper[Replica]):
@@ -319,6 +325,10 @@ class AsyncReplica(_Wrapper[Replica]):
             await asyncio.to_thread(lambda: self._wrapped().flow(name, create=create, tensors=tensors, keep_s=keep_s)),
             self,
         )
+
+    async def watch(self, pattern: str, callback: Callable[[Change], object]) -> Watch:
+        """Like `Replica.watch`, but `callback` runs on this event loop, and may be a coroutine function."""
+        return await _watch_on_loop(lambda hand_over: self._wrapped().watch(pattern, hand_over), callback)
 
     async def close(self) -> None:
         await asyncio.shield(self._start_closing())

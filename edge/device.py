@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ..proto.errors import StorageError
 from ..proto.identity import Signer
 from ..sync.environment import Environment
+from ..sync.flow.watching import Watchers
 from ..sync.history.bases.keeping import Keeper
 from ..sync.history.compaction import Compactor
 from ..sync.history.eviction_policy import Evictor
@@ -31,7 +32,6 @@ from .handles import Handles
 from .indexes import Indexes
 from .redaction.policy import Redaction
 from .syncing import Syncer
-from .watching import Watchers
 from .write_policy import DeviceWritePolicy
 
 

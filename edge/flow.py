@@ -18,6 +18,7 @@ from ..sync.flow.erase.derived import SALT, SALT_BYTES
 from ..sync.flow.node import describe
 from ..sync.flow.reader import FlowReader, fetching, writing
 from ..sync.flow.state import State
+from ..sync.flow.watching import Change, Watch
 from ..sync.flow.writable import WritableBranch
 from ..sync.flow.writer import FlowWriter
 from ..sync.graph.ancestry import Heads
@@ -25,7 +26,6 @@ from ..sync.history.authoring import Draft
 from ..sync.history.open_flow import OpenFlow
 from ..sync.history.verification import Progress, verify_flow
 from .device import Device
-from .watching import Change, Watch
 from .write_queue import MAX_QUEUED_BYTES, MAX_QUEUED_WRITES, WriteQueue
 
 _salt_nodes: WeakKeyDictionary[OpenFlow, bytes] = WeakKeyDictionary()  # one serves all of a process's handles

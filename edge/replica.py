@@ -13,10 +13,12 @@ from typing import Literal
 from ..proto.errors import Corrupted, InvalidValue, NetworkError, NotAllowed, UnknownFlow, UnknownState, UsageError
 from ..proto.identity import Signer
 from ..proto.limits import MIN_UPLINK_BYTES_PER_S
-from ..proto.names import FLEET_FLOW, MAIN, check_flow_name, check_name
+from ..proto.names import FLEET_FLOW, MAIN, check_flow_name, check_name, literal_start, matches
 from ..proto.nodes import NodeKind
 from ..sync.environment import Environment
-from ..sync.flow.reader import writing
+from ..sync.flow.branch import Branch
+from ..sync.flow.reader import FlowReader, writing
+from ..sync.flow.watching import Change, Watch, check_callback
 from ..sync.history.authoring import Draft
 from ..sync.history.bases.port import BasePort
 from ..sync.history.device_report import backlog
@@ -219,6 +221,21 @@ class Replica:
             for pattern in patterns:
                 self.internal.following.add(check_name(pattern, "pattern"), True, tensors, keep_s)
         self.internal.followed()
+
+    def watch(self, pattern: str, callback: Callable[[Change], object]) -> Watch:
+        """Like `Flow.watch`, for the main branch of every flow that matches a glob, now or later. It follows them."""
+        check_callback(callback)
+        self.follow(pattern)
+        for name, version in self.versions(literal_start(pattern)).items():
+            if version is None and matches(name, [pattern]):
+                self.flow(name, create=False)  # which fetches it
+
+        def open_reader(name: str) -> FlowReader:
+            with self.host.database.lock:
+                self.internal.handles.add(reader := FlowReader(Branch(self.host, self.host.existing(name), MAIN)))
+                return reader
+
+        return self.internal.watchers.add_pattern(self.host, pattern, open_reader, callback)
 
     def unfollow(self, *patterns: str) -> None:
         """Undo `follow`: no more flows arrive by these patterns. Those that are here sync until they are dropped."""

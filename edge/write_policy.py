@@ -31,7 +31,8 @@ class DeviceWritePolicy(WritePolicy):
         membership = self._syncer.known_membership
         if membership is not None and not membership.certificate.may_write(flow):
             allowed = list(membership.certificate.write)
-            raise NotAllowed(f"this device may not write to the flow {flow!r}: its invitation allows only {allowed}")
+            right = "reading it" if membership.certificate.may_read(flow) else allowed
+            raise NotAllowed(f"this device may not write to the flow {flow!r}: its invitation allows only {right}")
 
     def submit(self, branch: WritableBranch, state_id: str | None, delta: Delta, write: Write) -> str:
         """A delta can complete a secret whose first pieces are stored. Those are erased in the same transaction."""

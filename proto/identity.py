@@ -85,11 +85,22 @@ class Certificate:
 
     @classmethod
     def issue(
-        cls, fleet: Signer, serial: int, name: str, key: bytes, allow: tuple[str, ...], may_erase: bool
+        cls,
+        fleet: Signer,
+        serial: int,
+        name: str,
+        key: bytes,
+        allow: tuple[str, ...],
+        may_erase: bool,
+        read: tuple[str, ...] = (),
     ) -> Certificate:
-        erase = allow if may_erase else ()
-        sealed = fleet.seal(CERTIFICATE, [CERTIFICATES.newest, serial, name, key, allow, allow, erase])
-        return cls(serial, name, key, allow, allow, erase, sealed)
+        erase, read = allow if may_erase else (), allow + read
+        sealed = fleet.seal(CERTIFICATE, [CERTIFICATES.newest, serial, name, key, read, allow, erase])
+        return cls(serial, name, key, read, allow, erase, sealed)
+
+    @property
+    def read_only(self) -> tuple[str, ...]:
+        return tuple(one for one in self.read if one not in self.write)
 
     def may_read(self, flow: str) -> bool:
         return flow == FLEET_FLOW or matches(flow, self.read)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import base64
+from collections.abc import Iterable
 from dataclasses import dataclass
 from hashlib import sha256
 
-from .errors import InvalidToken, PeerError
+from .errors import InvalidToken, InvalidValue, LimitExceeded, PeerError
 from .identity import Signer, read_patterns, unseal
-from .limits import MAX_TOKEN_CHARS
+from .limits import MAX_PATTERNS, MAX_TOKEN_CHARS
+from .names import FLEET_FLOW, check_name
 from .packing import fields, pack, unpack
 from .versions import TOKENS
 
@@ -16,6 +18,25 @@ GRANT = b"flowstate grant\x00"
 ENROLMENT = b"flowstate enrolment\x00"
 SUCCESSION = b"flowstate succession\x00"
 _PREFIX = f"fs{TOKENS.newest}_"
+
+
+def check_rights(
+    allow: Iterable[str] | None, read: Iterable[str], may_erase: bool
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The patterns to write, and those only to read. Naming any to read grants no writing by default."""
+
+    def listed(patterns: Iterable[str]) -> tuple[str, ...]:
+        return tuple(check_name(one, "pattern") for one in ([patterns] if isinstance(patterns, str) else patterns))
+
+    readable = listed(read)
+    writable = listed(allow) if allow is not None else () if readable else ("*",)
+    if not 0 < len(writable) + len(readable) <= MAX_PATTERNS - bool(readable):
+        raise LimitExceeded(f"a device takes 1 to {MAX_PATTERNS} patterns, or one fewer if some are only to read")
+    if FLEET_FLOW in writable + readable:
+        raise InvalidValue(f"the flow name {FLEET_FLOW!r} is reserved")
+    if may_erase and not writable:
+        raise InvalidValue("erasing is writing: also allow the flows in which the device may erase")
+    return writable, tuple(one for one in readable if one not in writable)
 
 
 @dataclass(frozen=True)
@@ -27,15 +48,20 @@ class Grant:
     may_erase: bool
     uses: int
     expires_s: int
+    read: tuple[str, ...] = ()
+    """Only to read. They are stored in one list with `allow`, after the reserved name, so 0.1.0 takes the token."""
 
     def seal(self, fleet: Signer) -> bytes:
-        return fleet.seal(GRANT, [self.key, self.allow, self.may_erase, self.uses, self.expires_s])
+        patterns = (*self.allow, FLEET_FLOW, *self.read) if self.read else self.allow
+        return fleet.seal(GRANT, [self.key, patterns, self.may_erase, self.uses, self.expires_s])
 
     @classmethod
     def unseal(cls, fleet: bytes, sealed: bytes) -> Grant:
         item = unseal(fleet, GRANT, sealed, "an invitation")
         key, allow, may_erase, uses, expires_s = fields(item, "an invitation", bytes, list, bool, int, int)
-        return cls(key, read_patterns(allow), may_erase, uses, expires_s)
+        patterns = read_patterns(allow)
+        at = (*patterns, FLEET_FLOW).index(FLEET_FLOW)
+        return cls(key, patterns[:at], may_erase, uses, expires_s, patterns[at + 1 :])
 
 
 @dataclass(frozen=True, repr=False)

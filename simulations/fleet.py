@@ -115,7 +115,8 @@ class Fleet:
         self,
         name: str,
         *,
-        allow: Sequence[str] = ("*",),
+        allow: Sequence[str] | None = None,
+        read: Sequence[str] = (),
         join: bool = True,
         encrypted: bool = False,
         may_erase: bool = False,
@@ -124,7 +125,7 @@ class Fleet:
         host = self.internal.new_device(name)
         self.internal.first_boot(host, encrypted)
         if join:
-            self[name].join(self.cloud.invite(allow=tuple(allow), may_erase=may_erase), name=name)
+            self[name].join(self.cloud.invite(allow, read=read, may_erase=may_erase), name=name)
             self.set_live(name, host.live)
         return self[name]
 
@@ -185,21 +186,21 @@ class Fleet:
         check_seconds("period_s", period_s, 0.001)
         schedule(self.now + period_s if start_s is None else max(self.now, check_seconds("start_s", start_s)))
 
-    def spawn(self, name: str, agent: Callable[[Replica], object]) -> None:
-        """Run `agent(replica)` on a device, beside the others. A crash ends it, and the reboot starts it again.
+    def spawn(self, name: str, agent: Callable[[Any], object]) -> None:
+        """Run `agent(replica)` on a device, or `agent(aggregator)` on "cloud". After a crash it starts again.
 
-        It waits in the simulation's `run` or the replica's `sync`, or as a generator by yielding seconds.
+        It waits in the simulation's `run`, in `sync` or `changes`, or as a generator by yielding seconds.
         """
         if inspect.iscoroutinefunction(agent) or inspect.isasyncgenfunction(agent):
             raise UsageError("an agent must be a plain function or a generator: asyncio does not run in virtual time")
 
-        def run(replica: Replica) -> None:
-            steps = agent(replica)
+        def run(program: object) -> None:
+            steps = agent(program)
             if inspect.isgenerator(steps):
                 for seconds in steps:
                     self.run(cast(float, seconds))
 
-        self.internal.device(name).spawn(run)
+        self.internal.host(name).spawn(run)
 
     def _enrol(self, names: list[str], encrypted: list[str], may_erase: list[str]) -> None:
         """Enrolment takes a round trip each, and ends just before time 0."""

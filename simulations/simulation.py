@@ -257,8 +257,8 @@ class Simulation(Fleet):
         for name, host in self.internal.hosts.items():
             host.disk.boundaries_left = None
             self.free_disk(name)
+            host.end_agents()
             if isinstance(host, DeviceHost):
-                host.end_agents()
                 host.set_rogue(False)
                 self.replay(name, None)
             if not host.up:

@@ -127,3 +127,5 @@ class Environment:
     free_bytes: Callable[[Path], int] = _free_bytes
     """What is left on the disk that holds a folder."""
     tuning: Tuning = Tuning()
+    wait: Callable[[Callable[[], bool], float], object] | None = None
+    """Blocks until a test holds, which it repeats after each commit, or for so many seconds. None means real time."""

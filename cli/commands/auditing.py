@@ -243,15 +243,25 @@ def load(folder: str, file: str, fleet: str | None, as_json: bool) -> None:
 @click.argument("public_key", metavar="KEY", help="the device's public key")
 @click.option("--name", metavar="NAME", required=True, help="the device's name")
 @click.option("-o", "--output", metavar="FILE", type=FILE, required=True, help="the welcome to write")
-@click.option("--allow", metavar="PATTERN", multiple=True, help="as for `cloud invite` (default: all)")
+@click.option("--allow", metavar="PATTERN", multiple=True, help="as for `cloud invite` (default: all, without --read)")
+@click.option("--read", metavar="PATTERN", multiple=True, help="flows that the device may only read")
 @click.option("--may-erase", is_flag=True, help="certify the device to erase what others wrote")
 def certify(
-    folder: str, public_key: str, name: str, output: str, allow: Sequence[str], may_erase: bool, as_json: bool
+    folder: str,
+    public_key: str,
+    name: str,
+    output: str,
+    allow: Sequence[str],
+    read: Sequence[str],
+    may_erase: bool,
+    as_json: bool,
 ) -> None:
     """`flowstate key DIR` prints the device's key. It joins by loading the file that this writes."""
     with open_aggregator(folder) as aggregator:
         file = _destination(output, folder, as_json)
-        fleet = audit.certify(aggregator, public_key, name, file, allow=allow or ["*"], may_erase=may_erase).fleet
+        fleet = audit.certify(
+            aggregator, public_key, name, file, allow=allow or None, read=read, may_erase=may_erase
+        ).fleet
     if as_json:
         say_json({"name": name, "fleet": fleet})
     else:

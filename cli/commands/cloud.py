@@ -8,6 +8,7 @@ import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ import click
 from ...cloud import Aggregator, Copied, copying
 from ...cloud.broker.process import find_nats_server, free_port, listen_url
 from ...cloud.feed import MAX_PAGE
+from ...proto.invitations import check_rights
 from ...sync.nats.address import redact
 from ..arguments import COUNT, FOLDER, aggregator_argument, duration, folder_argument, nats_option
 from ..command import command
@@ -148,8 +150,12 @@ def _logging(form: str, level: str) -> Iterator[None]:
 @command("flowstate cloud invite fleet --allow 'site-a/*' --uses 20 --expires 12h")
 @aggregator_argument
 @click.option(
-    "--allow", metavar="PATTERN", multiple=True, help="flows that the device may read and write (default: all)"
+    "--allow",
+    metavar="PATTERN",
+    multiple=True,
+    help="flows that the device may read and write (default: all, without --read)",
 )
+@click.option("--read", metavar="PATTERN", multiple=True, help="flows that the device may only read")
 @click.option("--uses", metavar="N", type=COUNT, default=1, help="how many devices may join")
 @click.option(
     "--expires", metavar="DURATION", type=duration, default="7d", help="how long it lasts, such as 30m or 12h"
@@ -157,15 +163,40 @@ def _logging(form: str, level: str) -> Iterator[None]:
 @click.option("--may-erase", is_flag=True, help="certify the device to erase what others wrote")
 @nats_option(help="the broker's address as the device sees it (default: the fleet's)")
 def invite(
-    folder: str, allow: Sequence[str], uses: int, expires: int, may_erase: bool, nats: str | None, as_json: bool
+    folder: str,
+    allow: Sequence[str],
+    read: Sequence[str],
+    uses: int,
+    expires: int,
+    may_erase: bool,
+    nats: str | None,
+    as_json: bool,
 ) -> None:
-    """The token is a secret. The aggregator need not be running."""
+    """The token is a secret. What it grants goes to standard error. The aggregator need not be running."""
+    writable, read = check_rights(allow or None, read, may_erase)
     with open_aggregator(folder) as aggregator:
-        token = aggregator.invite(allow=allow or ["*"], uses=uses, expires_s=expires, may_erase=may_erase, nats=nats)
+        token = aggregator.invite(writable, read=read, uses=uses, expires_s=expires, may_erase=may_erase, nats=nats)
     if as_json:
-        say_json({"token": token})
+        say_json(
+            {
+                "token": token,
+                "allow": writable,
+                "read": read,
+                "may_erase": may_erase,
+                "uses": uses,
+                "expires_s": expires,
+            }
+        )
     else:
         say(token)
+        rights = {"read and write": writable, "erase others' data in": writable * may_erase, "read": read}
+        granted = (
+            f"{verb} {', '.join('every flow' if one == '*' else repr(one) for one in to)}"
+            for verb, to in rights.items()
+            if to
+        )
+        until = (datetime.now(UTC) + timedelta(seconds=min(expires, 10**11))).strftime("%Y-%m-%d %H:%M UTC")
+        warn(f"Until {until}, {plural(uses, 'device')} may join with it, to {' and to '.join(granted)}.")
 
 
 @command("flowstate cloud backup fleet backups/monday")

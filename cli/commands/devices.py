@@ -13,7 +13,7 @@ from ..arguments import (
 )
 from ..command import command
 from ..completion import complete_devices, complete_flows
-from ..display.output import Piece, Styled, format_time, plural, say, say_json, say_table, warn
+from ..display.output import Piece, Styled, describe_rights, format_time, plural, say, say_json, say_table, warn
 from ..errors import CommandError
 from ..folders import open_aggregator
 
@@ -49,7 +49,7 @@ def devices(folder: str, as_json: bool) -> None:
                 device.key[:8],
                 format_time(device.last_contact),
                 "-" if device.backlog is None else f"{device.backlog:,}",
-                " ".join(device.allow) + ", may erase" * device.may_erase,
+                describe_rights(device.allow, device.read, device.may_erase),
                 _standing(device, aside),
             ]
             for device, aside in listed

@@ -148,3 +148,9 @@ def _render(pieces: Sequence[Piece], stream: TextIO) -> str:
         else safe(piece.text)
         for piece in pieces
     )
+
+
+def describe_rights(allow: Sequence[str], read: Sequence[str], may_erase: bool) -> str:
+    return ", ".join(
+        filter(None, [" ".join(allow), "may erase" * may_erase, f"reads {' '.join(read)}" * bool(read)])
+    )

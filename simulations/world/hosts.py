@@ -12,7 +12,6 @@ from pathlib import Path
 from random import Random
 from typing import Any, cast
 
-from ...edge import Replica
 from ...proto.errors import DiskFull, Evicted, PeerError
 from ...proto.names import FLEET_FLOW, is_name, matches
 from ...sync.environment import Attachment, Environment
@@ -64,6 +63,9 @@ class Host:
         self._clock = EPOCH_S, 1.0
         self._next_step: Event | None = None
         self._boots = 0
+        self._agents: list[Callable[[Any], object]] = []
+        self._tasks: list[Task] = []
+        self._wakers: list[Callable[[], None]] = []
 
     @property
     def store(self) -> FlowHost:
@@ -74,6 +76,28 @@ class Host:
 
     def committing(self) -> None:
         """Only the aggregator acts on it."""
+
+    def spawn(self, agent: Callable[[Any], object]) -> None:
+        self._agents.append(agent)
+        if self.up:
+            self._launch(agent)
+
+    def end_agents(self) -> None:
+        self._agents.clear()
+        self._kill_tasks()
+
+    def _launch(self, agent: Callable[[Any], object]) -> None:
+        program = self._program()
+
+        def run() -> None:
+            agent(program)
+            self._agents.remove(agent)  # it is done, and a reboot does not run it again
+
+        self._tasks.append(Task(self._scheduler, run))
+
+    def _kill_tasks(self) -> None:
+        while self._tasks:
+            self._tasks.pop().kill()
 
     def set_clock(self, offset_s: float, rate: float) -> None:
         self._clock = EPOCH_S + offset_s + self._scheduler.now * (1 - rate), rate
@@ -177,6 +201,7 @@ class Host:
             self._defer,
             lambda _: _FREE_BYTES,
             self._broker.tuning,
+            partial(self._scheduler.run_until, wakers=self._wakers),
         )
 
     def _plan(self, event: Event | None) -> None:
@@ -198,6 +223,10 @@ class Host:
 
     def _link_state(self) -> str:
         return "connected" if self._broker.running else "cut off"
+
+    def _program(self) -> object:
+        """What an agent is given."""
+        raise NotImplementedError
 
     def _start(self) -> None:
         raise NotImplementedError
@@ -223,8 +252,6 @@ class DeviceHost(Host):
         self._rogue: Attachment | None = None
         self._is_rogue = False
         self.port = self._broker.network(self.name)
-        self._agents: list[Callable[[Replica], object]] = []
-        self._tasks: list[Task] = []
 
     @property
     def store(self) -> FlowHost:
@@ -247,11 +274,6 @@ class DeviceHost(Host):
                     detail = f"{self.name} took {flow!r} after only {away_s:.1f} s without the aggregator"
                     self._ledger.violate(ONLY_ITS_OWN, detail)
 
-    def spawn(self, agent: Callable[[Replica], object]) -> None:
-        self._agents.append(agent)
-        if self.up:
-            self._launch(agent)
-
     def set_rogue(self, rogue: bool) -> None:
         self._is_rogue = rogue
         if self._rogue:
@@ -270,23 +292,8 @@ class DeviceHost(Host):
             )
             self._rogue = self.port.attach(machine, BROKER_URL)
 
-    def end_agents(self) -> None:
-        self._agents.clear()
-        self._kill_tasks()
-
-    def _launch(self, agent: Callable[[Replica], object]) -> None:
-        replica = self.replica
-        assert replica is not None
-
-        def run() -> None:
-            agent(replica)
-            self._agents.remove(agent)  # it is done, and a reboot does not run it again
-
-        self._tasks.append(Task(self._scheduler, run))
-
-    def _kill_tasks(self) -> None:
-        while self._tasks:
-            self._tasks.pop().kill()
+    def _program(self) -> object:
+        return self.replica
 
     def _start(self) -> None:
         self.replica = InstrumentedReplica(
@@ -326,6 +333,9 @@ class CloudHost(Host):
         assert self.aggregator is not None
         return self.aggregator.host
 
+    def _program(self) -> object:
+        return self.aggregator
+
     def _start(self) -> None:
         options: dict[str, Any] = {"durability": "normal", "secret": self.secret, "environment": self._environment()}
         if not self.folder.exists():
@@ -339,9 +349,13 @@ class CloudHost(Host):
         self.announce()
         self._polling = False
         self._poll_soon()
+        for agent in self._agents:
+            self._launch(agent)
 
     def committing(self) -> None:
         self._poll_soon()
+        for wake in self._wakers:
+            wake()
 
     def _poll_soon(self) -> None:
         """The service polls all the time. A poll that follows no write and no notice finds nothing, and is left out."""
@@ -372,6 +386,7 @@ class CloudHost(Host):
             self._broker.unserve(self.aggregator.internal.subject)
 
     def _close(self) -> None:
+        self._kill_tasks()
         aggregator, self.aggregator = self.aggregator, None
         if aggregator:
             aggregator.close()

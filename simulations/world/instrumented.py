@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-from ...cloud import Aggregator
+from ...cloud import Aggregator, CloudFlow
 from ...edge import Compaction, Erasure, Flow, Replica, State
 from ...edge.device import Device
 from ...proto.errors import UsageError
@@ -101,8 +101,8 @@ class InstrumentedAggregator(Aggregator):
         self.ledger.restores.answered(_opened(data), [_opened(message) for _, message in outgoing])
         return outgoing
 
-    def flow(self, name: str, branch: str = MAIN) -> FlowWriter:
-        return _AggregatorsFlow(super().flow(name, branch), self.ledger)
+    def flow(self, name: str, branch: str = MAIN, *, create: bool = False) -> CloudFlow:
+        return _AggregatorsFlow(super().flow(name, branch, create=create), self.ledger)
 
     def invite(self, *arguments: Any, **options: Any) -> str:
         token = super().invite(*arguments, **options)
@@ -223,9 +223,9 @@ class _InstrumentedWriter(FlowWriter):
         return node
 
 
-class _AggregatorsFlow(_InstrumentedWriter):
-    def __init__(self, plain: FlowWriter, ledger: Ledger) -> None:
-        super().__init__(plain.internal)
+class _AggregatorsFlow(_InstrumentedWriter, CloudFlow):
+    def __init__(self, plain: CloudFlow, ledger: Ledger) -> None:
+        super().__init__(plain.internal, plain.watchers)
         self._machine, self._ledger, self._last_read = CLOUD, ledger, self.base
 
 

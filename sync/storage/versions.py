@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
+from typing import NamedTuple
 
-from ...proto.names import FLEET_FLOW
+from ...proto.names import FLEET_FLOW, MAIN, literal_start, matches
 from .database import Database
 
 _GROUP_FLOWS = 128
@@ -18,6 +19,26 @@ _GROUP = """SELECT (SELECT group_concat(position) FROM heads WHERE flow BETWEEN 
                    sum(id), sum(revision), count(evicted) FROM flows WHERE id BETWEEN ?1 AND ?2"""
 
 Versions = Mapping[str, str | None]
+
+
+class MainHeads(NamedTuple):
+    name: str
+    revision: int
+    state: str
+    """Its id, or empty without nodes."""
+
+
+def main_heads(database: Database, pattern: str) -> dict[int, MainHeads]:
+    """By their numbers, the flows that match a glob. It opens none, and runs on PostgreSQL too."""
+    sql = """SELECT flows.id, name, revision, heads.id FROM flows LEFT JOIN heads ON flow = flows.id AND branch = ?
+             WHERE name >= ? AND name < ? AND name != ? ORDER BY name, heads.id"""
+    start, found = literal_start(pattern), dict[int, MainHeads]()
+    for number, name, revision, head in database.rows(sql, MAIN, start, start + "\U0010ffff" * 65, FLEET_FLOW):
+        if number in found:
+            found[number] = MainHeads(name, revision, f"{found[number].state}+{head.hex()}")
+        elif matches(name, [pattern]):
+            found[number] = MainHeads(name, revision, head.hex() if head else "")
+    return found
 
 
 class FlowVersions:
