@@ -40,7 +40,7 @@ RETURNED = {
     "audit.Proof.writers()[]": "audit.proofs.Authorship",
     "audit.Repair.losses[]": "audit.salvage.Loss",
     "audit.SignedNode.records[]": "audit.signed_nodes.Record",
-    "cloud.Aggregator.flow()": "sync.flow.writer.FlowWriter",
+    "cloud.Aggregator.flow()": "cloud.flow.CloudFlow",
     "edge.State.view(dict)": "sync.flow.state.DictView",
     "edge.State.view(list)": "sync.flow.state.ListView",
     "memory.AsyncMemory.tool()": "memory.asynchronous.AsyncTool",
@@ -53,7 +53,7 @@ RETURNED = {
 # Callers only pass these on. A FlowReader is any flow.
 OPAQUE = {"Backup", "FlowReader", "Neutral", "Trace"}
 # Only the library makes these, and so it is with errors and most records.
-MADE_HERE = {"AsyncFlow", "Bundle", "Flow", "Proof", "State", "Watch"}
+MADE_HERE = {"AsyncFlow", "Bundle", "CloudFlow", "Flow", "Proof", "State", "Watch"}
 RECORDS_MADE_BY_CALLERS = {"Add", "Append", "Atomic", "Candidate", "Discard", "Increment", "Text"}
 # No underscore, and yet no promise.
 WITHHELD_ARGUMENTS = {"tuning", "environment"}

@@ -151,6 +151,4 @@ def _render(pieces: Sequence[Piece], stream: TextIO) -> str:
 
 
 def describe_rights(allow: Sequence[str], read: Sequence[str], may_erase: bool) -> str:
-    return ", ".join(
-        filter(None, [" ".join(allow), "may erase" * may_erase, f"reads {' '.join(read)}" * bool(read)])
-    )
+    return ", ".join(filter(None, [" ".join(allow), "may erase" * may_erase, f"reads {' '.join(read)}" * bool(read)]))
