@@ -1,18 +1,37 @@
 """A real nats-server and `flowstate cloud serve` with its defaults, on loopback."""
 
+import importlib
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import workers
+
+from flowstate import cli
 from flowstate.cloud import Aggregator
 
 sys.path.append(str(Path(__file__).parents[2] / "tests" / "support"))
-from process_fleet import Served
+import process_fleet
 from servers import NatsServer, Proxy
 from wire import BareClient
 
 __all__ = ["BareClient", "Fleet", "NatsServer", "Served", "running_fleet"]
+
+
+class Served(process_fleet.Served):
+    def __init__(self, folder: Path, log: Path, *options: str) -> None:
+        def serve(*_) -> None:
+            os.dup2(stream.fileno(), 2)
+            cli.main(["cloud", "serve", str(folder), "--http", "127.0.0.1:0", *options])
+
+        if not workers.is_trial:
+            return super().__init__(folder, log, *options)
+        for module in "cloud.service", "cloud.serving.http", "cli.commands.cloud", "inspector", "sync.nats.network":
+            importlib.import_module(f"flowstate.{module}")  # once, for every process that is forked from here on
+        with log.open("w") as stream:
+            self._log, self.process = log, workers.Forked(serve)
 
 
 class Fleet:

@@ -25,6 +25,7 @@ import rows_reading
 import rows_starting
 import rows_syncing
 import rows_writing
+import workers
 from bench import AUTOMERGE, DELTA, LORO, PYCRDT, SAVER, Bench
 from workers import BenchmarkError
 
@@ -49,6 +50,7 @@ ROWS = {
     "idle-fleet": rows_fleet.idle_fleet,
     "import": rows_starting.start_up,
 }
+TRIAL_SCALE = 0.005
 PEERS = {"loro": LORO, "pycrdt": PYCRDT, "automerge": AUTOMERGE, "delta": DELTA, "saver": SAVER}
 
 
@@ -89,6 +91,8 @@ def parse() -> argparse.Namespace:
 
 def measure(options: argparse.Namespace, scratch: Path) -> None:
     setting, scales = report.describe_machine(scratch), {}
+    if workers.is_trial:
+        setting["Trial"] = "at this scale processes are forked, so the figures say nothing"
     for scale in options.scale:
         with tempfile.TemporaryDirectory(dir=scratch, prefix="scratch-") as root:
             peers = [PEERS[name] for name in options.peers]
@@ -126,6 +130,7 @@ def main() -> None:
     options = parse()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the servers are stopped
     os.environ["PATH"] += ":/usr/sbin"  # where Debian puts nats-server
+    workers.is_trial = max(options.scale) < TRIAL_SCALE
     compile_sources()
     try:
         options.out.mkdir(parents=True, exist_ok=True)
