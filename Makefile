@@ -25,9 +25,14 @@ programs:
 	@sh scripts/require.sh nats-server git openssl postgres redis-server zsh fish dot chromium node npm
 	@test -x $(CURRENT_NATS)/nats-server || sh scripts/current_nats.sh $(CURRENT_NATS)/nats-server
 
+# Run again on a current nats-server: what the transport assumes of it, its logins, and the configurations written for it.
+VERSIONED_TESTS := tests/sync/nats/test_assumptions.py tests/sync/nats/test_brokers.py \
+	$(addprefix tests/cloud/test_broker_,config.py logins.py sites.py)
+VERSIONED_ONLY := not (slow_frame or a_file_that or a_mistake_is_named)
+
 pytest: $(VENV)/.installed-extras
 	$(BIN)/pytest -n 3 --dist worksteal
-	PATH="$(CURRENT_NATS):$$PATH" $(BIN)/pytest -n 4 --dist worksteal tests/sync/nats tests/cloud/test_broker*.py
+	PATH="$(CURRENT_NATS):$$PATH" $(BIN)/pytest -n 3 --dist worksteal $(VERSIONED_TESTS) -k "$(VERSIONED_ONLY)"
 
 # A folder of recorded runs and flights, where the tests look too. Without one the steps are generated.
 DATA ?= $(wildcard ../shared/data)

@@ -243,7 +243,7 @@ def test_a_websocket_waits_for_a_slow_frame_and_replaces_a_dead_connection(pem, 
     with (
         broker.server,
         Proxy(broker.port) as proxy,
-        attached(machine, broker.url_at(proxy.port), silence_s=0.7) as attachment,
+        attached(machine, broker.url_at(proxy.port), silence_s=0.7, transfer_grace_s=1.5) as attachment,
     ):
         assert attachment.wait(lambda: machine.connections, 20)
         proxy.throttle(100_000)
