@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from ..proto import values
 from ..proto.errors import MalformedMessage
 from ..proto.names import key_order
-from ..proto.records import Body, Kind, Operation
+from ..proto.records import CLAIM_KINDS, Body, Kind, Operation, claims_first
 from ..proto.values import Path
 from ..sync.document.cells import TEXTS, Cell, Shape
 from ..sync.document.source import Source
@@ -69,12 +69,12 @@ def items(cell: Cell, source: Source) -> Iterator[tuple[int, bytes]]:
 
 def writers(cell: Cell, source: Source) -> list[int]:
     """The nodes whose records are live in the cell itself; of a counter or a text, the newest."""
-    found = [write.position for write in cell.writes if write.value]
+    found = [write.position for write in cell.writes if write.value and write.kind not in CLAIM_KINDS]
     found += [cell.total.newest] if cell.total else []
     found += (position for position, _ in items(cell, source))
     found += sorted(adder for _, adders in cell.members.items() for adder in adders) if cell.members else ()
     if not found and not cell.shown:  # an empty dict
-        found = [write.position for write in cell.writes if cell.visible]
+        found = [write.position for write in cell.writes if cell.visible and write.kind not in CLAIM_KINDS]
     return list(dict.fromkeys(found))
 
 
@@ -90,6 +90,8 @@ class Needs:
 
     def _needs(self, position: int, operation: Operation) -> bool:
         kind, path, value = operation
+        if kind in CLAIM_KINDS:  # they decide which nodes count
+            return True
         if not touches(path, self._chosen):
             return False
         if not path:
@@ -118,6 +120,8 @@ class Decoys:
         if any(index % 2 == 0 for index in withheld):
             raise MalformedMessage("it withholds the path of a record")
         for index, one in records(body):
+            if one and one.kind in CLAIM_KINDS and index in withheld:
+                raise MalformedMessage("it withholds a record of a lease")
             if one is None or (one.value is None and index not in withheld) or not touches(one.path, self._chosen):
                 continue
             given = index not in withheld
@@ -128,13 +132,14 @@ class Decoys:
                 raise self._needed(one.path)
 
     def operations(self, body: Body, withheld: set[int]) -> list[Operation]:
-        return [
+        found = [
             Operation(_DECOY_KINDS[one.kind], one.path, self._decoy)
             if index in withheld and one.kind in _DECOY_KINDS
             else one
             for index, one in records(body)
             if one
         ]
+        return claims_first(found)
 
     def check(self, root: Cell, source: Source) -> None:
         for path in self._chosen:

@@ -41,11 +41,15 @@ class Disclosed(OpenFlow):
         self.count = self.erased = 0
         self.warrants: set[bytes] = set()
         self._store, self._fleet, self._head_ids = host, host.fleet or b"", heads
+        self.fleet = lambda: host.fleet
         self._decoys = Decoys(os.urandom(16), paths)
         self._uncovered: SealedNode | None = None
         self._members = {self._fleet}
         self._chosen: dict[bytes, tuple[int, bytes, int]] = {}
         self._warrant = lru_cache(maxsize=64)(self._read_warrant)
+
+    def may_have_claims(self) -> bool:
+        return True
 
     def take(self, item: list[Any]) -> None:
         data, stored, signature, revoked = fields(

@@ -27,7 +27,9 @@ REFUSALS_PER_S = 50.0
 """A device backs off when it is refused. One that goes past this does not, and is no longer answered."""
 STRANGERS_PER_S = 20.0
 REMEMBERED_REQUESTS = 131_072
-_REQUESTS = frozenset({MessageKind.ENROL, MessageKind.REPORT, MessageKind.BASE, MessageKind.PAST, *REQUESTS})
+_REQUESTS = frozenset(
+    {MessageKind.ENROL, MessageKind.CLAIM, MessageKind.REPORT, MessageKind.BASE, MessageKind.PAST, *REQUESTS}
+)
 
 
 class Request(NamedTuple):

@@ -69,6 +69,10 @@ class RestoreState(NamedTuple):
     revoked_names: tuple[str, ...] = ()
     """Of devices that the operator revoked while the database did not know their keys."""
 
+    @property
+    def restores(self) -> int:
+        return self.progress // _PROGRESS_PER_RESTORE
+
 
 def read_restore_state(store: Store) -> RestoreState | None:
     """None in a new database, and in one that the first release wrote."""

@@ -45,6 +45,7 @@ from ..sync.protocol.requests import Requests, is_transient
 from ..sync.protocol.session import Session
 from ..sync.storage.chunks import Held, Trimmed
 from ..sync.storage.sync_state import count_chunks
+from .claiming import DeviceArbiter
 from .folder import keep_membership
 
 log = logging.getLogger("flowstate.sync")
@@ -100,6 +101,7 @@ class Syncer:
         self.live = False
         self._make_room = make_room
         """Called after each `sync`. Says whether a low disk can take received data again."""
+        self.arbiter = DeviceArbiter(host, self._in_use, _wait_for_round)
         self.membership()
         review_unlisted(host)  # it checks warrants, and so needs the fleet's key
 
@@ -357,6 +359,8 @@ class Syncer:
             )
             device = DeviceSync(port, membership.certificate, self._environment, self._pace, *listeners)
             device.session.state.live = live
+            device.session.claims.stored_releases = self.arbiter.stored
+            device.session.claims.on_released = self.arbiter.released
             self._running = device, self._attach(device, membership.nats)
         return self._running
 

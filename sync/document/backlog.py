@@ -130,6 +130,8 @@ class Backlog(NamedTuple):
         return not any(self._needs_window(group, path) for group, path in keys)
 
     def _needs_window(self, group: Group, path: Path) -> bool:
+        if group is Group.CLAIMS:
+            return True
         if group is Group.KEEPS:  # it shields what a missed record dropped from the document
             return any(self.flags(prefix) & _KILLED for prefix in _prefixes(path))
         if group is Group.MARKS:  # a total cannot be split into what was seen and what was not
@@ -181,7 +183,7 @@ def backlogs_from(graph: Graph, window: Window, lines: Sequence[Line], heads: He
     """For those lines of a whole window that have missed much of it."""
     if not lines or size(window.spans) - size(window.incoming) <= LONG_WINDOW:
         return
-    latest, rewound = list(window.last_records(_NOTED)), bool(graph.rewinds(window.spans))
+    latest, rewound = list(window.last_records(_NOTED)), bool(window.undone or graph.rewinds(window.spans))
     for _, _, tip in lines:
         missed = sum(last - first + 1 for first, last in window.spans.values() if not window.sees(tip, last))
         if missed > LONG_WINDOW:

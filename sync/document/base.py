@@ -18,6 +18,7 @@ from . import cache_codec
 from .backlog import Backlog
 from .cells import Cell, Write
 from .children import children_of
+from .claims import check_claims
 from .items import NO_ITEMS, Item, Page, decode_page
 from .members import IS_SET, Members
 
@@ -112,7 +113,7 @@ def check_state(root: Cell, backlogs: Sequence[Backlog]) -> None:
     numbers = [number for one in backlogs for number in (one.floor, one.missed, *one.paths.values())]
     paths = [path for one in backlogs for path in (*one.paths.keys(), *one.deletions.keys(), *one.cleared)]
     is_sound = all(type(number) is int for number in numbers) and all(type(path) is tuple for path in paths)
-    is_sound &= not (root.writes or root.total or root.items or root.members)
+    is_sound &= check_claims(root) and not (root.total or root.items or root.members)
     waiting = [root]
     while waiting and is_sound:
         cell = waiting.pop()

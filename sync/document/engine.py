@@ -7,12 +7,13 @@ from functools import partial
 from typing import NamedTuple
 
 from ...proto.errors import DamagedCache, Evicted
-from ...proto.records import Operation
+from ...proto.records import CLAIM_KINDS, Operation
 from ..graph.ancestry import GENERATION, NEVER, Heads, Spans, size, top_generation
 from . import cache_codec
 from .backlog import Backlog, Line, LineWindow, backlogs_from, keys_of, lines_of, worth_keeping
 from .base import decode_state
 from .cells import EMPTY, Cell
+from .claims import Claims, stale_nodes
 from .merge import Merge
 from .replay import Replay, Step, Unwoven, without_overwritten
 from .source import Source
@@ -138,12 +139,12 @@ class Engine:
         heads, ceiling = goal, NEVER
         while True:
             while (document := self._stored(heads) if ceiling == NEVER else None) is None:
-                start = self._line_start(heads[0]) if len(heads) == 1 else self._merge_start(heads, ceiling)
+                start = self._line_start(heads[0]) if self._is_line(heads) else self._merge_start(heads, ceiling)
                 waiting.append((heads, start))
                 heads, ceiling = start, NEVER
             while waiting and ceiling == NEVER:
                 heads, start = waiting.pop()
-                if len(heads) == 1:
+                if self._is_line(heads):
                     document = self._follow_line(document, start, heads[0])
                 else:
                     # A slice costs its window. Where that is tall, as between long branches, slices grow with it.
@@ -155,6 +156,10 @@ class Engine:
                     self._remember(heads, document)
             if ceiling == NEVER:
                 return document
+
+    def _is_line(self, heads: Heads) -> bool:
+        """A rewind's state is its target's, except for the claims, which it does not undo. So then it is merged."""
+        return len(heads) == 1 and not (self._graph.is_rewind(heads[0]) and self._source.may_have_claims())
 
     def _stored(self, heads: Heads) -> Document | None:
         if not heads:
@@ -185,6 +190,8 @@ class Engine:
             best = max(best, self._source.state_cache.last_on(segment.start, head - 1) or 0)
         if best:
             return (best,)
+        if not self._is_line((segment.start,)):
+            return (segment.start,)
         return self._graph.reduce(self._graph.built_on(segment.start))
 
     def _follow_line(self, document: Document, start: Heads, head: int) -> Document:
@@ -200,10 +207,16 @@ class Engine:
         return document
 
     def _steps(self, document: Document, nodes: list[Step], head: int, weight: int) -> Document:
-        replay = Replay(self._source, document.root)
+        replay, claims = Replay(self._source, document.root), None
         for position, operations in nodes:
+            if operations and operations[0][0] in CLAIM_KINDS:
+                claims = claims or Claims(document.root)
+                if not claims.step(self._source, position, operations):
+                    document = document._replace(backlogs=())  # they would count its records
+                    continue
             replay.apply(position, operations)
-        return self._conclude(replay.root(), replay.unwoven, (head,), document, weight)
+        root = claims.onto(replay.root()) if claims else replay.root()
+        return self._conclude(root, replay.unwoven, (head,), document, weight)
 
     def _merge_start(self, heads: Heads, ceiling: int) -> Heads:
         """A smaller state, with every generation below `ceiling`, that no rewind in the rest reaches into."""
@@ -298,6 +311,7 @@ class Engine:
             if backlog.suffices(distinct := set(keys)):
                 after = extended.counted
                 window = LineWindow(source, backlog, line, distinct, after)
+                window.undone.include(stale_nodes(document.root))
                 merge, weight = self._taken(window)
                 if merge.ceiling() == NEVER:
                     document = document._replace(backlogs=_replaced(document.backlogs, [line], [extended], after))
@@ -312,7 +326,16 @@ class Engine:
     ) -> tuple[Document, int]:
         graph = self._graph
         window = Window(self._source, heads, incoming, whole_window(graph, heads, incoming), self._index)
-        self._index = window.index
+        self._index, root = window.index, document.root
+        stale = stale_nodes(root)
+        if records := window.claim_records():
+            claims = Claims(root)
+            if (ceiling := claims.merge(self._source, window, records)) != NEVER:
+                return document, ceiling
+            if claims.stale != stale:  # backlogs would count the records of the new ones
+                document, later, stale = document._replace(backlogs=()), {}, claims.stale
+            root = claims.onto(root)
+        window.undone.include(stale)
         merge, weight = self._taken(window)
         if (ceiling := merge.ceiling()) != NEVER:
             return document, ceiling
@@ -320,7 +343,7 @@ class Engine:
         lines = lines_of(graph, incoming)
         new = [*later.values(), *backlogs_from(graph, window, [one for one in lines if one.tip not in later], heads)]
         document = document._replace(backlogs=_replaced(document.backlogs, lines, new, heads))
-        return self._conclude(merge.onto(document.root), merge.unwoven, heads, document, weight), NEVER
+        return self._conclude(merge.onto(root), merge.unwoven, heads, document, weight), NEVER
 
     def _taken(self, window: Window) -> tuple[Merge, int]:
         """A merge that has all the incoming records, and their weight."""

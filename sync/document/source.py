@@ -66,6 +66,12 @@ class Source(ValueSource, Protocol):
     def rewound_since(self, generation: int) -> bool:
         """Whether the flow has a rewind of a higher generation."""
 
+    def is_by_fleet(self, position: int) -> bool:
+        """Whether the fleet key wrote the node."""
+
+    def may_have_claims(self) -> bool:
+        """False if the fleet key has written none of the flow's nodes."""
+
     @property
     def base_states(self) -> Mapping[Heads, BaseState]:
         """Those at the cut first. Empty unless nodes are trimmed, and then asking for one of them raises Evicted."""

@@ -12,7 +12,7 @@ from enum import IntEnum, auto
 from functools import lru_cache, partial
 from typing import NamedTuple
 
-from ...proto.records import Kind, Operation
+from ...proto.records import CLAIM_KINDS, Kind, Operation
 from ...proto.values import Path
 from ..graph.ancestry import GENERATION, Graph, Heads, Spans, size, within
 from ..graph.rewinds import Undone
@@ -38,6 +38,8 @@ class Group(IntEnum):
     CONTESTS = auto()
     """Operations that are in conflict with a concurrent deletion of the path."""
     ANY_BELOW = auto()
+    CLAIMS = auto()
+    """Decisions on leases, and the tokens of writes. Their path is empty."""
 
 
 Key = tuple[Group, Path]
@@ -77,6 +79,8 @@ def _generation(position: int) -> int:
 
 @lru_cache(maxsize=4096)
 def _groups(kind: Kind, path: Path) -> tuple[Key, ...]:
+    if kind in CLAIM_KINDS:
+        return ((Group.CLAIMS, ()),)
     prefixes = [path[:depth] for depth in range(1, len(path) + 1)]
     keys = [(Group.ANY_BELOW, prefix) for prefix in prefixes]
     if kind in KILLS or kind in DICTS:
@@ -106,6 +110,7 @@ class Index:
     def __init__(self) -> None:
         self.records: dict[Key, dict[int, Line]] = {}
         self.keeps_below: dict[Path, set[Path]] = {}
+        self.claims: dict[int, list[Operation]] = {}
         self._covered: Spans = {}
         self._nodes = 0
 
@@ -128,9 +133,11 @@ class Index:
         return self._nodes - before
 
     def _add(
-        self, position: int, operations: Iterable[Operation], places: dict[tuple[Kind, Path], list[Line]], earlier: bool
+        self, position: int, operations: Sequence[Operation], places: dict[tuple[Kind, Path], list[Line]], earlier: bool
     ) -> None:
         self._nodes += 1
+        if operations and operations[0][0] in CLAIM_KINDS:
+            self.claims[position] = [one for one in operations if one.kind in CLAIM_KINDS]
         for number, (kind, path, value) in enumerate(operations):
             if value is None and kind not in KILLS and kind not in DICTS:
                 continue  # erased, and it replaced nothing
@@ -179,6 +186,17 @@ class Window:
             first += 1
         if first <= last:
             yield from self._source.operations(first, last)
+
+    def claim_records(self) -> list[tuple[int, list[Operation]]]:
+        """Of each node that has any, undone or not. None at all unless an incoming node has."""
+        lines = self.index.records.get((Group.CLAIMS, ()), {})
+
+        def among(spans: Spans) -> Iterator[int]:
+            for number in lines.keys() & spans.keys():
+                line, (first, last) = lines[number], spans[number]
+                yield from {one.position for one in line[bisect_left(line, (first,)) : bisect_left(line, (last + 1,))]}
+
+        return [(at, self.index.claims[at]) for at in among(self.spans)] if any(among(self.incoming)) else []
 
     def _make_clocks(self, graph: Graph) -> None:
         """Link the spans greedily into chains, and give each span a vector clock over the chains."""

@@ -7,10 +7,14 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, TypeVar
 
+from ...proto import values
+from ...proto.claims import Decision
 from ...proto.nodes import ORIGINS, Flag, NodeKind, SealedNode, time_of
-from ...proto.records import Kind, Operation
-from ...proto.values import Path
+from ...proto.records import CLAIM_KINDS, Kind, Operation
+from ...proto.values import Path, show_path
+from ..document.claims import stale_nodes
 from ..document.reading import stored_value
+from ..graph.ancestry import Heads
 from .branch import ROOT, Branch
 
 T = TypeVar("T")
@@ -84,6 +88,12 @@ class Node:
     revoked: bool
     """Whether a revoked key wrote it, unknown to the aggregator at the time. It counts if a member built on it."""
     _records: NodeRecords = field(repr=False, compare=False)
+    lease: int | None = None
+    """The token of the lease that it was written under."""
+    stale: bool = False
+    """Whether it came too late for that lease, in the state whose history lists it."""
+    claim: str | None = None
+    """What the aggregator decided in it about a lease, in words."""
 
     @property
     def internal(self) -> NodeRecords:
@@ -109,11 +119,19 @@ class Node:
         return self._records.once(NodeRecords.operations)
 
 
-def describe(branch: Branch, node: SealedNode, undone: bool) -> Node:
+def describe(branch: Branch, node: SealedNode, undone: bool, heads: Heads | None = None) -> Node:
+    """`heads` is the state that lists it, by default the present."""
     header = node.header
     flow, trust = branch.flow, branch.host.trust
     body = flow.readable(node)[0]
     records, skipped = body.operations()
+    claims = {kind: values.decode(value) for kind, _, value in reversed(records) if value and kind in CLAIM_KINDS}
+    claim, lease = None, claims.get(Kind.LEASE)
+    if Kind.CLAIM in claims and header.author == branch.host.fleet:
+        claim, lease = _in_words(branch, Decision(*claims[Kind.CLAIM]), claims.get(Kind.CLAIMED)), None
+    elif Kind.CLAIM in claims:
+        skipped.append("only the aggregator decides a claim")
+    stale = stale_nodes(flow.engine.root(flow.heads(branch.name) if heads is None else heads)) if lease else {}
     is_rewind = header.kind == NodeKind.REWIND
     return Node(
         id=node.id.hex(),
@@ -134,4 +152,17 @@ def describe(branch: Branch, node: SealedNode, undone: bool) -> Node:
         revoked=header.author in trust.revoked
         and not trust.covers(flow, flow.position_of(node.id) or 0, header.author),
         _records=NodeRecords(branch, node.id, records),
+        lease=lease,
+        stale=bool(stale) and flow.position_of(node.id) in stale,
+        claim=claim,
     )
+
+
+def _in_words(branch: Branch, decision: Decision, path: list[Any] | None) -> str:
+    holder, ends = branch.host.store.author_name(decision.holder), ", ".join(map(str, decision.ends[:3]))
+    if not decision.token:
+        return f"ended lease {ends} of {holder}" if ends else f"withdrew a claim of {holder}"
+    if decision.token < decision.number:
+        return f"renewed lease {decision.token} of {holder}"
+    claimed = show_path(tuple(path)) if path else "(erased)"
+    return f"leased {claimed} to {holder} as {decision.token}" + f", ending {ends}" * bool(ends)

@@ -92,14 +92,15 @@ class FlowReader:
         if limit is not None and size(spans) < limit:
             spans = graph.unseen(heads, known)
         listed = self._listed(heads, spans, limit)
-        return [describe(self.internal, node, undone) for node, undone in listed]
+        return [describe(self.internal, node, undone, heads) for node, undone in listed]
 
     @fetching
     def checkpoints(self, state_id: str | None = None) -> list[Node]:
         """The checkpoints among a state's nodes that no rewind has abandoned, oldest first."""
         heads = self.internal.heads_of(state_id)
         listed = self._listed(heads, self.internal.flow.graph.unseen(heads), None, Flag.CHECKPOINT)
-        return [describe(self.internal, node, False) for node, undone in listed if not undone]
+        nodes = (describe(self.internal, node, False, heads) for node, undone in listed if not undone)
+        return [node for node in nodes if not node.stale]
 
     @fetching
     def node(self, node_id: str) -> Node:

@@ -13,6 +13,7 @@ from ...proto.names import is_key, plain_key
 from ...proto.values import Path, show
 from ..document import reading
 from ..document.cells import Cell, Shape
+from ..document.claims import stale_nodes
 from ..graph.ancestry import Heads
 from ..history.values import IfAbsent, Values
 from ..storage.chunks import Absent, Trimmed
@@ -28,6 +29,15 @@ class Candidate:
     value: Any
     author: str
     node: str
+
+
+@dataclass(frozen=True)
+class StaleWrite:
+    """An update under a lease that had passed on. `flow.node(node).operations` has what it would have changed."""
+
+    node: str
+    author: str
+    token: int
 
 
 class StateCells:
@@ -256,6 +266,19 @@ class State(DictView):
             return self.internal.conflicts(fetch=True)
         except Evicted:
             return self.internal.conflicts(fetch=False)
+
+    @property
+    def stale(self) -> list[StaleWrite]:
+        """The updates that came too late for their lease, by token. They are no part of any value."""
+        flow, name_of = self.internal.flow, self.internal.host.store.author_name
+
+        def read(root: Cell, _: Values) -> list[StaleWrite]:
+            with flow.database.late_read():
+                found = [(token, flow.header(at), flow.id_of(at).hex()) for at, token in stale_nodes(root).items()]
+                found.sort(key=lambda one: (one[0], one[1].generation, one[2]))
+                return [StaleWrite(node, name_of(header.author), token) for token, header, node in found]
+
+        return self.internal.read((), read)
 
     def __repr__(self) -> str:
         keys = ", ".join(show(key) for key in list(self)[:8]) + (", …" if len(self) > 8 else "")

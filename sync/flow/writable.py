@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from ...proto import values
 from ...proto.errors import InvalidValue, StorageError, UnknownState, UsageError
 from ...proto.nodes import ORIGINS, Flag, NodeKind
-from ...proto.records import Kind, Operation
+from ...proto.records import Kind, Operation, claims_first
 from ..document.delta_checks import check_delta, is_small
 from ..document.planning import plan
 from ..graph.ancestry import Heads
@@ -191,6 +191,8 @@ class WritableBranch(Branch):
         meta, given, origin, flags, time_s = options
         base = self.last_read if state_id is None else self.own_heads(state_id)
         operations = self.plan(base, delta) + meta
+        if meta and meta[-1].kind is Kind.LEASE:
+            operations = claims_first(operations)
         if self.policy.is_checkpoint(self, base, operations, given):
             flags += Flag.CHECKPOINT
         return self.write(base, Draft(_UPDATE, operations, flags, origin, time_s))

@@ -49,6 +49,19 @@ class Undone:
         self._bits = f"{undone:0{offset}b}"[::-1] if undone else ""
         self._before, self._rewinds = {}, []
 
+    def include(self, positions: Iterable[int]) -> None:
+        """Count these as undone too."""
+        if inside := [position for position in positions if within(self._spans, position)]:
+            if not self._bits:
+                offset = 0
+                for number, (first, last) in self._spans.items():
+                    self._offsets[number], offset = offset, offset + last - first + 1
+                self._bits = "0" * offset
+            bits = bytearray(self._bits, "ascii")
+            for position in inside:
+                bits[self._offsets[position >> 32] + position - self._spans[position >> 32][0]] = ord("1")
+            self._bits = bits.decode()
+
     def __bool__(self) -> bool:
         return bool(self._bits)
 

@@ -40,6 +40,15 @@ class OpenFlow(FlowLog):
 
     deleted = False
     """The operator has deleted it, and this device keeps it, to be read only, for its unacknowledged work."""
+    fleet: Callable[[], bytes | None] = staticmethod(bytes)
+    """Gives the fleet's key, which a device learns when it joins."""
+
+    def is_by_fleet(self, position: int) -> bool:
+        return self.header(position).author == self.fleet()
+
+    def may_have_claims(self) -> bool:
+        sql = "SELECT 1 FROM writers WHERE key = ? AND flow = ?"
+        return bool((fleet := self.fleet()) and self.database.value(sql, fleet, self.number))
 
     def check_here(self) -> None:
         if self.revision == REMOVED:

@@ -22,6 +22,7 @@ from ...proto.messages import Message, MessageKind, OtherRevocations, Unavailabl
 from ..environment import Environment
 from ..history.port import Arrival, SyncPort
 from .base_exchange import BaseExchange
+from .claim_exchange import ClaimExchange
 from .compare import FlowComparison, Questions, ScopeLost
 from .election import Peer
 from .exchange import FlowSyncTask
@@ -77,6 +78,7 @@ class Session:
             on_failure=self._on_failure,
         )
         self._bases = BaseExchange(port, self.tasks, self.requests, on_nodes, on_outcome)
+        self.claims = ClaimExchange(self.requests, lambda name: self.state.noticed.add(name))
         self._transfers = Transfers(
             port, self.state, self.tasks, self.requests, self._tuning.max_tips, on_nodes, on_outcome, self._revised
         )
@@ -87,6 +89,7 @@ class Session:
         """Whether there is nothing to do but the heartbeat."""
         state = self.state
         busy = self.tasks or state.fetches or state.noticed or state.pushed or state.written or state.unsent_follows
+        busy = busy or self.claims.releases
         return not busy and self.requests.idle and state.finished_round >= max(state.round, state.demanded_round)
 
     def poll(self, now: float) -> bytes | None:
@@ -198,7 +201,9 @@ class Session:
             return transfers.revocations_request(now)
         while state.fetches and state.fetches[0].done:
             state.fetches.popleft()
-        has_room, request = requests.has_room, None
+        if request := self.claims.request(self._is_compared()):
+            return request
+        has_room = requests.has_room
         if state.fetches and has_room and (request := transfers.chunks_request([state.fetches[0]])):
             return request
         if state.restore_to_report and self._is_compared():
@@ -236,6 +241,7 @@ class Session:
         state.round += 1
         state.next_round_at, state.written, state.followed_last, state.restore_to_report = inf, True, False, b""
         tasks.blocked, tasks.no_room = {}, {}
+        self.claims.start_round()
         self._comparison.restart()
         state.writes_due_at = state.exchanged_at = -inf
         state.chunks_last = True  # the nodes that name them go first
@@ -283,7 +289,7 @@ class Session:
 
     def _check_round_end(self, now: float) -> None:
         state, tasks = self.state, self.tasks
-        if self._is_compared() and state.compared_round < state.round:
+        if self._is_compared() and state.compared_round < state.round and not self.claims.releases:
             state.compared_round = state.round
             state.start_round_by(now + state.heartbeat_s * (1 - self.requests.jitter() / 8))
             state.heartbeat_s = min(self._tuning.max_heartbeat_s, 2 * state.heartbeat_s)

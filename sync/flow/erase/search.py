@@ -109,6 +109,10 @@ def _at(source: Values, paths: set[Path]) -> Iterator[_Chosen]:
         for depth in range(1, len(path)):
             below.setdefault(path[:depth], []).append(path[depth:])
     for record in records(source.flow):
+        if record.operation and record.operation.kind is Kind.CLAIMED and record.stored:
+            claimed = tuple(values.decode(record.stored))
+            if any(claimed[:depth] in paths for depth in range(1, len(claimed))):  # as with a key below the path
+                yield _chosen(record, key=False)
         if record.operation is None or not record.path:
             continue
         kind, here, stored = record.operation

@@ -43,6 +43,9 @@ def records(flow: OpenFlow) -> Iterator[Record]:
                 key, stored = pair = parts[2 * number : 2 * number + 2]
                 if key is not None or stored is not None:
                     operations = Body(_NO_SEED, pair).operations()[0]
+                    kind = operations[0].kind if operations else None
+                    if kind is Kind.LEASE or (kind is Kind.CLAIM and flow.is_by_fleet(position)):
+                        continue  # only numbers, and without them a stale write would count
                     yield Record(position, number, node.header.author, key, stored, next(iter(operations), None))
 
 
