@@ -40,7 +40,7 @@ class OpenFlow(FlowLog):
 
     deleted = False
     """The operator has deleted it, and this device keeps it, to be read only, for its unacknowledged work."""
-    fleet: Callable[[], bytes | None] = staticmethod(bytes)
+    fleet: Callable[[], bytes | None] = bytes
     """Gives the fleet's key, which a device learns when it joins."""
 
     def is_by_fleet(self, position: int) -> bool:

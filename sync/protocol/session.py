@@ -89,8 +89,8 @@ class Session:
         """Whether there is nothing to do but the heartbeat."""
         state = self.state
         busy = self.tasks or state.fetches or state.noticed or state.pushed or state.written or state.unsent_follows
-        busy = busy or self.claims.releases
-        return not busy and self.requests.idle and state.finished_round >= max(state.round, state.demanded_round)
+        is_waiting = self.claims.releases or not self.requests.idle
+        return not (busy or is_waiting) and state.finished_round >= max(state.round, state.demanded_round)
 
     def poll(self, now: float) -> bytes | None:
         if self.state.hurried_round < self.state.demanded_round:

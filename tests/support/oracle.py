@@ -6,6 +6,7 @@ from fractions import Fraction
 from functools import cache
 from typing import NamedTuple
 
+from claims_oracle import claim_records, judge
 from three_way_oracle import Char, Conflict, three_way
 
 from flowstate.edge import DELETE, UNREADABLE
@@ -46,16 +47,18 @@ def canonical(value):
 class Oracle:
     def __init__(self, flow):
         store = flow.internal.flow
-        self.headers, self.ops = {}, {}
+        self.headers, self.ops, self.claims = {}, {}, {}
         for first, last in store.graph.unseen(store.tips()).values():
             for _, node in store.sealed(first, last):
                 self.headers[node.id] = node.header
                 operations = store.body(node)[0].operations()[0]
+                self.claims[node.id] = claim_records(operations)
                 self.ops[node.id] = [
                     Op(node.id, n, kind, path, data and store.value(data))
                     for n, (kind, path, data) in enumerate(operations)
                     if path and (data is not None or kind in KILLS | DICTS)
                 ]
+        self.by_fleet = {node for node, header in self.headers.items() if header.author == flow.internal.host.fleet}
         self.past = {}  # each node with its ancestors
         self.list_key = {}
         self.flips = {}
@@ -92,8 +95,11 @@ class Oracle:
 
     def state(self, state_id):
         """The values, and for each conflict its candidates' values."""
-        self.effect = self.in_effect([] if state_id == "root" else [bytes.fromhex(h) for h in state_id.split("+")])
-        self.all = [op for node in sorted(self.effect, key=self.age) for op in self.ops[node]]
+        heads = [] if state_id == "root" else [bytes.fromhex(h) for h in state_id.split("+")]
+        self.effect = self.in_effect(heads)
+        self.leases, stale = judge({node: self.claims[node] for node in self.closure(heads)}, self.by_fleet, self.past)
+        self.stale = stale & self.effect
+        self.all = [op for node in sorted(self.effect - stale, key=self.age) for op in self.ops[node]]
         shields = [
             (keep, kill)
             for keep in self.all
