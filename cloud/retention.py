@@ -9,7 +9,6 @@ from __future__ import annotations
 import logging
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby, islice
 from pathlib import Path
@@ -18,9 +17,9 @@ from ..proto.errors import FlowStateError, InvalidValue, LimitExceeded, UsageErr
 from ..proto.identity import Certificate
 from ..proto.names import check_name, matches
 from ..proto.packing import pack, unpack
-from ..sync.graph.ancestry import GENERATION, Spans, size, top_generation, within
+from ..sync.graph.ancestry import Spans, size, within
 from ..sync.history.bases.cuts import Cut, Plan, plan
-from ..sync.history.bases.trimming import sweep, trim
+from ..sync.history.bases.trimming import replay, sweep, trim
 from ..sync.history.host import Host
 from ..sync.history.open_flow import OpenFlow
 from ..sync.storage.chunks import Trimmed
@@ -140,7 +139,7 @@ def _retain(host: Host, flow: OpenFlow, policy: Retention, due_s: float, dry_run
         host.refresh(flow)
         if (cut := _cut(flow, due_s)) is None:
             return 0
-    _replay(host, flow)
+    replay(host, flow, cut)  # the aggregator may never have read the flow
     with database.lock:
         host.refresh(flow)
         version, found = (flow.revision, flow.trims), _plan(host, flow, cut)
@@ -197,18 +196,6 @@ def _cut(flow: OpenFlow, due_s: float) -> Cut | None:
     cut = Cut(None if old else due_s * 1000, within=[tips], writes=[()])
     firsts = (first for first, _ in flow.held(flow.graph.unseen(tips)).values())
     return cut if any(old or flow.header(first).time_ms <= due_s * 1000 for first in firsts) else None
-
-
-def _replay(host: Host, flow: OpenFlow) -> None:
-    """Fill the state cache in short steps. The aggregator may never have read the flow."""
-    with host.database.lock:
-        spans = flow.held(flow.graph.unseen(flow.tips())).values()
-        lowest, highest = min(first & GENERATION for first, _ in spans), top_generation(flow.tips())
-    for generation in range(lowest + _NODES_AT_ONCE, highest, _NODES_AT_ONCE):
-        with host.database.lock, suppress(Trimmed):
-            host.refresh(flow)
-            for heads in map(flow.heads, flow.branches()):
-                flow.engine.root(flow.graph.without(heads, flow.graph.unseen(heads, floor=generation)))
 
 
 def _note_ids(host: Host, flow: OpenFlow, spans: Spans) -> list[int]:

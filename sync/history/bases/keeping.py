@@ -13,7 +13,7 @@ from ..host import Host
 from ..open_flow import OpenFlow
 from ..verification import acknowledged_tips
 from .cuts import Cut
-from .trimming import sweep, trim
+from .trimming import replay, sweep, trim
 
 EVERY_S = 10.0
 """How often a device looks for old history. Unasked, it also keeps at least that much, for reads that are under way."""
@@ -25,22 +25,29 @@ _FETCHED_S = 600.0
 def trim_acknowledged(host: Host, flow: OpenFlow, cut: Cut, least_nodes: int = 1, share: float = 1) -> int:
     """At most that `share` of the generations that are held. Returns how many nodes went."""
     count = 0
-    with suppress(Trimmed), host.database.lock:
+    with host.database.lock:
         host.refresh(flow)
-        is_busy = host.being_read or StagingArea(host.database, flow.number).get(WISH, 0)  # a new base is on its way
-        held = {} if flow.evicted or is_busy else flow.held(flow.graph.unseen(flow.tips()))
+        held = {} if flow.evicted or _is_busy(host, flow) else flow.held(flow.graph.unseen(flow.tips()))
         if size(held) < least_nodes:
             return 0
         lowest, top = min(first & GENERATION for first, _ in held.values()), top_generation(flow.tips())
         generation = NEVER if share == 1 else lowest + int(share * (top - lowest))
-        with host.database.write(durable=False):  # sync must not move the receipt meanwhile
-            host.refresh(flow)
+        cut = cut._replace(generation=generation, within=[sync_state.shared_tips(flow)])
+    replay(host, flow, cut)
+    with suppress(Trimmed), host.database.write(durable=False):  # sync must not move the receipt meanwhile
+        host.refresh(flow)
+        if not (flow.evicted or _is_busy(host, flow)):
             signed = list(filter(None, map(flow.position_of, acknowledged_tips(flow, host.fleet))))
             shared = sync_state.shared_tips(flow)  # since it signed, the aggregator may have been found to lack some
-            cut = cut._replace(generation=generation, within=[signed, shared], named=[*signed, *shared])
+            cut = cut._replace(within=[signed, shared], named=[*signed, *shared])
             count = trim(host, flow, cut, least_nodes, if_cheap=True)
     sweep(host)
     return count
+
+
+def _is_busy(host: Host, flow: OpenFlow) -> bool:
+    """Whether a read is under way, or a new base on its way."""
+    return bool(host.being_read or StagingArea(host.database, flow.number).get(WISH, 0))
 
 
 class Keeper:

@@ -6,14 +6,16 @@ differently, so handles and states go on as they are. The trimmed nodes' rows th
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 
 from ....proto.bases import Base
+from ....proto.errors import Evicted
 from ....proto.names import FLEET_FLOW
 from ....proto.nodes import SealedNode
 from ....proto.packing import pack
-from ...graph.ancestry import NEVER, Spans, size
+from ...graph.ancestry import GENERATION, NEVER, Spans, size, top_generation
 from ...storage.chunks import Held, Trimmed
 from ...storage.flow_log import chunks_of
 from ...storage.held_base import save_base
@@ -26,6 +28,28 @@ _REPLAYED_NODES = 1024
 """With more nodes left than this, the base holds the present too, which spares working it out again."""
 _SMALL_BASE_BYTES, _BASE_BYTES_PER_NODE = 16 << 10, 1 << 10
 _NODES_AT_ONCE = 128
+_GIVE_WAY_S = 0.0002
+"""Between steps. A thread that takes the lock again at once would keep it from those that wait."""
+
+
+def replay(host: Host, flow: OpenFlow, cut: Cut) -> None:
+    """Work out the states up to about the cut, and then the present, in short steps. Writers wait for the rest."""
+    with host.database.lock:
+        firsts = [first & GENERATION for first, _ in flow.held(flow.graph.unseen(flow.tips())).values()]
+        top = top_generation(flow.tips())
+        cached = flow.database.value("SELECT max(generation) FROM snapshots WHERE flow = ?", flow.number) or 0
+        known = max([cached, *map(top_generation, flow.base_states)])
+    step = max(_NODES_AT_ONCE, len(firsts) // 8)  # each step walks the lines above it
+    generation, highest = min(firsts, default=top), min([cut.generation, *map(top_generation, cut.within)])
+    while (generation := generation + step) < top:
+        with host.database.lock, suppress(Evicted):
+            host.refresh(flow)
+            for heads in map(flow.heads, flow.branches()):
+                flow.engine.root(state := flow.graph.without(heads, flow.graph.unseen(heads, floor=generation)))
+                is_newer = cut.before_ms is not None and any(flow.header(at).time_ms > cut.before_ms for at in state)
+                if is_newer or generation > highest:
+                    generation = max(generation, known)
+        time.sleep(_GIVE_WAY_S)
 
 
 def trim(host: Host, flow: OpenFlow, cut: Cut, least_nodes: int = 1, if_cheap: bool = False) -> int:
@@ -95,6 +119,7 @@ def sweep(host: Host) -> None:
             database.skip_zeroing()
             if flow := host.find(name):
                 _sweep_some(flow, min(database.rows_at_once() or _NODES_AT_ONCE, _NODES_AT_ONCE))
+        time.sleep(_GIVE_WAY_S)
 
 
 def _sweep_some(flow: OpenFlow, most: int) -> None:
