@@ -14,6 +14,7 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from ..proto.errors import (
+    DiskFull,
     Evicted,
     InvalidValue,
     QueueFull,
@@ -234,6 +235,8 @@ class WriteQueue:
         try:
             outcomes = self._commit(group)
             errors = [outcome for outcome in outcomes if not isinstance(outcome, str)]
+            if errors:
+                log.error("%d of the writes queued for flow %r failed: %s", len(errors), self._flow.name, errors[0])
             with self._lock:  # first, so that whoever sees a write done finds its room free
                 self._done += len(group)
                 self._held_bytes -= size_bytes
@@ -258,10 +261,12 @@ class WriteQueue:
                 with suppress(Exception):  # the next sync, erasure or opening tries again
                     self._host.cleanup.finish()
             return states
-        if len(group) > 1 and not isinstance(error, StorageError):  # one bad write must not take the others along
-            return [*self._commit(group[: len(group) // 2]), *self._commit(group[len(group) // 2 :])]
-        log.error("%d of the writes queued for flow %r failed: %s", len(group), self._flow.name, error)
-        return [error] * len(group)
+        half = len(group) // 2
+        if not half or (isinstance(error, StorageError) and not isinstance(error, DiskFull)):
+            return [error] * len(group)
+        first = self._commit(group[:half])  # one bad write must not take the others along, and a part may still fit
+        is_full = isinstance(first[-1], DiskFull) and half > 1
+        return [*first, *([first[-1]] * (len(group) - half) if is_full else self._commit(group[half:]))]
 
     def _store(self, group: list[_Write]) -> list[str]:
         branch, handle, states = self._branch, self._flow.internal, []

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from direct_network import DirectFleet
 
-from flowstate.edge import Append, DiskFull, Evicted, Increment, Replica
+from flowstate.edge import Append, DiskFull, Evicted, Increment, Replica, WritesLost
 from flowstate.sync.environment import Environment
 
 DISK_BYTES = 4 << 20
@@ -206,3 +206,16 @@ def test_a_flow_that_fills_the_disk_can_leave_it(disk, how):
             robot.drop("mission", discard=how == "discard")
         assert robot.flows() == [] and robot.verify() == 0
         assert fill(lambda n: robot.flow("next").update({"note": rng.randbytes(1500), "n": n})) > 0.9 * written
+
+
+def test_a_queue_stores_as_much_of_a_group_as_fits_and_reports_the_rest(disk):
+    rng = random.Random(0)
+    with disk.open() as robot:
+        flow = robot.flow("f")
+        queue = flow.queue()
+        written = [queue.put({"n": Increment(), "note": rng.randbytes(100_000)}) for _ in range(40)]
+        with pytest.raises(WritesLost, match="disk"):
+            queue.close()
+        stored = sum(one.exception() is None for one in written)
+        assert 10 < stored == flow.get()["n"] == robot.verify()
+        assert all(isinstance(one.exception(), DiskFull) for one in written[stored:])
