@@ -95,7 +95,7 @@ class Core(Listener):
         self.restores = Restores(self.host, folder, place, environment)
         self.watchers = Watchers(opened, environment, self._is_restoring)
         self._announced_hold, self._reminded_at = b"", -math.inf
-        self._upkeep_at = -math.inf
+        self._upkeep_at, self._last_restore = -math.inf, (0, b"")
         self.counts: Counter[str] = Counter()
         self.storage_error: StorageError | None = None
         """The latest failure of the disk, until nodes or a large value are committed again."""
@@ -159,6 +159,9 @@ class Core(Listener):
         return changed
 
     def _apply_hold(self, state: RestoreState) -> RestoreState:
+        if (restore := (state.noticed_s, state.hold)) != self._last_restore:  # it may have come under this connection
+            self._last_restore = restore
+            self._drop_caches()
         error = Withheld(f"it was restored: {HELD_UNTIL}")
         self.responder.hold = Hold(state.hold, error) if state.hold else None
         return state
@@ -314,9 +317,13 @@ class Core(Listener):
     def _reconnected(self) -> None:
         log.info("connected to %s again", self.host.database.path)
         self._events.reset()
+        self.restores.reconnected()
+        self._drop_caches()
+
+    def _drop_caches(self) -> None:
+        """The database may hold less than it did."""
         self._changed.reset()
         self.membership.forget()
-        self.restores.reconnected()
         self.host.drop_caches()
 
     def _enrol(self, request: Message) -> bodies.EnrolReply:

@@ -1,10 +1,12 @@
 """What lets one aggregator carry a fleet: shared commits, paced writers, and digests that are kept up."""
 
 import random
+import subprocess
 from functools import partial
 
 import pytest
 from members import Member
+from postgres import find_program
 from process_fleet import metrics
 from servers import wait_until
 from shared_fleet import SharedFleet
@@ -152,6 +154,20 @@ def test_a_write_that_commits_after_a_later_one_is_not_missed(tmp_path, postgres
             shared.first.flow("f/0/2").update({"quick": True})
             assert is_level(shared.first, member, prefix) and is_level(shared.first, member, prefix)
         assert is_level(shared.first, member, prefix)
+
+
+def test_digests_are_read_afresh_when_a_dump_is_loaded_under_a_running_aggregator(tmp_path, postgres):
+    with SharedFleet(tmp_path, postgres.url) as shared:
+        writer, [(member, prefix), _] = followers(shared, 40)
+        schema = f"flowstate_{shared.first.fleet[:16]}"
+        dump = subprocess.check_output([find_program("pg_dump"), "--schema", schema, postgres.url])
+        writer.flow("f/0/0").update({"later": True})
+        shared.sync_at(shared.first, writer)
+        shared.first.internal.restores.count()  # as a service does each second
+        assert is_level(shared.first, member, prefix)
+        script = f"DROP SCHEMA {schema} CASCADE;".encode() + dump
+        subprocess.run([find_program("psql"), postgres.url], input=script, check=True, capture_output=True)
+        assert is_level(shared.first, member, prefix) and shared.first.restore_status()
 
 
 @pytest.mark.parametrize(("devices", "least_s", "most_s"), [(1, 0, 0), (5, 0, 0), (100, 0.15, 0.25), (900, 0.5, 0.5)])
