@@ -15,13 +15,14 @@ from ..proto.names import key_order
 from ..proto.records import CLAIM_KINDS, Body, Kind, Operation, claims_first
 from ..proto.values import Path
 from ..sync.document.cells import TEXTS, Cell, Shape
+from ..sync.document.combining.totals import COMBINING
 from ..sync.document.source import Source
 
 _MEMBERS = (Kind.ADD, Kind.DISCARD)
 _WITHOUT_VALUE = (Kind.DELETE, Kind.DICT, Kind.KEEP)
 _DECOY_KINDS = {
     **dict.fromkeys((Kind.SET, *TEXTS), Kind.SET),
-    **dict.fromkeys((Kind.APPEND, Kind.INCREMENT, Kind.ADD), Kind.APPEND),
+    **dict.fromkeys((Kind.APPEND, Kind.ADD, *COMBINING), Kind.APPEND),
 }
 
 
@@ -70,7 +71,7 @@ def items(cell: Cell, source: Source) -> Iterator[tuple[int, bytes]]:
 def writers(cell: Cell, source: Source) -> list[int]:
     """The nodes whose records are live in the cell itself; of a counter or a text, the newest."""
     found = [write.position for write in cell.writes if write.value and write.kind not in CLAIM_KINDS]
-    found += [cell.total.newest] if cell.total else []
+    found += cell.total.writers() if cell.total else []
     found += (position for position, _ in items(cell, source))
     found += sorted(adder for _, adders in cell.members.items() for adder in adders) if cell.members else ()
     if not found and not cell.shown:  # an empty dict

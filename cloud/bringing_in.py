@@ -9,6 +9,7 @@ from ..proto.errors import NotAllowed, PeerError, UsageError
 from ..proto.nodes import NodeKind, SealedNode
 from ..proto.parcels import Parcel, Run
 from ..proto.records import Kind
+from ..sync.document.combining.totals import COMBINING
 from ..sync.graph.ancestry import Heads
 from ..sync.history.admission import Arrival, accept
 from ..sync.history.authoring import Author, Draft
@@ -26,7 +27,7 @@ _REPEATABLE = frozenset(
         Kind.DELETE,
         Kind.DICT,
         Kind.KEEP,
-        Kind.INCREMENT,
+        *COMBINING,
         Kind.APPEND,
         Kind.ADD,
         Kind.DISCARD,

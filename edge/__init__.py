@@ -11,6 +11,7 @@ from ..proto.errors import (
     Evicted,
     FlowStateError,
     ForgedMessage,
+    InsufficientShare,
     InvalidToken,
     InvalidValue,
     LimitExceeded,
@@ -31,7 +32,23 @@ from ..proto.errors import (
 )
 from ..proto.importing import load as _load
 from ..proto.values import check_size
-from ..sync.document.deltas import DELETE, UNREADABLE, Add, Append, Atomic, Discard, Increment, Text
+from ..sync.document.deltas import (
+    DELETE,
+    UNREADABLE,
+    Add,
+    Advance,
+    Allot,
+    Append,
+    Atomic,
+    Discard,
+    Give,
+    Increment,
+    Max,
+    Min,
+    Patch,
+    Spend,
+    Text,
+)
 from ..sync.flow.erase.plan import ErasedRecord, Erasure
 from ..sync.flow.node import Node
 from ..sync.flow.reader import Difference
@@ -61,6 +78,8 @@ __all__ = [
     "DELETE",
     "UNREADABLE",
     "Add",
+    "Advance",
+    "Allot",
     "Append",
     "AsyncFlow",
     "AsyncReplica",
@@ -78,14 +97,19 @@ __all__ = [
     "Flow",
     "FlowStateError",
     "ForgedMessage",
+    "Give",
     "Increment",
+    "InsufficientShare",
     "InvalidToken",
     "InvalidValue",
     "LimitExceeded",
     "MalformedMessage",
+    "Max",
+    "Min",
     "NetworkError",
     "Node",
     "NotAllowed",
+    "Patch",
     "PeerError",
     "QueueFull",
     "QueuedWrite",
@@ -94,6 +118,7 @@ __all__ = [
     "ReplayedMessage",
     "Replica",
     "Revoked",
+    "Spend",
     "State",
     "Status",
     "StorageError",

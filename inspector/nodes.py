@@ -15,6 +15,8 @@ from ..proto.nodes import NODE, Header
 from ..proto.parcels import continues
 from ..proto.records import Kind, Operation, is_reference, read_reference
 from ..proto.warrants import read_warrant
+from ..sync.document.combining.totals import COMBINING
+from ..sync.document.combining.wording import phrase
 from ..sync.document.reading import stored_value
 from ..sync.flow import node as reading
 from ..sync.flow.reader import FlowReader
@@ -172,6 +174,8 @@ def _phrase(node: reading.Node, record: Operation) -> str:
         return f"{path} (erased)"
     if kind in ("delete", "edit"):
         return f"{kind} {path}"
+    if record.kind in COMBINING and (said := phrase(kind, path, _load(node, record)[1], lambda one: brief(one, 48))):
+        return said
     if kind not in _SIGNS:
         return f"{path} = {{}}" if record.kind is Kind.DICT else f"{path} = {{…}}"
     if _size_bytes(record):

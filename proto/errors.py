@@ -17,6 +17,10 @@ class LimitExceeded(InvalidValue):
     """A size, depth or count above its stated limit."""
 
 
+class InsufficientShare(InvalidValue):
+    """A `Spend` or `Give` of more than this device's share of a stock."""
+
+
 class UnknownState(UsageError):
     """A state id that this replica does not hold."""
 

@@ -10,6 +10,7 @@ from typing import Any
 import msgpack
 
 from . import values
+from .combining import MAX_DIMENSIONS, cell_bytes
 from .errors import LimitExceeded, MalformedMessage
 from .importing import load
 from .limits import CHUNK_BYTES, MAX_TENSOR_BYTES
@@ -18,11 +19,14 @@ from .records import Form, holds_list
 
 STREAMED_BYTES = 1 << 20
 """A larger array is written in parts."""
-_MAX_DIMENSIONS = 32
+Layout = tuple[str, tuple[int, ...]]
+"""Of an array of numbers: numpy's name for its type, and its shape."""
 _BULK_BYTES = 64 << 10
 _ARRAY = re.compile(rb"(?:\xc8..|\xc9....)\x08\x93", re.DOTALL)  # no text holds this
 _NUMBERS = re.compile(_ARRAY.pattern + rb"[\xa0-\xbf][<>|][biufcmM]", re.DOTALL)
 _NUMBER_TYPE = re.compile(r"[<>|][biufcmM][0-9]{1,2}(\[\w+\])?")
+_ANY_ARRAY = re.compile(rb"(?:\xc7.|\xc8..|\xc9....|[\xd7\xd8])\x08\x93", re.DOTALL)
+HEAD_BYTES = 1024
 _ARRAY_START = re.compile(rb"\xc9(....)\x08\x93", re.DOTALL)
 
 
@@ -82,11 +86,25 @@ def layout(first: bytes, size: int) -> tuple[list[int], Any] | None:
             pack(msgpack.ExtType(8, b"\x93" + values.encode(description) + b"\x91\x00\xc4\x00"))
         ).dtype
         # Characters must be checked, which the plain way does.
-        if dtype.kind == "U" or len(shape) > _MAX_DIMENSIONS or not all(type(n) is int and n > 0 for n in shape):
+        if dtype.kind == "U" or len(shape) > MAX_DIMENSIONS or not all(type(n) is int and n > 0 for n in shape):
             return None
         return (shape, dtype) if math.prod(shape) * dtype.itemsize == data_bytes and not dtype.shape else None
     except (MalformedMessage, ValueError, TypeError):
         return None
+
+
+def patchable(head: bytes) -> Layout | None:
+    """The layout of the array whose encoding starts so, if it is one that a patch can change."""
+    if not (start := _ANY_ARRAY.match(head)):
+        return None
+    unpacker = msgpack.Unpacker(max_buffer_size=HEAD_BYTES)
+    unpacker.feed(head[start.end() : HEAD_BYTES])
+    try:
+        dtype, shape = unpacker.unpack(), unpacker.unpack()
+    except (msgpack.UnpackException, ValueError, TypeError):
+        return None
+    fits = cell_bytes(dtype) and type(shape) is list and {*map(type, shape)} == {int}
+    return (dtype, tuple(shape)) if fits else None
 
 
 def first_numbers(head: bytes, size: int, count: int) -> tuple[Any, list[int]] | None:

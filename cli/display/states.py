@@ -13,6 +13,7 @@ from uuid import UUID
 
 from ...edge import DELETE, UNREADABLE, Candidate, Node, State
 from ...proto.records import Kind
+from ...sync.document.combining.wording import phrase
 from ...sync.document.json_form import format_path, is_bare
 from ...sync.flow.threads.view import summarise as summarise_thread
 from . import lanes as graph
@@ -156,7 +157,7 @@ def format_operation(kind: str, path: Path, value: Any) -> str:
         return f"{place} += [{_preview(value)}]"
     if kind in ("add", "discard"):
         return f"{place} {'+' if kind == 'add' else '-'}= set({_preview(value)})"
-    return f"{kind} {place}"
+    return phrase(kind, place, value, _preview) or f"{kind} {place}"
 
 
 def summarise(node: Node) -> str:

@@ -26,7 +26,7 @@ class PreviewFlow(OpenFlow):
         self._texts: dict[bytes, str] = {}  # equal values must get equal stand-ins, however much was loaded between
         self._loaded_bytes = 0
 
-    def large(self, stored: bytes, unreadable: Any) -> Any:
+    def large(self, stored: bytes, unreadable: Any, whole: bool = False) -> Any:
         reference = read_reference(stored)
         if not reference.is_bulk:
             return super().large(stored, unreadable)
@@ -37,7 +37,7 @@ class PreviewFlow(OpenFlow):
         missing = [chunk for chunk, tag in tags.items() if type(tag) is not bytes and not self.chunks.has(chunk)]
         if missing and self._fetch:
             raise Absent(f"a large value of flow {self.name!r} is not here", missing)
-        if self._whole and not missing:
+        if (whole or self._whole) and not missing:
             return super().large(stored, unreadable)
         identity = sha256(repr([tags[chunk] or chunk for chunk in reference.chunks]).encode()).digest()
         if missing:

@@ -21,7 +21,9 @@ from ...proto.records import Kind, Operation, is_reference
 from ...proto.routes import is_item
 from ...proto.values import Path
 from ...sync.document import reading
-from ...sync.document.cells import EMPTY_SET, Cell, Shape
+from ...sync.document.cells import EMPTY_SET, UNWRITTEN, Cell, Shape
+from ...sync.document.combining.totals import OF_PROGRESS, OF_STOCK
+from ...sync.document.replay import Replay
 from ...sync.flow.branch import Branch
 from ...sync.graph.ancestry import Heads
 from ...sync.history.open_flow import OpenFlow
@@ -34,7 +36,7 @@ FOCUS = 4
 NEW_MEMBER = 0.5  # the cosine for a key or element that joins or leaves a collection, so that it takes two
 MAX_BRANCHES = 256
 _RECOVERED_FLOWS = 16
-_SET, _APPEND, _LIST = Kind.SET, Kind.APPEND, Kind.LIST
+_SET, _APPEND, _LIST, _PATCH = Kind.SET, Kind.APPEND, Kind.LIST, Kind.PATCH
 _LEAVES = tuple, Bag  # the features of values with no variables below them
 
 
@@ -97,7 +99,7 @@ class _Drift:
                 continue
             elif kind in OF_SETS:
                 self._note_element(path, data, kind is Kind.ADD)
-            else:
+            elif kind is not _PATCH:  # weighing one would cost the whole array
                 self._note(path, self._written(root, kind, path, data))
             if number % 256 == 255 and self._is_far():  # a huge update need not be read to its end
                 self.now.clear()
@@ -168,6 +170,10 @@ class _Drift:
             return None
         if data == EMPTY_SET:
             return True
+        if kind in OF_STOCK or kind in OF_PROGRESS:
+            replay = Replay(self._values, root)
+            replay.apply(UNWRITTEN, [Operation(kind, path, data)])
+            return self._read(replay.root(), path)
         value = self._value(data)
         if kind is Kind.INCREMENT or kind is Kind.EDIT:
             held = reading.read(cell, self._values) if cell.visible else None

@@ -14,7 +14,7 @@ from ...proto.errors import InvalidValue, LimitExceeded
 from ...proto.limits import MAX_DEPTH
 from ...proto.tensors import check_streamed, is_streamed
 from ...proto.values import Path, measure, numpy_of, show
-from ...sync.document.deltas import DELETE, Add, Append, Atomic, Discard, Insert, Text
+from ...sync.document.deltas import DELETE, Add, Advance, Append, Atomic, Discard, Insert, Max, Min, Text
 from . import paths as redaction_paths
 from .detectors import DETECTORS, Detector, Find
 from .paths import Rests, after_item, after_key
@@ -145,6 +145,11 @@ class Walker(ABC):
             return Insert(value.index, *(self.walk(item, place.item(False)) for item in value.items))
         if kind is Text or kind is Atomic:
             return kind(self.walk(value.text if kind is Text else value.value, place._replace(level=place.level + 1)))
+        if kind is Max or kind is Min or kind is Advance:
+            fields = list(vars(value).values())
+            if any(self.walk(field, place) != field for field in fields if type(field) in (str, int, list, tuple)):
+                raise InvalidValue(f"a {kind.__name__} holds personal data, and redacting it would change its order")
+            return value
         if kind is bytes:
             return self.in_bytes(value, place)
         if kind is msgpack.ExtType:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from fractions import Fraction
 from hashlib import sha256
 
 from rpds import HashTrieMap
@@ -19,10 +18,11 @@ from .backlog import Backlog
 from .cells import Cell, Write
 from .children import children_of
 from .claims import check_claims
+from .combining import totals
 from .items import NO_ITEMS, Item, Page, decode_page
 from .members import IS_SET, Members
 
-_NO_WRITES = Kind.META, Kind.INCREMENT, Kind.APPEND, Kind.ADD, Kind.DISCARD, Kind.ERASE
+_NO_WRITES = Kind.META, *totals.COMBINING, Kind.APPEND, Kind.ADD, Kind.DISCARD, Kind.ERASE
 
 
 class Visitor:
@@ -55,7 +55,7 @@ def moved(cell: Cell, visitor: Visitor, path: Path = ()) -> Cell:
         if write.first:
             visitor.text(path, write)
         writes.append(write._replace(position=name(write.position), hidden=tuple(map(name, write.hidden))))
-    total = cell.total and cell.total._replace(newest=name(cell.total.newest))
+    total = cell.total and totals.raised(totals.lowered(cell.total), name)
     items = cell.items
     if items:
         name(items.last)
@@ -120,7 +120,7 @@ def check_state(root: Cell, backlogs: Sequence[Backlog]) -> None:
         waiting += cell.children.values()
         is_sound = all(map(is_key, cell.children.keys())) and all(map(_is_sound, cell.writes))
         is_sound &= not cell.visible or bool(cell.options())
-        is_sound &= cell.total is None or type(cell.total.amount) in (int, Fraction)
+        is_sound &= cell.total is None or totals.is_sound(cell.total)
         for member, _ in cell.members.items() if cell.members else ():
             hash(member == IS_SET or values.decode_checked(member))
     if not is_sound:

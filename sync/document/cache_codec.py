@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from fractions import Fraction
 from hashlib import sha256
 from typing import Any
 
@@ -13,8 +12,9 @@ from ...proto import values
 from ...proto.packing import pack, unpack
 from ...proto.records import Kind
 from .backlog import Backlog
-from .cells import Cell, Total, Write
+from .cells import Cell, Write
 from .children import children_of
+from .combining import totals
 from .items import Items, Page, encode_page
 from .members import Members
 
@@ -38,7 +38,7 @@ def encode(root: Cell, backlogs: Sequence[Backlog] = ()) -> tuple[bytes, list[tu
             return [cell.writes]
         return [
             cell.writes,
-            total and [values.encode([*total.amount.as_integer_ratio(), type(total.amount) is int]), total.newest],
+            total and totals.lowered(total),
             items and [[lower_page(page) for page in items.pages], *items[1:]],
             None if members is None else sorted(members.items()),
             sorted([values.encode(key), lower(child)] for key, child in cell.children.items()),
@@ -86,9 +86,7 @@ def _raise(item: list[Any]) -> Cell:
     if len(item) == 1:
         return Cell(writes)
     _, total, items, members, lowered = item
-    if total is not None:
-        numerator, denominator, whole = values.decode(total[0])
-        total = Total(numerator if whole else Fraction(numerator, denominator), total[1])
+    total = total and totals.raised(total)
     if items is not None:
         items = Items(tuple(Page(*page) for page in items[0]), tuple(map(tuple, items[1])), *items[2:])
     if members is not None:

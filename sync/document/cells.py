@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
-from fractions import Fraction
-from math import inf
 from typing import Any, NamedTuple
 
 from ...proto import values
 from ...proto.records import Kind, holds_list, is_amount
 from ...proto.values import Path
 from .children import Children, updated
+from .combining.totals import Total
 from .items import Items
 from .members import Members
 
@@ -45,29 +44,14 @@ class Write(NamedTuple):
     """Of an edit by words: it has no text, as when a version that it edits was erased. A conflict shows it."""
 
 
-class Total(NamedTuple):
-    """The exact sum of the live increments."""
-
-    amount: int | Fraction
-    """A Fraction if any of them was a float."""
-    newest: int
-
-    def on(self, base: float) -> float:
-        exact = self.amount + (Fraction(base) if type(base) is float else int(base))
-        if isinstance(exact, int):
-            return exact
-        try:
-            return float(exact)
-        except OverflowError:
-            return inf if exact > 0 else -inf
-
-
 class Shape(Enum):
     DICT = "dict"
     VALUE = "value"
     NUMBER = "number"
     LIST = "list"
     SET = "set"
+    STOCK = "stock"
+    PROGRESS = "Max, Min or Advance"
     DELETED = "deletion"
     UNREADABLE = "unreadable edit"
 
@@ -77,6 +61,7 @@ class Option(NamedTuple):
 
     shape: Shape
     write: Write | None
+    """Of a stock or of progress: the result, as if one node had assigned it."""
 
 
 class Cell:
@@ -115,19 +100,21 @@ class Cell:
         kinds = (total is not None) + (items is not None) + (members is not None) + (shown > 0)
         disputed = False
         if not writes:
-            readings = kinds
+            readings = kinds if total is None or total.is_counter else len(self.options())
         elif writes[-1].kind in _OF_LISTS or writes[0].kind in _OF_LISTS:
             readings, disputed = len(self.options()), len(writes) > 2  # an item has two records
         elif len(writes) == 1 and kinds == (shown > 0 and writes[0].kind in DICTS):
             readings = int(shown > 0 or (writes[0].value is not None and writes[0].kind is not Kind.DELETE))
         else:
             readings, disputed = len(self.options()), any(write.kind in OF_ITEMS for write in writes)
+        if total is not None and total.patches:
+            disputed = True  # only a read tells whether they fit the array
         self.visible = readings > 0
         self.suspect = readings > 1 or disputed or (suspects is not _NO_CHILDREN and len(suspects) > 0)
 
     @property
     def empty(self) -> bool:
-        return not (self.visible or self.writes or len(self.children))
+        return not (self.visible or self.writes or self.total or len(self.children))
 
     def with_own(
         self,
@@ -184,7 +171,7 @@ class Cell:
         texts, origins = set(), set()
         for write in live:
             if write.kind is Kind.SET:
-                options.append(Option(shape_of(write.value or b""), write))
+                options += _on_top(write, self.total)
             elif write.kind is Kind.LIST and origin_of(write) not in origins:
                 origins.add(origin_of(write))
                 options.append(Option(Shape.LIST, write))
@@ -193,10 +180,39 @@ class Cell:
                 options.append(Option(Shape.VALUE, write))
         deletions = [Option(Shape.DELETED, write) for write in live if write.kind is Kind.DELETE and options]
         orphans = [Option(Shape.UNREADABLE, write) for write in reversed(self.writes) if write.orphan and options]
-        for shape, extra in ((Shape.NUMBER, self.total), (Shape.LIST, self.items), (Shape.SET, self.members)):
+        for shape, extra in (
+            (Shape.NUMBER, self.total and self.total.counter),
+            (Shape.LIST, self.items),
+            (Shape.SET, self.members),
+        ):
             if extra is not None and all(option.shape is not shape for option in options):
                 options.append(Option(shape, None))
+        if self.total and not self.total.is_counter:
+            options += _unassigned(self.total, live)
         return options + deletions + orphans
+
+
+def _on_top(write: Write, total: Total | None) -> list[Option]:
+    """An assignment, as a counter's start if increments fit it, and as the start of each progress that does."""
+    value = write.value or b""
+    plain = Option(shape_of(value), write)
+    if total is None or not total.progress:
+        return [plain]
+    options = [plain] if total.counter and plain.shape is Shape.NUMBER else []
+    for scale, (furthest, position) in sorted(total.progress.items()):
+        if scale.place(value):
+            start = write if scale.is_beyond(value, furthest) else Write(position, scale.kind, furthest)
+            options.append(Option(Shape.PROGRESS, start._replace(kind=scale.kind)))
+    return options or [plain]
+
+
+def _unassigned(total: Total, live: list[Write]) -> Iterator[Option]:
+    if stock := total.stock:
+        for reading in stock.readings():
+            yield Option(Shape.STOCK, Write(stock.newest, Kind.ALLOT, values.encode(reading)))
+    for scale, (furthest, position) in sorted(total.progress.items()):
+        if not any(write.kind is Kind.SET and scale.place(write.value or b"") for write in live):
+            yield Option(Shape.PROGRESS, Write(position, scale.kind, furthest))
 
 
 EMPTY = Cell()

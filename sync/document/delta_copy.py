@@ -8,7 +8,25 @@ from typing import Any
 from ...proto import values
 from ...proto.errors import InvalidValue, LimitExceeded
 from ...proto.limits import MAX_DEPTH
-from .deltas import DELETE, Add, Append, Atomic, Discard, Increment, Insert, Move, Remove, Text
+from .deltas import (
+    DELETE,
+    Add,
+    Advance,
+    Allot,
+    Append,
+    Atomic,
+    Discard,
+    Give,
+    Increment,
+    Insert,
+    Max,
+    Min,
+    Move,
+    Patch,
+    Remove,
+    Spend,
+    Text,
+)
 
 _OBJECT_BYTES = 32
 _FIXED = frozenset({float, bool, type(None)})
@@ -63,7 +81,11 @@ class _Copier:
             return kind(*[self.copy(item, depth) for item in value.items])
         if kind is Insert:
             return Insert(*[self.copy(item, depth) for item in (value.index, *value.items)])
-        if kind in (Atomic, Text, Increment, Remove, Move):
+        if kind is Allot and isinstance(value.shares, Mapping):
+            return Allot(self.copy(dict(value.shares), depth))
+        if kind is slice or kind is range or value is Ellipsis:  # in a patch's index
+            return value
+        if kind in (Atomic, Text, Increment, Remove, Move, Allot, Spend, Give, Max, Min, Advance, Patch):
             return kind(*[self.copy(field, depth) for field in vars(value).values()])
         if kind.__module__ == "numpy" and hasattr(value, "nbytes") and not value.dtype.hasobject:
             self._count(value.nbytes)

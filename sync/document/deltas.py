@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,61 @@ class Increment:
     """Add to a number. Concurrent increments all count."""
 
     amount: float = 1
+
+
+@dataclass(frozen=True)
+class Allot:
+    """Add to a stock, in shares by device name: `Allot({"robot-1": 10})`. Its value is what is left in all."""
+
+    shares: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Spend:
+    """Take from this device's share of a stock, also offline. Beyond the share it raises InsufficientShare."""
+
+    amount: int = 1
+
+
+@dataclass(frozen=True)
+class Give:
+    """Hand a part of this device's share to another: `Give(3, to="robot-2")`. It can raise as `Spend` does."""
+
+    amount: int
+    to: str
+
+
+@dataclass(frozen=True)
+class Max:
+    """Keep the highest value that was written: a number, a str, a date or a datetime."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class Min:
+    """Keep the lowest value that was written: a number, a str, a date or a datetime."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class Advance:
+    """Keep the furthest stage that was written: `Advance("done", order=("open", "claimed", "done"))`."""
+
+    stage: str | int
+    order: Sequence[str | int]
+
+
+@dataclass(frozen=True, eq=False)
+class Patch:
+    """Change part of an array, as `array[index] = values` does: `Patch(np.s_[10:20, 5], values)`.
+
+    Only those cells are stored, and concurrent patches of different cells all apply.
+    """
+
+    index: Any
+    values: Any
 
 
 @dataclass(frozen=True)

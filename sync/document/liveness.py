@@ -143,7 +143,7 @@ class Liveness:
         below = [*window.lines(Group.ANY_BELOW, path).values(), *kills]
         applied = [line for line in below if not within(incoming, line[0].position)]
         for line in keeps:
-            for keep, _, _ in line:
+            for keep, _, _, _ in line:
                 if not within(incoming, keep):
                     if keep & GENERATION < lowest and any(
                         within(incoming, kill) for kill in window.concurrent(new_kills, keep)

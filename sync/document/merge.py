@@ -1,7 +1,7 @@
 """Applying nodes that are concurrent with some of the document, or with each other.
 
 Each path is rebuilt once: what the incoming nodes leave of its cell, and those of their records that stay live.
-A document keeps no tombstones and no single increments. Where a merge needs them, it reads them from its window.
+A document keeps no tombstones and no single combining records. Where a merge needs them, it reads them from its window.
 """
 
 from __future__ import annotations
@@ -15,18 +15,19 @@ from typing import Any
 
 from ...proto.records import Kind, Operation
 from ...proto.values import Path
-from ..graph.ancestry import NEVER
-from .cells import DICTS, EMPTY, KEEPS, OF_ITEMS, TEXTS, Cell, Total, Write
+from ..graph.ancestry import GENERATION, NEVER
+from .cells import DICTS, EMPTY, KEEPS, OF_ITEMS, TEXTS, Cell, Write
+from .combining.totals import COMBINING, Total, combined
 from .items import NO_ITEMS, Items
 from .liveness import Liveness, Resets, Scope
 from .members import IS_SET, NO_MEMBERS, Members
-from .replay import Unwoven, added, edited, text_write
+from .replay import Unwoven, edited, text_write
 from .source import Source
 from .window import KILLS, Group, Record, Window, new_record
 
 _ASSIGNMENTS = Kind.SET, *DICTS, *OF_ITEMS
 _Records = list[tuple[Kind, Record]]
-_APPEND, _INCREMENT = Kind.APPEND, Kind.INCREMENT  # Python 3.11 is slow to look up an enum's members
+_APPEND = Kind.APPEND  # Python 3.11 is slow to look up an enum's members
 
 
 class _Changes:
@@ -44,7 +45,7 @@ _UNCHANGED = _Changes()
 
 def _applied(position: int) -> Record:
     """Stands for something in the starting document, which no record of its own node has superseded."""
-    return Record(position, NEVER, None)
+    return Record(position, NEVER, None, Kind.SET)
 
 
 class Merge:
@@ -63,7 +64,7 @@ class Merge:
                 changes = self._changes
                 for key in path:
                     changes = changes.below[key]
-                changes.records.append((kind, new_record((position, number, value))))
+                changes.records.append((kind, new_record((position, number, value, kind))))
                 if kind in KEEPS:
                     self._kept.add(path)
                 elif kind in KILLS:
@@ -104,7 +105,7 @@ class Merge:
 
         writes = [write for write in cell.writes if stays(write.position)] if new_resets else list(cell.writes)
         kept = len(writes)
-        writes += (Write(at, kind, value) for kind, (at, _, value) in live if kind in _ASSIGNMENTS)
+        writes += (Write(at, kind, value) for kind, (at, _, value, _) in live if kind in _ASSIGNMENTS)
         if any(write.first for write in cell.writes) or not kinds.isdisjoint(TEXTS):
             writes += self._texts(cell, writes, changes.records, live, scope.path)
         if changes is not _UNCHANGED:
@@ -116,11 +117,11 @@ class Merge:
                 insort(writes, write, key=by_age)
 
         total = cell.total
-        increments: Iterable[Record] = (record for kind, record in live if kind is _INCREMENT)
+        combining: Iterable[Record] = (record for kind, record in live if kind in COMBINING)
         # Position 0 stands for whatever is older than the window.
         if total is not None and not stays(0) and self._window.has_seen_total(scope.path):
-            total, increments = None, liveness.live(Group.INCREMENTS, resets, scope)
-        total = self._total(total, increments)
+            total, combining = None, liveness.live(Group.INCREMENTS, resets, scope)
+        total = self._total(total, combining)
 
         items, members = cell.items, cell.members
         if new_resets:
@@ -139,7 +140,7 @@ class Merge:
         source, sees = self._source, self._window.sees
         latest = _versions(cell.writes)
         made: dict[int, Write] = {}
-        for kind, (position, _, value) in {one[1].position: one for one in records if one[0] in TEXTS}.values():
+        for kind, (position, _, value, _) in {one[1].position: one for one in records if one[0] in TEXTS}.values():
             write = text_write(source, position, kind, value)
             if kind is Kind.EDIT and value is not None:
                 versions = latest.pop(write.first, [])
@@ -163,19 +164,23 @@ class Merge:
         known = {write.position for write in writes if write.kind is Kind.DELETE}
         return [
             Write(position, Kind.DELETE, value)
-            for position, _, value in self._liveness.live(Group.DELETES, resets, scope)
+            for position, _, value, _ in self._liveness.live(Group.DELETES, resets, scope)
             if position not in known and window.is_contested(scope.path, position)
         ]
 
-    def _total(self, total: Total | None, increments: Iterable[Record]) -> Total | None:
-        for position, _, value in increments:
-            total = added(self._source, total, position, value or b"")
+    def _total(self, total: Total | None, records: Iterable[Record]) -> Total | None:
+        graph = self._source.graph
+        for position, _, value, kind in records:
+            total = combined(total, kind, [(position, value or b"")], graph, self._is_ancestor)
         return total
+
+    def _is_ancestor(self, one: int, other: int) -> bool:
+        return one & GENERATION < other & GENERATION and self._source.graph.includes((other,), (one,))
 
     def _items(self, items: Items | None, appends: list[Record]) -> Items | None:
         """A segment's items stay together: only their nodes' descendants could come between, and those are later."""
         for _, records in groupby(appends, lambda record: record.position >> 32):
-            run = [(position, value or b"") for position, _, value in records]
+            run = [(position, value or b"") for position, _, value, _ in records]
             if items is None or self._window.sees(run[0][0], items.last):
                 items = (items or NO_ITEMS).extend(run)
             else:

@@ -6,15 +6,37 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ...proto import values
-from ...proto.errors import InvalidValue, LimitExceeded
+from ...proto.errors import InsufficientShare, InvalidValue, LimitExceeded
 from ...proto.limits import INLINE_VALUE_BYTES, MAX_BODY_BYTES, MAX_DEPTH, MAX_EDITED_VERSIONS, MAX_RECORDS
 from ...proto.names import is_key, key_order, plain_key, with_plain_keys
 from ...proto.records import Kind, Operation, is_amount, is_reference, read_reference
+from ...proto.tensors import patchable
 from ...proto.values import Path, plain_scalar, show, show_path
 from . import reading
 from .cells import EMPTY, EMPTY_SET, TEXTS, UNWRITTEN, Cell, Shape
+from .combining.planning import patch_records, progress_record, stock_records
+from .combining.progress import scale_of
 from .delta_checks import too_many_records
-from .deltas import DELETE, Add, Append, Atomic, Discard, Increment, Insert, Move, Remove, Stored, Text
+from .deltas import (
+    DELETE,
+    Add,
+    Advance,
+    Allot,
+    Append,
+    Atomic,
+    Discard,
+    Give,
+    Increment,
+    Insert,
+    Max,
+    Min,
+    Move,
+    Patch,
+    Remove,
+    Spend,
+    Stored,
+    Text,
+)
 from .replay import Replay
 from .routes.editing import ListEditor
 from .source import ValueSource
@@ -25,6 +47,7 @@ _NONE, _EMPTY_LIST = values.encode(None), values.encode([])
 _MAX_EDIT_BYTES = 1 << 20
 _WHOLE = frozenset({str, int, float, bool, bytes, type(None), list, tuple})  # they replace whatever is there
 _SET = Kind.SET
+_NAMED = Shape.DICT, Shape.STOCK, Shape.PROGRESS
 _MAX_PLANNED = MAX_RECORDS + MAX_DEPTH  # the marks of the dicts that are being walked may yet be taken back
 _KEY_TYPES = "str, int, bytes, None, UUID, date, or a tuple of those"
 Editors = Callable[[Cell, Path], ListEditor]
@@ -37,10 +60,16 @@ def as_path(key: Any) -> Path:
     return path
 
 
-def plan(root: Cell, delta: Mapping[Any, Any], source: ValueSource, editors: Editors | None = None) -> list[Operation]:
+def plan(
+    root: Cell,
+    delta: Mapping[Any, Any],
+    source: ValueSource,
+    own_name: Callable[[], str],
+    editors: Editors | None = None,
+) -> list[Operation]:
     if type(delta) is not dict and not isinstance(delta, Mapping):
         raise InvalidValue(f"a delta is a dict of changes, not a {type(delta).__name__}")
-    planner = _Planner(source, editors)
+    planner = _Planner(source, editors, own_name)
     started: set[Any] = set()
     applied = 0
     for key, value in delta.items():
@@ -67,7 +96,8 @@ def _only_its_keys(cell: Cell) -> bool:
 
 
 class _Planner:
-    def __init__(self, source: ValueSource, editors: Editors | None) -> None:
+    def __init__(self, source: ValueSource, editors: Editors | None, own_name: Callable[[], str]) -> None:
+        self._own_name = own_name
         self._editors = editors
         self.operations: list[Operation] = []
         self._source = source
@@ -123,6 +153,10 @@ class _Planner:
             for operation in self._editors(cell, path).edit(value):
                 self.emit(operation.kind, operation.path, operation.value or b"")
             return cell.visible
+        if kind in (Allot, Spend, Give, Max, Min, Advance, Patch):
+            change = self._patch if kind is Patch else self._progress if kind in (Max, Min, Advance) else self._stock
+            change(cell, path, value)
+            return cell.visible
         if kind is Text:
             return self._text(cell, path, plain_scalar(value.text), named)
         plain = value.value if kind is Atomic else value
@@ -174,7 +208,7 @@ class _Planner:
                 return False
             write = None
         if is_reference(data):  # equal content has the same chunks
-            return write is not None and write.value == data
+            return write is not None and write.value == data and cell.total is None
         if write and write.value and cell.total is None and cell.items is None and cell.members is None:
             if is_reference(write.value) and read_reference(write.value).size != len(data):
                 return False
@@ -190,14 +224,15 @@ class _Planner:
                 return True
         if all(option.shape is Shape.DELETED or (option.write and option.write.value == _NONE) for option in options):
             return False
-        held = "dict" if options[0].shape is Shape.DICT else type(reading.read(cell, self._source)).__name__
+        held = options[0].shape.value if options[0].shape in _NAMED else type(reading.read(cell, self._source)).__name__
         whole = (
             " that was stored as one value"
             if held == shape.value
             else f", not a {'finite ' * (held == 'float')}{shape.value}"
         )
+        remedy = "Delete" if shape is Shape.STOCK else "Assign"
         doing = f"apply {purpose.__name__}" if isinstance(purpose, type) else f"write {show_path(purpose)}"
-        raise InvalidValue(f"cannot {doing}: {show_path(path)} holds a {held}{whole}. Assign it first")
+        raise InvalidValue(f"cannot {doing}: {show_path(path)} holds a {held}{whole}. {remedy} it first")
 
     def _numpy_number(self, cell: Cell, path: Path) -> bytes | None:
         """The numpy number that the cell holds, encoded as Python's, since the format adds only to those.
@@ -250,6 +285,37 @@ class _Planner:
             if kind is Kind.DISCARD and cell.members:
                 for twin in sorted(cell.members.equal_to(data) - {data}):
                     self.emit(kind, path, twin)
+
+    def _stock(self, cell: Cell, path: Path, change: Any) -> None:
+        records = stock_records(change, path, self._own_name)
+        if not self._holds(cell, path, Shape.STOCK, type(change)):
+            if type(change) is not Allot:
+                raise InsufficientShare(f"the state that was read has no stock at {show_path(path)}: none is allotted")
+            if cell.visible:
+                self.emit(Kind.DELETE, path)
+        for kind, data in records:
+            self.emit(kind, path, data)
+
+    def _progress(self, cell: Cell, path: Path, change: Any) -> None:
+        kind, data = progress_record(change, path)
+        scale, _ = scale_of(kind, data)
+        options, total = cell.options(), cell.total
+        starts = [write.value for _, write in options if write and write.value and write.kind is Kind.SET]
+        if not (scale in total.progress if total else any(map(scale.place, starts))):
+            if total or not all(shape is Shape.DELETED or (one and one.value == _NONE) for shape, one in options):
+                fault = "was changed in another way" if total else "holds a value that does not compare with it"
+                raise InvalidValue(f"cannot apply {show(change)}: {show_path(path)} {fault}. Assign it first")
+            if cell.visible:
+                self.emit(Kind.DELETE, path)
+        self.emit(kind, path, data)
+
+    def _patch(self, cell: Cell, path: Path, change: Any) -> None:
+        write = cell.options()[0].write if cell.visible else None
+        layout = patchable(self._source.head(write.value)) if write and write.value else None
+        if layout is None:
+            raise InvalidValue(f"cannot apply Patch: {show_path(path)} holds no array of numbers. Assign one first")
+        for data in patch_records(change, path, layout):
+            self.emit(Kind.PATCH, path, data)
 
     def _text(self, cell: Cell, path: Path, text: str, named: bool) -> bool:
         if type(text) is not str:

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 from ...proto import values
 from ...proto.names import key_order
 from ...proto.records import Kind, is_reference, may_refer
+from ...proto.tensors import patchable
 from ...proto.values import Path
 from .cells import Cell, Option, Shape
+from .combining.totals import Total
 from .members import IS_SET, NO_MEMBERS
 from .routes.order import items_of, versions
 from .source import ValueSource
@@ -22,7 +24,7 @@ class Marker(Enum):
     """Deletes a key in a delta. In a conflict or a difference, it stands for the key's absence."""
     UNREADABLE = "UNREADABLE"
     """Stands for a large value that a faulty member wrote. In a conflict it is also a tensor that is not here, or an
-    edit of a text that was erased."""
+    edit of a text that was erased, or a patch of an array that was replaced by another shape."""
 
     def __repr__(self) -> str:
         return self.value
@@ -70,8 +72,36 @@ def read_option(cell: Cell, option: Option, source: ValueSource) -> Any:
         return _set_of(shared + own.get(write.position if write else 0, []))
     if shape is Shape.LIST:
         return first_items(cell, option, source) + _all_appended(cell, source)
+    if shape is Shape.VALUE and write and write.value and cell.total and cell.total.patches:
+        return _patched(cell.total, write.value, source)
     base = stored_value(write.value, source) if write and write.value else 0
-    return cell.total.on(base) if shape is Shape.NUMBER and cell.total else base
+    return cell.total.counter.on(base) if shape is Shape.NUMBER and cell.total and cell.total.counter else base
+
+
+def _patched(total: Total, stored: bytes, source: ValueSource, side: int = 0) -> Any:
+    value = source.large(stored, Marker.UNREADABLE, whole=True) if is_reference(stored) else values.decode(stored)
+    if type(value) is Unfetched:
+        return Unfetched(stored + values.encode(side))  # the sides differ, whatever the rest of the array holds
+    if type(value).__name__ == "ndarray" and (patches := total.patches.get((value.dtype.str, value.shape))):
+        array = value if value.flags.writeable and value.flags.c_contiguous else value.copy()
+        return patches.onto(array, patches.disputes(source.graph.older), side)
+    return value
+
+
+def _patch_conflicts(cell: Cell, total: Total, source: ValueSource) -> tuple[dict[bytes, int], list[tuple[Any, int]]]:
+    """Who won in each assigned array with disputed cells; and the other sides, then the patches that fit no array."""
+    winners, sides, strays = {}, [], dict(total.patches)
+    assigned = (write.value for _, write in cell.options() if write and write.value and write.kind is Kind.SET)
+    for stored in dict.fromkeys(assigned):
+        head = source.head(stored)
+        for layout in total.patches.keys() & {patchable(head)} if head else total.patches:  # unknown, so any may fit
+            strays.pop(layout, None)
+            disputes = total.patches[layout].disputes(source.graph.older).values()
+            writers = {side: at for found in reversed(disputes) for side, (_, at) in enumerate(found)}
+            if writers:
+                winners[stored] = writers.pop(0)
+                sides += [(_patched(total, stored, source, side), at) for side, at in writers.items()]
+    return winners, sides + [(Marker.UNREADABLE, strays[layout].newest) for layout in sorted(strays)]
 
 
 def _all_appended(cell: Cell, source: ValueSource) -> list[Any]:
@@ -154,6 +184,7 @@ def _disputed(cell: Cell, option: Option, source: ValueSource) -> list[tuple[Any
 def candidates(cell: Cell, source: ValueSource, of_items: bool = True) -> list[tuple[Any, int]]:
     """A cell's distinct values, if it may have several, each with a node that wrote it."""
     shared, own = _members(cell)
+    winners, sides = _patch_conflicts(cell, cell.total, source) if cell.total and cell.total.patches else ({}, [])
     distinct: dict[Hashable, Option] = {}  # equal assignments are read once, with all that lies on top of them
     for option in cell.options():
         shape, write = option
@@ -164,14 +195,17 @@ def candidates(cell: Cell, source: ValueSource, of_items: bool = True) -> list[t
         disputed = _disputed(cell, option, source) if of_items else []
         for value, position in disputed:
             found.setdefault(_fingerprint(value), (value, position))
-        if disputed or len(distinct) == 1:
+        if disputed or (len(distinct) == 1 and not sides):
             continue
         if option.shape is Shape.SET and option.write:
             value = _set_of(shared + own[option.write.position])
         else:
             value = read_option(cell, option, source)
         if (key := _fingerprint(value)) not in found:
-            found[key] = value, writer(cell, option, source)
+            stored = option.write and option.write.value
+            found[key] = value, winners.get(stored or b"") or writer(cell, option, source)
+    for side in sides if found else ():
+        found.setdefault(_fingerprint(side[0]), side)
     return list(found.values())
 
 
@@ -190,8 +224,8 @@ def writer(cell: Cell, option: Option, source: ValueSource) -> int:
     if option.shape is Shape.DICT:
         child = cell.children[keys(cell)[0]]
         return writer(child, child.options()[0], source)
-    if option.shape is Shape.NUMBER and cell.total:
-        return cell.total.newest
+    if option.shape is Shape.NUMBER and cell.total and cell.total.counter:
+        return cell.total.counter.newest
     if option.shape is Shape.LIST and cell.items:
         return cell.items.last
     adders = [adder for _, adders in (cell.members or NO_MEMBERS).items() for adder in adders]

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from fractions import Fraction
 from functools import partial
 from typing import Any
 
 from ...proto import values
 from ...proto.records import Kind, Operation, TextEdit
 from ...proto.values import Path
-from .cells import DICTS, EMPTY, TEXTS, Assigned, Cell, Total, Write
+from .cells import DICTS, EMPTY, TEXTS, Assigned, Cell, Write
+from .combining.totals import COMBINING, combined
 from .items import NO_ITEMS, Item
 from .members import IS_SET, NO_MEMBERS
 from .source import Decoder, ValueSource
@@ -21,7 +20,7 @@ Step = tuple[int, Sequence[Operation]]
 """A node's position and operations."""
 Unwoven = set[tuple[Path, bytes]]
 """The texts whose value must be worked out from their history: each one's path, and the id of its first version."""
-_SET, _APPEND, _INCREMENT = Kind.SET, Kind.APPEND, Kind.INCREMENT  # Python 3.11 is slow to look up an enum's members
+_SET, _APPEND = Kind.SET, Kind.APPEND  # Python 3.11 is slow to look up an enum's members
 
 
 class Replay:
@@ -29,7 +28,7 @@ class Replay:
         self.unwoven: Unwoven = set()
         self._source, self._root = source, root
         self._changed: dict[Any, Cell] = {}  # top-level keys, so that the root is rebuilt only once
-        # Appends and increments by top-level key. They wait until another operation needs that key's cell.
+        # Appends and combining records by top-level key. They wait until another operation needs that key's cell.
         self._waiting: dict[Any, dict[tuple[Kind, Path], list[Item]]] = {}
 
     def root(self) -> Cell:
@@ -43,7 +42,7 @@ class Replay:
             kind, path, value = operation
             if not path:
                 continue
-            if kind is _APPEND or kind is _INCREMENT:
+            if kind is _APPEND or kind in COMBINING:
                 if value is not None:
                     waiting.setdefault(path[0], {}).setdefault((kind, path), []).append((position, value))
                 continue
@@ -61,12 +60,11 @@ class Replay:
 
     def _apply_waiting(self, key: Any) -> None:
         for (kind, path), records in self._waiting.pop(key).items():
-            self._apply_at(path, partial(_extended if kind is _APPEND else self._incremented, records))
+            change = partial(_extended, records) if kind is _APPEND else partial(self._combined, kind, records)
+            self._apply_at(path, change)
 
-    def _incremented(self, records: list[Item], cell: Cell) -> Cell:
-        total = cell.total
-        for value, times in Counter([value for _, value in records]).items():
-            total = added(self._source, total, records[-1][0], value, times)
+    def _combined(self, kind: Kind, records: list[Item], cell: Cell) -> Cell:
+        total = combined(cell.total, kind, records, self._source.graph, lambda earlier, later: True)
         return cell.with_own(cell.writes, total, cell.items, cell.members)
 
     def _change(self, cell: Cell) -> Cell:
@@ -108,14 +106,6 @@ def without_overwritten(line: list[tuple[int, Decoder]]) -> list[Step]:
     """Consecutive nodes, less the assignments that a later one repeats, which are never decoded."""
     overwritten: set[bytes] = set()
     return [(position, found) for position, decode in reversed(line) if (found := decode(overwritten))][::-1]
-
-
-def added(source: ValueSource, total: Total | None, position: int, value: bytes, times: int = 1) -> Total:
-    amount = values.decode(value)
-    amount = (amount if type(amount) is int else Fraction(amount)) * times
-    if total is None:
-        return Total(amount, position)
-    return Total(total.amount + amount, position if source.graph.older(total.newest, position) else total.newest)
 
 
 def text_write(source: ValueSource, position: int, kind: Kind, value: bytes | None) -> Write:

@@ -48,8 +48,11 @@ class ValueSource(Protocol):
     def value(self, stored: bytes) -> bytes | None:
         """A record's encoded value, put together from its chunks if need be. None if those are no value."""
 
-    def large(self, stored: bytes, unreadable: Any) -> Any:
-        """The value that a reference stands for."""
+    def large(self, stored: bytes, unreadable: Any, whole: bool = False) -> Any:
+        """The value that a reference stands for. Unless it must be `whole`, a viewer may give a description."""
+
+    def head(self, stored: bytes) -> bytes:
+        """The start of a record's encoded value, from one chunk at most. Empty if that is to be fetched later."""
 
 
 class Source(ValueSource, Protocol):

@@ -17,13 +17,14 @@ from ...proto.values import Path
 from ..graph.ancestry import GENERATION, Graph, Heads, Spans, size, within
 from ..graph.rewinds import Undone
 from .cells import DICTS
+from .combining.totals import COMBINING
 from .members import IS_SET
 from .source import Source
 
 KILLS = (Kind.SET, Kind.DELETE, Kind.TEXT, Kind.EDIT)
 """These supersede everything below their path as well."""
 _OF_MEMBERS = Kind.ADD, Kind.DISCARD
-_READ_BACK = Kind.INCREMENT, Kind.DELETE  # a merge takes the other kinds' values from the incoming nodes alone
+_READ_BACK = {*COMBINING, Kind.DELETE}  # a merge takes the other kinds' values from the incoming nodes alone
 
 
 class Group(IntEnum):
@@ -35,6 +36,7 @@ class Group(IntEnum):
     KEEPS = auto()
     DELETES = auto()
     INCREMENTS = auto()
+    """And the other combining records, which share a path's total with them."""
     CONTESTS = auto()
     """Operations that are in conflict with a concurrent deletion of the path."""
     ANY_BELOW = auto()
@@ -49,6 +51,7 @@ class Record(NamedTuple):
     position: int
     number: int
     value: bytes | None
+    kind: Kind
 
 
 new_record = partial(tuple.__new__, Record)  # at half the cost of `Record`
@@ -88,7 +91,7 @@ def _groups(kind: Kind, path: Path) -> tuple[Key, ...]:
         keys.append((Group.DELETES if kind is Kind.DELETE else Group.CONTESTS, path))
     if kind not in (Kind.DELETE, Kind.DISCARD):
         keys += [(Group.CONTESTS, prefix) for prefix in prefixes[:-1]]
-    if kind is Kind.INCREMENT:
+    if kind in COMBINING:
         keys.append((Group.INCREMENTS, path))
     elif kind is Kind.KEEP:
         keys.append((Group.KEEPS, path))
@@ -147,7 +150,7 @@ class Index:
                     self.keeps_below.setdefault(path[:depth], set()).add(path)
             if kind in _OF_MEMBERS:
                 lines = [*lines, self._line((Group.MEMBERS, (*path, value)), position)]
-            record = new_record((position, number, value if kind in _READ_BACK else None))
+            record = new_record((position, number, value if kind in _READ_BACK else None, kind))
             for line in lines:
                 if earlier:
                     insort(line, record)

@@ -173,6 +173,14 @@ class DictView(Mapping[Any, Any]):
             value = value[key]
         return value
 
+    def shares(self, *path: Any) -> dict[str, int]:
+        """Each device's share of the stock at `path`: `state.shares("bolts")`. Raises KeyError if none is there."""
+        steps = plain_key(path)
+        total = self.internal.at((*self._path, *steps)).total if all(map(is_key, steps)) else None
+        if not (total and total.stock):
+            raise KeyError(path[0] if len(path) == 1 else path)
+        return total.stock.shares()
+
     def __repr__(self) -> str:
         return repr(self.to_dict())
 

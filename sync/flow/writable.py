@@ -12,6 +12,7 @@ from ...proto import values
 from ...proto.errors import InvalidValue, StorageError, UnknownState, UsageError
 from ...proto.nodes import ORIGINS, Flag, NodeKind
 from ...proto.records import Kind, Operation, claims_first
+from ..document.combining.spending import LOWERING, check_rewind, check_spending
 from ..document.delta_checks import check_delta, is_small
 from ..document.planning import plan
 from ..graph.ancestry import Heads
@@ -31,7 +32,7 @@ Write = Callable[[str | None, Delta], str]
 _STAGING_ATTEMPTS = 3
 _BELOW_BASE = ((1 << 62) + 1,)
 """Stands for a last read whose nodes are no longer known here. No segment has that number, so using it raises."""
-_UPDATE = NodeKind.UPDATE
+_UPDATE, _REWIND = NodeKind.UPDATE, NodeKind.REWIND
 
 
 class UpdateOptions(NamedTuple):
@@ -142,7 +143,18 @@ class WritableBranch(Branch):
         return [Operation(Kind.META, (), values.encode(meta, ("meta",)))]
 
     def plan(self, base: Heads, delta: Delta) -> list[Operation]:
-        return self.flow.with_state(base, lambda root: plan(root, delta, self._values))
+        operations = self.flow.with_state(base, lambda root: plan(root, delta, self._values, self._own_name))
+        for kind, _, _ in operations:
+            if kind in LOWERING:
+                self._check_shares(partial(check_spending, operations), base)
+                break
+        return operations
+
+    def _own_name(self) -> str:
+        return self.host.store.author_name(self.host.signer.key)
+
+    def _check_shares(self, check: Callable[..., None], *states: Heads) -> None:
+        check(*map(self.flow.engine.root, [*states, self.flow.heads(self.name)]), self._own_name(), self.name)
 
     def options(
         self,
@@ -200,6 +212,8 @@ class WritableBranch(Branch):
     def write(self, base: Heads, draft: Draft, target: Heads = ()) -> str:
         draft = self.policy.amend(self.flow, base, draft)
         self.policy.check_writable(self.flow.name)
+        if draft.kind is _REWIND:
+            self._check_shares(check_rewind, base, target)
         self._wrote(self.author.write(self.flow, self.name, base, draft, target))
         self.policy.wrote(self, draft)
         return self.last_read_id

@@ -13,6 +13,7 @@ from ...proto.nodes import NodeKind
 from ...proto.records import Kind, Operation
 from ...proto.values import Path
 from ..document.cells import EMPTY_SET, TEXTS
+from ..document.combining.spending import stock_of
 from ..document.deltas import Atomic, Text
 from ..document.planning import as_path
 from ..history.authoring import Draft
@@ -200,6 +201,11 @@ def as_written(state: State, path: Path, taken: Candidate) -> Any:
     flow = state.internal.flow
     with flow.database.lock:
         position = flow.position_of(bytes.fromhex(taken.node))
+        if stock_of(state.internal.root.at(path)).newest == position:
+            raise UsageError(
+                f"assigning its value would end the stock at {values.show_path(path)}: "
+                "Allot what an overdrawn share lacks, or delete the stock and allot it anew"
+            )
         for write in state.internal.root.at(path).writes:
             if write.position == position and write.kind in TEXTS and type(taken.value) is str:
                 return Text(taken.value)

@@ -15,7 +15,7 @@ from ...proto.importing import load
 from ...proto.nodes import SealedNode
 from ...proto.packing import pack
 from ...proto.records import Body, Kind, Operation, Reference, holds_list, is_reference, read_reference
-from ...proto.tensors import layout
+from ...proto.tensors import HEAD_BYTES, layout
 from ...proto.values import Path
 from ..document.cells import Cell
 from ..document.engine import Engine
@@ -165,7 +165,12 @@ class OpenFlow(FlowLog):
             return None
         return data
 
-    def large(self, stored: bytes, unreadable: Any) -> Any:
+    def head(self, stored: bytes) -> bytes:
+        if not is_reference(stored):
+            return stored
+        return bytes(next(self.chunks.contents(read_reference(stored).chunks[:1]))[:HEAD_BYTES])
+
+    def large(self, stored: bytes, unreadable: Any, whole: bool = False) -> Any:
         """The value that a reference stands for. A large array takes no more memory than its own."""
         reference = read_reference(stored)
         parts = self.chunks.contents(reference.chunks)

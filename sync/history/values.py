@@ -52,11 +52,21 @@ class Values:
                 return None
             raise
 
-    def large(self, stored: bytes, unreadable: Any) -> Any:
+    def head(self, stored: bytes) -> bytes:
+        """Even a write waits for it: a patch cannot be checked without the array's shape."""
+        try:
+            return self.flow.head(stored)
+        except Absent as absent:
+            if self.if_absent is IfAbsent.SKIP:
+                raise
+            self._collect(read_reference(stored).chunks[:1], absent)
+            return b""
+
+    def large(self, stored: bytes, unreadable: Any, whole: bool = False) -> Any:
         if self.if_absent is IfAbsent.SKIP:
             return self._sample(stored, unreadable)
         try:
-            return self.flow.large(stored, unreadable)
+            return self.flow.large(stored, unreadable, whole)
         except Absent as absent:
             self._collect(read_reference(stored).chunks, absent)
             return Unfetched(stored)

@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 import numpy as np
 import pytest
 from direct_network import DirectFleet, sql
-from oracle import Oracle
+from oracle import Oracle, canonical
 from random_changes import CHANGES, FIRST_SEED, MIXES, PATHS, SEEDS, assert_matches, shrink_caches, value_at
 
 from flowstate.edge import (
@@ -366,7 +366,8 @@ def test_every_device_reads_what_the_whole_history_gives(fleet, seed, monkeypatc
         flow.replica.verify()
     offline(fleet, False)
     for state_id, value, conflicts in seen if not erases else ():
-        assert (value, conflicts) == (whole.get(state_id).to_dict(), whole.get(state_id).conflicts)
+        assert canonical(value) == canonical(whole.get(state_id).to_dict())
+        assert canonical(conflicts) == canonical(whole.get(state_id).conflicts)
     for state_id, _, _ in rng.sample(seen, 4):
         assert_matches(oracle, flows[0].get(state_id))
     assert based

@@ -10,6 +10,7 @@ from flowstate.edge import Increment, Text
 from flowstate.simulations import BrokenInvariant, Simulation, fleet, violations
 from flowstate.simulations.runner import run_seeds
 from flowstate.sync.document import cells
+from flowstate.sync.document.combining import counters
 from flowstate.sync.document.text import three_way
 from flowstate.sync.environment import Tuning
 from flowstate.sync.flow.reader import FlowReader
@@ -54,8 +55,8 @@ def trust_the_cursor(patch):
 
 
 def round_every_sum(patch):
-    on = cells.Total.on
-    patch.setattr(cells.Total, "on", lambda self, base: round(on(self, base), 6))
+    on = counters.Sum.on
+    patch.setattr(counters.Sum, "on", lambda self, base: round(on(self, base), 6))
 
 
 def never_rest(patch):

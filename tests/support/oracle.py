@@ -6,12 +6,13 @@ from fractions import Fraction
 from functools import cache
 from typing import NamedTuple
 
+import combining_oracle as combining
 from claims_oracle import claim_records, judge
 from three_way_oracle import Char, Conflict, three_way
 
-from flowstate.edge import DELETE, UNREADABLE
+from flowstate.edge import DELETE, UNREADABLE, Candidate
 from flowstate.proto import values
-from flowstate.proto.records import Kind
+from flowstate.proto.records import Kind, is_amount
 
 KILLS = {Kind.SET, Kind.DELETE, Kind.TEXT, Kind.EDIT}
 DICTS = {Kind.DICT, Kind.KEEP}
@@ -39,6 +40,8 @@ def under(path, prefix):
 def canonical(value):
     if type(value) is dict:
         return "dict", sorted((repr(key), canonical(item)) for key, item in value.items())
+    if type(value) is list and value and all(type(one) is Candidate for one in value):
+        return [(canonical(one.value), one.author, one.node) for one in value]
     if type(value) is set:
         return "set", sorted(map(repr, value))
     return repr(value)
@@ -164,11 +167,18 @@ class Oracle:
                 return {op.value for op in adds if op.data and (op.node == node or op.node not in assigned_sets)}
             return base
 
+        scales = combining.progress(here)
+
+        def assigned(op):
+            furthest = [value for scale in scales for value in scale([op.value])]
+            plain = on_top(combining.patched(self, here, op.value)[0], op.node)
+            return [plain] * (not furthest or (bool(amounts) and is_amount(op.value))) + furthest
+
         below = self.children(path)
         candidates = [below] if below or any(op.kind in DICTS for op in here) else []
         for op in reversed(here):
             if op.kind is Kind.SET:
-                candidates.append(on_top(op.value, op.node))
+                candidates += assigned(op)
             elif op.kind in TEXTS and self.readable(op):
                 group = [o for o in here if o.kind in TEXTS and self.first(o) == self.first(op) and self.readable(o)]
                 undone = self.headers.keys() - self.effect
@@ -184,7 +194,11 @@ class Oracle:
         for name, present, empty in ("number", amounts, 0), ("list", appends, []), ("set", adds, set()):
             if present and name not in used:
                 candidates.append(on_top(empty))
+        candidates += combining.stock(here)
+        starts = [[op.value] for op in here if op.kind is Kind.SET]
+        candidates += (scale([])[0] for scale in scales if not any(map(scale, starts)))
         candidates += [DELETE] * deleted + [UNREADABLE] * orphaned
+        candidates += combining.patch_conflicts(self, here) if candidates else []
         distinct = [one for n, one in enumerate(candidates) if canonical(one) not in map(canonical, candidates[:n])]
         if len(distinct) > 1:
             self.conflicts[path] = distinct

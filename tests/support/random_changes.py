@@ -3,12 +3,30 @@
 import os
 import re
 
+import numpy as np
 from oracle import canonical
 
-from flowstate.edge import DELETE, Add, Append, Atomic, Discard, Increment, Text
+from flowstate.edge import (
+    DELETE,
+    Add,
+    Advance,
+    Allot,
+    Append,
+    Atomic,
+    Discard,
+    Give,
+    Increment,
+    Max,
+    Min,
+    Patch,
+    Spend,
+    Text,
+)
 from flowstate.sync.document import backlog, engine, items, liveness
+from flowstate.sync.document.combining import patches, totals
 from flowstate.sync.document.text import merge as text
 from flowstate.sync.document.text import weave
+from flowstate.sync.flow import writable
 from flowstate.sync.graph import ancestry
 
 SEEDS = int(os.environ.get("FLOWSTATE_TEST_SEEDS", 4))
@@ -24,6 +42,10 @@ def shrink_caches(monkeypatch):
     monkeypatch.setattr(ancestry, "_PATIENCE", -2)
     monkeypatch.setattr(text, "_LONG_HISTORY", 2)
     monkeypatch.setattr(text, "_KEPT_VERSIONS", 2)
+    for module in patches, totals:
+        monkeypatch.setattr(module, "TILE_CELLS", 5)
+    for check in "check_spending", "check_rewind":  # so that shares are overdrawn, as by a restored device
+        monkeypatch.setattr(writable, check, lambda *_: None)
     monkeypatch.setattr(items, "_PAGE_ITEMS", 2)
     monkeypatch.setattr(liveness, "_FEW_CLOCKS", 1)
     monkeypatch.setattr(weave, "_MEASURED_VIEWS", 4)
@@ -54,7 +76,26 @@ def changed_dict(rng, old, depth=0):
     return new
 
 
+def patched(rng, old):
+    if type(old) is not np.ndarray or rng.random() < 0.1:
+        return np.full(rng.choice([(3, 4), (3, 4), (4, 3)]), rng.randrange(2), "<i2")
+    rows, columns = (rng.choice([rng.randrange(3), slice(rng.randrange(3), None), slice(None, None, 2)]) for _ in "rc")
+    return Patch((rows, columns), rng.randrange(4))
+
+
+def progressed(rng, old):
+    if type(old) is str or (old is None and rng.random() < 0.3):
+        return Advance(rng.choice("stu"), rng.choice([("s", "t", "u")] * 4 + [("u", "t", "s")]))
+    return rng.choice([Max, Max, Max, Min])(rng.choice([0, 1, 1.0, 2, 2.5, 3]))
+
+
+COMBINING = Advance, Allot, Give, Max, Min, Patch, Spend
 CHANGES = {
+    "stock": lambda rng, old: rng.choice(
+        [Allot({"p": 2, "q": 1}), Allot({"p": 5}), Spend(rng.randrange(2)), Give(1, "q")]
+    ),
+    "progress": progressed,
+    "patch": patched,
     "scalar": lambda rng, old: rng.choice([0, 1, True, 2.5, "s", None, [], [7], set(), {1, 2}, Atomic({"k": 1})]),
     "delete": lambda rng, old: DELETE,
     "dict": changed_dict,
@@ -69,6 +110,8 @@ MIXES = {
     "counters": ["increment"] * 4 + ["delete", "dict"],
     "lists": ["append"] * 8 + ["delete"],
     "sets": ["set"] * 6 + ["scalar", "dict", "delete"],
+    "totals": ["stock", "progress"] * 4 + ["increment", "scalar", "delete", "dict"],
+    "arrays": ["patch"] * 14 + ["delete", "dict"],
     "texts": ["text"] * 14 + ["delete"],
 }
 PATHS = [("a",), ("a",), ("b",), ("a", "x"), ("a", "z"), ("a", "z", "x")]

@@ -52,7 +52,7 @@ def records(flow: OpenFlow) -> Iterator[Record]:
 def content(source: Values, record: Record) -> Any:
     """What a record's value says: for an edit, the strings that it inserts. What cannot be decoded comes as bytes."""
     data = record.stored
-    if not data:
+    if not data or (record.operation and record.operation.kind is Kind.PATCH):  # numbers hold no text
         return None
     try:
         if is_reference(data):

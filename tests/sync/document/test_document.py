@@ -5,7 +5,7 @@ from contextlib import nullcontext, suppress
 
 import pytest
 from oracle import Oracle, canonical
-from random_changes import CHANGES, FIRST_SEED, MIXES, PATHS, SEEDS, assert_matches, shrink_caches, value_at
+from random_changes import CHANGES, COMBINING, FIRST_SEED, MIXES, PATHS, SEEDS, assert_matches, shrink_caches, value_at
 from raw_nodes import copy_nodes, edits_of_version_1, seeded_replica, write_raw
 
 from flowstate.edge import DELETE, Add, Append, Atomic, Discard, Increment, InvalidValue, Text, UnknownFlow
@@ -49,6 +49,8 @@ def nonsense(rng, flow):
         *[True] * rng.randrange(2),
     ]
     choices = {Kind.EDIT: edit, Kind.TEXT: "some text", Kind.INCREMENT: 5, Kind.SET: 3, Kind.APPEND: 4, Kind.ADD: 1}
+    choices |= {Kind.ALLOT: [2, "p"], Kind.SPEND: [1, "p"], Kind.MAX: 2, Kind.ADVANCE: ["t", ["s", "t"]]}
+    choices[Kind.PATCH] = ["<i2", [3, 4], [1, 2, 2], rng.randbytes(8)]
     kinds = [rng.choice([kind for kind in Kind if kind is not Kind.ERASE]) for _ in range(rng.randint(1, 3))]
     encoded = {kind: values.encode(value) for kind, value in choices.items()}
     return [
@@ -101,7 +103,7 @@ def random_history(seed, mix, faulty, erase=None):
             except InvalidValue:
                 continue
             path, value = list(delta.items())[-1]
-            if type(value) not in (Increment, Append, Add, Discard):
+            if type(value) not in (*COMBINING, Increment, Append, Add, Discard):
                 wanted = value.text if type(value) is Text else value.value if type(value) is Atomic else value
                 assert canonical(value_at(after, path)) == canonical(None if value is DELETE else wanted)
                 assert not [conflict for conflict in after.conflicts if conflict[: len(path)] == path]
