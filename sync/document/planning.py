@@ -202,13 +202,16 @@ class _Planner:
         options = cell.options()
         if len(options) != 1 or options[0].shape is Shape.DICT:
             return False
+        patches = cell.total.patches if cell.total else {}
+        if any(one.contested or layout != patchable(data) for layout, one in patches.items()):
+            return False
         write = options[0].write
         if write and write.kind is Kind.LIST:
             if cell.suspect or is_reference(data):
                 return False
             write = None
         if is_reference(data):  # equal content has the same chunks
-            return write is not None and write.value == data and cell.total is None
+            return write is not None and write.value == data
         if write and write.value and cell.total is None and cell.items is None and cell.members is None:
             if is_reference(write.value) and read_reference(write.value).size != len(data):
                 return False

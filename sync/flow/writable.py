@@ -143,18 +143,21 @@ class WritableBranch(Branch):
         return [Operation(Kind.META, (), values.encode(meta, ("meta",)))]
 
     def plan(self, base: Heads, delta: Delta) -> list[Operation]:
-        operations = self.flow.with_state(base, lambda root: plan(root, delta, self._values, self._own_name))
-        for kind, _, _ in operations:
-            if kind in LOWERING:
-                self._check_shares(partial(check_spending, operations), base)
-                break
-        return operations
+        return self.flow.with_state(base, lambda root: plan(root, delta, self._values, self._own_name))
 
     def _own_name(self) -> str:
         return self.host.store.author_name(self.host.signer.key)
 
-    def _check_shares(self, check: Callable[..., None], *states: Heads) -> None:
-        check(*map(self.flow.engine.root, [*states, self.flow.heads(self.name)]), self._own_name(), self.name)
+    def _guarded(self, draft: Draft, rule: Callable[..., None], *states: Heads) -> Draft:
+        """`rule` takes the documents of these states and of the present, this device's name, and the branch."""
+
+        def check() -> None:
+            rule(*map(self.flow.engine.root, [*states, self.flow.heads(self.name)]), self._own_name(), self.name)
+
+        if self.flow.before_read:  # the present lacks a queue's writes until they are stored
+            self.flow.before_read()
+        self.flow.with_state(states[0], lambda _: check())  # now too, since a rollback empties the caches
+        return draft._replace(check=check)
 
     def options(
         self,
@@ -213,7 +216,11 @@ class WritableBranch(Branch):
         draft = self.policy.amend(self.flow, base, draft)
         self.policy.check_writable(self.flow.name)
         if draft.kind is _REWIND:
-            self._check_shares(check_rewind, base, target)
+            draft = self._guarded(draft, check_rewind, base, target)
+        for kind, _, _ in draft.operations:
+            if kind in LOWERING:
+                draft = self._guarded(draft, partial(check_spending, draft.operations), base)
+                break
         self._wrote(self.author.write(self.flow, self.name, base, draft, target))
         self.policy.wrote(self, draft)
         return self.last_read_id

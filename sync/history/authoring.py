@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
@@ -46,6 +46,8 @@ class Draft(NamedTuple):
     origin: int = ORIGINS.index("agent")
     time_s: float | None = None
     """None is now."""
+    check: Callable[[], None] | None = None
+    """May refuse the node. It runs in the node's transaction, so no other process can write meanwhile."""
 
 
 def _referring(flow: OpenFlow, operation: Operation, parts: list[bytes]) -> Operation:
@@ -78,7 +80,7 @@ class Author:
                 staged += read_reference(value).chunks
             elif kind is _ERASE or (value and len(value) > INLINE_VALUE_BYTES and kind is not Kind.EDIT):
                 large[n] = self._parts(flow, base, operations[n])
-        if self._line and base == (self._line.end,) and not (large or staged or target):
+        if self._line and base == (self._line.end,) and not (large or staged or target or draft.check):
             position, size_bytes = self._add(flow, branch, base, draft, operations, ())  # the line's first was checked
         else:
             position, size_bytes, operations = self._commit(flow, branch, base, draft, target, large, staged)
@@ -111,6 +113,8 @@ class Author:
                 raise Revoked("this device's key is revoked: give it a new one with `flowstate rekey`")
             if staged and None in map(flow.chunks.state, staged):  # a moved item's may be evicted
                 raise Unstaged
+            if draft.check:
+                draft.check()
             parents = base
             if target or len(base) > MAX_PARENTS:
                 room = MAX_PARENTS // 2 if target else MAX_PARENTS

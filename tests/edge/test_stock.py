@@ -66,8 +66,8 @@ def test_a_stale_handle_an_old_state_and_a_queue_cannot_spend_again(robots):
         with pytest.raises(InsufficientShare, match="has 3 left"):
             write({"bolts": Spend(4)})
     with pytest.raises(WritesLost), stale.queue() as queue:
-        for _ in range(4):
-            queue.put({"bolts": Spend()})
+        for change in Spend(), Allot({"a": 2}), Spend(3), Spend(), Spend():
+            queue.put({"bolts": change})
     assert a.get().shares("bolts") == {"a": 0, "b": 5}
 
 

@@ -77,8 +77,11 @@ class Patches(NamedTuple):
 
     def disputes(self, is_older: Before) -> dict[int, list[tuple[bytes, int]]]:
         """Each cell that has different values: those, newest first, each with the position of a node that wrote it."""
-        age = cmp_to_key(lambda one, other: 0 if one == other else -1 if is_older(one, other) else 1)
-        found = {}
+
+        def compare(one: int, other: int) -> int:
+            return 0 if one == other else -1 if is_older(one, other) else 1
+
+        age, found = cmp_to_key(compare), {}
         for number in sorted(self.contested):
             for cell, writes in sorted(self._overlaps(self.tiles[number]).items()):
                 distinct: dict[bytes, int] = {}

@@ -97,7 +97,8 @@ def lowered(total: Total) -> list[Any]:
 
 def raised(item: list[Any], place: Callable[[int], int] = int) -> Total:
     """The reverse, with each position passed through `place`."""
-    amount, newest, accounts, scales, arrays = item if len(item) > 2 else [*item, None, (), ()]
+    fields: list[Any] = item if len(item) > 2 else [*item, None, (), ()]
+    amount, newest, accounts, scales, arrays = fields
     counter = stock = None
     if amount is not None:
         numerator, denominator, whole = values.decode(amount)
