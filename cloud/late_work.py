@@ -13,9 +13,10 @@ from datetime import datetime
 
 from ..proto.errors import NotAllowed, PeerError
 from ..proto.identity import read_certificate
+from ..proto.limits import MAX_WANTS
 from ..proto.nodes import Header, NodeKind, SealedNode, time_of
 from ..proto.packing import pack, unpack
-from ..proto.parcels import Run
+from ..proto.parcels import Run, Want
 from ..proto.records import Kind, read_reference
 from ..sync.history.admission import Arrival, accept
 from ..sync.history.host import Host
@@ -98,18 +99,27 @@ class LateNodes:
             arrival.new_nodes += step.new_nodes
             if not step.ends:
                 arrival.wants, arrival.error = step.wants, None if isinstance(step.error, Trimmed) else step.error
-                if not line or step.wants or arrival.error or not self._keep(new, parcel.certificates):
+                if not line or step.wants or arrival.error or not self._keep(new, sender, arrival):
                     return
             arrival.ends += step.ends or (line.ends if line else [])
 
-    def _keep(self, nodes: list[SealedNode], certificates: list[bytes]) -> bool:
-        """False if their past is missing for another reason than trimming."""
+    def _keep(self, nodes: list[SealedNode], sender: bytes, arrival: Arrival) -> bool:
+        """False if their past is missing for another reason than trimming, or if `arrival` now wants a chunk."""
         host, flow = self._host, self._flow
         with self._database.write(flows=[flow.name]):
             host.refresh(flow)
             if not flow.trims or not all(map(self.knows, nodes[0].header.parents)):
                 return False
-            for sealed in certificates:
+            # After an erasure, chunks are taken only with their node, and so were rolled back with it.
+            needed = {chunk for node in nodes for chunk, bulk in self.chunks_of(node).items() if not bulk}
+            for piece in (piece for piece in arrival.parcel.pieces if piece.chunk in needed):
+                flow.chunks.receive(sender, piece)
+            if lacking := sorted(chunk for chunk in needed if not flow.chunks.has(chunk))[:MAX_WANTS]:
+                for chunk in lacking:
+                    flow.chunks.expect(sender, chunk)
+                arrival.wants = [Want(chunk, len(flow.chunks.partial(sender, chunk))) for chunk in lacking]
+                return False
+            for sealed in arrival.parcel.certificates:
                 host.store.add_certificate(read_certificate(host.signer.key, sealed))
             for node in nodes:
                 if not self.is_late(node.id):

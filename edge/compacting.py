@@ -27,7 +27,7 @@ log = logging.getLogger("flowstate.compact")
 IDLE_S = 3600.0
 QUOTA_TARGET = 0.8
 """Automatic compaction aims for this share of the size at which it starts, so that it need not run after each write."""
-_HEADROOM_SHARE, _HEADROOM_BYTES = 0.3, 16 << 20
+_HEADROOM_SHARE, _HEADROOM_BYTES = 0.4, 16 << 20
 """It starts this far below the quota, whichever is less, for SQLite's log and for what is written meanwhile."""
 _CHECK_EVERY_S = 0.5
 _PAUSE_S = 0.05
