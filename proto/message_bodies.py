@@ -158,10 +158,10 @@ class Page(NamedTuple):
     end: int
 
 
-def _read_page(items: list[Any]) -> Page | None:
-    if not array_of(items, "a page", list, 1):
+def _read_page(item: Any) -> Page | None:
+    if item is None:
         return None
-    page = Page(*fields(items[0], "a page", int, int))
+    page = Page(*fields(item, "a page", int, int))
     if not 0 <= page.start <= page.end:
         raise MalformedMessage("a page ends before its start")
     return page
@@ -177,18 +177,19 @@ class FlowRequest(NamedTuple):
     wants: list[Want]
     parcel: Parcel
     after: bytes | None = None
-    """In a sweep, the last node that the asker was given. Left off the wire otherwise, as is the page."""
+    """In a sweep, the last node that the asker was given. From here on, unused last fields are left off the wire."""
     page: Page | None = None
+    asks_tips: bool = False
 
     @classmethod
     def read(cls, item: list[Any]) -> FlowRequest:
-        flow, shared, hints, pulls, wants, parcel = fields(item[:6], "an exchange", str, list, list, bool, list, list)
-        page = _read_page(item[7:])
-        (after,) = array_of([] if page else item[6:], "the place in a sweep", bytes, 1, 32) or [None]
+        kinds = str, list, list, bool, list, list, (bytes, type(None)), _LIST_OR_NONE, bool
+        flow, shared, hints, pulls, wants, parcel, after, page, asks_tips = _padded(cls, item, "an exchange", kinds)
         if not is_name(flow):
             raise MalformedMessage("an exchange names an impossible flow")
-        _node_ids(shared, hints)
-        return cls(flow, shared, hints, pulls, read_wants(wants), Parcel.read(parcel), after, page)
+        _node_ids(shared, hints, [] if after is None else [after])
+        parcel, page = Parcel.read(parcel), _read_page(page)
+        return cls(flow, shared, hints, pulls, read_wants(wants), parcel, after, page, asks_tips)
 
 
 class ExchangeRequest(NamedTuple):
@@ -218,14 +219,19 @@ class FlowReply(NamedTuple):
     """A hash of the bulk chunks that the answering side lacks; 0 for none."""
     refusal: Refusal | None
     page: Page | None = None
-    """What follows the page that was asked for, up to the last node. Left off the wire otherwise."""
+    """What follows the page that was asked for, up to the last node. Unused last fields are left off the wire."""
+    tips: list[bytes] | None = None
+    """The answering side's, if they were asked for and fit."""
 
     @classmethod
     def read(cls, item: Any) -> FlowReply:
-        kinds = list, int, list, list, bool, bytes, int, _LIST_OR_NONE
-        known, held_runs, wants, parcel, more, receipt, lacking, refusal = fields(item[:8], "a reply", *kinds)
+        kinds = list, int, list, list, bool, bytes, int, _LIST_OR_NONE, _LIST_OR_NONE, _LIST_OR_NONE
+        known, held_runs, wants, parcel, more, receipt, lacking, refusal, page, tips = _padded(
+            cls, item, "a reply", kinds
+        )
+        _node_ids(tips or [])
         array_of(known, "a reply", bool, 2 * MAX_SYNC_TIPS)
-        rest = more, receipt, lacking, _refusal(refusal), _read_page(item[8:])
+        rest = more, receipt, lacking, _refusal(refusal), _read_page(page), tips
         return cls(known, held_runs, read_wants(wants), Parcel.read(parcel), *rest)
 
 
@@ -424,9 +430,23 @@ MessageBody = RequestBody | ReplyBody | Refusal | Notice | Hello
 
 def on_wire(body: Any) -> Any:
     if type(body) is ExchangeRequest:
-        flows = [flow if flow.page else flow[: 7 if flow.after else 6] for flow in body.flows]
+        flows = list(map(_shortened, body.flows))
         return [body.room_bytes, flows, True] if body.columns else [body.room_bytes, flows]
-    return [flow if flow.page else flow[:8] for flow in body.flows] if type(body) is ExchangeReply else body
+    return list(map(_shortened, body.flows)) if type(body) is ExchangeReply else body
+
+
+def _shortened(record: FlowRequest | FlowReply) -> tuple[Any, ...]:
+    """Without the last fields that hold their defaults, which the first release does not know."""
+    end, defaults = len(record), record._field_defaults
+    while (name := record._fields[end - 1]) in defaults and record[end - 1] is defaults[name]:
+        end -= 1
+    return record[:end]
+
+
+def _padded(record: type[FlowRequest | FlowReply], item: list[Any], what: str, kinds: tuple[Any, ...]) -> list[Any]:
+    """The fields of a `_shortened` record."""
+    defaults = record._field_defaults
+    return fields([*item, *(defaults[name] for name in record._fields[len(item) :] if name in defaults)], what, *kinds)
 
 
 def _node_ids(*lists: Any) -> None:

@@ -245,6 +245,15 @@ class SyncPort:
             flow = self._host.existing(name)
             return flow.graph.includes(_locate(flow, nodes), _locate(flow, others))
 
+    def unshared(self, name: str, nodes: Collection[bytes]) -> list[bytes]:
+        """Those of `nodes` that one of the two sides is not known to hold."""
+        with self._database.lock:
+            if (flow := self._host.find(name)) is None:
+                return list(nodes)
+            shared = self._other.shared(flow)
+            held = {node for at, node in _locate(flow, nodes).items() if flow.graph.includes(shared, [at])}
+            return [node for node in nodes if node not in held]
+
     def tips(self, name: str) -> list[bytes]:
         with self._database.lock:
             return list(flow.tips().values()) if (flow := self._host.find(name)) else []

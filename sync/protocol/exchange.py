@@ -6,6 +6,8 @@ restored or emptied aggregator is noticed and refilled.
 
 Several exchanges of a flow may be in flight. Each sends what follows the last, or other chunks, and only one asks for
 nodes. If one goes wrong no more are added, and an exchange that is alone in flight finds out why.
+
+Writes may outrun the link, so that the two sides never become level. A round therefore waits only for a `Goal`.
 """
 
 from __future__ import annotations
@@ -38,6 +40,14 @@ class Sweep:
     named: list[bytes]
     received: list[bytes] = field(default_factory=list)
     """The last node of each run that came."""
+
+
+@dataclass
+class Goal:
+    """Both sides' tips at a time when the round had begun. Once they are shared, it has all that it waits for."""
+
+    round: int
+    tips: list[bytes]
 
 
 @dataclass(eq=False)
@@ -73,6 +83,9 @@ class FlowSyncTask:
     chunk_bytes: int = CHUNK_BYTES
     """The size of the last wanted chunk that came."""
     download: Download | None = None
+    is_long: bool = False
+    """Whether one exchange was not enough."""
+    goal: Goal | None = None
 
     @property
     def is_under_way(self) -> bool:
@@ -117,6 +130,7 @@ class Exchange:
         """Whether nothing else of the flow has been in flight beside it."""
         self.sent_tips: list[bytes] = []
         self.follows = not self.alone
+        self._goal: Goal | None = None
         self._sweep: Sweep | None = None
         self._sends_only = task.no_room is not None or port.is_relayed(task.name)
         self._sends_only |= port.confirms and port.bases.is_waiting(task.name)
@@ -145,6 +159,28 @@ class Exchange:
         names_bytes = _ID_BYTES * len(self._named) + _WANT_BYTES * len(wants) + 4 * len(task.name)
         self.size_bytes = self.offer.size_bytes + names_bytes
         self.chunks = [one.chunk for one in wants] + [one.chunk for one in self.offer.parcel.pieces]
+
+    def seek_goal(self, round_number: int, asks_tips: bool) -> None:
+        """Have the reply set the task's goal, if the round waits for one. The first release cannot be asked for tips."""
+        task = self.task
+        if task.is_long and task.round <= round_number and not (task.goal or any(one._goal for one in task.in_flight)):
+            self._goal = Goal(round_number, self._port.tips(task.name))
+            self.request = self.request._replace(asks_tips=asks_tips and not self._sends_only)
+
+    def advance_goal(self) -> None:
+        """After `conclude`, if the task is not done: let the round end without it, once it has reached its goal."""
+        task, port = self.task, self._port
+        got_all = not (self.reply.more or self._sweep or task.wanted or self.request.wants) and self._all_taken
+        if task.probing:  # the other side may have lost its tips
+            task.goal = None
+        elif self._goal and (self.reply.tips or self._sends_only or got_all):
+            task.goal = Goal(self._goal.round, self._goal.tips + (self.reply.tips or []))
+        task.is_long = True
+        if goal := task.goal:
+            goal.tips = port.unshared(task.name, goal.tips)
+            if not (goal.tips or (port.confirms and port.bases.wish_of(task.name))):
+                task.goal, task.round = None, max(task.round, goal.round + 1)
+                task.again = None if task.again is None else max(task.again, task.round)
 
     def pack(self, columns: bool) -> None:
         """Give the request's parcel the form in which it is sent."""

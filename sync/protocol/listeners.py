@@ -1,6 +1,7 @@
-"""The devices that are listening right now, filed by the flows that they follow.
+"""The devices that are listening right now, filed by the flows that they follow, and the nodes pushed to them.
 
-One that is forgotten misses notices until its next heartbeat, and nothing more.
+One that is forgotten misses notices until its next heartbeat, and nothing more. A notice that carries the nodes that it
+announces spares its receiver a round trip.
 """
 
 from __future__ import annotations
@@ -11,6 +12,10 @@ from typing import NamedTuple
 
 from ...proto.identity import Certificate
 from ...proto.names import FLEET_FLOW, literal_start
+from ...proto.limits import MAX_PUSHED_BYTES
+from ...proto.messages import Message
+from ...proto.records import may_refer
+from ..history.port import Arrival, Offer, SyncPort
 from .scopes import Scope
 
 LEASE_S = 180
@@ -117,3 +122,34 @@ def _prefixes(listener: Listener, most_names: int) -> set[str]:
     names = [name + "\0" for name in scope.names] if len(scope.names) <= most_names else [""]
     prefixes = {*names, *map(literal_start, scope.patterns)}
     return set(map(literal_start, listener.certificate.read)) if "" in prefixes else prefixes
+
+
+def offer_to_push(port: SyncPort, arrivals: Sequence[Arrival], flows: Sequence[str]) -> Offer | None:
+    """The nodes that have just arrived, if they are few, of the one flow to announce, and need no chunk."""
+    moved = [arrival for arrival in arrivals if arrival.new_nodes]
+    if len(moved) != 1 or list(flows) != [moved[0].flow] or FLEET_FLOW in flows:
+        return None
+    offer = port.offer_arrived(moved[0], MAX_PUSHED_BYTES)
+    if offer is None or offer.more or offer.size_bytes > MAX_PUSHED_BYTES:
+        return None
+    bodies = (step.body for run in offer.parcel.runs for step in run.steps)
+    return offer if all(isinstance(body, bytes) and not may_refer(body) for body in bodies) else None
+
+
+class PushBudgets:
+    """Nobody asked for pushed bytes, so a device gets no more between two requests than the last one had room for."""
+
+    def __init__(self) -> None:
+        self._room_bytes: dict[Key, int] = {}
+
+    def renew(self, request: Message, room_bytes: int) -> None:
+        if len(self._room_bytes) >= MAX_LISTENERS:
+            self._room_bytes.clear()
+        self._room_bytes[request.sender, request.link] = room_bytes
+
+    def spend(self, key: Key, size_bytes: int) -> bool:
+        """False if the device has no room for that much."""
+        if self._room_bytes.get(key, 0) < size_bytes:
+            return False
+        self._room_bytes[key] -= size_bytes
+        return True

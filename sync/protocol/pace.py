@@ -19,8 +19,10 @@ _MESSAGES_PER_WINDOW = 4
 _QUEUE_SHARE, _MIN_QUEUE_S = 0.3, 0.1
 """The queue that keeps a link busy, as a share of its empty round trip."""
 _MIN_GAP_S = 0.05
-_LASTING_QUEUE = 16
-"""Messages. Jitter does not delay so many in a row."""
+_GROWING_QUEUE = 8
+"""Messages. Neither jitter nor a passing delay makes each of so many slower than the last."""
+_LONE_MESSAGES = 512
+"""On a link that live writes have filled, so many go one at a time before it is tried again."""
 _FIRST_GROWTH = 16
 """The most by which the window grows in a round trip, until a queue has been seen."""
 
@@ -50,7 +52,9 @@ class Pace:
     """Of the last large request and its reply, on the wire."""
     starting: bool = True
     queued_in_a_row: int = 0
-    """Small messages that met a queue, with no large one between them."""
+    """Small messages that each met a longer queue than the last, with no large one between them."""
+    last_queue_s: float = 0.0
+    lone_messages: int = 0
 
     @property
     def is_wide(self) -> bool:
@@ -60,6 +64,8 @@ class Pace:
     @property
     def write_gap_s(self) -> float:
         """Between exchanges of live writes while one is unanswered, so that their envelopes cannot fill the link."""
+        if self.lone_messages:
+            return 2 * self.round_trip_s  # so they wait for the answer
         base_s = self.base_s if self.base_s < inf else self.round_trip_s
         return max(base_s * max(1 / 8, MIN_BATCH_BYTES / max(self.window_bytes, MIN_BATCH_BYTES)), _MIN_GAP_S)
 
@@ -88,6 +94,12 @@ class Pace:
         """It may be another link now, on which the old window would be a queue of minutes."""
         self.window_bytes, self.base_s, self.starting = min(self.room_bytes, _FIRST_ROOM_BYTES), inf, True
         self.large_bytes = _FIRST_ROOM_BYTES
+
+    def timed_out(self, is_first: bool) -> None:
+        """The next message is half the size, so at first it also gets less time: a cut is likelier than a slowdown."""
+        self.round_trip_s /= 2 if is_first else 1
+        self.scale(0.5)
+        self.restart()
 
     def scale(self, factor: float) -> None:
         self.room_bytes = min(max(int(self.room_bytes * factor), MIN_BATCH_BYTES), self.ceiling_bytes)
@@ -127,10 +139,12 @@ class Pace:
             burst = (moved_bytes - self.base_bytes) * target_s / max(queue_s, 0.001)  # exact if the link was idle
             estimate = max(estimate, min(burst, moved_bytes * (_FIRST_GROWTH if self.starting else 2)))
         elif queue_s < wanted_s / 2:  # small messages prove little, but must undo what a passing delay did
-            estimate = max(estimate, min(self.window_bytes + own_bytes / 32, _FIRST_ROOM_BYTES))
+            estimate = max(estimate, min(self.window_bytes + own_bytes / 4, _FIRST_ROOM_BYTES))
         kept = 1 if queue_s <= wanted_s else max(target_s / round_trip_s, 0.5) ** (own_bytes / moved_bytes)
         self.window_bytes = min(max(estimate, kept * self.window_bytes), MAX_WINDOW_BYTES)
-        self.queued_in_a_row = self.queued_in_a_row + 1 if small and queue_s > wanted_s / 4 else 0
-        if self.queued_in_a_row == _LASTING_QUEUE:  # live writes fill the link with their envelopes
-            self.window_bytes, self.queued_in_a_row = min(self.window_bytes, estimate) / 2, 0
+        grows, self.last_queue_s = small and queue_s > max(wanted_s / 8, self.last_queue_s), queue_s
+        self.queued_in_a_row = self.queued_in_a_row + 1 if grows else 0
+        self.lone_messages = 0 if self.window_bytes > 2 * _FIRST_ROOM_BYTES else max(self.lone_messages - 1, 0)
+        if self.queued_in_a_row == _GROWING_QUEUE:  # live writes fill the link with their envelopes
+            self.lone_messages, self.queued_in_a_row = _LONE_MESSAGES, 0
         self.room_bytes = self.room_for(1)

@@ -43,6 +43,10 @@ class Download:
         return self._total is not None and self._admitted_to >= self._total
 
     @property
+    def is_asking(self) -> bool:
+        return bool(self._in_flight)
+
+    @property
     def compression(self) -> float:
         return self._node_bytes / self._node_wire_bytes
 

@@ -3,18 +3,20 @@
 - Every request is idempotent. One that goes unanswered is not repeated: the next is built afresh from what is known.
 - Each ends in its `on_reply`, or in `on_lost` if there is none or that raises. A later answer is marked as late.
 - While requests fail, only one is in flight.
+- An answer is progress if its request was new. A long run of the same requests is a failure.
 """
 
 from __future__ import annotations
 
 import logging
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
 from typing import Any, NamedTuple
 
 from ...proto import messages
-from ...proto.errors import FlowStateError, ForgedMessage, NetworkError, PeerError, ReplayedMessage, Revoked
+from ...proto.errors import FlowStateError, ForgedMessage, MalformedMessage, NetworkError, PeerError, ReplayedMessage, Revoked
 from ...proto.identity import Signer
 from ...proto.limits import MAX_REQUESTS_IN_FLIGHT
 from ...proto.message_bodies import Refusal, RequestBody
@@ -29,6 +31,9 @@ MAX_BACKOFF_S = 5.0
 MAX_LARGE_IN_FLIGHT = MAX_REQUESTS_IN_FLIGHT * 3 // 4
 """The rest of the window is kept for small changes, as is a share of its bytes."""
 _SMALL_SHARE = 1 / 8
+_MAX_REPEATS, _REMEMBERED = 32, 256
+_FIRST_KINDS = (MessageKind.ENROL, *messages.REQUESTS)
+_UPGRADE = "if it runs FlowState 0.1.0, upgrade it"
 _STALE_S = 10.0
 """A wide window that has not been used for so long says nothing of the link."""
 
@@ -58,6 +63,7 @@ class Request(NamedTuple):
 @dataclass(slots=True)
 class _Flight:
     request: Request
+    digest: int
     size_bytes: int
     sent_at: float
     delivered_bytes: int
@@ -117,7 +123,9 @@ class Requests:
         """Peers are not asked, and an aggregator of the first release does not."""
         self.unanswered = self.bytes_sent = self.bytes_received = 0
         self.parts_moved = 0
-        """Answers that took a long transfer or comparison further."""
+        """Answers to requests that were not the same as an earlier one."""
+        self._answered: deque[int] = deque(maxlen=_REMEMBERED)
+        self._repeats = 0
         self.failures = 0
         """Requests in a row that were refused or lost."""
         self.error: FlowStateError | None = None
@@ -194,11 +202,11 @@ class Requests:
 
     def _expire(self, now: float) -> None:
         if now >= self.times_out_at:
+            error = self._silence()
             self._give_up(list(self._flights))
+            self.pace.timed_out(is_first=not self.unanswered)
             self.unanswered += 1
-            self.pace.scale(0.5)
-            self.pace.restart()
-            self._fail(NetworkError(f"{self.partner_name} does not answer"))
+            self._fail(error)
         elif lost := [request_id for request_id, flight in self._flights.items() if now >= self._lost_at(flight)]:
             self._give_up(lost)
             self.pace.window_bytes /= 2
@@ -218,6 +226,7 @@ class Requests:
         try:
             request = self._next_request(now)
             if request is None:
+                self._repeats *= bool(self._flights)
                 return None
             request_id, payload = self._random(REQUEST_ID_BYTES), messages.payload(request.body)
         except FlowStateError as error:
@@ -230,7 +239,7 @@ class Requests:
         data = Message(request.kind, *route, own.certificate, payload, request.revocations).seal(own.signer, self.fleet)
         if self.pace.cap_bytes_per_s < inf:
             self.pace.free_at = now + len(data) / self.pace.cap_bytes_per_s
-        self._flights[request_id] = _Flight(request, len(data), now, self._delivered_bytes, now)
+        self._flights[request_id] = _Flight(request, hash(payload), len(data), now, self._delivered_bytes, now)
         self.bytes_sent += len(data)
         self.pace.moved(len(data))
         return data
@@ -290,22 +299,44 @@ class Requests:
             if message.kind != MessageKind.REPLY:
                 if not late:
                     request.on_lost()
-                self._on_refusal(messages.error_of(Refusal.read(message.body()), self.partner_name))
+                self._on_refusal(self._refusal(message))
                 return
             self.partner_reads_columns = self.partner == self.fleet and bool(message.certificate)
             self._delivered_bytes += (own_bytes := flight.size_bytes + size_bytes)
             self.pace.delivered(now - flight.sent_at, self._delivered_bytes - flight.delivered_bytes, own_bytes)
             full = bool(request.on_reply(Reply(message.body(), now, late, size_bytes)))
             self.pace.measured(now - flight.sent_at, now - flight.waits_since, full)
-            self.parts_moved += full
             if full or (self._widened_at == inf and self.pace.is_wide):
                 self._widened_at = now
-            self.error, self.failures = None, 0
+            self._note_progress(flight, now)
         except FlowStateError as error:
             if message.kind == MessageKind.REPLY and not late:
                 request.on_lost()
             self.pace.window_bytes /= 2
             self._back_off(error, now)
+
+    def _note_progress(self, flight: _Flight, now: float) -> None:
+        if flight.digest not in self._answered:
+            self._answered.append(flight.digest)
+            self.parts_moved, self._repeats = self.parts_moved + 1, 0
+        elif flight.request.kind != MessageKind.COMPARE:  # every round begins with the same one
+            self._repeats += 1
+        if self._repeats > _MAX_REPEATS:
+            self._back_off(NetworkError(f"{self.partner_name}'s answers bring nothing new"), now)
+        else:
+            self.error, self.failures = None, 0
+
+    def _refusal(self, message: Message) -> FlowStateError:
+        error = messages.error_of(Refusal.read(message.body()), self.partner_name)
+        if isinstance(error, MalformedMessage) and not self.partner_reads_columns:
+            return MalformedMessage(f"{error}; {_UPGRADE}")
+        return error
+
+    def _silence(self) -> NetworkError:
+        """The first release drops a kind of request that it does not know."""
+        may_be_unknown = any(flight.request.kind not in _FIRST_KINDS for flight in self._flights.values())
+        hint = f"; {_UPGRADE}" if may_be_unknown and not self.partner_reads_columns else ""
+        return NetworkError(f"{self.partner_name} does not answer{hint}")
 
     def connected(self, now: float) -> None:
         self._give_up(list(self._flights))

@@ -19,7 +19,7 @@ from ...proto.errors import (
     UsageError,
 )
 from ...proto.identity import RECEIPT, Certificate, flow_digest, read_certificate
-from ...proto.limits import MAX_BATCH_BYTES, MAX_FLOWS_PER_MESSAGE, MAX_WANTS, MIN_BATCH_BYTES
+from ...proto.limits import MAX_BATCH_BYTES, MAX_FLOWS_PER_MESSAGE, MAX_SYNC_TIPS, MAX_WANTS, MIN_BATCH_BYTES
 from ...proto.messages import REQUEST_ID_BYTES, Message, MessageKind, OtherRevocations, Withheld, refusal_of
 from ...proto.names import FLEET_FLOW, literal_start
 from ...proto.packing import pack
@@ -27,8 +27,7 @@ from ...proto.parcels import Parcel
 from ..history.port import Arrival, FlowOffer, Offer, SyncPort
 from .chunk_exchange import answer_chunks
 from .digest_cache import DigestCache
-from .listeners import Listener, Listeners
-from .push import PushBudgets, offer_to_push
+from .listeners import Listener, Listeners, PushBudgets, offer_to_push
 from .range_digests import RangeDigests
 from .relay import Relay
 from .scopes import Scope, Scopes
@@ -197,7 +196,7 @@ class Responder:
         refused = {arrival.flow for arrival in arrivals if arrival.error}
         self.port.admit(device.key, [arrival for arrival in arrivals if arrival.error is None])
         replies: list[bodies.FlowReply] = []
-        room_bytes, spare_wants = _room(body.room_bytes), MAX_WANTS
+        room_bytes, spare_wants, spare_tips = _room(body.room_bytes), MAX_WANTS, MAX_SYNC_TIPS
         for asked, arrival in zip(body.flows, arrivals, strict=True):
             found = FlowOffer([], Offer(more=True))
             if arrival.flow not in refused:  # a parcel that was not admitted does not stop the asker from receiving
@@ -210,6 +209,9 @@ class Responder:
             room_bytes -= found.offer.size_bytes
             wants = arrival.wants[: max(spare_wants, 1)]
             spare_wants -= len(wants)
+            tips = self.port.tips(asked.flow) if asked.asks_tips and not (arrival.error or self.hold) else []
+            tips = tips if len(tips) <= spare_tips else []
+            spare_tips -= len(tips)
             signs = found.tips and self._own is None
             replies.append(
                 bodies.FlowReply(
@@ -222,6 +224,7 @@ class Responder:
                     lacking=found.lacking,
                     refusal=refusal_of(arrival.error) if arrival.error else None,
                     page=found.rest,
+                    tips=tips or None,
                 )
             )
         self._push_budgets.renew(request, room_bytes)

@@ -28,6 +28,8 @@ from .requests import Reply, Request, Requests
 from .session_state import SessionState
 from .tasks import Tasks
 
+_MAX_DOWNLOADS = 4
+"""Each may hold MAX_PAGES in memory. More flows than this fill the window without pages."""
 _WRITER_ROOM_BYTES = 128 << 10
 """A program that is writing waits for each commit of what arrives, so it is sent less at a time."""
 
@@ -97,7 +99,7 @@ class Transfers:
         tasks = [task for task in tasks if not (task.urgent and task.in_flight)] if has_room else []
         for at, task in enumerate(tasks):
             request = self._exchange_request(tasks[at:], now, urgent=False) if self._can_exchange(task) else None
-            if request := request or self._page_request(task):
+            if request := request or self._page_request(task, now):
                 return request
         return None
 
@@ -123,6 +125,7 @@ class Transfers:
                 if exchanges and exchange.size_bytes > room_bytes:
                     break
                 if exchange.start():
+                    exchange.seek_goal(self._state.round, asks_tips=columns)
                     exchange.pack(columns and not any(one.request.parcel.is_packed for one in exchanges))
                     exchanges.append(exchange)
                     room_bytes -= exchange.size_bytes
@@ -173,6 +176,7 @@ class Transfers:
             else:
                 outcome = self._conclude(exchange, reply)
                 if outcome is False:
+                    exchange.advance_goal()
                     self._start_download(exchange, room_bytes, reply)
                 self._reschedule(task, outcome, reply.now, served=exchange.carried_data)
         return bool(self._tasks.flows) and not urgent and any(exchange.carried_data for exchange in exchanges)
@@ -234,14 +238,19 @@ class Transfers:
             return
         elif exchange.may_page and self._pace.is_wide and 2 * parcel_size(parcel)[1] > room_bytes:
             shared = self._port.shared(task.name) or []
-            if len(shared) <= self._max_tips and task.name != FLEET_FLOW:
+            downloads = sum(other.download is not None for other in self._tasks.flows.values())
+            may_ask = self._requests.partner_reads_columns and task.name != FLEET_FLOW
+            if may_ask and len(shared) <= self._max_tips and downloads < _MAX_DOWNLOADS:
                 task.download = Download(task.name, shared, parcel, reply.size_bytes, exchange.all_sent)
 
-    def _page_request(self, task: FlowSyncTask) -> Request | None:
+    def _page_request(self, task: FlowSyncTask, now: float) -> Request | None:
         if (download := task.download) is None:
             return None
         if (asked := download.ask(room_bytes := self._asked_bytes(download.compression))) is None:
-            return None
+            if task.in_flight or download.is_asking:
+                return None
+            task.download = None  # its pages wait for something that only an exchange alone can get
+            return self._exchange_request([task], now, urgent=False)
         request, reply_bytes = asked
         assert request.page
         self._tasks.flows[task.name] = self._tasks.flows.pop(task.name)  # others go first
