@@ -22,8 +22,8 @@ from ..sync.flow.watching import Watchers
 from ..sync.history.erasure import review_unlisted
 from ..sync.history.host import Host, Listener
 from ..sync.history.open_flow import OpenFlow
-from ..sync.protocol.digest_cache import DigestCache
 from ..sync.protocol.listeners import Listeners
+from ..sync.protocol.range_digests import DigestCache
 from ..sync.protocol.responder import Hold, Outgoing, Responder, Served
 from ..sync.storage.chunks import Trimmed
 from ..sync.storage.database import Database

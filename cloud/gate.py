@@ -18,7 +18,7 @@ from ..proto.limits import MAX_MESSAGE_BYTES
 from ..proto.message_bodies import EnrolRequest
 from ..proto.messages import REQUESTS, Message, MessageKind, open_message
 from ..proto.packing import pack
-from ..sync.protocol.replays import SeenRequests
+from ..sync.protocol.responder import SeenRequests
 
 STRANGERS = b""
 BURST_S = 2.0

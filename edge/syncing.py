@@ -38,8 +38,7 @@ from ..sync.history.host import Host
 from ..sync.history.open_flow import OpenFlow
 from ..sync.history.port import SyncPort
 from ..sync.protocol.chunk_exchange import ChunkTask
-from ..sync.protocol.device import DeviceSync
-from ..sync.protocol.enrolment import Enrolment
+from ..sync.protocol.device import DeviceSync, Enrolment
 from ..sync.protocol.pace import Pace
 from ..sync.protocol.requests import Requests, is_transient
 from ..sync.protocol.session import Session

@@ -161,7 +161,7 @@ class Exchange:
         self.chunks = [one.chunk for one in wants] + [one.chunk for one in self.offer.parcel.pieces]
 
     def seek_goal(self, round_number: int, asks_tips: bool) -> None:
-        """Have the reply set the task's goal, if the round waits for one. The first release cannot be asked for tips."""
+        """Have the reply set the task's goal, if the round waits for one. The first release gives no tips."""
         task = self.task
         if task.is_long and task.round <= round_number and not (task.goal or any(one._goal for one in task.in_flight)):
             self._goal = Goal(round_number, self._port.tips(task.name))

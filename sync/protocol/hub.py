@@ -13,8 +13,7 @@ from ...proto.messages import Busy, Message
 from ..history.port import SyncPort
 from .listeners import LEASE_S, Key, Listeners
 from .relay import Relay
-from .replays import SeenRequests
-from .responder import Outgoing, Responder, Served
+from .responder import Outgoing, Responder, SeenRequests, Served
 
 _REMEMBERED_REQUESTS = 32_768
 

@@ -11,9 +11,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ...proto.identity import Certificate
-from ...proto.names import FLEET_FLOW, literal_start
 from ...proto.limits import MAX_PUSHED_BYTES
 from ...proto.messages import Message
+from ...proto.names import FLEET_FLOW, literal_start
 from ...proto.records import may_refer
 from ..history.port import Arrival, Offer, SyncPort
 from .scopes import Scope

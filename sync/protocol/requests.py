@@ -16,7 +16,15 @@ from math import inf
 from typing import Any, NamedTuple
 
 from ...proto import messages
-from ...proto.errors import FlowStateError, ForgedMessage, MalformedMessage, NetworkError, PeerError, ReplayedMessage, Revoked
+from ...proto.errors import (
+    FlowStateError,
+    ForgedMessage,
+    MalformedMessage,
+    NetworkError,
+    PeerError,
+    ReplayedMessage,
+    Revoked,
+)
 from ...proto.identity import Signer
 from ...proto.limits import MAX_REQUESTS_IN_FLIGHT
 from ...proto.message_bodies import Refusal, RequestBody

@@ -15,6 +15,7 @@ from ...proto.errors import (
     ForgedMessage,
     NotAllowed,
     PeerError,
+    ReplayedMessage,
     Revoked,
     UsageError,
 )
@@ -26,9 +27,8 @@ from ...proto.packing import pack
 from ...proto.parcels import Parcel
 from ..history.port import Arrival, FlowOffer, Offer, SyncPort
 from .chunk_exchange import answer_chunks
-from .digest_cache import DigestCache
 from .listeners import Listener, Listeners, PushBudgets, offer_to_push
-from .range_digests import RangeDigests
+from .range_digests import DigestCache, RangeDigests
 from .relay import Relay
 from .scopes import Scope, Scopes
 
@@ -50,6 +50,21 @@ class Served(NamedTuple):
     moved: Sequence[str] = ()
     """The flows of which listeners should be told."""
     arrivals: Sequence[Arrival] = ()
+
+
+class SeenRequests:
+    """Refuses a replay of at least the last `most`. Requests are idempotent, so an older one changes nothing."""
+
+    def __init__(self, most: int) -> None:
+        self._most, self._recent, self._older = most, set[bytes](), set[bytes]()
+
+    def refuse_replay(self, request: Message) -> None:
+        key = request.sender[:8] + request.request
+        if key in self._recent or key in self._older:
+            raise ReplayedMessage(f"a request from {request.sender.hex()[:12]} came twice, or was replayed")
+        if len(self._recent) >= self._most:
+            self._recent, self._older = set(), self._recent
+        self._recent.add(key)
 
 
 class Responder:

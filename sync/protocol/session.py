@@ -29,8 +29,7 @@ from .exchange import FlowSyncTask
 from .pace import Pace
 from .requests import Identity, Reply, Request, Requests, is_transient
 from .scopes import extend_scope
-from .session_state import SessionState
-from .tasks import GuestState, Tasks
+from .tasks import GuestState, SessionState, Tasks
 from .transfers import Transfers, quiet_s
 
 log = logging.getLogger("flowstate.sync")
@@ -243,7 +242,9 @@ class Session:
         tasks.blocked, tasks.no_room = {}, {}
         self.claims.start_round()
         self._comparison.restart()
-        state.writes_due_at = state.exchanged_at = -inf
+        state.exchanged_at = -inf
+        if state.demanded_round >= state.round:  # a heartbeat is no reason to send writes sooner
+            state.writes_due_at = -inf
         state.chunks_last = True  # the nodes that name them go first
         while state.evicted_wanted:
             name = state.evicted_wanted.popleft()

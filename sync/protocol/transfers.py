@@ -25,10 +25,9 @@ from .chunk_exchange import ChunkTask, SentRequest
 from .exchange import Exchange, FlowSyncTask
 from .pages import Download, parcel_size
 from .requests import Reply, Request, Requests
-from .session_state import SessionState
-from .tasks import Tasks
+from .tasks import SessionState, Tasks
 
-_MAX_DOWNLOADS = 4
+MAX_DOWNLOADS = 4
 """Each may hold MAX_PAGES in memory. More flows than this fill the window without pages."""
 _WRITER_ROOM_BYTES = 128 << 10
 """A program that is writing waits for each commit of what arrives, so it is sent less at a time."""
@@ -240,7 +239,7 @@ class Transfers:
             shared = self._port.shared(task.name) or []
             downloads = sum(other.download is not None for other in self._tasks.flows.values())
             may_ask = self._requests.partner_reads_columns and task.name != FLEET_FLOW
-            if may_ask and len(shared) <= self._max_tips and downloads < _MAX_DOWNLOADS:
+            if may_ask and len(shared) <= self._max_tips and downloads < MAX_DOWNLOADS:
                 task.download = Download(task.name, shared, parcel, reply.size_bytes, exchange.all_sent)
 
     def _page_request(self, task: FlowSyncTask, now: float) -> Request | None:

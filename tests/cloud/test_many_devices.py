@@ -19,7 +19,7 @@ from flowstate.edge import Append
 from flowstate.proto import message_bodies as bodies
 from flowstate.proto.messages import MAX_GAP_S, MessageKind
 from flowstate.sync.history.port import SyncPort
-from flowstate.sync.protocol import digest_cache
+from flowstate.sync.protocol import range_digests
 from flowstate.sync.protocol.range_digests import RangeDigests
 from flowstate.sync.protocol.scopes import extend_scope
 
@@ -118,7 +118,7 @@ def followers(shared, flows):
 
 
 def test_kept_digests_equal_fresh_ones_whoever_writes_or_deletes(shared, monkeypatch):
-    monkeypatch.setattr(digest_cache, "MAX_REMEMBERED_CHANGES", 3)
+    monkeypatch.setattr(range_digests, "MAX_REMEMBERED_CHANGES", 3)
     rng, (writer, members) = random.Random(1), followers(shared, 40)
     for step in range(40):
         aggregator = shared.first if step % 4 else shared.second

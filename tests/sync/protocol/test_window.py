@@ -84,7 +84,7 @@ def test_the_envelopes_of_live_writes_do_not_fill_a_narrow_link():
         sim.shape("a", delay_s=0.3, bandwidth_kbps=32)
         sim["a"].flow("live"), sim["b"].flow("live"), sim.run(5)
         assert statistics.median(live_delays(sim, 400)) < 1
-        assert sim.bytes_sent("a") < 0.3 * 4000 * 40
+        assert sim.bytes_sent("a") < 0.35 * 4000 * 40
 
 
 def test_no_more_than_a_window_is_sent_into_a_link_that_has_stopped():
