@@ -18,6 +18,7 @@ from ..ledger.ancestry import Ancestry
 from ..observing import ELSEWHERE, ERASED, is_unreadable, records
 from ..violations import COUNTERS, ERASURE, NO_SILENT_LOSS
 from ..world.rogue import ROGUE_KEY
+from . import combining
 
 Path = tuple[Any, ...]
 _ASSIGNMENTS = frozenset({"set", "delete", "text", "edit"})
@@ -134,6 +135,9 @@ def _broken_at_path(ancestry: Ancestry, live: list[_Write], shown: list[Any], ex
             yield NO_SILENT_LOSS, f"{shown!r:.80} holds a value that was replaced, undone or never written"
     elif edited:
         return
+    elif changes <= combining.KINDS and exact:
+        writes = [(write.node, write.kind, write.value) for write in of(*changes)]
+        yield from combining.broken_combination(writes, [write.value for write in assigned], shown, ancestry.follows)
     elif changes == {"increment"} and exact and all(type(write.value) in (int, float) for write in assigned):
         amounts = [write.value for write in of("increment")]
         for start in [write.value for write in assigned] or [0]:

@@ -13,10 +13,30 @@ from functools import partial
 from random import Random
 from typing import Any
 
-from ...edge import DELETE, Add, Append, Atomic, Discard, Flow, Increment, Replica, Text
+import numpy
+
+from ...edge import (
+    DELETE,
+    Add,
+    Advance,
+    Allot,
+    Append,
+    Atomic,
+    Discard,
+    Flow,
+    Give,
+    Increment,
+    Max,
+    Min,
+    Patch,
+    Replica,
+    Spend,
+    Text,
+)
 from ...proto.errors import (
     DiskFull,
     Evicted,
+    InsufficientShare,
     InvalidValue,
     NetworkError,
     NotAllowed,
@@ -226,12 +246,27 @@ class _RandomRun:
         added = self.random.choice((f"é{self._serial}", f" é{self._serial} ", " done\n"))
         flow.update({"notes": Text(text[:at] + added + text[at + self.random.randrange(3) :])})
 
+    def combine(self, flow: Flow) -> None:
+        """Stock, progress and a map. The stock keeps to one flow, since it stops most rewinds."""
+        random, host, state = self.random, flow.internal.host, flow.get(flow.base)
+        stages, me = ("open", "claimed", "done"), host.store.author_name(host.signer.key)
+        other = random.choice([name for name in self.sim.devices if name != me])
+        delta: dict[str, Any] = {"stage": Advance(random.choice(stages), stages), "best": Max(random.randrange(99))}
+        delta["least"] = Min(random.random())
+        patch = Patch(random.choice((random.randrange(3), (..., random.randrange(3)))), random.randrange(3))
+        delta["map"] = patch if hasattr(state.get("map"), "shape") else numpy.zeros((3, 3), "u1")
+        flow.update(delta)
+        if flow.name == FLOWS[1]:
+            for change in Allot({me: random.randrange(3), other: 1}), Spend(random.randrange(3)), Give(1, other):
+                with suppress(InsufficientShare):
+                    flow.update({"stock": change})
+
     def reset(self, flow: Flow) -> None:
         key, value = self.random.choice((("n", 0), ("log", []), ("tags", set()), ("x", Atomic({"k": self._serial}))))
         flow.update({key: value})
 
     def delete(self, flow: Flow) -> None:
-        flow.update({self.random.choice(("x", "n", "log", "tree", "notes", ("tree", "p"))): DELETE})
+        flow.update({self.random.choice(("x", "n", "log", "tree", "notes", ("tree", "p"), "map", "stock")): DELETE})
 
     def reshape(self, flow: Flow) -> None:
         flow.update({self.random.choice(("tree", "y")): {self.random.choice("pq"): self._value(), "r": {"s": 1}}})
@@ -244,7 +279,11 @@ class _RandomRun:
         flow.update(self._past(flow), {"x": self._value()})
 
     def rewind(self, flow: Flow) -> None:
-        flow.rewind(self._past(flow))
+        try:
+            flow.rewind(self._past(flow))
+        except UsageError as error:
+            if "the stock at" not in str(error) and "the share at" not in str(error):
+                raise
 
     def resolve(self, flow: Flow) -> None:
         start_s = self.sim.now
@@ -254,7 +293,7 @@ class _RandomRun:
                 flow.resolve(path, 0 if self._retyped else self.random.choice)
             except UsageError:
                 # While a tensor is fetched the conflict can end, and one that was missing can prove equal.
-                if self.sim.now == start_s and not is_unreadable([side.value for side in sides]):
+                if self.sim.now == start_s and path != ("stock",) and not is_unreadable([side.value for side in sides]):
                     raise
 
     def branch(self, flow: Flow) -> None:
@@ -388,7 +427,7 @@ class _RandomRun:
 
 _OPERATIONS = (
     *("append", "tag", "edit", "reset", "delete", "reshape", "attach"),
-    *("write_on_the_past", "rewind", "resolve", "branch"),
+    *("write_on_the_past", "rewind", "resolve", "branch", "combine"),
 )
 _COMBINATIONS = ("secrets_and_erasures", "tensors_and_compaction", "a_site_without_the_cloud", "a_revoked_key_erases")
 _FAULTS = (

@@ -53,7 +53,7 @@ def test_the_library_writes_the_published_bytes():
     made, fleet = vectors.make(), bytes.fromhex(PUBLISHED["conversation"]["fleet_key"])
     for part in "values", "nodes", "states":
         assert made[part] == PUBLISHED[part]
-    assert vectors.described(*vectors.texts()) == PUBLISHED_2
+    assert vectors.format_2() == PUBLISHED_2
     # Versions of zstd may compress differently, so messages are compared opened.
     ours, theirs = (
         [read_message(fleet, bytes.fromhex(m)) for m in v["conversation"]["messages"]] for v in (made, PUBLISHED)
@@ -62,14 +62,17 @@ def test_the_library_writes_the_published_bytes():
 
 
 def test_the_published_nodes_follow_the_page():
-    for node in PUBLISHED["nodes"] + PUBLISHED_2["nodes"]:
+    for node in PUBLISHED["nodes"] + PUBLISHED_2["nodes"] + PUBLISHED_2["combining"]["nodes"]:
         node_id, header, body, signature = (bytes.fromhex(node[part]) for part in ("id", "header", "body", "signature"))
         assert digest(b"flowstate node\0" + header) == node_id
         assert msgpack.unpackb(header)[11] == records_digest(body)
         verify(msgpack.unpackb(header)[5], signature, "node", node_id)
 
 
-@pytest.mark.parametrize(("history", "published"), [(vectors.history, PUBLISHED), (vectors.texts, PUBLISHED_2)])
+@pytest.mark.parametrize(
+    ("history", "published"),
+    [(vectors.history, PUBLISHED), (vectors.texts, PUBLISHED_2), (vectors.combining, PUBLISHED_2["combining"])],
+)
 def test_the_published_states_are_the_naive_replay(history, published):
     oracle = Oracle(history()[0])
     for state in published["states"]:

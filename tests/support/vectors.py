@@ -13,7 +13,7 @@ import numpy as np
 from direct_network import DirectFleet
 from raw_nodes import copy_nodes, edits_of_version_1, seeded_replica
 
-from flowstate.edge import DELETE, Add, Append, Discard, Increment, Text
+from flowstate.edge import DELETE, Add, Advance, Allot, Append, Discard, Give, Increment, Max, Min, Patch, Spend, Text
 from flowstate.proto import values
 from flowstate.sync.environment import Environment
 
@@ -74,6 +74,35 @@ def texts():
     return flow, [*states, flow.get().id]
 
 
+def combining():
+    """Shares, progress and patches from two writers apart; then one cell patched twice, and an overdraft."""
+    one, other = (seeded_replica(seed, clock=lambda: 1_767_225_600.0).flow("depot") for seed in "de")
+    first, second = (flow.replica.key[:12] for flow in (one, other))  # their names until they join a fleet
+    stages, states = ("open", "claimed", "done"), []
+
+    def apart(*deltas):
+        copy_nodes(one, other)
+        for flow, delta in zip((one, other), deltas, strict=False):
+            flow.update(flow.get().id, delta, checkpoint=False)
+        copy_nodes(other, one)
+        states.append(one.get().id)
+
+    apart({"bolts": Allot({first: 10, second: 5}), "task": "open", "map": np.zeros((2, 3), "<i2")})
+    apart(
+        {"bolts": Give(3, second), "task": Advance("done", stages), "map": Patch(np.s_[:, 0], [1, 2]), "top": Max(2)},
+        {"bolts": Spend(4), "task": Advance("claimed", stages), "map": Patch(np.s_[1, 1:], 3), "top": Max(2.5)},
+    )
+    apart(
+        {"bolts": DELETE, "map": Patch((0, 0), 7), "low": Min(1)},
+        {"bolts": Spend(2), "map": Patch(0, 8), "low": Min("a")},
+    )
+    return one, states
+
+
+def format_2():
+    return {**described(*texts()), "combining": described(*combining())}
+
+
 def conversation(folder):
     environment = Environment(clock=lambda: 1_767_225_600.0, random=random.Random(1).randbytes)
     with closing(DirectFleet(folder, environment)) as fleet:
@@ -86,6 +115,8 @@ def conversation(folder):
 
 
 def plain(value):
+    if type(value) is np.ndarray:
+        return value.tolist()
     return sorted(value) if type(value) is set else "DELETE" if value is DELETE else value
 
 
@@ -120,4 +151,4 @@ def described(flow, states):
 
 
 if __name__ == "__main__":
-    FILE_2.write_text(json.dumps(described(*texts()), indent=1) + "\n")
+    FILE_2.write_text(json.dumps(format_2(), indent=1) + "\n")
