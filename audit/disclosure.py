@@ -13,14 +13,16 @@ from ..proto import values
 from ..proto.errors import MalformedMessage
 from ..proto.names import key_order
 from ..proto.records import CLAIM_KINDS, Body, Kind, Operation, claims_first
+from ..proto.routes import is_item
 from ..proto.values import Path
-from ..sync.document.cells import TEXTS, Cell, Shape
+from ..sync.document.cells import OF_ITEMS, TEXTS, Cell, Shape
 from ..sync.document.combining.totals import COMBINING
 from ..sync.document.source import Source
 
 _MEMBERS = (Kind.ADD, Kind.DISCARD)
-_WITHOUT_VALUE = (Kind.DELETE, Kind.DICT, Kind.KEEP)
+_ALWAYS_GIVEN = (Kind.DELETE, Kind.DICT, Kind.KEEP, Kind.LIST, Kind.PLACE)
 _DECOY_KINDS = {
+    Kind.ITEM: Kind.ITEM,
     **dict.fromkeys((Kind.SET, *TEXTS), Kind.SET),
     **dict.fromkeys((Kind.APPEND, Kind.ADD, *COMBINING), Kind.APPEND),
 }
@@ -70,7 +72,9 @@ def items(cell: Cell, source: Source) -> Iterator[tuple[int, bytes]]:
 
 def writers(cell: Cell, source: Source) -> list[int]:
     """The nodes whose records are live in the cell itself; of a counter or a text, the newest."""
-    found = [write.position for write in cell.writes if write.value and write.kind not in CLAIM_KINDS]
+    own = [write for write in cell.writes if write.kind not in (*OF_ITEMS, *CLAIM_KINDS)]
+    placed = (one for step in sorted(filter(is_item, cell.children)) for one in cell.children[step].writes)
+    found = [write.position for write in [*own, *(one for one in placed if one.kind is Kind.ITEM)] if write.value]
     found += cell.total.writers() if cell.total else []
     found += (position for position, _ in items(cell, source))
     found += sorted(adder for _, adders in cell.members.items() for adder in adders) if cell.members else ()
@@ -98,7 +102,9 @@ class Needs:
         if not path:
             return kind is Kind.META and position in self._heads
         cell = self._root.at(path)
-        if kind is Kind.SET:
+        if kind in _ALWAYS_GIVEN:
+            return True
+        if kind in (Kind.SET, Kind.ITEM):
             return any(write.position == position and write.value == value for write in cell.writes)
         if kind is Kind.APPEND:
             if path not in self._appenders:
@@ -127,7 +133,7 @@ class Decoys:
                 continue
             given = index not in withheld
             related = one.kind in (*TEXTS, *_MEMBERS)
-            if (one.kind in _WITHOUT_VALUE and not given) or (
+            if (one.kind in _ALWAYS_GIVEN and not given) or (
                 related and self._whole.setdefault((one.path, one.kind in TEXTS), given) != given
             ):
                 raise self._needed(one.path)

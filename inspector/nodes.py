@@ -18,6 +18,7 @@ from ..proto.warrants import read_warrant
 from ..sync.document.combining.totals import COMBINING
 from ..sync.document.combining.wording import phrase
 from ..sync.document.reading import stored_value
+from ..sync.document.routes.display import as_written, described
 from ..sync.flow import node as reading
 from ..sync.flow.reader import FlowReader
 from ..sync.flow.threads.view import Operations, messages_written, summarise
@@ -35,7 +36,7 @@ PAGE_RECORDS = 50
 _SUMMARY_CHARS = 140
 _SUMMARY_RECORDS = 6
 _LOADED_FOR_SUMMARY_BYTES, _LOADED_FOR_NODE_BYTES = 128 << 10, 16 << 20
-_SIGNS = {"set": "=", "text": "=", "increment": "+=", "append": "+", "add": "+", "discard": "-"}
+_SIGNS = {"set": "=", "text": "=", "increment": "+=", "append": "+", "item": "+", "add": "+", "discard": "-"}
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
@@ -93,7 +94,7 @@ def describe(reader: FlowReader, position: int, status: NodeStatus) -> Node:
 
 
 def _records(node: reading.Node) -> list[Operation]:
-    return [record for record in node.internal.records if record.path]
+    return [record for record in as_written(node.internal.records) if record.path]
 
 
 def _load(node: reading.Node, record: Operation) -> tuple[str, Any]:
@@ -101,6 +102,8 @@ def _load(node: reading.Node, record: Operation) -> tuple[str, Any]:
     if record.value is None:
         return "erased", None
     value = stored_value(record.value, node.internal.flow) if record.value else None
+    if record.kind is Kind.LIST and value:
+        return described(value)
     kind = "dict" if record.kind is Kind.KEEP else record.kind.name.lower()
     return kind, value[2] if record.kind is Kind.EDIT and value else value
 
@@ -176,6 +179,9 @@ def _phrase(node: reading.Node, record: Operation) -> str:
         return f"{kind} {path}"
     if record.kind in COMBINING and (said := phrase(kind, path, _load(node, record)[1], lambda one: brief(one, 48))):
         return said
+    if record.kind is Kind.LIST:
+        verb, (index, other) = _load(node, record)
+        return f"move {path}[{index}] to {other}" if verb == "move" else f"{verb} {path}[{index}:{index + other}]"
     if kind not in _SIGNS:
         return f"{path} = {{}}" if record.kind is Kind.DICT else f"{path} = {{…}}"
     if _size_bytes(record):

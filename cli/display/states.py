@@ -153,7 +153,11 @@ def format_operation(kind: str, path: Path, value: Any) -> str:
         return f"{place} += {_preview(value)}"
     if kind == "dict":
         return f"{place} = {{}}"
-    if kind == "append":
+    if kind == "move":
+        return f"move {place}[{value[0]}] to {value[1]}"
+    if kind in ("insert", "remove"):
+        return f"{kind} {place}[{value[0]}:{value[0] + value[1]}]"
+    if kind in ("append", "item"):
         return f"{place} += [{_preview(value)}]"
     if kind in ("add", "discard"):
         return f"{place} {'+' if kind == 'add' else '-'}= set({_preview(value)})"

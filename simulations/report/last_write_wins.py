@@ -41,7 +41,7 @@ def lost_to_last_write_wins(flow: FlowReader) -> list[LostWrite]:
     paths: dict[tuple[Any, ...], dict[int, list[tuple[str, Any]]]] = {}
     for n, node in enumerate(nodes):
         for kind, path, value, _ in () if node.undone else records(node):
-            if kind not in ("dict", "meta") and value is not ERASED and value is not ELSEWHERE:
+            if kind not in ("dict", "meta", "place", "item") and value is not ERASED and value is not ELSEWHERE:
                 paths.setdefault(tuple(path), {}).setdefault(n, []).append((kind, value))
     lost = []
     for path, writes in paths.items():

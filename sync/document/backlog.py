@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from rpds import HashTrieMap
 
+from ...proto.routes import is_item
 from ...proto.values import Path
 from ..graph.ancestry import GENERATION, Graph, Heads, Spans, size, top_generation, within
 from .source import Source
@@ -23,6 +24,8 @@ LONG_WINDOW = 32
 MAX_BACKLOGS = 256
 
 _KILLED, _CONTESTED, _INCREMENTED, _INCREMENTED_BELOW, _KEPT_BELOW = 1, 2, 4, 8, 16
+_ITEMS_EDITED = 32
+"""Stands for all the items of a list, whose paths would otherwise pile up."""
 _AT_PATH = {Group.KILLS: _KILLED, Group.CONTESTS: _CONTESTED, Group.INCREMENTS: _INCREMENTED}
 _AT_PREFIXES = {Group.INCREMENTS: _INCREMENTED_BELOW, Group.KEEPS: _KEPT_BELOW}
 _NOTED = {*_AT_PATH, *_AT_PREFIXES, Group.DELETES}
@@ -115,6 +118,9 @@ class Backlog(NamedTuple):
         """With these missed records, none of which is in the view `before`."""
         paths, deletions = self.paths, self.deletions
         for group, path in keys:
+            if group in (Group.KILLS, Group.CONTESTS, Group.DELETES) and is_item(path[-1]):
+                paths = paths.insert(path[:-1], paths.get(path[:-1], 0) | _ITEMS_EDITED)
+                continue
             if group is Group.DELETES and deletions.get(path) is None:
                 deletions = deletions.insert(path, before)
             wanted = [(path, _AT_PATH[group])] if group in _AT_PATH else []
@@ -131,6 +137,8 @@ class Backlog(NamedTuple):
 
     def _needs_window(self, group: Group, path: Path) -> bool:
         if group is Group.CLAIMS:
+            return True
+        if self.flags(path[:-1]) & _ITEMS_EDITED and is_item(path[-1]):
             return True
         if group is Group.KEEPS:  # it shields what a missed record dropped from the document
             return any(self.flags(prefix) & _KILLED for prefix in _prefixes(path))

@@ -11,6 +11,7 @@ from ...proto import values
 from ...proto.bases import BaseState
 from ...proto.names import is_key
 from ...proto.records import Kind, is_reference
+from ...proto.routes import is_list_edit, is_place
 from ...proto.values import Path
 from ..graph.ancestry import Heads
 from . import cache_codec
@@ -23,6 +24,8 @@ from .items import NO_ITEMS, Item, Page, decode_page
 from .members import IS_SET, Members
 
 _NO_WRITES = Kind.META, *totals.COMBINING, Kind.APPEND, Kind.ADD, Kind.DISCARD, Kind.ERASE
+_NAMED_ITEMS = 256
+"""A first edit of a list needs the ids of the nodes that appended to it. Of a longer one, it fetches the history."""
 
 
 class Visitor:
@@ -62,7 +65,8 @@ def moved(cell: Cell, visitor: Visitor, path: Path = ()) -> Cell:
         listed = [item for part in [*map(visitor.items_of, items.pages), items.tail] for item in part]
         for _, value in listed:
             visitor.value(value)
-        items = NO_ITEMS.extend((visitor.place(position), value) for position, value in listed)
+        place = name if len(listed) <= _NAMED_ITEMS else visitor.place
+        items = NO_ITEMS.extend((place(position), value) for position, value in listed)
     members = cell.members and Members.of((one, tuple(map(name, adders))) for one, adders in cell.members.items())
     children = {key: moved(child, visitor, (*path, key)) for key, child in cell.children.items()}
     suspects = children_of(dict.fromkeys(cell.suspects))
@@ -132,5 +136,7 @@ def _is_sound(write: Write) -> bool:
         return False
     if not write.value:
         return write.value is None or write.kind in (Kind.DELETE, Kind.DICT, Kind.KEEP)
+    if write.kind in (Kind.LIST, Kind.PLACE):
+        return (is_place if write.kind is Kind.PLACE else is_list_edit)(values.decode_checked(write.value))
     is_text = write.kind in (Kind.TEXT, Kind.EDIT)
     return not is_text or is_reference(write.value) or type(values.decode_checked(write.value)) is str

@@ -16,12 +16,12 @@ from ...proto.records import CLAIM_KINDS, Kind, Operation
 from ...proto.values import Path
 from ..graph.ancestry import GENERATION, Graph, Heads, Spans, size, within
 from ..graph.rewinds import Undone
-from .cells import DICTS
+from .cells import DICTS, KEEPS
 from .combining.totals import COMBINING
 from .members import IS_SET
 from .source import Source
 
-KILLS = (Kind.SET, Kind.DELETE, Kind.TEXT, Kind.EDIT)
+KILLS = (Kind.SET, Kind.DELETE, Kind.TEXT, Kind.EDIT, Kind.PLACE)
 """These supersede everything below their path as well."""
 _OF_MEMBERS = Kind.ADD, Kind.DISCARD
 _READ_BACK = {*COMBINING, Kind.DELETE}  # a merge takes the other kinds' values from the incoming nodes alone
@@ -93,7 +93,7 @@ def _groups(kind: Kind, path: Path) -> tuple[Key, ...]:
         keys += [(Group.CONTESTS, prefix) for prefix in prefixes[:-1]]
     if kind in COMBINING:
         keys.append((Group.INCREMENTS, path))
-    elif kind is Kind.KEEP:
+    elif kind in KEEPS:
         keys.append((Group.KEEPS, path))
     elif kind is Kind.ADD:
         keys.append((Group.MEMBERS, (*path, IS_SET)))
@@ -146,7 +146,7 @@ class Index:
                 continue  # erased, and it replaced nothing
             if (lines := places.get((kind, path))) is None:
                 lines = places[kind, path] = [self._line(key, position) for key in _groups(kind, path)]
-                for depth in range(1, len(path) + 1) if kind is Kind.KEEP else ():
+                for depth in range(1, len(path) + 1) if kind in KEEPS else ():
                     self.keeps_below.setdefault(path[:depth], set()).add(path)
             if kind in _OF_MEMBERS:
                 lines = [*lines, self._line((Group.MEMBERS, (*path, value)), position)]

@@ -199,7 +199,7 @@ class ListView(Sequence[Any]):
 
     def _assigned(self) -> list[Any]:
         def read(cell: Cell, source: Values) -> list[Any]:
-            return reading.assigned_list(cell.options()[0], source) if cell.visible else []
+            return reading.first_items(cell, cell.options()[0], source) if cell.visible else []
 
         return self.internal.read(self._path, read)
 

@@ -8,14 +8,15 @@ from typing import NamedTuple
 
 import combining_oracle as combining
 from claims_oracle import claim_records, judge
+from routes_oracle import list_versions
 from three_way_oracle import Char, Conflict, three_way
 
 from flowstate.edge import DELETE, UNREADABLE, Candidate
 from flowstate.proto import values
 from flowstate.proto.records import Kind, is_amount
 
-KILLS = {Kind.SET, Kind.DELETE, Kind.TEXT, Kind.EDIT}
-DICTS = {Kind.DICT, Kind.KEEP}
+KILLS = {Kind.SET, Kind.DELETE, Kind.TEXT, Kind.EDIT, Kind.PLACE}
+DICTS = {Kind.DICT, Kind.KEEP, Kind.LIST}
 TEXTS = {Kind.TEXT, Kind.EDIT}
 ABSENT = object()
 
@@ -106,7 +107,7 @@ class Oracle:
         shields = [
             (keep, kill)
             for keep in self.all
-            if keep.kind is Kind.KEEP
+            if keep.kind in (Kind.KEEP, Kind.LIST)
             for kill in self.all
             if kill.kind in KILLS and under(keep.path, kill.path) and self.concurrent(keep, kill)
         ]
@@ -175,10 +176,12 @@ class Oracle:
             return [plain] * (not furthest or (bool(amounts) and is_amount(op.value))) + furthest
 
         below = self.children(path)
-        candidates = [below] if below or any(op.kind in DICTS for op in here) else []
+        candidates = [below] if below or any(op.kind in DICTS - {Kind.LIST} for op in here) else []
         for op in reversed(here):
             if op.kind is Kind.SET:
                 candidates += assigned(op)
+            elif op.kind is Kind.LIST:
+                candidates += map(on_top, list_versions(self.live, op, self.contested))
             elif op.kind in TEXTS and self.readable(op):
                 group = [o for o in here if o.kind in TEXTS and self.first(o) == self.first(op) and self.readable(o)]
                 undone = self.headers.keys() - self.effect

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
 from hashlib import sha256
 from typing import Any
 
@@ -18,6 +17,7 @@ from .. import reading
 from ..cells import UNWRITTEN, Cell, Shape, origin_of
 from ..deltas import Atomic, Insert, Move, Remove, Stored
 from ..source import Source
+from .display import described
 from .order import Entry, items_of, versions
 
 _GAP = 1 << 192
@@ -30,7 +30,10 @@ _RUN_BITS = 24
 class ListEditor:
     """Plans one edit. The cell holds a list, or nothing."""
 
-    def __init__(self, cell: Cell, path: Path, source: Source, random: Callable[[int], bytes]) -> None:
+    def __init__(
+        self, cell: Cell, path: Path, source: Source, random: Callable[[int], bytes], lease: bytes | None = None
+    ) -> None:
+        """`lease` is the value of the LEASE record that the edit will be written with."""
         self._cell, self._path, self._source, self._random = cell, path, source, random
         self._entries: list[Entry] = []
         self._repeated: set[bytes] = set()  # the items that must be written though the edit is not about them
@@ -44,11 +47,31 @@ class ListEditor:
             self._entries = [entries[0] for entries in items]
             if len({tuple(listed) for listed, _ in versions(items)}) == 1:  # equal moves, which must stay agreed
                 self._repeated = {entries[0].step for entries in items if len(entries) > 1}
+            self._repeat_leased(lease)
         elif write and write.value:
             self._take_assigned(write.position, write.value)
         self._take_appended()
         if any(abs(entry.rank) > MAX_PLACE // 2 for entry in self._entries):  # a faulty member's
             self._spread(0, len(self._entries), 0, _GAP)
+
+    def _repeat_leased(self, own: bytes | None) -> None:
+        """A write under another lease may yet prove too late. The items that it copied must not go with it."""
+
+        def leased(position: int) -> Sequence[Operation]:
+            if position == UNWRITTEN or self._source.is_trimmed(position):
+                return ()
+            ((_, records, _),) = self._source.operations(position, position)
+            return records if any(one.kind is Kind.LEASE and one.value != own for one in records) else ()
+
+        def copies(records: Sequence[Operation]) -> bool:
+            placed = sum(one.kind is Kind.PLACE for one in records)
+            edits = [described(values.decode(one.value)) for one in records if one.kind is Kind.LIST and one.value]
+            return placed > sum(count if verb == "insert" else int(verb == "move") for verb, (_, count) in edits)
+
+        if any(leased(write.position) for write in self._cell.writes if write.kind is Kind.LIST):
+            nodes = {position: leased(position) for position in {entry.position for entry in self._entries}}
+            if any(map(copies, nodes.values())):
+                self._repeated.update(entry.step for entry in self._entries if nodes[entry.position])
 
     def _node(self, position: int) -> bytes:
         return self._random(32) if position == UNWRITTEN else self._source.id_of(position)
@@ -178,20 +201,4 @@ class ListEditor:
             yield Operation(Kind.DELETE, (*self._path, step), b"")
 
 
-def edited_lists(cell: Cell, path: Path = ()) -> Iterator[Path]:
-    if any(write.kind is Kind.LIST for write in cell.writes):
-        yield path
-    elif cell.shown:
-        for key, child in cell.children.items():
-            yield from edited_lists(child, (*path, key))
-
-
-def after_rewind(target: Cell, paths: list[Path], source: Source, random: Callable[[int], bytes]) -> list[Operation]:
-    """A rewind undoes the copies that a first edit made, on which a concurrent edit relies. So it makes them again."""
-    records: list[Operation] = []
-    for path in paths:
-        cell = target.at(path)
-        if cell.visible and cell.options()[0].shape is Shape.LIST:
-            with suppress(InvalidValue):  # it is in conflict, and must come back so
-                records += ListEditor(cell, path, source, random).unchanged()
-    return records
+Editors = Callable[[Cell, Path], ListEditor]

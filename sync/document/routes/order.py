@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ....proto import values
 from ....proto.records import Kind
-from ....proto.routes import Place
+from ....proto.routes import Place, is_item
 from ..cells import Cell, Write, origin_of
 
 
@@ -48,7 +48,7 @@ def readings(step: bytes, item: Cell, origin: int) -> list[Entry]:
 def items_of(cell: Cell, mark: Write) -> list[list[Entry]]:
     """The readings of each item of the list that a LIST record stands for, in list order."""
     origin = origin_of(mark)
-    found = (readings(step, item, origin) for step, item in cell.children.items())
+    found = (readings(step, item, origin) for step, item in cell.children.items() if is_item(step))
     return sorted(filter(None, found), key=lambda entries: entries[0][:2])
 
 

@@ -10,6 +10,7 @@ from ....proto.errors import PeerError
 from ....proto.nodes import NodeKind
 from ....proto.records import Body, Form, Kind, Operation, is_reference, read_reference
 from ....proto.values import Path
+from ...document.routes.display import is_of_item
 from ...history.open_flow import OpenFlow
 from ...history.values import Values
 
@@ -28,7 +29,10 @@ class Record(NamedTuple):
 
     @property
     def path(self) -> Path:
-        return self.operation.path if self.operation else ()
+        """Less the id of a list's item, which is random and no user's text."""
+        if self.operation is None:
+            return ()
+        return self.operation.path[:-1] if is_of_item(self.operation) else self.operation.path
 
 
 def records(flow: OpenFlow) -> Iterator[Record]:
@@ -52,6 +56,8 @@ def records(flow: OpenFlow) -> Iterator[Record]:
 def content(source: Values, record: Record) -> Any:
     """What a record's value says: for an edit, the strings that it inserts. What cannot be decoded comes as bytes."""
     data = record.stored
+    if record.operation and record.operation.kind in (Kind.LIST, Kind.PLACE):
+        return None  # only numbers that the library chose
     if not data or (record.operation and record.operation.kind is Kind.PATCH):  # numbers hold no text
         return None
     try:
