@@ -18,6 +18,7 @@ from ..proto.errors import (
 from ..proto.identity import Signer
 from ..proto.invitations import Grant, Invitation, check_rights
 from ..proto.names import MAIN, check_flow_name, check_name
+from ..sync.document.classes import Classes
 from ..sync.environment import Environment
 from ..sync.flow.branch import Branch
 from ..sync.flow.erase.plan import Erasure, plan_erasure
@@ -58,6 +59,7 @@ class Aggregator:
     The key is the fleet. A database that is lost or restored is filled again by the devices, and hands
     nothing out meanwhile: see `restore_status`.
     For a fleet on PostgreSQL, `database`, or else FLOWSTATE_DATABASE, replaces the URL in its settings.
+    `types` is as for a `Replica`.
     """
 
     def __init__(
@@ -68,7 +70,9 @@ class Aggregator:
         secret: Secret | None = None,
         environment: Environment | None = None,
         database: str | None = None,
+        types: Iterable[type] = (),
     ) -> None:
+        classes = Classes(types)
         self.folder = folder = files.folder_path(path)
         settings = read_settings(folder)
         self.nats, self.managed = settings.nats, settings.managed
@@ -82,6 +86,7 @@ class Aggregator:
         self.internal = Core(folder, self._keys, database, durability, environment)
         """For FlowState's own tools, as is `host`. They are no part of the API."""
         self.host = self.internal.host
+        self.host.classes = classes or None
         self.fleet = self._signer.key.hex()
         self.database_path = self.host.database.path
         """The file, or the PostgreSQL URL without its login."""

@@ -11,7 +11,7 @@ import functools
 import inspect
 import os
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, Concatenate, Generic, Literal, ParamSpec, TypeVar
 
@@ -196,11 +196,12 @@ class AsyncFlow(_Wrapper[Flow]):
         meta: dict[Any, Any] | None = None,
         origin: str = "agent",
         non_deterministic: bool = False,
+        key: str | None = None,
     ) -> str:
         """`update(delta)` or `update(state_id, delta)`. See `Flow.update`."""
         update: Callable[..., str] = self._flow.update
         options = {"checkpoint": checkpoint, "meta": meta, "origin": origin, "non_deterministic": non_deterministic}
-        return await self._replica._write(lambda: update(first, second, **options))
+        return await self._replica._write(lambda: update(first, second, key=key, **options))
 
     async def branch(self, name: str, at: str | None = None) -> AsyncFlow:
         return AsyncFlow(await self._replica._write(lambda: self._flow.branch(name, at)), self._replica)
@@ -222,6 +223,7 @@ class AsyncReplica(_Wrapper[Replica]):
         create: bool = True,
         secret: Secret | None = None,
         redact: Redaction | None = None,
+        types: Iterable[type] = (),
         quota_bytes: int | None = None,
         uplink_bytes_per_s: float | None = None,
         checkpoint_threshold: float = DEFAULT_THRESHOLD,
@@ -235,6 +237,7 @@ class AsyncReplica(_Wrapper[Replica]):
             create=create,
             secret=secret,
             redact=redact,
+            types=types,
             quota_bytes=quota_bytes,
             uplink_bytes_per_s=uplink_bytes_per_s,
             checkpoint_threshold=checkpoint_threshold,

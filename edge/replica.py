@@ -15,6 +15,7 @@ from ..proto.identity import Signer
 from ..proto.limits import MIN_UPLINK_BYTES_PER_S
 from ..proto.names import FLEET_FLOW, MAIN, check_flow_name, check_name, literal_start, matches
 from ..proto.nodes import NodeKind
+from ..sync.document.classes import Classes
 from ..sync.environment import Environment
 from ..sync.flow.branch import Branch
 from ..sync.flow.reader import FlowReader, writing
@@ -80,6 +81,7 @@ class Replica:
     `checkpoint_embedder`, from a list of texts to their vectors, then compares text in place of hashed words.
     `secret` encrypts a new folder and opens it later. The default is in FLOWSTATE_SECRET or FLOWSTATE_SECRET_FILE.
     `redact` is applied to every update before anything is stored.
+    `types` lists the dataclasses, enums, named tuples and pydantic models that are stored and come back as themselves.
     Over `quota_bytes`, or low on disk, it compacts by itself.
     `uplink_bytes_per_s` caps what it sends to the aggregator.
     """
@@ -96,6 +98,7 @@ class Replica:
         create: bool = True,
         secret: Secret | None = None,
         redact: Redaction | None = None,
+        types: Iterable[type] = (),
         quota_bytes: int | None = None,
         uplink_bytes_per_s: float | None = None,
         checkpoint_threshold: float = DEFAULT_THRESHOLD,
@@ -103,6 +106,7 @@ class Replica:
         environment: Environment | None = None,
     ) -> None:
         checkpoints = Policy(checkpoint_threshold, checkpoint_embedder)
+        classes = Classes(types)
         check_durability(durability)
         if nats is not None:
             check_url(nats)
@@ -117,6 +121,7 @@ class Replica:
         self.internal = self.open_internal(folder, create, load_secret(secret), options, environment or Environment())
         """For FlowState's own tools, as is `host`. They are no part of the API."""
         self.host = self.internal.host
+        self.host.classes = classes or None
 
     @staticmethod
     def replace_key(

@@ -65,6 +65,9 @@ class DeviceWritePolicy(WritePolicy):
             streams.written()
         return node
 
+    def redacted(self, delta: Delta) -> Delta:
+        return delta if self._redaction is None else self._redaction.delta(delta)
+
     def meta(self, meta: dict[Any, Any]) -> dict[Any, Any]:
         return meta if self._redaction is None else self._redaction.meta(meta)
 

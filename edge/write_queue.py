@@ -26,6 +26,7 @@ from ..proto.errors import (
 from ..proto.limits import INLINE_VALUE_BYTES
 from ..proto.values import show
 from ..sync.document.delta_copy import copy_delta
+from ..sync.flow.retries import check_key, write_once
 from ..sync.flow.writable import Delta, UpdateOptions, WritableBranch
 from ..sync.flow.writer import FlowWriter
 from ..sync.graph.ancestry import Heads
@@ -57,6 +58,7 @@ class _Write(NamedTuple):
     """The handle's last read when it was put."""
     size_bytes: int
     outcome: QueuedWrite
+    key: str | None
 
 
 class WriteQueue:
@@ -102,6 +104,7 @@ class WriteQueue:
         meta: dict[Any, Any] | None = None,
         origin: str = "agent",
         non_deterministic: bool = False,
+        key: str | None = None,
         time: float | None = None,
         timeout: float | None = 0,
     ) -> QueuedWrite:
@@ -116,13 +119,15 @@ class WriteQueue:
             time = self._host.environment.clock()
         elif isinstance(time, bool) or not isinstance(time, int | float) or not abs(time) < 1e11:
             raise InvalidValue(f"time must be a number of seconds since 1970, not {show(time)}")
+        if key is not None:
+            check_key(key)
         options = self._branch.options(checkpoint, meta, origin, non_deterministic, time)
-        copy, size_bytes = copy_delta(delta, self._max_bytes)
+        copy, size_bytes = copy_delta(self._host.lowered(delta), self._max_bytes)
         delta = Redacted(copy) if type(delta) is Redacted else copy
         for record in options.meta:
             size_bytes += len(record.value or b"")
         read = self._flow.internal.last_read_id
-        write = _Write(delta, options, read, min(size_bytes, self._max_bytes), QueuedWrite(self._prepare_wait))
+        write = _Write(delta, options, read, min(size_bytes, self._max_bytes), QueuedWrite(self._prepare_wait), key)
         with self._lock:
             if not (self._has_room(write) or (timeout != 0 and self._wait(partial(self._has_room, write), timeout))):
                 raise QueueFull(
@@ -277,10 +282,12 @@ class WriteQueue:
             reduce = branch.flow.graph.reduce
             # A redaction may look at the heads, and erase, between two writes.
             with nullcontext() if self._device.redaction else branch.author.line(branch.flow):
-                for delta, options, read, size_bytes, _ in group:
+                for delta, options, read, size_bytes, _, key in group:
                     if heads := reads.pop(read, ()):
                         branch.note_read(reduce([*branch.last_read, *heads]))
-                    if size_bytes < INLINE_VALUE_BYTES and not self._device.redaction:
+                    if key is not None:
+                        states.append(write_once(branch, key, delta, partial(branch.submit, None, delta, options)))
+                    elif size_bytes < INLINE_VALUE_BYTES and not self._device.redaction:
                         states.append(branch.write_update(None, delta, options))
                     else:
                         states.append(branch.submit(None, delta, options))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Collection, Iterable, Mapping
-from datetime import date
+from datetime import date, datetime
 from decimal import Decimal
 from itertools import islice
 from typing import Any
@@ -14,8 +14,11 @@ import numpy
 
 from ..proto.errors import LimitExceeded, NetworkError, UsageError
 from ..proto.records import is_reference, read_reference
+from ..proto.sizes import BUFFERS
 from ..proto.tensors import layout
+from ..proto.typed_value import TypedValue
 from ..proto.values import Path
+from ..proto.zones import zone_name
 from ..sync.document.json_form import is_bare
 from ..sync.document.reading import Marker
 from ..sync.flow.state import DictView, ListView, cell_of
@@ -29,8 +32,8 @@ MAX_EXACT_ELEMENTS = 4_000_000
 _INNER_ENTRIES, _INNER_DEPTH, _ENTRIES_AT_ONCE, _TENSORS_AT_ONCE = 12, 2, 300, 12
 _PAGE_CHARS, _INNER_CHARS = 20_000, 400
 _LOADED_UNASKED_BYTES = 16 << 20
-_LISTS = (list, tuple, set, ListView)
-_BRACKETS: dict[type, tuple[str, str]] = {list: ("[", "]"), tuple: ("(", ")"), set: ("{", "}")}
+_LISTS = (list, tuple, set, frozenset, ListView)
+_BRACKETS: dict[type, tuple[str, str]] = {list: ("[", "]"), tuple: ("(", ")"), set: ("{", "}"), frozenset: ("{", "}")}
 
 
 class UnknownPath(UsageError):
@@ -38,16 +41,21 @@ class UnknownPath(UsageError):
 
 
 def _ordered(items: Any) -> Any:
-    return sorted(items, key=lambda item: brief(item, 200)) if type(items) is set else items
+    return sorted(items, key=lambda item: brief(item, 200)) if type(items) in (set, frozenset) else items
 
 
 def _child(value: Any, key: Any) -> Any:
     return value.view(key) if isinstance(value, DictView) else value[key]
 
 
+def _fields(value: Any) -> Any:
+    return value.data if type(value) is TypedValue and type(value.data) is dict else value
+
+
 def descend(value: Any, path: Path) -> Any:
     """What is at `path`. In a list, tuple or set, a key is an index."""
     for key in path:
+        value = _fields(value)
         if isinstance(value, Mapping) and key in value:
             value = _child(value, key)
         elif isinstance(value, _LISTS) and type(key) is int and -len(value) <= key < len(value):
@@ -111,6 +119,12 @@ def brief(value: Any, chars: int = 80) -> str:
     if kind in _LISTS:
         opening, closing = _BRACKETS[kind]
         return _joined(opening, (brief(item, chars // 2) for item in _ordered(value)), closing, chars)
+    if kind is TypedValue:
+        return f"{value.name[:chars]}({brief(value.data, chars)})"
+    if kind in BUFFERS:
+        return brief(bytes(value), chars)
+    if kind is datetime and (zone := zone_name(value)):
+        return f"{value.isoformat()}[{zone[0][:chars]}]"
     if kind is numpy.ndarray:
         return tensors.title(value.shape, value.dtype) if value.shape else str(value)[:chars]
     if kind is Marker:
@@ -153,7 +167,7 @@ class Previewer:
             shown.text = visible(value[start:stop]) if type(value) is str else repr(value[start:stop])[2:-1]
         else:
             shown.text, shown.number = visible(brief(value)), as_number(value) is not None
-        if isinstance(value, (Mapping, *_LISTS)):
+        if isinstance(value := _fields(value), (Mapping, *_LISTS)):
             shown.entries = []
             if depth >= 0 and self._entries > 0:
                 stop = min(start + limit, len(value))
@@ -205,6 +219,8 @@ def _keys(value: Any, start: int, stop: int) -> Iterable[Any]:
 def _type_name(value: Any) -> str:
     if isinstance(value, DictView | ListView):
         return "dict" if isinstance(value, DictView) else "list"
+    if type(value) is TypedValue:
+        return "instance"
     if type(value) is Marker:
         return brief(value)
     if type(value) is numpy.ndarray:

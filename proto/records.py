@@ -318,10 +318,12 @@ class Body(NamedTuple):
                 if value and kind in _TAKE_ANY and value[0] != _REFERENCE[0] and len(value) <= INLINE_VALUE_BYTES:
                     if _NUMBER_BYTES[value[0]] != len(value):
                         values.decode_checked(value)
+                        if self.version == 1 and values.needs_version_2(value):
+                            raise MalformedMessage(f"{kind.name} cannot take this value in a node of version 1")
                 elif value is not None:
                     _check_value(kind, value)
                     has_claims |= kind in CLAIM_KINDS
-                    if kind is _EDIT and self.version == 1 and _first_version(kind, value) > 1:
+                    if value and self.version == 1 and _first_version(kind, value) > 1:
                         raise MalformedMessage(f"{kind.name} cannot take this value in a node of version 1")
                 operations.append(_new(Operation, (kind, path, value)))
                 if kind in _ASSIGNMENTS:
@@ -403,17 +405,14 @@ def is_amount(value: Any) -> bool:
 
 def node_version(operations: Sequence[Operation]) -> int:
     """The lowest that has all these records."""
-    version = 1
     for kind, _, value in operations:
-        if kind > _ERASE:
+        if kind > _ERASE or (value and kind is not _ERASE and _first_version(kind, value) > 1):
             return 2
-        if kind is _EDIT and value:
-            version = max(version, _first_version(kind, value))
-    return version
+    return 1
 
 
 def _first_version(kind: Kind, value: bytes) -> int:
-    return 2 if kind is _EDIT and not value.startswith(_FOUR_FIELDS) else 1
+    return 2 if (not value.startswith(_FOUR_FIELDS) if kind is _EDIT else values.needs_version_2(value)) else 1
 
 
 def _is_edit(value: Any) -> bool:

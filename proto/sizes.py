@@ -7,15 +7,18 @@ once, however often it is met.
 from __future__ import annotations
 
 import math
+from array import array
 from decimal import Decimal
 from itertools import chain
 from typing import Any
 
 from .limits import MAX_DEPTH, MAX_VALUE_BYTES
+from .typed_value import TypedValue
 
 MAX_REPEATED_CONTAINERS = 1 << 22
 """An empty list takes one byte to store and seventy to read, so sizes alone would let too many through."""
-CONTAINERS = frozenset({list, dict, tuple, set})
+CONTAINERS = frozenset({list, dict, tuple, set, frozenset})
+BUFFERS = frozenset({bytearray, memoryview, array})
 _FIXED_BYTES = {float: 9, bool: 1, type(None): 1}
 _LONG = 32  # from here on, looking at all items' types at once is quicker than a loop
 _WINDOW_CHARS = 1 << 20
@@ -51,6 +54,8 @@ class Gauge:
             return int(value.bit_length()) // 8 + 1
         if kind in _FIXED_BYTES:
             return _FIXED_BYTES[kind]
+        if kind is TypedValue and depth < MAX_DEPTH:
+            return self._size(value.data, depth + 1)
         if known := self._known.get(id(value)):
             self._repeat(known[1])
             return known[0]
@@ -94,6 +99,8 @@ class Gauge:
         if kind is str:
             windows = (value[at : at + _WINDOW_CHARS] for at in range(0, len(value), _WINDOW_CHARS))
             return sum(len(window.encode(errors="surrogatepass")) for window in windows) + 1
+        if kind in BUFFERS:
+            return memoryview(value).nbytes + 1
         if kind is Decimal:
             return len(str(value))
         if kind.__module__ != "numpy" or not hasattr(value, "nbytes"):

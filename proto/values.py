@@ -6,10 +6,13 @@ anything that the data names.
 
 from __future__ import annotations
 
+import dataclasses
+import re
 import sys
 from contextlib import suppress
 from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
+from enum import Enum
 from functools import cache, partial
 from typing import Any
 from uuid import UUID
@@ -17,15 +20,23 @@ from uuid import UUID
 import msgpack
 from msgpack import ExtType
 
+from .buffers import buffer_fields, make_buffer
 from .errors import InvalidValue, LimitExceeded, MalformedMessage
 from .importing import load
 from .limits import INLINE_VALUE_BYTES, MAX_DEPTH, MAX_VALUE_BYTES
 from .packing import pack
-from .sizes import CONTAINERS, Gauge, TooLarge
+from .sizes import BUFFERS, CONTAINERS, Gauge, TooLarge
+from .typed_value import TypedValue
+from .zones import in_zone, zone_name
 
 Path = tuple[Any, ...]
 
 _BIG_INT, _TUPLE, _SET, _DATETIME, _DATE, _DECIMAL, _UUID, _ARRAY, _NUMPY_SCALAR = range(1, 10)
+_FROZENSET, _TIMEDELTA, _BYTEARRAY, _MEMORYVIEW, _TYPED_ARRAY, _ZONED, _TYPED = range(10, 17)  # from node version 2
+_NEWER_HEADER = re.compile(rb"(?:[\xd4-\xd8]|\xc7.|\xc8..|\xc9....)[\x0a-\x10]", re.DOTALL)
+_HOLDERS = frozenset({*range(0x80, 0xA0), *range(0xC7, 0xCA), *range(0xD4, 0xD9), *range(0xDC, 0xE0)})
+"""The first bytes of maps, arrays and extensions."""
+_SEARCHED_BYTES = 128
 _PLAIN = frozenset({type(None), bool, float, str, bytes})
 _LEAVES = _PLAIN | {int}
 _UNMARKED = bytes({*range(255)} - {*range(0x80, 0xA0), *range(0xDC, 0xE0)})
@@ -117,14 +128,51 @@ def _is_valid(data: bytes) -> bool:
     return True
 
 
+def needs_version_2(data: bytes) -> bool:
+    """Whether an encoded value has a type that node version 1 lacks."""
+    if data[0] not in _HOLDERS or (len(data) <= _SEARCHED_BYTES and not _NEWER_HEADER.search(data)):
+        return False
+    try:
+        _find_newer(_TUPLE, data)
+    except _Newer:
+        return True
+    except (ValueError, TypeError):  # no value at all
+        return False
+    return False
+
+
+class _Newer(Exception):
+    pass
+
+
+def _find_newer(code: int, data: bytes) -> None:
+    if code >= _FROZENSET:
+        raise _Newer
+    if code in (_TUPLE, _SET):
+        msgpack.unpackb(data, ext_hook=_find_newer, strict_map_key=False, raw=True)
+
+
+def is_model(kind: type) -> bool:
+    """Whether it is pydantic's, which this does not import."""
+    return hasattr(kind, "__pydantic_root_model__")
+
+
+def is_users_class(kind: Any) -> bool:
+    """Whether `types=` takes it."""
+    if not isinstance(kind, type) or kind.__module__.startswith("flowstate."):
+        return False
+    is_named_tuple = issubclass(kind, tuple) and hasattr(kind, "_fields")
+    return is_named_tuple or issubclass(kind, Enum) or dataclasses.is_dataclass(kind) or is_model(kind)
+
+
 def is_element(value: Any) -> bool:
     """Whether a set can hold it. Told by type, since what numpy can hash varies between its versions."""
     kind = type(value)
-    if kind is tuple:
+    if kind is tuple or kind is frozenset:
         return all(map(is_element, value))
     if kind.__module__ == "numpy":
         return kind.__name__ != "ndarray" and value.dtype.kind in "biufcSU"
-    return kind not in CONTAINERS and not (kind is Decimal and value.is_snan())
+    return kind not in CONTAINERS and kind not in BUFFERS and not (kind is Decimal and value.is_snan())
 
 
 def canonical(value: Any) -> bytes:
@@ -149,16 +197,20 @@ def _lower(value: Any, depth: int, sort: bool) -> Any:
         if -(1 << 63) <= value < 1 << 64:
             return value
         return ExtType(_BIG_INT, value.to_bytes(value.bit_length() // 8 + 1, "big", signed=True))
-    if kind not in CONTAINERS:
+    if kind not in CONTAINERS and kind is not TypedValue:
         return _lower_leaf(value)
     if depth >= MAX_DEPTH:
         raise _Refusal(f"it is nested more than {MAX_DEPTH} levels deep, or holds itself", LimitExceeded)
+    if kind is TypedValue:
+        if type(value.name) is not str:
+            raise _Refusal("the name of a TypedValue must be a str")
+        return ExtType(_TYPED, pack([value.name, _lower(value.data, depth + 1, sort)]))
     key = None
     try:
         if kind is dict:
             mapping = {}
             for key, item in value.items():
-                mapping[key if type(key) is str else _lower(key, depth + 1, sort)] = (
+                mapping[key if type(key) is str else _lower(_hashable(key), depth + 1, sort)] = (
                     item if type(item) in _PLAIN else _lower(item, depth + 1, sort)
                 )
             return dict(sorted(mapping.items(), key=lambda pair: pack(pair[0]))) if sort else mapping
@@ -170,7 +222,19 @@ def _lower(value: Any, depth: int, sort: bool) -> Any:
         raise
     if kind is list:
         return items
-    return ExtType(_TUPLE, pack(items)) if kind is tuple else ExtType(_SET, pack(sorted(items, key=pack)))
+    if kind is tuple:
+        return ExtType(_TUPLE, pack(items))
+    _hashable(tuple(value))
+    return ExtType(_SET if kind is set else _FROZENSET, pack(sorted(items, key=pack)))
+
+
+def _hashable(key: Any, depth: int = 0) -> Any:
+    """A memoryview comes back writable, and then has no hash."""
+    if type(key) is memoryview:
+        raise _Refusal("a memoryview cannot be a key, or an element of a set: use bytes")
+    for part in key if type(key) is tuple and depth <= MAX_DEPTH else ():
+        _hashable(part, depth + 1)
+    return key
 
 
 def _lower_leaf(value: Any) -> ExtType:
@@ -178,7 +242,10 @@ def _lower_leaf(value: Any) -> ExtType:
     if kind is datetime:
         offset = value.utcoffset()
         since = (value.replace(tzinfo=None) - datetime.min) // _MICROSECOND
-        return ExtType(_DATETIME, pack([since, None if offset is None else offset // _MICROSECOND, value.fold]))
+        fields = [since, None if offset is None else offset // _MICROSECOND, value.fold]
+        return (
+            ExtType(_ZONED, pack([*fields, *zone])) if (zone := zone_name(value)) else ExtType(_DATETIME, pack(fields))
+        )
     if kind is date:
         return ExtType(_DATE, pack(value.toordinal()))
     if kind is Decimal:
@@ -188,7 +255,17 @@ def _lower_leaf(value: Any) -> ExtType:
     numpy = numpy_of(kind)
     if numpy is not None and (kind is numpy.ndarray or _is_numpy_scalar(numpy, value)):
         return _lower_numpy(numpy, value)
-    raise _Refusal(f"{kind.__module__}.{kind.__qualname__} is not a supported type".removeprefix("builtins."))
+    if kind is timedelta:
+        return ExtType(_TIMEDELTA, pack([value.days, value.seconds, value.microseconds]))
+    if kind is bytearray:
+        return ExtType(_BYTEARRAY, bytes(value))
+    if kind in BUFFERS:
+        try:
+            return ExtType(_MEMORYVIEW if kind is memoryview else _TYPED_ARRAY, pack(buffer_fields(value)))
+        except ValueError as error:
+            raise _Refusal(f"the {kind.__name__} {error}") from None
+    remedy = f": open the replica with types=[{kind.__name__}]" if is_users_class(kind) else ""
+    raise _Refusal(f"{kind.__module__}.{kind.__qualname__} is not a supported type{remedy}".removeprefix("builtins."))
 
 
 def numpy_of(kind: type) -> Any:
@@ -274,6 +351,8 @@ def _raise_extension(depth: int, code: int, data: bytes) -> Any:
         return Decimal(data.decode("ascii"))
     if code == _UUID:
         return UUID(bytes=data)
+    if code == _BYTEARRAY:
+        return bytearray(data)
     inner = _unpack(data, depth + 1)
     if code == _DATE:
         return date.fromordinal(inner)
@@ -283,10 +362,19 @@ def _raise_extension(depth: int, code: int, data: bytes) -> Any:
         return tuple(inner)
     if code == _SET:
         return set(inner)
-    if code == _DATETIME:
-        since, offset, fold = inner
+    if code == _FROZENSET:
+        return frozenset(inner)
+    if code == _TYPED and len(inner) == 2 and type(inner[0]) is str:
+        return TypedValue(*inner)
+    if code == _TIMEDELTA and list(map(type, inner)) == [int] * 3:
+        return timedelta(*inner)
+    if code in (_MEMORYVIEW, _TYPED_ARRAY):
+        return make_buffer(code == _MEMORYVIEW, *inner)
+    if code in (_DATETIME, _ZONED):
+        since, offset, fold = inner if code == _DATETIME else inner[:3]
         zone = None if offset is None else timezone(offset * _MICROSECOND)
-        return (datetime.min + since * _MICROSECOND).replace(tzinfo=zone, fold=fold)
+        time = (datetime.min + since * _MICROSECOND).replace(tzinfo=zone, fold=fold)
+        return time if code == _DATETIME else in_zone(time, *inner[3:])
     if code in (_ARRAY, _NUMPY_SCALAR):
         numpy = _whole_numpy()
         description, shape, raw = inner
@@ -311,5 +399,7 @@ def _check(value: Any, depth: int) -> None:
         for item in (*value, *value.values()) if kind is dict else value:
             if type(item) not in _LEAVES:
                 _check(item, depth + 1)
+    elif kind is TypedValue:
+        _check([value.data], depth)
     elif kind is msgpack.Timestamp:  # msgpack decodes this one extension by itself
         raise ValueError("unknown extension -1")

@@ -23,7 +23,14 @@ from .ledger.record import CLOUD
 from .violations import BrokenInvariant
 from .world.world import World, check_device_names
 
-_REPLICA_OPTIONS = ("quota_bytes", "uplink_bytes_per_s", "redact", "checkpoint_threshold", "checkpoint_embedder")
+_REPLICA_OPTIONS = (
+    "quota_bytes",
+    "uplink_bytes_per_s",
+    "redact",
+    "types",
+    "checkpoint_threshold",
+    "checkpoint_embedder",
+)
 
 
 def check_seconds(name: str, value: float, least: float = 0, endless: bool = False) -> float:

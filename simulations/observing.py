@@ -13,6 +13,7 @@ from ..proto.errors import Evicted, UnknownState
 from ..proto.names import MAIN
 from ..proto.nodes import node_id
 from ..proto.records import Kind
+from ..proto.typed_value import TypedValue
 from ..sync.document.reading import Marker
 from ..sync.flow.branch import Branch
 from ..sync.flow.node import Node
@@ -127,9 +128,11 @@ def shown(state: State) -> dict[Any, Any]:
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    if type(value) in (dict, list, tuple, set):
+    if type(value) in (dict, list, tuple, set, frozenset):
         for item in value.items() if type(value) is dict else value:
             yield from leaves(item)
+    elif type(value) is TypedValue:
+        yield from leaves(value.data)
     else:
         yield value
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterable
-from datetime import datetime
+from datetime import datetime, timedelta
 from decimal import Decimal
 from heapq import nsmallest
 from operator import sub
@@ -18,6 +18,8 @@ from zlib import crc32
 
 from ...proto.errors import UsageError
 from ...proto.importing import load
+from ...proto.sizes import BUFFERS
+from ...proto.typed_value import TypedValue
 
 Embedder = Callable[[list[str]], Any]  # one vector for each text
 
@@ -138,9 +140,11 @@ def _say(value: Any, out: list[str]) -> None:
         for item in value[:SAMPLE_ITEMS]:
             if len(out) < 2 * SAMPLE_ITEMS:
                 _say(item, out)
-    elif kind is bytes:
+    elif kind is TypedValue:
+        _say(value.data, out)
+    elif kind is bytes or kind in BUFFERS:
         out.append(f"bytes-{crc32(value)}")
-    elif kind is set:
+    elif kind is set or kind is frozenset:
         out += nsmallest(SAMPLE_ITEMS, (words_of(item).text for item in value))
     elif getattr(value, "ndim", 0):
         out.append("tensor")
@@ -176,6 +180,8 @@ def feature(value: Any, key: object) -> Feature:
         return (_angle(value),)
     if kind is Decimal and value.is_finite():
         return (_angle(float(value)),)
+    if kind is timedelta:
+        return (_angle(value.total_seconds()),)
     if kind is datetime:
         return (0.0,)
     if kind is list or kind is tuple:

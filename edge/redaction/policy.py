@@ -13,6 +13,7 @@ from typing import Any
 
 from ...proto.errors import InvalidValue
 from ...proto.limits import MAX_DEPTH
+from ...proto.typed_value import TypedValue
 from ...proto.values import Path, measure
 from ...sync.document.deltas import DELETE, Add, Discard
 from .detectors import DETECTORS, Find
@@ -104,7 +105,7 @@ class Redaction:
     def value(self, value: Any, path: Path = ()) -> Any:
         """A value as it would be stored at `path`. Use it before encoding data in a form that hides it.
 
-        It does not look inside what a flow cannot store, such as an OrderedDict or a dataclass.
+        It does not look inside an OrderedDict, or an instance of your own class. `update` does for those in `types`.
         """
         return self._tagger.value(value, path)
 
@@ -146,8 +147,8 @@ class _Tagger(Walker):
                 self.check_name(element)
 
     def check_name(self, name: Any) -> None:
-        if type(name) is tuple:
-            for part in name:
+        if (parts := _parts(name)) is not None:
+            for part in parts:
                 self.check_name(part)
         elif (type(name) is str and self._passing_tag.search(name)) or (
             type(name) is bytes and self.mark.encode() in name
@@ -189,10 +190,18 @@ class _Tagger(Walker):
         return (self.mark + _letters(digest))[:12]
 
 
+def _parts(name: Any) -> Iterable[Any] | None:
+    """Of a key or a set's element that holds others."""
+    kind = type(name)
+    if kind is TypedValue:
+        return [name.data]
+    return name.items() if kind is dict else name if kind in (tuple, frozenset, list, set) else None
+
+
 def has_tag(name: Any) -> bool:
     """Whether a key or a set's element holds a tag."""
-    if type(name) is tuple:
-        return any(map(has_tag, name))
+    if (parts := _parts(name)) is not None:
+        return any(map(has_tag, parts))
     return type(name) is str and _TAG.search(name) is not None
 
 

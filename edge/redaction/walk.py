@@ -5,14 +5,17 @@ from __future__ import annotations
 import json
 import re
 from abc import ABC, abstractmethod
+from array import array as typed_array
 from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import msgpack
 
+from ...proto.buffers import buffer_fields, make_buffer
 from ...proto.errors import InvalidValue, LimitExceeded
 from ...proto.limits import MAX_DEPTH
 from ...proto.tensors import check_streamed, is_streamed
+from ...proto.typed_value import TypedValue
 from ...proto.values import Path, measure, numpy_of, show
 from ...sync.document.deltas import DELETE, Add, Advance, Append, Atomic, Discard, Insert, Max, Min, Text
 from . import paths as redaction_paths
@@ -132,10 +135,10 @@ class Walker(ABC):
             entries = {self.walk(key, place.key()): self.walk(item, place.below(key)) for key, item in value.items()}
             self.check_distinct(value, entries)
             return entries
-        if kind in (list, tuple, set):
-            inner = place.item(kind is set)
+        if kind in (list, tuple, set, frozenset):
+            inner = place.item(kind in (set, frozenset))
             items = kind(self.walk(item, inner) for item in value)
-            if kind is set:
+            if kind in (set, frozenset):
                 self.check_distinct(value, items)
             return items
         if kind in (Append, Add, Discard):
@@ -152,6 +155,14 @@ class Walker(ABC):
             return value
         if kind is bytes:
             return self.in_bytes(value, place)
+        if kind is TypedValue:  # its fields are like a dict's keys
+            return TypedValue(value.name, self.walk(value.data, place._replace(level=place.level + 1)))
+        if kind is bytearray:
+            return bytearray(self.in_bytes(bytes(value), place))
+        if kind in (memoryview, typed_array) and memoryview(value).format in ("b", "B"):
+            code, _, before = buffer_fields(value)
+            after = self.in_bytes(before, place)
+            return value if after == before else make_buffer(kind is memoryview, code, [len(after)], after)
         if kind is msgpack.ExtType:
             try:
                 document = unpack_document(value.data)

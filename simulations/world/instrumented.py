@@ -176,7 +176,12 @@ class _InstrumentedWriter(FlowWriter):
 
     def update(self, *arguments: Any, **options: Any) -> str:
         ledger, read = self._ledger, sorted(map(bytes.fromhex, set(self._last_read.split("+")) - {"root"}))
-        node = self._returned(super().update(*arguments, **options))
+        count = len(ledger.authored[self._machine])
+        node, key = super().update(*arguments, **options), options.get("key")
+        if key is not None and len(ledger.authored[self._machine]) == count:
+            ledger.faults["update repeated under its key"] += 1
+            return node
+        self._returned(node)
         header = ledger.headers.get(bytes.fromhex(node))
         if header and len(arguments) == 1 and len(read) <= MAX_PARENTS and list(header.parents) != read:
             revoked = ledger.revocations.revoked(self._machine)  # what is set aside leaves the base

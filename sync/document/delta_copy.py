@@ -8,6 +8,8 @@ from typing import Any
 from ...proto import values
 from ...proto.errors import InvalidValue, LimitExceeded
 from ...proto.limits import MAX_DEPTH
+from ...proto.sizes import BUFFERS
+from ...proto.typed_value import TypedValue
 from .deltas import (
     DELETE,
     Add,
@@ -72,7 +74,7 @@ class _Copier:
                     self.copy(key, depth)  # only to count it
             self._count(size_bytes)
             return {key: item if type(item) in _FIXED else self.copy(item, depth) for key, item in value.items()}
-        if kind is list or kind is tuple or kind is set:
+        if kind is list or kind is tuple or kind is set or kind is frozenset:
             self._count(_OBJECT_BYTES * (len(value) + 1))
             if _FIXED.issuperset(map(type, value)):
                 return kind(value)
@@ -87,6 +89,11 @@ class _Copier:
             return value
         if kind in (Atomic, Text, Increment, Remove, Move, Allot, Spend, Give, Max, Min, Advance, Patch):
             return kind(*[self.copy(field, depth) for field in vars(value).values()])
+        if kind is TypedValue:
+            return TypedValue(value.name, self.copy(value.data, depth))
+        if kind in BUFFERS:
+            self._count(memoryview(value).nbytes)
+            return values.decode(values.encode(value))
         if kind.__module__ == "numpy" and hasattr(value, "nbytes") and not value.dtype.hasobject:
             self._count(value.nbytes)
             return value.copy() if value.dtype.kind == "V" or kind.__name__ == "ndarray" else value

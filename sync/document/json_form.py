@@ -10,15 +10,20 @@ import json
 import math
 import re
 import struct
+from array import array as typed_array
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Mapping
-from datetime import date, datetime
+from datetime import date, datetime, timedelta
 from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
+from ...proto.buffers import buffer_fields, make_buffer
 from ...proto.importing import load
-from ...proto.values import Path
+from ...proto.typed_value import TypedValue
+from ...proto.values import Path, is_users_class
+from ...proto.zones import in_zone, zone_name
+from .classes import as_data
 from .reading import Marker
 
 _BARE_KEY = re.compile(r"\w[\w\-/:@]*")
@@ -45,10 +50,21 @@ def to_json(value: Any) -> Any:
         return {"$dict": [[to_json(key), to_json(item)] for key, item in value.items()]}
     if kind is tuple:
         return {"$tuple": [to_json(item) for item in value]}
-    if kind is set:
-        return {"$set": sorted(map(to_json, value), key=json.dumps)}
-    if kind is bytes:
-        return {"$bytes": b64encode(value).decode()}
+    if kind is set or kind is frozenset:
+        return {f"${kind.__name__}": sorted(map(to_json, value), key=json.dumps)}
+    if kind is bytes or kind is bytearray:
+        return {f"${kind.__name__}": b64encode(value).decode()}
+    if kind is memoryview or kind is typed_array:
+        code, shape, data = buffer_fields(value)
+        return {"$memoryview" if kind is memoryview else "$typed_array": [code, shape, b64encode(data).decode()]}
+    if kind is timedelta:
+        return {"$timedelta": [value.days, value.seconds, value.microseconds]}
+    if kind is TypedValue:
+        return {"$typed": [to_json(value.name), to_json(value.data)]}
+    if is_users_class(kind):
+        return to_json(as_data(value))
+    if kind is datetime and (zone := zone_name(value)):
+        return {"$zoned": [value.isoformat() + " fold" * value.fold, to_json(zone[0]), zone[1]]}
     if kind in (datetime, date):
         return {f"${kind.__name__}": value.isoformat() + " fold" * getattr(value, "fold", 0)}
     if kind in (Decimal, UUID):
@@ -111,6 +127,13 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "$set": lambda form: set(_items(form)),
     "$bytes": lambda form: b64decode(form, validate=True),
     "$datetime": lambda form: datetime.fromisoformat(form.removesuffix(" fold")).replace(fold=form.endswith(" fold")),
+    "$zoned": lambda form: in_zone(from_json({"$datetime": form[0]}), *_items(form[1:])),
+    "$timedelta": lambda form: timedelta(*_items(form)),
+    "$frozenset": lambda form: frozenset(_items(form)),
+    "$bytearray": lambda form: bytearray(b64decode(form, validate=True)),
+    "$memoryview": lambda form: make_buffer(True, form[0], form[1], b64decode(form[2], validate=True)),
+    "$typed_array": lambda form: make_buffer(False, form[0], form[1], b64decode(form[2], validate=True)),
+    "$typed": lambda form: TypedValue(*_items(form)),
     "$date": date.fromisoformat,
     "$decimal": Decimal,
     "$uuid": UUID,

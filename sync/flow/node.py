@@ -47,7 +47,7 @@ class NodeRecords:
         self.branch.host.refresh_if_open(self.flow)
         stored = next((value for kind, _, value in self.records if kind is Kind.META), None)
         meta = stored_value(stored, self.flow) if stored else None
-        return meta if type(meta) is dict else {}
+        return self.branch.host.loaded(meta) if type(meta) is dict else {}
 
     def operations(self) -> list[tuple[str, Path, Any]]:
         self.branch.host.refresh_if_open(self.flow)
@@ -57,7 +57,7 @@ class NodeRecords:
                 value = stored_value(stored, self.flow) if stored else None
                 name = "dict" if kind is Kind.KEEP else kind.name.lower()
                 listed.append((name, path, value[2] if kind is Kind.EDIT and value else value))
-        return listed
+        return self.branch.host.loaded(listed)
 
 
 @dataclass(frozen=True)

@@ -124,7 +124,8 @@ class FlowReader:
 
     def _differences(self, before: Heads, after: Heads) -> dict[Path, Difference]:
         roots = self.internal.flow.engine.root(before), self.internal.flow.engine.root(after)
-        return {path: Difference(old, new) for path, old, new in reading.differences(*roots, self.internal.flow)}
+        found, loaded = reading.differences(*roots, self.internal.flow), self.internal.host.loaded
+        return {path: Difference(loaded(old), loaded(new)) for path, old, new in found}
 
     def _listed(self, heads: Heads, spans: Spans, limit: int | None, flag: int = 0) -> list[tuple[SealedNode, bool]]:
         undone = Undone(self.internal.flow.graph, heads, spans)

@@ -53,6 +53,10 @@ class WritePolicy:
         """The whole of an update, without the lock. It may change the delta."""
         return write(state_id, delta)
 
+    def redacted(self, delta: Delta) -> Delta:
+        """By itself, whatever the flow holds."""
+        return delta
+
     def meta(self, meta: dict[Any, Any]) -> dict[Any, Any]:
         return meta
 
@@ -139,7 +143,7 @@ class WritableBranch(Branch):
             return []
         if type(meta) is not dict:
             raise InvalidValue(f"meta must be a dict, not a {type(meta).__name__}")
-        values.measure(meta := self.policy.meta(meta), ("meta",))
+        values.measure(meta := self.policy.meta(self.host.lowered(meta)), ("meta",))
         return [Operation(Kind.META, (), values.encode(meta, ("meta",)))]
 
     def plan(self, base: Heads, delta: Delta) -> list[Operation]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any, overload
 
 from ...proto import values
@@ -20,6 +21,7 @@ from ..history.authoring import Draft
 from ..history.values import IfAbsent, Values
 from .erase.plan import Erasure, erasable_authors, plan_erasure
 from .reader import FlowReader, fetching, writing
+from .retries import write_once
 from .state import Candidate, State
 from .writable import Delta, WritableBranch
 
@@ -68,6 +70,7 @@ class FlowWriter(FlowReader):
         meta: dict[Any, Any] | None = None,
         origin: str = "agent",
         non_deterministic: bool = False,
+        key: str | None = None,
     ) -> str: ...
     @overload
     def update(
@@ -80,6 +83,7 @@ class FlowWriter(FlowReader):
         meta: dict[Any, Any] | None = None,
         origin: str = "agent",
         non_deterministic: bool = False,
+        key: str | None = None,
     ) -> str: ...
     def update(
         self,
@@ -91,15 +95,23 @@ class FlowWriter(FlowReader):
         meta: dict[Any, Any] | None = None,
         origin: str = "agent",
         non_deterministic: bool = False,
+        key: str | None = None,
     ) -> str:
         """Write a delta on the base, or on a named state, and return the new state's id once it is on disk.
 
         `checkpoint` overrides the automatic choice, which never falls on a `non_deterministic` update.
         `meta` is signed with the node but is no part of the state. Raises InvalidValue, UnknownState, NotAllowed or
         StorageError, and then has written nothing.
+
+        If this replica has used `key` on this branch before, it returns that node's id and writes nothing, also after a
+        restart or a rewind. It raises UsageError if the delta was another.
         """
         state_id, delta = (None, first) if second is None else (first, second)
-        return self.internal.submit(state_id, delta, self.internal.options(checkpoint, meta, origin, non_deterministic))
+        branch = self.internal
+        delta, options = branch.host.lowered(delta), branch.options(checkpoint, meta, origin, non_deterministic)
+        if key is None:
+            return branch.submit(state_id, delta, options)
+        return write_once(branch, key, delta, partial(branch.submit, state_id, delta, options))
 
     @writing
     def rewind(self, state_id: str, *, meta: dict[Any, Any] | None = None) -> str:

@@ -190,7 +190,7 @@ class Author:
         body = Body.build((self._line or self._environment).random(SEED_BYTES), operations)
         data = body.encode()
         header = Header(
-            node_version(operations),
+            node_version(draft.operations),  # in which large values are still whole
             flow.name,
             branch,
             list(map(flow.id_of, ordered)),

@@ -123,6 +123,8 @@ class Eraser:
         recovered = recovery.review(self._to_review) | recovery.restore_ready()
         if self._honoured and (flow.chunks.drop_unused() or self._struck_any or was_incomplete):
             host.cleanup.schedule()
+        if self._honoured:
+            forget_deltas(flow)
         if self._honoured or recovered:
             flow.revise()
             flow.check_present()
@@ -183,7 +185,13 @@ def _take_out_of_base(flow: OpenFlow, positions: list[int]) -> None:
         chunks = [one for one in base.content.chunks if one[0] not in before - after]
         flow.chunks.release({chunk for chunk, _ in base.content.chunks} & before - after)
         save_base(flow.database, flow.number, flow.name, base.content._replace(states=states, chunks=chunks))
+        forget_deltas(flow)
         flow.revise()
+
+
+def forget_deltas(flow: OpenFlow) -> None:
+    """The hashes that tell a repeated update from another could confirm a guess at what was erased."""
+    flow.database.run("UPDATE update_keys SET delta = NULL WHERE flow = ? AND delta IS NOT NULL", flow.number)
 
 
 def apply_revocations(host: Host) -> list[str]:

@@ -12,6 +12,7 @@ from weakref import WeakSet, WeakValueDictionary
 from ...proto.errors import Corrupted, Evicted, StorageError, UnknownFlow, UsageError
 from ...proto.identity import Signer
 from ...proto.names import FLEET_FLOW
+from ..document.classes import Classes
 from ..environment import Environment
 from ..graph.ancestry import Heads
 from ..storage.chunks import Absent, Incomplete, Trimmed
@@ -116,6 +117,8 @@ class Host:
         """The chunks that reads in progress have fetched, and that a quota must leave alone."""
         self.transaction: Transaction | None = None
         """The one that a handle has open, under the lock."""
+        self.classes: Classes | None = None
+        """Those of `types=`."""
         self.writers: WeakSet[Writer] = WeakSet()
         self.queues: dict[Queue, None] = {}
         self.cleanup = Cleanup(self.store, listener.clear_indexes)
@@ -132,6 +135,14 @@ class Host:
     @property
     def is_aggregator(self) -> bool:
         return self.signer.key == self.fleet
+
+    def loaded(self, value: T) -> T:
+        """A value that was read, as the user gets it."""
+        return self.classes.load(value) if self.classes else value
+
+    def lowered(self, value: T) -> T:
+        """A user's delta or metadata, as it is checked, redacted and stored."""
+        return self.classes.lower(value) if self.classes else value
 
     def drop_caches(self) -> None:
         """The numbers of flows and segments that were rolled back will be given out again."""

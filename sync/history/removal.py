@@ -18,7 +18,7 @@ from .open_flow import OpenFlow
 
 log = logging.getLogger("flowstate.store")
 
-_TABLES = *LOG_TABLES, "unlisted_warrants", "snapshots", "pages"
+_TABLES = *LOG_TABLES, "unlisted_warrants", "snapshots", "pages", "update_keys"
 _APPLIED = "deletions applied"
 
 

@@ -64,6 +64,10 @@ STORE_2 = (
     """CREATE TABLE staged (
         flow INTEGER NOT NULL, name BLOB NOT NULL, number INTEGER NOT NULL, data BLOB NOT NULL,
         UNIQUE (flow, name, number))""",
+    """CREATE TABLE update_keys (
+        flow INTEGER, name BLOB, number INTEGER NOT NULL, node BLOB NOT NULL, delta BLOB,
+        PRIMARY KEY (flow, name)) WITHOUT ROWID""",
+    "CREATE INDEX update_keys_by_age ON update_keys (flow, number)",
     "CREATE TABLE unlisted_warrants (flow INTEGER, PRIMARY KEY (flow)) WITHOUT ROWID",
     "INSERT INTO unlisted_warrants SELECT DISTINCT flow FROM chunks WHERE state = 0",  # a warrant is a pinned chunk
 )

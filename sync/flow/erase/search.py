@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ....proto import values
 from ....proto.records import Kind, holds_list
+from ....proto.typed_value import TypedValue
 from ....proto.values import Path
 from ...document.cells import TEXTS
 from ...history.open_flow import OpenFlow
@@ -129,6 +130,7 @@ def _at(source: Values, paths: set[Path]) -> Iterator[_Chosen]:
 
 def _contains(value: Any, path: Path) -> bool:
     for key in path:
+        value = value.data if type(value) is TypedValue else value
         if type(value) is not dict or key not in value:
             return False
         value = value[key]

@@ -14,6 +14,9 @@ from uuid import UUID
 
 import msgpack
 
+from ....proto.sizes import BUFFERS, CONTAINERS
+from ....proto.typed_value import TypedValue
+
 _ESCAPE = re.compile(
     r"(?:\\u[0-9a-fA-F]{4})+|\\U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|(?:\\x[0-9a-fA-F]{2})+|\\[\\/\"'bfnrt]"
 )
@@ -31,9 +34,14 @@ _MAX_PACKED_LEVELS = 32
 def leaves(value: Any) -> Iterator[Any]:
     """Everything in a value that is no container, dict keys included. Arrays of numbers are left out."""
     kind = type(value)
-    if kind in (list, tuple, set, dict):
+    if kind in CONTAINERS:
         for item in (*value, *value.values()) if kind is dict else value:
             yield from leaves(item)
+    elif kind is TypedValue:
+        yield from leaves([value.name, value.data])
+    elif kind in BUFFERS:
+        if memoryview(value).itemsize == 1:
+            yield bytes(value)
     elif kind.__module__ != "numpy":
         yield value
     elif value.dtype.names:

@@ -23,6 +23,7 @@ from ...storage.held_base import save_base
 from ...storage.leftovers import stored_lines
 from ...storage.sync_state import AggregatorState
 from ..admission import Arrival, accept
+from ..erasure import forget_deltas
 from ..eviction import LOG_TABLES
 from ..host import Host
 from ..open_flow import OpenFlow
@@ -73,8 +74,10 @@ def install(
         database.run("DELETE FROM staged WHERE flow = ?", flow.number)
         database.run("UPDATE chunks SET uses = uses - 1 WHERE flow = ? AND number <= ?", flow.number, last_chunk)
         flow.chunks.drop_unused()
-        if had_nodes and _warrants(flow) - warrants:  # the old log held what these erase
-            host.cleanup.schedule()
+        if _warrants(flow) - warrants:
+            forget_deltas(flow)
+            if had_nodes:  # the old log held what these erase
+                host.cleanup.schedule()
         host.listener.revised()
 
 
