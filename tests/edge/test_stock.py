@@ -151,6 +151,16 @@ def test_spending_from_a_stock_that_was_removed_meanwhile_is_shown(robots, remov
     assert not a.get(a.update({"bolts": Allot({"b": 3})})).conflicts
 
 
+@pytest.mark.parametrize("what", [{"path": "bolts"}, {"text": "bolts"}, {"text": "robot"}, {"everything": True}])
+def test_erasing_its_own_records_gives_a_device_nothing_back(fleet, robots, what):
+    a, robot = robots[0], fleet.device("robot").flow("f")
+    a.update({"bolts": Allot({"robot": 2})})
+    meet(a, robot)
+    robot.update({"bolts": Spend(2)})
+    robot.erase(**what)
+    assert [state.shares("bolts") for state in meet(a, robot)] == [{"a": 10, "b": 5, "robot": 0}] * 2
+
+
 @pytest.mark.parametrize(
     ("delta", "cause"),
     [

@@ -59,11 +59,14 @@ def locate(
     staying = [one for one in found if may_erase and not may_erase(one.author)]
     covering = {one.path[:depth] for one in staying for depth in range(1, len(one.path) + 1)}
     added = {(one.path, one.element) for one in staying if one.kind is Kind.ADD}
+    stocked = {one.path for one in staying if one.kind in (Kind.ALLOT, Kind.GIVE)}
     targets: dict[int, Target] = {}
     for one in sorted(found, key=lambda one: (one.position, one.number)):
         keeps_key = one.path in covering and may_erase is not None and may_erase(one.author)
         if keeps_key and one.kind is Kind.DISCARD and (one.path, one.element) in added:
             continue  # without its value it would discard nothing
+        if keeps_key and one.kind in (Kind.SPEND, Kind.GIVE) and one.path in stocked:
+            continue  # or the share that another allotted could be spent again
         if parts := {2 * one.number + part for part in one.parts if part == _VALUE or not keeps_key}:
             target = targets.setdefault(one.position, Target(one.position, set(), []))
             target.parts.update(parts)

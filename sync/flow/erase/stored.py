@@ -16,6 +16,9 @@ from ...history.values import Values
 
 _NO_SEED = bytes(16)
 
+_WITHOUT_TEXT = Kind.PATCH, Kind.ALLOT, Kind.SPEND, Kind.GIVE
+"""They hold numbers, and devices' names, which every certificate shows. Erasing a part of a stock would falsify it."""
+
 
 class Record(NamedTuple):
     position: int
@@ -58,7 +61,7 @@ def content(source: Values, record: Record) -> Any:
     data = record.stored
     if record.operation and record.operation.kind in (Kind.LIST, Kind.PLACE):
         return None  # only numbers that the library chose
-    if not data or (record.operation and record.operation.kind is Kind.PATCH):  # numbers hold no text
+    if not data or (record.operation and record.operation.kind in _WITHOUT_TEXT):
         return None
     try:
         if is_reference(data):
