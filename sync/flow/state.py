@@ -105,7 +105,8 @@ class StateCells:
 
         def candidate(value: Any, position: int) -> Candidate:
             author = self.host.store.author_name(flow.header(position).author)
-            return Candidate(value if fetch else reading.without_unfetched(value), author, flow.id_of(position).hex())
+            value = self.host.loaded(value if fetch else reading.without_unfetched(value))
+            return Candidate(value, author, flow.id_of(position).hex())
 
         def read(cell: Cell, source: Values) -> dict[Path, list[Candidate]]:
             with flow.database.late_read():
@@ -132,7 +133,7 @@ class DictView(Mapping[Any, Any]):
 
         if not is_key(step := plain_key(key)):
             raise KeyError(key)
-        return self.internal.read((*self._path, step), read)
+        return self.internal.host.loaded(self.internal.read((*self._path, step), read))
 
     def __contains__(self, key: object) -> bool:
         return is_key(step := plain_key(key)) and self.internal.at((*self._path, step)).visible
@@ -241,7 +242,7 @@ class ListView(Sequence[Any]):
         count = self._assigned_count
         bounds = max(start - count, 0), max(stop - count, 0)
         appended = self.internal.read(self._path, lambda cell, source: reading.appended(cell, source, *bounds))
-        return (self._assigned()[start:stop] if start < count else []) + appended
+        return self.internal.host.loaded((self._assigned()[start:stop] if start < count else []) + appended)
 
     def __repr__(self) -> str:
         return repr(self[:])
