@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from ..proto.errors import (
     FlowStateError,
@@ -19,9 +19,11 @@ from ..proto.identity import Signer
 from ..proto.invitations import Grant, Invitation, check_rights
 from ..proto.names import MAIN, check_flow_name, check_name
 from ..sync.document.classes import Classes
+from ..sync.document.planning import as_path
 from ..sync.environment import Environment
 from ..sync.flow.branch import Branch
 from ..sync.flow.erase.plan import Erasure, plan_erasure
+from ..sync.flow.leases import Claim
 from ..sync.flow.reader import FlowReader
 from ..sync.flow.state import State
 from ..sync.flow.watching import Change, Watch
@@ -177,7 +179,8 @@ class Aggregator:
                 raise UnknownFlow(f"there is no flow {name!r} here")
             if branch != MAIN and branch not in flow.branches():
                 raise UnknownFlow(f"{name!r} has no branch {branch!r}")
-            return CloudFlow(WritableBranch(self.host, flow, branch, WritePolicy()), self.internal.watchers)
+            core = self.internal
+            return CloudFlow(WritableBranch(self.host, flow, branch, WritePolicy()), core.watchers, core.claims)
 
     def watch(self, pattern: str, callback: Callable[[Change], object]) -> Watch:
         """Like a handle's `watch`, for the main branch of every flow that matches a glob, now or later."""
@@ -188,6 +191,15 @@ class Aggregator:
             lambda name: FlowReader(Branch(host, host.existing(name), MAIN)),
             callback,
         )
+
+    def claims(self, flow: str | None = None) -> list[Claim]:
+        """The leases that are in force, in one flow or in all: not expired, and not a revoked device's."""
+        names = self.flows() if flow is None else [check_flow_name(flow)]
+        return [claim for name in names for claim in self.internal.claims.listed(name)]
+
+    def break_claim(self, flow: str, path: Any) -> list[Claim]:
+        """End the leases at and below `path`, and return them. What their holders have not yet sent is then stale."""
+        return self.internal.claims.end(check_flow_name(flow), as_path(path))
 
     def devices(self) -> list[Device]:
         with self.host.database.lock:

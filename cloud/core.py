@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..proto import message_bodies as bodies
 from ..proto import messages
+from ..proto.claims import ClaimRequest
 from ..proto.errors import Corrupted, DiskFull, Evicted, FlowStateError, Revoked, StorageError
 from ..proto.identity import Certificate, Signer
 from ..proto.messages import LINK_BYTES, Message, MessageKind, OtherRevocations, Withheld
@@ -31,6 +32,7 @@ from ..sync.storage.key_file import Keys
 from ..sync.storage.schema import STORE_1, STORE_2
 from ..sync.storage.sqlite import FILE_NAME, SqliteDatabase
 from .changed_flows import ChangedFlows, postgres_triggers
+from .claims import ClaimDesk
 from .cluster_events import EVENT_TABLES, ClusterEvents
 from .device_status import DEVICE_STATUS_TABLE, SYNCED_COLUMN, DeviceStatuses
 from .feed import CHANGES_TABLE, REMOVALS_COLUMN, remove_from_feed
@@ -94,6 +96,7 @@ class Core(Listener):
         place = self.server.identity if self.server else lambda: file_identity(opened.path)
         self.restores = Restores(self.host, folder, place, environment)
         self.watchers = Watchers(opened, environment, self._is_restoring)
+        self.claims = ClaimDesk(self.host, self.restores, self.await_standbys)
         self._announced_hold, self._reminded_at = b"", -math.inf
         self._upkeep_at, self._last_restore = -math.inf, (0, b"")
         self.counts: Counter[str] = Counter()
@@ -262,6 +265,9 @@ class Core(Listener):
             restores.report(device.key, bodies.RestoreReport.read(request.body()).restore)
             self._apply_hold(restores.recount())
             return Served(bodies.Empty())
+        if request.kind == MessageKind.CLAIM:
+            self.responder.check_revocations(request)
+            return self.claims.serve(device, ClaimRequest.read(request.body()))
         served = self.responder.serve(request, device)
         self._committed(device, served)
         if FLEET_FLOW in served.moved:

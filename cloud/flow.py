@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from ..sync.flow.branch import Branch
+from ..sync.flow.leases import Arbiter, Claim, Lease, claim, list_claims
 from ..sync.flow.reader import FlowReader, fetching
 from ..sync.flow.watching import Change, Watch, Watchers
 from ..sync.flow.writable import WritableBranch
@@ -14,10 +16,22 @@ from ..sync.flow.writer import FlowWriter
 class CloudFlow(FlowWriter):
     """Made by `Aggregator.flow`. It signs with the fleet key."""
 
-    def __init__(self, branch: WritableBranch, watchers: Watchers) -> None:
+    def __init__(self, branch: WritableBranch, watchers: Watchers, arbiter: Arbiter) -> None:
         super().__init__(branch)
-        self.watchers = watchers
+        self.watchers, self.arbiter = watchers, arbiter
         """No part of the API."""
+
+    def claim(self, path: Any, ttl_s: float | None = None, *, take_over: bool = False) -> Lease:
+        """Become the only holder of `path` and all below it, for `ttl_s` seconds or else until released.
+
+        It reads the present, as `get()` does. Raises Claimed if the path is held.
+        `take_over` ends a lease of this fleet key's own that is in the way, as one from before a crash.
+        """
+        return claim(self, self.arbiter, path, ttl_s, take_over)
+
+    def claims(self) -> list[Claim]:
+        """The flow's leases that have not been ended, oldest first."""
+        return list_claims(self)
 
     @fetching
     def watch(self, callback: Callable[[Change], object]) -> Watch:

@@ -6,6 +6,7 @@
 from typing import TYPE_CHECKING
 
 from ..proto.errors import (
+    Claimed,
     Corrupted,
     DiskFull,
     Evicted,
@@ -14,6 +15,7 @@ from ..proto.errors import (
     InsufficientShare,
     InvalidToken,
     InvalidValue,
+    LeaseLost,
     LimitExceeded,
     MalformedMessage,
     NetworkError,
@@ -50,9 +52,10 @@ from ..sync.document.deltas import (
     Text,
 )
 from ..sync.flow.erase.plan import ErasedRecord, Erasure
+from ..sync.flow.leases import Claim, Lease
 from ..sync.flow.node import Node
 from ..sync.flow.reader import Difference
-from ..sync.flow.state import Candidate, State
+from ..sync.flow.state import Candidate, StaleWrite, State
 from ..sync.flow.watching import Change, Watch
 from .compacting import Compaction
 from .queued_write import QueuedWrite
@@ -62,11 +65,11 @@ from .syncing import SyncReport
 from .write_queue import WriteQueue
 
 if TYPE_CHECKING:
-    from .asynchronous import AsyncFlow, AsyncReplica
+    from .asynchronous import AsyncFlow, AsyncLease, AsyncReplica
 else:
 
     def __getattr__(name: str) -> type:
-        if name not in ("AsyncFlow", "AsyncReplica"):
+        if name not in ("AsyncFlow", "AsyncLease", "AsyncReplica"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         _load("asyncio")  # only now, since it takes a fifth of the time to start
         from . import asynchronous
@@ -82,10 +85,13 @@ __all__ = [
     "Allot",
     "Append",
     "AsyncFlow",
+    "AsyncLease",
     "AsyncReplica",
     "Atomic",
     "Candidate",
     "Change",
+    "Claim",
+    "Claimed",
     "Compaction",
     "Corrupted",
     "Difference",
@@ -102,6 +108,8 @@ __all__ = [
     "InsufficientShare",
     "InvalidToken",
     "InvalidValue",
+    "Lease",
+    "LeaseLost",
     "LimitExceeded",
     "MalformedMessage",
     "Max",
@@ -119,6 +127,7 @@ __all__ = [
     "Replica",
     "Revoked",
     "Spend",
+    "StaleWrite",
     "State",
     "Status",
     "StorageError",

@@ -13,9 +13,12 @@ import os
 import threading
 from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from typing import Any, Concatenate, Generic, Literal, ParamSpec, TypeVar
 
-from ..proto.errors import UsageError
+from ..proto.errors import FlowStateError, UsageError
+from ..proto.values import Path
+from ..sync.flow.leases import Lease
 from ..sync.flow.state import State
 from ..sync.flow.watching import POLL_S, Change, Watch, log
 from ..sync.flow.writable import Delta
@@ -118,6 +121,36 @@ async def _watch_on_loop(
         raise
 
 
+class AsyncLease(_Wrapper[Lease]):
+    """Made by `AsyncFlow.claim`. See `Lease`."""
+
+    def __init__(self, lease: Lease, replica: AsyncReplica) -> None:
+        self.blocking, self._replica = lease, replica
+        self.path: Path = lease.path
+        self.token = lease.token
+
+    def _wrapped(self) -> Lease:
+        return self.blocking
+
+    @property
+    def remaining_s(self) -> float:
+        return self.blocking.remaining_s
+
+    renew = _awaitable(Lease.renew, networked=True)
+    release = _awaitable(Lease.release, networked=True)
+
+    async def update(self, delta: Delta, **options: Any) -> str:
+        """See `Lease.update`."""
+        return await self._replica._write(lambda: self.blocking.update(delta, **options))
+
+    async def __aenter__(self) -> AsyncLease:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._replica._end_cancelled_writes()  # or the release could overtake one
+        await self.release()
+
+
 class AsyncFlow(_Wrapper[Flow]):
     """Made by `AsyncReplica.flow`. See `Flow`."""
 
@@ -168,6 +201,22 @@ class AsyncFlow(_Wrapper[Flow]):
     erase = _writing(Flow.erase)
     verify = _awaitable(Flow.verify)
     queue = _awaitable(Flow.queue)
+    claims = _awaitable(Flow.claims)
+
+    async def claim(self, path: Any, ttl_s: float | None = None, *, take_over: bool = False) -> AsyncLease:
+        """See `Flow.claim`. If it is cancelled, a lease that is granted all the same is released."""
+        granted: Future[Lease] = Future()
+
+        def release(done: Future[Lease]) -> None:
+            with suppress(FlowStateError):
+                done.result().release()
+
+        try:
+            await _in_own_thread(lambda: granted.set_result(self._flow.claim(path, ttl_s, take_over=take_over)))
+        except asyncio.CancelledError:
+            granted.add_done_callback(lambda done: threading.Thread(target=release, args=[done], daemon=True).start())
+            raise
+        return AsyncLease(granted.result(), self._replica)
 
     async def get(self, state_id: str | None = None) -> State:
         """See `Flow.get`. If it is cancelled, the base stays where it was."""

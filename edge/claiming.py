@@ -26,6 +26,7 @@ class DeviceArbiter:
         wait_for_round: Callable[[Session, Attachment, Callable[[int], bool]], int],
     ) -> None:
         self._host, self._in_use, self._wait = host, in_use, wait_for_round
+        self._awaited: dict[bytes, bytes] = {}  # by ticket: the node of a release that a thread waits for
 
     def ask(self, request: ClaimRequest) -> ClaimReply:
         ask, reply = Ask(request), None
@@ -47,11 +48,9 @@ class DeviceArbiter:
             def is_done(number: int) -> bool:
                 if ask.reply is None or ask.reply.outcome == Outcome.BEHIND:
                     return ask.reply is not None and session.state.compared_round >= number
-                if not ask.reply.node or ask.body.action == Action.RENEW:
-                    return True
-                with self._host.database.lock:
-                    return flow.position_of(ask.reply.node) is not None
+                return ask.body.action == Action.RENEW or self._has(flow.name, ask.reply.node)
 
+            session.state.demand_round()  # first, so that the session does not take the last one for this one's
             session.claims.asks.append(ask)
             number = self._wait(session, attachment, is_done)
             if ask.reply is not None and is_done(number):
@@ -64,15 +63,31 @@ class DeviceArbiter:
     def release(self, request: ClaimRequest, wait: bool) -> None:
         with self._host.database.write():
             self._store([*self.stored(), request])
-        if wait:
+        if not wait:
+            return
+        self._awaited[request.ticket] = b""
+        try:
             with self._in_use() as (session, attachment):
-                self._wait(session, attachment, lambda number: session.state.compared_round >= number)
+
+                def is_done(number: int) -> bool:
+                    node = self._awaited.get(request.ticket, b"")
+                    return self._has(request.flow, node) if node else session.state.compared_round >= number
+
+                self._wait(session, attachment, is_done)
+        finally:
+            self._awaited.pop(request.ticket, None)
+
+    def _has(self, name: str, node: bytes) -> bool:
+        with self._host.database.lock:
+            return not node or bool((flow := self._host.find(name)) and flow.position_of(node))
 
     def stored(self) -> list[ClaimRequest]:
         return [ClaimRequest(*one) for one in self._host.store.setting(_SETTING) or ()]
 
     def released(self, request: ClaimRequest, reply: ClaimReply) -> None:
         """One that is refused for now is sent again, unless this device has lost the write that it waits for."""
+        if request.ticket in self._awaited:
+            self._awaited[request.ticket] = reply.node
         with suppress(StorageError), self._host.database.write(durable=False):
             rest, flow = [one for one in self.stored() if one != request], self._host.find(request.flow)
             if reply.outcome == Outcome.BEHIND and not (flow and not flow.deleted and flow.position_of(request.after)):

@@ -7,14 +7,17 @@ import secrets
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from ..proto.errors import DiskFull, InvalidValue
 from ..proto.nodes import NodeKind
 from ..proto.records import Kind, Operation
 from ..proto.values import encode
+from ..sync.document.planning import as_path
 from ..sync.flow.branch import Branch
 from ..sync.flow.erase.derived import SALT, SALT_BYTES
+from ..sync.flow.leases import Claim, Lease, claim, list_claims
 from ..sync.flow.node import describe
 from ..sync.flow.reader import FlowReader, fetching, writing
 from ..sync.flow.state import State
@@ -53,6 +56,20 @@ class DeviceFlow(FlowWriter):
     def queue(self, *, max_writes: int = MAX_QUEUED_WRITES, max_bytes: int = MAX_QUEUED_BYTES) -> WriteQueue:
         """A queue whose `put` is an `update` that does not wait for the disk. It holds at most this much."""
         return WriteQueue(self._device, self, max_writes, max_bytes)
+
+    def claim(self, path: Any, ttl_s: float | None = None, *, take_over: bool = False) -> Lease:
+        """Become the only holder of `path` and all below it, for `ttl_s` seconds or else until released.
+
+        It reads the present, as `get()` does. Raises Claimed if the path is held, and NetworkError offline.
+        `take_over` ends a lease of this device's own that is in the way, as one from before a crash.
+        """
+        if redaction := self._device.redaction:
+            path = tuple(map(redaction.key, as_path(path)))
+        return claim(self, self._device.syncer.arbiter, path, ttl_s, take_over)
+
+    def claims(self) -> list[Claim]:
+        """The flow's leases that have not been ended, as far as this replica has heard, oldest first."""
+        return list_claims(self)
 
     def pin_history(self) -> None:
         """From now on no limit on the folder's size trims this flow's history, because the program reads it.

@@ -87,7 +87,8 @@ def describe(reader: FlowReader, position: int, status: NodeStatus) -> Node:
         copied = ("kind", "target", "checkpoint", "non_deterministic", "origin", "revoked", "erased")
         shown = shown.model_copy(update={name: getattr(node, name) for name in copied})
         shown.skipped = [clip(reason, 200) for reason in node.skipped[:_SUMMARY_RECORDS]]
-        shown.summary = _summary(node)
+        shown.summary = "stale, as its lease had passed on: " * node.stale + _summary(node)
+        shown.undone |= node.stale
     except FlowStateError as error:
         shown.problem = visible(str(error))
     return shown
@@ -142,6 +143,8 @@ def _summary(node: reading.Node) -> str:
         return f"erase records of {', '.join(one[:8] for one in erased[:3])}" + (
             f" and {len(erased) - 3:,} more" if erased[3:] else ""
         )
+    if node.claim:
+        return clip(node.claim, _SUMMARY_CHARS)
     if node.kind != "update":
         return f"start of {node.branch}" if node.kind == "branch" else node.kind
     with suppress(NetworkError):

@@ -29,15 +29,17 @@ class Decision(NamedTuple):
     """By the aggregator's clock. 0 is never."""
     ends: list[int]
     """The tokens of the leases that it ends."""
+    name: str
+    """The holder's. Its certificate travels only with its own nodes."""
 
     @classmethod
     def read(cls, item: Any) -> Decision:
-        found = cls(*fields(item, "a claim", int, int, bytes, bytes, int, list))
+        found = cls(*fields(item, "a claim", int, int, bytes, bytes, int, list, str))
         array_of(found.ends, "the leases that a claim ends", int, MAX_ENDED_LEASES)
         if not (is_token(found.number) and 0 <= found.token <= found.number and 0 <= found.expires_ms < 1 << 63):
             raise MalformedMessage("a claim has an impossible number, token or time")
-        if len(found.holder) != 32 or len(found.ticket) != TICKET_BYTES:
-            raise MalformedMessage("a claim has a key or ticket of the wrong length")
+        if len(found.holder) != 32 or len(found.ticket) != TICKET_BYTES or not is_name(found.name):
+            raise MalformedMessage("a claim has an impossible key, ticket or name")
         return found
 
 
@@ -101,7 +103,7 @@ class ClaimReply(NamedTuple):
     outcome: int
     token: int = 0
     node: bytes = b""
-    """The grant."""
+    """The grant, or the node that released it."""
     holder: str = ""
     """If it is held: by whom."""
     cause: str = ""

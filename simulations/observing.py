@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ..proto.errors import Evicted, UnknownState
 from ..proto.names import MAIN
 from ..proto.nodes import node_id
-from ..proto.records import Kind
+from ..proto.records import CLAIM_KINDS, Kind
 from ..proto.typed_value import TypedValue
 from ..sync.document.reading import Marker
 from ..sync.flow.branch import Branch
@@ -47,7 +47,7 @@ def records(node: Node) -> list[Record]:
         values = iter(())
     found = []
     for kind, path, stored in node.internal.records:
-        if kind is not Kind.ERASE:
+        if kind is not Kind.ERASE and kind not in CLAIM_KINDS:
             value = ERASED if stored is None else next(values, ELSEWHERE) if path else node.meta
             mark = b"" if stored is None else sha256(repr((int(kind), path)).encode() + stored).digest()
             found.append(Record("dict" if kind is Kind.KEEP else kind.name.lower(), tuple(path), value, mark))

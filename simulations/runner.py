@@ -16,6 +16,7 @@ from typing import NamedTuple
 from .files import InvalidScenario, suggest
 from .report.outcome import Report
 from .scenarios.chaos import chaos
+from .scenarios.dispatch import dispatch
 from .scenarios.scenario import STORIES, Scenario, read_scenario
 from .simulation import Simulation
 from .violations import NO_ERROR, BrokenInvariant, Violation
@@ -33,12 +34,14 @@ class Outcome(NamedTuple):
 
 
 def built_in() -> list[str]:
-    return sorted(["chaos", *(path.stem for path in STORIES.glob("*.toml"))])
+    return sorted(["chaos", "dispatch", *(path.stem for path in STORIES.glob("*.toml"))])
 
 
 def find_scenario(name: str | os.PathLike[str], seed: int) -> Scenario:
     if name == "chaos":
         return chaos(seed)
+    if name == "dispatch":
+        return dispatch()
     if name in built_in():
         return read_scenario(STORIES / f"{name}.toml")
     path = Path(name)

@@ -23,6 +23,7 @@ DELETION = "a deleted flow stays away, but for unacknowledged work on its device
 REVOCATION = "a revocation sets aside the same nodes everywhere, and no member's"
 RESTORE = "a restored aggregator hands nothing out before it has caught up"
 ONE_VALUE = "one state id has one value everywhere"
+ONE_OWNER = "a path has one holder, and a former holder's write is shown but is no value"
 NO_ERROR = "nothing raises an unexpected error"
 INVARIANTS = (
     CONVERGENCE,
@@ -41,6 +42,7 @@ INVARIANTS = (
     REVOCATION,
     RESTORE,
     ONE_VALUE,
+    ONE_OWNER,
     NO_ERROR,
 )
 

@@ -129,3 +129,5 @@ class Environment:
     tuning: Tuning = Tuning()
     wait: Callable[[Callable[[], bool], float], object] | None = None
     """Blocks until a test holds, which it repeats after each commit, or for so many seconds. None means real time."""
+    monotonic: Callable[[], float] = time.monotonic
+    """By which a holder counts its lease down."""

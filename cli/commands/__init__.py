@@ -17,6 +17,8 @@ _CLOUD = [
     LazyCommand("devices", "devices:devices", "List the devices, and which are behind, revoked or cloned."),
     LazyCommand("revoke", "devices:revoke", "Refuse a device's key from now on."),
     LazyCommand("readmit", "devices:readmit", "Admit a revoked device's work that was set aside."),
+    LazyCommand("claims", "claims:claims", "List the leases in force, and who holds each."),
+    LazyCommand("break", "claims:break_claim", "End a lease, so that another can claim its path."),
     LazyCommand("retain", "retaining:retain", "Trim the old history of some flows, from now on."),
     LazyCommand("late", "retaining:late", "List the work that came from below what was trimmed, or bring it in."),
     LazyCommand("delete", "leaving:delete", "Delete flows for the whole fleet, names and all."),

@@ -269,6 +269,8 @@ def conflicts(folder: str, flow_name: str | None, branch: str, as_json: bool) ->
         for name in names:
             state = preview_flow(holder, name, branch, whole=as_json).get()
             found = found or bool(state.conflicts)
+            for one in state.stale:
+                warn(f"{name}: {one.author} wrote {short(one.node)} too late for its lease; see `flowstate log`.")
             if as_json:
                 listed += [{"flow": name, **conflict} for conflict in conflicts_to_json(state)]
             else:

@@ -28,7 +28,10 @@ _FAILURES_SHOWN = 10
 
 @command("flowstate simulate drones --report drones.html", "flowstate simulate chaos --seeds 100")
 @click.argument(
-    "scenario", type=FILE, default="drones", help="drones (the default), warehouse, travel, chaos or a TOML file"
+    "scenario",
+    type=FILE,
+    default="drones",
+    help="drones (the default), warehouse, dispatch, travel, chaos or a TOML file",
 )
 @click.option("--seed", metavar="N", default=1, help="the first seed")
 @click.option("--seeds", metavar="N", type=COUNT, default=1, help="how many seeds to run")

@@ -134,6 +134,9 @@ def node_to_json(node: Node) -> dict[str, Any]:
         "non_deterministic": node.non_deterministic,
         "origin": node.origin,
         "undone": node.undone,
+        "claim": node.claim,
+        "lease": node.lease,
+        "stale": node.stale,
         "skipped": list(node.skipped),
         "erased": node.erased,
         "revoked": node.revoked,
@@ -171,6 +174,8 @@ def summarise(node: Node) -> str:
         return "erase records of earlier nodes"
     if node.kind != "update":
         return node.kind
+    if node.claim:
+        return node.claim
     if line := summarise_thread(node, node.operations):
         return line
     operations = list(node.operations)
@@ -199,6 +204,7 @@ def marks_of(node: Node, *, brief: bool = False) -> list[str]:
     return [
         *(["revoked key"] if node.revoked else []),
         *(["undone"] if node.undone else []),
+        *(["stale" if node.stale else f"lease {node.lease}"] if node.lease else []),
         *(["checkpoint"] if node.checkpoint and not brief else []),
         *([f"{node.erased:,} erased"] if node.erased else []),
         *([f"{len(node.skipped)} skipped"] if node.skipped else []),

@@ -19,6 +19,7 @@ from ..observing import ELSEWHERE, ERASED, is_unreadable, records
 from ..violations import COUNTERS, ERASURE, NO_SILENT_LOSS
 from ..world.rogue import ROGUE_KEY
 from . import combining
+from .claims import broken_claims, stale_by_history
 
 Path = tuple[Any, ...]
 _ASSIGNMENTS = frozenset({"set", "delete", "text", "edit"})
@@ -34,7 +35,10 @@ class _Write(NamedTuple):
 def broken_rules(nodes: Sequence[Node], state: State) -> Iterator[tuple[str, str]]:
     """Each invariant that `state` breaks, with the reason. `nodes` is its whole history, oldest first."""
     ancestry = Ancestry(nodes)
+    stale = stale_by_history(ancestry)
     in_effect = ancestry.in_effect()
+    yield from broken_claims(ancestry, stale & in_effect, state)
+    in_effect &= ~stale
     writes: dict[Path, list[_Write]] = {}
     below: dict[Path, list[_Write]] = {}
     for n, node in enumerate(nodes):

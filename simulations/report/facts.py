@@ -26,3 +26,5 @@ class Facts:
     machines: list[dict[str, Any]]
     conflicts: list[dict[str, Any]]
     lost_to_last_write_wins: list[dict[str, Any]]
+    results: dict[str, str]
+    """The scenario's own invariants, each with what was measured."""

@@ -50,7 +50,7 @@ def build_report(world: World, scenario: str, story: str) -> Report:
         seed=world.seed,
         checked=world.faults_ended_s is not None,
         passed=world.faults_ended_s is not None and not ledger.violations,
-        invariants=list(INVARIANTS),
+        invariants=[*INVARIANTS, *world.results],
         violations=[{**one._asdict(), "time_s": round(one.time_s, 3)} for one in ledger.violations],
         end_s=round(end_s, 3),
         writes=len(ledger.writes),
@@ -61,6 +61,7 @@ def build_report(world: World, scenario: str, story: str) -> Report:
         machines=[_machine(world, host, end_s) for host in world.hosts.values()],
         conflicts=conflicts,
         lost_to_last_write_wins=lost,
+        results=world.results,
     )
 
 

@@ -53,6 +53,7 @@ def _text(value: object) -> str:
 def render(report: Facts) -> str:
     devices = [machine for machine in report.machines if machine["name"] != "cloud"]
     tiles = [
+        *((_text(result), _text(invariant)) for invariant, result in report.results.items()),
         (f"{report.writes:,}", f"writes on {len(devices):,} device{'s' * (len(devices) != 1)}"),
         (show_time(report.converged_after_s), "to converge after the last write or repair"),
         (show_time(report.upload_delay_s["longest"]), "longest wait to reach the aggregator"),

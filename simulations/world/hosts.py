@@ -202,6 +202,7 @@ class Host:
             lambda _: _FREE_BYTES,
             self._broker.tuning,
             partial(self._scheduler.run_until, wakers=self._wakers),
+            lambda: self._scheduler.now,
         )
 
     def _plan(self, event: Event | None) -> None:

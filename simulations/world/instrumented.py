@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ...cloud import Aggregator, CloudFlow
-from ...edge import Compaction, Erasure, Flow, Replica, State
+from ...edge import Compaction, Erasure, Flow, Lease, LeaseLost, Replica, State
 from ...edge.device import Device
 from ...proto.errors import UsageError
 from ...proto.identity import SIGNATURE_BYTES, Signer
@@ -222,6 +222,20 @@ class _InstrumentedWriter(FlowWriter):
             ledger.erasures.ignored(order, machine)
         return erasure
 
+    def claim(self, *arguments: Any, **options: Any) -> Lease:
+        lease: Lease = super().claim(*arguments, **options)  # type: ignore[misc]  # both kinds of handle have it
+        update = lease.update
+
+        def recorded(*arguments: Any, **options: Any) -> str:
+            try:
+                return self._returned(update(*arguments, **options))
+            except LeaseLost as error:
+                self._returned(error.node or "")
+                raise
+
+        lease.update = recorded  # type: ignore[method-assign]
+        return lease
+
     def _returned(self, node: str) -> str:
         self._ledger.returned(self._machine, self.name, bytes.fromhex(node))
         self._last_read = node
@@ -230,7 +244,7 @@ class _InstrumentedWriter(FlowWriter):
 
 class _AggregatorsFlow(_InstrumentedWriter, CloudFlow):
     def __init__(self, plain: CloudFlow, ledger: Ledger) -> None:
-        super().__init__(plain.internal, plain.watchers)
+        super().__init__(plain.internal, plain.watchers, plain.arbiter)
         self._machine, self._ledger, self._last_read = CLOUD, ledger, self.base
 
 

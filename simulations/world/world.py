@@ -56,6 +56,8 @@ class World:
         self.flapping: dict[str, Event] = {}
         self.active_faults: dict[tuple[str, str], list[Callable[[], object]]] = {}
         """The faults of a scenario file that are under way, by the part that they affect and its machine."""
+        self.results: dict[str, str] = {}
+        """A scenario's own invariants, each with what it measured."""
         self.plans = 0
         """Raising it cancels all that is planned."""
         self.faults_ended_s: float | None = None

@@ -35,6 +35,7 @@ class Grant(NamedTuple):
     holder: bytes
     ticket: bytes
     expires_ms: int
+    name: str
 
 
 class _Decided(NamedTuple):
@@ -49,8 +50,8 @@ class _Decided(NamedTuple):
 
 @lru_cache(maxsize=MAX_CLAIMS)
 def _grant_of(write: Write) -> Grant:
-    token, path, holder, ticket, expires_ms = values.decode(write.value or b"")
-    return Grant(write.position, token, tuple(path), holder, ticket, expires_ms)
+    token, path, holder, ticket, expires_ms, name = values.decode(write.value or b"")
+    return Grant(write.position, token, tuple(path), holder, ticket, expires_ms, name)
 
 
 @lru_cache(maxsize=MAX_CLAIMS)
@@ -123,9 +124,9 @@ class Claims:
         return ceiling
 
     def _decide(self, decided: _Decided) -> None:
-        position, (number, token, holder, ticket, expires_ms, ends), path = decided
+        position, (number, token, holder, ticket, expires_ms, ends, name), path = decided
         if decided.is_grant:
-            self.live[token] = Grant(position, token, path, holder, ticket, expires_ms)
+            self.live[token] = Grant(position, token, path, holder, ticket, expires_ms, name)
         elif (grant := self.live.get(token)) and grant.expires_ms:
             self.live[token] = grant._replace(expires_ms=max(grant.expires_ms, expires_ms))
         for ended in ends:
@@ -171,5 +172,5 @@ def check_claims(root: Cell) -> bool:
     except (TypeError, ValueError):
         return False
     numbers = [*claims.stale.values(), *claims.live, *(one.expires_ms for one in claims.live.values())]
-    is_sound = all(type(one.holder) is type(one.ticket) is bytes for one in claims.live.values())
+    is_sound = all(type(one.ticket) is bytes and type(one.name) is str for one in claims.live.values())
     return is_sound and all(type(one) is int for one in numbers) and all(one.kind in CLAIM_KINDS for one in root.writes)

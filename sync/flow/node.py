@@ -128,7 +128,7 @@ def describe(branch: Branch, node: SealedNode, undone: bool, heads: Heads | None
     claims = {kind: values.decode(value) for kind, _, value in reversed(records) if value and kind in CLAIM_KINDS}
     claim, lease = None, claims.get(Kind.LEASE)
     if Kind.CLAIM in claims and header.author == branch.host.fleet:
-        claim, lease = _in_words(branch, Decision(*claims[Kind.CLAIM]), claims.get(Kind.CLAIMED)), None
+        claim, lease = _in_words(Decision(*claims[Kind.CLAIM]), claims.get(Kind.CLAIMED)), None
     elif Kind.CLAIM in claims:
         skipped.append("only the aggregator decides a claim")
     stale = stale_nodes(flow.engine.root(flow.heads(branch.name) if heads is None else heads)) if lease else {}
@@ -158,8 +158,8 @@ def describe(branch: Branch, node: SealedNode, undone: bool, heads: Heads | None
     )
 
 
-def _in_words(branch: Branch, decision: Decision, path: list[Any] | None) -> str:
-    holder, ends = branch.host.store.author_name(decision.holder), ", ".join(map(str, decision.ends[:3]))
+def _in_words(decision: Decision, path: list[Any] | None) -> str:
+    holder, ends = decision.name, ", ".join(map(str, decision.ends[:3]))
     if not decision.token:
         return f"ended lease {ends} of {holder}" if ends else f"withdrew a claim of {holder}"
     if decision.token < decision.number:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from ...proto.claims import ClaimReply, ClaimRequest
+from ...proto.claims import Action, ClaimReply, ClaimRequest
 from ...proto.messages import MessageKind
 from .requests import Reply, Request, Requests
 
@@ -41,6 +41,8 @@ class ClaimExchange:
         ready = self.releases[:is_compared] if self.releases else self.asks
         if not ready or self._requests.is_asking(MessageKind.CLAIM):
             return None
+        if ready[0].body.action == Action.TAKE_OVER and not is_compared:
+            return None  # the former lease's writes go first, or they would be stale
         ready[0].sent += 1
         return Request(MessageKind.CLAIM, ready[0].body, partial(self._on_reply, ready[0]), urgent=True)
 

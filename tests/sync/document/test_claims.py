@@ -55,7 +55,7 @@ def random_history(seed, mix):
                 held = sorted(live(flow.get(flow.base)))
             token, ends = rng.choice([number, number, 0, *held[:1]]), rng.sample(held, min(len(held), rng.randrange(2)))
             path = [record(Kind.CLAIMED, list(rng.choice(PATHS)))] * (token == number)
-            write_raw(flow, [record(Kind.CLAIM, [number, token, fleet, bytes(16), 0, ends]), *path])
+            write_raw(flow, [record(Kind.CLAIM, [number, token, fleet, bytes(16), 0, ends, "a"]), *path])
             tokens += [number] * (token == number)
         else:
             base, paths = flow.get(flow.base), rng.sample(PATHS[: 3 if mix != "everything" else None], 2)
