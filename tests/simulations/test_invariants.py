@@ -7,8 +7,9 @@ import pytest
 
 from flowstate.cloud.core import Core
 from flowstate.edge import Increment, Text
-from flowstate.simulations import BrokenInvariant, Simulation, fleet, violations
+from flowstate.simulations import BrokenInvariant, Simulation, violations
 from flowstate.simulations.runner import run_seeds
+from flowstate.simulations.scenarios import chaos
 from flowstate.sync.document import cells
 from flowstate.sync.document.combining import counters
 from flowstate.sync.document.text import three_way
@@ -60,7 +61,7 @@ def round_every_sum(patch):
 
 
 def never_rest(patch):
-    patch.setattr(fleet, "Tuning", partial(Tuning, max_heartbeat_s=2.0))
+    patch.setattr(chaos, "Tuning", partial(Tuning, max_heartbeat_s=2.0))
 
 
 @pytest.mark.parametrize(
@@ -149,7 +150,7 @@ def test_a_node_committed_before_its_parent_is_caught(monkeypatch):
 def test_an_honest_value_that_reads_as_unreadable_is_caught(monkeypatch):
     with Simulation(["a"]) as sim:
         sim["a"].flow("f").update({"k": bytes(70_000)})
-        monkeypatch.setattr(OpenFlow, "large", lambda self, stored, unreadable: unreadable)
+        monkeypatch.setattr(OpenFlow, "large", lambda self, stored, unreadable, *_: unreadable)
         assert broken(sim) == {violations.NO_SILENT_LOSS}
 
 
