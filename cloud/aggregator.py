@@ -105,12 +105,14 @@ class Aggregator:
         secret: Secret | None = None,
         environment: Environment | None = None,
         database: str | None = None,
+        types: Iterable[type] = (),
     ) -> Aggregator:
         """Make a new fleet. `nats` goes into its tokens; if it is `managed`, serving starts that broker.
 
         With `database`, a postgresql:// URL, its data is kept there and not in the folder.
         """
         folder = files.folder_path(path)
+        classes = Classes(types)
         check_url(nats)
         check_durability(durability)
         secret = keys.load_secret(secret)
@@ -136,6 +138,7 @@ class Aggregator:
         if database is None:
             files.create_private(str(folder / FILE_NAME))  # or it would count as lost
         aggregator = cls(folder, durability=durability, secret=secret, environment=environment, database=database)
+        aggregator.host.classes = classes or None
         aggregator.internal.restores.state()  # which notes the database's place
         return aggregator
 

@@ -33,6 +33,7 @@ from ..proto.errors import (
     WrongSecret,
 )
 from ..proto.importing import load as _load
+from ..proto.typed_value import TypedValue
 from ..proto.values import check_size
 from ..sync.document.deltas import (
     DELETE,
@@ -133,6 +134,7 @@ __all__ = [
     "StorageError",
     "SyncReport",
     "Text",
+    "TypedValue",
     "UnknownFlow",
     "UnknownState",
     "UpgradeRequired",

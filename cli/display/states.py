@@ -6,13 +6,16 @@ import json
 import math
 import sys
 from collections.abc import Mapping, Sequence
-from datetime import date
+from datetime import date, datetime, timedelta
 from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
 from ...edge import DELETE, UNREADABLE, Candidate, Node, State
 from ...proto.records import Kind
+from ...proto.sizes import BUFFERS
+from ...proto.typed_value import TypedValue
+from ...proto.zones import zone_name
 from ...sync.document.combining.wording import phrase
 from ...sync.document.json_form import format_path, is_bare
 from ...sync.flow.threads.view import summarise as summarise_thread
@@ -47,13 +50,20 @@ def format_value(value: Any) -> str:
         return tensor.text
     if kind is tuple:
         return f"({', '.join(map(format_value, value))})"
-    if kind is set:
-        return f"set({', '.join(sorted(map(format_value, value)))})"
+    if kind is TypedValue:
+        return f"{_format_key(value.name)}({format_value(value.data)})"
+    if kind in BUFFERS:
+        view = memoryview(value)
+        return f"{kind.__name__}[{view.format}]({format_value(view.tobytes())})"
+    if kind is datetime and (zone := zone_name(value)):
+        return f"{value.isoformat()}[{_format_key(zone[0])}]"
+    if kind is set or kind is frozenset:
+        return f"{kind.__name__}({', '.join(sorted(map(format_value, value)))})"
     if kind is bytes:
         return repr(value) if len(value) <= _SHOWN_BYTES else format_long_bytes(value, len(value))
     if isinstance(value, date):
         return value.isoformat()
-    if kind in (Decimal, UUID):
+    if kind in (Decimal, UUID, timedelta):
         return str(value)
     if value is DELETE:
         return "(absent)"

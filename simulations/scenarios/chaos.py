@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from datetime import timedelta
 from functools import partial
 from random import Random
 from typing import Any
@@ -45,6 +46,7 @@ from ...proto.errors import (
     UnknownFlow,
     UsageError,
 )
+from ...proto.typed_value import TypedValue
 from ...sync.environment import Tuning
 from ..checks.one_value import check_states
 from ..ledger.record import CLOUD
@@ -231,6 +233,14 @@ class _RandomRun:
     def assign(self, flow: Flow) -> None:
         flow.update({self.random.choice(("x", "y", ("tree", "p"), ("tree", "q"))): self._value()})
 
+    def assign_typed(self, flow: Flow) -> None:
+        fields = {"id": self._value(), "wait": timedelta(self._serial), "seen": frozenset({self._serial})}
+        flow.update({self.random.choice(("x", ("tree", "p"))): TypedValue("Goal", fields)})
+
+    def retry(self, flow: Flow) -> None:
+        amount = self.random.randint(1, 3)
+        flow.update({"n": Increment(amount)}, key=f"order {amount}")
+
     def count(self, flow: Flow) -> None:
         flow.update({"n": Increment(self.random.randint(1, 99)), "f": Increment(self.random.random())})
 
@@ -314,6 +324,7 @@ class _RandomRun:
             {("people", secret): self._serial},
             {"log": Append(f"{self._serial}.0", secret)},
             {"tags": Add(secret)},
+            {"x": TypedValue("Person", {"email": secret})},
             {"notes": Text(f"{notes} {secret}")},
             {"tree": {"p": secret, "q": self._value()}},
         ]
@@ -427,7 +438,7 @@ class _RandomRun:
 
 _OPERATIONS = (
     *("append", "tag", "edit", "reset", "delete", "reshape", "attach"),
-    *("write_on_the_past", "rewind", "resolve", "branch", "combine"),
+    *("write_on_the_past", "rewind", "resolve", "branch", "retry", "assign_typed", "combine"),
 )
 _COMBINATIONS = ("secrets_and_erasures", "tensors_and_compaction", "a_site_without_the_cloud", "a_revoked_key_erases")
 _FAULTS = (

@@ -114,7 +114,13 @@ class _Lowering:
         kind = type(value)
         if kind is dict or (not path and isinstance(value, Mapping)):
             entries = {self.lower(key, (*path, key)): self.lower(item, (*path, key)) for key, item in value.items()}
-            return kind(entries) if isinstance(value, dict) and _is_ours(kind) else entries
+            if not _is_ours(kind) or not isinstance(value, dict):
+                return entries
+            if any(type(one) is not TypedValue and type(made) is TypedValue for one, made in self._done.values()):
+                raise InvalidValue(
+                    "a Redacted delta cannot hold your classes: `Redaction.value` does not look inside them"
+                )
+            return value
         if kind in _COLLECTIONS:
             if _LEAVES.issuperset(map(type, value)):
                 return value
@@ -190,7 +196,7 @@ def _hints(kind: Any, local: dict[str, type]) -> dict[str, Any]:
         return {}
     if is_model(kind):
         return {name: field.annotation for name, field in kind.model_fields.items()}
-    hints = typing.get_type_hints(kind, localns={**local, kind.__name__: kind})
+    hints = typing.get_type_hints(kind, localns={"typing": typing, **local, kind.__name__: kind})
     return {name: hints.get(name, Any) for name in _names(kind)}
 
 
@@ -208,7 +214,7 @@ def _maker(kind: Any, hints: dict[str, Any]) -> Callable[[Any], Any]:
 
     def make(data: Any) -> Any:
         adapter.validate_python(data, strict=True)
-        made = kind(**{name: item for name, item in data.items() if name not in late})
+        made = kind(**{name: copy.copy(item) for name, item in data.items() if name not in late})
         if isinstance(made, tuple):
             return kind._make(data.get(name, item) for name, item in zip(hints, made, strict=True))
         for name, item in data.items():
@@ -222,7 +228,7 @@ def _make_model(kind: Any, data: Any) -> Any:
     if data.keys() - kind.model_fields.keys() and kind.model_config.get("extra") != "allow":
         raise ValueError("it has fields that the model would drop")
     given = data["root"] if kind.__pydantic_root_model__ else dict(data)
-    made = kind.model_validate(given, strict=False, by_name=True, by_alias=False)
+    made = kind.model_validate(copy.copy(given), strict=False, by_name=True, by_alias=False)
     for name, item in data.items():
         now = vars(made).get(name)
         if name in vars(made) and type(now) is type(item) and type(item) in _LEAVES:

@@ -1,6 +1,7 @@
 import io
 import json
 import struct
+from array import array
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
 from uuid import UUID
@@ -14,7 +15,7 @@ from raw_nodes import write_raw
 
 from flowstate import audit
 from flowstate.audit.signed_nodes import node_to_json
-from flowstate.edge import DELETE, Add, Append, Atomic, Discard, Increment, Replica, Text
+from flowstate.edge import DELETE, Add, Append, Atomic, Discard, Increment, Replica, Text, TypedValue
 from flowstate.proto import values
 from flowstate.proto.nodes import NodeKind
 from flowstate.proto.records import Kind, Operation
@@ -38,6 +39,15 @@ VALUES = [
     *({1: 2, None: 3, (1, 2): 4, 1.5: 5}, {"$set": 1}, {"$set": 1, "$int": 2}, {"\ud83d\ude00": 1}),
     *(datetime.min, datetime(2030, 10, 27, 2, 30, fold=1), datetime(2030, 1, 2, 3, 4, 5, 6, UTC), date.max),
     datetime(2030, 1, 2, tzinfo=timezone(-timedelta(hours=3, seconds=1, microseconds=1))),
+    *(
+        timedelta(-1, 2, 3),
+        frozenset({1}),
+        bytearray(b"a"),
+        memoryview(b"a"),
+        array("d", [1]),
+        TypedValue("P", {"x": (1,)}),
+    ),
+    datetime(2030, 1, 2, tzinfo=timezone(timedelta(hours=1), "CET")),
     *(Decimal("1.50"), Decimal("-0E+3"), Decimal("sNaN12"), UUID(int=1)),
     *(numpy.float32(0.1), numpy.bool_(True), numpy.str_("é"), numpy.datetime64("2030-01-02"), numpy.zeros((0, 3))),
     numpy.array([[2**64 - 1]], ">u8"),

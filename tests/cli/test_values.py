@@ -1,7 +1,7 @@
 import json
 import random
 import re
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
 from uuid import UUID
@@ -12,7 +12,7 @@ from commands import strict_json
 
 from flowstate.cli.display.states import format_value
 from flowstate.cli.display.values import parse_path, parse_value, to_json
-from flowstate.edge import DELETE, UNREADABLE, UsageError
+from flowstate.edge import DELETE, UNREADABLE, TypedValue, UsageError
 from flowstate.proto.values import encode
 from flowstate.sync.document.json_form import format_path
 
@@ -55,9 +55,9 @@ def test_every_printed_path_can_be_typed_back():
 def test_the_manuals_table_of_values_is_true():
     table = (Path(__file__).parents[2] / "docs" / "cli.md").read_text().partition("## Values in JSON")[2]
     rows = re.findall(r"^\| `([^`]+)`.* \| `(.+)` \|$", table, re.M)
-    assert len(rows) == 18
+    assert len(rows) == 23
     names = {"datetime": datetime, "date": date, "Decimal": Decimal, "UUID": UUID, "numpy": numpy}
-    names |= {"DELETE": DELETE, "UNREADABLE": UNREADABLE}
+    names |= {"DELETE": DELETE, "UNREADABLE": UNREADABLE, "timedelta": timedelta, "TypedValue": TypedValue}
     for source, form in rows:
         assert to_json(eval(source, names)) == json.loads(form.replace("\\|", "|"))
 

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from flowstate.cloud import Aggregator
+from flowstate.cloud import Aggregator, backup
 from flowstate.edge import AsyncReplica, InvalidValue, NotAllowed, Replica, UnknownFlow, UsageError
 from flowstate.simulations import Simulation
 
@@ -81,16 +81,23 @@ def test_a_pattern_reports_old_and_new_flows_and_only_new_conflicts(watcher):
         assert len(seen) == count
 
 
-def test_watchers_and_the_feed_notice_another_process(tmp_path):
-    with Aggregator.create(tmp_path / "fleet", NOWHERE) as one, Aggregator(tmp_path / "fleet") as other:
+def test_watchers_and_the_feed_notice_another_process(tmp_path, database):
+    with (
+        Aggregator.create(tmp_path / "fleet", NOWHERE, database=database) as one,
+        Aggregator(tmp_path / "fleet") as other,
+    ):
         by_name, by_pattern = queue.Queue(), queue.Queue()
         one.flow("tasks", create=True).watch(by_name.put)
         one.watch("t*", by_pattern.put)
-        writer = threading.Timer(0.05, lambda: other.flow("tasks").update({"n": 1}))
+        writer = threading.Timer(0.05, lambda: other.flow("tasks").update({"n": 1}, key="k"))
         writer.start()
         assert [change.flow for change in one.changes(wait_s=30)] == ["tasks"]
         assert by_name.get(timeout=30).state["n"] == by_pattern.get(timeout=30).state["n"] == 1
         writer.join()
+        assert one.flow("tasks").update({"n": 1}, key="k") == other.flow("tasks").get().id
+        backup(one, tmp_path / "copy")
+        with Aggregator(tmp_path / "copy") as copy:
+            assert copy.flow("tasks").update({"n": 1}, key="k") == other.flow("tasks").get().id
         with pytest.raises(InvalidValue, match="wait_s"):
             one.changes(wait_s=-1)
 

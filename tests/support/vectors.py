@@ -3,11 +3,13 @@
 import json
 import random
 import tempfile
+from array import array
 from contextlib import closing
 from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
 from pathlib import Path
 from uuid import UUID
+from zoneinfo import ZoneInfo
 
 import numpy as np
 from direct_network import DirectFleet
@@ -15,6 +17,8 @@ from raw_nodes import copy_nodes, edits_of_version_1, seeded_replica
 
 from flowstate.edge import DELETE, Add, Advance, Allot, Append, Discard, Give, Increment, Max, Min, Patch, Spend, Text
 from flowstate.proto import values
+from flowstate.proto.typed_value import TypedValue
+from flowstate.sync.document.json_form import to_json
 from flowstate.sync.environment import Environment
 
 FILE = Path(__file__).parents[2] / "docs" / "format-vectors.json"
@@ -24,6 +28,17 @@ VALUES = [
 ]
 
 
+VALUES_2 = [
+    *(
+        frozenset({2, 1}),
+        timedelta(-1, 2, 3),
+        bytearray(b"hi"),
+        memoryview(b"abcd").cast("H", [1, 2]),
+        array("l", [-2]),
+    ),
+    datetime(2026, 1, 2, tzinfo=ZoneInfo("Europe/Rome")),
+    TypedValue("Goal", {"x": 1.5, "mode": TypedValue("Mode", "BUSY")}),
+]
 FILE_2 = FILE.with_name("format-2-vectors.json")
 
 
@@ -100,7 +115,8 @@ def combining():
 
 
 def format_2():
-    return {**described(*texts()), "combining": described(*combining())}
+    encoded = [{"json": to_json(value), "hex": values.encode(value).hex()} for value in VALUES_2]
+    return {"values": encoded, **described(*texts()), "combining": described(*combining())}
 
 
 def conversation(folder):
