@@ -129,6 +129,7 @@ class Requests:
         self.broadcast_subject = "" if identity.invitation else messages.broadcast_subject(fleet)
         self.partner_reads_columns = False
         """Peers are not asked, and an aggregator of the first release does not."""
+        self._most_in_flight = MAX_REQUESTS_IN_FLIGHT
         self.unanswered = self.bytes_sent = self.bytes_received = 0
         self.parts_moved = 0
         """Answers to requests that were not the same as an earlier one."""
@@ -195,7 +196,7 @@ class Requests:
 
     @property
     def _is_closed(self) -> bool:
-        return len(self._flights) >= (MAX_REQUESTS_IN_FLIGHT if self.error is None else 1)
+        return len(self._flights) >= (self._most_in_flight if self.error is None else 1)
 
     def _lost_at(self, flight: _Flight) -> float:
         return flight.waits_since + min(self.pace.timeout_s, MAX_TIMEOUT_S) if flight.overtaken else inf
@@ -310,6 +311,8 @@ class Requests:
                 self._on_refusal(self._refusal(message))
                 return
             self.partner_reads_columns = self.partner == self.fleet and bool(message.certificate)
+            # An aggregator of the first release drops a request that waits when the next one comes.
+            self._most_in_flight = MAX_REQUESTS_IN_FLIGHT if message.certificate else 1
             self._delivered_bytes += (own_bytes := flight.size_bytes + size_bytes)
             self.pace.delivered(now - flight.sent_at, self._delivered_bytes - flight.delivered_bytes, own_bytes)
             full = bool(request.on_reply(Reply(message.body(), now, late, size_bytes)))

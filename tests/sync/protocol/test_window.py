@@ -3,12 +3,15 @@
 import os
 import random
 import statistics
+from itertools import pairwise
 
 import pytest
 
 from flowstate.edge import Append
 from flowstate.proto.limits import MAX_BATCH_BYTES, MAX_WINDOW_BYTES
+from flowstate.proto.messages import Message
 from flowstate.simulations import Simulation
+from flowstate.sync.protocol.responder import Responder
 
 SATELLITE = {"delay_s": 0.3, "bandwidth_kbps": 20_000}
 ROUND_TRIP_S, BYTES_PER_S = 0.6, 2.5e6
@@ -52,6 +55,25 @@ def test_four_megabytes_fill_a_long_link_both_ways_and_travel_once(write):
             assert sim.bytes_sent(name) + sim.bytes_received(name) < 4.7e6
         assert all(sim["b"].flow(name).get() == sim["a"].flow(name).get() for name in sim.cloud.flows()[-3:])
         assert sim["b"].status().nodes == sim["a"].status().nodes and not sim["a"].status().unacknowledged
+
+
+def test_an_aggregator_of_the_first_release_is_asked_one_thing_at_a_time_and_nothing_new(monkeypatch):
+    asked = []
+
+    def exchange(responder, request, device, body, answer=Responder.exchange):
+        asked.append(sim.now)
+        assert not body.columns and not any(flow.page or flow.asks_tips for flow in body.flows)
+        return answer(responder, request, device, body)
+
+    monkeypatch.setattr(Message, "with_gap", lambda message, gap_s: message)
+    monkeypatch.setattr(Responder, "exchange", exchange)
+    with Simulation(["a", "b"], seed=1, live=False) as sim:
+        sim.shape(**SATELLITE)
+        for n in range(100):
+            sim["a"].flow("f").update({"log": Append(random.Random(n).randbytes(10_000))}, checkpoint=False)
+        sim["a"].sync(), sim["b"].follow("f"), sim["b"].sync()
+        assert sim["b"].flow("f").get() == sim["a"].flow("f").get()
+    assert len(asked) > 12 and min(later - at for at, later in pairwise(asked)) >= ROUND_TRIP_S
 
 
 def live_delays(sim, count):
