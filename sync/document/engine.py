@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -29,8 +30,8 @@ NODE_WEIGHT = 256
 STRIDE_WEIGHT = 384 << 10
 """On the way along a long line, states are cached at least this far apart. A read between two caches its own."""
 ADVANCE_GENERATIONS = 4096
-SECURED_BYTES = 32 << 10
-"""A larger state is not saved after each merge above a base. Without rewinds, merging again leads to it too."""
+STEP_BYTES = 1 << 10
+"""Above a base, the present is saved after one merge for every so many of its bytes. The others are noted as steps."""
 
 
 class Document(NamedTuple):
@@ -69,7 +70,7 @@ class Engine:
         self._last_height = 0  # of its window
         self._index = Index()
         self._merges = 0
-        self._secured: dict[str, tuple[Heads, int, int]] = {}  # for each branch: the saved state, `_merges`, its top
+        self._secured: tuple[Mapping[str, Heads], int] = {}, 0  # each branch's present then, and `_merges`
         self._from_base = False  # whether merges start at the base, and not at the nearest known state
         self._weaver = Weaver(self._source, lambda heads: self._reach(heads).root)
 
@@ -83,6 +84,18 @@ class Engine:
 
     def document(self, heads: Heads) -> Document:
         try:
+            return self._by_either_way(heads)
+        except Evicted:
+            if not (self._source.base_states and (steps := self._source.state_cache.steps())):
+                raise
+        for step in steps:
+            with suppress(Evicted):
+                if self._graph.includes(heads, step):
+                    self._by_either_way(step)
+        return self._by_either_way(heads)
+
+    def _by_either_way(self, heads: Heads) -> Document:
+        try:
             return self._reach(heads)
         except BaseException as error:
             self._index = Index()  # it may be half extended
@@ -90,7 +103,7 @@ class Engine:
                 raise
         self._from_base = True  # the way that seemed the cheapest led to trimmed nodes
         try:
-            return self.document(heads)
+            return self._by_either_way(heads)
         finally:
             self._from_base = False
 
@@ -107,20 +120,30 @@ class Engine:
                 (position,), self._steps(document, [(position, operations)], position, size_bytes + NODE_WEIGHT)
             )
 
-    def secure(self, branch: str, heads: Heads) -> None:
-        """Work out a branch's present, and see that it can be had again without the states that are now in memory.
+    def secure(self, presents: Mapping[str, Heads]) -> None:
+        """In a transaction: see that each branch's present can be had again without the states now in memory.
 
         Above a base, the same nodes may merge a few at a time, and need a trimmed one when they are merged at once.
+        So the cache lists the presents since the last that were saved, and `document` can take the same steps again.
         """
-        self.root(heads)
-        document, (saved, merges, top) = self.document(heads), self._secured.get(branch, ((), 0, 0))
-        is_due = (merges != self._merges and document.size <= SECURED_BYTES) or self._source.rewound_since(top)
-        if is_due and document.debt:
-            self._remember(heads, self._saved(heads, document))
-            if saved and saved != heads:
-                self._source.state_cache.remove(saved)
-            saved = heads
-        self._secured[branch] = saved, self._merges, top_generation(heads)
+        cache, (before, merges) = self._source.state_cache, self._secured
+        moved = {name: heads for name, heads in presents.items() if heads != before.get(name)}
+        is_rewound = any(self._source.rewound_since(top_generation(before.get(name, ()))) for name in moved)
+        if is_rewound or merges != self._merges:
+            documents = {heads: self.document(heads) for heads in presents.values()}
+            most = len(documents) + sum(one.size for one in documents.values()) // STEP_BYTES
+            if (is_rewound or cache.count_steps() >= most) and all(map(self._keep, documents, documents.values())):
+                cache.restart_steps(list(documents))
+            else:
+                cache.add_steps(moved.values())
+        self._secured = presents, self._merges
+
+    def _keep(self, heads: Heads, document: Document) -> bool:
+        """False if the disk has no room for it."""
+        if heads in self._source.base_states or self._source.state_cache.has(heads):
+            return True
+        self._remember(heads, self._saved(heads, document))
+        return self._source.state_cache.has(heads)
 
     def advance(self, heads: Heads) -> None:
         """Work a state out before it is read. If no known state is near, it goes only part of the way."""

@@ -78,13 +78,13 @@ class Evictor:
                 pass
 
     def _thin_state_cache(self, one_in: int) -> Iterator[bool]:
-        """Above a base, each branch's present may depend on its cached state."""
+        """Above a base, the present may depend on the steps, and on those of them that are cached."""
         with suppress(DiskFull), self.host.database.write(durable=False):
             self.host.database.skip_zeroing()
             self.host.database.run(
                 """DELETE FROM snapshots WHERE rowid % ? AND generation <
                    (SELECT max(generation) FROM snapshots AS others WHERE others.flow = snapshots.flow)
-                   AND flow NOT IN (SELECT flow FROM heads JOIN bases USING (flow) WHERE branch != 'main')""",
+                   AND generation >= 0 AND heads NOT IN (SELECT data FROM snapshots WHERE generation < 0)""",
                 one_in,
             )
         yield True

@@ -103,9 +103,13 @@ class OpenFlow(FlowLog):
 
     def check_present(self) -> None:
         """In the transaction that changed a flow with a base. Raises Trimmed unless each branch can still be read."""
+        presents = {}
         for branch in self.branches() if self.base_states else ():
             with suppress(Incomplete, UpgradeRequired):  # a full history would be no better
-                self.engine.secure(branch, self.heads(branch))
+                self.engine.root(heads := self.heads(branch))
+                presents[branch] = heads
+        if presents:
+            self.engine.secure(presents)
 
     def with_state(self, heads: Heads, use: Callable[[Cell], T]) -> T:
         """Call `use` with the state's root, and again with a rebuilt one if the state cache turns out damaged."""

@@ -1,7 +1,11 @@
-"""A flow's cached states (the table `snapshots`) and their pages. Damage is noticed; a failed save is no error."""
+"""A flow's cached states (the table `snapshots`) and their pages. Damage is noticed; a failed save is no error.
+
+A row with a negative generation is a step: it holds only the key of a state that was once a branch's present.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from contextlib import suppress
 
 from ...proto.errors import DamagedCache, PeerError, StorageError, UsageError
@@ -43,6 +47,32 @@ class StateCache:
             return None
         return _expand(self._vault.open(b"snapshot" + key, stored))
 
+    def has(self, heads: Heads) -> bool:
+        sql = "SELECT 1 FROM snapshots WHERE flow = ? AND heads = ?"
+        return self._trusted and bool(self._database.value(sql, self._flow, self._key(heads)))
+
+    def steps(self) -> list[Heads]:
+        """Oldest first."""
+        sql = "SELECT data FROM snapshots WHERE flow = ? AND generation < 0 ORDER BY generation DESC"
+        return [self._read_heads(key) for (key,) in self._database.rows(sql, self._flow)] if self._trusted else []
+
+    def count_steps(self) -> int:
+        lowest = self._database.value("SELECT min(generation) FROM snapshots WHERE flow = ?", self._flow)
+        return max(-(lowest or 0), 0)
+
+    def add_steps(self, states: Iterable[Heads]) -> None:
+        """In the caller's transaction."""
+        rows = [(self._flow, pack(n), -n, self._key(heads)) for n, heads in enumerate(states, self.count_steps() + 1)]
+        self._database.run_many("INSERT INTO snapshots VALUES (?, ?, ?, NULL, ?)", rows)
+
+    def restart_steps(self, saved: list[Heads]) -> None:
+        """In the caller's transaction: begin again from these, and remove what was saved of the earlier steps."""
+        keys, sql = set(map(self._key, saved)), "SELECT data FROM snapshots WHERE flow = ? AND generation < 0"
+        earlier = [(self._flow, key) for (key,) in self._database.rows(sql, self._flow) if key not in keys]
+        self._database.run_many("DELETE FROM snapshots WHERE flow = ? AND heads = ?", earlier)
+        self._database.run("DELETE FROM snapshots WHERE flow = ? AND generation < 0", self._flow)
+        self.add_steps(saved)
+
     def page(self, page: bytes) -> bytes:
         with self._database.late_read():
             return self._page(self._vault.tag(b"page", page))
@@ -68,14 +98,11 @@ class StateCache:
                     name = vault.tag(b"page", page)
                     sql = "INSERT INTO pages VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
                     database.run(sql, self._flow, name, vault.seal(b"page" + name, compress(content)))
-                self.remove(heads)
+                database.run("DELETE FROM snapshots WHERE flow = ? AND heads = ?", self._flow, key)
                 database.run("INSERT INTO snapshots VALUES (?, ?, ?, ?, ?)", self._flow, *row)
         except (StorageError, UsageError):
             return False
         return True
-
-    def remove(self, heads: Heads) -> None:
-        self._database.run("DELETE FROM snapshots WHERE flow = ? AND heads = ?", self._flow, self._key(heads))
 
     def drop(self) -> None:
         try:
@@ -92,7 +119,10 @@ class StateCache:
 
     def check(self) -> None:
         """Raises DamagedCache if any row was altered."""
-        for (heads,) in self._database.rows("SELECT heads FROM snapshots WHERE flow = ?", self._flow):
+        self.steps()
+        for (heads,) in self._database.rows(
+            "SELECT heads FROM snapshots WHERE flow = ? AND generation >= 0", self._flow
+        ):
             self.get(self._read_heads(heads))
         for (key,) in self._database.rows("SELECT id FROM pages WHERE flow = ?", self._flow):
             self._page(key)

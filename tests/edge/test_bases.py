@@ -2,11 +2,12 @@
 
 import math
 import random
-from contextlib import closing, suppress
+from contextlib import suppress
 
 import numpy as np
 import pytest
-from direct_network import DirectFleet, sql
+from direct_network import sql
+from long_flows import drive, joined, nodes, offline, robot_with, same, still_fleet
 from oracle import Oracle, canonical
 from random_changes import CHANGES, FIRST_SEED, MIXES, PATHS, SEEDS, assert_matches, shrink_caches, value_at
 
@@ -30,45 +31,8 @@ from flowstate.sync.history.bases import cuts, serving
 
 @pytest.fixture
 def fleet(tmp_path):
-    now = [1e9]
-    with closing(DirectFleet(tmp_path, Environment(clock=lambda: now[0], random=random.Random(1).randbytes))) as fleet:
-        fleet.now = now
+    with still_fleet(tmp_path) as fleet:
         yield fleet
-
-
-def offline(fleet, cut=True):
-    fleet.on_request = lambda data: b"" if cut else data
-
-
-def drive(flow, count, start=0):
-    with flow.transaction():
-        return [
-            flow.update({"pose": {"x": n, "y": n / 7}, "steps": Increment()}, checkpoint=False)
-            for n in range(start, start + count)
-        ]
-
-
-def robot_with(fleet, count):
-    flow = fleet.device("robot", may_erase=True).flow("f")
-    ids = drive(flow, count)
-    flow.replica.sync()
-    return flow, ids
-
-
-def joined(fleet, name="tablet", keep_s=0):
-    replica = fleet.device(name)
-    replica.follow("*", keep_s=keep_s)
-    replica.sync()
-    return replica.flow("f")
-
-
-def nodes(flow):
-    return flow.replica.status().nodes
-
-
-def same(one, other):
-    one, other = one.get(), other.get()
-    return (one.id, one.to_dict(), one.conflicts) == (other.id, other.to_dict(), other.conflicts)
 
 
 def test_a_newcomer_starts_at_the_present_with_its_conflicts_and_large_values(fleet):
@@ -333,6 +297,8 @@ def test_every_device_reads_what_the_whole_history_gives(fleet, seed, monkeypatc
             flows[-1].replica.sync()
         flow, roll = rng.choice(flows), rng.random()
         offline(fleet)
+        if step % 5 == 0:
+            flow.internal.flow.forget()  # as after a restart
         present = flow.get() if rng.random() < 0.8 else flow.peek()
         based += bool(flow.internal.flow.base)
         seen.append((present.id, present.to_dict(), present.conflicts))

@@ -12,6 +12,9 @@ from .strings import Sought
 def is_in_base(source: Values, positions: list[int], text: str | None, paths: set[Path] | None) -> bool:
     """Apart from the states that include one of these nodes, which the erasure takes out of the base."""
     flow, sought = source.flow, Sought(text) if text is not None else None
+    kept = (part for one in (flow.base.named.values() if flow.base else ()) for part in (*one.edits, one.note) if part)
+    if sought and any(map(sought.in_value, kept)):
+        return True
     for heads, state in flow.base_states.items():
         if any(flow.graph.includes(heads, (position,)) for position in positions):
             continue

@@ -64,7 +64,7 @@ def plan_erasure(
     selective = text is not None or path is not None
     if flow.incomplete and selective and fetch:
         raise flow.lacks_records(min(flow.incomplete))  # what comes back later must not escape the search
-    if flow.trims and not host.is_aggregator:
+    if flow.trims and fetch and not host.is_aggregator:
         raise flow.trimmed()  # the aggregator's copy of what is trimmed here may hold it
     found = [] if only_missing else locate(source, text=text, path=path, may_erase=may_erase)
     paths = {path} if isinstance(path, tuple) else path
