@@ -20,6 +20,7 @@ from ..sync.history.removal import apply_deletions
 from ..sync.history.verification import Progress
 from ..sync.storage.chunks import Trimmed, last_chunk_number
 from ..sync.storage.key_file import Keys
+from ..sync.storage.pins import Pins
 from ..sync.storage.schema import DEVICE_MIGRATIONS
 from ..sync.storage.sqlite import SqliteDatabase
 from ..sync.storage.sync_state import keeps_any
@@ -65,7 +66,7 @@ class Device(Listener):
             )
 
         self.host = host = Host(open_database, Signer(self.keys.seed), None, environment, self)
-        database = host.database
+        database, host.pins = host.database, Pins(folder)
         try:
             self.following, self.versions = Following(host), FlowVersions(database)
             self.watchers = Watchers(database, environment)
@@ -159,6 +160,7 @@ class Device(Listener):
     def _close_parts(self) -> None:
         for part in self._auto_compaction, self.syncer, self.watchers, self.indexes, self.host.database, self.handles:
             part.close()
+        self.host.pins.close()
 
     def _changed(self) -> None:
         self.watchers.wake()

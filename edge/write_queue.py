@@ -258,7 +258,7 @@ class WriteQueue:
     def _commit(self, group: list[_Write]) -> Sequence[str | Exception]:
         """Each write's state, or its error."""
         try:
-            states = self._branch.run(partial(self._store, group), writes=True)
+            states = self._branch.run_on_last_read(partial(self._store, group))
         except (Exception, SystemExit) as failure:  # a detector of the user's may exit
             error = failure if isinstance(failure, Exception) else UsageError(f"a write raised {failure!r}")
         else:

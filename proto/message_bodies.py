@@ -309,13 +309,17 @@ class BaseRequest(NamedTuple):
     reads: list[str]
     """The ids of states that it must be able to read, and to write on."""
     writes: list[str]
+    pinned: Sequence[tuple[str, str]] = ()
+    """Branches and last reads. The base must not include what one has not seen there."""
     base: bytes = b""
     """The name of the base of which it has `offset` bytes."""
     offset: int = 0
 
     @classmethod
     def read(cls, item: Any) -> BaseRequest:
-        body = cls(*fields(item, "a request for a base", str, int, int, bool, int, list, list, list, list, bytes, int))
+        body = cls(*fields(item, what := "a request for a base", str, int, int, bool, int, *[list] * 5, bytes, int))
+        for pair in array_of(body.pinned, what, list, MAX_BASE_STATES):
+            fields(pair, what, str, str)
         if not (is_name(body.flow) and 0 <= body.depth < len(Depth) and min(body.keep_ms, body.offset) >= 0):
             raise MalformedMessage("a request for a base has an impossible flow, depth, time or offset")
         _node_ids(body.holds, body.outside)

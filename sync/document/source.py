@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from ...proto.bases import BaseState
@@ -29,8 +29,16 @@ class CachedStates(Protocol):
     def save(self, heads: Heads, data: bytes, pages: dict[bytes, bytes]) -> bool:
         """False if there was no room or no right to write."""
 
-    def remove(self, heads: Heads) -> None:
-        """In the caller's transaction."""
+    def has(self, heads: Heads) -> bool: ...
+
+    def steps(self) -> list[Heads]:
+        """The presents since the last saved ones, oldest first. They change in the caller's transaction."""
+
+    def count_steps(self) -> int: ...
+
+    def add_steps(self, states: Iterable[Heads]) -> None: ...
+
+    def restart_steps(self, saved: list[Heads]) -> None: ...
 
     def drop(self) -> None: ...
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import logging
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from ...proto import values
-from ...proto.errors import InvalidValue, StorageError, UnknownState, UsageError
+from ...proto.errors import Evicted, InvalidValue, StorageError, UnknownState, UsageError
 from ...proto.nodes import ORIGINS, Flag, NodeKind
 from ...proto.records import Kind, Operation, claims_first
 from ..document.combining.spending import LOWERING, check_rewind, check_spending
@@ -23,6 +25,11 @@ from ..history.staging import Staging, has_large_array
 from ..history.values import IfAbsent, Values
 from ..storage.chunks import Trimmed
 from .branch import ROOT, Branch, state_id_of
+
+log = logging.getLogger("flowstate.store")
+
+PINNED_WRITES = 64
+"""After so many writes without a read a handle counts as a sensor's, whose last read must not hold up trimming."""
 
 T = TypeVar("T")
 Delta = Mapping[Any, Any]
@@ -41,6 +48,11 @@ class UpdateOptions(NamedTuple):
     origin: int
     flags: int
     time_s: float | None
+
+
+class _Pin(NamedTuple):
+    slot: int
+    release: Callable[[], object]
 
 
 class WritePolicy:
@@ -81,6 +93,8 @@ class WritableBranch(Branch):
     def __init__(self, host: Host, flow: OpenFlow, name: str, policy: WritePolicy) -> None:
         super().__init__(host, flow, name)
         self.author, self.policy, self._values = Author(host), policy, Values(flow, IfAbsent.SKIP)
+        self._pin: _Pin | None = None
+        self._pinned_writes = 0
         self._restore((), ROOT)
         self.note_read(flow.heads(name))
         host.writers.add(self)
@@ -99,9 +113,29 @@ class WritableBranch(Branch):
             transaction.restore[self] = partial(self._restore, self.last_read, self.last_read_id)
         self.last_read, self.last_read_id = heads, state_id or state_id_of(self.flow, heads)
         self.read_revision = self.flow.revision
+        if self._pin:
+            self._pinned_writes -= 1
+            self._move_pin(self._pin)
+
+    def pin(self, heads: Heads, state_id: str) -> None:
+        """Note a read whose values the user gets. No trim then takes what a write on it needs."""
+        if self._pin is None:
+            slot = self.host.pins.take()
+            self._pin = _Pin(slot, weakref.finalize(self, self.host.pins.release, slot))
+        self._pinned_writes = PINNED_WRITES + 1
+        self.note_read(heads, state_id)
+
+    def _move_pin(self, pin: _Pin) -> None:
+        if self._pinned_writes > 0:
+            self.host.pins.put(pin.slot, self.flow.number, self.name, self.last_read_id)
+        else:
+            pin.release()
+            self._pin = None
 
     def _restore(self, heads: Heads, state_id: str) -> None:
         self.last_read, self.last_read_id, self.read_revision = heads, state_id, -1  # so the next use catches up
+        if self._pin:
+            self._move_pin(self._pin)
 
     @property
     def is_behind(self) -> bool:
@@ -188,7 +222,31 @@ class WritableBranch(Branch):
         return self.policy.submit(self, state_id, delta, partial(self._update_large, options))
 
     def _update(self, options: UpdateOptions, state_id: str | None, delta: Delta) -> str:
-        return self.run(partial(self.write_update, state_id, delta, options), writes=True)
+        write = partial(self.write_update, state_id, delta, options)
+        return self.run_on_last_read(write) if state_id is None else self.run(write, writes=True)
+
+    def run_on_last_read(self, write: Callable[[], T]) -> T:
+        """A handle that does not read goes on as if it were opened again, if its write needs what cannot be fetched."""
+        while True:
+            try:
+                return self.run(write, writes=True)
+            except Evicted as error:
+                is_trimmed = isinstance(error, Trimmed) or isinstance(error.__context__, Trimmed)
+                if not is_trimmed or (self._pin and self.last_read) or self.author.is_in_line or not self._read_base():
+                    raise
+
+    def _read_base(self) -> bool:
+        """Move the last read up to the base, so that newer writes still conflict, or else to the present."""
+        with self.lock:
+            self.catch_up()
+            graph, present = self.flow.graph, self.flow.heads(self.name)
+            cut = next((state for state in self.flow.base_states if graph.includes(present, state)), present)
+            heads = cut if self.last_read == _BELOW_BASE else graph.reduce([*self.last_read, *cut])
+            if heads == self.last_read == present:
+                return False
+            self.note_read(present if heads == self.last_read else heads)
+            log.warning("a handle that does not read flow %r now builds on its trimmed history", self.flow.name)
+            return True
 
     def _update_large(self, options: UpdateOptions, state_id: str | None, delta: Delta) -> str:
         """Large arrays are stored first, without the lock."""

@@ -53,7 +53,7 @@ class FlowWriter(FlowReader):
         heads = self.internal.heads_of(state_id)
         state = State(self.internal, heads)
         if state_id is None:
-            self.internal.note_read(heads, state.id)
+            self.internal.pin(heads, state.id)
         return state
 
     def peek(self) -> State:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import NamedTuple
 
 from ...proto.errors import Evicted, LimitExceeded, Revoked, StorageError
@@ -35,6 +35,7 @@ from .open_flow import OpenFlow
 from .own_line import OwnLine
 from .removal import kept_error
 
+_AS_IT_IS = nullcontext()
 _ERASE = Kind.ERASE
 _REVISING = NodeKind.REWIND, NodeKind.ERASE
 
@@ -83,7 +84,8 @@ class Author:
         if self._line and base == (self._line.end,) and not (large or staged or target or draft.check):
             position, size_bytes = self._add(flow, branch, base, draft, operations, ())  # the line's first was checked
         else:
-            position, size_bytes, operations = self._commit(flow, branch, base, draft, target, large, staged)
+            with self._undone_alone(flow) if flow.trims else _AS_IT_IS:
+                position, size_bytes, operations = self._commit(flow, branch, base, draft, target, large, staged)
         if draft.kind not in _REVISING:
             try:
                 flow.engine.wrote(base, position, operations, size_bytes)
@@ -136,6 +138,26 @@ class Author:
             return position, size_bytes, operations
 
     @contextmanager
+    def _undone_alone(self, flow: OpenFlow) -> Iterator[None]:
+        """Above a base a write can fail once its node is stored, and a transaction's block may catch that and go on."""
+        if self._line or not flow.database.is_writing():
+            yield
+            return
+        flow.database.run("SAVEPOINT node")
+        try:
+            yield
+        except Evicted:
+            flow.database.run("ROLLBACK TO node")
+            flow.database.run("RELEASE node")
+            self._host.drop_caches()
+            raise
+        flow.database.run("RELEASE node")
+
+    @property
+    def is_in_line(self) -> bool:
+        return self._line is not None
+
+    @contextmanager
     def line(self, flow: OpenFlow) -> Iterator[None]:
         """Inside a transaction that a failure rolls back: store the block's updates together, under few signatures."""
         self._line = line = OwnLine(flow, self._signer, self._environment.random)
@@ -150,7 +172,7 @@ class Author:
 
     def erase(self, flow: OpenFlow, branch: str, base: Heads, warrants: Sequence[bytes]) -> int:
         """Commit an erase node and carry it out, in one transaction."""
-        with flow.database.write(flows=[flow.name]):
+        with self._undone_alone(flow), flow.database.write(flows=[flow.name]):
             draft = Draft(NodeKind.ERASE, [Operation(Kind.ERASE, (), warrant) for warrant in warrants])
             position, eraser = self.write(flow, branch, base, draft), Eraser(self._host, flow)
             eraser.honour(position)

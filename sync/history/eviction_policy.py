@@ -49,9 +49,13 @@ class Evictor:
         )
 
     def evict_to_write(self, max_bytes: int) -> None:
-        """For a disk on which writes are about to fail: any flow with no handle, history, and then any tensor."""
+        """For a disk on which writes are about to fail: flows with no handle, history, any tensor, and any history."""
         self._until_it_fits(
-            max_bytes, self._idle_flows(max_bytes, 0), self._history(), self._chunks(lambda flow: False)
+            max_bytes,
+            self._idle_flows(max_bytes, 0),
+            self._history(),
+            self._chunks(lambda flow: False),
+            self._history(heeds_pins=False),
         )
 
     def kept(self, idle_s: float) -> tuple[tuple[str, ...], ...]:
@@ -89,7 +93,7 @@ class Evictor:
             )
         yield True
 
-    def _history(self) -> Iterator[bool]:
+    def _history(self, heeds_pins: bool = True) -> Iterator[bool]:
         """The older half of each large flow, twice, and then all but the present. The largest go first."""
         sizes = {}
         for (name,) in self.host.database.rows("SELECT name FROM flows WHERE pinned = 0 ORDER BY id"):
@@ -99,7 +103,7 @@ class Evictor:
         for share, slack in (0.5, True), (0.5, True), (1, True), (1, False):
             for name in large:
                 with self._compactor.flow(name) as flow:
-                    self.trimmed_nodes += trim_acknowledged(self.host, flow, Cut(slack=slack), share=share)
+                    self.trimmed_nodes += trim_acknowledged(self.host, flow, Cut(slack=slack), 1, share, heeds_pins)
                 yield True
 
     def _chunks(self, keeps_present: Callable[[OpenFlow], bool]) -> Iterator[bool]:

@@ -17,6 +17,7 @@ from ..environment import Environment
 from ..graph.ancestry import Heads
 from ..storage.chunks import Absent, Incomplete, Trimmed
 from ..storage.database import Database
+from ..storage.pins import Pins
 from ..storage.store import Store
 from .cleanup import Cleanup
 from .open_flow import REMOVED, OpenFlow
@@ -120,6 +121,7 @@ class Host:
         self.classes: Classes | None = None
         """Those of `types=`."""
         self.writers: WeakSet[Writer] = WeakSet()
+        self.pins = Pins()
         self.queues: dict[Queue, None] = {}
         self.cleanup = Cleanup(self.store, listener.clear_indexes)
         self._open: WeakValueDictionary[str, OpenFlow] = WeakValueDictionary()

@@ -198,17 +198,12 @@ def test_max_bytes_shortens_a_flow_that_another_process_has_open(fleet):
     assert robot.verify() == 401 - done.trimmed_nodes
 
 
-def test_a_write_on_a_trimmed_last_read_fetches_or_is_refused_whole(fleet):
+def test_a_write_on_a_trimmed_last_read_fetches_what_the_merge_needs(fleet):
     robot_with(fleet, 100)
     tablet = fleet.device("tablet").flow("f", keep_s=0)
     tablet.replica.sync()
-    offline(fleet)
-    with pytest.raises(Evicted, match=r"call get\(\) first"):
-        tablet.update({"note": 1})
-    assert "note" not in tablet.peek()
-    offline(fleet, False)
-    tablet.update({"note": 1})
-    assert (tablet.get()["note"], tablet.get()["steps"], nodes(tablet)) == (1, 100, 1)
+    tablet.update({"pose": None})
+    assert (list(tablet.get().conflicts), tablet.get()["steps"], nodes(tablet)) == ([("pose",)], 100, 1)
 
 
 def test_a_base_that_is_forged_cut_short_or_altered_on_disk_is_refused(fleet):
@@ -312,8 +307,10 @@ def test_every_device_reads_what_the_whole_history_gives(fleet, seed, monkeypatc
             flows[flows.index(flow)] = flow.branch(rng.choice(["main", "b"]))
         else:
             path = rng.choice(paths)
+            offline(fleet, step % 2)
             with suppress(InvalidValue):
                 flow.update({path: CHANGES[rng.choice(MIXES[mix])](rng, value_at(present, path))})
+            offline(fleet, False)
         if rng.random() < 0.5:
             flow.replica.sync()
         if rng.random() < 0.3:

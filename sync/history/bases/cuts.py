@@ -10,6 +10,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import NamedTuple
 
 from ....proto import values
@@ -48,6 +49,8 @@ class Cut(NamedTuple):
     """States that must stay readable."""
     writes: Sequence[Heads] = ()
     """States that will be written on."""
+    pinned: Sequence[tuple[str, Heads]] = ()
+    """Last reads, with their branches. What each has not seen there stays, so that any write on it can be merged."""
     named: Collection[int] = ()
     """Nodes whose ids must stay known."""
     slack: bool = True
@@ -61,11 +64,25 @@ class Plan(NamedTuple):
     """The states from which the branches go on."""
 
 
+def pinned_reads(host: Host, flow: OpenFlow) -> list[tuple[str, Heads]]:
+    """Those of the handles on this folder, as far as their nodes are known here."""
+    found = ((branch, state_of(flow, state_id)) for branch, state_id in host.pins.of(flow.number))
+    return [(branch, read) for branch, read in found if read is not None]
+
+
+def state_of(flow: OpenFlow, state_id: str) -> Heads | None:
+    """None unless each part of the id names one node."""
+    found = [flow.starting_with(part) for part in state_id.split("+") if part != "root"]
+    return flow.graph.reduce(chain(*found)) if all(len(some) == 1 for some in found) else None
+
+
 def plan(host: Host, flow: OpenFlow, cut: Cut, extra: Iterable[Heads] = ()) -> Plan | None:
     """None if no node can go. The `extra` states are included as they are. Raises Trimmed if it needs an older past."""
     graph = flow.graph
     flow.check_here()
     everything = graph.unseen(flow.tips())
+    unread = [first for branch, read in cut.pinned for first, _ in graph.unseen(flow.heads(branch), read).values()]
+    cut = cut._replace(outside=[*cut.outside, *unread], writes=[*(read for _, read in cut.pinned), *cut.writes])
     inside = _inside(flow, cut, everything, host.environment.tuning.base_slack)
     above = _less(everything, inside)
     lines: dict[Heads, set[int]] = {}  # for each state at the cut, the tips that need a backlog there

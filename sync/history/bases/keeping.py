@@ -12,7 +12,7 @@ from ..compaction import Compactor
 from ..host import Host
 from ..open_flow import OpenFlow
 from ..verification import acknowledged_tips
-from .cuts import Cut
+from .cuts import Cut, pinned_reads
 from .trimming import replay, sweep, trim
 
 EVERY_S = 10.0
@@ -22,7 +22,9 @@ _FETCHED_S = 600.0
 """History that a read has fetched stays for so long."""
 
 
-def trim_acknowledged(host: Host, flow: OpenFlow, cut: Cut, least_nodes: int = 1, share: float = 1) -> int:
+def trim_acknowledged(
+    host: Host, flow: OpenFlow, cut: Cut, least_nodes: int = 1, share: float = 1, heeds_pins: bool = True
+) -> int:
     """At most that `share` of the generations that are held. Returns how many nodes went."""
     count = 0
     with host.database.lock:
@@ -39,7 +41,8 @@ def trim_acknowledged(host: Host, flow: OpenFlow, cut: Cut, least_nodes: int = 1
         if not (flow.evicted or _is_busy(host, flow)):
             signed = list(filter(None, map(flow.position_of, acknowledged_tips(flow, host.fleet))))
             shared = sync_state.shared_tips(flow)  # since it signed, the aggregator may have been found to lack some
-            cut = cut._replace(within=[signed, shared], named=[*signed, *shared])
+            pinned = pinned_reads(host, flow) if heeds_pins else []
+            cut = cut._replace(within=[signed, shared], pinned=pinned, named=[*signed, *shared])
             count = trim(host, flow, cut, least_nodes, if_cheap=True)
     sweep(host)
     return count

@@ -27,6 +27,7 @@ from ..eviction import delete_leftovers
 from ..host import Host
 from ..lines import Line
 from ..open_flow import OpenFlow
+from .cuts import pinned_reads
 from .rebasing import install
 from .serving import answer_base, answer_past
 
@@ -166,7 +167,11 @@ class BasePort:
         )
         keep_ms = int(1000 * min(sync_state.keep_s(self._database, flow.name) or 0, 1 << 40))
         outside, is_optional = list(map(flow.id_of, firsts)), wish.is_optional and not flow.evicted
-        return BaseRequest(flow.name, room_bytes, wish.depth, is_optional, keep_ms, holds, outside, reads, writes)
+        # One that has read nothing yet must not make a newcomer fetch the whole history.
+        sent = [(branch, graph.without(read, unsent)) for branch, read in pinned_reads(self._host, flow)]
+        pinned = [(branch, "+".join(flow.id_of(at).hex() for at in read[:16])) for branch, read in sent if read]
+        wanted = holds, outside, reads, writes, pinned[:MAX_BASE_STATES]
+        return BaseRequest(flow.name, room_bytes, wish.depth, is_optional, keep_ms, *wanted)
 
     def take(self, asked: Wish, request: BaseRequest | PastRequest, reply: BaseReply | PastReply) -> bool:
         """Returns whether the wish is now fulfilled. Raises if it cannot be; `Host.cleanup.finish` must follow."""

@@ -14,7 +14,7 @@ from ...storage.staging_area import StagingArea
 from ..host import Host
 from ..open_flow import OpenFlow
 from ..parcels import NODE_OVERHEAD_BYTES, offer_nodes, offer_pieces
-from .cuts import Cut, Plan, plan
+from .cuts import Cut, Plan, plan, state_of
 
 _PART_BYTES = 128 << 10
 _KEPT_BASES = 16
@@ -46,7 +46,7 @@ def answer_base(host: Host, request: BaseRequest, room_bytes: int) -> BaseReply:
 
 def _new_base(host: Host, flow: OpenFlow, request: BaseRequest) -> tuple[BaseReply, bytes]:
     holds = known_tips(host, flow, request.holds)
-    reads = [_state(flow, state_id) for state_id in request.reads]
+    reads = [state_of(flow, state_id) for state_id in request.reads]
     if None in reads:
         return BaseReply(False), b""
     wanted = [state for state in reads if state]
@@ -77,9 +77,10 @@ def known_tips(host: Host, flow: OpenFlow, nodes: Sequence[bytes]) -> list[int]:
 
 
 def _plan(host: Host, flow: OpenFlow, request: BaseRequest, holds: list[int], reads: list[Heads]) -> Plan | None:
-    writes = [state for state_id in request.writes if (state := _state(flow, state_id)) is not None]
+    writes = [state for state_id in request.writes if (state := state_of(flow, state_id)) is not None]
+    pinned = [(branch, state) for branch, state_id in request.pinned if (state := state_of(flow, state_id))]
     outside = list(filter(None, map(flow.position_of, request.outside)))
-    present = Cut(outside=outside, reads=reads, writes=writes, named=holds, slack=False)
+    present = Cut(outside=outside, reads=reads, writes=writes, pinned=pinned, named=holds, slack=False)
     before_ms = host.environment.clock() * 1000 - request.keep_ms if request.keep_ms else None
     kept = present._replace(before_ms=before_ms, slack=True)
     cuts = {
@@ -88,7 +89,7 @@ def _plan(host: Host, flow: OpenFlow, request: BaseRequest, holds: list[int], re
         Depth.BELOW_ALL: [kept._replace(within=[*reads, *writes, *([holds] if holds else [])])],
     }.get(Depth(request.depth), [])
     if flow.trims:  # it has no root to start from
-        cuts += [present._replace(within=[next(iter(flow.base_states), ())]), present]
+        cuts += [present._replace(within=[next(iter(flow.base_states), ())]), present, present._replace(pinned=())]
     for cut in cuts:
         with suppress(Evicted, LimitExceeded):
             if found := plan(host, flow, cut):
@@ -96,12 +97,6 @@ def _plan(host: Host, flow: OpenFlow, request: BaseRequest, holds: list[int], re
     if flow.trims:
         raise flow.trimmed()
     return None
-
-
-def _state(flow: OpenFlow, state_id: str) -> Heads | None:
-    """None unless each part of the id names one node."""
-    found = [flow.starting_with(part) for part in state_id.split("+") if part != "root"]
-    return flow.graph.reduce(chain(*found)) if all(len(some) == 1 for some in found) else None
 
 
 def answer_past(host: Host, request: PastRequest, room_bytes: int) -> PastReply:
