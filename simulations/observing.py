@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 from ..proto.errors import Evicted, UnknownState
 from ..proto.names import MAIN
 from ..proto.nodes import node_id
-from ..proto.records import CLAIM_KINDS, Kind
+from ..proto.records import CLAIM_KINDS, Kind, is_reference
 from ..proto.typed_value import TypedValue
+from ..proto.values import decode
 from ..sync.document.reading import Marker
+from ..sync.document.routes.display import is_of_item
 from ..sync.flow.branch import Branch
 from ..sync.flow.node import Node
 from ..sync.flow.reader import FlowReader
@@ -24,6 +26,7 @@ from ..sync.storage.chunks import Held
 from ..sync.storage.held_base import open_base
 from ..sync.storage.vault import Vault
 
+_OF_LISTS = "insert", "remove", "move", "item"
 ERASED, ELSEWHERE = object(), object()
 Query = Callable[[str], Iterable[Any]]
 Chunk = tuple[str, bytes]
@@ -42,13 +45,17 @@ class Record(NamedTuple):
 
 def records(node: Node) -> list[Record]:
     try:
-        values: Iterator[Any] = (value for _, _, value in node.operations)
+        values: Iterator[Any] = (value for kind, _, value in node.operations if kind not in _OF_LISTS)
     except Evicted:
         values = iter(())
     found = []
-    for kind, path, stored in node.internal.records:
+    for record in node.internal.records:
+        kind, path, stored = record
         if kind is not Kind.ERASE and kind not in CLAIM_KINDS:
-            value = ERASED if stored is None else next(values, ELSEWHERE) if path else node.meta
+            if stored is not None and (kind is Kind.LIST or is_of_item(record)):  # `operations` leaves some out
+                value = ELSEWHERE if is_reference(stored) else decode(stored) if stored else None
+            else:
+                value = ERASED if stored is None else next(values, ELSEWHERE) if path else node.meta
             mark = b"" if stored is None else sha256(repr((int(kind), path)).encode() + stored).digest()
             found.append(Record("dict" if kind is Kind.KEEP else kind.name.lower(), tuple(path), value, mark))
     return found

@@ -18,7 +18,7 @@ from ..ledger.ancestry import Ancestry
 from ..observing import ELSEWHERE, ERASED, is_unreadable, records
 from ..violations import COUNTERS, ERASURE, NO_SILENT_LOSS
 from ..world.rogue import ROGUE_KEY
-from . import combining
+from . import combining, routes
 from .claims import broken_claims, stale_by_history
 
 Path = tuple[Any, ...]
@@ -73,6 +73,13 @@ def broken_rules(nodes: Sequence[Node], state: State) -> Iterator[tuple[str, str
         texts_only = all(write.kind in ("text", "edit") for write in live)
         if exact and texts_only and path[0] != ROGUE_KEY and (made_up := _words(shown) - _written_words(nodes, path)):
             yield NO_SILENT_LOSS, f"at {'.'.join(map(str, path))}: nobody wrote the word {min(made_up)!r}"
+        kinds = {write.kind for write in here}
+        reasons = [*routes.doubled(nodes, path, shown)] if "list" in kinds and path[0] != ROGUE_KEY else []
+        if "item" in kinds and "delete" not in kinds and path[0] != ROGUE_KEY:
+            placed = _not_followed(ancestry, certain, [write for write in here if write.kind == "place"])
+            items = [write.value for write in placed if write.kind == "item"]
+            reasons += routes.lost(items, _values_at(document, conflicts, path[:-1]))
+        yield from ((NO_SILENT_LOSS, f"at {path[0]}: {reason}") for reason in reasons)
         for invariant, reason in _broken_at_path(ancestry, certain, shown, exact):
             yield invariant, f"at {'.'.join(map(str, path))}: {reason}"
 

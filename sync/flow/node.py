@@ -14,6 +14,7 @@ from ...proto.records import CLAIM_KINDS, Kind, Operation
 from ...proto.values import Path, show_path
 from ..document.claims import stale_nodes
 from ..document.reading import stored_value
+from ..document.routes.display import as_written, described
 from ..graph.ancestry import Heads
 from .branch import ROOT, Branch
 
@@ -52,10 +53,12 @@ class NodeRecords:
     def operations(self) -> list[tuple[str, Path, Any]]:
         self.branch.host.refresh_if_open(self.flow)
         listed = []
-        for kind, path, stored in self.records:
+        for kind, path, stored in as_written(self.records):
             if path and stored is not None:
                 value = stored_value(stored, self.flow) if stored else None
                 name = "dict" if kind is Kind.KEEP else kind.name.lower()
+                if kind is Kind.LIST and value:
+                    name, value = described(value)
                 listed.append((name, path, value[2] if kind is Kind.EDIT and value else value))
         return self.branch.host.loaded(listed)
 
@@ -108,13 +111,14 @@ class Node:
     @property
     def paths(self) -> list[Path]:
         """Those that it writes. No value is read, so none is fetched."""
-        return list(dict.fromkeys(path for _, path, _ in self._records.records if path))
+        return list(dict.fromkeys(path for _, path, _ in as_written(self._records.records) if path))
 
     @property
     def operations(self) -> list[tuple[str, Path, Any]]:
         """(kind, path, value) for each record. An edit's value is its splices: [position, removed, inserted].
 
-        Erased records are left out.
+        That of an "insert" or "remove" is [index, count], and of a "move" [index, to]. Each "item" that was inserted
+        follows its "insert". Erased records are left out.
         """
         return self._records.once(NodeRecords.operations)
 
