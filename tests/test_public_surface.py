@@ -54,7 +54,18 @@ RETURNED = {
 OPAQUE = {"Backup", "FlowReader", "Neutral", "Trace"}
 # Only the library makes these, and so it is with errors and most records.
 MADE_HERE = {"AsyncFlow", "Bundle", "CloudFlow", "Flow", "Proof", "State", "Watch"}
-RECORDS_MADE_BY_CALLERS = {"Add", "Append", "Atomic", "Candidate", "Discard", "Increment", "Text"}
+RECORDS_MADE_BY_CALLERS = {
+    "Add",
+    "Append",
+    "Atomic",
+    "Candidate",
+    "Discard",
+    "Increment",
+    "Insert",
+    "Move",
+    "Remove",
+    "Text",
+}
 # No underscore, and yet no promise.
 WITHHELD_ARGUMENTS = {"tuning", "environment"}
 WITHHELD_MEMBERS = {"Committed.to_json", "Step.details"}

@@ -38,7 +38,7 @@ from .deltas import (
     Text,
 )
 from .replay import Replay
-from .routes.editing import ListEditor
+from .routes.editing import Editors
 from .source import ValueSource
 from .text.diff import close_splices
 from .text.words import by_words
@@ -50,7 +50,6 @@ _SET = Kind.SET
 _NAMED = Shape.DICT, Shape.STOCK, Shape.PROGRESS
 _MAX_PLANNED = MAX_RECORDS + MAX_DEPTH  # the marks of the dicts that are being walked may yet be taken back
 _KEY_TYPES = "str, int, bytes, None, UUID, date, or a tuple of those"
-Editors = Callable[[Cell, Path], ListEditor]
 
 
 def as_path(key: Any) -> Path:
@@ -65,7 +64,7 @@ def plan(
     delta: Mapping[Any, Any],
     source: ValueSource,
     own_name: Callable[[], str],
-    editors: Editors | None = None,
+    editors: Editors,
 ) -> list[Operation]:
     if type(delta) is not dict and not isinstance(delta, Mapping):
         raise InvalidValue(f"a delta is a dict of changes, not a {type(delta).__name__}")
@@ -96,7 +95,7 @@ def _only_its_keys(cell: Cell) -> bool:
 
 
 class _Planner:
-    def __init__(self, source: ValueSource, editors: Editors | None, own_name: Callable[[], str]) -> None:
+    def __init__(self, source: ValueSource, editors: Editors, own_name: Callable[[], str]) -> None:
         self._own_name = own_name
         self._editors = editors
         self.operations: list[Operation] = []
@@ -148,7 +147,7 @@ class _Planner:
         if kind in (Increment, Append, Add, Discard):
             self._accumulate(cell, path, value)
             return cell.visible
-        if kind in (Insert, Remove, Move) and self._editors:
+        if kind in (Insert, Remove, Move):
             self._holds(cell, path, Shape.LIST, kind)
             for operation in self._editors(cell, path).edit(value):
                 self.emit(operation.kind, operation.path, operation.value or b"")

@@ -17,6 +17,8 @@ from ...proto.records import Kind, Operation, claims_first
 from ..document.combining.spending import LOWERING, check_rewind, check_spending
 from ..document.delta_checks import check_delta, is_small
 from ..document.planning import plan
+from ..document.routes.editing import Editors, ListEditor
+from ..document.routes.rewinding import after_rewind
 from ..graph.ancestry import Heads
 from ..history.authoring import Author, Draft, Unstaged
 from ..history.host import Host, Transaction
@@ -180,8 +182,12 @@ class WritableBranch(Branch):
         values.measure(meta := self.policy.meta(self.host.lowered(meta)), ("meta",))
         return [Operation(Kind.META, (), values.encode(meta, ("meta",)))]
 
-    def plan(self, base: Heads, delta: Delta) -> list[Operation]:
-        return self.flow.with_state(base, lambda root: plan(root, delta, self._values, self._own_name))
+    def plan(self, base: Heads, delta: Delta, lease: bytes | None = None) -> list[Operation]:
+        editors = self._editors(lease)
+        return self.flow.with_state(base, lambda root: plan(root, delta, self._values, self._own_name, editors))
+
+    def _editors(self, lease: bytes | None) -> Editors:
+        return lambda cell, path: ListEditor(cell, path, self.flow, self.host.environment.random, lease)
 
     def _own_name(self) -> str:
         return self.host.store.author_name(self.host.signer.key)
@@ -267,14 +273,18 @@ class WritableBranch(Branch):
         """An update's last part, under the lock: its delta has been checked, redacted and staged."""
         meta, given, origin, flags, time_s = options
         base = self.last_read if state_id is None else self.own_heads(state_id)
-        operations = self.plan(base, delta) + meta
-        if meta and meta[-1].kind is Kind.LEASE:
+        lease = meta[-1].value if meta and meta[-1].kind is Kind.LEASE else None
+        operations = self.plan(base, delta, lease) + meta
+        if lease:
             operations = claims_first(operations)
         if self.policy.is_checkpoint(self, base, operations, given):
             flags += Flag.CHECKPOINT
         return self.write(base, Draft(_UPDATE, operations, flags, origin, time_s))
 
     def write(self, base: Heads, draft: Draft, target: Heads = ()) -> str:
+        if target:
+            records = after_rewind(self.flow, self.flow.engine.root, base, target, self._editors(None))
+            draft = draft._replace(operations=[*records, *draft.operations])
         draft = self.policy.amend(self.flow, base, draft)
         self.policy.check_writable(self.flow.name)
         if draft.kind is _REWIND:

@@ -15,7 +15,7 @@ from raw_nodes import write_raw
 
 from flowstate import audit
 from flowstate.audit.signed_nodes import node_to_json
-from flowstate.edge import DELETE, Add, Append, Atomic, Discard, Increment, Replica, Text, TypedValue
+from flowstate.edge import DELETE, Add, Append, Atomic, Discard, Increment, Insert, Replica, Text, TypedValue
 from flowstate.proto import values
 from flowstate.proto.nodes import NodeKind
 from flowstate.proto.records import Kind, Operation
@@ -81,7 +81,9 @@ def test_every_type_of_value_comes_back_bit_for_bit(flow):
 
 
 def test_every_kind_of_node_and_record_is_exported_parents_first(flow):
-    first = flow.update({"d": {"a": 1, "b": 2}, "n": Increment(1), "s": Add(1), "t": Text("a b")}, meta={"m": 1})
+    first = flow.update(
+        {"d": {"a": 1, "b": 2}, "n": Increment(1), "s": Add(1), "t": Text("a b"), "r": Insert(0, 1)}, meta={"m": 1}
+    )
     flow.update({"d": {"a": 1, "b": 3}, "n": DELETE, "s": Discard(1), "t": Text("a c b"), "l": Append("jane@x.org")})
     flow.update({"jane@x.org": 1}), flow.erase("jane@x.org")
     write_raw(flow, [Operation(Kind.INCREMENT, ("n",), b"\xc0")])
@@ -100,7 +102,10 @@ def test_every_kind_of_node_and_record_is_exported_parents_first(flow):
     assert graph["heads"] == {"b": list(flow.branch("b").get().heads), "main": list(flow.get().heads)}
     records = [record for node in graph["nodes"] for record in node["records"]]
     assert {node["kind"] for node in graph["nodes"]} == {kind.name.lower() for kind in NodeKind}
-    assert {record["kind"] for record in records} == {kind.name.lower() for kind in Kind} | {"erased", "invalid"}
+    written = [kind for kind in Kind if kind <= Kind.ERASE or kind in (Kind.LIST, Kind.PLACE, Kind.ITEM)]
+    assert {record["kind"] for record in records} == {kind.name.lower() for kind in written} | {"erased", "invalid"}
+    known_kinds = audit.graph_schema()["$defs"]["record"]["properties"]["kind"]["enum"]
+    assert {kind.name.lower() for kind in Kind} <= set(known_kinds)
     assert {"kind": "append", "path": ["l"], "missing": "erased"} in records and "jane" not in json.dumps(graph)
     assert [node["id"] for node in graph_of(flow, first)["nodes"]] == [first]
     with audit.check(io.BytesIO(exported(audit.export_state, flow)), flow.replica.key) as bundle:

@@ -16,9 +16,12 @@ from flowstate.edge import (
     Discard,
     Give,
     Increment,
+    Insert,
     Max,
     Min,
+    Move,
     Patch,
+    Remove,
     Spend,
     Text,
 )
@@ -90,7 +93,17 @@ def progressed(rng, old):
 
 
 COMBINING = Advance, Allot, Give, Max, Min, Patch, Spend
+
+
+def edited_list(rng, old):
+    if type(old) is not list or not old:
+        return rng.choice([[1, 2, 3, 4], Insert(0, 5, 6, 7)])
+    index, to = rng.randrange(len(old)), rng.randrange(len(old))
+    return rng.choice([Insert(index, rng.randrange(1000)), Remove(index), Move(index, to), Move(0, to)])
+
+
 CHANGES = {
+    "route": edited_list,
     "stock": lambda rng, old: rng.choice(
         [Allot({"p": 2, "q": 1}), Allot({"p": 5}), Spend(rng.randrange(2)), Give(1, "q")]
     ),
@@ -108,6 +121,7 @@ MIXES = {
     "everything": list(CHANGES),
     "dicts": ["dict", "dict", "dict", "delete", "scalar", "increment", "append"],
     "counters": ["increment"] * 4 + ["delete", "dict"],
+    "routes": ["route"] * 14 + ["append"] * 3 + ["delete", "scalar", "dict"],
     "lists": ["append"] * 8 + ["delete"],
     "sets": ["set"] * 6 + ["scalar", "dict", "delete"],
     "totals": ["stock", "progress"] * 4 + ["increment", "scalar", "delete", "dict"],

@@ -8,9 +8,23 @@ from oracle import Oracle, canonical
 from random_changes import CHANGES, COMBINING, FIRST_SEED, MIXES, PATHS, SEEDS, assert_matches, shrink_caches, value_at
 from raw_nodes import copy_nodes, edits_of_version_1, seeded_replica, write_raw
 
-from flowstate.edge import DELETE, Add, Append, Atomic, Discard, Increment, InvalidValue, Text, UnknownFlow
+from flowstate.edge import (
+    DELETE,
+    Add,
+    Append,
+    Atomic,
+    Discard,
+    Increment,
+    Insert,
+    InvalidValue,
+    Move,
+    Remove,
+    Text,
+    UnknownFlow,
+)
 from flowstate.proto import values
 from flowstate.proto.records import Kind, Operation
+from flowstate.proto.routes import ITEM_PREFIX
 from flowstate.sync.document import engine
 from flowstate.sync.history.open_flow import OpenFlow
 
@@ -39,7 +53,22 @@ def erase(monkeypatch):
     return erase
 
 
+def nonsense_in_a_list(rng):
+    path, step = rng.choice(PATHS), rng.choice([ITEM_PREFIX + bytes(12), ITEM_PREFIX + b"x" * 12, "x"])
+    place = [rng.choice([0, 0, 1]), rng.randrange(3), rng.randrange(2), rng.random() < 0.5]
+    records = [
+        Operation(Kind.LIST, path, values.encode([rng.choice([0, 0, 1]), 1, 0, 1])),
+        Operation(Kind.PLACE, (*path, step), values.encode(place)),
+        Operation(Kind.ITEM, (*path, step), values.encode(rng.randrange(3))),
+        Operation(rng.choice([Kind.ITEM, Kind.SET, Kind.APPEND]), (*path, step), values.encode(1)),
+        Operation(Kind.DELETE, (*path, step), b""),
+    ]
+    return records[:3] if rng.random() < 0.5 else rng.sample(records, rng.randint(1, 4))
+
+
 def nonsense(rng, flow):
+    if rng.random() < 0.2:
+        return nonsense_in_a_list(rng)
     ids = [bytes.fromhex(node.id) for node in flow.history()] or [bytes(32)]
     edit = [
         rng.choice(ids),
@@ -103,7 +132,7 @@ def random_history(seed, mix, faulty, erase=None):
             except InvalidValue:
                 continue
             path, value = list(delta.items())[-1]
-            if type(value) not in (*COMBINING, Increment, Append, Add, Discard):
+            if type(value) not in (Insert, Remove, Move, *COMBINING, Increment, Append, Add, Discard):
                 wanted = value.text if type(value) is Text else value.value if type(value) is Atomic else value
                 assert canonical(value_at(after, path)) == canonical(None if value is DELETE else wanted)
                 assert not [conflict for conflict in after.conflicts if conflict[: len(path)] == path]
