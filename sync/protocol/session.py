@@ -34,8 +34,8 @@ from .transfers import Transfers, quiet_s
 
 log = logging.getLogger("flowstate.sync")
 
-_CONFIRM_S = 0.05
-"""One exchange confirms all the nodes that are pushed within this time."""
+_CONFIRM_S = 0.25
+"""One exchange confirms all the nodes that are pushed within this time. Each may get in the way of the next push."""
 _FOLLOW_BYTES = 8
 """Besides its name."""
 _MAX_FOLLOWS_PER_MESSAGE = 4096
