@@ -263,7 +263,7 @@ class Replica:
     def sync(
         self, timeout: float | None = None, *, progress: Callable[[SyncReport], object] | None = None
     ) -> SyncReport:
-        """Return once this replica and the aggregator are level both ways, tensors too as far as either has them.
+        """Return once this replica and the aggregator both have all that either had at the call, tensors too.
 
         Raises NetworkError once nothing has moved for 30 seconds, or with a `timeout` after that many seconds. What had
         moved by then stays. If one flow is refused, the others are synced and then its error is raised. `progress` is
