@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ..proto.errors import Evicted, UnknownState
 from ..proto.names import MAIN
 from ..proto.nodes import node_id
-from ..proto.records import CLAIM_KINDS, Kind, is_reference
+from ..proto.records import Kind, is_reference
 from ..proto.typed_value import TypedValue
 from ..proto.values import decode
 from ..sync.document.reading import Marker
@@ -51,11 +51,12 @@ def records(node: Node) -> list[Record]:
     found = []
     for record in node.internal.records:
         kind, path, stored = record
-        if kind is not Kind.ERASE and kind not in CLAIM_KINDS:
+        if kind not in (Kind.ERASE, Kind.CLAIM, Kind.LEASE):
             if stored is not None and (kind is Kind.LIST or is_of_item(record)):  # `operations` leaves some out
                 value = ELSEWHERE if is_reference(stored) else decode(stored) if stored else None
             else:
                 value = ERASED if stored is None else next(values, ELSEWHERE) if path else node.meta
+            value = decode(stored) if stored and kind is Kind.CLAIMED else value
             mark = b"" if stored is None else sha256(repr((int(kind), path)).encode() + stored).digest()
             found.append(Record("dict" if kind is Kind.KEEP else kind.name.lower(), tuple(path), value, mark))
     return found

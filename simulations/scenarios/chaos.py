@@ -53,6 +53,7 @@ from ..ledger.record import CLOUD
 from ..observing import is_unreadable
 from ..simulation import Simulation
 from ..world.traces import Sample, Trace
+from .claiming import plan_claiming
 from .scenario import Scenario, Step
 from .shortening import plan_shortening
 
@@ -118,6 +119,8 @@ class _RandomRun:
             self.a_flow_that_leaves(own)
         if (own := Random(f"{sim.internal.seed} shortening")).random() < 0.4:
             plan_shortening(sim, own, self._flows, self.write, DURATION_S)
+        if (own := Random(f"{sim.internal.seed} claiming")).random() < 0.25:
+            plan_claiming(sim, own, self._flows, DURATION_S)
 
     # Combinations: operations and faults that find bugs only together
 

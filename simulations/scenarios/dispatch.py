@@ -14,9 +14,11 @@ from ..simulation import Simulation
 from .scenario import Scenario
 
 ROBOTS = [f"robot-{n}" for n in range(1, 5)]
-TASKS = 40
+TASKS = 12
 FAULTS_S = 90.0
-DURATION_S = 400.0
+DURATION_S = 300.0
+_BUSY_S = 25.0
+"""Faults start within the time that the work would take without them."""
 ONCE, STOCK, FINISHED = "no task is done twice", "the stock never goes below zero", "every task gets done"
 
 
@@ -47,19 +49,19 @@ class _Floor:
         for name in ROBOTS:
             sim.spawn(name, run)
         for _ in range(2):
-            away, start_s = random.sample(ROBOTS, random.randint(1, 3)), random.uniform(0, FAULTS_S / 2)
+            away, start_s = random.sample(ROBOTS, random.randint(1, 3)), random.uniform(0, _BUSY_S)
             sim.at(start_s, partial(sim.partition, away))
             sim.at(min(start_s + random.uniform(5, 60), FAULTS_S), partial(sim.heal, *away))
         for name in [CLOUD, *random.choices([CLOUD, *ROBOTS], k=3)]:
             crash = partial(sim.crash, name, down_s=random.uniform(0, 8), boundary=random.choice((None, *range(6))))
-            sim.at(random.uniform(0, FAULTS_S / 2), crash)
-        sim.every(10, self._count_stock, until_s=2 * FAULTS_S)
+            sim.at(random.uniform(0, _BUSY_S), crash)
+        sim.every(10, self._count_stock, until_s=FAULTS_S)
         sim.at(FAULTS_S, partial(sim.shape, loss=0))
         sim.at(DURATION_S, self._judge)
 
     def _deliver(self, name: str, task: int) -> Iterator[float]:
         if (task, name) not in self._delivered:
-            yield self._sim.random.uniform(2, 6)
+            yield self._sim.random.uniform(4, 12)
             if any(task == done for done, _ in self._delivered):
                 self._ledger.violate(ONCE, f"{name} did task {task} again")
             self._delivered.add((task, name))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from typing import Any, Protocol
 
 from ...proto import values
@@ -19,6 +20,7 @@ from ...proto.records import Kind, Operation
 from ...proto.values import Path, show, show_path
 from ..document.claims import Claims, Grant
 from ..document.planning import as_path
+from .retries import write_once
 from .writable import Delta
 from .writer import FlowWriter
 
@@ -168,6 +170,7 @@ class Lease:
         meta: dict[Any, Any] | None = None,
         origin: str = "agent",
         non_deterministic: bool = False,
+        key: str | None = None,
     ) -> str:
         """Like the flow's `update`, offline too. It counts only if the aggregator gets it before the lease passes on.
 
@@ -179,7 +182,8 @@ class Lease:
         options = branch.options(checkpoint, meta, origin, non_deterministic)
         options.meta.append(Operation(Kind.LEASE, (), values.encode(self.token)))
         branch.run(self._catch_up)
-        node = branch.submit(None, delta, options)
+        write = partial(branch.submit, None, delta, options)
+        node = write() if key is None else write_once(branch, key, delta, write)
         self._last = bytes.fromhex(node)
         if branch.run(lambda: branch.flow.position_of(self._last) in _present(self._handle).stale):
             raise LeaseLost(

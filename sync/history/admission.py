@@ -144,6 +144,7 @@ class _Admission:
     def __init__(self, host: Host, fleet: bytes, sender: bytes, arrival: Arrival) -> None:
         self._host, self._fleet, self._sender, self.arrival = host, fleet, sender, arrival
         self._authors: dict[bytes, Certificate] = {}
+        self._has_fleets = False
         self.lines: list[Line] = []
         self._added: dict[int, SealedNode] = {}
         try:
@@ -166,6 +167,7 @@ class _Admission:
         return self._flow.chunks.join(chunks) if self._flow else b""
 
     def _admit(self, author: bytes) -> None:
+        self._has_fleets |= author == self._fleet
         if author != self._fleet and author not in self._authors:
             known = [one for one in self._offered if one.key == author] or self._host.store.certificates(
                 self._fleet, author
@@ -212,6 +214,9 @@ class _Admission:
             self._add_lines(flow)
         except PeerError as error:
             arrival.error = error
+        if arrival.new_nodes:  # before any state is worked out, since `may_have_claims` reads it
+            sql, authors = "INSERT INTO writers VALUES (?, ?) ON CONFLICT DO NOTHING", [self._fleet] * self._has_fleets
+            host.database.run_many(sql, [(key, flow.number) for key in (*self._authors, *authors)])
         if self._doubtful:
             host.trust.reconsider(flow, before)
             self._eraser.honour_deferred()
@@ -222,8 +227,6 @@ class _Admission:
         self._eraser.finish()
         if arrival.new_nodes:
             flow.check_present()
-            sql = "INSERT INTO writers VALUES (?, ?) ON CONFLICT DO NOTHING"
-            host.database.run_many(sql, [(key, flow.number) for key in self._authors])
             if flow.name == FLEET_FLOW:
                 apply_revocations(host)
             elif flow.evicted:

@@ -33,6 +33,8 @@ LINES = {
     "cloud delete": "{fleet} {flow}",
     "cloud retain": "{fleet} {flow}/* --keep 1d --archive {flow}-cold",
     "cloud late": "{fleet} --bring-in {flow}",
+    "cloud claims": "{fleet}",
+    "cloud break": "{fleet} {flow} k",
     "cloud changes": "{fleet}",
     "cloud devices": "{fleet}",
     "cloud revoke": "{fleet} {name}",
@@ -77,7 +79,7 @@ WITH_A_FOLDER = [name for name, command in COMMANDS.items() if any(one.name == "
 MAKE_A_FOLDER = {"cloud init", "join", "import", "import-threads", "key", "mcp"}
 REFILL_A_DATABASE = {"cloud serve", "cloud invite", "cloud broker-config", "cloud certify", "load", "repair"}
 ONLY_READ = ["flows", "show", "log", "diff", "conflicts", "status", "verify", "export", "check", "scan", "erase"]
-ONLY_READ += ["cloud devices", "cloud changes", "cloud readmit"]
+ONLY_READ += ["cloud claims", "cloud devices", "cloud changes", "cloud readmit"]
 
 
 @pytest.fixture(scope="module")
@@ -96,6 +98,7 @@ def _template(tmp_path_factory):
             run("join", "gone", invite(), "--name", "gone")
             run("sync", "device")
             aggregator.revoke("gone")
+            aggregator.flow(NAMES["flow"]).claim(("k", CONTROLS))
         run("export", "device", "-o", "bundle.fsb")
         run("secret", "new", "secret")
         run("key", "encrypted device", "--secret-file", "secret")
@@ -167,6 +170,8 @@ def test_piped_output_is_plain_whatever_is_stored_and_json_is_as_documented(line
         shutil.copytree(".", f"../{Path.cwd().name}-{number}")
         with contextlib.chdir(f"../{Path.cwd().name}-{number}"), contextlib.ExitStack() as stack:
             words = line(command)
+            if command == "cloud break":
+                run("cloud", "confirm", NAMES["fleet"])  # it is a copy, which decides no claim
             if command in ("join", "sync", "rekey", "repair"):
                 aggregator = stack.enter_context(Aggregator(NAMES["fleet"]))
                 aggregator.confirm_restore()  # it is a copy, whose invitations are void

@@ -86,7 +86,7 @@ def test_a_claim_covers_what_is_above_and_below_it_and_names_its_holder(fleet):
     assert [(one.path, one.holder) for one in b.claims()] == [(("tasks", 1), "a"), (("tasks", 2), "b")]
     with pytest.raises(Claimed, match="take_over"):
         a.claim(("tasks", 1))
-    lease.update({"x": 1})
+    assert lease.update({"x": 1}, key="once") == lease.update({"x": 1}, key="once")
     again = a.claim(("tasks", 1), take_over=True)
     assert again.token > lease.token and a.get()["x"] == 1 and lease.remaining_s == 0
 
@@ -246,6 +246,14 @@ def with_a_stale_write(direct, path="task"):
     b.claim(path).update({"task": "by b"})
     sync(a, b)
     return a, b
+
+
+def test_no_rewind_makes_a_stale_write_the_value(direct):
+    a, b = with_a_stale_write(direct)
+    a.rewind(a.get().stale[0].node)
+    sync(a, b)
+    for flow in a, b, direct.cloud.flow("depot"):
+        assert flow.get().to_dict() == {} and [one.holder for one in flow.claims()] == ["b"]
 
 
 def test_erasing_a_claimed_path_takes_it_and_revives_nothing(direct):

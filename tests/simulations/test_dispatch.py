@@ -15,7 +15,7 @@ from flowstate.simulations.scenarios import dispatch
 def test_every_task_is_done_once_and_the_report_says_so():
     for seed in range(1, 1 + int(os.environ.get("FLOWSTATE_TEST_SEEDS", 1))):
         report = simulate("dispatch", seed)
-        assert report.violations == [] and report.results[dispatch.FINISHED].startswith("40 of 40")
+        assert report.violations == [] and report.results[dispatch.FINISHED].startswith("12 of 12")
         assert dispatch.ONCE in report.to_html() and any("crash" in fault for fault in report.faults)
 
 
@@ -23,7 +23,7 @@ def test_robots_that_do_not_claim_break_its_invariants():
     def careless(replica, deliver):
         flow = replica.flow(warehouse.FLOW)
         yield 5
-        for task in range(11):
+        for task in range(4):
             yield from deliver(task)
             flow.update({"stock left": Increment(-1)})
 

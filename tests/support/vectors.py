@@ -13,6 +13,7 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 from direct_network import DirectFleet
+from oracle import Oracle
 from raw_nodes import copy_nodes, edits_of_version_1, seeded_replica
 
 from flowstate.edge import DELETE, Add, Advance, Allot, Append, Discard, Give, Increment, Max, Min, Patch, Spend, Text
@@ -114,9 +115,32 @@ def combining():
     return one, states
 
 
+def claims():
+    """A write that the next grant had seen, one that it had not, and a rewind that undoes no decision."""
+    environment = Environment(clock=lambda: 1_767_225_600.0, random=random.Random(2).randbytes)
+    with tempfile.TemporaryDirectory() as folder, closing(DirectFleet(Path(folder), environment)) as fleet:
+        one, other = (fleet.device(name).flow("depot") for name in ("robot-1", "robot-2"))
+        lease = one.claim("task", ttl_s=60)
+        states = [lease.update({"task": "begun", "n": Increment(1)}, checkpoint=False)]
+        lease.renew()
+        one.replica.sync()
+        states.append(lease.update({"task": "done by 1", "n": Increment(10)}, checkpoint=False))
+        fleet.cloud.break_claim("depot", "task")
+        other.claim("task").update({"task": "done by 2"}, checkpoint=False)
+        for flow in other, one:
+            flow.replica.sync()
+        states += [one.get().id, one.rewind(states[1])]
+        found = described(one, states)
+        oracle = Oracle(one)
+        for state in found["states"]:
+            assert oracle.state(state["id"])[0] == state["values"]
+            state |= {"stale": sorted(node.hex() for node in oracle.stale), "leases": sorted(oracle.leases)}
+        return {"fleet_key": fleet.cloud.fleet, **found}
+
+
 def format_2():
     encoded = [{"json": to_json(value), "hex": values.encode(value).hex()} for value in VALUES_2]
-    return {"values": encoded, **described(*texts()), "combining": described(*combining())}
+    return {"claims": claims(), "values": encoded, **described(*texts()), "combining": described(*combining())}
 
 
 def conversation(folder):
@@ -150,7 +174,12 @@ def described(flow, states):
     ]
     return {
         "nodes": [
-            {"id": n.id.hex(), "header": n.header.encode().hex(), "body": n.body.hex(), "signature": n.signature.hex()}
+            {
+                "id": n.id.hex(),
+                "header": n.header.encode().hex(),
+                "body": n.body.hex(),
+                "signature": n.signature and n.signature.hex(),
+            }
             for n in nodes
         ],
         "states": [
