@@ -47,6 +47,8 @@ def answer_base(host: Host, request: BaseRequest, room_bytes: int) -> BaseReply:
 def _new_base(host: Host, flow: OpenFlow, request: BaseRequest) -> tuple[BaseReply, bytes]:
     holds = known_tips(host, flow, request.holds)
     reads = [state_of(flow, state_id) for state_id in request.reads]
+    if None in reads and flow.trims:
+        raise flow.trimmed()
     if None in reads:
         return BaseReply(False), b""
     wanted = [state for state in reads if state]
