@@ -175,12 +175,13 @@ class _InstrumentedWriter(FlowWriter):
         return state
 
     def update(self, *arguments: Any, **options: Any) -> str:
-        ledger, read = self._ledger, sorted(map(bytes.fromhex, set(self._last_read.split("+")) - {"root"}))
-        count = len(ledger.authored[self._machine])
+        ledger, count = self._ledger, len(self._ledger.authored[self._machine])
         node, key = super().update(*arguments, **options), options.get("key")
         if key is not None and len(ledger.authored[self._machine]) == count:
             ledger.faults["update repeated under its key"] += 1
             return node
+        # Only now: while the update waited for a fetch, the handle may have been read again.
+        read = sorted(map(bytes.fromhex, set(self._last_read.split("+")) - {"root"}))
         self._returned(node)
         header = ledger.headers.get(bytes.fromhex(node))
         if header and len(arguments) == 1 and len(read) <= MAX_PARENTS and list(header.parents) != read:
