@@ -33,7 +33,7 @@ from ..proto.errors import (
     WrongSecret,
 )
 from ..proto.importing import load as _load
-from ..proto.typed_value import TypedValue
+from ..proto.value_types.typed_value import TypedValue
 from ..proto.values import check_size
 from ..sync.document.deltas import (
     DELETE,

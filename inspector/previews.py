@@ -14,11 +14,11 @@ import numpy
 
 from ..proto.errors import LimitExceeded, NetworkError, UsageError
 from ..proto.records import is_reference, read_reference
-from ..proto.sizes import BUFFERS
 from ..proto.tensors import layout
-from ..proto.typed_value import TypedValue
+from ..proto.value_types.sizes import BUFFERS
+from ..proto.value_types.typed_value import TypedValue
+from ..proto.value_types.zones import zone_name
 from ..proto.values import Path
-from ..proto.zones import zone_name
 from ..sync.document.json_form import is_bare
 from ..sync.document.reading import Marker
 from ..sync.flow.state import DictView, ListView, cell_of

@@ -20,14 +20,14 @@ from uuid import UUID
 import msgpack
 from msgpack import ExtType
 
-from .buffers import buffer_fields, make_buffer
 from .errors import InvalidValue, LimitExceeded, MalformedMessage
 from .importing import load
 from .limits import INLINE_VALUE_BYTES, MAX_DEPTH, MAX_VALUE_BYTES
 from .packing import pack
-from .sizes import BUFFERS, CONTAINERS, Gauge, TooLarge
-from .typed_value import TypedValue
-from .zones import in_zone, zone_name
+from .value_types.buffers import buffer_fields, make_buffer
+from .value_types.sizes import BUFFERS, CONTAINERS, Gauge, TooLarge
+from .value_types.typed_value import TypedValue
+from .value_types.zones import in_zone, zone_name
 
 Path = tuple[Any, ...]
 

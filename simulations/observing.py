@@ -13,7 +13,7 @@ from ..proto.errors import Evicted, UnknownState
 from ..proto.names import MAIN
 from ..proto.nodes import node_id
 from ..proto.records import Kind, is_reference
-from ..proto.typed_value import TypedValue
+from ..proto.value_types.typed_value import TypedValue
 from ..proto.values import decode
 from ..sync.document.reading import Marker
 from ..sync.document.routes.display import is_of_item

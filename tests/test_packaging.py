@@ -36,6 +36,7 @@ ROOMS = {
     "sync/nats": "",
     "edge/checkpoints": "",
     "edge/redaction": "",
+    "proto/value_types": "",
     "cloud/broker": "",
     "cloud/postgres": "",
     "cloud/serving": "broker",

@@ -13,9 +13,9 @@ from uuid import UUID
 
 from ...edge import DELETE, UNREADABLE, Candidate, Node, State
 from ...proto.records import Kind
-from ...proto.sizes import BUFFERS
-from ...proto.typed_value import TypedValue
-from ...proto.zones import zone_name
+from ...proto.value_types.sizes import BUFFERS
+from ...proto.value_types.typed_value import TypedValue
+from ...proto.value_types.zones import zone_name
 from ...sync.document.combining.wording import phrase
 from ...sync.document.json_form import format_path, is_bare
 from ...sync.flow.threads.view import summarise as summarise_thread

@@ -18,8 +18,8 @@ from zlib import crc32
 
 from ...proto.errors import UsageError
 from ...proto.importing import load
-from ...proto.sizes import BUFFERS
-from ...proto.typed_value import TypedValue
+from ...proto.value_types.sizes import BUFFERS
+from ...proto.value_types.typed_value import TypedValue
 
 Embedder = Callable[[list[str]], Any]  # one vector for each text
 

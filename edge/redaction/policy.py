@@ -13,7 +13,7 @@ from typing import Any
 
 from ...proto.errors import InvalidValue
 from ...proto.limits import MAX_DEPTH
-from ...proto.typed_value import TypedValue
+from ...proto.value_types.typed_value import TypedValue
 from ...proto.values import Path, measure
 from ...sync.document.deltas import DELETE, Add, Discard
 from .detectors import DETECTORS, Find

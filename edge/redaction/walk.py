@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import msgpack
 
-from ...proto.buffers import buffer_fields, make_buffer
 from ...proto.errors import InvalidValue, LimitExceeded
 from ...proto.limits import MAX_DEPTH
 from ...proto.tensors import check_streamed, is_streamed
-from ...proto.typed_value import TypedValue
+from ...proto.value_types.buffers import buffer_fields, make_buffer
+from ...proto.value_types.typed_value import TypedValue
 from ...proto.values import Path, measure, numpy_of, show
 from ...sync.document.deltas import DELETE, Add, Advance, Append, Atomic, Discard, Insert, Max, Min, Text
 from . import paths as redaction_paths

@@ -46,7 +46,7 @@ from ...proto.errors import (
     UnknownFlow,
     UsageError,
 )
-from ...proto.typed_value import TypedValue
+from ...proto.value_types.typed_value import TypedValue
 from ...sync.environment import Tuning
 from ..checks.one_value import check_states
 from ..ledger.record import CLOUD

@@ -17,7 +17,7 @@ from ...proto import values
 from ...proto.errors import InvalidValue, LimitExceeded, UsageError
 from ...proto.importing import load
 from ...proto.limits import MAX_DEPTH
-from ...proto.typed_value import TypedValue
+from ...proto.value_types.typed_value import TypedValue
 from ...proto.values import Path, is_model, is_users_class, show, show_path
 
 _LEAVES = frozenset({str, int, float, bool, bytes, type(None)})

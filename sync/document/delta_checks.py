@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from ...proto.errors import LimitExceeded
 from ...proto.limits import INLINE_VALUE_BYTES, MAX_DEPTH, MAX_RECORDS
 from ...proto.names import with_plain_keys
-from ...proto.sizes import Gauge
 from ...proto.tensors import check_streamed, is_streamed
+from ...proto.value_types.sizes import Gauge
 from ...proto.values import Path, measure, show_path
 from .deltas import Add, Append, Atomic, Discard, Insert, Move, Remove, Text
 

@@ -8,8 +8,8 @@ from typing import Any
 from ...proto import values
 from ...proto.errors import InvalidValue, LimitExceeded
 from ...proto.limits import MAX_DEPTH
-from ...proto.sizes import BUFFERS
-from ...proto.typed_value import TypedValue
+from ...proto.value_types.sizes import BUFFERS
+from ...proto.value_types.typed_value import TypedValue
 from .deltas import (
     DELETE,
     Add,

@@ -18,11 +18,11 @@ from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
-from ...proto.buffers import buffer_fields, make_buffer
 from ...proto.importing import load
-from ...proto.typed_value import TypedValue
+from ...proto.value_types.buffers import buffer_fields, make_buffer
+from ...proto.value_types.typed_value import TypedValue
+from ...proto.value_types.zones import in_zone, zone_name
 from ...proto.values import Path, is_users_class
-from ...proto.zones import in_zone, zone_name
 from .classes import as_data
 from .reading import Marker
 

@@ -179,7 +179,7 @@ class Lease:
         """
         self._check_held()
         branch = self._handle.internal
-        options = branch.options(checkpoint, meta, origin, non_deterministic)
+        delta, options = branch.host.lowered(delta), branch.options(checkpoint, meta, origin, non_deterministic)
         options.meta.append(Operation(Kind.LEASE, (), values.encode(self.token)))
         branch.run(self._catch_up)
         write = partial(branch.submit, None, delta, options)

@@ -23,6 +23,7 @@ from flowstate.edge import (
     Append,
     AsyncReplica,
     Discard,
+    Insert,
     InvalidValue,
     LimitExceeded,
     Redacted,
@@ -34,6 +35,7 @@ from flowstate.edge import (
 from flowstate.inspector.previews import Previewer
 from flowstate.proto import values
 from flowstate.proto.records import Body, Kind, Operation, node_version
+from flowstate.simulations import Simulation
 from flowstate.sync.document.json_form import from_json, to_json
 
 Mode = Enum("Mode", "IDLE BUSY")
@@ -241,3 +243,18 @@ def test_a_class_that_changes_its_lists_does_so_once():
     flow, route = flow_with([kind]), kind(["a"])
     flow.update({"v": route})
     assert route.stops == flow.get()["v"].stops == ["a", "dock"]
+
+
+def test_an_instance_goes_under_a_lease_into_a_route_and_through_a_base():
+    with Simulation(["a", "b"]) as sim:
+        flow = sim.reopen("a", types=TYPES).flow("f")
+        flow.update({"route": [GOAL]})
+        with flow.claim("route") as lease:
+            lease.update({"route": Insert(0, Pose(3))})
+        for n in range(200):
+            flow.update({"n": n})
+        sim.settle()
+        late = sim.reopen("b", types=TYPES).flow("f", keep_s=0)
+        sim.settle()
+        assert sim["b"].status().nodes < 200 and late.get()["route"] == [Pose(3), GOAL]
+        sim.check()

@@ -18,7 +18,7 @@ from raw_nodes import copy_nodes, edits_of_version_1, seeded_replica
 
 from flowstate.edge import DELETE, Add, Advance, Allot, Append, Discard, Give, Increment, Max, Min, Patch, Spend, Text
 from flowstate.proto import values
-from flowstate.proto.typed_value import TypedValue
+from flowstate.proto.value_types.typed_value import TypedValue
 from flowstate.sync.document.json_form import to_json
 from flowstate.sync.environment import Environment
 

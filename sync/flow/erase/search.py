@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ....proto import values
 from ....proto.records import Kind, holds_list
-from ....proto.typed_value import TypedValue
+from ....proto.value_types.typed_value import TypedValue
 from ....proto.values import Path
 from ...document.cells import TEXTS
 from ...history.open_flow import OpenFlow

@@ -14,8 +14,8 @@ from uuid import UUID
 
 import msgpack
 
-from ....proto.sizes import BUFFERS, CONTAINERS
-from ....proto.typed_value import TypedValue
+from ....proto.value_types.sizes import BUFFERS, CONTAINERS
+from ....proto.value_types.typed_value import TypedValue
 
 _ESCAPE = re.compile(
     r"(?:\\u[0-9a-fA-F]{4})+|\\U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|(?:\\x[0-9a-fA-F]{2})+|\\[\\/\"'bfnrt]"

@@ -12,7 +12,7 @@ from decimal import Decimal
 from itertools import chain
 from typing import Any
 
-from .limits import MAX_DEPTH, MAX_VALUE_BYTES
+from ..limits import MAX_DEPTH, MAX_VALUE_BYTES
 from .typed_value import TypedValue
 
 MAX_REPEATED_CONTAINERS = 1 << 22
