@@ -22,7 +22,7 @@ class Entry(NamedTuple):
     position: int
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1 << 15)
 def _place(data: bytes) -> Place:
     return Place(*values.decode(data))
 
