@@ -30,7 +30,7 @@ class StateCache:
         sql = (
             "SELECT heads FROM snapshots WHERE flow = ? AND generation BETWEEN ? AND ? ORDER BY generation DESC LIMIT ?"
         )
-        rows = self._database.rows(sql, self._flow, lowest, highest, _CANDIDATES) if self._trusted else []
+        rows = self._database.rows(sql, self._flow, max(lowest, 0), highest, _CANDIDATES) if self._trusted else []
         return [self._read_heads(heads) for (heads,) in rows]
 
     def last_on(self, first: int, last: int) -> int | None:
