@@ -27,9 +27,12 @@ from ...edge import (
     Flow,
     Give,
     Increment,
+    Insert,
     Max,
     Min,
+    Move,
     Patch,
+    Remove,
     Replica,
     Spend,
     Text,
@@ -250,6 +253,16 @@ class _RandomRun:
     def append(self, flow: Flow) -> None:
         flow.update({"log": Append(*(f"{self._serial}.{n}" for n in range(self.random.randint(1, 3))))})
 
+    def route(self, flow: Flow) -> None:
+        state, random = flow.get(flow.base), self.random
+        route, stops = state.get("route"), [f"stop {self._serial}.{n}" for n in range(3)]
+        changes: list[Any] = [stops, Append(*stops[:2])]
+        if type(route) is list and route:
+            index, to = random.randrange(len(route)), random.randrange(len(route))
+            changes += [Insert(index, stops[0]), Remove(index), Move(index, to), Move(0, to)] * 3
+        with suppress(*[InvalidValue] * (("route",) in state.conflicts or type(route) is not list)):
+            flow.update({"route": random.choice(changes)})
+
     def tag(self, flow: Flow) -> None:
         flow.update({"tags": self.random.choice((Add, Add, Discard))(self.random.randrange(3))})
 
@@ -341,7 +354,7 @@ class _RandomRun:
                 sim.crash(name, down_s=random.uniform(0, 3), boundary=random.randrange(3))
             with suppress(DiskFull, Evicted, Revoked):
                 if flow in sim[name].flows():
-                    path = random.choice(("x", "tree", ("tree", "p"), "log", "n", "notes", "people", "blob"))
+                    path = random.choice(("x", "tree", ("tree", "p"), "log", "n", "notes", "people", "blob", "route"))
                     ways: list[dict[str, Any]] = [
                         *[{"text": secret}] * 7,
                         {"path": path},
@@ -441,7 +454,7 @@ class _RandomRun:
 
 _OPERATIONS = (
     *("append", "tag", "edit", "reset", "delete", "reshape", "attach"),
-    *("write_on_the_past", "rewind", "resolve", "branch", "retry", "assign_typed", "combine"),
+    *("write_on_the_past", "rewind", "resolve", "branch", "route", "route", "retry", "assign_typed", "combine"),
 )
 _COMBINATIONS = ("secrets_and_erasures", "tensors_and_compaction", "a_site_without_the_cloud", "a_revoked_key_erases")
 _FAULTS = (

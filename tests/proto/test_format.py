@@ -62,7 +62,9 @@ def test_the_library_writes_the_published_bytes():
 
 
 def test_the_published_nodes_follow_the_page():
-    for node in PUBLISHED["nodes"] + PUBLISHED_2["nodes"] + PUBLISHED_2["combining"]["nodes"]:
+    for node in (
+        PUBLISHED["nodes"] + PUBLISHED_2["nodes"] + PUBLISHED_2["combining"]["nodes"] + PUBLISHED_2["lists"]["nodes"]
+    ):
         node_id, header, body, signature = (bytes.fromhex(node[part]) for part in ("id", "header", "body", "signature"))
         assert digest(b"flowstate node\0" + header) == node_id
         assert msgpack.unpackb(header)[11] == records_digest(body)
@@ -71,7 +73,12 @@ def test_the_published_nodes_follow_the_page():
 
 @pytest.mark.parametrize(
     ("history", "published"),
-    [(vectors.history, PUBLISHED), (vectors.texts, PUBLISHED_2), (vectors.combining, PUBLISHED_2["combining"])],
+    [
+        (vectors.history, PUBLISHED),
+        (vectors.texts, PUBLISHED_2),
+        (vectors.combining, PUBLISHED_2["combining"]),
+        (vectors.lists, PUBLISHED_2["lists"]),
+    ],
 )
 def test_the_published_states_are_the_naive_replay(history, published):
     oracle = Oracle(history()[0])

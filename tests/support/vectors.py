@@ -16,7 +16,24 @@ from direct_network import DirectFleet
 from oracle import Oracle
 from raw_nodes import copy_nodes, edits_of_version_1, seeded_replica
 
-from flowstate.edge import DELETE, Add, Advance, Allot, Append, Discard, Give, Increment, Max, Min, Patch, Spend, Text
+from flowstate.edge import (
+    DELETE,
+    Add,
+    Advance,
+    Allot,
+    Append,
+    Discard,
+    Give,
+    Increment,
+    Insert,
+    Max,
+    Min,
+    Move,
+    Patch,
+    Remove,
+    Spend,
+    Text,
+)
 from flowstate.proto import values
 from flowstate.proto.value_types.typed_value import TypedValue
 from flowstate.sync.document.json_form import to_json
@@ -138,9 +155,34 @@ def claims():
         return {"fleet_key": fleet.cloud.fleet, **found}
 
 
+def lists():
+    """Concurrent first edits, two moves of one item, a move against a removal, and an edit against an assignment."""
+    flow, states = seeded_replica("e", clock=lambda: 1_767_225_600.0).flow("routes"), []
+    for sides in (
+        [["a", "b", "c"]],
+        [Append("d")],
+        [Insert(1, "x", "y"), Remove(2), Move(3, 0)],
+        [Move(0, 1), Move(0, 4)],
+        [["p", "q", "r"]],
+        [Move(0, 2), Remove(0)],
+        [Insert(0, "s"), ["t"]],
+    ):
+        start = flow.get().id
+        for side in sides:
+            flow.update(start, {"route": side}, checkpoint=False)
+        states.append(flow.get().id)
+    return flow, states
+
+
 def format_2():
     encoded = [{"json": to_json(value), "hex": values.encode(value).hex()} for value in VALUES_2]
-    return {"claims": claims(), "values": encoded, **described(*texts()), "combining": described(*combining())}
+    return {
+        "claims": claims(),
+        "values": encoded,
+        **described(*texts()),
+        "combining": described(*combining()),
+        "lists": described(*lists()),
+    }
 
 
 def conversation(folder):
