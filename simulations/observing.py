@@ -63,9 +63,22 @@ def records(node: Node) -> list[Record]:
 
 
 @contextmanager
+def without_classes(*stores: FlowHost) -> Iterator[None]:
+    """Meanwhile instances read as their data, as they do on every machine."""
+    listed = [store.classes for store in stores]
+    try:
+        for store in stores:
+            store.classes = None
+        yield
+    finally:
+        for store, classes in zip(stores, listed, strict=True):
+            store.classes = classes
+
+
+@contextmanager
 def observed(store: FlowHost, flow: str, branch: str = MAIN) -> Iterator[FlowReader]:
     """Under the database's lock a read never waits for the network: what is not there raises Evicted."""
-    with store.database.lock:
+    with store.database.lock, without_classes(store):
         found = store.find(flow)
         if found is None:
             raise UnknownState(f"there is no flow {flow!r}")

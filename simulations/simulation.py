@@ -18,7 +18,7 @@ from .checks.settling import settle
 from .files import suggest
 from .fleet import Fleet, check_seconds
 from .ledger.record import CLOUD
-from .observing import certified_keys
+from .observing import certified_keys, without_classes
 from .report.outcome import Report, build_report
 from .report.units import show_time
 from .violations import BrokenInvariant
@@ -238,7 +238,8 @@ class Simulation(Fleet):
             settle(self.internal, invariants.SETTLE_S)
         check_states(self.internal)
         self._end_faults()
-        invariants.check(self.internal)
+        with without_classes(*(host.store for host in self.internal.hosts.values() if host.up)):
+            invariants.check(self.internal)
         if self.internal.ledger.violations:
             raise BrokenInvariant(self.seed, self.internal.ledger.violations)
 

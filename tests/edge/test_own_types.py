@@ -17,6 +17,7 @@ import pydantic
 import pytest
 from raw_nodes import copy_nodes, write_raw
 
+from flowstate import audit
 from flowstate.cli.display.states import format_value
 from flowstate.edge import (
     Add,
@@ -245,7 +246,7 @@ def test_a_class_that_changes_its_lists_does_so_once():
     assert route.stops == flow.get()["v"].stops == ["a", "dock"]
 
 
-def test_an_instance_goes_under_a_lease_into_a_route_and_through_a_base():
+def test_an_instance_goes_under_a_lease_into_a_route_a_base_and_a_proof(tmp_path):
     with Simulation(["a", "b"]) as sim:
         flow = sim.reopen("a", types=TYPES).flow("f")
         flow.update({"route": [GOAL]})
@@ -253,8 +254,11 @@ def test_an_instance_goes_under_a_lease_into_a_route_and_through_a_base():
             lease.update({"route": Insert(0, Pose(3))})
         for n in range(200):
             flow.update({"n": n})
-        sim.settle()
+        sim.run(60)
         late = sim.reopen("b", types=TYPES).flow("f", keep_s=0)
         sim.settle()
         assert sim["b"].status().nodes < 200 and late.get()["route"] == [Pose(3), GOAL]
+        audit.export_state(flow, tmp_path / "proof", flow.get().id)
+        with audit.check(tmp_path / "proof", sim.cloud.fleet) as bundle:
+            assert bundle.proof().values["route"][0] == TypedValue("Pose", {"x": 3, "y": 0.0})
         sim.check()
