@@ -28,6 +28,7 @@ from ..proto.errors import (
 from ..proto.identity import Certificate, Signer, read_certificate
 from ..proto.importing import load
 from ..proto.invitations import Invitation
+from ..proto.limits import MAX_GENERATION
 from ..proto.message_bodies import Depth
 from ..proto.names import check_name
 from ..proto.values import show
@@ -224,13 +225,16 @@ class Syncer:
     def fetch_trimmed(self, flow: OpenFlow, needed: Trimmed, attempt: int) -> None:
         """Get a base that has the needed states, then one below them, and in the end the whole history."""
         bases, revision = BasePort(self._host), flow.revision
-        depths = (Depth.KEPT, Depth.BELOW_ALL) if needed.reads or needed.writes or not flow.base_states else ()
+        is_partial = needed.reads or needed.writes or needed.generation < MAX_GENERATION or not flow.base_states
+        depths = (Depth.KEPT, Depth.BELOW_ALL) if is_partial else ()
         cause: object = None
         try:
             with self._in_use() as (session, attachment):
                 session.tasks.base_errors.pop(flow.name, None)
                 depth = depths[attempt] if attempt < len(depths) else Depth.WHOLE
-                bases.wish(flow.name, Wish(depth, reads=needed.reads, writes=needed.writes))
+                bases.wish(
+                    flow.name, Wish(depth, reads=needed.reads, writes=needed.writes, generation=needed.generation)
+                )
                 _wait_for_round(
                     session,
                     attachment,

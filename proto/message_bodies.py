@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from .claims import ClaimReply, ClaimRequest
 from .errors import MalformedMessage
-from .limits import MAX_BASE_STATES, MAX_FLOWS_PER_MESSAGE, MAX_FOLLOWS, MAX_SYNC_TIPS, MAX_WANTS
+from .limits import MAX_BASE_STATES, MAX_FLOWS_PER_MESSAGE, MAX_FOLLOWS, MAX_GENERATION, MAX_SYNC_TIPS, MAX_WANTS
 from .names import is_name
 from .packing import array_of, fields
 from .parcels import Parcel, Piece, Want, read_pieces, read_wants
@@ -311,17 +311,23 @@ class BaseRequest(NamedTuple):
     writes: list[str]
     pinned: Sequence[tuple[str, str]] = ()
     """Branches and last reads. The base must not include what one has not seen there."""
+    generation: int = MAX_GENERATION
+    """The highest that the base may include."""
     base: bytes = b""
     """The name of the base of which it has `offset` bytes."""
     offset: int = 0
 
     @classmethod
     def read(cls, item: Any) -> BaseRequest:
-        body = cls(*fields(item, what := "a request for a base", str, int, int, bool, int, *[list] * 5, bytes, int))
+        body = cls(
+            *fields(item, what := "a request for a base", str, int, int, bool, int, *[list] * 5, int, bytes, int)
+        )
         for pair in array_of(body.pinned, what, list, MAX_BASE_STATES):
             fields(pair, what, str, str)
-        if not (is_name(body.flow) and 0 <= body.depth < len(Depth) and min(body.keep_ms, body.offset) >= 0):
-            raise MalformedMessage("a request for a base has an impossible flow, depth, time or offset")
+        if not (
+            is_name(body.flow) and 0 <= body.depth < len(Depth) and min(body.keep_ms, body.generation, body.offset) >= 0
+        ):
+            raise MalformedMessage("a request for a base has an impossible flow, depth, time, generation or offset")
         _node_ids(body.holds, body.outside)
         for states in body.reads, body.writes:
             array_of(states, "the states of a base", str, MAX_BASE_STATES)
@@ -329,7 +335,10 @@ class BaseRequest(NamedTuple):
 
 
 class BaseReply(NamedTuple):
-    """With `offset` 0 it starts a base, whichever was asked for. With `size` 0 the history starts at the root."""
+    """With `offset` 0 it starts a base, whichever was asked for. With `size` 0 the history starts at the root.
+
+    With no `base` and `offset` 1 it is not ready, and must be asked for again.
+    """
 
     knows_states: bool
     base: bytes = b""

@@ -145,8 +145,8 @@ class Engine:
         self._remember(heads, self._saved(heads, document))
         return self._source.state_cache.has(heads)
 
-    def advance(self, heads: Heads) -> None:
-        """Work a state out before it is read. If no known state is near, it goes only part of the way."""
+    def advance(self, heads: Heads) -> bool:
+        """Work a state out before it is read. False if no known state was near, and it went only part of the way."""
         top = top_generation(heads)
         states = *self._cache, *self._source.base_states
         known = max([one for one in map(top_generation, states) if one <= top], default=0)
@@ -155,6 +155,7 @@ class Engine:
         if top - known > ADVANCE_GENERATIONS:
             heads = self._graph.without(heads, self._graph.unseen(heads, floor=known + ADVANCE_GENERATIONS))
         self.root(heads)
+        return top - known <= ADVANCE_GENERATIONS
 
     def _reach(self, goal: Heads) -> Document:
         # Each entry waits for the one after it. A loop, since a history can be deeper than Python's stack.

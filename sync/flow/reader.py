@@ -13,6 +13,7 @@ from ...proto.values import Path, show
 from ..document import reading
 from ..graph.ancestry import GENERATION, Heads, Spans, size, top_generation
 from ..graph.rewinds import Undone
+from ..storage.chunks import Trimmed
 from .branch import Branch
 from .node import Node, describe
 from .state import State
@@ -88,10 +89,15 @@ class FlowReader:
         heads, graph = self.internal.heads_of(state_id), self.internal.flow.graph
         known = () if since is None else self.internal.heads_of(since)
         # Every generation up to the top has a node, so the newest `limit` lie within that many.
-        spans = graph.unseen(heads, known, floor=0 if limit is None else max(top_generation(heads) - limit, 0))
-        if limit is not None and size(spans) < limit:
-            spans = graph.unseen(heads, known)
-        listed = self._listed(heads, spans, limit)
+        floor = 0 if limit is None else max(top_generation(heads) - limit, 0)
+        try:
+            spans = graph.unseen(heads, known, floor=floor)
+            if limit is not None and size(spans) < limit:
+                spans = graph.unseen(heads, known)
+            listed = self._listed(heads, spans, limit)
+        except Trimmed as error:
+            error.generation = floor or error.generation
+            raise
         return [describe(self.internal, node, undone, heads) for node, undone in listed]
 
     @fetching

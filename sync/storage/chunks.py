@@ -11,7 +11,7 @@ from enum import IntEnum
 from hashlib import sha256
 
 from ...proto.errors import Corrupted, Evicted, ForgedMessage, MalformedMessage, PeerError
-from ...proto.limits import CHUNK_BYTES
+from ...proto.limits import CHUNK_BYTES, MAX_GENERATION
 from ...proto.packing import compress, decompress
 from ...proto.parcels import Piece
 from ...proto.records import SALT_BYTES, chunk_id
@@ -58,6 +58,8 @@ class Trimmed(Absent):
         super().__init__(message)
         self.reads: list[str] = []
         self.writes: list[str] = []
+        self.generation = MAX_GENERATION
+        """The nodes above this one were needed."""
 
 
 def last_chunk_number(database: Database) -> int:

@@ -41,11 +41,13 @@ class StagingArea:
     def taken(self, name: bytes) -> Iterator[bytes]:
         """The parts, one at a time. `remove_values` no longer reaches them, and all must be read."""
         self._database.run("UPDATE staged SET flow = -flow WHERE flow = ? AND name = ?", self._flow, name)
-        return StagingArea(self._database, -self._flow)._drained(name)
+        aside = StagingArea(self._database, -self._flow)
 
-    def _drained(self, name: bytes) -> Iterator[bytes]:
-        yield from self.parts(name)
-        self.remove(name)
+        def drained() -> Iterator[bytes]:
+            yield from aside.parts(name)
+            aside.remove(name)
+
+        return drained()
 
     def names(self) -> list[bytes]:
         sql = "SELECT DISTINCT name FROM staged WHERE flow = ? ORDER BY name"

@@ -27,7 +27,8 @@ from flowstate.edge import (
 
 @pytest.mark.parametrize(("blocking", "awaiting"), [(Replica, AsyncReplica), (Flow, AsyncFlow)])
 def test_the_async_api_has_all_of_the_blocking_one(blocking, awaiting):
-    for name in (name for name in dir(blocking) if not name.startswith("_") and name not in ("index", "transaction")):
+    apart = "index", "transaction", "open_internal"
+    for name in (name for name in dir(blocking) if not name.startswith("_") and name not in apart):
         assert hasattr(awaiting, name), name
         assert inspect.iscoroutinefunction(getattr(awaiting, name)) == callable(getattr(blocking, name)), name
 

@@ -24,7 +24,9 @@ from flowstate.edge import (
 )
 from flowstate.proto.bases import read_base
 from flowstate.proto.message_bodies import BaseRequest
+from flowstate.proto.messages import MessageKind
 from flowstate.simulations import Simulation
+from flowstate.sync.document import engine
 from flowstate.sync.environment import Environment
 from flowstate.sync.history.bases import cuts, serving
 
@@ -96,6 +98,21 @@ def test_what_was_trimmed_is_fetched_as_far_as_it_is_needed(fleet):
     robot.replica.sync()
     assert same(robot, tablet)
     assert tablet.replica.verify() == 201
+
+
+def test_the_newest_of_a_history_are_fetched_without_the_rest(fleet):
+    _, ids = robot_with(fleet, 400)
+    tablet = joined(fleet)
+    assert [node.id for node in tablet.history(limit=5)] == ids[-5:]
+    assert 5 <= nodes(tablet) < 50
+
+
+def test_the_aggregator_works_out_a_first_base_over_several_requests(fleet, monkeypatch):
+    monkeypatch.setattr(engine, "ADVANCE_GENERATIONS", 10)
+    robot, _ = robot_with(fleet, 200)
+    tablet = joined(fleet)
+    assert len(fleet.request_ids(MessageKind.BASE)) == 5
+    assert (same(tablet, robot), nodes(tablet)) == (True, 0)
 
 
 @pytest.mark.parametrize("late", ["update", "rewind"])

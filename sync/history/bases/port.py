@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ....proto.bases import read_base
 from ....proto.errors import DiskFull, FlowStateError, LimitExceeded, MalformedMessage, UnknownState
-from ....proto.limits import MAX_BASE_BYTES, MAX_BASE_STATES, MAX_SYNC_TIPS, MAX_WANTS
+from ....proto.limits import MAX_BASE_BYTES, MAX_BASE_STATES, MAX_GENERATION, MAX_SYNC_TIPS, MAX_WANTS
 from ....proto.message_bodies import BaseReply, BaseRequest, Depth, PastReply, PastRequest
 from ....proto.messages import Unavailable, Withheld, error_of
 from ....proto.names import FLEET_FLOW
@@ -43,6 +43,7 @@ class Wish(NamedTuple):
     """It would only spare the device some history."""
     reads: list[str] = []  # noqa: RUF012
     writes: list[str] = []  # noqa: RUF012
+    generation: int = MAX_GENERATION
     revision: int = -1
     """The flow's, when the first reply came. The other fields count only while it lasts."""
     holds: list[bytes] = []  # noqa: RUF012
@@ -56,7 +57,7 @@ class Wish(NamedTuple):
     wants: list[bytes] = []  # noqa: RUF012
 
     def afresh(self, depth: int) -> Wish:
-        return Wish(depth, *self[1:5])
+        return Wish(depth, *self[1:6])
 
 
 class BasePort:
@@ -95,8 +96,8 @@ class BasePort:
             if old:
                 wanted = sorted({*old.reads, *new.reads}), sorted({*old.writes, *new.writes})
                 flags = old.is_held_back or new.is_held_back, old.is_optional and new.is_optional
-                new = Wish(max(old.depth, new.depth), *flags, *wanted)
-                new = old._replace(is_held_back=flags[0]) if (new.depth, *new[2:5]) == (old.depth, *old[2:5]) else new
+                new = Wish(max(old.depth, new.depth), *flags, *wanted, min(old.generation, new.generation))
+                new = old._replace(is_held_back=flags[0]) if (new.depth, *new[2:6]) == (old.depth, *old[2:6]) else new
             self._save(flow, new)
 
     def hold_back(self, name: str, depth: int) -> None:
@@ -170,7 +171,7 @@ class BasePort:
         # One that has read nothing yet must not make a newcomer fetch the whole history.
         sent = [(branch, graph.without(read, unsent)) for branch, read in pinned_reads(self._host, flow)]
         pinned = [(branch, "+".join(flow.id_of(at).hex() for at in read[:16])) for branch, read in sent if read]
-        wanted = holds, outside, reads, writes, pinned[:MAX_BASE_STATES]
+        wanted = holds, outside, reads, writes, pinned[:MAX_BASE_STATES], wish.generation
         return BaseRequest(flow.name, room_bytes, wish.depth, is_optional, keep_ms, *wanted)
 
     def take(self, asked: Wish, request: BaseRequest | PastRequest, reply: BaseReply | PastReply) -> bool:
@@ -208,13 +209,15 @@ class BasePort:
         staged = StagingArea(self._database, flow.number)
         if not reply.knows_states:
             raise UnknownState(f"flow {flow.name!r} has no state {', '.join(request.reads)}, here or at the aggregator")
+        if reply.offset and not reply.base:
+            return wish.afresh(wish.depth), False
         if reply.offset == 0:
             if not reply.size and (wish.is_optional or not flow.trims):
                 return None, True
             delete_leftovers(self._host, flow, None)
             staged.remove_values()
             start = flow.revision, request.holds, reply.base, reply.size, 0, list(reply.floor), list(reply.target)
-            wish = Wish(wish.depth, wish.is_held_back, wish.is_optional, wish.reads, wish.writes, *start)
+            wish = Wish(*wish[:6], *start)
         elif wish.revision != flow.revision:
             return wish, False
         end = reply.offset + len(reply.data)

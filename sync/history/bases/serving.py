@@ -9,7 +9,7 @@ from itertools import chain
 from ....proto.errors import Evicted, LimitExceeded, PeerError, UnknownFlow
 from ....proto.message_bodies import BaseReply, BaseRequest, Depth, PastReply, PastRequest
 from ....proto.parcels import Parcel
-from ...graph.ancestry import Heads, size, spans_after
+from ...graph.ancestry import NEVER, Heads, size, spans_after, top_generation
 from ...storage.staging_area import StagingArea
 from ..host import Host
 from ..open_flow import OpenFlow
@@ -17,6 +17,7 @@ from ..parcels import NODE_OVERHEAD_BYTES, offer_nodes, offer_pieces
 from .cuts import Cut, Plan, plan, state_of
 
 _PART_BYTES = 128 << 10
+_ADVANCES = 4
 _KEPT_BASES = 16
 """Of one flow, for the devices that are in the middle of one."""
 
@@ -31,6 +32,8 @@ def answer_base(host: Host, request: BaseRequest, room_bytes: int) -> BaseReply:
         number, at = divmod(request.offset, _PART_BYTES)
         if request.base and (part := staged.get(request.base, number)):
             return BaseReply(True, request.base, offset=request.offset, data=part[at : at + room_bytes])
+        if request.depth < Depth.WHOLE and not _is_worked_out(flow):
+            return BaseReply(True, offset=1)
         reply, sealed = _new_base(host, flow, request)
     if len(sealed) > room_bytes:
         with host.database.write(durable=False, flows=[flow.name]):
@@ -42,6 +45,14 @@ def answer_base(host: Host, request: BaseRequest, room_bytes: int) -> BaseReply:
             for number, start in enumerate(range(0, len(sealed), _PART_BYTES)):
                 staged.put(reply.base, number, sealed[start : start + _PART_BYTES])
     return reply._replace(data=sealed[:room_bytes])
+
+
+def _is_worked_out(flow: OpenFlow) -> bool:
+    """A flow that nobody has read here is replayed over many requests, so that other devices get their turns."""
+    tallest = max(map(flow.heads, flow.branches()), key=top_generation, default=())
+    with suppress(Evicted):
+        return any(flow.engine.advance(tallest) for _ in range(_ADVANCES))
+    return True
 
 
 def _new_base(host: Host, flow: OpenFlow, request: BaseRequest) -> tuple[BaseReply, bytes]:
@@ -82,7 +93,9 @@ def _plan(host: Host, flow: OpenFlow, request: BaseRequest, holds: list[int], re
     writes = [state for state_id in request.writes if (state := state_of(flow, state_id)) is not None]
     pinned = [(branch, state) for branch, state_id in request.pinned if (state := state_of(flow, state_id))]
     outside = list(filter(None, map(flow.position_of, request.outside)))
-    present = Cut(outside=outside, reads=reads, writes=writes, pinned=pinned, named=holds, slack=False)
+    present = Cut(
+        None, request.generation, outside=outside, reads=reads, writes=writes, pinned=pinned, named=holds, slack=False
+    )
     before_ms = host.environment.clock() * 1000 - request.keep_ms if request.keep_ms else None
     kept = present._replace(before_ms=before_ms, slack=True)
     cuts = {
@@ -91,7 +104,11 @@ def _plan(host: Host, flow: OpenFlow, request: BaseRequest, holds: list[int], re
         Depth.BELOW_ALL: [kept._replace(within=[*reads, *writes, *([holds] if holds else [])])],
     }.get(Depth(request.depth), [])
     if flow.trims:  # it has no root to start from
-        cuts += [present._replace(within=[next(iter(flow.base_states), ())]), present, present._replace(pinned=())]
+        cuts += [
+            present._replace(within=[next(iter(flow.base_states), ())]),
+            present,
+            present._replace(pinned=(), generation=NEVER),
+        ]
     for cut in cuts:
         with suppress(Evicted, LimitExceeded):
             if found := plan(host, flow, cut):
