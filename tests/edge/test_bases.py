@@ -105,6 +105,9 @@ def test_the_newest_of_a_history_are_fetched_without_the_rest(fleet):
     tablet = joined(fleet)
     assert [node.id for node in tablet.history(limit=5)] == ids[-5:]
     assert 5 <= nodes(tablet) < 50
+    assert len(tablet.history()) == 400
+    offline(fleet)
+    assert tablet.replica.compact().trimmed_nodes == 400
 
 
 def test_the_aggregator_works_out_a_first_base_over_several_requests(fleet, monkeypatch):

@@ -217,7 +217,9 @@ class BasePort:
             delete_leftovers(self._host, flow, None)
             staged.remove_values()
             start = flow.revision, request.holds, reply.base, reply.size, 0, list(reply.floor), list(reply.target)
-            wish = Wish(*wish[:6], *start)
+            wish = Wish(
+                wish.depth, wish.is_held_back, wish.is_optional, wish.reads, wish.writes, wish.generation, *start
+            )
         elif wish.revision != flow.revision:
             return wish, False
         end = reply.offset + len(reply.data)

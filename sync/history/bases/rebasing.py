@@ -28,6 +28,7 @@ from ..eviction import LOG_TABLES
 from ..host import Host
 from ..open_flow import OpenFlow
 from ..parcels import offer_nodes
+from ..verification import acknowledged_tips
 from .trimming import start_from
 
 _PARCEL_BYTES = 1 << 20
@@ -69,6 +70,8 @@ def install(
         if not all(shared := [flow.position_of(node) or 0 for node in target]):
             raise MalformedMessage(f"the history of flow {flow.name!r} that came with its base is cut short")
         flow.check_present()
+        if not all(map(flow.position_of, acknowledged_tips(flow, fleet))):  # otherwise it lets a quota trim again
+            database.run("UPDATE flows SET receipt = NULL WHERE id = ?", flow.number)
         if not host.is_aggregator:
             AggregatorState(host.store).note_shared(flow, flow.graph.reduce(shared))
         database.run("DELETE FROM staged WHERE flow = ?", flow.number)
@@ -104,7 +107,7 @@ def _clear(flow: OpenFlow) -> None:
     for table in {*LOG_TABLES, "packs"} - {"staged"}:
         database.run(f"DELETE FROM {table} WHERE flow = ?", number)
     database.run("UPDATE chunks SET uses = 1 WHERE flow = ?", number)
-    sql = """UPDATE flows SET manifest = ?, shared = NULL, receipt = NULL, evicted = NULL, trims = 0,
+    sql = """UPDATE flows SET manifest = ?, shared = NULL, evicted = NULL, trims = 0,
              revision = revision + 1 WHERE id = ?"""
     database.run(sql, manifest(database.vault, number, flow.name, 0, 0), number)
     flow.state_cache.delete_all()
