@@ -53,7 +53,7 @@ class ClaimDesk:
         return reply
 
     def release(self, request: ClaimRequest, wait: bool) -> None:
-        self.ask(request)
+        self.ask(request._replace(after=b""))  # its writes are here, unless a transaction took them back
 
     def listed(self, name: str) -> list[Claim]:
         """Those in force."""
