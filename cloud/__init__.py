@@ -10,10 +10,10 @@ from .aggregator import Aggregator
 from .copying import Copied, backup, migrate
 from .feed import Committed
 from .flow import CloudFlow
-from .late_work import LateWork
 from .membership import Device
 from .restores import Restore
 from .retention import Retained, Retention
+from .trimmed.late_work import LateWork
 
 if TYPE_CHECKING:
     from .service import Service

@@ -38,19 +38,19 @@ from ..sync.storage.database import check_durability
 from ..sync.storage.key_file import Keys, Secret
 from ..sync.storage.sqlite import FILE_NAME
 from . import retention
-from .archive import bundles_in
-from .bringing_in import by_rewriting, with_history
 from .broker.roster import check_no_roster, start_roster
 from .core import CLOUD_SCHEMA, Core, open_server
 from .deletion import delete_flows
 from .feed import FEED_LOCK, Committed, Feed
 from .flow import CloudFlow
-from .late_work import LateWork, list_late_work
 from .membership import Device, is_whole_key
 from .restore_signs import forget_progress
 from .restores import Restore
 from .retention import Retained, Retention
 from .settings import DATABASE_VARIABLE, KEY_FILE, SETTINGS_FILE, Settings, read_settings
+from .trimmed.archive import bundles_in
+from .trimmed.bringing_in import by_rewriting, with_history
+from .trimmed.late_work import LateWork, list_late_work
 
 __all__ = ["CLOUD_SCHEMA", "Aggregator"]  # the frozen tests of format 1 import the schema from here
 

@@ -38,7 +38,6 @@ from .device_status import DEVICE_STATUS_TABLE, SYNCED_COLUMN, DeviceStatuses
 from .feed import CHANGES_TABLE, REMOVALS_COLUMN, remove_from_feed
 from .feed_states import FEED_STATE_TABLES
 from .gate import Gate, Request
-from .late_work import LATE_TABLES, LateNodes, late_error
 from .lost_records import erase_late_work
 from .membership import MEMBERSHIP_TABLES, Logins, Membership
 from .notices import Notices
@@ -47,6 +46,7 @@ from .postgres.address import parse_database_url
 from .restore_signs import file_identity
 from .restores import HELD_UNTIL, LOST, REPORTS_TABLE, Restores, RestoreState, set_place
 from .retention import MARKS_TABLE
+from .trimmed.late_work import LATE_TABLES, LateNodes, late_error
 
 if TYPE_CHECKING:
     from .postgres.database import PostgresDatabase

@@ -10,7 +10,7 @@ from ..proto.parcels import Parcel
 from ..sync.history.host import Host
 from ..sync.history.port import Arrival, FlowOffer, Offer, SyncPort
 from ..sync.storage.chunks import Trimmed
-from .late_work import LateNodes, late_error
+from .trimmed.late_work import LateNodes, late_error
 
 
 class AggregatorPort(SyncPort):

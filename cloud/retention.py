@@ -24,10 +24,10 @@ from ..sync.history.host import Host
 from ..sync.history.open_flow import OpenFlow
 from ..sync.storage.chunks import Trimmed
 from ..sync.storage.files import disk_error
-from .archive import write_part
 from .device_status import DeviceStatuses
 from .feed import FEED_LOCK, skipping_trimmed
-from .late_work import LateNodes
+from .trimmed.archive import write_part
+from .trimmed.late_work import LateNodes
 
 log = logging.getLogger("flowstate.cloud")
 

@@ -40,6 +40,7 @@ ROOMS = {
     "cloud/broker": "",
     "cloud/postgres": "",
     "cloud/serving": "broker",
+    "cloud/trimmed": "",
     "memory/messages": "",
     "memory/context": "messages",
     "memory/importing": "messages",

@@ -13,6 +13,7 @@ from fuzz_mutations import pack
 from flowstate.cloud import Aggregator
 from flowstate.cloud.restore_signs import forget_progress
 from flowstate.edge import Corrupted, FlowStateError, Replica
+from flowstate.proto.claims import Action
 from flowstate.proto.messages import MESSAGE, REQUESTS, Message, MessageKind, open_message
 from flowstate.proto.nodes import NODE, SealedNode, node_id
 from flowstate.proto.packing import compress, decompress
@@ -40,6 +41,9 @@ class Target:
         level, last = frozen(fleet.cloud), self._last_request
         self._add(partial(self._envelope, level), last.seal(self._bob, self._fleet.key)[:-64])
         self._add(lambda data: self._handle(level, last._replace(payload=data)), last.payload)
+        for action in Action:
+            claim = ["trip", int(action), bytes(16), pack(["tasks", 1]), 5000, 0, b""]
+            self._add(partial(self._request, level, last._replace(kind=MessageKind.CLAIM)), pack(claim))
         for kind, body in [(MessageKind.REFUSAL, ["busy", "wait", 5]), (MessageKind.NOTICE, [["trip"], None])]:
             self._add(partial(self._reply, 0, kind), pack(body))
         for kind in (*REQUESTS, MessageKind.HELLO):

@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..proto.errors import NotAllowed, PeerError, UsageError
-from ..proto.nodes import NodeKind, SealedNode
-from ..proto.parcels import Parcel, Run
-from ..proto.records import Kind
-from ..sync.document.combining.totals import COMBINING
-from ..sync.graph.ancestry import Heads
-from ..sync.history.admission import Arrival, accept
-from ..sync.history.authoring import Author, Draft
-from ..sync.history.bases.rebasing import install
-from ..sync.history.host import Host
-from ..sync.history.open_flow import OpenFlow
+from ...proto.errors import NotAllowed, PeerError, UsageError
+from ...proto.nodes import NodeKind, SealedNode
+from ...proto.parcels import Parcel, Run
+from ...proto.records import Kind
+from ...sync.document.combining.totals import COMBINING
+from ...sync.graph.ancestry import Heads
+from ...sync.history.admission import Arrival, accept
+from ...sync.history.authoring import Author, Draft
+from ...sync.history.bases.rebasing import install
+from ...sync.history.host import Host
+from ...sync.history.open_flow import OpenFlow
+from ..feed import restarting_feed
 from .archive import read_history
-from .feed import restarting_feed
 from .late_work import LateNodes
 
 _REPEATABLE = frozenset(

@@ -7,20 +7,20 @@ from collections.abc import Iterable, Iterator
 from hashlib import sha256
 from pathlib import Path
 
-from ..proto.bundles import FrameReader, FrameWriter, InvalidBundle, Manifest, Tag
-from ..proto.errors import PeerError
-from ..proto.identity import read_certificate
-from ..proto.packing import fields
-from ..proto.parcels import Parcel, Piece
-from ..proto.records import chunk_id
-from ..proto.versions import BUNDLES
-from ..sync.graph.ancestry import GENERATION, Spans
-from ..sync.history.carrying import history_items
-from ..sync.history.host import Host
-from ..sync.history.lines import Line
-from ..sync.history.open_flow import OpenFlow
-from ..sync.storage.bundle_files import reading, writing
-from ..sync.storage.files import disk_error, flush
+from ...proto.bundles import FrameReader, FrameWriter, InvalidBundle, Manifest, Tag
+from ...proto.errors import PeerError
+from ...proto.identity import read_certificate
+from ...proto.packing import fields
+from ...proto.parcels import Parcel, Piece
+from ...proto.records import chunk_id
+from ...proto.versions import BUNDLES
+from ...sync.graph.ancestry import GENERATION, Spans
+from ...sync.history.carrying import history_items
+from ...sync.history.host import Host
+from ...sync.history.lines import Line
+from ...sync.history.open_flow import OpenFlow
+from ...sync.storage.bundle_files import reading, writing
+from ...sync.storage.files import disk_error, flush
 
 
 def folder_of(archive: Path, flow: str) -> Path:

@@ -11,21 +11,21 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 
-from ..proto.errors import NotAllowed, PeerError
-from ..proto.identity import read_certificate
-from ..proto.limits import MAX_WANTS
-from ..proto.nodes import Header, NodeKind, SealedNode, time_of
-from ..proto.packing import pack, unpack
-from ..proto.parcels import Run, Want
-from ..proto.records import Kind, read_reference
-from ..sync.history.admission import Arrival, accept
-from ..sync.history.host import Host
-from ..sync.history.lines import Line
-from ..sync.history.open_flow import OpenFlow
-from ..sync.history.recovery import store_body
-from ..sync.history.warrants import Warrants
-from ..sync.storage.chunks import Trimmed
-from ..sync.storage.flow_log import chunks_of
+from ...proto.errors import NotAllowed, PeerError
+from ...proto.identity import read_certificate
+from ...proto.limits import MAX_WANTS
+from ...proto.nodes import Header, NodeKind, SealedNode, time_of
+from ...proto.packing import pack, unpack
+from ...proto.parcels import Run, Want
+from ...proto.records import Kind, read_reference
+from ...sync.history.admission import Arrival, accept
+from ...sync.history.host import Host
+from ...sync.history.lines import Line
+from ...sync.history.open_flow import OpenFlow
+from ...sync.history.recovery import store_body
+from ...sync.history.warrants import Warrants
+from ...sync.storage.chunks import Trimmed
+from ...sync.storage.flow_log import chunks_of
 
 LATE_TABLES = (
     "CREATE TABLE trimmed (flow INTEGER, prefix INTEGER, PRIMARY KEY (flow, prefix)) WITHOUT ROWID",
