@@ -424,7 +424,7 @@ def _waits(requests: Requests, left_s: float, until_stalled: bool, most_s: float
         left_s = left_s - wait_s if wait_s < left_s else 0
         if until_stalled and requests.parts_moved > parts:
             left_s = STALL_S
-        elif until_stalled and requests.in_flight and requests.error is None:  # one message may take longer than that
+        elif until_stalled and requests.may_be_moving:  # one message and its retry may take longer than that
             left_s = max(left_s, most_s)
 
 

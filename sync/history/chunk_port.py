@@ -63,6 +63,10 @@ class ChunkPort:
         """Those that can be sent. An id is a chunk's, or that of a node whose body the other side wants."""
         return list(compress(ids, self._each(name, ids, can_supply)))
 
+    def unsent_after(self, name: str, ids: Collection[bytes], number: int) -> set[bytes]:
+        """Those that are unsent, and newer than the chunk with this number."""
+        return set(compress(ids, self._each(name, ids, lambda flow, one: flow.chunks.is_unsent_after(one, number))))
+
     def bodies_among(self, name: str, ids: Collection[bytes]) -> set[bytes]:
         return set(compress(ids, self._each(name, ids, lambda flow, one: not flow.chunks.has(one))))
 

@@ -18,6 +18,7 @@ from ..history.port import SyncPort
 from .pace import Pace
 
 _OFFERS = 16
+_MAX_PASSES = 16
 _ID_BYTES = 40
 
 
@@ -46,7 +47,7 @@ class ChunkTask:
         """Why wanted chunks cannot be stored. Sending goes on."""
         self.moved = 0
         """Pieces so far, in either direction."""
-        self._again = 0  # the round that needs another pass
+        self._passes: dict[int, int] = {}  # the rounds that need another pass, each with where that ends
         self._audit_after: int | None = None  # how far the other side's list has been read; None if it need not be
         self._owed: dict[bytes, int | None] = {}  # with the offset to go on from, once the other side has given it
         self._bodies_sent: set[bytes] = set()  # sent once only: a body with the same gaps stays wanted there
@@ -57,11 +58,12 @@ class ChunkTask:
         self._in_flight: list[SentRequest] = []
         self._last: int | None = None  # a pass ends there, however fast new chunks are written
 
-    def renew(self, round_number: int, audit: bool) -> None:
-        """Nodes or chunks have moved, so what was passed over may be due now."""
+    def renew(self, round_number: int, last: int, audit: bool) -> None:
+        """Nodes or chunks have moved, so what was passed over may be due now, up to the chunk numbered `last`."""
         self.round = min(self.round, round_number)
-        if self._last is not None:
-            self._again = min(self._again or round_number, round_number)
+        if self._last is not None and self.only is None:
+            is_full = len(self._passes) >= _MAX_PASSES
+            self._passes[min(round_number, max(self._passes)) if is_full else round_number] = last
         if audit and self._audit_after is None:
             self._audit_after = 0
 
@@ -152,7 +154,7 @@ class ChunkTask:
     def _store_pieces(self, port: SyncPort, partner: bytes, pieces: list[Piece]) -> None:
         try:
             if port.chunks.admit_fetched(self.name, partner, pieces, for_a_read=self.only is not None):
-                self.renew(self.round, audit=False)
+                self.renew(self.round, port.chunks.last_number(), audit=False)
         except DiskFull as error:
             self.no_room, self.error = error, None if self.only is None else error
 
@@ -168,7 +170,8 @@ class ChunkTask:
                 self._owed.pop(chunk, None)
             elif chunk in self._owed:
                 self._owed[chunk] = offset
-        self._owed.update(dict.fromkeys(found))
+        later = chunks.unsent_after(name, found, self._last or 0) if port.confirms else ()  # for a later pass
+        self._owed.update(dict.fromkeys(chunk for chunk in found if chunk not in later))
         for number in sent.numbers[: reply.settled]:
             self._wanted.pop(number, None)
         if request.wants:
@@ -187,8 +190,8 @@ class ChunkTask:
         left = self._in_flight or self._wanted or self._owed or self._audit_after is not None
         if self._all_offered and self._all_wanted and not left:
             self._all_offered = self._all_wanted = False
-            self.done, self.round = self.done or not self._again, self._again or self.round
-            self._offered_to, self._wanted_to, self._again, self._last = 0, 0, 0, None
+            self.done, self.round = self.done or not self._passes, min(self._passes, default=self.round)
+            self._offered_to, self._wanted_to, self._last = 0, 0, self._passes.pop(self.round, None)
 
 
 def _up_to(chunks: dict[int, bytes], last: int) -> dict[int, bytes]:

@@ -153,6 +153,11 @@ class Requests:
         return bool(self._flights) and not self.unanswered
 
     @property
+    def may_be_moving(self) -> bool:
+        """Whether a request is under way, with no failure since the last answer but for one timeout."""
+        return bool(self._flights) and self.unanswered <= 1 and not self.failures
+
+    @property
     def idle(self) -> bool:
         return not self._flights and self.error is None
 

@@ -203,7 +203,7 @@ class Tasks:
         audit = theirs not in (None, 0, audited) and (guest is not None or now >= self.audit_at.get(name, -inf))
         wanted = lacking not in (0, audited if theirs is None else theirs)
         if audit or wanted or (self._port.confirms and chunks.unsent(name, 0, 1)):
-            self.chunks.setdefault(name, ChunkTask(name, round_number)).renew(round_number, audit)
+            self.chunks.setdefault(name, ChunkTask(name, round_number)).renew(round_number, chunks.last_number(), audit)
             if audit:
                 self.audit_at[name] = now + _AUDIT_EVERY_S
 

@@ -138,6 +138,10 @@ class Chunks:
         sql = "SELECT 1 FROM chunks WHERE flow = ? AND id = ? AND uses > 0 AND state <= ?"
         return bool(self._database.value(sql, self._flow, chunk, int(Held.SENT)))
 
+    def is_unsent_after(self, chunk: bytes, number: int) -> bool:
+        sql = "SELECT 1 FROM chunks WHERE flow = ? AND id = ? AND state = ? AND number > ? AND uses > 0"
+        return bool(self._database.value(sql, self._flow, chunk, int(Held.UNSENT), number))
+
     def listed(self, state: Held, after: int, most: int) -> list[tuple[int, bytes]]:
         """The numbers and ids of the used chunks in one state, oldest first."""
         sql = """SELECT number, id FROM chunks WHERE state = ? AND flow = ? AND number > ? AND uses > 0

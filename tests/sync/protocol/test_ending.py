@@ -21,7 +21,7 @@ def sync_within(sim, name, most_s):
 
 
 @pytest.mark.parametrize("writer", "ab")
-@pytest.mark.parametrize(("kbps", "size_bytes"), [(32, 4000), (1000, 60_000)])
+@pytest.mark.parametrize(("kbps", "size_bytes"), [(32, 4000), (1000, 60_000), (1000, 100_000)])
 def test_sync_returns_with_what_there_was_though_writes_outrun_the_link(writer, kbps, size_bytes):
     with Simulation(["a", "b"], seed=1, live=False) as sim:
         flow, rng = sim[writer].flow("f"), random.Random(0)
@@ -37,11 +37,22 @@ def test_sync_returns_with_what_there_was_though_writes_outrun_the_link(writer, 
         for _ in range(20):
             write()
         sim.run(5)
-        there_was = flow.get()["log"]
+        there_was = flow.get()
         sim.shape("a", delay_s=0.3, bandwidth_kbps=kbps)
         keep_writing()
         sync_within(sim, "a", 60)
-        assert sim["a"].flow("f").get()["log"][:20] == sim.cloud.flow("f").get()["log"][:20] == there_was
+        sim.cut("a")
+        assert all(side.flow("f").get(there_was.id)["log"] == there_was["log"] for side in (sim["a"], sim.cloud))
+
+
+def test_sync_outlasts_one_lost_message_on_a_link_whose_timeouts_are_long():
+    with Simulation(["a"], seed=1, live=False) as sim:
+        sim.shape(delay_s=5)
+        sim["a"].flow("f").update({"blob": random.Random(0).randbytes(400_000)})
+        sim.at(70, lambda: sim.cut("a"))
+        sim.at(80, lambda: sim.heal("a"))
+        sync_within(sim, "a", 600)
+        assert sim.now > 100 and not sim["a"].status().unsent_chunks
 
 
 def test_answers_that_promise_more_and_bring_nothing_are_no_progress(monkeypatch):
