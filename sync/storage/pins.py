@@ -10,14 +10,16 @@ import fcntl
 import os
 import tempfile
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from .locks import take_lock
 
-PINS_PREFIX = "flowstate.pins."
-_SLOT_BYTES = 1024
+_PREFIX = "flowstate.pins."
+_SLOT_BYTES = 512
 _ID_DIGITS = 16
 
 
@@ -29,7 +31,8 @@ class Pins:
         self._lock = threading.RLock()  # a handle may be collected, and so released, under it
         self._slots: list[bytes] = []
         self._free: list[int] = []
-        self._file: tuple[int, str] | None = None
+        self._file: BinaryIO | None = None
+        self._remove: Callable[[], object] = lambda: None
 
     def take(self) -> int:
         """A slot, which `release` must give back."""
@@ -53,31 +56,41 @@ class Pins:
         if self._process == os.getpid() and data != self._slots[slot]:
             with self._lock, suppress(OSError):
                 self._slots[slot] = data
-                if self._folder and not self._file:
-                    self._file = tempfile.mkstemp(prefix=PINS_PREFIX, dir=self._folder)
-                    fcntl.flock(self._file[0], fcntl.LOCK_EX)
-                if self._file:
-                    os.pwrite(self._file[0], data.ljust(_SLOT_BYTES, b"\0"), slot * _SLOT_BYTES)
+                if self._folder and self._file is None:
+                    self._in_files()  # or a device that never trims would collect those of killed processes
+                    descriptor, path = tempfile.mkstemp(prefix=_PREFIX, dir=self._folder)
+                    self._file = os.fdopen(descriptor, "wb", 0)
+                    self._remove = weakref.finalize(self, _remove, self._file, path, self._process)
+                    fcntl.flock(self._file, fcntl.LOCK_EX)
+                if self._file and not self._file.closed:
+                    os.pwrite(self._file.fileno(), data.ljust(_SLOT_BYTES, b"\0"), slot * _SLOT_BYTES)
 
     def of(self, flow: int) -> list[tuple[str, str]]:
         """The branch and the shortened state id of each pin, in any process."""
-        slots = {slot.rstrip(b"\0") for slot in [*self._slots, *self._of_others()]}
+        slots = {slot.rstrip(b"\0") for slot in [*self._slots, *self._in_files()]}
         parts = (slot.decode(errors="replace").split("\0") for slot in sorted(slots))
         return [(one[1], one[2]) for one in parts if len(one) == 3 and one[0] == str(flow)]
 
-    def _of_others(self) -> Iterator[bytes]:
-        for path in self._folder.glob(PINS_PREFIX + "*") if self._folder else ():
+    def _in_files(self) -> list[bytes]:
+        """It removes the files that nobody holds."""
+        slots: list[bytes] = []
+        for path in self._folder.glob(_PREFIX + "*") if self._folder else ():
             with suppress(FileNotFoundError), path.open("rb") as file:
                 data = file.read()  # an empty one may be about to get its lock
                 if data and take_lock(file.fileno(), 0, fcntl.LOCK_SH):
                     path.unlink()
                 else:
-                    yield from (data[at : at + _SLOT_BYTES] for at in range(0, len(data), _SLOT_BYTES))
+                    slots += (data[at : at + _SLOT_BYTES] for at in range(0, len(data), _SLOT_BYTES))
+        return slots
 
     def close(self) -> None:
         with self._lock:
-            file, self._file, self._folder = self._file, None, None
-        if file and self._process == os.getpid():
-            os.close(file[0])
-            with suppress(OSError):
-                os.unlink(file[1])
+            self._folder = None
+            self._remove()
+
+
+def _remove(file: BinaryIO, path: str, process: int) -> None:
+    file.close()
+    if process == os.getpid():
+        with suppress(OSError):
+            os.unlink(path)

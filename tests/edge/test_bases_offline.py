@@ -109,6 +109,19 @@ def test_what_a_handle_has_not_read_stays_until_it_reads_or_goes(fleet, trimmer)
     assert not list((fleet.folder / "tablet").glob("*pins*"))
 
 
+def test_a_handle_that_has_stopped_reading_does_not_hold_up_trimming(fleet):
+    robot, tablet = started(fleet)
+    tablet.get()
+    robot.get()
+    drive(robot, 600)
+    for count, goes in (60, False), (4, True):
+        for n in range(count):
+            tablet.update({"beat": n})
+        for flow in robot, tablet:
+            flow.replica.sync()
+        assert (tablet.replica.compact().trimmed_nodes > 300) == goes
+
+
 def test_the_pins_of_a_process_that_died_count_for_nothing(fleet):
     robot, tablet = started(fleet)
     tablet.get()
