@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from ..proto import values
 from ..proto.errors import MalformedMessage
 from ..proto.names import key_order
-from ..proto.records import CLAIM_KINDS, Body, Kind, Operation, claims_first
+from ..proto.records import CLAIM_KINDS, LOWERING, Body, Kind, Operation, claims_first
 from ..proto.routes import is_item
 from ..proto.values import Path
 from ..sync.document.cells import OF_ITEMS, TEXTS, Cell, Shape
@@ -20,7 +20,8 @@ from ..sync.document.combining.totals import COMBINING
 from ..sync.document.source import Source
 
 _MEMBERS = (Kind.ADD, Kind.DISCARD)
-_ALWAYS_GIVEN = (Kind.DELETE, Kind.DICT, Kind.KEEP, Kind.LIST, Kind.PLACE)
+_ALWAYS_GIVEN = (Kind.DELETE, Kind.DICT, Kind.KEEP, Kind.LIST, Kind.PLACE, *LOWERING)
+"""Spending counts even in a stale node, where its decoy would not."""
 _DECOY_KINDS = {
     Kind.ITEM: Kind.ITEM,
     **dict.fromkeys((Kind.SET, *TEXTS), Kind.SET),

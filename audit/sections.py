@@ -132,8 +132,7 @@ class Disclosed(OpenFlow):
         sql = "SELECT header, body, withheld FROM shown WHERE flow = ? AND position = ?"
         for position in range(first, last + 1):
             ((encoded, data, withheld),) = self.database.rows(sql, self.number, position)
-            header = Header.decode(encoded)
-            body = Body.decode(data, header.version, header.kind == NodeKind.ERASE)
+            body = self.decode_body(Header.decode(encoded), data)
             yield position, self._decoys.operations(body, set(unpack(withheld, "it"))), len(data)
 
     def undecoded(self, first: int, last: int) -> Iterator[tuple[int, Decoder, int]]:
@@ -151,7 +150,7 @@ class Disclosed(OpenFlow):
             yield (
                 node_id(encoded),
                 header,
-                Body.decode(data, header.version, header.kind == NodeKind.ERASE),
+                self.decode_body(header, data),
                 set(unpack(withheld, "it")),
                 bool(revoked),
             )

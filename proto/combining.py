@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, date, datetime
 from typing import Any
 
+from .errors import PeerError
+from .identity import read_certificate
 from .limits import MAX_TENSOR_BYTES
 from .names import is_name
 
@@ -21,6 +23,33 @@ def is_share_change(value: Any, names: int) -> bool:
     if type(value) is not list or len(value) != names + 1 or type(value[0]) is not int:
         return False
     return 0 <= value[0] < 1 << 63 and all(map(is_name, value[1:])) and len({*value[1:]}) == names
+
+
+def is_spending(value: Any, names: int) -> bool:
+    """The same, and then perhaps the writer's certificate."""
+    return type(value) is list and is_share_change(without_certificate(value), names)
+
+
+def without_certificate(value: list[Any]) -> list[Any]:
+    return value[:-1] if value and type(value[-1]) is bytes else value
+
+
+def owns_share(author: bytes, fleet: Callable[[], bytes | None], value: list[Any]) -> bool:
+    """Whether this key may write this spend or give.
+
+    The record brings its own proof, since replicas that know different certificates must still agree. Until a device
+    joins, its name is the start of its key. The aggregator writes devices' late work anew.
+    """
+    name, fleet_key = value[1], fleet()
+    if author == fleet_key or name == author.hex()[:12]:
+        return True
+    if not fleet_key or type(value[-1]) is not bytes:
+        return False
+    try:
+        certificate = read_certificate(fleet_key, value[-1])
+    except PeerError:
+        return False
+    return (certificate.key, certificate.name) == (author, name)
 
 
 def rank(value: Any) -> tuple[str, Any] | None:
@@ -46,10 +75,14 @@ def cell_bytes(dtype: Any) -> int:
 
 
 def is_patch(value: Any) -> bool:
-    """The array's type and shape, the cells as triples for `patched_cells`, and their bytes."""
-    if type(value) is not list or list(map(type, value)) != [str, list, list, bytes]:
+    """The array's type and shape, the cells as triples for `patched_cells`, their bytes, and the array's generation."""
+    if (
+        type(value) is not list
+        or list(map(type, value)) != [str, list, list, bytes, int]
+        or not 0 <= value[4] < 1 << 32
+    ):
         return False
-    dtype, shape, triples, data = value
+    dtype, shape, triples, data, _ = value
     if len(shape) > MAX_DIMENSIONS or len(triples) % 3 or not all(type(n) is int and n >= 0 for n in shape + triples):
         return False
     gaps, lengths, repeats = triples[::3], triples[1::3], triples[2::3]

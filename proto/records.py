@@ -203,6 +203,8 @@ class Body(NamedTuple):
     """Of its node. A record that came with a later version is skipped, as the release of that version skips it."""
     in_erase_node: bool = False
     """Then all but warrants are skipped: no warrant reaches an erase node, so a value in it could never be erased."""
+    owns: Callable[[list[Any]], bool] | None = None
+    """Tells from the value of a spend or give whether the node's author owns the share. If not, it is skipped."""
 
     @classmethod
     def build(cls, seed: bytes, operations: Sequence[Operation]) -> Body:
@@ -227,7 +229,7 @@ class Body(NamedTuple):
             and {*map(type, parts)} == _BYTES
             and not len(parts) % 2
         ):
-            return _new(cls, (item[0], parts, (), version, in_erase_node))  # the usual body
+            return _new(cls, (item[0], parts, (), version, in_erase_node, None))  # the usual body
         seed, parts = fields(item, "a node's body", (bytes, list), list)
         warrants = array_of(seed, "a body's warrants", bytes, 2 * MAX_RECORDS, 32) if type(seed) is list else ()
         seed = None if type(seed) is list else seed
@@ -323,6 +325,8 @@ class Body(NamedTuple):
                 elif value is not None:
                     _check_value(kind, value)
                     has_claims |= kind in CLAIM_KINDS
+                    if kind in LOWERING and self.owns and not self.owns(values.decode(value)):
+                        raise MalformedMessage(f"{kind.name} names a share that is not its author's")
                     if value and self.version == 1 and _first_version(kind, value) > 1:
                         raise MalformedMessage(f"{kind.name} cannot take this value in a node of version 1")
                 operations.append(_new(Operation, (kind, path, value)))
@@ -437,8 +441,8 @@ _FITS: dict[Kind, Callable[[Any], bool]] = {
     Kind.LEASE: claims.is_token,
     Kind.INCREMENT: is_amount,
     Kind.ALLOT: lambda value: combining.is_share_change(value, 1),
-    Kind.SPEND: lambda value: combining.is_share_change(value, 1),
-    Kind.GIVE: lambda value: combining.is_share_change(value, 2),
+    Kind.SPEND: lambda value: combining.is_spending(value, 1),
+    Kind.GIVE: lambda value: combining.is_spending(value, 2),
     Kind.MAX: lambda value: combining.rank(value) is not None,
     Kind.MIN: lambda value: combining.rank(value) is not None,
     Kind.ADVANCE: combining.is_advance,
@@ -455,5 +459,7 @@ _EDIT, _ERASE = Kind.EDIT, Kind.ERASE  # every kind after ERASE came with node v
 _FOUR_FIELDS = b"\x94", b"\xdc\0\4", b"\xdd\0\0\0\4"
 _ASSIGNMENTS = frozenset({Kind.SET, Kind.DICT, Kind.KEEP})
 _TAKE_ANY = (Kind.SET, Kind.APPEND, Kind.ITEM)
+LOWERING = frozenset({Kind.SPEND, Kind.GIVE})
+"""These take from the share of their author."""
 CLAIM_KINDS = frozenset({Kind.CLAIM, Kind.CLAIMED, Kind.LEASE})
 _PATHLESS = (*CLAIM_KINDS, Kind.META, Kind.ERASE)

@@ -22,7 +22,7 @@ _HEAD_BYTES = 1024
 class PreviewFlow(OpenFlow):
     def __init__(self, flow: OpenFlow, *, whole: bool, fetch: bool) -> None:
         super().__init__(flow.database, flow.number, flow.name)
-        self._whole, self._fetch = whole, fetch
+        self.fleet, self._whole, self._fetch = flow.fleet, whole, fetch
         self._texts: dict[bytes, str] = {}  # equal values must get equal stand-ins, however much was loaded between
         self._loaded_bytes = 0
 

@@ -22,14 +22,14 @@ from ...proto.routes import is_item
 from ...proto.values import Path
 from ...sync.document import reading
 from ...sync.document.cells import EMPTY_SET, UNWRITTEN, Cell, Shape
-from ...sync.document.combining.totals import OF_PROGRESS, OF_STOCK
+from ...sync.document.combining.totals import COMBINING
 from ...sync.document.replay import Replay
 from ...sync.flow.branch import Branch
 from ...sync.graph.ancestry import Heads
 from ...sync.history.open_flow import OpenFlow
 from ...sync.history.values import IfAbsent, Values
 from .recovery import MAX_VARIABLES, OF_SETS, Recovery, Variable, is_variable, variables_of
-from .similarity import LOG_ITEMS, LOG_WINDOW, Bag, Embedder, Feature, cosine, feature, newest_words
+from .similarity import LOG_ITEMS, LOG_WINDOW, Bag, Embedder, Feature, Tensor, cosine, feature, newest_words
 
 DEFAULT_THRESHOLD = 0.85
 FOCUS = 4
@@ -99,7 +99,7 @@ class _Drift:
                 continue
             elif kind in OF_SETS:
                 self._note_element(path, data, kind is Kind.ADD)
-            elif kind is not _PATCH:  # weighing one would cost the whole array
+            else:
                 self._note(path, self._written(root, kind, path, data))
             if number % 256 == 255 and self._is_far():  # a huge update need not be read to its end
                 self.now.clear()
@@ -161,6 +161,9 @@ class _Drift:
             earlier = self.now[path] if path in self.now else self._read(root, path)
             items = earlier.items if isinstance(earlier, Bag) else []
             return Bag([*items, *newest_words([self._value(data)])][-LOG_ITEMS:])
+        if kind is _PATCH and type(array := self.now.get(path) or self._read(root, path)) is Tensor:
+            dtype, _, triples, cells, _ = values.decode(data)
+            return array.patched(dtype, triples, cells)
         if kind is Kind.DICT or kind is Kind.KEEP:
             return True
         cell = root.at(path)
@@ -170,7 +173,7 @@ class _Drift:
             return None
         if data == EMPTY_SET:
             return True
-        if kind in OF_STOCK or kind in OF_PROGRESS:
+        if kind in COMBINING and kind is not Kind.INCREMENT:
             replay = Replay(self._values, root)
             replay.apply(UNWRITTEN, [Operation(kind, path, data)])
             return self._read(replay.root(), path)

@@ -16,6 +16,7 @@ from operator import sub
 from typing import Any
 from zlib import crc32
 
+from ...proto.combining import patched_cells
 from ...proto.errors import UsageError
 from ...proto.importing import load
 from ...proto.value_types.sizes import BUFFERS
@@ -103,13 +104,26 @@ class Bag:
 
 
 class Tensor:
-    __slots__ = ("sample", "size")
+    __slots__ = ("sample", "size", "step")
 
     def __init__(self, array: Any) -> None:
         np = load("numpy")
-        sample = array.flat[:: max(array.size // SAMPLE_ELEMENTS, 1) | 1].astype(float)
+        self.step = max(array.size // SAMPLE_ELEMENTS, 1) | 1
+        sample = array.flat[:: self.step].astype(float)
         self.sample = np.clip(np.nan_to_num(sample), -1e100, 1e100)
         self.size = math.sqrt(self.sample.dot(self.sample))
+
+    def patched(self, dtype: str, triples: list[int], data: bytes) -> Tensor:
+        """That of the array after a patch, at the patch's cost."""
+        cells, sample, step, at = load("numpy").frombuffer(data, dtype), self.sample.copy(), self.step, 0
+        for start, length in patched_cells(triples):
+            if (skipped := -start % step) < length and (first := (start + skipped) // step) < len(sample):
+                sampled = cells[at + skipped : at + length : step][: len(sample) - first]
+                sample[first : first + len(sampled)] = sampled
+            at += length
+        new = Tensor(sample)  # which is too short to be sampled again
+        new.step = step
+        return new
 
 
 # None is an absent value, a tuple of floats holds angles, and True is a dict or a set.

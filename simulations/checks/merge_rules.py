@@ -38,12 +38,13 @@ def broken_rules(nodes: Sequence[Node], state: State) -> Iterator[tuple[str, str
     stale = stale_by_history(ancestry)
     in_effect = ancestry.in_effect()
     yield from broken_claims(ancestry, stale & in_effect, state)
-    in_effect &= ~stale
     writes: dict[Path, list[_Write]] = {}
     below: dict[Path, list[_Write]] = {}
     for n, node in enumerate(nodes):
         for position, (kind, path, value, _) in enumerate(records(node) if in_effect >> n & 1 else ()):
             if not path or (value is ERASED and kind not in _ASSIGNMENTS and kind != "dict"):
+                continue
+            if stale >> n & 1 and kind not in ("spend", "give"):
                 continue
             write = _Write(n, position, kind, value)
             writes.setdefault(tuple(path), []).append(write)
@@ -51,7 +52,8 @@ def broken_rules(nodes: Sequence[Node], state: State) -> Iterator[tuple[str, str
                 below.setdefault(tuple(path[:length]), []).append(write)
     document, conflicts = observing.shown(state), state.conflicts
     for key, value in document.items():
-        if key != ROGUE_KEY and is_unreadable(value):
+        is_patched = any(one.kind == "patch" for one in [*writes.get((key,), ()), *below.get((key,), ())])
+        if key != ROGUE_KEY and is_unreadable(value) and not is_patched:
             yield NO_SILENT_LOSS, f"at {key}: a value that was written soundly cannot be read"
     unread = {key for key, value in document.items() if value is ELSEWHERE or is_unreadable(value)}
     unread.update(path[0] for path, sides in conflicts.items() if is_unreadable([side.value for side in sides]))

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 from ...proto import values
 from ...proto.records import Kind, holds_list, is_amount
 from ...proto.values import Path
+from ..graph.ancestry import GENERATION
 from .children import Children, updated
+from .combining.patches import Patches
 from .combining.totals import Total
 from .items import Items
 from .members import Members
@@ -158,6 +160,11 @@ class Cell:
         new = old.changed(path, change, depth + 1)
         return self if new is old else self.with_children({path[depth]: new})
 
+    def was_replaced(self, patches: Patches) -> bool:
+        """Whether a patch was made on an older array than those here, whose writers had then not seen it."""
+        assigned = (write for write in self.writes if write.kind is Kind.SET and write.value is not None)
+        return all(patches.made_on < write.position & GENERATION for write in assigned)
+
     def options(self) -> list[Option]:
         """The provisional reading first. Two of them may still turn out to hold equal values."""
         if self._options is None:
@@ -178,8 +185,9 @@ class Cell:
             elif write.kind in TEXTS and (write.unmerged or write.first not in texts):
                 texts.add(write.first)
                 options.append(Option(Shape.VALUE, write))
-        deletions = [Option(Shape.DELETED, write) for write in live if write.kind is Kind.DELETE and options]
-        orphans = [Option(Shape.UNREADABLE, write) for write in reversed(self.writes) if write.orphan and options]
+        deletions = [Option(Shape.DELETED, write) for write in live if write.kind is Kind.DELETE]
+        is_assigned = bool(options)
+        orphans = [Option(Shape.UNREADABLE, write) for write in reversed(self.writes) if write.orphan]
         for shape, extra in (
             (Shape.NUMBER, self.total and self.total.counter),
             (Shape.LIST, self.items),
@@ -189,7 +197,11 @@ class Cell:
                 options.append(Option(shape, None))
         if self.total and not self.total.is_counter:
             options += _unassigned(self.total, live)
-        return options + deletions + orphans
+        if not options and self.total and self.total.patches and all(one.kind is not Kind.SET for one in self.writes):
+            # The array is gone, and not by an erasure, which leaves its write.
+            newest = self.total.patches[min(self.total.patches)].newest
+            return [Option(Shape.UNREADABLE, Write(newest, Kind.PATCH, None)), *deletions]
+        return options + deletions + orphans if is_assigned else options
 
 
 def _on_top(write: Write, total: Total | None) -> list[Option]:

@@ -1,7 +1,9 @@
 """Which leases are live in a state, and which writes came too late for theirs.
 
 A write under a lease is *stale* unless it has seen the grant, and every decision that ends the lease has seen it. A
-stale node is left out whole. No rewind undoes a decision. All this is kept as writes of the root cell, which has no
+stale node is left out, but for what it spends or gives of its author's share.
+
+No rewind undoes a decision. All this is kept as writes of the root cell, which has no
 others, so it is in the state cache and in bases.
 """
 

@@ -19,7 +19,7 @@ from .merge import Merge
 from .replay import Replay, Step, Unwoven, without_overwritten
 from .source import Source
 from .text.merge import Weaver
-from .window import Index, Window, whole_window
+from .window import Index, Window, spending_of, whole_window
 
 CACHED_STATES = 32
 SLICE_GENERATIONS = 256
@@ -237,7 +237,7 @@ class Engine:
                 claims = claims or Claims(document.root)
                 if not claims.step(self._source, position, operations):
                     document = document._replace(backlogs=())  # they would count its records
-                    continue
+                    operations = spending_of(operations)
             replay.apply(position, operations)
         root = claims.onto(replay.root()) if claims else replay.root()
         return self._conclude(root, replay.unwoven, (head,), document, weight)
@@ -335,7 +335,7 @@ class Engine:
             if backlog.suffices(distinct := set(keys)):
                 after = extended.counted
                 window = LineWindow(source, backlog, line, distinct, after)
-                window.undone.include(stale_nodes(document.root))
+                window.leave_out(stale_nodes(document.root))
                 merge, weight = self._taken(window)
                 if merge.ceiling() == NEVER:
                     document = document._replace(backlogs=_replaced(document.backlogs, [line], [extended], after))
@@ -359,7 +359,7 @@ class Engine:
             if claims.stale != stale:  # backlogs would count the records of the new ones
                 document, later, stale = document._replace(backlogs=()), {}, claims.stale
             root = claims.onto(root)
-        window.undone.include(stale)
+        window.leave_out(stale)
         merge, weight = self._taken(window)
         if (ceiling := merge.ceiling()) != NEVER:
             return document, ceiling
@@ -372,11 +372,9 @@ class Engine:
     def _taken(self, window: Window) -> tuple[Merge, int]:
         """A merge that has all the incoming records, and their weight."""
         merge, weight = Merge(self._source, window), 0
-        for span in self._graph.in_order(window.incoming):
-            for first, last in window.undone.standing(*span):
-                for position, operations, size_bytes in window.take_incoming(first, last):
-                    merge.take(position, operations)
-                    weight += size_bytes
+        for position, operations, size_bytes in window.take_incoming():
+            merge.take(position, operations)
+            weight += size_bytes
         # A process that starts from here must read the window again, so that counts towards a save too.
         return merge, weight + NODE_WEIGHT * max(size(window.incoming), window.nodes_read)
 

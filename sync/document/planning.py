@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ...proto import values
-from ...proto.errors import InsufficientShare, InvalidValue, LimitExceeded
+from ...proto.errors import Evicted, InsufficientShare, InvalidValue, LimitExceeded
 from ...proto.limits import INLINE_VALUE_BYTES, MAX_BODY_BYTES, MAX_DEPTH, MAX_EDITED_VERSIONS, MAX_RECORDS
 from ...proto.names import is_key, key_order, plain_key, with_plain_keys
 from ...proto.records import Kind, Operation, is_amount, is_reference, read_reference
 from ...proto.tensors import patchable
 from ...proto.values import Path, plain_scalar, show, show_path
+from ..graph.ancestry import GENERATION
 from . import reading
 from .cells import EMPTY, EMPTY_SET, TEXTS, UNWRITTEN, Cell, Shape
-from .combining.planning import patch_records, progress_record, stock_records
+from .combining.planning import Owner, patch_records, progress_record, stock_records
 from .combining.progress import scale_of
 from .delta_checks import too_many_records
 from .deltas import (
@@ -63,12 +64,12 @@ def plan(
     root: Cell,
     delta: Mapping[Any, Any],
     source: ValueSource,
-    own_name: Callable[[], str],
+    owner: Owner,
     editors: Editors,
 ) -> list[Operation]:
     if type(delta) is not dict and not isinstance(delta, Mapping):
         raise InvalidValue(f"a delta is a dict of changes, not a {type(delta).__name__}")
-    planner = _Planner(source, editors, own_name)
+    planner = _Planner(source, editors, owner)
     started: set[Any] = set()
     applied = 0
     for key, value in delta.items():
@@ -95,8 +96,8 @@ def _only_its_keys(cell: Cell) -> bool:
 
 
 class _Planner:
-    def __init__(self, source: ValueSource, editors: Editors, own_name: Callable[[], str]) -> None:
-        self._own_name = own_name
+    def __init__(self, source: ValueSource, editors: Editors, owner: Owner) -> None:
+        self._owner = owner
         self._editors = editors
         self.operations: list[Operation] = []
         self._source = source
@@ -202,7 +203,7 @@ class _Planner:
         if len(options) != 1 or options[0].shape is Shape.DICT:
             return False
         patches = cell.total.patches if cell.total else {}
-        if any(one.contested or layout != patchable(data) for layout, one in patches.items()):
+        if any(one.contested or cell.was_replaced(one) or layout != patchable(data) for layout, one in patches.items()):
             return False
         write = options[0].write
         if write and write.kind is Kind.LIST:
@@ -289,7 +290,7 @@ class _Planner:
                     self.emit(kind, path, twin)
 
     def _stock(self, cell: Cell, path: Path, change: Any) -> None:
-        records = stock_records(change, path, self._own_name)
+        records = stock_records(change, path, self._owner)
         if not self._holds(cell, path, Shape.STOCK, type(change)):
             if type(change) is not Allot:
                 raise InsufficientShare(f"the state that was read has no stock at {show_path(path)}: none is allotted")
@@ -313,10 +314,17 @@ class _Planner:
 
     def _patch(self, cell: Cell, path: Path, change: Any) -> None:
         write = cell.options()[0].write if cell.visible else None
-        layout = patchable(self._source.head(write.value)) if write and write.value else None
+        made_on = write.position & GENERATION if write and write.position != UNWRITTEN else 0
+        try:
+            layout = patchable(self._source.head(write.value)) if write and write.value else None
+        except Evicted:  # an earlier patch of this array tells its layout too
+            patches = cell.total.patches.values() if cell.total and len(cell.writes) == 1 else ()
+            if len(known := [one.layout for one in patches if one.made_on == made_on]) != 1:
+                raise
+            layout = known[0]
         if layout is None:
             raise InvalidValue(f"cannot apply Patch: {show_path(path)} holds no array of numbers. Assign one first")
-        for data in patch_records(change, path, layout):
+        for data in patch_records(change, path, layout, made_on):
             self.emit(Kind.PATCH, path, data)
 
     def _text(self, cell: Cell, path: Path, text: str, named: bool) -> bool:

@@ -24,7 +24,8 @@ class Marker(Enum):
     """Deletes a key in a delta. In a conflict or a difference, it stands for the key's absence."""
     UNREADABLE = "UNREADABLE"
     """Stands for a large value that a faulty member wrote. In a conflict it is also a tensor that is not here, or an
-    edit of a text that was erased, or a patch of an array that was replaced by another shape."""
+    edit of a text that was erased, or a patch of an array that was replaced by another shape. A patch that outlives
+    the deletion of its array reads as this too."""
 
     def __repr__(self) -> str:
         return self.value
@@ -82,7 +83,8 @@ def _patched(total: Total, stored: bytes, source: ValueSource, side: int = 0) ->
     value = source.large(stored, Marker.UNREADABLE, whole=True) if is_reference(stored) else values.decode(stored)
     if type(value) is Unfetched:
         return Unfetched(stored + values.encode(side))  # the sides differ, whatever the rest of the array holds
-    if type(value).__name__ == "ndarray" and (patches := total.patches.get((value.dtype.str, value.shape))):
+    layout = patchable(source.head(stored)) if type(value).__name__ == "ndarray" else None  # it may be a sample
+    if layout and (patches := total.patches.get(layout)):
         array = value if value.flags.writeable and value.flags.c_contiguous else value.copy()
         return patches.onto(array, patches.disputes(source.graph.older), side)
     return value
@@ -91,8 +93,11 @@ def _patched(total: Total, stored: bytes, source: ValueSource, side: int = 0) ->
 def _patch_conflicts(cell: Cell, total: Total, source: ValueSource) -> tuple[dict[bytes, int], list[tuple[Any, int]]]:
     """Who won in each assigned array with disputed cells; and the other sides, then the patches that fit no array."""
     winners, sides, strays = {}, [], dict(total.patches)
-    assigned = (write.value for _, write in cell.options() if write and write.value and write.kind is Kind.SET)
-    for stored in dict.fromkeys(assigned):
+    assigned: dict[bytes, int] = {}
+    for _, write in cell.options():
+        if write and write.value and write.kind is Kind.SET:
+            assigned.setdefault(write.value, write.position)
+    for stored, position in assigned.items():
         head = source.head(stored)
         for layout in total.patches.keys() & {patchable(head)} if head else total.patches:  # unknown, so any may fit
             strays.pop(layout, None)
@@ -101,6 +106,9 @@ def _patch_conflicts(cell: Cell, total: Total, source: ValueSource) -> tuple[dic
             if writers:
                 winners[stored] = writers.pop(0)
                 sides += [(_patched(total, stored, source, side), at) for side, at in writers.items()]
+            if cell.was_replaced(total.patches[layout]):
+                winners.setdefault(stored, total.patches[layout].newest)
+                sides.append((stored_value(stored, source), position))
     return winners, sides + [(Marker.UNREADABLE, strays[layout].newest) for layout in sorted(strays)]
 
 

@@ -12,7 +12,7 @@ from enum import IntEnum, auto
 from functools import lru_cache, partial
 from typing import NamedTuple
 
-from ...proto.records import CLAIM_KINDS, Kind, Operation
+from ...proto.records import CLAIM_KINDS, LOWERING, Kind, Operation
 from ...proto.values import Path
 from ..graph.ancestry import GENERATION, Graph, Heads, Spans, size, within
 from ..graph.rewinds import Undone
@@ -61,6 +61,11 @@ Line = list[Record]
 """Records of which each has seen the one before."""
 
 
+def spending_of(operations: Sequence[Operation]) -> list[Operation]:
+    """What counts of a stale node: no lease gives a device its share, or the goods back. Records keep their numbers."""
+    return [one if one.kind in LOWERING else Operation(Kind.META, (), None) for one in operations]
+
+
 class Clock(dict[int, int]):
     """For each chain, the generation of the last node that was seen."""
 
@@ -91,6 +96,8 @@ def _groups(kind: Kind, path: Path) -> tuple[Key, ...]:
         keys.append((Group.DELETES if kind is Kind.DELETE else Group.CONTESTS, path))
     if kind not in (Kind.DELETE, Kind.DISCARD):
         keys += [(Group.CONTESTS, prefix) for prefix in prefixes[:-1]]
+    if kind is Kind.PATCH:  # unlike an increment, it means nothing without what was assigned
+        keys.append((Group.CONTESTS, path))
     if kind in COMBINING:
         keys.append((Group.INCREMENTS, path))
     elif kind in KEEPS:
@@ -180,9 +187,26 @@ class Window:
         self._source, self._kept = source, dict[int, Node]()
         self.nodes_read = self.index.cover(self.spans, source, incoming, self._kept)
         self._lines: dict[Key, dict[int, Line]] = {}
+        self._stale: set[int] = set()
         self._make_clocks(graph)
 
-    def take_incoming(self, first: int, last: int) -> Iterator[Node]:
+    def leave_out(self, stale: Iterable[int]) -> None:
+        """Count these nodes as undone, but for their spending."""
+        self._stale = {at for at in stale if within(self.spans, at) and at not in self.undone}
+        self.undone.include(self._stale)
+
+    def take_incoming(self) -> Iterator[Node]:
+        """Those in effect, parents first."""
+        stale: dict[int, list[tuple[int, int]]] = {}
+        for at in self._stale:
+            if within(self.incoming, at):
+                stale.setdefault(at >> 32, []).append((at, at))
+        for span in self._source.graph.in_order(self.incoming):
+            for first, last in sorted([*self.undone.standing(*span), *stale.get(span[0] >> 32, ())]):
+                nodes = self._read(first, last)
+                yield from ((at, spending_of(found), n) for at, found, n in nodes) if first in self._stale else nodes
+
+    def _read(self, first: int, last: int) -> Iterator[Node]:
         """Those that were just read for the index are not read again."""
         while first <= last and (node := self._kept.pop(first, None)):
             yield node
@@ -272,7 +296,11 @@ class Window:
                 line = segments[first >> 32]
                 line = line[bisect_left(line, (first,)) : bisect_left(line, (last + 1,))]
                 if self.undone:
-                    line = [record for record in line if record.position not in self.undone]
+                    line = [
+                        one
+                        for one in line
+                        if one.position not in self.undone or (one.kind in LOWERING and one.position in self._stale)
+                    ]
                 if line:
                     lines.setdefault(self.chain(first), []).extend(line)
         return lines

@@ -174,8 +174,8 @@ class Lease:
     ) -> str:
         """Like the flow's `update`, offline too. It counts only if the aggregator gets it before the lease passes on.
 
-        Otherwise all of it is kept in `state.stale`, and is no part of any value. If this replica knows that already,
-        it keeps the write in that way and raises LeaseLost.
+        Otherwise all of it is kept in `state.stale`, and only a `Spend` or `Give` in it counts, since the goods are
+        gone. If this replica knows that already, it keeps the write in that way and raises LeaseLost.
         """
         self._check_held()
         branch = self._handle.internal

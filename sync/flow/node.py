@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 
 from ...proto import values
 from ...proto.claims import Decision
+from ...proto.combining import without_certificate
 from ...proto.nodes import ORIGINS, Flag, NodeKind, SealedNode, time_of
-from ...proto.records import CLAIM_KINDS, Kind, Operation
+from ...proto.records import CLAIM_KINDS, LOWERING, Kind, Operation
 from ...proto.values import Path, show_path
 from ..document.claims import stale_nodes
 from ..document.reading import stored_value
@@ -59,6 +60,8 @@ class NodeRecords:
                 name = "dict" if kind is Kind.KEEP else kind.name.lower()
                 if kind is Kind.LIST and value:
                     name, value = described(value)
+                elif kind in LOWERING:
+                    value = without_certificate(value or [])
                 listed.append((name, path, value[2] if kind is Kind.EDIT and value else value))
         return self.branch.host.loaded(listed)
 

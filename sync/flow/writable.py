@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, TypeVar
 from ...proto import values
 from ...proto.errors import Evicted, InvalidValue, StorageError, UnknownState, UsageError
 from ...proto.nodes import ORIGINS, Flag, NodeKind
-from ...proto.records import Kind, Operation, claims_first
-from ..document.combining.spending import LOWERING, check_rewind, check_spending
+from ...proto.records import LOWERING, Kind, Operation, claims_first
+from ..document.combining.spending import check_rewind, check_spending
 from ..document.delta_checks import check_delta, is_small
 from ..document.planning import plan
 from ..document.routes.editing import Editors, ListEditor
@@ -184,19 +184,27 @@ class WritableBranch(Branch):
 
     def plan(self, base: Heads, delta: Delta, lease: bytes | None = None) -> list[Operation]:
         editors = self._editors(lease)
-        return self.flow.with_state(base, lambda root: plan(root, delta, self._values, self._own_name, editors))
+        return self.flow.with_state(base, lambda root: plan(root, delta, self._values, self._owner, editors))
 
     def _editors(self, lease: bytes | None) -> Editors:
         return lambda cell, path: ListEditor(cell, path, self.flow, self.host.environment.random, lease)
 
-    def _own_name(self) -> str:
-        return self.host.store.author_name(self.host.signer.key)
+    def _owner(self) -> tuple[str, bytes]:
+        own = self.host.store.own_certificate()
+        return (own.name, own.sealed) if own else (self.host.store.author_name(self.host.signer.key), b"")
+
+    def _own_set_aside(self) -> list[Operation]:
+        flow, trust = self.flow, self.host.trust
+        former = (trust.revoked and self.host.store.setting("former keys")) or ()
+        spans = trust.aside(flow).values() if former else ()
+        own = (at for span in spans for at, _, header in flow.headers(*span) if header.author in former)
+        return [one for at in own for _, operations, _ in flow.operations(at, at) for one in operations]
 
     def _guarded(self, draft: Draft, rule: Callable[..., None], *states: Heads) -> Draft:
         """`rule` takes the documents of these states and of the present, this device's name, and the branch."""
 
         def check() -> None:
-            rule(*map(self.flow.engine.root, [*states, self.flow.heads(self.name)]), self._own_name(), self.name)
+            rule(*map(self.flow.engine.root, [*states, self.flow.heads(self.name)]), self._owner()[0], self.name)
 
         if self.flow.before_read:  # the present lacks a queue's writes until they are stored
             self.flow.before_read()
@@ -291,7 +299,7 @@ class WritableBranch(Branch):
             draft = self._guarded(draft, check_rewind, base, target)
         for kind, _, _ in draft.operations:
             if kind in LOWERING:
-                draft = self._guarded(draft, partial(check_spending, draft.operations), base)
+                draft = self._guarded(draft, partial(check_spending, draft.operations, self._own_set_aside()), base)
                 break
         self._wrote(self.author.write(self.flow, self.name, base, draft, target))
         self.policy.wrote(self, draft)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Protocol, TypeVar
 from weakref import WeakSet, WeakValueDictionary
 
@@ -195,7 +194,7 @@ class Host:
                 if number is None:
                     return None
                 flow = self._open[name] = OpenFlow(self.database, number, name)
-                flow.fleet = partial(getattr, self.store, "fleet")
+                flow.fleet = self.store.current_fleet
             self._recent.pop(name, None)
             self._recent[name] = flow
             if len(self._recent) > CACHED_FLOWS:

@@ -40,8 +40,6 @@ class OpenFlow(FlowLog):
 
     deleted = False
     """The operator has deleted it, and this device keeps it, to be read only, for its unacknowledged work."""
-    fleet: Callable[[], bytes | None] = bytes
-    """Gives the fleet's key, which a device learns when it joins."""
 
     def is_by_fleet(self, position: int) -> bool:
         return self.header(position).author == self.fleet()

@@ -10,7 +10,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 
+from ...proto.combining import owns_share
 from ...proto.errors import Corrupted, PeerError
 from ...proto.nodes import Header, NodeKind, SealedNode, node_id
 from ...proto.packing import pack, unpack
@@ -40,6 +42,9 @@ def chunks_of(stored: StoredBody, body: Body) -> dict[bytes, bool]:
 
 class FlowLog:
     """Callers hold the database's lock. `OpenFlow` adds the states."""
+
+    fleet: Callable[[], bytes | None] = bytes
+    """Gives the fleet's key, which a device learns when it joins."""
 
     def __init__(self, database: Database, number: int, name: str) -> None:
         self.database = database
@@ -248,12 +253,16 @@ class FlowLog:
         """A node's records, checked against its header, and their size. `by_tag` trusts an inline body's tag."""
         try:
             data = node.body if isinstance(node.body, bytes) else self.chunks.join(node.body)
-            body = Body.decode(data, node.header.version, node.header.kind == NodeKind.ERASE)
+            body = self.decode_body(node.header, data)
             if (by_tag and data is node.body) or body.digest() == node.header.records:
                 return body, len(data)
         except (PeerError, Corrupted, TypeError):
             pass
         raise self.altered(node.id)
+
+    def decode_body(self, header: Header, data: bytes) -> Body:
+        body = Body.decode(data, header.version, header.kind == NodeKind.ERASE)
+        return body if header.version == 1 else body._replace(owns=partial(owns_share, header.author, self.fleet))
 
     def readable(self, node: SealedNode) -> tuple[Body, int]:
         if node.header.version > NODES.newest:

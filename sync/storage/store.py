@@ -144,11 +144,14 @@ class Store:
         self.fleet = membership[0]
         return read_certificate(membership[0], membership[2])
 
-    def author_name(self, key: bytes) -> str:
-        """The name on the key's newest certificate, or the start of the key until it has one."""
+    def current_fleet(self) -> bytes | None:
         if self.fleet is None:
             self.own_certificate()  # another process may have joined
-        if key == self.fleet:
+        return self.fleet
+
+    def author_name(self, key: bytes) -> str:
+        """The name on the key's newest certificate, or the start of the key until it has one."""
+        if key == self.current_fleet():
             return AGGREGATOR_NAME
         certificates = self.certificates(self.fleet, key) if self.fleet else []
         if self.fleet and not certificates and (key != self.signer.key or self.own_certificate()):

@@ -8,6 +8,7 @@ import pytest
 from direct_network import DirectFleet
 
 from flowstate.edge import (
+    DELETE,
     UNREADABLE,
     Advance,
     Allot,
@@ -82,11 +83,47 @@ def test_a_patch_does_what_numpy_does(flow):
         assert np.array_equal(flow.get(flow.update({"grid": Patch(index, cells)}))["grid"], wanted)
 
 
-def test_a_patch_of_a_replaced_array_is_shown_unless_it_fits(flow):
+def test_a_patch_of_a_replaced_array_is_shown(flow):
     flow.update({"same": np.zeros(3), "other": np.zeros(3)})
     state = apart(flow, {"same": np.ones(3), "other": np.ones(4)}, dict.fromkeys(("same", "other"), Patch(1, 5)))
-    assert state["same"].tolist() == [1, 5, 1] and list(state.conflicts) == [("other",)]
+    assert [side.value.tolist() for side in state.conflicts["same",]] == [[1, 5, 1], [1, 1, 1]]
+    assert all(flow.get(side.node)["same"][1] == side.value[1] for side in state.conflicts["same",])
     assert state.conflicts["other",][1].value is UNREADABLE
+
+
+def test_equal_first_arrays_and_their_patches_merge(flow):
+    flow.update("root", {"grid": np.zeros(3), ("grid",): Patch(0, 1)})
+    later = flow.update(flow.update("root", {"n": 1}), {"grid": np.zeros(3)})
+    flow.update(later, {"grid": Patch(2, 3)})
+    assert flow.get()["grid"].tolist() == [1, 0, 3] and not flow.get().conflicts
+
+
+@pytest.mark.parametrize("deleted", [("maps", "floor"), ("maps",)])
+def test_a_patch_against_the_deletion_of_its_array_is_a_conflict(flow, deleted):
+    flow.update({("maps", "floor"): np.zeros(3)})
+    state = apart(flow, {deleted: DELETE}, {("maps", "floor"): Patch(1, 5)})
+    patch, deletion = state.conflicts[deleted]
+    assert state["maps"]["floor"] is UNREADABLE and deletion.value is DELETE
+    assert flow.get(patch.node)["maps"]["floor"].tolist() == [0, 5, 0]
+    state = flow.get(flow.update({deleted: DELETE}))
+    assert not state.get("maps") and not state.conflicts
+
+
+@pytest.mark.parametrize("shape", [(4, 4), (90, 70), (700, 400)])
+@pytest.mark.parametrize("restarts", [False, True])
+def test_patches_make_the_checkpoints_that_whole_arrays_would(tmp_path, shape, restarts):
+    grid, made = np.ones(shape, "f4"), {"patched": [], "whole": []}
+    with Replica(tmp_path, durability="normal") as replica:
+        for name in made:
+            replica.flow(name).update({"grid": grid})
+        for index, value in (np.s_[-1, 1], 1.1), (np.s_[:, 1:], 900), (np.s_[2, 2], 901), (np.s_[::2], -9000):
+            grid[index] = value
+            for name, change in ("patched", Patch(index, value)), ("whole", grid):
+                flow = replica.flow(name)
+                if restarts:
+                    flow.internal.flow.forget()
+                made[name].append(flow.node(flow.update({"grid": change})).checkpoint)
+    assert made["patched"] == made["whole"] == [False, True, False, True]
 
 
 @pytest.mark.parametrize("size", [100, 2_000_000])
@@ -157,3 +194,17 @@ def test_redaction_lets_no_personal_data_through(tmp_path):
                 flow.update({"x": change})
         flow.update({"x": Max("b"), "secret": Patch(0, 1)})
         assert flow.get() == {"x": "b", "secret": "[redacted]"}
+
+
+def test_a_patched_map_can_be_patched_offline_without_its_cells(tmp_path):
+    with closing(DirectFleet(tmp_path)) as fleet:
+        a, b = fleet.device("a").flow("f"), fleet.device("b").flow("f", tensors="on-demand")
+        a.update({"grid": np.zeros((600, 500), "f4")})
+        a.update({"grid": Patch((0, 0), 1)})
+        a.replica.sync()
+        b.replica.sync()
+        b.get()
+        fleet.requests.clear()
+        b.update({"grid": Patch((0, 1), 2)})
+        assert not fleet.requests
+        assert b.get()["grid"][0, :3].tolist() == [1, 2, 0]

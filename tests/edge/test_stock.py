@@ -8,6 +8,7 @@ import pytest
 from direct_network import DirectFleet
 from raw_nodes import write_raw
 
+from flowstate import audit
 from flowstate.edge import (
     DELETE,
     Allot,
@@ -15,6 +16,7 @@ from flowstate.edge import (
     Increment,
     InsufficientShare,
     InvalidValue,
+    Replica,
     Spend,
     UsageError,
     WritesLost,
@@ -157,7 +159,7 @@ def test_erasing_its_own_records_gives_a_device_nothing_back(fleet, robots, what
     a.update({"bolts": Allot({"robot": 2})})
     meet(a, robot)
     robot.update({"bolts": Spend(2)})
-    robot.erase(**what)
+    assert [one.author for one in robot.erase(**what).refused][-1:] == ["robot"] * (what != {"text": "robot"})
     assert [state.shares("bolts") for state in meet(a, robot)] == [{"a": 10, "b": 5, "robot": 0}] * 2
 
 
@@ -195,11 +197,55 @@ def test_a_faulty_members_nonsense_is_skipped_everywhere(robots):
         (Kind.MAX, float("nan")),
         (Kind.MIN, [1]),
         (Kind.ADVANCE, ["lost", ["open"]]),
-        (Kind.PATCH, ["|u1", [4], [4, 1, 1], b"x"]),
-        (Kind.PATCH, ["|u1", [1 << 20], [0, 1, 1 << 19], b"x"]),
-        (Kind.PATCH, ["|O8", [4], [0, 1, 1], bytes(8)]),
+        (Kind.PATCH, ["|u1", [4], [4, 1, 1], b"x", 0]),
+        (Kind.PATCH, ["|u1", [1 << 20], [0, 1, 1 << 19], b"x", 0]),
+        (Kind.PATCH, ["|O8", [4], [0, 1, 1], bytes(8), 0]),
     ]
     write_raw(a, [Operation(kind, ("bolts",), values.encode(value)) for kind, value in nonsense])
     for state in meet(a, b):
         assert (state, state.conflicts) == ({"bolts": 15}, {})
     assert max(len(node.skipped) for node in b.history()) == len(nonsense)
+
+
+def test_a_faulty_member_cannot_take_from_anothers_share(fleet, robots, tmp_path):
+    a, b = robots
+    own, theirs = (flow.replica.host.store.own_certificate().sealed for flow in robots)
+    proofs = [], [own], [theirs], [own.replace(b"\xa1a", b"\xa1b", 1)], [b""]
+    thefts = (Kind.SPEND, [1, "b"]), (Kind.GIVE, [1, "b", "a"])
+    forged = [Operation(kind, ("bolts",), values.encode(value + proof)) for kind, value in thefts for proof in proofs]
+    node = write_raw(a, forged)
+    spent = b.update({"bolts": Spend(2)})
+    for state in *meet(a, b), fleet.cloud.flow("f").get():
+        assert state.shares("bolts") == {"a": 10, "b": 3}
+    assert ["not its author's" in reason for reason in b.node(node).skipped] == [True] * len(forged)
+    assert a.node(spent).operations == [("spend", ("bolts",), [2, "b"])]
+    audit.export_state(b, tmp_path / "proof.bundle")
+    with audit.check(tmp_path / "proof.bundle", fleet.cloud.fleet) as checked:
+        assert checked.proof().values == {"bolts": 13}
+
+
+def test_what_was_spent_or_given_under_a_lapsed_lease_stays_spent(fleet, robots):
+    a, b = robots
+    lease = a.claim("task")
+    lease.update({"task": "by a", "bolts": Spend(7)})
+    lease.update({"bolts": Give(3, to="b"), "nuts": Allot({"a": 1})})
+    fleet.cloud.break_claim("f", "task")
+    for state in meet(a, b):
+        assert (state, state.shares("bolts"), len(state.stale)) == ({"bolts": 8}, {"a": 0, "b": 8}, 2)
+    with pytest.raises(InsufficientShare):
+        a.update({"bolts": Spend()})
+
+
+def test_a_new_key_does_not_spend_again_what_the_revoked_one_spent(fleet, robots):
+    a, b = robots
+    a.update({"bolts": Spend(7)})
+    a.replica.close()
+    fleet.cloud.revoke(old_key := a.replica.key)
+    Replica.replace_key(fleet.folder / "a", fleet.cloud.invite(), environment=fleet._environment)
+    a = fleet.device("a", join=False).flow("f")
+    assert meet(a, b)[0].shares("bolts") == {"a": 10, "b": 5}
+    with pytest.raises(InsufficientShare, match=r"used 7 of its 10 .* set aside"):
+        a.update({"bolts": Spend(4)})
+    a.update({"bolts": Spend(3)})
+    fleet.cloud.readmit(old_key)
+    assert [(state.shares("bolts"), state.conflicts) for state in meet(a, b)] == [({"a": 0, "b": 5}, {})] * 2

@@ -1,5 +1,7 @@
 """Stock, progress and patches as the tools show them: the inspector, the command line and a proof."""
 
+import json
+
 import numpy as np
 from bundles import checked, exported
 from commands import run
@@ -28,6 +30,13 @@ def test_the_inspector_and_the_log_say_what_was_written(fleet, inspect):
     assert [one["path"] for one in api.get("diff", flow="f", before=before)["items"]] == ["bolts", "map", "task"]
     assert len(api.get(f"nodes/{flow.base}", flow="f")["records"]["items"]) == 3
     assert "7, 7, 0" in run("diff", folder, "f", before)
+
+
+def test_the_command_line_counts_spending_and_writes_under_a_lease(fleet):
+    flow, _ = depot(fleet.device("ann"))
+    flow.claim("task").update({"task": "mine", "bolts": Spend(1)})
+    shown = json.loads(run("show", fleet.folder / "ann", "f", "--json"))
+    assert (shown["values"]["task"], shown["values"]["bolts"]) == ("mine", 7)
 
 
 def test_a_proof_shows_them(fleet):

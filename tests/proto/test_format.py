@@ -58,6 +58,9 @@ def test_the_library_writes_the_published_bytes():
     ours, theirs = (
         [read_message(fleet, bytes.fromhex(m)) for m in v["conversation"]["messages"]] for v in (made, PUBLISHED)
     )
+    for reply in theirs[1::2]:  # the conversation is 0.1.0's, whose messages have been extended in two places
+        reply[6] = bytes(2)
+    theirs[-2][7].append(True)
     assert ours == theirs and made["conversation"]["token"] == PUBLISHED["conversation"]["token"]
 
 

@@ -1,20 +1,33 @@
 """Stock, progress and patches as docs/format.md defines them, from one path's live records, oldest first."""
 
 from collections import Counter, defaultdict
+from contextlib import suppress
 from datetime import date, datetime
 
 import numpy as np
 
 from flowstate.edge import UNREADABLE
 from flowstate.proto import values
+from flowstate.proto.errors import PeerError
+from flowstate.proto.identity import read_certificate
 from flowstate.proto.records import Kind
+
+LOWERING = Kind.SPEND, Kind.GIVE
+
+
+def owns(author, fleet, value):
+    if author == fleet or value[1] == author.hex()[:12]:
+        return True
+    with suppress(PeerError):
+        certificate = fleet and type(value[-1]) is bytes and read_certificate(fleet, value[-1])
+        return certificate and (certificate.key, certificate.name) == (author, value[1])
 
 
 def stock(records):
     shares = Counter()
     for op in records:
         if op.kind in (Kind.ALLOT, Kind.SPEND, Kind.GIVE):
-            amount, device, *receiver = op.value
+            amount, device, *receiver = (one for one in op.value if type(one) is not bytes)
             shares.update({device: amount if op.kind is Kind.ALLOT else -amount, **dict.fromkeys(receiver, amount)})
     return [max(shares.total(), 0), *[dict(shares)] * (min(shares.values()) < 0)] if shares else []
 
@@ -49,7 +62,7 @@ def progress(records):
 
 
 def cells(patch):
-    dtype, _, triples, data = patch.value
+    dtype, _, triples, data, _ = patch.value
     numbers, at, width = [], 0, np.dtype(dtype).itemsize
     for gap, length, times in zip(triples[::3], triples[1::3], triples[2::3], strict=True):
         for _ in range(times):
@@ -82,4 +95,11 @@ def patched(oracle, records, array):
 def patch_conflicts(oracle, records):
     arrays = [op.value for op in reversed(records) if op.kind is Kind.SET]
     strays = [op for op in records if op.kind is Kind.PATCH and not any(fits(op, array) for array in arrays)]
-    return [side for array in arrays for side in patched(oracle, records, array)[1:]] + [UNREADABLE] * bool(strays)
+    generations = [oracle.age(op.node)[0] for op in records if op.kind is Kind.SET]
+
+    def is_replacement(array):
+        made_on = [op.value[4] or oracle.age(op.node)[0] for op in records if op.kind is Kind.PATCH and fits(op, array)]
+        return any(one < min(generations) for one in made_on)
+
+    sides = [side for one in arrays for side in patched(oracle, records, one)[1:] + [one] * is_replacement(one)]
+    return sides + [UNREADABLE] * bool(strays)

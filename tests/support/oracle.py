@@ -50,19 +50,20 @@ def canonical(value):
 
 class Oracle:
     def __init__(self, flow):
-        store = flow.internal.flow
+        store, fleet = flow.internal.flow, flow.internal.host.fleet
         self.headers, self.ops, self.claims = {}, {}, {}
         for first, last in store.graph.unseen(store.tips()).values():
             for _, node in store.sealed(first, last):
                 self.headers[node.id] = node.header
-                operations = store.body(node)[0].operations()[0]
+                operations = store.body(node)[0]._replace(owns=None).operations()[0]
                 self.claims[node.id] = claim_records(operations)
                 self.ops[node.id] = [
                     Op(node.id, n, kind, path, data and store.value(data))
                     for n, (kind, path, data) in enumerate(operations)
                     if path and (data is not None or kind in KILLS | DICTS)
+                    if kind not in combining.LOWERING or combining.owns(node.header.author, fleet, values.decode(data))
                 ]
-        self.by_fleet = {node for node, header in self.headers.items() if header.author == flow.internal.host.fleet}
+        self.by_fleet = {node for node, header in self.headers.items() if header.author == fleet}
         self.past = {}  # each node with its ancestors
         self.list_key = {}
         self.flips = {}
@@ -103,7 +104,8 @@ class Oracle:
         self.effect = self.in_effect(heads)
         self.leases, stale = judge({node: self.claims[node] for node in self.closure(heads)}, self.by_fleet, self.past)
         self.stale = stale & self.effect
-        self.all = [op for node in sorted(self.effect - stale, key=self.age) for op in self.ops[node]]
+        self.all = [op for node in sorted(self.effect, key=self.age) for op in self.ops[node]]
+        self.all = [op for op in self.all if op.node not in stale or op.kind in combining.LOWERING]
         shields = [
             (keep, kill)
             for keep in self.all
@@ -200,6 +202,9 @@ class Oracle:
         candidates += combining.stock(here)
         starts = [[op.value] for op in here if op.kind is Kind.SET]
         candidates += (scale([])[0] for scale in scales if not any(map(scale, starts)))
+        is_erased = any((op.kind, op.path, op.data) == (Kind.SET, path, None) for op in self.live)
+        if not candidates and not is_erased and any(op.kind is Kind.PATCH for op in here):
+            candidates, deleted = [UNREADABLE], any(op.kind is Kind.DELETE and self.contested(op) for op in here)
         candidates += [DELETE] * deleted + [UNREADABLE] * orphaned
         candidates += combining.patch_conflicts(self, here) if candidates else []
         distinct = [one for n, one in enumerate(candidates) if canonical(one) not in map(canonical, candidates[:n])]
@@ -211,7 +216,7 @@ class Oracle:
         return any(
             under(op.path, deletion.path)
             and op.kind not in (Kind.DELETE, Kind.DISCARD)
-            and (op.path != deletion.path or op.kind in KILLS | DICTS)
+            and (op.path != deletion.path or op.kind in KILLS | DICTS | {Kind.PATCH})
             and self.concurrent(op, deletion)
             for op in self.all
         )

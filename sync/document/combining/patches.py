@@ -7,13 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, cmp_to_key
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 from rpds import HashTrieMap, HashTrieSet
 
 from ....proto.combining import cell_bytes, patched_cells
 from ....proto.tensors import Layout
+from ...graph.ancestry import NEVER
 
 TILE_CELLS = 256
 
@@ -29,6 +30,8 @@ class Patches(NamedTuple):
     contested: HashTrieSet[int] = HashTrieSet()
     """The tiles in which a cell has different values."""
     newest: int = 0
+    made_on: int = NEVER
+    """The generation of the oldest assignment that one of the patches was made on."""
 
     @property
     def width(self) -> int:
@@ -38,7 +41,7 @@ class Patches(NamedTuple):
         kept = tuple(sorted(runs))
         is_contested = any(len({value for _, value in found}) > 1 for found in self._overlaps(kept).values())
         contested = self.contested.insert(number) if is_contested else self.contested.discard(number)
-        return Patches(self.layout, self.tiles.insert(number, kept), contested, self.newest)
+        return Patches(self.layout, self.tiles.insert(number, kept), contested, self.newest, self.made_on)
 
     def patched(self, position: int, triples: list[int], data: bytes, is_ancestor: Before) -> Patches:
         width, patches, offset = self.width, self, 0
@@ -92,14 +95,13 @@ class Patches(NamedTuple):
         return found
 
     def onto(self, array: Any, disputes: dict[int, list[tuple[bytes, int]]], side: int = 0) -> Any:
-        """Changes the array, which has this layout. A disputed cell takes its value of that number, or its first."""
+        """Changes an array of this layout, or its start. A disputed cell takes the value of that side, or its first."""
         width, space = self.width, array.reshape(-1).view("u1").data
-        for number, runs in self.tiles.items():
-            for first, _, data in runs:
-                at = (number * TILE_CELLS + first) * width
-                space[at : at + len(data)] = data
-        for cell, found in disputes.items():
-            space[cell * width : (cell + 1) * width] = found[side if side < len(found) else 0][0]
+        runs = ((number * TILE_CELLS + run[0], run[2]) for number, tile in self.tiles.items() for run in tile)
+        chosen = ((cell, found[side if side < len(found) else 0][0]) for cell, found in disputes.items())
+        for cell, data in chain(runs, chosen):
+            if (at := cell * width) < len(space):
+                space[at : at + len(data)] = data[: len(space) - at]
         return array
 
 

@@ -16,9 +16,12 @@ from ....proto.tensors import Layout
 from ....proto.values import Path, plain_scalar, show, show_path
 from ..deltas import Advance, Allot, Give, Max, Min, Patch, Spend
 
+Owner = Callable[[], tuple[str, bytes]]
+"""Gives the writer's name, and its certificate if it has one."""
 
-def stock_records(change: Allot | Spend | Give, path: Path, own_name: Callable[[], str]) -> list[tuple[Kind, bytes]]:
-    def record(kind: Kind, amount: Any, *names: Any) -> tuple[Kind, bytes]:
+
+def stock_records(change: Allot | Spend | Give, path: Path, owner: Owner) -> list[tuple[Kind, bytes]]:
+    def record(kind: Kind, amount: Any, *names: Any, certificate: bytes = b"") -> tuple[Kind, bytes]:
         value = [plain_scalar(amount), *(check_name(plain_scalar(name), "device name") for name in names)]
         if len({*value[1:]}) < len(names):
             raise InvalidValue(f"cannot give from the stock at {show_path(path)} to {names[0]!r}, which is this device")
@@ -26,12 +29,14 @@ def stock_records(change: Allot | Spend | Give, path: Path, own_name: Callable[[
             raise InvalidValue(
                 f"cannot {kind.name.lower()} {show(amount)} at {show_path(path)}: use an int from 0 to 2**63 - 1"
             )
-        return kind, values.encode(value)
+        if len(data := values.encode([*value, certificate] if certificate else value)) > INLINE_VALUE_BYTES:
+            raise LimitExceeded("this device's certificate is too long to spend with: invite it with fewer patterns")
+        return kind, data
 
-    if isinstance(change, Spend):
-        return [record(Kind.SPEND, change.amount, own_name())]
-    if isinstance(change, Give):
-        return [record(Kind.GIVE, change.amount, own_name(), change.to)]
+    if not isinstance(change, Allot):
+        name, certificate = owner()
+        kind, receivers = (Kind.GIVE, [change.to]) if isinstance(change, Give) else (Kind.SPEND, [])
+        return [record(kind, change.amount, name, *receivers, certificate=certificate)]
     if not isinstance(change.shares, Mapping) or not change.shares:
         raise InvalidValue(f'Allot at {show_path(path)} takes amounts by device name, as in Allot({{"robot-1": 10}})')
     return [record(Kind.ALLOT, amount, name) for name, amount in change.shares.items()]
@@ -58,7 +63,7 @@ def progress_record(change: Max | Min | Advance, path: Path) -> tuple[Kind, byte
     return kind, data
 
 
-def patch_records(change: Patch, path: Path, layout: Layout) -> Iterator[bytes]:
+def patch_records(change: Patch, path: Path, layout: Layout, made_on: int) -> Iterator[bytes]:
     """Its cost follows the patch and the array's sides, not the array's size."""
     numpy, (dtype, shape) = load("numpy"), layout
     try:
@@ -77,7 +82,7 @@ def patch_records(change: Patch, path: Path, layout: Layout) -> Iterator[bytes]:
     cells, chosen = numpy.unique(numpy.ravel(numpy.ravel_multi_index(places, shape))[::-1], return_index=True)
     data, step = data.ravel()[::-1][chosen], INLINE_VALUE_BYTES * 3 // 4 // data.itemsize
     for start in range(0, len(cells), step):
-        yield from _encoded(numpy, layout, cells[start : start + step], data[start : start + step])
+        yield from _encoded(numpy, layout, made_on, cells[start : start + step], data[start : start + step])
 
 
 def _broadcast(numpy: Any, data: Any, shape: tuple[int, ...]) -> Any:
@@ -98,14 +103,14 @@ def _cast(numpy: Any, given: Any, dtype: str) -> Any:
     raise ValueError(f"its type, {wanted.name}, cannot hold all the values")
 
 
-def _encoded(numpy: Any, layout: Layout, cells: Any, data: Any) -> Iterator[bytes]:
+def _encoded(numpy: Any, layout: Layout, made_on: int, cells: Any, data: Any) -> Iterator[bytes]:
     gaps = numpy.diff(cells, prepend=-1) - 1
     firsts = numpy.union1d([0], numpy.flatnonzero(gaps))
     runs = zip(gaps[firsts].tolist(), numpy.diff(firsts, append=len(cells)).tolist(), strict=True)
     triples = [number for run, alike in groupby(runs) for number in (*run, len(list(alike)))]
-    value = values.encode([layout[0], list(layout[1]), triples, data.tobytes()])
+    value = values.encode([layout[0], list(layout[1]), triples, data.tobytes(), made_on])
     if len(value) <= INLINE_VALUE_BYTES:
         yield value
     else:
         for half in slice(len(cells) // 2), slice(len(cells) // 2, None):
-            yield from _encoded(numpy, layout, cells[half], data[half])
+            yield from _encoded(numpy, layout, made_on, cells[half], data[half])

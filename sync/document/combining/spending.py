@@ -3,36 +3,49 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from ....proto import values
 from ....proto.errors import InsufficientShare, UsageError
 from ....proto.names import MAIN
-from ....proto.records import Kind, Operation
+from ....proto.records import LOWERING, Operation
 from ....proto.values import Path, show_path
 from ..cells import Cell
 from .stock import NO_STOCK, Stock
-
-LOWERING = frozenset({Kind.SPEND, Kind.GIVE})
 
 
 def stock_of(cell: Cell) -> Stock:
     return (cell.total and cell.total.stock) or NO_STOCK
 
 
-def check_spending(operations: Sequence[Operation], read: Cell, present: Cell, device: str, branch: str) -> None:
-    """Another handle or process may have spent since `read`, and the present holds whatever they wrote."""
-    wanted: Counter[Path] = Counter()
+def _amounts(operations: Iterable[Operation], device: str) -> Counter[Path]:
+    amounts: Counter[Path] = Counter()
     for kind, path, value in operations:
-        if kind in LOWERING and value:
-            wanted[path] += values.decode(value)[0]
-    for path, amount in wanted.items():
+        if kind in LOWERING and value and (taken := values.decode(value))[1] == device:
+            amounts[path] += taken[0]
+    return amounts
+
+
+def check_spending(
+    operations: Sequence[Operation], set_aside: Sequence[Operation], read: Cell, present: Cell, device: str, branch: str
+) -> None:
+    """Another handle or process may have spent since `read`, and the present holds whatever they wrote.
+
+    It lacks `set_aside`: what this device wrote with a former key, after that was revoked.
+    """
+    gone = _amounts(set_aside, device)
+    for path, amount in _amounts(operations, device).items():
         _check_branch(path, branch)
         stock = stock_of(present.at(path))
         then, now = stock_of(read.at(path)).account(device), stock.account(device)
         held = max(min(now.share, stock.left), 0)
         if amount > held:
             raise InsufficientShare(f"{device!r} has {held} left of the stock at {show_path(path)}, not {amount}")
+        if gone[path] and amount > now.share - gone[path]:
+            raise InsufficientShare(
+                f"{device!r} has used {gone[path]} of its {now.share} at {show_path(path)} in work that is set aside, "
+                "since its former key was revoked: admit that with `flowstate cloud readmit`, or allot more"
+            )
         if amount > then.received - max(then.used, now.used):
             raise InsufficientShare(
                 f"the state that this write builds on lacks a part of the share of {device!r} at {show_path(path)}: "

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ....proto import values
 from ....proto.records import Kind
 from ....proto.tensors import Layout
-from ...graph.ancestry import Graph
+from ...graph.ancestry import GENERATION, Graph
 from .counters import Sum, incremented
 from .patches import TILE_CELLS, Before, Patches
 from .progress import Furthest, Scale, scale_of
@@ -73,10 +73,11 @@ def combined(
     else:
         patches = dict(patches)
         for position, stored in records:
-            dtype, shape, triples, data = values.decode(stored)
+            dtype, shape, triples, data, made_on = values.decode(stored)
             layout = dtype, tuple(shape)
             new = (patches.get(layout) or Patches(layout)).patched(position, triples, data, is_ancestor)
-            patches[layout] = new._replace(newest=newest(new.newest, position))
+            made_on = min(new.made_on, made_on or position & GENERATION)
+            patches[layout] = new._replace(newest=newest(new.newest, position), made_on=made_on)
     return Total(counter, stock, progress, patches)
 
 
@@ -91,7 +92,7 @@ def lowered(total: Total) -> list[Any]:
         *first,
         stock and [values.encode([[name, *one] for name, one in sorted(stock.accounts.items())]), stock.newest],
         sorted([*scale, *furthest] for scale, furthest in progress.items()),
-        sorted([*layout, sorted(one.tiles.items()), one.newest] for layout, one in patches.items()),
+        sorted([*layout, sorted(one.tiles.items()), one.newest, one.made_on] for layout, one in patches.items()),
     ]
 
 
@@ -109,8 +110,8 @@ def raised(item: list[Any], place: Callable[[int], int] = int) -> Total:
             stock = stock.booked(*account)
     progress = {Scale(Kind(kind), order): Furthest(value, place(at)) for kind, order, value, at in scales}
     patches = {}
-    for dtype, shape, tiles, last in arrays:
-        one = Patches((dtype, tuple(shape)), newest=place(last))
+    for dtype, shape, tiles, last, made_on in arrays:
+        one = Patches((dtype, tuple(shape)), newest=place(last), made_on=made_on)
         for number, runs in tiles:
             one = one.with_tile(number, [(first, place(at), data) for first, at, data in runs])
         patches[one.layout] = one
@@ -126,6 +127,7 @@ def is_sound(total: Total) -> bool:
         and (counter is None or type(counter.amount) in (int, Fraction))
         and all([type(name), *map(type, account)] == [str, int, int] for name, account in accounts)
         and all(scale.kind in OF_PROGRESS and scale.place(one.value) for scale, one in progress.items())
+        and all(type(one.made_on) is int for one in patches.values())
         and all(
             type(data) is bytes
             and not len(data) % one.width

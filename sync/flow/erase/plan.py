@@ -28,7 +28,7 @@ class Erasure:
 
     records: tuple[ErasedRecord, ...]
     refused: tuple[ErasedRecord, ...]
-    """Records that match, but that others wrote and this device may not erase."""
+    """Records that match, but stay: others' that this device may not erase, and its own that take from those."""
     traces: bool = False
     """Whether this folder's files may still hold old copies: a reader was in the way, or it must be compacted."""
     unsearched: int = 0
@@ -72,7 +72,7 @@ def plan_erasure(
         raise Trimmed(f"what is to be erased lies in the trimmed history of flow {flow.name!r}")
     for position, parts in () if selective else missing_parts(host, flow, flow.incomplete):
         found.append(Target(position, parts, [()] * len({part // 2 for part in parts})))
-    for position, parts, places in found:
+    for position, parts, places, kept in found:
         node = flow.node(position)
         author = node.header.author
         if author not in names:
@@ -80,7 +80,8 @@ def plan_erasure(
         (allowed if may_erase(author) else refused).extend(
             ErasedRecord(node.id.hex(), at, names[author]) for at in places
         )
-        if may_erase(author):
+        refused += (ErasedRecord(node.id.hex(), at, names[author]) for at in kept)
+        if parts and may_erase(author):
             targets.setdefault(node.id, set()).update(parts)
     unsearched = len(source.absent) + selective * len(flow.incomplete) + bool(flow.trims)
     erasure = Erasure(tuple(allowed), tuple(refused), unsearched=unsearched)

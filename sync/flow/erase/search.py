@@ -6,11 +6,11 @@ it could supersede go too: they are at or below its path, and match whenever it 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ....proto import values
-from ....proto.records import Kind, holds_list
+from ....proto.records import LOWERING, Kind, holds_list
 from ....proto.value_types.typed_value import TypedValue
 from ....proto.values import Path
 from ...document.cells import TEXTS
@@ -32,6 +32,8 @@ class Target(NamedTuple):
     """Indexes into the body's parts: 2n is the key of record n, and 2n + 1 its value."""
     paths: list[Path]
     """One for each record that matches, in order. Empty for metadata, and for a record that makes no sense."""
+    kept: Sequence[Path] = ()
+    """The same for each that matches and must stay whole, for the sake of another's record that stays."""
 
 
 def segment_starts(flow: OpenFlow) -> list[int]:
@@ -63,11 +65,12 @@ def locate(
     targets: dict[int, Target] = {}
     for one in sorted(found, key=lambda one: (one.position, one.number)):
         keeps_key = one.path in covering and may_erase is not None and may_erase(one.author)
-        if keeps_key and one.kind is Kind.DISCARD and (one.path, one.element) in added:
-            continue  # without its value it would discard nothing
-        if keeps_key and one.kind in (Kind.SPEND, Kind.GIVE) and one.path in stocked:
-            continue  # or the share that another allotted could be spent again
-        if parts := {2 * one.number + part for part in one.parts if part == _VALUE or not keeps_key}:
+        # Without its value a discard would discard nothing, and a share that another allotted could be spent again.
+        is_discard = one.kind is Kind.DISCARD and (one.path, one.element) in added
+        if keeps_key and (is_discard or (one.kind in LOWERING and one.path in stocked)):
+            target = targets.get(one.position) or Target(one.position, set(), [])
+            targets[one.position] = target._replace(kept=[*target.kept, one.path])
+        elif parts := {2 * one.number + part for part in one.parts if part == _VALUE or not keeps_key}:
             target = targets.setdefault(one.position, Target(one.position, set(), []))
             target.parts.update(parts)
             target.paths.append(one.path)

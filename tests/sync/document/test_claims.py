@@ -22,7 +22,7 @@ def in_fleet(seed, fleet=None):
     """A handle whose replica takes `fleet`, or else its own key, for the fleet's."""
     replica = seeded_replica(seed)
     flow, key = replica.flow("f"), fleet or bytes.fromhex(replica.key)
-    replica.host.store.fleet, replica.host.store.author_name = key, bytes.hex
+    replica.host.store.fleet, replica.host.store.author_name = key, lambda author: author.hex()[:12]
     with replica.host.database.write():  # as admission would
         replica.host.database.run("INSERT INTO writers VALUES (?, ?)", key, flow.internal.flow.number)
     return flow

@@ -79,7 +79,7 @@ def nonsense(rng, flow):
     ]
     choices = {Kind.EDIT: edit, Kind.TEXT: "some text", Kind.INCREMENT: 5, Kind.SET: 3, Kind.APPEND: 4, Kind.ADD: 1}
     choices |= {Kind.ALLOT: [2, "p"], Kind.SPEND: [1, "p"], Kind.MAX: 2, Kind.ADVANCE: ["t", ["s", "t"]]}
-    choices[Kind.PATCH] = ["<i2", [3, 4], [1, 2, 2], rng.randbytes(8)]
+    choices[Kind.PATCH] = ["<i2", [3, 4], [1, 2, 2], rng.randbytes(8), rng.randrange(9)]
     kinds = [rng.choice([kind for kind in Kind if kind is not Kind.ERASE]) for _ in range(rng.randint(1, 3))]
     encoded = {kind: values.encode(value) for kind, value in choices.items()}
     return [

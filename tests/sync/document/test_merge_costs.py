@@ -95,14 +95,15 @@ def test_reading_many_heads_is_linear(writes):
 def test_one_process_reads_the_window_of_writers_who_never_meet_for_all_later_ones(tmp_path):
     with seeded_replica(0, tmp_path) as replica:
         flow = replica.flow("f")
-        heads = [line(flow, "root", ({who: n} for n in range(400))) for who in "ab"]
+        for who in "ab":
+            line(flow, "root", ({who: n} for n in range(400)))
         flow.get()
-        flow.update(heads[0], {"a": "last"})
+        flow.update("root", {"c": "last"})  # a new writer, since the others' backlogs spare reading the window
     costs = []
     for n in range(2):
         with seeded_replica(n, tmp_path) as replica:
             costs.append(calls(replica.flow("f").get))
-            assert replica.flow("f").get() == {"a": "last", "b": 399}
+            assert replica.flow("f").get() == {"a": 399, "b": 399, "c": "last"}
     assert costs[1] < costs[0] / 20
 
 
