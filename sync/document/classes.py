@@ -141,7 +141,7 @@ class _Lowering:
                 fields[name] = data[name] = dump if kind.__pydantic_root_model__ else dump[name]
         if self._classes:
             try:
-                _check_same(value, self._classes.make(kind.__name__, fields), list(fields))
+                _check_same(value, self._classes.make(kind.__name__, fields), list(fields), dumped)
             except Exception as error:
                 reason = f"this {kind.__name__} would not come back as it is ({_reason(error)})"
                 raise InvalidValue(f"cannot store the value at {show_path(path[:12])}: {reason}") from error
@@ -161,19 +161,38 @@ def _can_encode(value: Any) -> bool:
     return True
 
 
-def _check_same(value: Any, back: Any, names: list[str]) -> None:
+def _check_same(value: Any, back: Any, names: list[str], dumped: list[str]) -> None:
+    """An attribute that is no field may differ only if it is a cached property or no data, such as a lock."""
     for name in names:
         given, made = getattr(value, name), getattr(back, name)
-        if made is not given and not _is_equal(given, made):
+        if made is not given and not (_is_equal(given, made) and (name not in dumped or _has_same_types(given, made))):
             raise ValueError(f"reading changes {name}; if that holds a class of yours, list it in types")
+    for name, given in getattr(value, "__dict__", {}).items():
+        is_data = name not in names and not hasattr(getattr(type(value), name, None), "__get__") and _can_encode(given)
+        if is_data and not (name in vars(back) and _is_equal(given, vars(back)[name])):
+            raise ValueError(f"{name} is not stored: make it a field")
     if getattr(back, "__pydantic_private__", None) != getattr(value, "__pydantic_private__", None):
         raise ValueError("private attributes are not stored")
 
 
 def _is_equal(given: Any, made: Any) -> bool:
     with suppress(ValueError):  # arrays have no one truth value
-        return bool(given == made)
-    return values.canonical(as_data(given)) == values.canonical(as_data(made))
+        if given == made:
+            return True
+    with suppress(Exception):  # a class may have no equality of its own
+        return values.canonical(as_data(given)) == values.canonical(as_data(made))
+    return False
+
+
+def _has_same_types(given: Any, made: Any) -> bool:
+    """Of equal values. An IntEnum's member equals its number."""
+    if type(given) is not type(made):
+        return False
+    if isinstance(given, set | frozenset):
+        return set(map(type, given)) == set(map(type, made))
+    if isinstance(given, dict):
+        given, made = list(given.items()), list(made.items())
+    return not isinstance(given, list | tuple) or all(map(_has_same_types, given, made))
 
 
 def _reason(error: Exception) -> str:
@@ -204,17 +223,19 @@ def _maker(kind: Any, hints: dict[str, Any]) -> Callable[[Any], Any]:
     """Stored fields are put back after the class's own code has run, or one that converts them would do so twice."""
     if issubclass(kind, Enum):
         return lambda data: kind(data) if issubclass(kind, Flag) else kind[data]
+    _refuse_imports(kind, getattr(kind, "__pydantic_core_schema__", None))
     if is_model(kind):
         return lambda data: _make_model(kind, data)
     pydantic = load("pydantic")
     config = pydantic.ConfigDict(arbitrary_types_allowed=True, extra="forbid")
     shape = load("typing_extensions").TypedDict(kind.__name__, hints, total=False)
     adapter = pydantic.TypeAdapter(pydantic.with_config(config)(shape))
+    _refuse_imports(kind, adapter.core_schema)
     late = set() if issubclass(kind, tuple) else {field.name for field in dataclasses.fields(kind) if not field.init}
 
     def make(data: Any) -> Any:
         adapter.validate_python(data, strict=True)
-        made = kind(**{name: copy.copy(item) for name, item in data.items() if name not in late})
+        made = kind(**{name: _copied(item) for name, item in data.items() if name not in late})
         if isinstance(made, tuple):
             return kind._make(data.get(name, item) for name, item in zip(hints, made, strict=True))
         for name, item in data.items():
@@ -224,11 +245,27 @@ def _maker(kind: Any, hints: dict[str, Any]) -> Callable[[Any], Any]:
     return make
 
 
+def _refuse_imports(kind: type, schema: Any) -> None:
+    if getattr(schema, "__name__", None) == "import_string":
+        raise UsageError(f"an ImportString in {kind.__name__} would import what a peer's data names: make it a str")
+    for part in schema.values() if isinstance(schema, Mapping) else schema if type(schema) in (list, tuple) else ():
+        _refuse_imports(kind, part)
+
+
+def _copied(value: Any) -> Any:
+    """For a class's own code, which may change what it is given."""
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_copied, value))
+    return value if type(value) is memoryview else copy.copy(value)
+
+
 def _make_model(kind: Any, data: Any) -> Any:
     if data.keys() - kind.model_fields.keys() and kind.model_config.get("extra") != "allow":
         raise ValueError("it has fields that the model would drop")
-    given = data["root"] if kind.__pydantic_root_model__ else dict(data)
-    made = kind.model_validate(copy.copy(given), strict=False, by_name=True, by_alias=False)
+    given = data["root"] if kind.__pydantic_root_model__ else data
+    made = kind.model_validate(_copied(given), strict=False, by_name=True, by_alias=False)
     for name, item in data.items():
         now = vars(made).get(name)
         if name in vars(made) and type(now) is type(item) and type(item) in _LEAVES:

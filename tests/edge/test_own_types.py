@@ -2,13 +2,15 @@
 
 import asyncio
 import json
+import threading
 from array import array
-from collections import namedtuple
-from dataclasses import dataclass, field, make_dataclass
+from collections import Counter, namedtuple
+from dataclasses import InitVar, dataclass, field, make_dataclass
 from datetime import datetime, timedelta, timezone
 from enum import Enum, Flag, IntEnum
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 from zoneinfo import ZoneInfo
 
 import msgpack
@@ -262,3 +264,59 @@ def test_an_instance_goes_under_a_lease_into_a_route_a_base_and_a_proof(tmp_path
         with audit.check(tmp_path / "proof", sim.cloud.fleet) as bundle:
             assert bundle.proof().values["route"][0] == TypedValue("Pose", {"x": 3, "y": 0.0})
         sim.check()
+
+
+class Loose(pydantic.BaseModel):
+    anything: Any = None
+
+
+@pytest.mark.parametrize("held", [Level.HIGH, [Level.HIGH], {"a": Counter(b=1)}, {Level.LOW: 1}, Pair(1, 2)])
+def test_a_model_does_not_turn_an_unlisted_class_into_plain_data(held):
+    flow = Replica(":memory:", types=[Loose]).flow("f")
+    with pytest.raises(InvalidValue, match="list it in types"):
+        flow.update({"v": Loose(anything=held)})
+
+
+def test_a_class_that_would_import_what_the_data_names_is_refused():
+    fields = [("plugins", list[pydantic.ImportString])]
+    model = pydantic.create_model("Plugin", plugin=(Annotated[Any, pydantic.ImportString()], None))
+    plain, checked = make_dataclass("Plain", fields), pydantic.dataclasses.dataclass(make_dataclass("Checked", fields))
+    for kind in model, plain, checked, make_dataclass("Holder", [("plugin", model)]):
+        with pytest.raises(UsageError, match="would import"):
+            Replica(":memory:", types=[kind])
+
+
+@dataclass
+class Tour:
+    stops: dict[str, list[int]]
+    speed: InitVar[int] = 1
+
+    def __post_init__(self, speed):
+        self.stops["all"].append(0)
+        self.pace, self.lock = 60 // speed, threading.Lock()
+
+    @cached_property
+    def length(self):
+        return len(self.stops["all"])
+
+
+def test_a_class_changes_neither_what_was_given_nor_what_is_read():
+    flow, tour = Replica(":memory:", types=[Tour]).flow("f"), Tour({"all": [1]})
+    assert tour.length == 2
+    flow.update({"v": tour})
+    assert flow.get()["v"].stops == tour.stops == {"all": [1, 0]}
+
+
+def test_data_outside_the_fields_is_not_silently_lost():
+    flow, noted = Replica(":memory:", types=[Tour]).flow("f"), Tour({"all": []})
+    noted.note = "fragile"
+    for tour, name in (noted, "note"), (Tour({"all": []}, speed=2), "pace"):
+        with pytest.raises(InvalidValue, match=f"{name} is not stored: make it a field"):
+            flow.update({"v": tour})
+
+
+def test_a_model_may_hold_instances_that_have_no_equality():
+    point = make_dataclass("Point", [("x", int)], eq=False)
+    flow = Replica(":memory:", types=[Loose, point]).flow("f")
+    flow.update({"v": Loose(anything=[point(1)])})
+    assert flow.get()["v"].anything[0].x == 1
