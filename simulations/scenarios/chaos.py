@@ -55,6 +55,7 @@ from ..checks.one_value import check_states
 from ..ledger.record import CLOUD
 from ..observing import is_unreadable
 from ..simulation import Simulation
+from ..violations import COUNTERS
 from ..world.traces import Sample, Trace
 from .claiming import plan_claiming
 from .scenario import Scenario, Step
@@ -244,8 +245,11 @@ class _RandomRun:
         flow.update({self.random.choice(("x", ("tree", "p"))): TypedValue("Goal", fields)})
 
     def retry(self, flow: Flow) -> None:
+        """Twice at once, and with so few keys also later, after whatever has happened to the device."""
         amount = self.random.randint(1, 3)
-        flow.update({"n": Increment(amount)}, key=f"order {amount}")
+        first, again = (flow.update({"n": Increment(amount)}, key=f"order {amount}") for _ in range(2))
+        if again != first:
+            self.sim.internal.ledger.violate(COUNTERS, f"node {first[:12]} was written again under its key")
 
     def count(self, flow: Flow) -> None:
         flow.update({"n": Increment(self.random.randint(1, 99)), "f": Increment(self.random.random())})

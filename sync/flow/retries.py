@@ -16,7 +16,6 @@ from ...proto import values
 from ...proto.errors import InvalidValue, LimitExceeded, UsageError
 from ...proto.limits import MAX_DEPTH, MAX_KEY_BYTES
 from ..document.delta_checks import check_delta
-from ..document.reading import Marker
 from .writable import Delta, WritableBranch
 
 MAX_REMEMBERED_KEYS = 100_000
@@ -73,14 +72,12 @@ def _digest(value: Any, depth: int) -> bytes:
         digest.update(b"".join(_digest(part, depth + 1) for part in value))
     elif dataclasses.is_dataclass(kind):
         digest.update(_digest([getattr(value, field.name) for field in dataclasses.fields(kind)], depth + 1))
-    elif kind in (slice, Marker) or value is ...:
-        digest.update(repr(value).encode())
     elif values.numpy_of(kind) and getattr(value, "ndim", 0) and value.dtype.kind in "biufc":
         digest.update(repr((value.dtype.str, value.shape)).encode())
         digest.update(value.ravel().view("u1"))  # it may be too large to encode
     else:
         try:
             digest.update(values.encode(value))
-        except InvalidValue:
-            return b""
+        except InvalidValue:  # DELETE, or a patch's index or values
+            digest.update(repr(value).encode())
     return digest.digest()

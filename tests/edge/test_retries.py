@@ -2,13 +2,14 @@
 
 import asyncio
 import sqlite3
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import numpy as np
 import pytest
 
-from flowstate.edge import Append, AsyncReplica, Increment, InvalidValue, Redaction, Replica, UsageError
+from flowstate.edge import Append, AsyncReplica, Increment, InvalidValue, Patch, Redaction, Replica, UsageError
 from flowstate.simulations import Crashed, Simulation
 from flowstate.sync.flow import retries
 
@@ -52,7 +53,7 @@ def test_a_write_that_failed_leaves_its_key_free():
 @pytest.mark.parametrize("name", ["a", "cloud"])
 def test_a_retry_after_a_crash_counts_once(name, boundary):
     with Simulation(["a"], live=False) as sim:
-        flow = sim[name].flow("f", create=True)
+        flow = sim[name].flow("f")
         sim.crash(name, boundary=boundary)
         with pytest.raises(Crashed):
             flow.update(ONE, key="a")
@@ -106,3 +107,15 @@ def test_the_queue_and_await_take_keys(redact):
             return len((await flow.get())["log"])
 
     assert asyncio.run(main()) == 3
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [(Patch(range(2), 1), Patch(range(1), 1)), (Patch(np.s_[:2], deque([1, 2])), Patch(np.s_[:2], deque([1, 3])))],
+)
+def test_another_patch_does_not_pass_for_a_repeat(first, second):
+    flow = Replica(":memory:").flow("f")
+    flow.update({"map": np.zeros(3)})
+    assert flow.update({"map": first}, key="a") == flow.update({"map": first}, key="a")
+    with pytest.raises(UsageError, match="another update"):
+        flow.update({"map": second}, key="a")
