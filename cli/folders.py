@@ -76,7 +76,7 @@ def read_flow(holder: Replica | Aggregator, name: str, branch: str = "main") -> 
     from ..edge import Replica
 
     if not isinstance(holder, Replica):
-        return holder.flow(name, branch)
+        return holder.flow(name, branch, create=False)
     flow = holder.flow(name, create=False)
     if branch == flow.branch_name:
         return flow

@@ -171,10 +171,10 @@ class Aggregator:
     def flows(self) -> list[str]:
         return self.host.store.names()
 
-    def flow(self, name: str, branch: str = MAIN, *, create: bool = False) -> CloudFlow:
+    def flow(self, name: str, branch: str = MAIN, *, create: bool = True) -> CloudFlow:
         """A handle on a flow, as a device would see it. It signs with the fleet key.
 
-        Raises UnknownFlow for a flow that is not here, unless it is to `create` it.
+        It makes the flow if that is not here, or raises UnknownFlow without `create`.
         """
         with self.host.database.lock:
             flow = (self.host.ensure if create and branch == MAIN else self.host.find)(check_flow_name(name))

@@ -77,7 +77,7 @@ class Source:
     def writer(self, reader: FlowReader) -> FlowWriter:
         with self.lock:
             if isinstance(self.holder, Aggregator):
-                return self.holder.flow(reader.name, reader.branch_name)
+                return self.holder.flow(reader.name, reader.branch_name, create=False)
             return Flow(self.holder, reader.internal.flow, reader.branch_name)
 
     def outline(self, flow: OpenFlow) -> Outline:

@@ -18,7 +18,7 @@ Robot = Callable[[Replica, Callable[[int], Iterator[float]]], Iterator[float]]
 
 def dispatcher(aggregator: Aggregator, robots: Sequence[str], tasks: int) -> None:
     """Post the tasks, share out one item of stock for each, and wait until all are done."""
-    flow = aggregator.flow(FLOW, create=True)
+    flow = aggregator.flow(FLOW)
     with flow.claim("stock", take_over=True) as lease:  # so that no two dispatchers share it out
         if "tasks" not in flow.get():  # it may have crashed and started again
             shares = {name: len(range(n, tasks, len(robots))) for n, name in enumerate(robots)}

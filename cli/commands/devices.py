@@ -124,7 +124,7 @@ def readmit(folder: str, name: str, flows: Sequence[str], dry_run: bool, as_json
     """Its erasures are carried out too. The key stays revoked."""
     with open_aggregator(folder, with_data=True) as aggregator:
         for flow in flows:
-            aggregator.flow(flow)  # a misspelt one must not pass for a flow with nothing set aside
+            aggregator.flow(flow, create=False)  # a misspelt one must not pass for one with nothing set aside
         if dry_run:
             aside = aggregator.set_aside(name)
             if not aside and not any(one.revoked and _is_named(one, name) for one in aggregator.devices()):

@@ -160,7 +160,7 @@ class Mirror:
     def _document(self, name: str) -> tuple[str | None, bool]:
         try:
             try:
-                flow = self._aggregator.flow(name)
+                flow = self._aggregator.flow(name, create=False)
             except InvalidValue:  # a field of the hash that is no flow's name
                 return None, False
             return document(flow.get())

@@ -101,7 +101,7 @@ class InstrumentedAggregator(Aggregator):
         self.ledger.restores.answered(_opened(data), [_opened(message) for _, message in outgoing])
         return outgoing
 
-    def flow(self, name: str, branch: str = MAIN, *, create: bool = False) -> CloudFlow:
+    def flow(self, name: str, branch: str = MAIN, *, create: bool = True) -> CloudFlow:
         return _AggregatorsFlow(super().flow(name, branch, create=create), self.ledger)
 
     def invite(self, *arguments: Any, **options: Any) -> str:

@@ -123,7 +123,6 @@ class _PatternWatch(Watch):
         return [(one.name, partial(self._report, number, one)) for number, one in changed]
 
     def _report(self, number: int, heads: MainHeads) -> None:
-        self._heads[number] = heads
         try:
             reader = self._kept.get(number) or self._open_reader(heads.name)
         except UnknownFlow:  # it has just been removed
@@ -132,6 +131,7 @@ class _PatternWatch(Watch):
             self._kept[number] = reader
         seen = self._seen.setdefault(number, _Seen(ROOT, heads.revision, {}))
         self._tell(reader, seen, partial(self._seen.__setitem__, number))
+        self._heads[number] = heads  # only now, so that a read that failed is tried again
 
 
 def _sides(conflicts: dict[Path, list[Candidate]]) -> dict[Path, set[str]]:
@@ -148,7 +148,7 @@ class Watchers:
         self._waiting: set[threading.Event] = set()
         self._due = threading.Event()
         self._thread: threading.Thread | None = None
-        self._closed = False
+        self._closed = self._was_paused = False
 
     def add(self, reader: FlowReader, callback: Callable[[Change], object]) -> Watch:
         return self._add(partial(_BranchWatch, reader), callback)
@@ -208,16 +208,18 @@ class Watchers:
                 version = self._database.foreign_commits()
             except FlowStateError:
                 version = None
-            if due or version != seen:
+            if due or version != seen or self._was_paused:  # nothing tells when a pause ends
                 seen = version
                 self._report()
 
     def _report(self) -> None:
         self._due.clear()
+        self._was_paused = False
         due: list[tuple[str, Callable[[], None]]] = []
         started_s = monotonic()
         try:
-            if self._watches and not self._paused():
+            self._was_paused = bool(self._watches) and self._paused()
+            if not self._was_paused:
                 due = [report for watch in list(self._watches) for report in watch._reports()]
         except FlowStateError as error:
             if not self._closed:

@@ -17,7 +17,7 @@ def test_a_dispatcher_runs_on_the_cloud_and_again_after_a_crash():
     heard = []
 
     def dispatcher(cloud):
-        tasks, cursor = cloud.flow("tasks", create=True), None
+        tasks, cursor = cloud.flow("tasks"), None
         while True:
             for change in cloud.changes(cursor, wait_s=1000):
                 cursor = change.cursor
@@ -43,8 +43,8 @@ def test_a_dispatcher_runs_on_the_cloud_and_again_after_a_crash():
 def test_an_empty_flow_of_the_cloud_lets_devices_settle():
     with Simulation(["a"]) as sim:
         with pytest.raises(UnknownFlow):
-            sim.cloud.flow("tasks")
-        sim.cloud.flow("tasks", create=True)
+            sim.cloud.flow("tasks", create=False)
+        sim.cloud.flow("tasks")
         sim["a"].follow("*")
         sim["a"].sync()
         start = sim.now
@@ -87,7 +87,7 @@ def test_watchers_and_the_feed_notice_another_process(tmp_path, database):
         Aggregator(tmp_path / "fleet") as other,
     ):
         by_name, by_pattern = queue.Queue(), queue.Queue()
-        one.flow("tasks", create=True).watch(by_name.put)
+        one.flow("tasks").watch(by_name.put)
         one.watch("t*", by_pattern.put)
         writer = threading.Timer(0.05, lambda: other.flow("tasks").update({"n": 1}, key="k"))
         writer.start()
@@ -100,6 +100,19 @@ def test_watchers_and_the_feed_notice_another_process(tmp_path, database):
             assert copy.flow("tasks").update({"n": 1}, key="k") == other.flow("tasks").get().id
         with pytest.raises(InvalidValue, match="wait_s"):
             one.changes(wait_s=-1)
+
+
+def test_watchers_hear_nothing_while_a_restore_is_held_and_everything_after_it(tmp_path):
+    with Aggregator.create(tmp_path / "fleet", NOWHERE) as aggregator:
+        backup(aggregator, tmp_path / "copy")
+    with Aggregator(tmp_path / "copy") as copy:
+        heard, tasks = queue.Queue(), copy.flow("tasks")
+        tasks.watch(heard.put), copy.watch("*", heard.put)
+        tasks.update({"n": 1})
+        with pytest.raises(queue.Empty):
+            heard.get(timeout=0.4)
+        copy.confirm_restore()
+        assert [heard.get(timeout=10).state["n"] for _ in range(2)] == [1, 1]
 
 
 def test_a_pattern_is_watched_with_await():
@@ -119,8 +132,8 @@ def test_a_device_that_may_only_read_changes_nothing():
     with Simulation([]) as sim:
         robot = sim.add_device("robot", allow=["robots/*"], read=["tasks"])
         viewer = sim.add_device("viewer", read=["*"])
-        node = sim.cloud.flow("tasks", create=True).update({"t1": "open"})
-        sim.cloud.flow("wages", create=True).update({"n": 1})
+        node = sim.cloud.flow("tasks").update({"t1": "open"})
+        sim.cloud.flow("wages").update({"n": 1})
         robot.follow("*"), viewer.follow("*")
         robot.flow("robots/1").update({"at": 3})
         sim.settle()
@@ -140,7 +153,7 @@ def test_the_aggregator_refuses_what_a_reader_wrote_before_it_joined():
     with Simulation([], live=False) as sim:
         robot = sim.add_device("robot", join=False)
         robot.flow("tasks").update({"t1": "mine"})
-        node = sim.cloud.flow("tasks", create=True).update({"t1": "open"})
+        node = sim.cloud.flow("tasks").update({"t1": "open"})
         robot.join(sim.cloud.invite(read=["tasks"]), "robot")
         with pytest.raises(NotAllowed):
             robot.sync()

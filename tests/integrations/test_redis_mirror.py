@@ -63,8 +63,8 @@ class Interrupted:
     def __getattr__(self, name):
         return getattr(self._aggregator, name)
 
-    def flow(self, name):
-        flow, self._left = self._aggregator.flow(name), self._left - 1
+    def flow(self, name, **options):
+        flow, self._left = self._aggregator.flow(name, **options), self._left - 1
         if self._left == 0:
             flow.get = lambda state=flow.get(): self._action() and state  # noqa: B008
         return flow
@@ -203,8 +203,8 @@ def test_it_is_killed_between_two_transactions_of_one_step(fleet, redis):
         from flowstate.integrations.redis import Mirror
 
         class Dying(Aggregator):
-            def flow(self, name):
-                return os.kill(os.getpid(), 9) if name == "robot-20" else super().flow(name)
+            def flow(self, name, **options):
+                return os.kill(os.getpid(), 9) if name == "robot-20" else super().flow(name, **options)
 
         Mirror(Dying(sys.argv[1]), sys.argv[2]).run()
     """
