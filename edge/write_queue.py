@@ -86,7 +86,7 @@ class WriteQueue:
         if self._host.environment.defer is None:
             threading.Thread(target=self._run, name="flowstate-queue", daemon=True).start()
             atexit.register(self.close)
-        self._host.queues[self] = None
+        self._host.queues[self] = self._before_write
         util = sys.modules.get("multiprocessing.util")  # its forked children end without running `atexit`
         is_child = util and sys.modules["multiprocessing"].parent_process()
         self._finalizer = util.Finalize(None, self.flush, exitpriority=0) if util and is_child else None
@@ -155,8 +155,8 @@ class WriteQueue:
                 self._wait(lambda: self._settled >= put, None)
             self._report_losses()
 
-    def before_write(self, flow: OpenFlow) -> None:
-        """Not for users. Without it an earlier `put` would outlive a later update, rewind or erasure."""
+    def _before_write(self, flow: OpenFlow) -> None:
+        """Without it an earlier `put` would outlive a later update, rewind or erasure."""
         put = self._put
         if self._done < put and flow is self._branch.flow and self._may_wait():
             self._host.database.check_open()

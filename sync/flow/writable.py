@@ -107,8 +107,8 @@ class WritableBranch(Branch):
         return super().run(action, writes)
 
     def _after_queued(self) -> None:
-        for queue in list(self.host.queues):
-            queue.before_write(self.flow)
+        for wait in list(self.host.queues.values()):
+            wait(self.flow)
 
     def note_read(self, heads: Heads, state_id: str | None = None) -> None:
         if (transaction := self.host.transaction) and self not in transaction.restore:

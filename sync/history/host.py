@@ -81,9 +81,6 @@ class Writer(Protocol):
 class Queue(Protocol):
     """Holds writes that are yet to be stored."""
 
-    def before_write(self, flow: OpenFlow) -> None:
-        """Wait until those for `flow` are stored, if this thread may wait."""
-
     def close(self) -> None: ...
 
 
@@ -121,7 +118,8 @@ class Host:
         """Those of `types=`."""
         self.writers: WeakSet[Writer] = WeakSet()
         self.pins = Pins()
-        self.queues: dict[Queue, None] = {}
+        self.queues: dict[Queue, Callable[[OpenFlow], None]] = {}
+        """With each, a call that waits until its writes for a flow are stored, if this thread may wait."""
         self.cleanup = Cleanup(self.store, listener.clear_indexes)
         self._open: WeakValueDictionary[str, OpenFlow] = WeakValueDictionary()
         self._recent: dict[str, OpenFlow] = {}
