@@ -53,7 +53,7 @@ RETURNED = {
 # Callers only pass these on. A FlowReader is any flow.
 OPAQUE = {"Backup", "FlowReader", "Neutral", "Trace"}
 # Only the library makes these, and so it is with errors and most records.
-MADE_HERE = {"AsyncFlow", "AsyncLease", "Lease", "Bundle", "CloudFlow", "Flow", "Proof", "State", "Watch"}
+MADE_HERE = {"AsyncFlow", "AsyncLease", "Bundle", "CloudFlow", "Flow", "Lease", "Proof", "State", "Watch", "WriteQueue"}
 RECORDS_MADE_BY_CALLERS = {
     "Add",
     "Append",
