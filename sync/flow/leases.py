@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from datetime import datetime
-from functools import partial
 from typing import Any, Protocol
 
 from ...proto import values
@@ -182,13 +181,18 @@ class Lease:
         delta, options = branch.host.lowered(delta), branch.options(checkpoint, meta, origin, non_deterministic)
         options.meta.append(Operation(Kind.LEASE, (), values.encode(self.token)))
         branch.run(self._catch_up)
-        write = partial(branch.submit, None, delta, options)
+        written = None
+
+        def write() -> str:
+            nonlocal written
+            return (written := branch.submit(None, delta, options))
+
         node = write() if key is None else write_once(branch, key, delta, write)
-        self._last = bytes.fromhex(node)
-        if branch.run(lambda: branch.flow.position_of(self._last) in _present(self._handle).stale):
-            raise LeaseLost(
-                f"{self._about()} has passed to another, or was broken. The write is in `state.stale`", node
-            )
+        if node == written:  # a repeat's node is older, and a release must wait for the newest
+            self._last = bytes.fromhex(node)
+        if branch.run(lambda: branch.flow.position_of(bytes.fromhex(node)) in _present(self._handle).stale):
+            lost = "this key was first used under an earlier lease, which" if self._is_live() else self._about()
+            raise LeaseLost(f"{lost} has passed to another, or was broken. The write is in `state.stale`", node)
         return node
 
     def _catch_up(self) -> None:

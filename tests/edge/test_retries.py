@@ -9,7 +9,17 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from flowstate.edge import Append, AsyncReplica, Increment, InvalidValue, Patch, Redaction, Replica, UsageError
+from flowstate.edge import (
+    Append,
+    AsyncReplica,
+    Increment,
+    InvalidValue,
+    LeaseLost,
+    Patch,
+    Redaction,
+    Replica,
+    UsageError,
+)
 from flowstate.simulations import Crashed, Simulation
 from flowstate.sync.flow import retries
 
@@ -119,3 +129,27 @@ def test_another_patch_does_not_pass_for_a_repeat(first, second):
     assert flow.update({"map": first}, key="a") == flow.update({"map": first}, key="a")
     with pytest.raises(UsageError, match="another update"):
         flow.update({"map": second}, key="a")
+
+
+def test_a_repeat_under_a_lease_does_not_make_it_forget_its_later_writes():
+    with Simulation(["a"], live=False) as sim:
+        flow = sim["a"].flow("f")
+        with flow.claim("task") as lease:
+            first = lease.update({"task": "begun"}, key="begin")
+            lease.update({"task": "done"})
+            assert lease.update({"task": "begun"}, key="begin") == first
+            flow.update(first, {"note": 1})
+            lease.update({"task": "checked"})
+        assert flow.get()["task"] == "checked" and not flow.get().conflicts
+
+
+def test_a_repeat_of_a_stale_write_says_so_and_leaves_the_new_lease_alone():
+    with Simulation(["a"], live=False) as sim:
+        flow = sim["a"].flow("f")
+        first = flow.claim("n").update(ONE, key="a")
+        sim.cloud.break_claim("f", "n")
+        with flow.claim("n") as lease:
+            with pytest.raises(LeaseLost, match="earlier lease") as caught:
+                lease.update(ONE, key="a")
+            lease.update(ONE, key="b")
+        assert caught.value.node == first and flow.get()["n"] == 1
