@@ -12,6 +12,7 @@ from .errors import PeerError
 from .identity import read_certificate
 from .limits import MAX_TENSOR_BYTES
 from .names import is_name
+from .value_types.typed_value import TypedValue
 
 MAX_DIMENSIONS = 32
 _NUMBER_TYPE = re.compile(r"\|[biu]1|[<>](?:[iuf][248]|c8|c16)")
@@ -62,11 +63,16 @@ def rank(value: Any) -> tuple[str, Any] | None:
     return ("text", value) if kind is str else ("date", value) if kind is date else None
 
 
+def is_stage(value: Any) -> bool:
+    """A str, an int or an enum's member."""
+    return type(value.data if type(value) is TypedValue else value) in (str, int)
+
+
 def is_advance(value: Any) -> bool:
     """A stage, and all the stages in their order."""
     if type(value) is not list or len(value) != 2 or type(order := value[1]) is not list:
         return False
-    return {*map(type, [value[0], *order])} <= {str, int} and value[0] in order and len({*order}) == len(order)
+    return all(map(is_stage, [value[0], *order])) and value[0] in order and len({*order}) == len(order)
 
 
 def cell_bytes(dtype: Any) -> int:

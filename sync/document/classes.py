@@ -10,7 +10,7 @@ import dataclasses
 import typing
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from enum import Enum, Flag
+from enum import Enum, EnumMeta, Flag
 from typing import Any
 
 from ...proto import values
@@ -19,6 +19,7 @@ from ...proto.importing import load
 from ...proto.limits import MAX_DEPTH
 from ...proto.value_types.typed_value import TypedValue
 from ...proto.values import Path, is_model, is_users_class, show, show_path
+from .deltas import Advance
 
 _LEAVES = frozenset({str, int, float, bool, bytes, type(None)})
 _COLLECTIONS = frozenset({list, tuple, set, frozenset})
@@ -125,6 +126,8 @@ class _Lowering:
             if _LEAVES.issuperset(map(type, value)):
                 return value
             return kind([self.lower(item, (*path, n)) for n, item in enumerate(value)])
+        if kind is Advance and isinstance(value.order, EnumMeta):
+            value = Advance(value.stage, list(value.order))
         if _is_ours(kind) and dataclasses.is_dataclass(kind):  # such as Append
             vars(lowered := copy.copy(value)).update(self.lower(vars(value), path or ("",)))
             return lowered

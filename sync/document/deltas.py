@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
 from .reading import Marker
@@ -59,8 +60,8 @@ class Min:
 class Advance:
     """Keep the furthest stage that was written: `Advance("done", order=("open", "claimed", "done"))`."""
 
-    stage: str | int
-    order: Sequence[str | int]
+    stage: str | int | Enum
+    order: Sequence[str | int | Enum] | type[Enum]
 
 
 @dataclass(frozen=True, eq=False)

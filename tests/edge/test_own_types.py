@@ -23,6 +23,7 @@ from flowstate import audit
 from flowstate.cli.display.states import format_value
 from flowstate.edge import (
     Add,
+    Advance,
     Append,
     AsyncReplica,
     Discard,
@@ -320,3 +321,20 @@ def test_a_model_may_hold_instances_that_have_no_equality():
     flow = Replica(":memory:", types=[Loose, point]).flow("f")
     flow.update({"v": Loose(anything=[point(1)])})
     assert flow.get()["v"].anything[0].x == 1
+
+
+def test_an_enum_gives_the_stages_of_progress():
+    with Simulation(["a", "b"], live=False) as sim:
+        a, b = (sim[name].flow("f") for name in "ab")
+        low, high = TypedValue("Level", "LOW"), TypedValue("Level", "HIGH")
+        a.update({"t": Advance(high, (low, high))}), b.update({"t": Advance(low, (low, high))})
+        sim["a"].sync(), sim["b"].sync()
+        assert b.get()["t"] == high and not b.get().conflicts
+        sim.check()
+    flow = Replica(":memory:", types=[Level], redact=Redaction()).flow("f")
+    flow.update({"t": Level.LOW})
+    flow.update({"t": Advance(Level.HIGH, order=Level)})
+    flow.update({"t": Advance(Level.LOW, order=(Level.LOW, Level.HIGH))})
+    assert flow.get()["t"] is Level.HIGH
+    with pytest.raises(InvalidValue, match="types="):
+        flow.update({"u": Advance(Mode.IDLE, order=Mode)})

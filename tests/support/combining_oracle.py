@@ -6,7 +6,7 @@ from datetime import date, datetime
 
 import numpy as np
 
-from flowstate.edge import UNREADABLE
+from flowstate.edge import UNREADABLE, TypedValue
 from flowstate.proto import values
 from flowstate.proto.errors import PeerError
 from flowstate.proto.identity import read_certificate
@@ -50,7 +50,7 @@ def progress(records):
     def furthest(kind, order, reached):
         def on(start):
             if kind is Kind.ADVANCE:
-                fits = all(type(one) in (str, int) and one in order for one in start)
+                fits = all(type(one) in (str, int, TypedValue) and one in order for one in start)
                 return [max(reached + start, key=order.index)] if fits else []
             fits = all(type(one) is not np.ndarray and family(one) == order for one in start)
             choose = max if kind is Kind.MAX else min

@@ -49,7 +49,8 @@ def progress_record(change: Max | Min | Advance, path: Path) -> tuple[Kind, byte
         if not combining.is_advance(value):
             raise InvalidValue(
                 f"cannot advance {show_path(path)} to {show(change.stage)}: "
-                "`order` must be a list or tuple of different strs or ints, and the stage one of them"
+                "`order` must be a list or tuple of different strs, ints or members of an enum in `types=`, "
+                "and the stage one of them"
             )
     else:
         kind, value = Kind.MAX if isinstance(change, Max) else Kind.MIN, plain_scalar(change.value)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from ....proto import values
-from ....proto.combining import rank
+from ....proto.combining import is_stage, rank
 from ....proto.records import Kind, is_reference
 
 
@@ -22,7 +22,7 @@ class Scale(NamedTuple):
             return None
         value, order = values.decode(stored), values.decode(self.order)
         if self.kind is Kind.ADVANCE:
-            return (order.index(value), b"") if type(value) in (str, int) and value in order else None
+            return (order.index(value), b"") if is_stage(value) and value in order else None
         found = rank(value)
         return (found[1], stored) if found and found[0] == order else None
 
