@@ -7,7 +7,11 @@ from typing import Any, NamedTuple
 ITEM_PREFIX, ITEM_ID_BYTES = b"\xff\xfe\x00\x01", 12
 VERBS = "keep", "insert", "remove", "move"
 MAX_PLACE = 1 << 320
+MAX_RANK_PARTS = 64
 MAX_NUMBER = 1 << 62
+
+Rank = tuple[int, ...]
+"""Compared part by part. Where two neighbours leave no room, the rank between them has one part more."""
 
 
 class ListEdit(NamedTuple):
@@ -25,12 +29,20 @@ class Place(NamedTuple):
     """The value of a PLACE record."""
 
     origin: int
-    rank: int
+    rank: Rank
     """Items are in the order of these."""
     moves: int
     """How often the item has been moved."""
     is_move: bool
     """Otherwise the record inserts the item, or only repeats it."""
+
+    @classmethod
+    def of(cls, value: list[Any]) -> Place:
+        origin, first, moves, is_move, *finer = value
+        return cls(origin, (first, *finer), moves, is_move)
+
+    def as_value(self) -> list[int]:
+        return [self.origin, self.rank[0], self.moves, self.is_move, *self.rank[1:]]
 
 
 def is_item(step: Any) -> bool:
@@ -46,6 +58,8 @@ def is_list_edit(value: Any) -> bool:
 
 
 def is_place(value: Any) -> bool:
-    if type(value) is not list or list(map(type, value)) != [int, int, int, bool]:
+    if type(value) is not list or not 4 <= len(value) < 4 + MAX_RANK_PARTS:
         return False
-    return _is_number(value[0]) and abs(value[1]) <= MAX_PLACE and _is_number(value[2])
+    origin, rank, moves, is_move = Place.of(value)
+    is_rank = all(type(part) is int and abs(part) <= MAX_PLACE for part in rank)
+    return is_rank and _is_number(origin) and _is_number(moves) and type(is_move) is bool

@@ -48,6 +48,9 @@ class Visitor:
     def text(self, path: Path, write: Write) -> None:
         """A live version of a text."""
 
+    def appended(self, path: Path) -> None:
+        """A list with appended items."""
+
 
 def moved(cell: Cell, visitor: Visitor, path: Path = ()) -> Cell:
     """A copy with the visitor's positions, and with all its pages in memory. Each kind of cell must be visited here."""
@@ -62,6 +65,7 @@ def moved(cell: Cell, visitor: Visitor, path: Path = ()) -> Cell:
     items = cell.items
     if items:
         name(items.last)
+        visitor.appended(path)
         listed = [item for part in [*map(visitor.items_of, items.pages), items.tail] for item in part]
         for _, value in listed:
             visitor.value(value)

@@ -93,4 +93,4 @@ class Source(ValueSource, Protocol):
         """The error for a state that needs a trimmed node."""
 
     def kept_edit(self, position: int, path: Path) -> bytes:
-        """The value of an edit that is live in a base's state."""
+        """The value of an edit that is live in a base's state. At a list's path and ITEM_PREFIX, `appends_present`."""

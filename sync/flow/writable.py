@@ -22,6 +22,7 @@ from ..document.routes.rewinding import after_rewind
 from ..graph.ancestry import Heads
 from ..history.authoring import Author, Draft, Unstaged
 from ..history.host import Host, Transaction
+from ..history.lapsing import may_lapse
 from ..history.open_flow import OpenFlow
 from ..history.staging import Staging, has_large_array
 from ..history.values import IfAbsent, Values
@@ -187,7 +188,10 @@ class WritableBranch(Branch):
         return self.flow.with_state(base, lambda root: plan(root, delta, self._values, self._owner, editors))
 
     def _editors(self, lease: bytes | None) -> Editors:
-        return lambda cell, path: ListEditor(cell, path, self.flow, self.host.environment.random, lease)
+        random = self.host.environment.random
+        return lambda cell, path: ListEditor(
+            cell, path, self.flow, random, partial(may_lapse, self.host, self.flow, lease)
+        )
 
     def _owner(self) -> tuple[str, bytes]:
         own = self.host.store.own_certificate()

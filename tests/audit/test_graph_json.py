@@ -2,6 +2,7 @@ import io
 import json
 import struct
 from array import array
+from contextlib import closing
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
 from uuid import UUID
@@ -11,11 +12,30 @@ import numpy
 import pytest
 from bundles import exported
 from commands import strict_json
+from direct_network import DirectFleet
 from raw_nodes import write_raw
 
 from flowstate import audit
 from flowstate.audit.signed_nodes import node_to_json
-from flowstate.edge import DELETE, Add, Append, Atomic, Discard, Increment, Insert, Replica, Text, TypedValue
+from flowstate.edge import (
+    DELETE,
+    Add,
+    Advance,
+    Allot,
+    Append,
+    Atomic,
+    Discard,
+    Give,
+    Increment,
+    Insert,
+    Max,
+    Min,
+    Patch,
+    Replica,
+    Spend,
+    Text,
+    TypedValue,
+)
 from flowstate.proto import values
 from flowstate.proto.nodes import NodeKind
 from flowstate.proto.records import Kind, Operation
@@ -80,7 +100,14 @@ def test_every_type_of_value_comes_back_bit_for_bit(flow):
     assert audit.from_json(node["records"][-1]["path"]) == ["keys", 7, b"k", None, UUID(int=2), (1, date.min)]
 
 
-def test_every_kind_of_node_and_record_is_exported_parents_first(flow):
+@pytest.fixture
+def member(tmp_path):
+    with closing(DirectFleet(tmp_path)) as fleet:
+        yield fleet.device("robot", may_erase=True).flow("f")
+
+
+def test_every_kind_of_node_and_record_is_exported_parents_first(member):
+    flow = member
     first = flow.update(
         {"d": {"a": 1, "b": 2}, "n": Increment(1), "s": Add(1), "t": Text("a b"), "r": Insert(0, 1)}, meta={"m": 1}
     )
@@ -88,6 +115,9 @@ def test_every_kind_of_node_and_record_is_exported_parents_first(flow):
     flow.update({"jane@x.org": 1}), flow.erase("jane@x.org")
     write_raw(flow, [Operation(Kind.INCREMENT, ("n",), b"\xc0")])
     flow.branch("b").rewind(first), flow.merge("b")
+    flow.update({"stock": Allot({"robot": 3}), "hi": Max(1), "lo": Min(1), "grid": numpy.zeros(3)})
+    flow.update({"stock": Spend(1), "stage": Advance("a", order=("a", "b")), "grid": Patch(1, 5)})
+    flow.claim("task").update({"stock": Give(1, "other")})
     for n in range(17):
         flow.update(first, {"fork": n})
     flow.update(flow.get().id, {"fork": 0})
@@ -102,13 +132,10 @@ def test_every_kind_of_node_and_record_is_exported_parents_first(flow):
     assert graph["heads"] == {"b": list(flow.branch("b").get().heads), "main": list(flow.get().heads)}
     records = [record for node in graph["nodes"] for record in node["records"]]
     assert {node["kind"] for node in graph["nodes"]} == {kind.name.lower() for kind in NodeKind}
-    written = [kind for kind in Kind if kind <= Kind.ERASE or kind in (Kind.LIST, Kind.PLACE, Kind.ITEM)]
-    assert {record["kind"] for record in records} == {kind.name.lower() for kind in written} | {"erased", "invalid"}
-    known_kinds = audit.graph_schema()["$defs"]["record"]["properties"]["kind"]["enum"]
-    assert {kind.name.lower() for kind in Kind} <= set(known_kinds)
+    assert {record["kind"] for record in records} == {kind.name.lower() for kind in Kind} | {"erased", "invalid"}
     assert {"kind": "append", "path": ["l"], "missing": "erased"} in records and "jane" not in json.dumps(graph)
     assert [node["id"] for node in graph_of(flow, first)["nodes"]] == [first]
-    with audit.check(io.BytesIO(exported(audit.export_state, flow)), flow.replica.key) as bundle:
+    with audit.check(io.BytesIO(exported(audit.export_state, flow)), flow.internal.host.fleet.hex()) as bundle:
         VALIDATOR.validate(graph | {"nodes": [node_to_json(node) for node in bundle.proof().nodes()]})
 
 

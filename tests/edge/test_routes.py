@@ -11,7 +11,7 @@ from direct_network import DirectFleet
 from raw_nodes import copy_nodes, seeded_replica, write_raw
 
 from flowstate import audit
-from flowstate.edge import DELETE, Append, Insert, InvalidValue, Move, Redaction, Remove, Replica
+from flowstate.edge import DELETE, Append, Evicted, Insert, InvalidValue, Move, Redaction, Remove, Replica, UsageError
 from flowstate.proto import values
 from flowstate.proto.records import Kind, Operation
 from flowstate.proto.routes import ITEM_PREFIX, MAX_PLACE
@@ -292,7 +292,8 @@ def test_a_route_is_trimmed_to_the_same_size_at_any_age_and_edited_offline(tmp_p
 
 
 @pytest.mark.parametrize("start", STARTS)
-def test_an_edit_too_late_for_its_lease_takes_no_items_with_it(tmp_path, start):
+@pytest.mark.parametrize("late", [Move(0, 1), Remove(0), Append("y"), ["y"]])
+def test_an_edit_cannot_make_a_stale_write_the_value(tmp_path, start, late):
     with closing(DirectFleet(tmp_path)) as fleet:
         one, other = (fleet.device(name).flow("f") for name in "ab")
         for change in STARTS[start]:
@@ -300,9 +301,108 @@ def test_an_edit_too_late_for_its_lease_takes_no_items_with_it(tmp_path, start):
         level(one, other)
         lease = one.claim("r", ttl_s=None)
         fleet.on_request = lambda data: b""
-        lease.update({"r": Move(0, 1)})
-        one.update({"r": Insert(4, "x")})
+        lease.update({"r": late})
+        with pytest.raises(UsageError, match=r"under a lease.*Sync first"):
+            one.update({"r": Insert(0, "x")})
+        lease.update({"r": Insert(0, "z")})
         fleet.on_request = lambda data: data
         fleet.cloud.break_claim("f", "r")
         level(one, other)
-        assert sides(one) == sides(other) and sorted(sides(one)[0]) == list("abcdx")
+        one.update({"r": Insert(0, "x")})
+        level(one, other)
+        assert sides(one) == sides(other) == ["xabcd"]
+
+
+def test_anyone_edits_on_a_leased_write_that_the_aggregator_has(tmp_path):
+    with closing(DirectFleet(tmp_path)) as fleet:
+        one, other = (fleet.device(name).flow("f") for name in "ab")
+        one.claim("r").update({"r": list("abc")})
+        level(one, other)
+        fleet.on_request = lambda data: b""
+        for flow, change in (one, Remove(0)), (other, Move(2, 1)), (fleet.cloud.flow("f"), Insert(3, "x")):
+            flow.update({"n": 1})
+            flow.update({"r": change})
+        fleet.on_request = lambda data: data
+        level(one, other)
+        assert sides(one) == ["cbx"]
+
+
+def trim(fleet, robot, now):
+    with robot.transaction():
+        for n in range(200):
+            robot.update({"n": n}, checkpoint=False)
+    robot.replica.sync()
+    now[0] += 1000
+    assert robot.replica.compact().trimmed_nodes
+
+
+def test_an_erasure_in_trimmed_appends_doubles_nothing(tmp_path):
+    now = [1e9]
+    with closing(DirectFleet(tmp_path, Environment(clock=lambda: now[0]))) as fleet:
+        robot = fleet.device("robot", may_erase=True).flow("f", keep_s=0)
+        robot.update({"r": Append("a", "b", MAIL, "c")})
+        robot.erase(MAIL)
+        trim(fleet, robot, now)
+        trim(fleet, robot, now)
+        fleet.on_request = lambda data: b""
+        robot.update({"r": Insert(3, "x")})
+        fleet.cloud.flow("f").update({"r": Remove(1)})
+        fleet.on_request = lambda data: data
+        level(robot)
+        assert sides(robot) == ["acx"]
+
+
+def test_the_first_edit_of_a_long_trimmed_list_fetches_its_history(tmp_path):
+    now = [1e9]
+    with closing(DirectFleet(tmp_path, Environment(clock=lambda: now[0]))) as fleet:
+        robot = fleet.device("robot").flow("f", keep_s=0)
+        with robot.transaction():
+            for n in range(300):
+                robot.update({"r": Append(n)}, checkpoint=False)
+        trim(fleet, robot, now)
+        fleet.on_request = lambda data: b""
+        with pytest.raises(Evicted, match="assign the list"):
+            robot.update({"r": Remove(0)})
+        fleet.on_request = lambda data: data
+        robot.update({"r": Remove(0)})
+        fleet.cloud.flow("f").update({"r": Remove(1)})
+        level(robot)
+        assert robot.get()["r"] == list(range(2, 300))
+
+
+@pytest.mark.parametrize("where", ["after the first", "before the last", "in the middle"])
+def test_many_edits_at_one_spot_disturb_no_concurrent_edit(where):
+    one, other = pair([Insert(0, *"abcd")])
+    route = list("bc")
+    with one.transaction():
+        for n in range(220):
+            index = {"after the first": 1, "before the last": len(route) - 1}.get(where, len(route) // 2)
+            route.insert(index, n)
+            one.update({"r": Insert(index + 1, n)}, checkpoint=False)
+    other.update({"r": Insert(1, "x")})
+    other.update({"r": Insert(4, "y")})
+    copy_nodes(other, one)
+    assert one.get()["r"] == ["a", "x", *route, "y", "d"]
+    assert {len(node.internal.records) for node in one.history()[1:]} == {3}
+
+
+@pytest.mark.parametrize("start", ["assigned", "appended"])
+def test_a_rewind_that_cannot_repeat_its_copies_is_refused(start):
+    one = pair(STARTS[start])[0]
+    mine, theirs = one.base, one.update("root", {"r": 1})
+    one.update(mine, {"r": Move(0, 1)})
+    present = one.get().id
+    with pytest.raises(InvalidValue, match=r"in conflict there.*Rewind to"):
+        one.rewind(f"{mine}+{theirs}")
+    assert one.get().id == present
+    assert one.get(one.rewind(mine))["r"] == list("abcd")
+
+
+def test_a_rewind_with_too_much_to_repeat_is_refused():
+    flow, keys = seeded_replica(1).flow("f"), "ab"
+    before = flow.update({key: [key * 16_000] * 550 for key in keys})
+    for key in keys:
+        present = flow.update({key: Remove(0)})
+    with pytest.raises(InvalidValue, match="more than one node holds"):
+        flow.rewind(before)
+    assert flow.get().id == present

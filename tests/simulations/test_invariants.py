@@ -1,17 +1,20 @@
 """Each invariant can fail: a bug is planted in the production code, and the simulator must catch it."""
 
 from functools import partial
+from hashlib import sha256
+from itertools import count
 
 import inside
 import pytest
 
 from flowstate.cloud.core import Core
-from flowstate.edge import Increment, Text
+from flowstate.edge import Increment, Move, Text
 from flowstate.simulations import BrokenInvariant, Simulation, violations
 from flowstate.simulations.runner import run_seeds
 from flowstate.simulations.scenarios import chaos
 from flowstate.sync.document import cells
 from flowstate.sync.document.combining import counters
+from flowstate.sync.document.routes import editing, order
 from flowstate.sync.document.text import three_way
 from flowstate.sync.environment import Tuning
 from flowstate.sync.flow.reader import FlowReader
@@ -112,6 +115,31 @@ def test_a_merge_that_makes_up_a_word_is_caught(monkeypatch):
         for text in "Pay 150", "Pay 200":
             flow.update(start, {"t": Text(text)})
         assert broken(sim) == {violations.NO_SILENT_LOSS}
+
+
+def give_each_copy_its_own_id(patch):
+    numbers = count()
+    patch.setattr(editing, "sha256", lambda data: sha256(b"%d" % next(numbers)))
+
+
+def drop_items_that_two_have_copied(patch):
+    readings = order.readings
+    patch.setattr(order, "readings", lambda step, item, origin: readings(step, item, origin) * (len(item.writes) < 3))
+
+
+@pytest.mark.parametrize(
+    ("plant", "reason"),
+    [(give_each_copy_its_own_id, "more often than"), (drop_items_that_two_have_copied, "nobody removed the item")],
+)
+def test_a_doubled_or_lost_item_is_caught(monkeypatch, plant, reason):
+    plant(monkeypatch)
+    with Simulation(["a"]) as sim:
+        flow = sim["a"].flow("f")
+        start = flow.update({"route": list("abcd")})
+        for move in Move(0, 1), Move(3, 2):
+            flow.update(start, {"route": move})
+        with pytest.raises(BrokenInvariant, match=reason):
+            sim.check()
 
 
 def test_a_write_that_returns_without_being_stored_is_caught(monkeypatch):

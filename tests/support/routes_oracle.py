@@ -17,7 +17,8 @@ def list_versions(live, mark, contested):
         for op in own:
             given = [one for one in own if one.kind is Kind.ITEM and one.node == op.node]
             if op.kind is Kind.PLACE and op.value[0] == mark.value[0] and given:
-                places.append((*op.value[1:], min(given, key=lambda one: one.data).value))
+                _, rank, moves, is_move, *finer = op.value
+                places.append(([rank, *finer], moves, is_move, min(given, key=lambda one: one.data).value))
         removed = any(op.kind is Kind.DELETE and contested(op) for op in own)
         most = max((moves for _, moves, _, _ in places), default=0)
         repeats = [(rank, step, value) for rank, moves, is_move, value in places if not is_move and moves == most]

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
+from ....proto import values
 from ....proto.errors import Evicted, InvalidValue
 from ....proto.limits import INLINE_VALUE_BYTES, MAX_BODY_BYTES, MAX_RECORDS
 from ....proto.records import Kind, Operation
-from ....proto.values import Path
+from ....proto.values import Path, show_path
 from ...graph.ancestry import Heads, size
-from ..cells import Cell, Shape
+from ..cells import Cell, Shape, origin_of
 from ..source import Source
-from .editing import Editors
+from .editing import Editors, assigned_origin, is_contested
 
 _READ_NODES = 256
 """A longer rewind looks for the lists in the present, and not in the nodes that it undoes."""
@@ -23,28 +25,50 @@ def after_rewind(
 ) -> list[Operation]:
     """The records for the rewind's node. They change no value."""
     records: list[Operation] = []
-    for path in _edited(source, root, base, target):
+    for path, origins in sorted(_edited(source, root, base, target).items(), key=lambda one: repr(one[0])):
         cell = root(target).at(path)
-        if cell.visible and cell.options()[0].shape is Shape.LIST:
-            with suppress(InvalidValue):  # it is in conflict, and must come back so
-                more = [*records, *editors(cell, path).unchanged()]
-                size_bytes = sum(min(len(one.value or b""), INLINE_VALUE_BYTES) + len(repr(path)) + 32 for one in more)
-                if len(more) < MAX_RECORDS and size_bytes < MAX_BODY_BYTES - (1 << 20):  # a rewind is never refused
-                    records = more
+        if not any(option.shape is Shape.LIST for option in cell.options()):
+            continue
+        if not is_contested(cell, source):
+            with suppress(InvalidValue):  # an unreadable list has no items to lose
+                records += editors(cell, path).unchanged()
+        elif origins.intersection(_to_copy(cell, source)):
+            raise InvalidValue(
+                f"cannot rewind: {show_path(path)} is in conflict there, and a concurrent edit of that list would lose "
+                "its items. Rewind to a state from before the conflict, or from after the list's next edit"
+            )
+    size_bytes = sum(min(len(one.value or b""), INLINE_VALUE_BYTES) + len(repr(one.path[:-1])) + 32 for one in records)
+    if len(records) >= MAX_RECORDS or size_bytes >= MAX_BODY_BYTES - (1 << 20):
+        raise InvalidValue(
+            "cannot rewind: the lists whose first edits it undoes have more than one node holds. "
+            "Rewind to a state from after those edits, or assign the earlier values"
+        )
     return records
 
 
-def _edited(source: Source, root: Callable[[Heads], Cell], base: Heads, target: Heads) -> list[Path]:
-    spans = source.graph.unseen(base, target)
+def _to_copy(cell: Cell, source: Source) -> Iterator[int]:
+    """The origins of the cell's lists that have assigned or appended items."""
+    for write in (option.write for option in cell.options() if option.shape is Shape.LIST):
+        if write and write.kind is not Kind.LIST:
+            yield assigned_origin(source.id_of(write.position))
+        elif cell.items:
+            yield origin_of(write) if write else 0
+
+
+def _edited(source: Source, root: Callable[[Heads], Cell], base: Heads, target: Heads) -> dict[Path, set[int]]:
+    """The lists that the undone nodes edit, with their origins."""
+    spans, marks = source.graph.unseen(base, target), None
     if size(spans) <= _READ_NODES:
         with suppress(Evicted):
             nodes = (operations for span in spans.values() for _, operations, _ in source.operations(*span))
-            return sorted({path for one in nodes for kind, path, _ in one if kind is Kind.LIST}, key=repr)
-    return sorted(_lists(root(base), ()), key=repr)
+            marks = [(path, value) for one in nodes for kind, path, value in one if kind is Kind.LIST]
+    found: dict[Path, set[int]] = defaultdict(set)
+    for path, value in _marks(root(base), ()) if marks is None else marks:
+        found[path].update(values.decode(value)[:1] if value else ())
+    return found
 
 
-def _lists(cell: Cell, path: Path) -> Iterator[Path]:
-    if any(write.kind is Kind.LIST for write in cell.writes):
-        yield path
+def _marks(cell: Cell, path: Path) -> Iterator[tuple[Path, bytes | None]]:
+    yield from ((path, write.value) for write in cell.writes if write.kind is Kind.LIST)
     for key, child in cell.children.items() if cell.shown else ():
-        yield from _lists(child, (*path, key))
+        yield from _marks(child, (*path, key))

@@ -17,10 +17,12 @@ from ....proto import values
 from ....proto.bases import Applied, Base, BaseState, NamedNode
 from ....proto.limits import MAX_BASE_STATES
 from ....proto.records import Kind, is_reference, read_reference
+from ....proto.routes import ITEM_PREFIX
 from ....proto.values import Path
 from ...document.backlog import Backlog
 from ...document.base import Visitor, encode_state
 from ...document.cells import Write
+from ...document.routes.order import appends_present
 from ...graph.ancestry import GENERATION, NEVER, Graph, Heads, Spans, size, top_generation, within
 from ...graph.contraction import contract
 from ...storage.chunks import Trimmed
@@ -209,6 +211,7 @@ class _Maker(Visitor):
         self._named: set[int] = set()
         self._open: set[int] = set()
         self._edited: dict[int, set[Path]] = {}
+        self._lists: set[Path] = set()
         self._chunks: dict[bytes, bool] = {}
 
     def place(self, position: int) -> int:
@@ -229,6 +232,9 @@ class _Maker(Visitor):
         self._edited.setdefault(write.position, set()).add(path)
         if origin := self._flow.position_of(write.first):
             self.name(origin)
+
+    def appended(self, path: Path) -> None:
+        self._lists.add(path)
 
     def add_state(self, heads: Heads, backlogs: Sequence[Backlog]) -> None:
         if heads and heads not in self._states:
@@ -276,6 +282,9 @@ class _Maker(Visitor):
         ((_, operations, _),) = self._flow.operations(position, position)
         paths, note = self._edited.get(position, ()), b""
         edits = {path: value for kind, path, value in operations if kind is Kind.EDIT and path in paths}
+        for kind, path, value in operations:  # the ids that an edit gives a list's items count the erased ones
+            if kind is Kind.APPEND and value is None and path in self._lists and (*path, ITEM_PREFIX) not in edits:
+                edits[(*path, ITEM_PREFIX)] = appends_present(operations, path)
         for kind, _, value in operations[-1:]:
             note = value if kind is Kind.META and value and len(value) <= _NOTE_BYTES else b""
         listed = [part for path, value in edits.items() if value for part in (values.encode(path), value)]

@@ -111,7 +111,10 @@ def random_history(seed, mix, faulty, erase=None):
             target = rng.choice(
                 past[-8:] if rng.random() < 0.7 else [*past, "root", *past[1:2] * len(past), "+".join(past[-2:])]
             )
-            assert canonical(flow.get(flow.rewind(target)).to_dict()) == canonical(flow.get(target).to_dict())
+            try:
+                assert canonical(flow.get(flow.rewind(target)).to_dict()) == canonical(flow.get(target).to_dict())
+            except InvalidValue as error:
+                assert "is in conflict there" in str(error) and flow.get(target).conflicts
         elif roll > 0.95:
             flows[n] = flow.branch(rng.choice(["main", "b", "c"]))
         elif roll > 0.9:
