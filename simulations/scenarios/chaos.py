@@ -312,7 +312,7 @@ class _RandomRun:
         try:
             flow.rewind(self._past(flow))
         except UsageError as error:
-            if "the stock at" not in str(error) and "the share at" not in str(error):
+            if not any(cause in str(error) for cause in ("the stock at", "the share at", "is in conflict there")):
                 raise
 
     def resolve(self, flow: Flow) -> None:
