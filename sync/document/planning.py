@@ -191,7 +191,8 @@ class _Planner:
             keeps |= self._assign(cell.children.get(key, EMPTY), (*path, key), item, named=False)
         for key in sorted((key for key, child in cell.children.items() if key not in value), key=key_order):
             self.emit(Kind.DELETE, (*path, key))
-        if not named and len(self.operations) == mark + 1 and [one.shape for one in cell.options()] == [Shape.DICT]:
+        is_same = not named and len(self.operations) == mark + 1 and cell.total is None
+        if is_same and [one.shape for one in cell.options()] == [Shape.DICT]:
             self.operations.pop()
             return True
         if keeps:

@@ -91,6 +91,13 @@ def test_a_patch_of_a_replaced_array_is_shown(flow):
     assert state.conflicts["other",][1].value is UNREADABLE
 
 
+@pytest.mark.parametrize("new", [{"x": 1}, np.ones(3), "gone"])
+def test_assigning_the_dict_above_settles_a_patchs_conflict(flow, new):
+    flow.update({("maps", "floor"): np.zeros(3)})
+    state = apart(flow, {("maps", "floor"): new}, {("maps", "floor"): Patch(1, 5)})
+    assert state.conflicts and not flow.get(flow.update({"maps": state["maps"]})).conflicts
+
+
 def test_equal_first_arrays_and_their_patches_merge(flow):
     flow.update("root", {"grid": np.zeros(3), ("grid",): Patch(0, 1)})
     later = flow.update(flow.update("root", {"n": 1}), {"grid": np.zeros(3)})
