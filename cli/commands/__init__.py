@@ -26,6 +26,7 @@ _CLOUD = [
     LazyCommand("confirm", "devices:confirm", "Let a restored aggregator hand data out again."),
     LazyCommand("migrate", "cloud:migrate", "Move a fleet, or a backup, from SQLite to PostgreSQL."),
     LazyCommand("changes", "cloud:changes", "List every node of the fleet once, parents first."),
+    LazyCommand("mirror", "mirroring:mirror", "Keep each flow's present state in Redis, as JSON."),
     LazyCommand("broker-config", "broker:broker_config", "Write a nats-server's configuration, with TLS and logins."),
 ]
 _SECRET = [
@@ -56,7 +57,7 @@ SECTIONS: dict[str, list[click.Command]] = {
     "Changing flows": [
         LazyCommand("resolve", "writing:resolve", "Settle a conflict."),
         LazyCommand("rewind", "writing:rewind", "Take a flow back to an earlier state."),
-        LazyCommand("import", "importing:import_run", "Read a recorded agent run into a flow."),
+        LazyCommand("import", "importing:import_file", "Read a recorded agent run or a ROS 2 bag into a flow."),
         LazyCommand("import-threads", "importing:import_threads", "Copy in the threads of a LangGraph SqliteSaver."),
         LazyCommand("mcp", "mcp:mcp", "Offer a device's flows to an MCP client."),
     ],

@@ -1,8 +1,10 @@
-"""`flowstate import` and `import-threads`: recorded agent runs and LangGraph threads become flows."""
+"""`flowstate import` and `import-threads`: recorded agent runs, ROS 2 bags and LangGraph threads become flows."""
 
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import asdict
+from typing import Any
 
 import click
 
@@ -24,11 +26,47 @@ from ..folders import open_device
 @command("flowstate import robot-1 trip run.json")
 @folder_argument("the device's folder, made if it is missing")
 @flow_argument
-@click.argument("file", type=FILE, help="chat messages or an agent's trajectory, as JSON or JSON Lines")
+@click.argument("file", type=FILE, help="an agent's messages as JSON or JSON Lines, an MCAP file, or a ROS 2 bag")
 @click.option("--run", "number", metavar="N", type=COUNT, help="of a file with several runs, only the Nth")
 @click.option("--append", is_flag=True, help="add to a flow that holds messages already")
-def import_run(folder: str, flow_name: str, file: str, number: int | None, append: bool, as_json: bool) -> None:
-    """Each message becomes a node. Several runs get a flow each, FLOW/ID. A broken file imports nothing."""
+@click.option("--topic", "topics", metavar="GLOB", multiple=True, help="of a bag, only these topics")
+@click.option("--exclude", metavar="GLOB", multiple=True, help="of a bag, not these topics")
+@click.option("--definitions", metavar="DIR", type=FILE, multiple=True, help=".msg files, for a bag that has none")
+@click.option("--distro", metavar="NAME", help="whose standard messages such a bag has (default: humble)")
+def import_file(
+    folder: str, flow_name: str, file: str, number: int | None, append: bool, as_json: bool, **for_bags: Any
+) -> None:
+    """Each message becomes a node. Several runs get a flow each, FLOW/ID. A broken file imports nothing. A bag needs
+    the `ros` extra; if its import is stopped, run it again to go on."""
+    from ...integrations.ros import is_bag
+
+    if is_bag(file):
+        if number is not None:
+            raise CommandError(f"{file} is read as a bag, which has no runs", "leave out --run")
+        _import_bag(folder, flow_name, file, as_json, append=append, **for_bags)
+    elif any(for_bags.values()):
+        raise CommandError(
+            f"{file} is not named like a bag", "leave out --topic, --exclude, --definitions and --distro"
+        )
+    else:
+        _import_runs(folder, flow_name, file, number, append, as_json)
+
+
+def _import_bag(folder: str, flow_name: str, file: str, as_json: bool, **options: Any) -> None:
+    from ...integrations.ros import import_bag
+
+    with open_device(folder, create=True) as replica, Progress("importing") as progress:
+
+        def report(stage: str, done: int, total: int | None) -> None:
+            progress.update(done, total, f"checked {done:,}" if stage == "checking" else "")
+
+        imported = import_bag(replica, flow_name, file, progress=report, **options)
+    if as_json:
+        return say_json({"flow": flow_name, **asdict(imported)})
+    say(f"imported {plural(imported.added, 'message')} of {plural(len(imported.topics), 'topic')} into {flow_name}")
+
+
+def _import_runs(folder: str, flow_name: str, file: str, number: int | None, append: bool, as_json: bool) -> None:
     runs = read_transcripts(file)
     if number is not None:
         if number > len(runs):

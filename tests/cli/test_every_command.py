@@ -71,6 +71,7 @@ ELSEWHERE = {
     "simulate": "",
     "cloud serve": "{fleet}",
     "cloud migrate": "{fleet} --database postgresql:///flowstate?host={root}",
+    "cloud mirror": "{fleet} --to unix://{root}/no-redis.sock",
     "watch": "{device} {flow}",
     "mcp": "{device}",
     "secret change": "{device} secret",
