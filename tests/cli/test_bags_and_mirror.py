@@ -43,7 +43,7 @@ def test_the_mirror_catches_up_then_follows_until_it_is_stopped(ids):
         run("cloud", "confirm", "cloud")
         assert run_json("cloud", "mirror", "cloud", "--to", redis.url, "--once")["flows"] == 2
         assert values("quiet") == {"x": 1}
-        with subprocess.Popen([FLOWSTATE, "cloud", "mirror", "cloud", "--to", redis.url]) as process:
+        with subprocess.Popen([*FLOWSTATE, "cloud", "mirror", "cloud", "--to", redis.url]) as process:
             try:
                 with Aggregator("cloud") as aggregator:
                     aggregator.flow("quiet").update({"x": 2})

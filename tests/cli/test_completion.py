@@ -31,7 +31,7 @@ def offered(line):
     ("line", "expected"),
     [
         ("co", ["completion", "conflicts", "compact"]),
-        ("cloud re", ["revoke", "readmit"]),
+        ("cloud re", ["revoke", "readmit", "retain"]),
         ("--v", ["--version"]),
         ("log ", ["any dir"]),
         ("log ann --secret-file ", ["any file"]),
