@@ -5,7 +5,8 @@ So what is kept is bounded by the array's size, however many patches there were.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, cmp_to_key
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
@@ -27,6 +28,8 @@ Before = Callable[[int, int], bool]
 class Patches(NamedTuple):
     layout: Layout
     tiles: HashTrieMap[int, tuple[Run, ...]] = HashTrieMap()
+    overlapping: HashTrieSet[int] = HashTrieSet()
+    """The tiles in which a cell has several writes."""
     contested: HashTrieSet[int] = HashTrieSet()
     """The tiles in which a cell has different values."""
     newest: int = 0
@@ -37,11 +40,17 @@ class Patches(NamedTuple):
     def width(self) -> int:
         return cell_bytes(self.layout[0])
 
-    def with_tile(self, number: int, runs: Iterable[Run]) -> Patches:
-        kept = tuple(sorted(runs))
-        is_contested = any(len({value for _, value in found}) > 1 for found in self._overlaps(kept).values())
-        contested = self.contested.insert(number) if is_contested else self.contested.discard(number)
-        return Patches(self.layout, self.tiles.insert(number, kept), contested, self.newest, self.made_on)
+    def with_tile(self, number: int, runs: Iterable[Run], place: slice = slice(None)) -> Patches:
+        """`runs` replace this part of the tile's. None of the rest overlaps any other."""
+        new, tile = sorted(runs), list(self.tiles.get(number, ()))
+        tile[place], overlaps = new, self._overlaps(new)
+        overlapping, contested = self.overlapping, self.contested
+        if overlaps or number in overlapping:
+            overlapping = overlapping.insert(number) if overlaps else overlapping.discard(number)
+            is_contested = any(len({value for _, value in found}) > 1 for found in overlaps.values())
+            contested = contested.insert(number) if is_contested else contested.discard(number)
+        tiles = self.tiles.insert(number, tuple(tile))
+        return Patches(self.layout, tiles, overlapping, contested, self.newest, self.made_on)
 
     def patched(self, position: int, triples: list[int], data: bytes, is_ancestor: Before) -> Patches:
         width, patches, offset = self.width, self, 0
@@ -56,7 +65,10 @@ class Patches(NamedTuple):
         for number, new in written.items():
             covered, replaced = sum(_mask(run, width) for run in new), 0
             runs: list[Run] = []
-            for run in self.tiles.get(number, ()):
+            tile, place = self.tiles.get(number, ()), slice(None)
+            if number not in self.overlapping:  # so only the neighbours matter, however full the tile is
+                place = slice(max(bisect_left(tile, new[0][:1]) - 1, 0), bisect_left(tile, (covered.bit_length(),)))
+            for run in tile[place]:
                 overlaps = _mask(run, width) & covered and run[1] != position
                 if overlaps and is_ancestor(run[1], position):
                     runs += _without(run, covered, width)
@@ -65,10 +77,10 @@ class Patches(NamedTuple):
                     replaced |= _mask(run, width)
                 runs.append(run)
             runs += (part for run in new for part in _without(run, replaced, width))
-            patches = patches.with_tile(number, runs)
+            patches = patches.with_tile(number, runs, place)
         return patches
 
-    def _overlaps(self, runs: tuple[Run, ...]) -> dict[int, list[tuple[int, bytes]]]:
+    def _overlaps(self, runs: Sequence[Run]) -> dict[int, list[tuple[int, bytes]]]:
         """Each cell's writes, unless no two of the runs overlap."""
         width = self.width
         found: dict[int, list[tuple[int, bytes]]] = {}
