@@ -13,15 +13,18 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from operator import lt
 from typing import Any
 
 from ...proto import values
 from ...proto.errors import DamagedCache, FlowStateError, InvalidValue, UsageError
 from ...proto.records import Kind, Operation, is_reference
 from ...proto.routes import is_item
+from ...proto.tensors import patchable
 from ...proto.values import Path
 from ...sync.document import reading
 from ...sync.document.cells import EMPTY_SET, UNWRITTEN, Cell, Shape
+from ...sync.document.combining.patches import Patches
 from ...sync.document.combining.totals import COMBINING
 from ...sync.document.replay import Replay
 from ...sync.flow.branch import Branch
@@ -162,8 +165,8 @@ class _Drift:
             items = earlier.items if isinstance(earlier, Bag) else []
             return Bag([*items, *newest_words([self._value(data)])][-LOG_ITEMS:])
         if kind is _PATCH and type(array := self.now.get(path) or self._read(root, path)) is Tensor:
-            dtype, _, triples, cells, _ = values.decode(data)
-            return array.patched(dtype, triples, cells)
+            dtype, shape, triples, cells, _ = values.decode(data)
+            return array.patched(Patches((dtype, tuple(shape))).patched(UNWRITTEN, triples, cells, lt))
         if kind is Kind.DICT or kind is Kind.KEEP:
             return True
         cell = root.at(path)
@@ -196,7 +199,11 @@ class _Drift:
         cell = root.at(path)
         if not cell.visible:
             return None
-        shape = cell.options()[0].shape
+        shape, write = cell.options()[0]
+        patches = cell.total.patches if cell.total else None
+        if patches and write and write.value and type(array := feature(self._value(write.value), path[-1])) is Tensor:
+            layout = patchable(self._values.head(write.value))
+            return array.patched(patches[layout]) if layout and layout in patches else array
         if shape is Shape.DICT or shape is Shape.SET:
             return True
         if shape is Shape.LIST and cell.items and (length := cell.items.length):

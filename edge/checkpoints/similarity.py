@@ -16,11 +16,11 @@ from operator import sub
 from typing import Any
 from zlib import crc32
 
-from ...proto.combining import patched_cells
 from ...proto.errors import UsageError
 from ...proto.importing import load
 from ...proto.value_types.sizes import BUFFERS
 from ...proto.value_types.typed_value import TypedValue
+from ...sync.document.combining.patches import Patches
 
 Embedder = Callable[[list[str]], Any]  # one vector for each text
 
@@ -113,16 +113,14 @@ class Tensor:
         self.sample = np.clip(np.nan_to_num(sample), -1e100, 1e100)
         self.size = math.sqrt(self.sample.dot(self.sample))
 
-    def patched(self, dtype: str, triples: list[int], data: bytes) -> Tensor:
-        """That of the array after a patch, at the patch's cost."""
-        cells, sample, step, at = load("numpy").frombuffer(data, dtype), self.sample.copy(), self.step, 0
-        for start, length in patched_cells(triples):
-            if (skipped := -start % step) < length and (first := (start + skipped) // step) < len(sample):
-                sampled = cells[at + skipped : at + length : step][: len(sample) - first]
-                sample[first : first + len(sampled)] = sampled
-            at += length
+    def patched(self, patches: Patches) -> Tensor:
+        """That of the array with these patches. Only the sampled cells are looked up."""
+        sample, frombuffer = self.sample.copy(), load("numpy").frombuffer
+        for n in range(len(sample)):
+            if value := patches.value_at(n * self.step):
+                sample[n] = frombuffer(value, patches.layout[0])[0]
         new = Tensor(sample)  # which is too short to be sampled again
-        new.step = step
+        new.step = self.step
         return new
 
 

@@ -83,8 +83,7 @@ def _patched(total: Total, stored: bytes, source: ValueSource, side: int = 0) ->
     value = source.large(stored, Marker.UNREADABLE, whole=True) if is_reference(stored) else values.decode(stored)
     if type(value) is Unfetched:
         return Unfetched(stored + values.encode(side))  # the sides differ, whatever the rest of the array holds
-    layout = patchable(source.head(stored)) if type(value).__name__ == "ndarray" else None  # it may be a sample
-    if layout and (patches := total.patches.get(layout)):
+    if type(value).__name__ == "ndarray" and (patches := total.patches.get((value.dtype.str, value.shape))):
         array = value if value.flags.writeable and value.flags.c_contiguous else value.copy()
         return patches.onto(array, patches.disputes(source.graph.older), side)
     return value

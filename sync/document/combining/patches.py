@@ -8,7 +8,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, cmp_to_key
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from rpds import HashTrieMap, HashTrieSet
@@ -106,14 +106,25 @@ class Patches(NamedTuple):
                     found[number * TILE_CELLS + cell] = list(distinct.items())
         return found
 
+    def value_at(self, cell: int) -> bytes | None:
+        """One of the cell's values, if it is patched."""
+        (number, at), width = divmod(cell, TILE_CELLS), self.width
+        tile = self.tiles.get(number, ())
+        end = bisect_left(tile, (at + 1,))
+        for first, _, data in tile[0 if number in self.overlapping else max(end - 1, 0) : end]:
+            if value := data[(at - first) * width : (at - first + 1) * width]:
+                return value
+        return None
+
     def onto(self, array: Any, disputes: dict[int, list[tuple[bytes, int]]], side: int = 0) -> Any:
-        """Changes an array of this layout, or its start. A disputed cell takes the value of that side, or its first."""
+        """Changes the array, which has this layout. A disputed cell takes its value of that number, or its first."""
         width, space = self.width, array.reshape(-1).view("u1").data
-        runs = ((number * TILE_CELLS + run[0], run[2]) for number, tile in self.tiles.items() for run in tile)
-        chosen = ((cell, found[side if side < len(found) else 0][0]) for cell, found in disputes.items())
-        for cell, data in chain(runs, chosen):
-            if (at := cell * width) < len(space):
-                space[at : at + len(data)] = data[: len(space) - at]
+        for number, runs in self.tiles.items():
+            for first, _, data in runs:
+                at = (number * TILE_CELLS + first) * width
+                space[at : at + len(data)] = data
+        for cell, found in disputes.items():
+            space[cell * width : (cell + 1) * width] = found[side if side < len(found) else 0][0]
         return array
 
 
