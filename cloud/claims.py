@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ..proto import values
-from ..proto.claims import Action, ClaimReply, ClaimRequest, Decision, Outcome, overlap
+from ..proto.claims import Action, ClaimReply, ClaimRequest, Decision, Outcome
 from ..proto.errors import Corrupted, Evicted, LimitExceeded, NotAllowed, PeerError, UsageError
 from ..proto.identity import Certificate
 from ..proto.limits import MAX_CLAIMS, MAX_ENDED_LEASES, REMEMBERED_CLAIMS
@@ -64,13 +64,13 @@ class ClaimDesk:
             return [claim_of(name, one) for one in table.live if table.is_in_force(one)]
 
     def end(self, name: str, path: Path) -> list[Claim]:
-        """Break the leases at and below a path."""
+        """Break the leases at and below a path or, if there are none, those whose path was erased."""
         with self._host.database.lock:
             restores = self._restores_so_far()
             with self._host.database.write(flows=[name]):
                 table = _Table(self._host, self._host.existing(name), restores)
                 grants = [one for one in table.live if one.path[: len(path)] == path]
-                if not grants:
+                if not (grants := grants or [one for one in table.live if not one.path]):
                     raise UsageError(f"flow {name!r} has no claim at or below {show_path(path)}")
                 table.end(grants)
             self._await_standbys()
@@ -138,11 +138,15 @@ class _Table:
 
     def _grant(self, holder: bytes, request: ClaimRequest, expires_ms: int) -> ClaimReply:
         path = tuple(values.decode(request.path))
-        in_the_way = [one for one in self.live if overlap(one.path, path) or not one.path]
-        for one in in_the_way:
+        in_the_way = [one for one in self.live if one.covers(path)]
+        for one in filter(self.is_in_force, in_the_way):
             is_own = one.holder == holder
-            if one.path and self.is_in_force(one) and not (is_own and request.action == Action.TAKE_OVER):
-                text = f"{one.name!r} holds {show_path(one.path)} " + (
+            if is_own and request.action == Action.TAKE_OVER:
+                if one.token > request.seen:  # the request may be older than the lease
+                    return ClaimReply(Outcome.BEHIND)
+            else:
+                held = show_path(one.path) if one.path else "a path that was erased, and may be this one,"
+                text = f"{one.name!r} holds {held} " + (
                     f"for {(one.expires_ms - self._now_ms) / 1000:.1f} s more" if one.expires_ms else "until released"
                 )
                 remedy = ". If that was an earlier run of this program, pass take_over=True" * is_own

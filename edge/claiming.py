@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 
+from ..proto import values
 from ..proto.claims import Action, ClaimReply, ClaimRequest, Outcome
 from ..proto.errors import FlowStateError, NetworkError, StorageError
+from ..proto.names import MAIN
+from ..sync.document.claims import Claims
 from ..sync.environment import Attachment
 from ..sync.history.host import Host
 from ..sync.protocol.claim_exchange import Ask
@@ -29,7 +32,7 @@ class DeviceArbiter:
         self._awaited: dict[bytes, bytes] = {}  # by ticket: the node of a release that a thread waits for
 
     def ask(self, request: ClaimRequest) -> ClaimReply:
-        ask, reply = Ask(request), None
+        ask, reply = Ask(request, self._may_end_own(request)), None
         try:
             reply = self._ask(ask)
             return reply
@@ -40,6 +43,16 @@ class DeviceArbiter:
             if is_open and request.action != Action.RENEW:
                 with suppress(FlowStateError):
                     self.release(ClaimRequest(request.flow, Action.RELEASE, request.ticket), wait=False)
+
+    def _may_end_own(self, request: ClaimRequest) -> bool:
+        """A plain claim does too, if this device's lease has expired."""
+        if request.action != Action.CLAIM:
+            return request.action == Action.TAKE_OVER
+        path = tuple(values.decode(request.path))
+        with self._host.database.lock:
+            self._host.refresh(flow := self._host.existing(request.flow))
+            grants = Claims(flow.engine.root(flow.heads(MAIN))).live.values()
+            return any(one.holder == self._host.signer.key and one.covers(path) for one in grants)
 
     def _ask(self, ask: Ask) -> ClaimReply:
         flow = self._host.existing(ask.body.flow)

@@ -13,7 +13,6 @@ from ..edge import Advance, Allot, Claimed, NetworkError, Replica, Spend
 
 FLOW = "depot"
 DONE = Advance("done", order=("open", "done"))
-Robot = Callable[[Replica, Callable[[int], Iterator[float]]], Iterator[float]]
 
 
 def dispatcher(aggregator: Aggregator, robots: Sequence[str], tasks: int) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import shutil
 import sqlite3
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -83,6 +84,13 @@ def _open_sqlite(path: str) -> sqlite3.Connection:
     return sqlite3.connect(path, isolation_level=None, check_same_thread=False)
 
 
+def _uptime_s() -> float:
+    """Unlike `time.monotonic`, it counts the time that the machine was suspended."""
+    if sys.platform == "linux":
+        return time.clock_gettime(time.CLOCK_BOOTTIME)
+    return time.clock_gettime(time.CLOCK_MONOTONIC)  # on macOS, this one does
+
+
 _PLENTY_BYTES, _PLENTY_S = 4 << 30, 0.1
 _plenty: tuple[Path | None, int, float] = None, 0, 0.0
 
@@ -129,5 +137,5 @@ class Environment:
     tuning: Tuning = Tuning()
     wait: Callable[[Callable[[], bool], float], object] | None = None
     """Blocks until a test holds, which it repeats after each commit, or for so many seconds. None means real time."""
-    monotonic: Callable[[], float] = time.monotonic
+    monotonic: Callable[[], float] = _uptime_s
     """By which a holder counts its lease down."""

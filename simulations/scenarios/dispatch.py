@@ -22,12 +22,12 @@ _BUSY_S = 25.0
 ONCE, STOCK, FINISHED = "no task is done twice", "the stock never goes below zero", "every task gets done"
 
 
-def dispatch(robot: warehouse.Robot = warehouse.robot) -> Scenario:
+def dispatch() -> Scenario:
     story = (
         f"A dispatcher in the cloud posts {TASKS} tasks and shares a stock of {TASKS} among four robots, which claim "
         f"the tasks. For {FAULTS_S:g} s links are cut, the fleet is split, and robots and the aggregator crash."
     )
-    return Scenario("dispatch", story, ROBOTS, DURATION_S, [lambda sim: _Floor(sim).schedule(robot)], [], [])
+    return Scenario("dispatch", story, ROBOTS, DURATION_S, [lambda sim: _Floor(sim).schedule()], [], [])
 
 
 class _Floor:
@@ -38,11 +38,11 @@ class _Floor:
         self._delivered: set[tuple[int, str]] = set()
         self._lowest_stock, self._last_s = TASKS, 0.0
 
-    def schedule(self, robot: warehouse.Robot) -> None:
+    def schedule(self) -> None:
         sim, random = self._sim, self._sim.random
 
         def run(replica: Replica) -> Iterator[float]:
-            return robot(replica, partial(self._deliver, replica.name or ""))
+            return warehouse.robot(replica, partial(self._deliver, replica.name or ""))
 
         sim.shape(delay_s=0.02, loss=random.choice((0, 0.02, 0.1)), duplication=0.02, reordering=0.05)
         sim.spawn(CLOUD, partial(warehouse.dispatcher, robots=ROBOTS, tasks=TASKS))

@@ -39,6 +39,10 @@ class Grant(NamedTuple):
     expires_ms: int
     name: str
 
+    def covers(self, path: Path) -> bool:
+        """Whether it is in the way of a claim. An erased path may have been any."""
+        return overlap(self.path, path) or not self.path
+
 
 class _Decided(NamedTuple):
     position: int

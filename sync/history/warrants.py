@@ -8,7 +8,7 @@ from __future__ import annotations
 from functools import lru_cache, partial
 
 from ...proto.nodes import NodeKind, SealedNode
-from ...proto.records import Body
+from ...proto.records import Body, Kind
 from ...proto.warrants import Warrant, read_warrant
 from .host import Host
 from .open_flow import OpenFlow
@@ -28,7 +28,14 @@ class Warrants:
         """Those that it erases from this node."""
         if node.header.kind == NodeKind.ERASE:
             return set()
-        return self.get(chunk).parts(node.id, node.header.author, len(body.parts))
+        parts = self.get(chunk).parts(node.id, node.header.author, len(body.parts))
+        return parts - {0, 1} if parts & {0, 1} and self._starts_with_lease(node, body) else parts
+
+    def _starts_with_lease(self, node: SealedNode, body: Body) -> bool:
+        """Without that record a path could have two holders, or a stale write would count. It holds no user's text."""
+        first = body._replace(parts=body.parts[:2]).operations()[0]
+        kinds = (Kind.LEASE, Kind.CLAIM) if node.header.author == self._host.fleet else (Kind.LEASE,)
+        return any(one.kind in kinds and one.value for one in first)
 
     def note(self, chunk: bytes, erase_node: int = 0) -> None:
         """List it under its signer, with the position of the erase node by which it was carried out, if any."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from ...proto.claims import Action, ClaimReply, ClaimRequest
+from ...proto.claims import ClaimReply, ClaimRequest
 from ...proto.messages import MessageKind
 from .requests import Reply, Request, Requests
 
@@ -17,6 +17,8 @@ class Ask:
     """What another thread waits for."""
 
     body: ClaimRequest
+    after_writes: bool = False
+    """It may end a lease of this device's, whose writes must go up first or be stale."""
     reply: ClaimReply | None = None
     sent: int = 0
     given_up: bool = False
@@ -41,8 +43,8 @@ class ClaimExchange:
         ready = self.releases[:is_compared] if self.releases else self.asks
         if not ready or self._requests.is_asking(MessageKind.CLAIM):
             return None
-        if ready[0].body.action == Action.TAKE_OVER and not is_compared:
-            return None  # the former lease's writes go first, or they would be stale
+        if ready[0].after_writes and not is_compared:
+            return None
         ready[0].sent += 1
         return Request(MessageKind.CLAIM, ready[0].body, partial(self._on_reply, ready[0]), urgent=True)
 

@@ -5,6 +5,7 @@ import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from functools import partial
 
 import pytest
 from direct_network import DirectFleet
@@ -17,6 +18,7 @@ from flowstate import audit
 from flowstate.cloud import Aggregator, Service, backup
 from flowstate.edge import (
     Append,
+    AsyncFlow,
     AsyncReplica,
     Claimed,
     Increment,
@@ -29,8 +31,11 @@ from flowstate.edge import (
     UsageError,
 )
 from flowstate.proto import values
+from flowstate.proto.claims import Action, ClaimRequest
 from flowstate.proto.messages import MessageKind
 from flowstate.proto.records import Kind, Operation
+from flowstate.proto.warrants import write_warrants
+from flowstate.sync.flow.erase import plan
 
 
 @pytest.fixture
@@ -132,6 +137,15 @@ def test_a_renewed_lease_lasts_and_an_expired_one_that_nobody_took_still_counts(
     assert b.get()["task"] == 1
 
 
+def test_claiming_again_after_ones_own_lease_has_expired_keeps_its_unsent_writes(fleet):
+    (a,) = flows(fleet, "a")
+    a.claim("task", ttl_s=10).update({"task": "done"})
+    fleet.now += 11
+    a.claim("task")
+    sync(a)
+    assert a.get().to_dict() == {"task": "done"} and not a.get().stale
+
+
 def test_no_rewind_ends_or_revives_a_lease(fleet):
     a, b = flows(fleet)
     lease = a.claim("task")
@@ -190,6 +204,42 @@ def test_a_request_that_comes_after_its_lease_has_ended_is_not_granted_again(dir
     with Aggregator(tmp_path / "cloud") as other:
         other.internal.handle(first)
         assert not other.claims()
+
+
+def test_a_take_over_that_was_delayed_ends_no_later_lease(direct):
+    (a,) = flows(direct, "a")
+    a.claim("task")
+    delayed = ClaimRequest("depot", Action.TAKE_OVER, bytes(16), values.encode(["task"]), 0, a.claims()[0].token)
+    lease = a.claim("task", take_over=True)  # by the next run of the program
+    serve = partial(direct.cloud.internal.claims.serve, a.replica.internal.syncer.membership().certificate)
+    serve(delayed)
+    assert [one.token for one in direct.cloud.claims()] == [lease.token]
+    serve(delayed._replace(seen=lease.token))  # granted to a run that crashed before it heard so
+    (unheard,) = direct.cloud.claims()
+    assert a.claim("task", take_over=True).token > unheard.token > lease.token
+
+
+def test_a_cancelled_claim_that_is_granted_is_released(direct):
+    asked, cancelled, released = threading.Event(), threading.Event(), threading.Event()
+
+    def on_reply(data):
+        if direct.opened(direct.requests[-1]).kind == MessageKind.CLAIM:
+            (released if asked.is_set() else asked).set()
+            assert cancelled.wait(60)
+        return data
+
+    async def use():
+        flow = AsyncFlow(direct.device("a").flow("depot"), AsyncReplica(":memory:"))
+        claiming = asyncio.create_task(flow.claim("task"))
+        assert await asyncio.to_thread(asked.wait, 60) and direct.cloud.claims()
+        claiming.cancel()
+        await asyncio.wait([claiming])
+        cancelled.set()
+        assert claiming.cancelled() and await asyncio.to_thread(released.wait, 60)
+
+    direct.on_reply = on_reply
+    asyncio.run(use())
+    assert not direct.cloud.claims()
 
 
 def test_an_offline_release_follows_its_writes_with_the_next_sync(direct):
@@ -262,8 +312,36 @@ def test_erasing_a_claimed_path_takes_it_and_revives_nothing(direct):
     sync(a, b)
     assert a.get().to_dict() == {"task": "by b"} and [one.path for one in a.claims()] == [()]
     assert not [file for file in direct.folder.rglob("*.db*") if b"ann@example.com" in file.read_bytes()]
+    with pytest.raises(Claimed, match="'b' holds a path that was erased"):
+        a.claim(("people", "ann@example.com"))
+    assert [one.holder for one in direct.cloud.break_claim("depot", "people")] == ["b"]
     a.claim("other")
     assert [one.holder for one in a.claims()] == ["a"]
+
+
+def test_an_erasure_ends_no_lease(direct):
+    a, b = flows(direct)
+    lease = a.claim(("people", "ann"))
+    direct.cloud.flow("depot").erase("ann")
+    lease.update({"task": "by a"})
+    with pytest.raises(Claimed):
+        b.claim("other")
+    lease.release()
+    b.claim("other")
+    assert b.get()["task"] == "by a"
+
+
+def test_no_warrant_takes_out_a_decision_or_the_token_of_a_write(direct, monkeypatch):
+    a, b = with_a_stale_write(direct)
+    faulty = direct.device("c", may_erase=True).flow("depot")
+    sync(faulty), faulty.get(), faulty.update({"note": "secret"})
+    first_records = [(bytes.fromhex(node.id), {0, 1}) for node in faulty.history()]
+    monkeypatch.setattr(plan, "write_warrants", lambda *arguments: write_warrants(*arguments[:3], first_records))
+    faulty.erase("secret")
+    sync(faulty, a, b)
+    for flow in a, b, direct.cloud.flow("depot"):
+        assert flow.get().to_dict() == {"task": "by b"} and [one.holder for one in flow.claims()] == ["b"]
+        assert len(flow.get().stale) == 1
 
 
 def test_a_claimed_path_is_redacted(direct):
