@@ -16,6 +16,8 @@ from .names import FLEET_FLOW
 from .packing import array_of, fields, pack, unpack
 
 WARRANT = b"flowstate warrant\x00"
+TRIMMED_PAST = bytes(32)
+"""In place of a node's id: the aggregator has erased from its base, which every replica must then take."""
 _ROOM_BYTES = CHUNK_BYTES - (24 << 10)  # the rest is for the certificate and the signature
 _BOUNDS_AT_ONCE = 4096
 
@@ -42,7 +44,7 @@ def write_warrants(
     entries: dict[bytes, list[int]] = {}
     size_bytes = 0
     for node, parts in targets:
-        bounds = list(_bounds(parts))
+        bounds = list(_bounds(parts)) or [0, 0] * (node == TRIMMED_PAST)
         for start in range(0, len(bounds), _BOUNDS_AT_ONCE):
             some = bounds[start : start + _BOUNDS_AT_ONCE]
             cost = 40 + len(pack(some))

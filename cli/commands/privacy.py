@@ -176,7 +176,7 @@ def erase(
     if erasure.unsearched:
         warn(
             f"{plural(erasure.unsearched, 'part')} could not be fetched and searched. Erase a large value by --path,"
-            " and trimmed history, of which devices may have copies, after `flowstate cloud late --bring-in`."
+            " and trimmed history on the aggregator."
         )
     if erasure.traces:
         warn(f"The files of {folder} may still hold old copies: `flowstate compact DIR` removes them.")

@@ -16,6 +16,7 @@ from ...sync.history.authoring import Author, Draft
 from ...sync.history.bases.rebasing import install
 from ...sync.history.host import Host
 from ...sync.history.open_flow import OpenFlow
+from ...sync.storage.chunks import Trimmed
 from ..feed import restarting_feed
 from .archive import read_history
 from .late_work import LateNodes
@@ -40,6 +41,10 @@ _HISTORY = (
 )
 
 
+class NoHistory(UsageError):
+    """The trimmed history cannot be loaded again."""
+
+
 def with_history(host: Host, flow: OpenFlow, bundles: list[Path]) -> int:
     """In the caller's transaction. Returns how many late nodes were admitted."""
     late, fleet, count = LateNodes(host, flow), host.signer.key, 0
@@ -50,11 +55,16 @@ def with_history(host: Host, flow: OpenFlow, bundles: list[Path]) -> int:
             flow.chunks.use(late.chunks_of(node))
         yield from read_history(host, flow, bundles)
         if not all(map(flow.position_of, ends)):
-            raise UsageError(f"a part of what was trimmed from flow {flow.name!r} is missing: {_HISTORY}")
+            raise NoHistory(f"a part of what was trimmed from flow {flow.name!r} is missing: {_HISTORY}")
 
     if ends:
-        with restarting_feed(host, flow):
-            install(host, flow, b"", history(), ends, list(flow.tips().values()))
+        try:
+            with restarting_feed(host, flow):
+                install(host, flow, b"", history(), ends, list(flow.tips().values()))
+        except Trimmed as error:
+            raise NoHistory(
+                f"the trimmed history of flow {flow.name!r} may hold what was erased since: use --rewrite"
+            ) from error
         host.database.run("DELETE FROM trimmed WHERE flow = ?", flow.number)
     for nodes in late.runs():
         accept(host, fleet, fleet, [arrival := Arrival(flow.name, Parcel([], [], [Run.of(nodes)]))])

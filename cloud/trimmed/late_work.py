@@ -138,16 +138,21 @@ class LateNodes:
         for kind, _, value in flow.body(erase_node)[0].operations()[0]:
             with suppress(PeerError):  # nonsense, which every replica skips
                 chunk = read_reference(value).chunks[0] if kind is Kind.ERASE and value else b""
-                is_own = chunk and warrants.get(chunk).key == erase_node.header.author
-                for node in filter(None, map(self._node, warrants.get(chunk).bounds if is_own else ())):
-                    body = flow.body(node)[0]
-                    if parts := warrants.parts(chunk, node, body) - body.erased():
-                        left = node._replace(body=store_body(flow, node.body, body.without(parts, chunk)))
-                        flow.chunks.use(self.chunks_of(left))
-                        self._release(node)
-                        sql = "UPDATE late SET data = ? WHERE flow = ? AND id = ?"
-                        self._database.run(sql, self._sealed(left), flow.number, node.id)
-                        self._host.cleanup.schedule()
+                if chunk and warrants.get(chunk).key == erase_node.header.author:
+                    self.strike(chunk)
+
+    def strike(self, warrant: bytes) -> None:
+        """Take out of the late nodes what the warrant in this chunk erases."""
+        flow, warrants = self._flow, Warrants(self._host, self._flow)
+        for node in filter(None, map(self._node, warrants.get(warrant).bounds)):
+            body = flow.body(node)[0]
+            if parts := warrants.parts(warrant, node, body) - body.erased():
+                left = node._replace(body=store_body(flow, node.body, body.without(parts, warrant)))
+                flow.chunks.use(self.chunks_of(left))
+                self._release(node)
+                sql = "UPDATE late SET data = ? WHERE flow = ? AND id = ?"
+                self._database.run(sql, self._sealed(left), flow.number, node.id)
+                self._host.cleanup.schedule()
 
     def nodes(self) -> Iterator[SealedNode]:
         """Parents first."""

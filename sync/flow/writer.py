@@ -172,6 +172,7 @@ class FlowWriter(FlowReader):
         if isinstance(paths, str | bytes | tuple):
             raise InvalidValue("paths takes a list of paths: pass one path as path=")
         path = {as_path(path)} if path is not None else None if paths is None else set(map(as_path, paths))
+        self._prepare_erasure(dry_run)
         try:
             erasure = self._erase(text, path, dry_run, IfAbsent.FETCH)
         except Evicted:
@@ -180,11 +181,16 @@ class FlowWriter(FlowReader):
         clean = finish and host.cleanup.finish() and host.store.setting("fragments") is None
         return replace(erasure, traces=not (clean or dry_run))
 
+    def _prepare_erasure(self, dry_run: bool) -> None:
+        """The aggregator's handle loads the flow's archive here."""
+
     @writing
     def _erase(self, text: str | None, paths: set[Path] | None, dry_run: bool, if_absent: IfAbsent) -> Erasure:
+        return self._erase_from(Values(self.internal.flow, if_absent), text, paths, dry_run)
+
+    def _erase_from(self, source: Values, text: str | None, paths: set[Path] | None, dry_run: bool) -> Erasure:
         branch = self.internal
-        source = Values(branch.flow, if_absent)
-        erasure, warrants = plan_erasure(branch.host, source, text, paths)
+        erasure, warrants = plan_erasure(branch.host, source, text, paths, changes_base=not dry_run)
         if not dry_run:
             branch.policy.check_writable(self.name)
         if warrants and not dry_run:

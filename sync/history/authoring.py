@@ -133,7 +133,8 @@ class Author:
                 )
                 flow.written_here = True
             position, size_bytes = self._add(flow, branch, {*parents, *target}, draft, operations, target)
-            if flow.trims and (draft.kind is not NodeKind.UPDATE or flow.heads(branch) != (position,)):
+            is_checked = flow.trims and draft.kind is not NodeKind.ERASE  # which is, once it is carried out
+            if is_checked and (draft.kind is not NodeKind.UPDATE or flow.heads(branch) != (position,)):
                 flow.check_present()
             return position, size_bytes, operations
 

@@ -7,10 +7,12 @@ from __future__ import annotations
 
 from contextlib import suppress
 
+from ...proto.bases import Base
 from ...proto.errors import Corrupted, ForgedMessage, PeerError
 from ...proto.nodes import NodeKind, SealedNode
 from ...proto.records import Body, Kind, read_reference
 from ...proto.versions import NODES
+from ...proto.warrants import TRIMMED_PAST
 from ..document.base import references_of
 from ..graph.ancestry import within
 from ..storage.chunks import Trimmed
@@ -143,6 +145,8 @@ class Eraser:
                 targets = base.warrants[chunk].waiting
             else:
                 _take_out_of_base(flow, [flow.position_of(target) or 0 for target in targets])
+        elif TRIMMED_PAST in targets and self._warrants.get(chunk).key == self._host.fleet:
+            raise flow.trimmed()
         self._to_review.update(targets if flow.incomplete else ())
         for target in targets:
             if position := flow.position_of(target):
@@ -178,15 +182,20 @@ def _take_out_of_base(flow: OpenFlow, positions: list[int]) -> None:
     if not states:
         raise flow.trimmed()
     if len(states) < len(base.states):
-        before, after = (
-            {chunk for state in some for one in references_of(state) for chunk in read_reference(one).chunks}
-            for some in (base.states.values(), states)
-        )
-        chunks = [one for one in base.content.chunks if one[0] not in before - after]
-        flow.chunks.release({chunk for chunk, _ in base.content.chunks} & before - after)
-        save_base(flow.database, flow.number, flow.name, base.content._replace(states=states, chunks=chunks))
-        forget_deltas(flow)
-        flow.revise()
+        replace_base(flow, base.content._replace(states=states))
+
+
+def replace_base(flow: OpenFlow, new: Base) -> None:
+    """By one that holds less. The large values that only the old one used are released."""
+    before, after = (
+        {chunk for state in some for one in references_of(state) for chunk in read_reference(one).chunks}
+        for some in (flow.base_states.values(), new.states)
+    )
+    chunks = [one for one in new.chunks if one[0] not in before - after]
+    flow.chunks.release({chunk for chunk, _ in new.chunks} & before - after)
+    save_base(flow.database, flow.number, flow.name, new._replace(chunks=chunks))
+    forget_deltas(flow)
+    flow.revise()
 
 
 def forget_deltas(flow: OpenFlow) -> None:

@@ -53,6 +53,8 @@ class Weaver:
         versions = [write.position for write in cell.writes if write.first == first]
         if not versions or not (origin := self._position(first)):
             return cell  # such an edit has no value to begin with
+        if self._source.is_trimmed(origin) and self._is_erased(path, first):
+            return cell
         woven = self._woven(_Text(path, first, origin), versions, heads)
         weave = woven.weave
         readable = [version for version in versions if weave.views[version] is not None]
@@ -69,6 +71,11 @@ class Weaver:
                 own = [value] if merged is not None else map(values.encode, weave.apart(write.position, woven.undone))
                 writes += (Write(write.position, write.kind, text, first, hidden, merged is None) for text in own)
         return cell.with_writes(tuple(writes))
+
+    def _is_erased(self, path: Path, first: bytes) -> bool:
+        """Whether the aggregator has erased all of this text from its base, so that no history could give it back."""
+        writes = (write for state in self._source.base_states for write in self._root_at(state).at(path).writes)
+        return any(write.first == first and write.unmerged and write.value is None for write in writes)
 
     def _woven(self, text: _Text, versions: list[int], heads: Heads) -> _Woven:
         """A weave that knows `versions`, and which of its own are undone at `heads`."""

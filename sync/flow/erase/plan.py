@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from ....proto.values import Path
-from ....proto.warrants import write_warrants
+from ....proto.warrants import TRIMMED_PAST, write_warrants
 from ...history.host import Host
 from ...history.open_flow import OpenFlow
 from ...history.recovery import missing_parts
@@ -17,6 +17,7 @@ from ...storage.chunks import Trimmed
 @dataclass(frozen=True)
 class ErasedRecord:
     node: str
+    """Empty, like the author, for a trimmed node that the base does not name."""
     path: Path
     """Empty for a node's metadata, and for a record that a revoked key had erased here."""
     author: str
@@ -50,9 +51,15 @@ def sign_warrants(host: Host, flow: OpenFlow, targets: Mapping[bytes, set[int]])
 
 
 def plan_erasure(
-    host: Host, source: Values, text: str | None, path: Path | set[Path] | None, only_missing: bool = False
+    host: Host,
+    source: Values,
+    text: str | None,
+    path: Path | set[Path] | None,
+    only_missing: bool = False,
+    changes_base: bool = False,
 ) -> tuple[Erasure, list[bytes]]:
-    from .based import is_in_base
+    """With `changes_base` an aggregator's base is erased from at once, and the erase node must follow."""
+    from .based import BaseErasure, Selection
     from .search import Target, locate
 
     flow, fetch = source.flow, source.if_absent is IfAbsent.FETCH
@@ -68,8 +75,20 @@ def plan_erasure(
         raise flow.trimmed()  # the aggregator's copy of what is trimmed here may hold it
     found = [] if only_missing else locate(source, text=text, path=path, may_erase=may_erase)
     paths = {path} if isinstance(path, tuple) else path
-    if flow.trims and not only_missing and is_in_base(source, [one.position for one in found], text, paths):
-        raise Trimmed(f"what is to be erased lies in the trimmed history of flow {flow.name!r}")
+    base = None
+    if flow.trims and not only_missing:
+        base = BaseErasure(Selection(source, text, paths), [one.position for one in found])
+        if host.is_aggregator:
+            targets[TRIMMED_PAST] = set()  # even if the base lacks it: devices may have what was overwritten
+            taken = {(one.position, part) for one in found for part in one.parts}
+            edits = (one for one in base.edits if (one.position, 2 * one.number + 1) not in taken)
+            found += [Target(one.position, {2 * one.number + 1}, [one.path]) for one in edits]
+            allowed += (ErasedRecord(node, at, author) for node, at, author in base.records(host))
+        elif base.found:
+            raise Trimmed(
+                f"what is to be erased lies in the trimmed history of flow {flow.name!r}. "
+                "If the aggregator has trimmed it too, the operator must erase it there"
+            )
     for position, parts in () if selective else missing_parts(host, flow, flow.incomplete):
         found.append(Target(position, parts, [()] * len({part // 2 for part in parts})))
     for position, parts, places, kept in found:
@@ -83,6 +102,9 @@ def plan_erasure(
         refused += (ErasedRecord(node.id.hex(), at, names[author]) for at in kept)
         if parts and may_erase(author):
             targets.setdefault(node.id, set()).update(parts)
-    unsearched = len(source.absent) + selective * len(flow.incomplete) + bool(flow.trims)
+    unsearched = len(source.absent) + selective * len(flow.incomplete) + bool(flow.trims and not host.is_aggregator)
     erasure = Erasure(tuple(allowed), tuple(refused), unsearched=unsearched)
-    return erasure, sign_warrants(host, flow, targets)
+    warrants = sign_warrants(host, flow, targets)
+    if base and changes_base and host.is_aggregator:
+        base.apply(host, warrants)
+    return erasure, warrants

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ....proto import values
 from ....proto.errors import PeerError
-from ....proto.nodes import NodeKind
+from ....proto.nodes import NodeKind, SealedNode
 from ....proto.records import Body, Form, Kind, Operation, is_reference, read_reference
 from ....proto.values import Path
 from ...document.routes.display import is_of_item
@@ -42,18 +42,22 @@ def records(flow: OpenFlow) -> Iterator[Record]:
     """Every kept record that is not wholly erased, ancestors first: on any branch, undone or set aside."""
     for span in flow.graph.in_order(flow.held(flow.graph.unseen(flow.tips()))):
         for position, node in flow.sealed(*span):
-            body = flow.readable(node)[0]
-            if node.header.kind == NodeKind.ERASE:
-                continue
-            parts = body.parts if body.seed is not None else [part[1] if part[1:] else None for part in body.parts]
-            for number in range(len(parts) // 2):
-                key, stored = pair = parts[2 * number : 2 * number + 2]
-                if key is not None or stored is not None:
-                    operations = Body(_NO_SEED, pair).operations()[0]
-                    kind = operations[0].kind if operations else None
-                    if kind is Kind.LEASE or (kind is Kind.CLAIM and flow.is_by_fleet(position)):
-                        continue  # only numbers, and without them a stale write would count
-                    yield Record(position, number, node.header.author, key, stored, next(iter(operations), None))
+            yield from records_of(flow, position, node)
+
+
+def records_of(flow: OpenFlow, position: int, node: SealedNode) -> Iterator[Record]:
+    body = flow.readable(node)[0]
+    if node.header.kind == NodeKind.ERASE:
+        return
+    parts = body.parts if body.seed is not None else [part[1] if part[1:] else None for part in body.parts]
+    for number in range(len(parts) // 2):
+        key, stored = pair = parts[2 * number : 2 * number + 2]
+        if key is not None or stored is not None:
+            operations = Body(_NO_SEED, pair).operations()[0]
+            kind = operations[0].kind if operations else None
+            if kind is Kind.LEASE or (kind is Kind.CLAIM and node.header.author == flow.fleet()):
+                continue  # only numbers, and without them a stale write would count
+            yield Record(position, number, node.header.author, key, stored, next(iter(operations), None))
 
 
 def content(source: Values, record: Record) -> Any:

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ....proto import values
-from ....proto.errors import DamagedCache
 from ....proto.records import Kind, TextEdit
 from ....proto.values import Path
 from ...document.cells import TEXTS, Write
@@ -16,6 +14,7 @@ from ...document.text.diff import splices
 from ...document.text.weave import Splices, spliced
 from ...graph.ancestry import Heads
 from ...history.open_flow import OpenFlow
+from ...storage.chunks import Trimmed
 
 _CACHED_CHARS = 32 << 20
 
@@ -166,10 +165,10 @@ class TextHistory:
         self._texts[version] = text
 
     def _writes(self, heads: Heads, path: Path) -> list[Write]:
-        root = None
-        with suppress(DamagedCache):
-            root = self._flow.engine.root(heads)
-        cell = (root or self._flow.engine.rebuild(heads)).at(path)
+        try:
+            cell = self._flow.with_state(heads, lambda root: root.at(path))
+        except Trimmed:  # so nobody can read it here. Its records are searched all the same
+            return []
         return [write for write in cell.writes if write.kind in TEXTS and write.value]
 
     def _read(self, write: Write) -> str | None:
