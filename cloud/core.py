@@ -47,6 +47,7 @@ from .restore_signs import file_identity
 from .restores import HELD_UNTIL, LOST, REPORTS_TABLE, Restores, RestoreState, set_place
 from .retention import MARKS_TABLE
 from .trimmed.late_work import LATE_TABLES, LateNodes, late_error
+from .working_ahead import WorkAhead
 
 if TYPE_CHECKING:
     from .postgres.database import PostgresDatabase
@@ -97,6 +98,7 @@ class Core(Listener):
         self.restores = Restores(self.host, folder, place, environment)
         self.watchers = Watchers(opened, environment, self._is_restoring)
         self.claims = ClaimDesk(self.host, self.restores, self.await_standbys)
+        self.ahead = WorkAhead(self.host)
         self._announced_hold, self._reminded_at = b"", -math.inf
         self._upkeep_at, self._last_restore = -math.inf, (0, b"")
         self.counts: Counter[str] = Counter()
@@ -358,6 +360,7 @@ class Core(Listener):
             if arrival.new_nodes:
                 self.storage_error = None
                 self.counts["nodes"] += arrival.new_nodes
+                self.ahead.note(arrival.flow, arrival.new_nodes)
                 log.debug("committed %d nodes of %r from %r", arrival.new_nodes, arrival.flow, device.name, extra=about)
         held = (run for one in arrivals if one.flow != FLEET_FLOW for run in one.parcel.runs[: len(one.ends)])
         self.contacts.delivered(device.key, sum(len(run.steps) for run in held))

@@ -201,6 +201,8 @@ class Dispatcher:
                 await self._answer(worker, group)
                 if gap_s and not self._queue and is_small_exchange(group[0].request):
                     await asyncio.sleep(gap_s * _GATHERING_SHARE)  # so that the next commit has more to share it
+            elif self._core.ahead.is_due:
+                await self._call(worker, self._core.ahead.step)
             else:
                 await self._due.wait()
 
