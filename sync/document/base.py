@@ -56,7 +56,7 @@ def moved(cell: Cell, visitor: Visitor, path: Path = ()) -> Cell:
     """A copy with the visitor's positions, and with all its pages in memory. Each kind of cell must be visited here."""
     name, writes = visitor.name, []
     for write in cell.writes:
-        if write.value:
+        if write.value and write.kind is not Kind.CLAIM:  # which is a table of numbers and tickets, not a value
             visitor.value(write.value)
         if write.first:
             visitor.text(path, write)

@@ -183,7 +183,24 @@ class Engine:
 
     def _is_line(self, heads: Heads) -> bool:
         """A rewind's state is its target's, except for the claims, which it does not undo. So then it is merged."""
-        return len(heads) == 1 and not (self._graph.is_rewind(heads[0]) and self._source.may_have_claims())
+        if len(heads) != 1:
+            return False
+        is_merged = self._graph.is_rewind(heads[0]) and self._source.may_have_claims()
+        return not is_merged or self._passes_base_unclaimed(heads[0])
+
+    def _passes_base_unclaimed(self, rewind: int) -> bool:
+        """Whether a merge would need trimmed nodes, only to find that there never was a claim."""
+        graph = self._graph
+        for state in self._source.base_states:
+            if graph.reach({rewind >> 32: (rewind, rewind)}) > top_generation(state):
+                continue
+            if graph.includes((rewind,), state) and (base := self._stored(state)) and not base.root.writes:
+                nodes = (
+                    one for span in graph.unseen((rewind,), state).values() for one in self._source.operations(*span)
+                )
+                with suppress(Evicted):
+                    return not any(operations and operations[0][0] in CLAIM_KINDS for _, operations, _ in nodes)
+        return False
 
     def _stored(self, heads: Heads) -> Document | None:
         if not heads:

@@ -378,6 +378,45 @@ def test_leases_and_stale_writes_outlive_a_trim(direct):
     assert state.to_dict() == {"task": "by b", "other": 199} and state.stale == a.get().stale and state.stale[1]
 
 
+@pytest.mark.parametrize("claimed", ["never", "before the trim", "after the trim"])
+def test_a_rewind_past_a_trim_keeps_the_claims_and_without_any_needs_no_history(direct, claimed):
+    cloud = direct.cloud.flow("depot", create=True)
+    if claimed == "before the trim":
+        cloud.claim("task")
+    for n in range(200):
+        cloud.update({"n": n})
+    flow = direct.device("a").flow("depot", keep_s=0)
+    sync(flow), flow.get(), flow.replica.compact()
+    if claimed == "after the trim":
+        cloud.claim("task")
+    cloud.update({"n": "last"}), sync(flow), flow.get()
+    assert flow.internal.flow.trims
+    if claimed == "never":
+        direct.on_request = lambda data: b""
+    flow.rewind("root")
+    assert flow.get().to_dict() == {} and len(flow.claims()) == (claimed != "never")
+
+
+def test_a_newcomer_gets_the_leases_with_a_base_and_the_holder_goes_on(fleet):
+    (a,) = flows(fleet, "a")
+    a.claim("task").update({"task": "late"})
+    fleet.first.break_claim("depot", "task")
+    lease = a.claim("task", ttl_s=10**7)
+    lease.update({"task": 1}), sync(a)
+    fleet.now += 10**6
+    cloud = fleet.first.flow("depot")
+    for n in range(1100):  # a cut stays well below the present
+        cloud.update({"n": n})
+    sync(a), a.get()
+    assert fleet.first.retain("depot", 86400)[0].nodes >= 5
+    (b,) = flows(fleet, "b")
+    with pytest.raises(Claimed, match="'a' holds"):
+        b.claim("task")
+    lease.renew(), lease.update({"task": 2}), lease.release()
+    assert b.claim("task").token > lease.token and b.internal.flow.trims
+    assert b.get().to_dict() == {"task": 2, "n": 1099} and len(b.get().stale) == 1
+
+
 def test_the_operator_lists_and_breaks_claims(direct):
     with_a_stale_write(direct)
     folder = direct.folder / "cloud"

@@ -8,7 +8,7 @@ from oracle import Oracle
 from random_changes import CHANGES, FIRST_SEED, MIXES, PATHS, SEEDS, assert_matches, shrink_caches, value_at
 from raw_nodes import copy_nodes, seeded_replica, write_raw
 
-from flowstate.edge import InvalidValue
+from flowstate.edge import InvalidValue, UsageError
 from flowstate.proto import values
 from flowstate.proto.records import Kind, Operation
 from flowstate.sync.document.claims import Claims
@@ -63,7 +63,7 @@ def random_history(seed, mix):
             options = flow.internal.options(None, None, "agent", False)
             if rng.random() < 0.6:
                 options.meta.append(record(Kind.LEASE, rng.choice(held if held and rng.random() < 0.8 else tokens)))
-            with suppress(InvalidValue):
+            with suppress(InvalidValue, UsageError):  # as for a list that rests on another lease
                 seen.append(flow.get(flow.internal.submit(None, delta, options)))
     return rng, flows, seen
 
