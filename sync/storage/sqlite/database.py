@@ -36,8 +36,9 @@ from .migration import migrate, migrate_alone, stored_version
 FILE_NAME = "flowstate.db"
 _OPTIONAL_WAIT_S = 0.05
 _POLL_S = 0.0005
-_KEPT_LOG_BYTES = 8 << 20
-_PAGES_AT_ONCE = 1024
+_PAGE_BYTES = 4096
+_LOG_PAGES = 64, 1000
+"""The log is copied into the database at a twentieth of a quota, within these bounds."""
 _FAILURES = sqlite3.Error, OverflowError, UnicodeDecodeError  # the last two come of damaged numbers and names
 _NO_ROOM_KEPT = nullcontext()
 
@@ -57,6 +58,7 @@ class SqliteDatabase(SharedConnection):
         vault: Vault,
         *,
         exclusive: bool = False,
+        quota_bytes: int | None = None,
         on_crowded: Callable[[], None] | None = None,
         on_rollback: Callable[[], None] = lambda: None,
     ) -> None:
@@ -68,6 +70,8 @@ class SqliteDatabase(SharedConnection):
         self._optional = self._crowded = False
         self.room: Room | None = None
         self._on_rollback = on_rollback
+        least, most = _LOG_PAGES
+        self._log_pages = most if quota_bytes is None else min(max(quota_bytes // 20 // _PAGE_BYTES, least), most)
         self._synchronous, self._current_synchronous = durability.upper(), ""
         self._connect = environment.connect
         self._lock_file: int | None = None
@@ -101,7 +105,8 @@ class SqliteDatabase(SharedConnection):
             self._current_synchronous, self._patient = "", True
             connection.execute(f"PRAGMA busy_timeout = {LOCK_TIMEOUT_S * 1000}")
             connection.execute("PRAGMA secure_delete = ON")  # what is erased later may have been copied by now
-            connection.execute(f"PRAGMA journal_size_limit = {_KEPT_LOG_BYTES}")
+            connection.execute(f"PRAGMA wal_autocheckpoint = {self._log_pages}")
+            connection.execute(f"PRAGMA journal_size_limit = {2 * self._log_pages * _PAGE_BYTES}")
             connection.execute("PRAGMA fullfsync = ON")  # on macOS a plain fsync leaves the data in the drive's cache
         return connection
 
@@ -211,7 +216,7 @@ class SqliteDatabase(SharedConnection):
         free = self.value("PRAGMA freelist_count")
         while free:
             with self._maintenance():
-                self._script(f"PRAGMA incremental_vacuum({min(self.rows_at_once() or _PAGES_AT_ONCE, _PAGES_AT_ONCE)})")
+                self._script(f"PRAGMA incremental_vacuum({min(self.rows_at_once() or self._log_pages, self._log_pages)})")
             before, free = free, self.value("PRAGMA freelist_count")
             if free >= before:
                 break
