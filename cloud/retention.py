@@ -16,14 +16,16 @@ from pathlib import Path
 from ..proto.errors import FlowStateError, InvalidValue, LimitExceeded, UsageError
 from ..proto.identity import Certificate
 from ..proto.names import check_name, matches
+from ..proto.nodes import SealedNode
 from ..proto.packing import pack, unpack
 from ..sync.graph.ancestry import Spans, size, within
 from ..sync.history.bases.cuts import Cut, Plan, plan
 from ..sync.history.bases.trimming import replay, sweep, trim
 from ..sync.history.host import Host
 from ..sync.history.open_flow import OpenFlow
-from ..sync.storage.chunks import Trimmed
+from ..sync.storage.chunks import Held, Trimmed
 from ..sync.storage.files import disk_error
+from ..sync.storage.flow_log import chunks_of
 from .device_status import DeviceStatuses
 from .feed import FEED_LOCK, skipping_trimmed
 from .trimmed.archive import write_part
@@ -83,6 +85,11 @@ def set_policy(host: Host, pattern: str, policy: Retention | None) -> None:
         new = [policy] * bool(policy) + [one for one in old if one.pattern != pattern]
         if len(new) == len(old) and not policy:
             raise UsageError(f"there is no retention for {pattern!r}: the patterns are {[one.pattern for one in old]}")
+        archives = [one.archive for one in old if one.pattern == pattern and one.archive]
+        if policy and archives and not policy.archive:
+            raise UsageError(
+                f"{pattern!r} is archived in {archives[0]}: give an archive again, or first end its retention"
+            )
         if len(new) > MAX_POLICIES:
             raise LimitExceeded(f"a fleet has at most {MAX_POLICIES} patterns of retention")
         host.store.set_setting(_SETTING, [list(vars(one).values()) for one in new])
@@ -143,6 +150,8 @@ def _retain(host: Host, flow: OpenFlow, policy: Retention, due_s: float, dry_run
     with database.lock:
         host.refresh(flow)
         version, found = (flow.revision, flow.trims), _plan(host, flow, cut)
+        if found and policy.archive and (awaited := _awaited(flow, found.spans, due_s - policy.wait_s)):
+            found = _plan(host, flow, cut := cut._replace(outside=awaited))
         going = flow.held(found.spans) if found else {}
     if dry_run or not going:
         return size(going)
@@ -160,6 +169,17 @@ def _retain(host: Host, flow: OpenFlow, policy: Retention, due_s: float, dry_run
     if count:
         log.info("trimmed %d nodes of flow %r", count, flow.name, extra={"flow": flow.name, "nodes": count})
     return count
+
+
+def _awaited(flow: OpenFlow, spans: Spans, since_s: float) -> list[int]:
+    """The first node of each line whose tensors are still on their way, and which the archive would lack."""
+
+    def waits(node: SealedNode) -> bool:
+        chunks = chunks_of(node.body, flow.body(node)[0]) if node.header.time_ms >= since_s * 1000 else {}
+        return not all(map(flow.chunks.has, chunks))
+
+    lines = flow.held(spans).values() if flow.chunks.listed(Held.WANTED, 0, 1) else ()
+    return [at for line in lines for at in islice((at for at, node in flow.sealed(*line) if waits(node)), 1)]
 
 
 def _plan(host: Host, flow: OpenFlow, cut: Cut) -> Plan | None:

@@ -62,7 +62,12 @@ class Device(Listener):
         def open_database(on_rollback: Callable[[], None]) -> SqliteDatabase:
             settings = DEVICE_MIGRATIONS, options.durability, environment, self.keys.vault()
             return SqliteDatabase(
-                folder, *settings, exclusive=options.exclusive, quota_bytes=options.quota_bytes, on_crowded=self._crowded, on_rollback=on_rollback
+                folder,
+                *settings,
+                exclusive=options.exclusive,
+                quota_bytes=options.quota_bytes,
+                on_crowded=self._crowded,
+                on_rollback=on_rollback,
             )
 
         self.host = host = Host(open_database, Signer(self.keys.seed), None, environment, self)

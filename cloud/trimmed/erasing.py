@@ -28,7 +28,7 @@ def load_archive(host: Host, flow: OpenFlow) -> None:
     sweep(host)  # a crash may have left the rows of trimmed nodes
     if policy and policy.archive:
         if not (archive := pathlib.Path(policy.archive)).is_dir():
-            raise UsageError(f"the archive {archive} is not there: mount it, or set the retention again without it")
+            raise UsageError(f"the archive {archive} is not there: mount it, or end the retention")
         with suppress(NoHistory), host.database.write(flows=[FEED_LOCK, flow.name]):
             host.refresh(flow)
             with_history(host, flow, bundles_in([archive], flow.name))

@@ -30,7 +30,9 @@ from flowstate.edge import (
 from flowstate.inspector import create_app
 from flowstate.proto import bases, limits
 from flowstate.proto.packing import compress, decompress, pack
+from flowstate.sync.history.admission import Arrival, accept
 from flowstate.sync.history.bases import port, serving
+from flowstate.sync.history.carrying import runs_of
 
 DAY = 86400
 TOKEN = "x" * 32
@@ -216,6 +218,27 @@ def test_the_archive_verifies_and_nothing_goes_unless_it_is_written(shared):
     with pytest.raises(audit.InvalidBundle, match="cut short"):
         shared.first.bring_in("f")
     assert shared.second.verify() == 1
+
+
+def test_a_new_policy_does_not_drop_the_archive_unasked(tmp_path):
+    with SharedFleet(tmp_path, None) as fleet:
+        left_behind(fleet, archive=tmp_path / "cold")
+        with pytest.raises(UsageError, match="is archived in"):
+            fleet.first.retain("f", 0)
+        assert fleet.first.verify() == 100
+
+
+def test_a_node_stays_until_the_archive_can_have_its_tensor(tmp_path):
+    with SharedFleet(tmp_path, None) as fleet:
+        robot = device(fleet, "robot")
+        work(robot, 5)
+        robot.flow("f").update({"scan": numpy.arange(9000.0)})
+        with robot.host.database.lock:  # the node arrives ahead of its tensor, as over a slow link
+            flow = robot.host.existing("f")
+            (parcel,) = runs_of(robot.host, flow, robot.host.fleet, flow.graph.unseen(flow.tips()))
+        accept(fleet.first.host, robot.host.fleet, robot.host.signer.key, [Arrival("f", parcel._replace(pieces=[]))])
+        fleet.now += 1.5 * DAY
+        assert fleet.first.retain("f", DAY, wait_s=DAY, archive=tmp_path / "cold")[0].nodes == 5
 
 
 def test_the_feed_tells_a_reader_that_missed_trimmed_nodes_and_every_cursor_still_works(shared):

@@ -216,7 +216,9 @@ class SqliteDatabase(SharedConnection):
         free = self.value("PRAGMA freelist_count")
         while free:
             with self._maintenance():
-                self._script(f"PRAGMA incremental_vacuum({min(self.rows_at_once() or self._log_pages, self._log_pages)})")
+                self._script(
+                    f"PRAGMA incremental_vacuum({min(self.rows_at_once() or self._log_pages, self._log_pages)})"
+                )
             before, free = free, self.value("PRAGMA freelist_count")
             if free >= before:
                 break
