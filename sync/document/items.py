@@ -66,6 +66,9 @@ class Items(NamedTuple):
     def last(self) -> int:
         return self.tail[-1][0] if self.tail else self.pages[-1].last
 
+    def first(self, source: ValueSource) -> int:
+        return self._part(0, source)[0][0]
+
     def extend(self, items: Iterable[Item]) -> Items:
         pages, tail, tail_bytes, length = self.pages, list(self.tail), self.tail_bytes, self.length
         for item in items:

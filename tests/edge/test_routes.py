@@ -143,6 +143,23 @@ def test_rewinding_an_edit_loses_nothing_of_a_concurrent_one(start):
     assert meet(one, other) == ["dabc"]
 
 
+@pytest.mark.parametrize("start", STARTS)
+@pytest.mark.parametrize("then", [[DELETE], [["z"]], [DELETE, Append("a", "b", "c", "d")]])
+def test_so_does_a_long_rewind_after_the_list_was_replaced(start, then):
+    one, other = pair(STARTS[start])
+    before = one.base
+    one.update({"r": Remove(1)})
+    meet(one, other)
+    other.update({"r": Move(2, 0)})
+    for change in then:
+        one.update({"r": change})
+    with one.queue() as queue:
+        for n in range(260):
+            queue.put({"n": n}, checkpoint=False)
+    one.rewind(before)
+    assert meet(one, other) == ["dabc"]
+
+
 def test_branches_the_queue_the_log_and_differences():
     flow = pair()[0]
     start, plan = flow.base, flow.branch("plan")

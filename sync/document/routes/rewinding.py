@@ -17,7 +17,7 @@ from ..source import Source
 from .editing import Editors, assigned_origin, is_contested
 
 _READ_NODES = 256
-"""A longer rewind looks for the lists in the present, and not in the nodes that it undoes."""
+"""A longer rewind reads the nodes that it undoes only if the present cannot tell which lists they edited."""
 
 
 def after_rewind(
@@ -58,14 +58,31 @@ def _to_copy(cell: Cell, source: Source) -> Iterator[int]:
 def _edited(source: Source, root: Callable[[Heads], Cell], base: Heads, target: Heads) -> dict[Path, set[int]]:
     """The lists that the undone nodes edit, with their origins."""
     spans, marks = source.graph.unseen(base, target), None
-    if size(spans) <= _READ_NODES:
+    if size(spans) <= _READ_NODES or any(_replaced(root(target), root(base), (), source)):
         with suppress(Evicted):
             nodes = (operations for span in spans.values() for _, operations, _ in source.operations(*span))
             marks = [(path, value) for one in nodes for kind, path, value in one if kind is Kind.LIST]
     found: dict[Path, set[int]] = defaultdict(set)
-    for path, value in _marks(root(base), ()) if marks is None else marks:
+    if marks is None:
+        marks = list(_marks(root(base), ()))
+        for path in _replaced(root(target), root(base), (), source):  # trimmed nodes may have edited any of these
+            found[path].update(_to_copy(root(target).at(path), source))
+    for path, value in marks:
         found[path].update(values.decode(value)[:1] if value else ())
     return found
+
+
+def _replaced(then: Cell, now: Cell, path: Path, source: Source) -> Iterator[Path]:
+    """The lists of `then` that `now` has not just appended to. Marks of their edits may have gone with them."""
+    if then is now:
+        return
+    is_same = then.writes == now.writes and (
+        not then.items or (now.items is not None and then.items.first(source) == now.items.first(source))
+    )
+    if not is_same and any(True for _ in _to_copy(then, source)):
+        yield path
+    for key, child in then.children.items() if then.shown else ():
+        yield from _replaced(child, now.at((key,)), (*path, key), source)
 
 
 def _marks(cell: Cell, path: Path) -> Iterator[tuple[Path, bytes | None]]:
