@@ -59,6 +59,7 @@ class _Write(NamedTuple):
     size_bytes: int
     outcome: QueuedWrite
     key: str | None
+    skips_read: int
 
 
 class WriteQueue:
@@ -77,6 +78,7 @@ class WriteQueue:
         handle, self._host = flow.internal, device.host
         self._branch = WritableBranch(self._host, handle.flow, handle.name, handle.policy)
         self._branch.note_read(())
+        self._branch.unread = handle.unread  # each builds on what the other has skipped
         self._lock = threading.RLock()  # taken directly: Ctrl-C can leave a Condition's `with` holding it
         self._changed = threading.Condition(self._lock)
         self._waiting: deque[_Write] = deque()
@@ -126,8 +128,9 @@ class WriteQueue:
         delta = Redacted(copy) if type(delta) is Redacted else copy
         for record in options.meta:
             size_bytes += len(record.value or b"")
-        read = self._flow.internal.last_read_id
-        write = _Write(delta, options, read, min(size_bytes, self._max_bytes), QueuedWrite(self._prepare_wait), key)
+        skips, read = self._flow.internal.skips_read, self._flow.internal.last_read_id  # `get` sets `skips` last
+        outcome = QueuedWrite(self._prepare_wait)
+        write = _Write(delta, options, read, min(size_bytes, self._max_bytes), outcome, key, skips)
         with self._lock:
             if not (self._has_room(write) or (timeout != 0 and self._wait(partial(self._has_room, write), timeout))):
                 raise QueueFull(
@@ -258,7 +261,7 @@ class WriteQueue:
     def _commit(self, group: list[_Write]) -> Sequence[str | Exception]:
         """Each write's state, or its error."""
         try:
-            states = self._branch.run_on_last_read(partial(self._store, group))
+            states = self._branch.run_on_last_read(partial(self._store, group), group[0].read)
         except (Exception, SystemExit) as failure:  # a detector of the user's may exit
             error = failure if isinstance(failure, Exception) else UsageError(f"a write raised {failure!r}")
         else:
@@ -282,7 +285,8 @@ class WriteQueue:
             reduce = branch.flow.graph.reduce
             # A redaction may look at the heads, and erase, between two writes.
             with nullcontext() if self._device.redaction else branch.author.line(branch.flow):
-                for delta, options, read, size_bytes, _, key in group:
+                for delta, options, read, size_bytes, _, key, skips_read in group:
+                    branch.skips_read = skips_read
                     if heads := reads.pop(read, ()):
                         branch.note_read(reduce([*branch.last_read, *heads]))
                     if key is not None:

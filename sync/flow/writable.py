@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,6 +20,7 @@ from ..document.routes.editing import Editors, ListEditor
 from ..document.routes.rewinding import after_rewind
 from ..graph.ancestry import Heads
 from ..history.authoring import Author, Draft, Unstaged
+from ..history.bases.keeping import known_nodes
 from ..history.host import Host, Transaction
 from ..history.lapsing import may_lapse
 from ..history.open_flow import OpenFlow
@@ -28,8 +28,7 @@ from ..history.staging import Staging, has_large_array
 from ..history.values import IfAbsent, Values
 from ..storage.chunks import Trimmed
 from .branch import ROOT, Branch, state_id_of
-
-log = logging.getLogger("flowstate.store")
+from .unread import Unread, UnreadValue
 
 PINNED_WRITES = 64
 """After so many writes without a read a handle counts as a sensor's, whose last read must not hold up trimming."""
@@ -98,7 +97,8 @@ class WritableBranch(Branch):
         self.author, self.policy, self._values = Author(host), policy, Values(flow, IfAbsent.SKIP)
         self._pin: _Pin | None = None
         self._pinned_writes = 0
-        self._restore((), ROOT)
+        self.unread, self.skips_read = Unread(), 0  # a read makes up for the skips before it
+        self._restore((), ROOT, 0)
         self.note_read(flow.heads(name))
         host.writers.add(self)
 
@@ -113,7 +113,7 @@ class WritableBranch(Branch):
 
     def note_read(self, heads: Heads, state_id: str | None = None) -> None:
         if (transaction := self.host.transaction) and self not in transaction.restore:
-            transaction.restore[self] = partial(self._restore, self.last_read, self.last_read_id)
+            transaction.restore[self] = partial(self._restore, self.last_read, self.last_read_id, self.skips_read)
         self.last_read, self.last_read_id = heads, state_id or state_id_of(self.flow, heads)
         self.read_revision = self.flow.revision
         if self._pin:
@@ -127,6 +127,7 @@ class WritableBranch(Branch):
             self._pin = _Pin(slot, weakref.finalize(self, self.host.pins.release, slot))
         self._pinned_writes = PINNED_WRITES + 1
         self.note_read(heads, state_id)
+        self.skips_read = self.unread.skips
 
     def _move_pin(self, pin: _Pin) -> None:
         if self._pinned_writes > 0:
@@ -135,7 +136,8 @@ class WritableBranch(Branch):
             pin.release()
             self._pin = None
 
-    def _restore(self, heads: Heads, state_id: str) -> None:
+    def _restore(self, heads: Heads, state_id: str, skips_read: int) -> None:
+        self.skips_read = skips_read
         self.last_read, self.last_read_id, self.read_revision = heads, state_id, -1  # so the next use catches up
         if self._pin:
             self._move_pin(self._pin)
@@ -243,28 +245,46 @@ class WritableBranch(Branch):
         write = partial(self.write_update, state_id, delta, options)
         return self.run_on_last_read(write) if state_id is None else self.run(write, writes=True)
 
-    def run_on_last_read(self, write: Callable[[], T]) -> T:
-        """A handle that does not read goes on as if it were opened again, if its write needs what cannot be fetched."""
+    def run_on_last_read(self, write: Callable[[], T], also_read: str = ROOT) -> T:
+        """A handle that does not read skips ahead if its write needs what cannot be fetched."""
+        undo: list[Callable[[], None]] = []
         while True:
             try:
                 return self.run(write, writes=True)
+            except UnreadValue:
+                for step in reversed(undo):  # so that the same write makes a conflict once the history is in reach
+                    step()
+                raise
             except Evicted as error:
                 is_trimmed = isinstance(error, Trimmed) or isinstance(error.__context__, Trimmed)
-                if not is_trimmed or (self._pin and self.last_read) or self.author.is_in_line or not self._read_base():
+                if not is_trimmed or (self._pin and self.last_read) or self.author.is_in_line:
                     raise
+                if not (skipped := self._skip_ahead(also_read)):
+                    raise
+                undo.append(skipped)
 
-    def _read_base(self) -> bool:
-        """Move the last read up to the base, so that newer writes still conflict, or else to the present."""
+    def _skip_ahead(self, also_read: str) -> Callable[[], None] | None:
+        """Up to the base, so that newer writes still conflict, or else to the present. Returns what undoes it."""
         with self.lock:
             self.catch_up()
-            graph, present = self.flow.graph, self.flow.heads(self.name)
-            cut = next((state for state in self.flow.base_states if graph.includes(present, state)), present)
-            heads = cut if self.last_read == _BELOW_BASE else graph.reduce([*self.last_read, *cut])
-            if heads == self.last_read == present:
-                return False
-            self.note_read(present if heads == self.last_read else heads)
-            log.warning("a handle that does not read flow %r now builds on its trimmed history", self.flow.name)
-            return True
+            flow, before = self.flow, (self.last_read, self.last_read_id)
+            graph, present = flow.graph, flow.heads(self.name)
+            if self.last_read == present:
+                return None
+            cut = next((state for state in flow.base_states if graph.includes(present, state)), present)
+            own = known_nodes(flow, [self.last_read_id])  # only their ancestry is exact
+            heads = graph.reduce([*own, *cut])
+            heads = present if heads == self.last_read else heads
+            self.unread.skip(flow, graph.reduce([*own, *known_nodes(flow, [also_read])]), heads)
+            self.note_read(heads)
+            after, skip = self.last_read_id, self.unread.skips
+
+        def undo() -> None:
+            with self.lock:
+                if self.last_read_id == after:  # or another thread has built on it
+                    self._restore(*before, skip if self.skips_read == skip - 1 else self.skips_read)
+
+        return undo
 
     def _update_large(self, options: UpdateOptions, state_id: str | None, delta: Delta) -> str:
         """Large arrays are stored first, without the lock."""
@@ -294,6 +314,10 @@ class WritableBranch(Branch):
         return self.write(base, Draft(_UPDATE, operations, flags, origin, time_s))
 
     def write(self, base: Heads, draft: Draft, target: Heads = ()) -> str:
+        if self.skips_read < self.unread.skips:
+            if draft.kind is _REWIND and base == self.last_read:
+                raise UnreadValue(self.flow.name, "all that the rewind may undo")
+            self.unread.check(self.flow.name, draft.operations, self.skips_read)
         if target:
             records = after_rewind(self.flow, self.flow.engine.root, base, target, self._editors(None))
             draft = draft._replace(operations=[*records, *draft.operations])

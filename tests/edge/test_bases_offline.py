@@ -1,12 +1,16 @@
 """A device that has trimmed its history still reads, writes and erases without the network."""
 
+import random
+import shutil
 from contextlib import nullcontext, suppress
 
 import pytest
 from long_flows import drive, joined, offline, robot_with, same, still_fleet
+from oracle import Oracle
+from random_changes import SEEDS
 
 from flowstate.cloud import Aggregator
-from flowstate.edge import DELETE, Evicted, FlowStateError, Increment, Replica, Text
+from flowstate.edge import DELETE, Add, Append, Discard, Evicted, FlowStateError, Increment, InvalidValue, Replica, Text
 
 
 @pytest.fixture
@@ -136,7 +140,7 @@ def test_the_pins_of_a_process_that_died_count_for_nothing(fleet):
 
 
 @pytest.mark.parametrize("way", ["update", "transaction", "queue"])
-def test_a_handle_that_does_not_read_writes_on_above_the_base(fleet, way, caplog):
+def test_a_handle_that_does_not_read_writes_on_above_the_base(fleet, way):
     robot, tablet = started(fleet)
     go_on_without(fleet, robot)
     tablet.replica.sync()
@@ -152,7 +156,6 @@ def test_a_handle_that_does_not_read_writes_on_above_the_base(fleet, way, caplog
     else:
         with tablet.transaction() if way == "transaction" else nullcontext():
             tablet.update(delta)
-    assert "now builds on its trimmed history" in caplog.text
     state = tablet.get()
     assert (state["count"], {one.value for one in state.conflicts["mode",]}) == (1, {"hover", "land"})
     offline(fleet, False)
@@ -160,6 +163,88 @@ def test_a_handle_that_does_not_read_writes_on_above_the_base(fleet, way, caplog
         flow.replica.sync()
     assert same(tablet, robot)
     assert tablet.replica.verify()
+
+
+def write(flow, way, delta):
+    if way == "queue":
+        with suppress(FlowStateError), flow.queue() as queue:
+            outcome = queue.put(delta)
+        return outcome.result()
+    with flow.transaction() if way == "transaction" else nullcontext():
+        return flow.update(delta)
+
+
+def trim_and_go_offline(fleet, flow):
+    offline(fleet, False)
+    flow.replica.sync()
+    flow.replica.compact()
+    offline(fleet)
+
+
+@pytest.mark.parametrize("way", ["update", "transaction", "queue"])
+def test_a_sensor_writes_its_own_values_offline_and_never_replaces_an_unread_one(fleet, way):
+    other = fleet.device("robot").flow("f", keep_s=0)
+    sensor = other.replica.flow("f")
+    first = sensor.update({"heat": 0, "mode": "idle", "alarm": 0})
+    other.get()
+    other.update({"mode": "stop", "alarm": DELETE})  # to contest a deletion, a merge needs the history since
+    drive(other, 40)
+    trim_and_go_offline(fleet, other)
+    for heat in range(1, 4):
+        with pytest.raises(Evicted, match=r"has not read .*mode.*`get\(\)` first"):
+            write(sensor, way, {"heat": -1, "alarm": 1, "mode": "go"})
+        assert heat > 1 or sensor.base == first
+        write(sensor, way, {"heat": heat, "alarm": 1, "steps": Increment()})
+        with pytest.raises(Evicted, match="has not read"):
+            sensor.update({"mode": DELETE})
+        state = other.get()
+        assert (state["heat"], state["mode"], state["steps"], state.conflicts) == (heat, "stop", 41 * heat, {})
+        other.update({"alarm": DELETE})
+        drive(other, 40)
+        trim_and_go_offline(fleet, other)
+        assert other.replica.status().nodes < 10
+    with pytest.raises(Evicted, match="has not read"):
+        sensor.rewind(sensor.base)
+    sensor.get()
+    write(sensor, way, {"mode": "go"})
+    assert (other.get()["mode"], other.get().conflicts) == ("go", {})
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_no_write_replaces_a_record_that_its_handle_had_not_read(fleet, seed):
+    rng, other = random.Random(seed), fleet.device("robot").flow("f", keep_s=0)
+    sensor, read, written = other.replica.flow("f"), [], []
+
+    def change():
+        n = rng.randrange(3)
+        values = n, None, DELETE, {"x": n}, {}, {n}, Text(f"line {n}"), Increment(), Append(n), Add(n), Discard(n)
+        return {rng.choice(["a", "b", "c", ("a", "x"), ("a", "y"), ("b", "x", "z")]): rng.choice(values)}
+
+    for _ in range(5):
+        other.get()
+        for _ in range(6):
+            with suppress(InvalidValue):
+                other.update(change())
+        trim_and_go_offline(fleet, other)
+        for _ in range(8):
+            if rng.random() < 0.04:
+                read += sensor.get().id.split("+")
+            with suppress(InvalidValue, Evicted):
+                node = write(sensor, rng.choice(["update", "transaction", "queue"]), change())
+                written.append((bytes.fromhex(node), list(map(bytes.fromhex, read))))
+        sensor.update({"beats": Increment()})
+    offline(fleet, False)
+    other.replica.sync()
+    assert written and same(other, fleet.cloud.flow("f"))
+    oracle, own = Oracle(fleet.cloud.flow("f")), {node for node, _ in written}
+    for node, heads in written:
+        oracle.state("+".join(parent.hex() for parent in oracle.headers[node].parents) or "root")
+        unread = {op for op in oracle.live if op.node not in own | oracle.closure(heads)}
+        oracle.state(node.hex())
+        again = {(op.kind, op.path, op.data) for op in oracle.live if op.kind.name == "ADD"}
+        marks = {op.path for op in oracle.live if op.kind.name in ("DICT", "KEEP")}
+        lost = {op for op in unread - set(oracle.live) if (op.kind, op.path, op.data) not in again}
+        assert not [op for op in lost if not (op.kind.name in ("DICT", "KEEP") and op.path in marks)]
 
 
 def test_a_write_that_needs_trimmed_history_leaves_nothing_in_a_transaction_that_goes_on(fleet):
@@ -176,6 +261,28 @@ def test_a_write_that_needs_trimmed_history_leaves_nothing_in_a_transaction_that
             idle.update(ids[-1], {"steps": 0})
         robot.update({"after": 1})
     assert (robot.get()["steps"], robot.verify()) == (200, 2)
+
+
+def test_a_device_that_has_trimmed_what_a_backup_lacks_gets_going_as_its_error_says(fleet, tmp_path):
+    robot, other = fleet.device("robot").flow("f", keep_s=0), fleet.device("other").flow("f")
+    for count, source, target in (10, "cloud", "backup"), (100, "backup", "restored"):
+        drive(robot, count)
+        robot.replica.sync()
+        robot.replica.compact()
+        fleet.cloud.close()
+        shutil.copytree(tmp_path / source, tmp_path / target)
+        fleet.cloud = Aggregator(tmp_path / ("cloud" if source == "cloud" else target))
+    other.update({"theirs": 1})
+    with suppress(FlowStateError):  # a restored aggregator takes work in before it hands any out
+        other.replica.sync()
+    drive(robot, 5)
+    with pytest.raises(Evicted, match="copy the present to a new flow and `flowstate drop --discard`"):
+        robot.replica.sync()
+    robot.replica.flow("g").update(robot.get().to_dict())
+    robot.replica.drop("f", discard=True)
+    again = robot.replica.flow("f")
+    again.replica.sync()
+    assert (fleet.cloud.flow("g").get()["steps"], again.get()["steps"], again.get()["theirs"]) == (115, 10, 1)
 
 
 def test_a_device_keeps_its_nodes_when_the_aggregator_has_lost_them(fleet, tmp_path):

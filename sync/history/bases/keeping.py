@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from contextlib import suppress
 
 from ...graph.ancestry import GENERATION, NEVER, size, top_generation
@@ -42,10 +43,17 @@ def trim_acknowledged(
             signed = list(filter(None, map(flow.position_of, acknowledged_tips(flow, host.fleet))))
             shared = sync_state.shared_tips(flow)  # since it signed, the aggregator may have been found to lack some
             pinned = pinned_reads(host, flow) if heeds_pins else []
-            cut = cut._replace(within=[signed, shared], pinned=pinned, named=[*signed, *shared])
+            last_reads = known_nodes(flow, (one.last_read_id for one in host.writers if one.flow is flow))
+            cut = cut._replace(within=[signed, shared], pinned=pinned, named=[*signed, *shared, *last_reads])
             count = trim(host, flow, cut, least_nodes, if_cheap=True)
     sweep(host)
     return count
+
+
+def known_nodes(flow: OpenFlow, state_ids: Iterable[str]) -> list[int]:
+    """Those of these states' heads that are held, or that the base names."""
+    nodes = {node for state_id in state_ids for node in state_id.split("+")} - {"root"}
+    return sorted(at for node in nodes for at in flow.starting_with(node))
 
 
 def _is_busy(host: Host, flow: OpenFlow) -> bool:
