@@ -171,9 +171,11 @@ def _check_writes(ledger: Ledger, synced: dict[str, list[str]], found: dict[str,
         if node in ledger.held[keeper][flow] and node not in ledger.revocations.judge(keeper, flow).admitted:
             continue  # rightly set aside
         holders = [name for name in ledger.keys if node in ledger.held[name][flow]]
-        stuck = (ledger.keys[name] in revoked or ledger.trimmed[name] - ledger.nodes_of(CLOUD) for name in holders)
+        stored = (ledger.stored(name, flow) for name, key in ledger.keys.items() if key not in revoked)
+        lost = ledger.with_ancestors([node]).difference(ledger.held[CLOUD][flow], *stored)
+        stuck = (ledger.keys[name] in revoked or lost & ledger.trimmed[name] for name in holders)
         if node in ledger.wiped[device] and holders and all(stuck):
-            continue  # its last copies are where nobody will take them from
+            continue  # its last copies are with revoked devices, or build on trimmed history that nobody has
         detail = f"{keeper} lacks {node.hex()[:12]}, written to {flow!r} by {device} at {time_s:.1f} s"
         ledger.violate(DURABILITY, detail)
 
