@@ -27,7 +27,7 @@ from ..sync.flow.leases import Claim
 from ..sync.flow.reader import FlowReader
 from ..sync.flow.state import State
 from ..sync.flow.watching import Change, Watch
-from ..sync.flow.writable import WritableBranch, WritePolicy
+from ..sync.flow.writable import WritableBranch
 from ..sync.history.authoring import Author
 from ..sync.history.values import IfAbsent, Values
 from ..sync.history.verification import Progress, verify_store
@@ -42,7 +42,7 @@ from .broker.roster import check_no_roster, start_roster
 from .core import CLOUD_SCHEMA, Core, open_server
 from .deletion import delete_flows
 from .feed import FEED_LOCK, Committed, Feed
-from .flow import CloudFlow
+from .flow import CloudFlow, CloudWritePolicy
 from .membership import Device, is_whole_key
 from .restore_signs import forget_progress
 from .restores import Restore
@@ -183,7 +183,7 @@ class Aggregator:
             if branch != MAIN and branch not in flow.branches():
                 raise UnknownFlow(f"{name!r} has no branch {branch!r}")
             core = self.internal
-            return CloudFlow(WritableBranch(self.host, flow, branch, WritePolicy()), core.watchers, core.claims)
+            return CloudFlow(WritableBranch(self.host, flow, branch, CloudWritePolicy()), core.watchers, core.claims)
 
     def watch(self, pattern: str, callback: Callable[[Change], object]) -> Watch:
         """Like a handle's `watch`, for the main branch of every flow that matches a glob, now or later."""

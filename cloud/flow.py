@@ -6,16 +6,34 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ..proto.values import Path
 from ..sync.flow.branch import Branch
 from ..sync.flow.erase.plan import Erasure
 from ..sync.flow.leases import Arbiter, Claim, Lease, claim, list_claims
 from ..sync.flow.reader import FlowReader, fetching
 from ..sync.flow.watching import Change, Watch, Watchers
-from ..sync.flow.writable import WritableBranch
+from ..sync.flow.writable import Sought, WritableBranch, WritePolicy
 from ..sync.flow.writer import FlowWriter
 from ..sync.history.values import Values
 from .trimmed.erasing import erase_from_late_work, load_archive
+
+
+class CloudWritePolicy(WritePolicy):
+    """The operator's erasure also reaches what retention has trimmed, and the work that came late."""
+
+    def before_erasure(self, branch: WritableBranch) -> None:
+        load_archive(branch.host, branch.flow)
+
+    def erase(
+        self, branch: WritableBranch, source: Values, sought: Sought, dry_run: bool, erase: Callable[[], Erasure]
+    ) -> Erasure:
+        host, flow = branch.host, source.flow
+        if not flow.trims:
+            return erase()
+        with host.database.write(flows=[flow.name]):  # so that no other process trims in between
+            host.refresh(flow)
+            late = erase_from_late_work(host, source, *sought, dry_run)
+            erasure = erase()
+        return replace(erasure, records=erasure.records + late)
 
 
 class CloudFlow(FlowWriter):
@@ -33,20 +51,6 @@ class CloudFlow(FlowWriter):
         `take_over` ends a lease of this fleet key's own that is in the way, as one from before a crash.
         """
         return claim(self, self.arbiter, path, ttl_s, take_over)
-
-    def _prepare_erasure(self, dry_run: bool) -> None:
-        if not dry_run:
-            load_archive(self.internal.host, self.internal.flow)
-
-    def _erase_from(self, source: Values, text: str | None, paths: set[Path] | None, dry_run: bool) -> Erasure:
-        host, flow = self.internal.host, source.flow
-        if not flow.trims:
-            return super()._erase_from(source, text, paths, dry_run)
-        with host.database.write(flows=[flow.name]):  # so that no other process trims in between
-            host.refresh(flow)
-            late = erase_from_late_work(host, source, text, paths, dry_run)
-            erasure = super()._erase_from(source, text, paths, dry_run)
-        return replace(erasure, records=erasure.records + late)
 
     def claims(self) -> list[Claim]:
         """The flow's leases that have not been ended, oldest first."""

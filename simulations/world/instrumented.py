@@ -204,7 +204,7 @@ class _InstrumentedWriter(FlowWriter):
         planned = super().erase(text, dry_run=True, **options)
         if dry_run:
             return planned
-        self._prepare_erasure(False)  # the prediction must see the history that this loads
+        self.internal.policy.before_erasure(self.internal)  # the prediction must see the history that this loads
         ledger, machine, certificate = self._ledger, self._machine, self.internal.host.store.own_certificate()
         paths = [options["path"]] if options.get("path") is not None else options.get("paths") or ()
         order = Order(self.name, text, [()] if options.get("everything") else list(dict.fromkeys(map(as_path, paths))))

@@ -13,6 +13,7 @@ from ...proto import values
 from ...proto.errors import Evicted, InvalidValue, StorageError, UnknownState, UsageError
 from ...proto.nodes import ORIGINS, Flag, NodeKind
 from ...proto.records import LOWERING, Kind, Operation, claims_first
+from ...proto.values import Path
 from ..document.combining.spending import check_rewind, check_spending
 from ..document.delta_checks import check_delta, is_small
 from ..document.planning import plan
@@ -28,6 +29,7 @@ from ..history.staging import Staging, has_large_array
 from ..history.values import IfAbsent, Values
 from ..storage.chunks import Trimmed
 from .branch import ROOT, Branch, state_id_of
+from .erase.plan import Erasure
 from .unread import Unread, UnreadValue
 
 PINNED_WRITES = 64
@@ -57,8 +59,12 @@ class _Pin(NamedTuple):
     release: Callable[[], object]
 
 
+Sought = tuple[str | None, set[Path] | None]
+"""What an erasure looks for: a text, or paths, or with neither everything."""
+
+
 class WritePolicy:
-    """What a handle's owner adds to a write. This one, the aggregator's, adds nothing."""
+    """What a handle's owner adds to a write. This one adds nothing."""
 
     def check_writable(self, flow: str) -> None:
         """Raises NotAllowed."""
@@ -80,6 +86,15 @@ class WritePolicy:
     def amend(self, flow: OpenFlow, base: Heads, draft: Draft) -> Draft:
         """The last step before a node is signed."""
         return draft
+
+    def before_erasure(self, branch: WritableBranch) -> None:
+        """Without the lock, and not in a dry run."""
+
+    def erase(
+        self, branch: WritableBranch, source: Values, sought: Sought, dry_run: bool, erase: Callable[[], Erasure]
+    ) -> Erasure:
+        """The whole of an erasure, under the lock."""
+        return erase()
 
     def wrote(self, branch: WritableBranch, draft: Draft) -> None:
         """Once the node is stored and has become the last read."""

@@ -172,7 +172,8 @@ class FlowWriter(FlowReader):
         if isinstance(paths, str | bytes | tuple):
             raise InvalidValue("paths takes a list of paths: pass one path as path=")
         path = {as_path(path)} if path is not None else None if paths is None else set(map(as_path, paths))
-        self._prepare_erasure(dry_run)
+        if not dry_run:
+            self.internal.policy.before_erasure(self.internal)
         try:
             erasure = self._erase(text, path, dry_run, IfAbsent.FETCH)
         except Evicted:
@@ -181,12 +182,12 @@ class FlowWriter(FlowReader):
         clean = finish and host.cleanup.finish() and host.store.setting("fragments") is None
         return replace(erasure, traces=not (clean or dry_run))
 
-    def _prepare_erasure(self, dry_run: bool) -> None:
-        """The aggregator's handle loads the flow's archive here."""
-
     @writing
     def _erase(self, text: str | None, paths: set[Path] | None, dry_run: bool, if_absent: IfAbsent) -> Erasure:
-        return self._erase_from(Values(self.internal.flow, if_absent), text, paths, dry_run)
+        branch = self.internal
+        source = Values(branch.flow, if_absent)
+        erase = partial(self._erase_from, source, text, paths, dry_run)
+        return branch.policy.erase(branch, source, (text, paths), dry_run, erase)
 
     def _erase_from(self, source: Values, text: str | None, paths: set[Path] | None, dry_run: bool) -> Erasure:
         branch = self.internal
