@@ -17,7 +17,7 @@ from ....proto.records import is_reference, read_reference
 from ...document import cache_codec
 from ...document.base import Visitor, check_state, encode_state, pages_of
 from ...graph.ancestry import GENERATION, NEVER, spans_after
-from ...storage.chunks import Held, last_chunk_number
+from ...storage.chunks import Held
 from ...storage.heads import manifest
 from ...storage.held_base import save_base
 from ...storage.leftovers import stored_lines
@@ -53,7 +53,7 @@ def install(
         host.refresh(flow)
         later, warrants, had_nodes = _parcels_after(host, flow, holds), _warrants(flow), bool(flow.tips())
         unsent = flow.chunks.listed(Held.UNSENT, 0, NEVER)
-        last_chunk = last_chunk_number(database)
+        last_chunk = database.value("SELECT max(number) FROM chunks WHERE flow = ?", flow.number) or 0
         _clear(flow)
         for certificate in certificates:
             host.store.add_certificate(read_certificate(fleet, certificate))
