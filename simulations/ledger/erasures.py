@@ -81,6 +81,10 @@ class Erasures:
 
     def predict(self, order: Order, machine: str, store: FlowHost, any_author: bool) -> None:
         """Call it just before the machine erases."""
+        if store.is_aggregator:  # it erases inside its base, where records cannot be listed
+            for node in self._ledger.held[machine][order.flow] & self._ledger.trimmed[machine]:
+                self._allowed[node] |= {b"records in a base", *self._written[node]}
+                self._unplaced[node] |= self._places[node]
         with observed(store, order.flow) as reader:
             for node in self._ledger.stored(machine, order.flow):
                 entitled = any_author or self._ledger.headers[node].author == self._ledger.keys[machine]
