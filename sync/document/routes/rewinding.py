@@ -11,13 +11,10 @@ from ....proto.errors import Evicted, InvalidValue
 from ....proto.limits import INLINE_VALUE_BYTES, MAX_BODY_BYTES, MAX_RECORDS
 from ....proto.records import Kind, Operation
 from ....proto.values import Path, show_path
-from ...graph.ancestry import Heads, size
+from ...graph.ancestry import Heads
 from ..cells import Cell, Shape, origin_of
 from ..source import Source
 from .editing import Editors, assigned_origin, is_contested
-
-_READ_NODES = 256
-"""A longer rewind reads the nodes that it undoes only if the present cannot tell which lists they edited."""
 
 
 def after_rewind(
@@ -57,23 +54,22 @@ def _to_copy(cell: Cell, source: Source) -> Iterator[int]:
 
 def _edited(source: Source, root: Callable[[Heads], Cell], base: Heads, target: Heads) -> dict[Path, set[int]]:
     """The lists that the undone nodes edit, with their origins."""
-    spans, marks = source.graph.unseen(base, target), None
-    if size(spans) <= _READ_NODES or any(_replaced(root(target), root(base), (), source)):
-        with suppress(Evicted):
-            nodes = (operations for span in spans.values() for _, operations, _ in source.operations(*span))
-            marks = [(path, value) for one in nodes for kind, path, value in one if kind is Kind.LIST]
     found: dict[Path, set[int]] = defaultdict(set)
-    if marks is None:
-        marks = list(_marks(root(base), ()))
-        for path in _replaced(root(target), root(base), (), source):  # trimmed nodes may have edited any of these
-            found[path].update(_to_copy(root(target).at(path), source))
-    for path, value in marks:
-        found[path].update(values.decode(value)[:1] if value else ())
+    replaced = list(_replaced(root(target), root(base), (), source))
+    if not replaced:  # so that a rewind seldom costs what it undoes
+        return found
+    try:
+        spans = source.graph.unseen(base, target).values()
+        for operations in (operations for span in spans for _, operations, _ in source.operations(*span)):
+            for path, value in ((path, value) for kind, path, value in operations if kind is Kind.LIST):
+                found[path].update(values.decode(value)[:1] if value else ())
+    except Evicted:  # the trimmed nodes may have edited any of them
+        return {path: set(_to_copy(root(target).at(path), source)) for path in replaced}
     return found
 
 
 def _replaced(then: Cell, now: Cell, path: Path, source: Source) -> Iterator[Path]:
-    """The lists of `then` that `now` has not just appended to. Marks of their edits may have gone with them."""
+    """The lists of `then` with items that an edit would copy, unless `now` shows that they were only appended to."""
     if then is now:
         return
     is_same = then.writes == now.writes and (
@@ -83,9 +79,3 @@ def _replaced(then: Cell, now: Cell, path: Path, source: Source) -> Iterator[Pat
         yield path
     for key, child in then.children.items() if then.shown else ():
         yield from _replaced(child, now.at((key,)), (*path, key), source)
-
-
-def _marks(cell: Cell, path: Path) -> Iterator[tuple[Path, bytes | None]]:
-    yield from ((path, write.value) for write in cell.writes if write.kind is Kind.LIST)
-    for key, child in cell.children.items() if cell.shown else ():
-        yield from _marks(child, (*path, key))
