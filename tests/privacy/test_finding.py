@@ -32,7 +32,7 @@ def found(flow, **what):
     """{(node, path, whether the key goes too)}"""
     listed = set()
     with flow.internal.lock:
-        for position, parts, paths in locate(Values(flow.internal.flow, IfAbsent.FETCH), **what):
+        for position, parts, paths, *_ in locate(Values(flow.internal.flow, IfAbsent.FETCH), **what):
             for number, path in zip(sorted({part // 2 for part in parts}), paths, strict=True):
                 listed.add((flow.internal.flow.id_of(position).hex(), path, 2 * number in parts))
     return listed

@@ -48,7 +48,7 @@ class Site:
         ann.flow("trip/2").update({"x": 1}), ann.flow("unfollowed").update({"y": 1})
         gone = fleet.device("gone")
         gone.flow("trip/2").update({"z": 1}), gone.sync(), fleet.cloud.revoke("gone")
-        bob.follow("trip/*"), bob.flow("trip/1").update({"n": Increment(2)})
+        bob.follow("trip/*"), bob.flow("trip/1").update({"n": Increment(2)}, key="once")
         gone.flow("trip/2").erase(path="z"), audit.load(ann, history(gone))  # an erasure that waits
         for n in range(40):
             ann.flow("trip/2").update({"x": n})
