@@ -47,12 +47,10 @@ from ..sync.storage.chunks import Held, Trimmed
 from ..sync.storage.sync_state import count_chunks
 from .claiming import DeviceArbiter
 from .folder import keep_membership
+from .sync_waits import STALL_S, wait_for_round, waits
 
 log = logging.getLogger("flowstate.sync")
 
-FETCH_TIMEOUT_S = 10
-STALL_S = 30
-"""A `sync` without a timeout gives up when nothing has moved for so long."""
 _PROGRESS_S = 0.2
 _NOTE_EVERY_S = 10  # how stale the stored time of the last sync may get while live
 
@@ -101,7 +99,7 @@ class Syncer:
         self.live = False
         self._make_room = make_room
         """Called after each `sync`. Says whether a low disk can take received data again."""
-        self.arbiter = DeviceArbiter(host, self._in_use, _wait_for_round)
+        self.arbiter = DeviceArbiter(host, self._in_use, wait_for_round)
         self.membership()
         review_unlisted(host)  # it checks warrants, and so needs the fleet's key
 
@@ -195,9 +193,7 @@ class Syncer:
             while True:
                 number = session.state.demand_round()
                 attachment.wake()
-                for wait_s in _waits(
-                    session.requests, left_s, timeout_s is None, _PROGRESS_S if progress else math.inf
-                ):
+                for wait_s in waits(session.requests, left_s, timeout_s is None, _PROGRESS_S if progress else math.inf):
                     if attachment.wait(ended, wait_s) or self._closed:
                         break
                     if progress:
@@ -235,7 +231,7 @@ class Syncer:
                 bases.wish(
                     flow.name, Wish(depth, reads=needed.reads, writes=needed.writes, generation=needed.generation)
                 )
-                _wait_for_round(
+                wait_for_round(
                     session,
                     attachment,
                     lambda number: not bases.wish_of(flow.name) or session.state.compared_round >= number,
@@ -272,7 +268,7 @@ class Syncer:
                 def is_done(number: int) -> bool:
                     return task.done if chunks else not flow.evicted or session.state.compared_round >= number
 
-                number = _wait_for_round(session, attachment, is_done, lambda: task.moved)
+                number = wait_for_round(session, attachment, is_done, lambda: task.moved)
                 task.done = True
                 cause = task.error or session.tasks.blocked.get(flow.name) or session.requests.error
         except UsageError as error:
@@ -412,41 +408,6 @@ class Syncer:
         ignored = f" (a message was ignored: {requests.rejected})" if requests.rejected else ""
         limit = f", as nothing moved for {STALL_S} s" if timeout_s is None else f" within {timeout_s:g} s"
         return NetworkError(f"could not {doing}{limit}: {cause}{ignored}")
-
-
-def _waits(requests: Requests, left_s: float, until_stalled: bool, most_s: float) -> Iterator[float]:
-    """The times to wait, one after another, until a deadline or else until sync has stalled."""
-    if until_stalled:
-        left_s, most_s = STALL_S, min(most_s, 1)
-    while left_s > 0:
-        parts, wait_s = requests.parts_moved, min(left_s, most_s)
-        yield wait_s
-        left_s = left_s - wait_s if wait_s < left_s else 0
-        if until_stalled and requests.parts_moved > parts:
-            left_s = STALL_S
-        elif until_stalled and requests.may_be_moving:  # one message and its retry may take longer than that
-            left_s = max(left_s, most_s)
-
-
-def _wait_for_round(
-    session: Session, attachment: Attachment, is_done: Callable[[int], bool], moved: Callable[[], int] = int
-) -> int:
-    """Start a round, and wait for as long as something arrives. Returns its number, which `is_done` is given too."""
-    requests, state = session.requests, session.state
-    stale, heard, seen = requests.error, requests.bytes_received, -1
-    number = state.demand_round()
-    attachment.wake()
-
-    def ended() -> bool:
-        error = None if requests.error is stale or requests.unanswered else requests.error
-        offline = isinstance(error, NetworkError) and requests.bytes_received == heard
-        return is_done(number) or offline or (error is not None and not is_transient(error))
-
-    # On a slow link one reply can take longer than that, and the transport knows that it is moving.
-    while seen < (seen := moved() + state.nodes_received + session.tasks.base_replies) or requests.in_flight:
-        if attachment.wait(ended, FETCH_TIMEOUT_S):
-            break
-    return number
 
 
 def _counters(session: Session) -> tuple[int, int, int, int]:

@@ -6,7 +6,6 @@ short and small: many brief runs find more than a few long ones, and a failure i
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import timedelta
@@ -56,16 +55,13 @@ from ..ledger.record import CLOUD
 from ..observing import is_unreadable
 from ..simulation import Simulation
 from ..violations import COUNTERS
-from ..world.traces import Sample, Trace
 from .claiming import plan_claiming
+from .random_faults import DURATION_S, FAULTS, RandomFaults
 from .scenario import Scenario, Step
 from .shortening import plan_shortening
 
-_SATELLITE = {"bandwidth_kbps": 20_000, "delay_s": 0.3}
-DURATION_S = 30.0
 FLOWS = ("shared", "other")
 BRIEF_FLOW = "brief"
-YEAR_S = 365 * 86400.0
 
 
 def chaos(seed: int) -> Scenario:
@@ -82,6 +78,7 @@ def chaos(seed: int) -> Scenario:
 class _RandomRun:
     def __init__(self, sim: Simulation) -> None:
         self.sim, self.random = sim, sim.random
+        self._faults = RandomFaults(sim)
         self._serial = 0
         self._retyped = False
         """A number may now stand where a dict, list or text was, so that some writes are rightly refused."""
@@ -90,8 +87,8 @@ class _RandomRun:
         self._flows = FLOWS[: self.random.choice((1, 2))]
         self._operations = [self.assign, self.count, *self._some(_OPERATIONS, 0.6)]
 
-    def _some(self, names: tuple[str, ...], chance: float) -> list[Callable[..., object]]:
-        return [getattr(self, name) for name in names if self.random.random() < chance]
+    def _some(self, names: tuple[str, ...], chance: float, of: object = None) -> list[Callable[..., object]]:
+        return [getattr(of or self, name) for name in names if self.random.random() < chance]
 
     def schedule(self) -> None:
         sim, random = self.sim, self.random
@@ -107,7 +104,7 @@ class _RandomRun:
             for _ in range(random.choice((1, 1, 2, 5))):
                 time_s = min(time_s + random.choice((0, 0.005, 0.3)), DURATION_S)
                 sim.at(time_s, partial(self.write, name))
-        for fault in self._some(_FAULTS, random.choice((0.1, 0.2, 0.45))):
+        for fault in self._some(FAULTS, random.choice((0.1, 0.2, 0.45)), self._faults):
             sim.at(random.uniform(0, DURATION_S * 0.8), fault)
         for combination in self._some(_COMBINATIONS, 0.25):
             combination()
@@ -115,7 +112,7 @@ class _RandomRun:
             sim.at(random.uniform(0, DURATION_S), self.write_in_the_cloud)
         sim.every(DURATION_S / 6, partial(check_states, sim.internal))
         if random.random() < 0.7:
-            self.shape_links()
+            self._faults.shape_links()
         if random.random() < 0.2:
             sim.set_live(sim.devices[-1], False)
             sim.spawn(sim.devices[-1], self.sync_now_and_then)
@@ -351,7 +348,7 @@ class _RandomRun:
         flow.update(random.choice(deltas), meta={"asked by": secret} if random.random() < 0.2 else None)
 
     def erase(self) -> None:
-        sim, random, name = self.sim, self.random, self._host()
+        sim, random, name = self.sim, self.random, self._faults.host()
         if self._secrets and sim.is_up(name):
             flow, secret = random.choice(self._secrets)
             if random.random() < 0.25:
@@ -368,7 +365,7 @@ class _RandomRun:
                     sim[name].flow(flow).erase(**random.choice(ways))
 
     def compact(self) -> None:
-        sim, random, name = self.sim, self.random, self._device()
+        sim, random, name = self.sim, self.random, self._faults.device()
         if sim.is_up(name):
             for flow in self._flows * (random.random() < 0.7):
                 self._handles.pop((name, flow), None)  # or the flow would count as in use
@@ -377,92 +374,9 @@ class _RandomRun:
             with suppress(DiskFull):
                 sim[name].compact(random.choice((None, 0, 0)), idle_s=random.choice((0, 0, 3600)))
 
-    # Faults
-
-    def _device(self) -> str:
-        return self.random.choice(self.sim.devices)
-
-    def _host(self) -> str:
-        return CLOUD if self.random.random() < 0.4 else self._device()
-
-    def _later(self, action: Callable[[], object]) -> None:
-        self.sim.at(self.sim.now + self.random.uniform(0.5, DURATION_S / 2), action)
-
-    def shape_links(self) -> None:
-        random = self.random
-        limits = {"loss": 0.3, "duplication": 0.5, "reordering": 0.3, "corruption": 0.1, "delay_s": 0.8}
-        conditions = {name: random.uniform(0, most) for name, most in limits.items() if random.random() < 0.5}
-        links = ({"bandwidth_kbps": math.inf}, _SATELLITE, {"bandwidth_kbps": 2000}, {"bandwidth_kbps": 64})
-        self.sim.shape(**random.choice(links) | conditions)
-
-    def partition(self) -> None:
-        away = self.random.sample(self.sim.devices, self.random.randint(1, len(self.sim.devices)))
-        self.sim.partition(away)
-        self._later(partial(self.sim.heal, *away))
-
-    def cut_one_way(self) -> None:
-        name = self._device()
-        self.sim.cut(name, direction=self.random.choice(("up", "down")))
-        self._later(partial(self.sim.heal, name))
-
-    def flap(self) -> None:
-        self.sim.flap(self._device(), up_s=self.random.uniform(0.2, 6), down_s=self.random.uniform(0.2, 12))
-
-    def cascade(self) -> None:
-        self.sim.cascade(gap_s=self.random.uniform(0.1, 4), for_s=self.random.uniform(0, 10))
-
-    def trace(self) -> None:
-        rates = [self.random.choice((0, 2, 30, 1000)) for _ in range(6)]
-        self.sim.replay(self._device(), Trace([Sample(self.random.uniform(1, 8), rate, 0, None) for rate in rates]))
-
-    def stop_broker(self) -> None:
-        self.sim.stop_broker()
-        self._later(self.sim.start_broker)
-
-    def crash(self) -> None:
-        self.sim.crash(self._host(), down_s=self.random.uniform(0, 10))
-
-    def crash_at_a_commit(self) -> None:
-        for name in (CLOUD, self._device()):
-            self.sim.crash(name, down_s=self.random.uniform(0, 5), boundary=self.random.randrange(8))
-
-    def fill_disk(self) -> None:
-        name = self._host()
-        self.sim.fill_disk(name)
-        self._later(partial(self.sim.free_disk, name))
-
-    def skew_clock(self) -> None:
-        offset_s = self.random.choice((-20 * YEAR_S, -70 * YEAR_S, 30 * YEAR_S, self.random.uniform(-60, 60)))
-        self.sim.set_clock(self._host(), offset_s=offset_s, rate=self.random.choice((0, 1, 1, 1.3)))
-
-    def restore(self) -> None:
-        name = self._host()
-        self._later(partial(self.sim.restore, name, self.sim.backup(name)))
-
-    def clone(self) -> None:
-        name = self._device()
-        self.sim.clone(name, f"{name}-clone")
-
-    def empty_aggregator(self) -> None:
-        self.sim.empty_aggregator()
-
-    def go_rogue(self) -> None:
-        self.sim.go_rogue(self._device())
-
-    def revoke(self) -> None:
-        name = self._device()
-        self.sim.revoke(name)
-        if self.random.random() < 0.6:
-            self._later(partial(self.sim.readmit, name))
-
 
 _OPERATIONS = (
     *("append", "tag", "edit", "reset", "delete", "reshape", "attach"),
     *("write_on_the_past", "rewind", "resolve", "branch", "route", "route", "retry", "assign_typed", "combine"),
 )
 _COMBINATIONS = ("secrets_and_erasures", "tensors_and_compaction", "a_site_without_the_cloud", "a_revoked_key_erases")
-_FAULTS = (
-    *("shape_links", "partition", "cut_one_way", "flap", "cascade", "trace", "stop_broker"),
-    *("crash", "crash_at_a_commit", "fill_disk", "skew_clock", "restore", "clone", "empty_aggregator", "go_rogue"),
-    "revoke",
-)
