@@ -29,7 +29,7 @@ from ..sync.graph.ancestry import Heads
 from ..sync.history.carrying import deliver
 from ..sync.history.host import Host, Listener
 from ..sync.history.open_flow import OpenFlow
-from ..sync.storage.bundle_files import File, describe, reading
+from ..sync.storage.folder.bundle_files import File, describe, reading
 from ..sync.storage.schema import STORE_1, STORE_2
 from ..sync.storage.sqlite import SqliteDatabase
 from ..sync.storage.vault import Vault

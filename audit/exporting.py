@@ -36,8 +36,8 @@ from ..sync.graph.ancestry import Heads
 from ..sync.history.carrying import history_items, signed_end
 from ..sync.history.host import Host
 from ..sync.history.open_flow import OpenFlow
-from ..sync.storage.bundle_files import File, writing
 from ..sync.storage.chunks import Trimmed
+from ..sync.storage.folder.bundle_files import File, writing
 from .disclosure import Needs, cells, outermost, records, touches, widen, writers
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..proto.errors import StorageError
 from ..sync.flow.reader import FlowReader
-from ..sync.storage.bundle_files import File, writing
+from ..sync.storage.folder.bundle_files import File, writing
 from .exporting import open_state
 from .signed_nodes import describe, node_to_json, read_records
 

@@ -17,14 +17,14 @@ from ..proto.limits import MAX_WANTS
 from ..proto.names import FLEET_FLOW
 from ..proto.parcels import Parcel
 from ..sync.graph.ancestry import Spans
-from ..sync.history import recovery
 from ..sync.history.carrying import deliver, deliver_tensors, runs_of
-from ..sync.history.eviction import first_nodes
+from ..sync.history.erasing import recovery
 from ..sync.history.host import Host
 from ..sync.history.open_flow import OpenFlow
+from ..sync.history.shrinking.eviction import first_nodes
 from ..sync.nats.address import check_url
-from ..sync.storage.bundle_files import File, describe
 from ..sync.storage.chunks import Held
+from ..sync.storage.folder.bundle_files import File, describe
 from ..sync.storage.sync_state import AggregatorState
 from .checking import Bundle, check, naming_in_errors, read_key
 from .exporting import Exported, Writer, store_of, write_bundle

@@ -19,10 +19,10 @@ from ..proto.identity import Signer, read_certificate
 from ..proto.names import FLEET_FLOW, matches
 from ..proto.packing import unpack
 from ..sync.environment import Environment
-from ..sync.storage import files
-from ..sync.storage.files import flush
-from ..sync.storage.key_file import Keys, Secret, load_secret, read_keys
-from ..sync.storage.locks import claim_folder
+from ..sync.storage.folder import files
+from ..sync.storage.folder.files import flush
+from ..sync.storage.folder.key_file import Keys, Secret, load_secret, read_keys
+from ..sync.storage.folder.locks import claim_folder
 from ..sync.storage.sqlite import FILE_NAME
 from ..sync.storage.sync_state import note_dropped
 from .recovered_rows import RecoveredRows

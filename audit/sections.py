@@ -20,10 +20,10 @@ from ..proto.values import Path
 from ..proto.warrants import Warrant, read_warrant
 from ..sync.document.source import Decoder
 from ..sync.graph.ancestry import Heads, size, top_generation
+from ..sync.history.erasing.warrants import Warrants
 from ..sync.history.host import Host
 from ..sync.history.lines import Line
 from ..sync.history.open_flow import OpenFlow
-from ..sync.history.warrants import Warrants
 from .disclosure import Decoys
 from .signed_nodes import check_readable
 

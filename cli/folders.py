@@ -114,7 +114,7 @@ def using_secret(file: str | None) -> Iterator[None]:
     if file is None:
         yield
         return
-    from ..sync.storage.key_file import load_secret
+    from ..sync.storage.folder.key_file import load_secret
 
     secret = load_secret(Path(file))
     assert secret is not None

@@ -32,10 +32,10 @@ from ..sync.history.authoring import Author
 from ..sync.history.values import IfAbsent, Values
 from ..sync.history.verification import Progress, verify_store
 from ..sync.nats.address import check_url
-from ..sync.storage import files
-from ..sync.storage import key_file as keys
 from ..sync.storage.database import check_durability
-from ..sync.storage.key_file import Keys, Secret
+from ..sync.storage.folder import files
+from ..sync.storage.folder import key_file as keys
+from ..sync.storage.folder.key_file import Keys, Secret
 from ..sync.storage.sqlite import FILE_NAME
 from . import retention
 from .broker.roster import check_no_roster, start_roster

@@ -17,11 +17,11 @@ from ..proto.names import FLEET_FLOW
 from ..sync.environment import Environment
 from ..sync.history.host import Host, Listener
 from ..sync.history.verification import verify_store
-from ..sync.storage import files
-from ..sync.storage import key_file as keys
 from ..sync.storage.database import Database
-from ..sync.storage.files import flush
-from ..sync.storage.key_file import Secret
+from ..sync.storage.folder import files
+from ..sync.storage.folder import key_file as keys
+from ..sync.storage.folder.files import flush
+from ..sync.storage.folder.key_file import Secret
 from ..sync.storage.sqlite import FILE_NAME, SqliteDatabase
 from ..sync.storage.store import Store
 from .aggregator import Aggregator

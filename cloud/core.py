@@ -20,7 +20,7 @@ from ..proto.messages import LINK_BYTES, Message, MessageKind, OtherRevocations,
 from ..proto.names import FLEET_FLOW
 from ..sync.environment import Environment
 from ..sync.flow.watching import Watchers
-from ..sync.history.erasure import review_unlisted
+from ..sync.history.erasing.erasure import review_unlisted
 from ..sync.history.host import Host, Listener
 from ..sync.history.open_flow import OpenFlow
 from ..sync.protocol.listeners import Listeners
@@ -28,7 +28,7 @@ from ..sync.protocol.range_digests import DigestCache
 from ..sync.protocol.responder import Hold, Outgoing, Responder, Served
 from ..sync.storage.chunks import Trimmed
 from ..sync.storage.database import Database
-from ..sync.storage.key_file import Keys
+from ..sync.storage.folder.key_file import Keys
 from ..sync.storage.schema import STORE_1, STORE_2
 from ..sync.storage.sqlite import FILE_NAME, SqliteDatabase
 from .changed_flows import ChangedFlows, postgres_triggers

@@ -1,4 +1,4 @@
-"""The operator's deletion of whole flows. sync/history/removal.py is what each replica then does."""
+"""The operator's deletion of whole flows. sync/history/shrinking/removal.py is what each replica then does."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ from ..sync.flow.writable import WritableBranch, WritePolicy
 from ..sync.flow.writer import FlowWriter
 from ..sync.graph.ancestry import size
 from ..sync.history.authoring import Author
-from ..sync.history.erasure import apply_revocations
+from ..sync.history.erasing.erasure import apply_revocations
 from ..sync.history.host import Host
-from ..sync.history.removal import remove_flow
 from ..sync.history.revocations import DELETED_FLOWS, deleted_path, heads_path
+from ..sync.history.shrinking.removal import remove_flow
 
 _IDS_AT_ONCE = 500
 

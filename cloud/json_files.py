@@ -14,7 +14,7 @@ from pydantic_core import core_schema as schema
 
 from ..proto.errors import Corrupted, UsageError
 from ..proto.versions import Versions
-from ..sync.storage.files import disk_error
+from ..sync.storage.folder.files import disk_error
 
 _CAUSES = {"missing": "is missing", "extra_forbidden": "is not a key of this file"}
 

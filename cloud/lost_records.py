@@ -9,10 +9,10 @@ from __future__ import annotations
 from ..proto.names import MAIN
 from ..proto.warrants import write_warrants
 from ..sync.history.authoring import Author
+from ..sync.history.erasing.recovery import missing_parts
+from ..sync.history.erasing.warrants import Warrants
 from ..sync.history.host import Host
 from ..sync.history.open_flow import OpenFlow
-from ..sync.history.recovery import missing_parts
-from ..sync.history.warrants import Warrants
 
 
 def erase_late_work(host: Host, flow: OpenFlow) -> None:

@@ -21,7 +21,7 @@ from ..sync.document.deltas import Add
 from ..sync.flow.writable import WritableBranch, WritePolicy
 from ..sync.flow.writer import FlowWriter
 from ..sync.history.authoring import Author, Draft
-from ..sync.history.erasure import apply_revocations
+from ..sync.history.erasing.erasure import apply_revocations
 from ..sync.history.host import Host
 from ..sync.history.open_flow import OpenFlow
 from ..sync.history.revocations import heads_path, newest_by, revoked_path

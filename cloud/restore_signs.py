@@ -8,7 +8,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from ..sync.storage.files import disk_error
+from ..sync.storage.folder.files import disk_error
 
 _PROGRESS_FILE = re.compile(r"progress-([0-9]{1,19})")
 # From statx(2).

@@ -24,8 +24,8 @@ from ..sync.history.bases.trimming import replay, sweep, trim
 from ..sync.history.host import Host
 from ..sync.history.open_flow import OpenFlow
 from ..sync.storage.chunks import Held, Trimmed
-from ..sync.storage.files import disk_error
 from ..sync.storage.flow_log import chunks_of
+from ..sync.storage.folder.files import disk_error
 from .device_status import DeviceStatuses
 from .feed import FEED_LOCK, skipping_trimmed
 from .trimmed.archive import write_part

@@ -22,7 +22,7 @@ from ..sync.flow.leases import Lease
 from ..sync.flow.state import State
 from ..sync.flow.watching import POLL_S, Change, Watch, log
 from ..sync.flow.writable import Delta
-from ..sync.storage.key_file import Secret
+from ..sync.storage.folder.key_file import Secret
 from .checkpoints.policy import DEFAULT_THRESHOLD
 from .checkpoints.similarity import Embedder
 from .flow import CancellableGet

@@ -15,12 +15,12 @@ from ..proto.errors import DiskFull, FlowStateError, InvalidValue, StorageError
 from ..proto.values import show
 from ..sync.environment import Environment
 from ..sync.history.bases.keeping import Keeper
-from ..sync.history.compaction import Compactor
-from ..sync.history.eviction_policy import Evictor
+from ..sync.history.shrinking.compaction import Compactor
+from ..sync.history.shrinking.eviction_policy import Evictor
 from ..sync.history.verification import Progress
 from ..sync.storage.chunks import Held
 from ..sync.storage.database import Database
-from ..sync.storage.room import RESERVE_FILE, Purpose
+from ..sync.storage.folder.room import RESERVE_FILE, Purpose
 
 log = logging.getLogger("flowstate.compact")
 

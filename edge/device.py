@@ -12,15 +12,15 @@ from ..proto.identity import Signer
 from ..sync.environment import Environment
 from ..sync.flow.watching import Watchers
 from ..sync.history.bases.keeping import Keeper
-from ..sync.history.compaction import Compactor
-from ..sync.history.eviction_policy import Evictor
 from ..sync.history.host import Host, Listener
 from ..sync.history.open_flow import OpenFlow
-from ..sync.history.removal import apply_deletions
+from ..sync.history.shrinking.compaction import Compactor
+from ..sync.history.shrinking.eviction_policy import Evictor
+from ..sync.history.shrinking.removal import apply_deletions
 from ..sync.history.verification import Progress
 from ..sync.storage.chunks import Trimmed, last_chunk_number
-from ..sync.storage.key_file import Keys
-from ..sync.storage.pins import Pins
+from ..sync.storage.folder.key_file import Keys
+from ..sync.storage.folder.pins import Pins
 from ..sync.storage.schema import DEVICE_MIGRATIONS
 from ..sync.storage.sqlite import SqliteDatabase
 from ..sync.storage.sync_state import keeps_any

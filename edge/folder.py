@@ -12,8 +12,8 @@ from ..proto.identity import read_certificate
 from ..proto.packing import pack
 from ..sync.environment import Environment
 from ..sync.history.host import Host
-from ..sync.storage import files
-from ..sync.storage.key_file import Keys, create_keys, read_keys
+from ..sync.storage.folder import files
+from ..sync.storage.folder.key_file import Keys, create_keys, read_keys
 from ..sync.storage.sqlite import FILE_NAME
 
 KEY_FILE = "device.key"

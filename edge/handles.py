@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..sync.flow.reader import FlowReader
 from ..sync.history.host import Host
-from ..sync.storage.flow_use import FlowUse, open_flow_use
+from ..sync.storage.folder.flow_use import FlowUse, open_flow_use
 
 
 class Handles:

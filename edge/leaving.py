@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from ..proto.errors import UnknownFlow, UsageError
-from ..sync.history.compaction import is_acknowledged
-from ..sync.history.eviction import eviction_of
 from ..sync.history.host import Host
 from ..sync.history.open_flow import OpenFlow
-from ..sync.history.removal import kept_error, remove_flow
+from ..sync.history.shrinking.compaction import is_acknowledged
+from ..sync.history.shrinking.eviction import eviction_of
+from ..sync.history.shrinking.removal import kept_error, remove_flow
 from ..sync.storage import sync_state
 from ..sync.storage.chunks import Held
 from ..sync.storage.leftovers import finish_removals

@@ -26,10 +26,10 @@ from ..sync.history.device_report import backlog
 from ..sync.history.open_flow import OpenFlow
 from ..sync.history.verification import Progress, count_nodes, verify_store
 from ..sync.nats.address import check_url
-from ..sync.storage import files
 from ..sync.storage.chunks import Held
 from ..sync.storage.database import check_durability
-from ..sync.storage.key_file import Secret, change_secret, load_secret
+from ..sync.storage.folder import files
+from ..sync.storage.folder.key_file import Secret, change_secret, load_secret
 from ..sync.storage.relayed import is_relayed, relayed_names
 from .checkpoints.policy import DEFAULT_THRESHOLD, Policy
 from .checkpoints.similarity import Embedder

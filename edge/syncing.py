@@ -34,7 +34,7 @@ from ..proto.names import check_name
 from ..proto.values import show
 from ..sync.environment import Attachment, Environment, Machine
 from ..sync.history.bases.port import BasePort, Wish
-from ..sync.history.erasure import review_unlisted
+from ..sync.history.erasing.erasure import review_unlisted
 from ..sync.history.host import Host
 from ..sync.history.open_flow import OpenFlow
 from ..sync.history.port import SyncPort

@@ -19,7 +19,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..cloud.serving.bearer import bears_token
 from ..proto.errors import UsageError
-from ..sync.storage import files
+from ..sync.storage.folder import files
 
 TOKEN_FILE = "inspector.token"
 TOKEN_VARIABLE = "FLOWSTATE_INSPECTOR_TOKEN"

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import click
 
-from ...sync.storage.files import create_once
-from ...sync.storage.key_file import SECRET_BYTES, load_secret
+from ...sync.storage.folder.files import create_once
+from ...sync.storage.folder.key_file import SECRET_BYTES, load_secret
 from ..arguments import (
     FILE,
     folder_argument,

@@ -8,7 +8,7 @@ import stat
 import tempfile
 from pathlib import Path
 
-from ...sync.storage.files import disk_error
+from ...sync.storage.folder.files import disk_error
 
 
 def replace_file(path: Path, data: bytes) -> bool:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from ...proto.errors import UsageError
 from ...sync.nats.address import parse_url
-from ...sync.storage.files import disk_error, folder_path
+from ...sync.storage.folder.files import disk_error, folder_path
 from . import config
 from .config import Endpoint
 from .credentials import authority_pem, cluster_authority, own_pem, read_pem, server_pem

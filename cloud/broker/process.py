@@ -20,8 +20,8 @@ from typing import TYPE_CHECKING, Self
 
 from ...proto.errors import FlowStateError, NetworkError, UsageError
 from ...sync.nats.address import parse_url
-from ...sync.storage.files import disk_error
-from ...sync.storage.locks import take_lock
+from ...sync.storage.folder.files import disk_error
+from ...sync.storage.folder.locks import take_lock
 from .config import Endpoint
 from .folder import BrokerFolder, Needs
 

@@ -20,7 +20,7 @@ from pydantic_core import core_schema as schema
 from ...proto.errors import LimitExceeded, UsageError
 from ...proto.names import check_name
 from ...proto.versions import ROSTERS
-from ...sync.storage import files
+from ...sync.storage.folder import files
 from ..json_files import checked_text, read_json
 from .files import replace_file
 

@@ -29,8 +29,8 @@ from ...proto.errors import Corrupted, DiskFull, StorageError, UsageError
 from ...proto.names import FLEET_FLOW
 from ...sync.environment import Environment
 from ...sync.storage.connection import SharedConnection
+from ...sync.storage.folder.room import Purpose
 from ...sync.storage.migrations import Migrations, check_version, statements_since
-from ...sync.storage.room import Purpose
 from ...sync.storage.vault import Vault
 from ..postgres_schema import migration_statements, read_tables, statements
 from .address import PostgresAddress

@@ -19,8 +19,8 @@ from ...sync.history.carrying import history_items
 from ...sync.history.host import Host
 from ...sync.history.lines import Line
 from ...sync.history.open_flow import OpenFlow
-from ...sync.storage.bundle_files import reading, writing
-from ...sync.storage.files import disk_error, flush
+from ...sync.storage.folder.bundle_files import reading, writing
+from ...sync.storage.folder.files import disk_error, flush
 
 
 def folder_of(archive: Path, flow: str) -> Path:

@@ -19,11 +19,11 @@ from ...proto.packing import pack, unpack
 from ...proto.parcels import Run, Want
 from ...proto.records import Kind, read_reference
 from ...sync.history.admission import Arrival, accept
+from ...sync.history.erasing.recovery import store_body
+from ...sync.history.erasing.warrants import Warrants
 from ...sync.history.host import Host
 from ...sync.history.lines import Line
 from ...sync.history.open_flow import OpenFlow
-from ...sync.history.recovery import store_body
-from ...sync.history.warrants import Warrants
 from ...sync.storage.chunks import Trimmed
 from ...sync.storage.flow_log import chunks_of
 

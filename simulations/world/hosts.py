@@ -16,7 +16,7 @@ from ...proto.errors import DiskFull, Evicted, PeerError
 from ...proto.names import FLEET_FLOW, is_name, matches
 from ...sync.environment import Attachment, Environment
 from ...sync.history.host import Host as FlowHost
-from ...sync.storage.key_file import load_secret, read_keys
+from ...sync.storage.folder.key_file import load_secret, read_keys
 from ...sync.storage.vault import Vault
 from ..ledger.record import CLOUD, Ledger
 from ..observing import Chunk, Nodes, held_chunks, held_nodes

@@ -31,15 +31,15 @@ from ..graph.ancestry import top_generation
 from ..storage.chunks import Trimmed
 from ..storage.database import Database
 from ..storage.flow_log import chunks_of
+from ..storage.folder.room import Purpose
 from ..storage.heads import Eviction
 from ..storage.relayed import is_relayed
-from ..storage.room import Purpose
-from .erasure import Eraser, apply_revocations
-from .eviction import delete_leftovers
+from .erasing.erasure import Eraser, apply_revocations
 from .host import Host
 from .lines import Line, joined
 from .open_flow import OpenFlow
-from .removal import deleted_error, kept_error
+from .shrinking.eviction import delete_leftovers
+from .shrinking.removal import deleted_error, kept_error
 
 _ERASE = NodeKind.ERASE
 

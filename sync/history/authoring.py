@@ -28,12 +28,12 @@ from ...proto.records import (
 from ...proto.tensors import form_of
 from ..graph.ancestry import Heads, top_generation
 from ..storage.flow_log import chunks_of
-from ..storage.room import Purpose
-from .erasure import Eraser
+from ..storage.folder.room import Purpose
+from .erasing.erasure import Eraser
 from .host import Host
 from .open_flow import OpenFlow
 from .own_line import OwnLine
-from .removal import kept_error
+from .shrinking.removal import kept_error
 
 _AS_IT_IS = nullcontext()
 _ERASE = Kind.ERASE

@@ -12,10 +12,10 @@ from ..graph.ancestry import Spans
 from ..storage.chunks import Held
 from ..storage.flow_log import chunks_of
 from .admission import Arrival, accept
+from .erasing.recovery import take_pieces
 from .host import Host
 from .open_flow import OpenFlow
 from .parcels import offer_nodes
-from .recovery import take_pieces
 
 _CHUNKS_AT_ONCE = 16
 

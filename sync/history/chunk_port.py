@@ -14,10 +14,10 @@ from ...proto.message_bodies import CHUNK_HELD, CHUNK_NOT_NEEDED
 from ...proto.parcels import Piece, Want
 from ..storage import sync_state
 from ..storage.chunks import Held, last_chunk_number
-from ..storage.room import Purpose
+from ..storage.folder.room import Purpose
+from .erasing.recovery import can_supply, take_pieces
 from .host import Host
 from .open_flow import OpenFlow
-from .recovery import can_supply, take_pieces
 
 T = TypeVar("T")
 

@@ -16,9 +16,9 @@ from ..environment import Environment
 from ..graph.ancestry import Heads
 from ..storage.chunks import Absent, Incomplete, Trimmed
 from ..storage.database import Database
-from ..storage.pins import Pins
+from ..storage.folder.pins import Pins
 from ..storage.store import Store
-from .cleanup import Cleanup
+from .erasing.cleanup import Cleanup
 from .open_flow import REMOVED, OpenFlow
 from .revocations import Trust
 

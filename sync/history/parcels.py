@@ -14,9 +14,9 @@ from ...proto.packing import compress, pack
 from ...proto.parcels import Parcel, Piece, Run, Want, body_bytes, continues, runs_in_columns
 from ...proto.records import may_refer
 from ..graph.ancestry import Spans
+from .erasing.recovery import supply
 from .host import Host
 from .open_flow import OpenFlow
-from .recovery import supply
 
 _EAGER_BYTES = 64 << 10
 """A value up to this size goes with its node unasked. A larger one may be there already, so the receiver asks."""

@@ -22,7 +22,6 @@ from . import device_report
 from .admission import Arrival, accept
 from .bases.port import BasePort, Wish
 from .chunk_port import ChunkPort
-from .eviction import drop_relayed
 from .host import Host
 from .open_flow import OpenFlow
 from .parcels import (
@@ -35,7 +34,8 @@ from .parcels import (
     offer_pieces,
     page_of,
 )
-from .removal import kept_error
+from .shrinking.eviction import drop_relayed
+from .shrinking.removal import kept_error
 
 __all__ = [
     "NODE_OVERHEAD_BYTES",

@@ -16,7 +16,7 @@ from ...proto.packing import compress, decompress
 from ...proto.parcels import Piece
 from ...proto.records import SALT_BYTES, chunk_id
 from .database import Database
-from .room import Purpose
+from .folder.room import Purpose
 
 MAX_PARTIAL_CHUNKS = 512
 """For each sender. Past it, that sender's oldest unfinished chunk starts again."""

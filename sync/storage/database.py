@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from ...proto.errors import UsageError
 from ...proto.values import show
-from .room import Purpose, Space
+from .folder.room import Purpose, Space
 from .vault import Vault
 
 

@@ -12,7 +12,7 @@ from ...proto.errors import DamagedCache, PeerError, StorageError, UsageError
 from ...proto.packing import compress, decompress, pack, unpack
 from ..graph.ancestry import GENERATION, Heads, top_generation
 from .database import Database
-from .room import Purpose
+from .folder.room import Purpose
 from .vault import TAG_BYTES
 
 _MAX_BYTES = 900 << 20  # below SQLite's limit for one value

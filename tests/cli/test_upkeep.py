@@ -12,7 +12,7 @@ from servers import wait_until
 from flowstate.cli import main
 from flowstate.cli.display.progress import Progress
 from flowstate.edge import Replica
-from flowstate.sync.history import cleanup
+from flowstate.sync.history.erasing import cleanup
 
 
 @pytest.mark.parametrize("folder", ["bob", "cloud"])

@@ -26,7 +26,7 @@ from flowstate.proto.messages import MessageKind, broadcast_subject, error_of, o
 from flowstate.sync.environment import Environment
 from flowstate.sync.nats.tuning import NatsTuning
 from flowstate.sync.protocol.requests import is_transient
-from flowstate.sync.storage.key_file import read_keys
+from flowstate.sync.storage.folder.key_file import read_keys
 
 TOKEN = "a-token-for-these-tests"
 HEALTHY = (200, {"status": "ok", "broker": "ok", "database": "ok"})

@@ -9,9 +9,10 @@ from flowstate.proto.nodes import NodeKind
 from flowstate.proto.records import Kind
 from flowstate.simulations import BrokenInvariant, Simulation, simulate, violations
 from flowstate.sync.flow.erase import search as finding
-from flowstate.sync.history import admission, erasure, recovery
+from flowstate.sync.history import admission
 from flowstate.sync.history import revocations as trust
-from flowstate.sync.history import warrants as stored_warrants
+from flowstate.sync.history.erasing import erasure, recovery
+from flowstate.sync.history.erasing import warrants as stored_warrants
 from flowstate.sync.storage.sqlite import SqliteDatabase
 
 SECRET = "jane@example.com"

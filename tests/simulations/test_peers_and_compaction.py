@@ -8,8 +8,8 @@ import pytest
 
 from flowstate.edge import Evicted, Increment, UsageError
 from flowstate.simulations import BrokenInvariant, Crashed, Simulation, simulate, violations
-from flowstate.sync.history import compaction
-from flowstate.sync.history.eviction_policy import Evictor
+from flowstate.sync.history.shrinking import compaction
+from flowstate.sync.history.shrinking.eviction_policy import Evictor
 from flowstate.sync.protocol.peers import Peers
 from flowstate.sync.storage.chunks import Held
 

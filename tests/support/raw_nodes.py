@@ -18,7 +18,7 @@ from flowstate.sync.history.admission import Arrival, accept
 from flowstate.sync.history.authoring import Author, Draft
 from flowstate.sync.history.parcels import offer_nodes, offer_pieces
 from flowstate.sync.storage.flow_log import chunks_of
-from flowstate.sync.storage.key_file import read_keys
+from flowstate.sync.storage.folder.key_file import read_keys
 
 
 def seeded_replica(seed, path=":memory:", **environment):

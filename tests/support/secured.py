@@ -12,7 +12,7 @@ from flowstate.edge import Replica
 from flowstate.proto.identity import Signer
 from flowstate.sync.environment import Environment
 from flowstate.sync.nats.network import NatsNetwork
-from flowstate.sync.storage.key_file import read_keys
+from flowstate.sync.storage.folder.key_file import read_keys
 
 
 class SecuredFleet(contextlib.ExitStack):

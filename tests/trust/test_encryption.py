@@ -11,7 +11,7 @@ from direct_network import DirectFleet
 from flowstate.cloud import Aggregator
 from flowstate.edge import Append, Corrupted, Replica, WrongSecret
 from flowstate.memory import Memory
-from flowstate.sync.storage.key_file import load_secret, read_keys
+from flowstate.sync.storage.folder.key_file import load_secret, read_keys
 
 SECRET, OTHER = bytes(range(32)), bytes(range(1, 33))
 MARK = os.urandom(24)  # no compression can hide it

@@ -14,7 +14,7 @@ from flowstate.cloud import Aggregator
 from flowstate.edge import Corrupted, Evicted, Increment, Text
 from flowstate.proto.errors import PeerError
 from flowstate.proto.names import FLEET_FLOW
-from flowstate.sync.history.erasure import Eraser
+from flowstate.sync.history.erasing.erasure import Eraser
 
 LACKS = "lacks records that a revoked key erased"
 SECRET = "jane.roe@example.com"

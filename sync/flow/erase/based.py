@@ -24,10 +24,10 @@ from ...document.cells import TEXTS, Cell, Write
 from ...document.items import NO_ITEMS
 from ...document.members import Members
 from ...graph.ancestry import Heads
-from ...history.erasure import replace_base
+from ...history.erasing.erasure import replace_base
+from ...history.erasing.warrants import Warrants
 from ...history.host import Host
 from ...history.values import Values
-from ...history.warrants import Warrants
 from .derived import SALT
 from .stored import Record, content, records
 from .strings import Sought

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from ....proto.values import Path
 from ....proto.warrants import TRIMMED_PAST, write_warrants
+from ...history.erasing.recovery import missing_parts
 from ...history.host import Host
 from ...history.open_flow import OpenFlow
-from ...history.recovery import missing_parts
 from ...history.values import IfAbsent, Values
 from ...storage.chunks import Trimmed
 

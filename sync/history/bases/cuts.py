@@ -26,9 +26,9 @@ from ...document.routes.order import appends_present
 from ...graph.ancestry import GENERATION, NEVER, Graph, Heads, Spans, size, top_generation, within
 from ...graph.contraction import contract
 from ...storage.chunks import Trimmed
+from ..erasing.warrants import Warrants
 from ..host import Host
 from ..open_flow import OpenFlow
-from ..warrants import Warrants
 
 WINDOW_NODES = 256
 """A line that has missed more gets a backlog."""

@@ -9,9 +9,9 @@ from ...graph.ancestry import GENERATION, NEVER, size, top_generation
 from ...storage import sync_state
 from ...storage.chunks import Trimmed
 from ...storage.staging_area import WISH, StagingArea
-from ..compaction import Compactor
 from ..host import Host
 from ..open_flow import OpenFlow
+from ..shrinking.compaction import Compactor
 from ..verification import acknowledged_tips
 from .cuts import Cut, pinned_reads
 from .trimming import replay, sweep, trim

@@ -20,13 +20,13 @@ from ....proto.parcels import Parcel, Want
 from ...graph.ancestry import within
 from ...storage import sync_state
 from ...storage.chunks import Held, Trimmed
+from ...storage.folder.room import Purpose
 from ...storage.relayed import is_relayed
-from ...storage.room import Purpose
 from ...storage.staging_area import WISH, StagingArea
-from ..eviction import delete_leftovers
 from ..host import Host
 from ..lines import Line
 from ..open_flow import OpenFlow
+from ..shrinking.eviction import delete_leftovers
 from .cuts import pinned_reads
 from .rebasing import install
 from .serving import answer_base, answer_past

@@ -23,11 +23,11 @@ from ...storage.held_base import save_base
 from ...storage.leftovers import stored_lines
 from ...storage.sync_state import AggregatorState
 from ..admission import Arrival, accept
-from ..erasure import forget_deltas
-from ..eviction import LOG_TABLES
+from ..erasing.erasure import forget_deltas
 from ..host import Host
 from ..open_flow import OpenFlow
 from ..parcels import offer_nodes
+from ..shrinking.eviction import LOG_TABLES
 from ..verification import acknowledged_tips
 from .trimming import start_from
 

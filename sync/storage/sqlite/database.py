@@ -25,10 +25,10 @@ from typing import Any
 from ....proto.errors import Corrupted, DiskFull, StorageError
 from ...environment import Environment
 from ..connection import SharedConnection
-from ..files import create_private, disk_error, out_of_room
-from ..locks import LOCK_TIMEOUT_S, claim_folder, take_lock
+from ..folder.files import create_private, disk_error, out_of_room
+from ..folder.locks import LOCK_TIMEOUT_S, claim_folder, take_lock
+from ..folder.room import Purpose, Room, Space
 from ..migrations import Migrations
-from ..room import Purpose, Room, Space
 from ..vault import Vault
 from .handles import Handles
 from .migration import migrate, migrate_alone, stored_version

@@ -6,7 +6,7 @@ import fcntl
 
 from ....proto.errors import Corrupted, UsageError
 from ..database import Database
-from ..locks import LOCK_TIMEOUT_S, take_lock
+from ..folder.locks import LOCK_TIMEOUT_S, take_lock
 from ..migrations import Migrations, check_version, statements_since
 
 _APPLICATION_ID = 0x466C5374

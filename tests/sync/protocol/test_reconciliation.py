@@ -31,7 +31,7 @@ from flowstate.proto.limits import MAX_MESSAGE_BYTES
 from flowstate.proto.records import Kind, Operation
 from flowstate.sync.environment import Environment
 from flowstate.sync.history import authoring
-from flowstate.sync.storage.key_file import read_keys
+from flowstate.sync.storage.folder.key_file import read_keys
 
 
 @pytest.fixture

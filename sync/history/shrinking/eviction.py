@@ -6,14 +6,14 @@ comes back.
 
 from __future__ import annotations
 
-from ...proto.identity import flow_digest
-from ...proto.limits import DIGEST_BYTES
-from ..graph.ancestry import GENERATION
-from ..storage import leftovers
-from ..storage.heads import Eviction, manifest
-from ..storage.relayed import is_relayed
-from .host import Host
-from .open_flow import OpenFlow
+from ....proto.identity import flow_digest
+from ....proto.limits import DIGEST_BYTES
+from ...graph.ancestry import GENERATION
+from ...storage import leftovers
+from ...storage.heads import Eviction, manifest
+from ...storage.relayed import is_relayed
+from ..host import Host
+from ..open_flow import OpenFlow
 
 LOG_TABLES = (
     *("segments", "heads", "writers", "erasures", "deferred_erasures", "warrants", "incomplete"),

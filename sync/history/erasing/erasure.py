@@ -7,22 +7,22 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from ...proto.bases import Base
-from ...proto.errors import Corrupted, ForgedMessage, PeerError
-from ...proto.nodes import NodeKind, SealedNode
-from ...proto.records import Body, Kind, read_reference
-from ...proto.versions import NODES
-from ...proto.warrants import TRIMMED_PAST
-from ..document.base import references_of
-from ..graph.ancestry import within
-from ..storage.chunks import Trimmed
-from ..storage.flow_log import chunks_of
-from ..storage.held_base import save_base
-from ..storage.nodes import StoredBody
-from .host import Host
-from .open_flow import OpenFlow
+from ....proto.bases import Base
+from ....proto.errors import Corrupted, ForgedMessage, PeerError
+from ....proto.nodes import NodeKind, SealedNode
+from ....proto.records import Body, Kind, read_reference
+from ....proto.versions import NODES
+from ....proto.warrants import TRIMMED_PAST
+from ...document.base import references_of
+from ...graph.ancestry import within
+from ...storage.chunks import Trimmed
+from ...storage.flow_log import chunks_of
+from ...storage.held_base import save_base
+from ...storage.nodes import StoredBody
+from ..host import Host
+from ..open_flow import OpenFlow
+from ..shrinking.removal import apply_deletions
 from .recovery import Recovery, store_body
-from .removal import apply_deletions
 from .warrants import Warrants
 
 _NODES_AT_ONCE = 256

@@ -13,8 +13,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, cast
 
-from ...proto.bundles import MAGIC, InvalidBundle
-from ...proto.errors import UsageError
+from ....proto.bundles import MAGIC, InvalidBundle
+from ....proto.errors import UsageError
 from .files import disk_error, flush
 
 File = str | os.PathLike[str] | IO[bytes]

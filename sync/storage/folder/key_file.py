@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
 
-from ...proto.errors import Corrupted, WrongSecret
+from ....proto.errors import Corrupted, WrongSecret
+from ..vault import Vault
 from . import files
-from .vault import Vault
 
 Secret = bytes | os.PathLike[str] | Callable[[], bytes]
 """32 bytes; a file that holds them, raw or in hexadecimal; or a function that returns them."""

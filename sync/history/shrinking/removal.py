@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import logging
 
-from ...proto.errors import NotAllowed
-from ..storage import leftovers, sync_state
-from ..storage.relayed import is_relayed
+from ....proto.errors import NotAllowed
+from ...storage import leftovers, sync_state
+from ...storage.relayed import is_relayed
+from ..host import Host
+from ..open_flow import OpenFlow
 from .eviction import LOG_TABLES
-from .host import Host
-from .open_flow import OpenFlow
 
 log = logging.getLogger("flowstate.store")
 

@@ -17,8 +17,8 @@ from enum import Enum
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from ...proto.errors import DiskFull, StorageError
-from ...proto.limits import MAX_OWN_ROOM_BYTES, MAX_RESERVE_BYTES, MIN_RESERVE_BYTES
+from ....proto.errors import DiskFull, StorageError
+from ....proto.limits import MAX_OWN_ROOM_BYTES, MAX_RESERVE_BYTES, MIN_RESERVE_BYTES
 
 RESERVE_FILE = "flowstate.reserve"
 _AMPLE_BYTES = 1 << 30

@@ -8,18 +8,18 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 
-from ...proto.errors import DiskFull
-from ...proto.records import is_reference, read_reference
-from ..document.cells import Cell
-from ..graph.ancestry import NEVER, size
-from ..storage.chunks import Held, last_chunk_number
-from ..storage.flow_use import FlowUse
-from ..storage.relayed import relayed_names
-from .bases.cuts import Cut
-from .bases.keeping import trim_acknowledged
+from ....proto.errors import DiskFull
+from ....proto.records import is_reference, read_reference
+from ...document.cells import Cell
+from ...graph.ancestry import NEVER, size
+from ...storage.chunks import Held, last_chunk_number
+from ...storage.folder.flow_use import FlowUse
+from ...storage.relayed import relayed_names
+from ..bases.cuts import Cut
+from ..bases.keeping import trim_acknowledged
+from ..open_flow import OpenFlow
 from .compaction import Compactor, is_acknowledged
 from .eviction import evict_flow, finish_evictions
-from .open_flow import OpenFlow
 
 _CHUNKS_AT_ONCE = 32
 _LEAST_TRIMMED_BYTES = 256 << 10

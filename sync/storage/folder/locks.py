@@ -7,7 +7,7 @@ import os
 import time
 from pathlib import Path
 
-from ...proto.errors import StorageError, UsageError
+from ....proto.errors import StorageError, UsageError
 
 LOCK_TIMEOUT_S = 60
 

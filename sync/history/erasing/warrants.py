@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from functools import lru_cache, partial
 
-from ...proto.nodes import NodeKind, SealedNode
-from ...proto.records import Body, Kind
-from ...proto.warrants import Warrant, read_warrant
-from .host import Host
-from .open_flow import OpenFlow
+from ....proto.nodes import NodeKind, SealedNode
+from ....proto.records import Body, Kind
+from ....proto.warrants import Warrant, read_warrant
+from ..host import Host
+from ..open_flow import OpenFlow
 
 _CACHED = 64
 

@@ -11,21 +11,21 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
-from ...proto.errors import Corrupted, DiskFull, Evicted, NotAllowed, UnknownFlow, UpgradeRequired
-from ...proto.nodes import NodeKind, SealedNode
-from ...proto.parcels import body_bytes
-from ..document.reading import conflicts
-from ..graph.ancestry import Heads, size
-from ..storage.chunks import Held, Incomplete
-from ..storage.nodes import PACK_BYTES, PACK_NODES
-from ..storage.relayed import is_relayed
-from ..storage.sync_state import shared_tips
-from .authoring import Author, Draft, Outdated
+from ....proto.errors import Corrupted, DiskFull, Evicted, NotAllowed, UnknownFlow, UpgradeRequired
+from ....proto.nodes import NodeKind, SealedNode
+from ....proto.parcels import body_bytes
+from ...document.reading import conflicts
+from ...graph.ancestry import Heads, size
+from ...storage.chunks import Held, Incomplete
+from ...storage.nodes import PACK_BYTES, PACK_NODES
+from ...storage.relayed import is_relayed
+from ...storage.sync_state import shared_tips
+from ..authoring import Author, Draft, Outdated
+from ..host import Host
+from ..open_flow import OpenFlow
+from ..values import IfAbsent, Values
+from ..verification import Progress, acknowledged_tips
 from .eviction import finish_evictions
-from .host import Host
-from .open_flow import OpenFlow
-from .values import IfAbsent, Values
-from .verification import Progress, acknowledged_tips
 
 log = logging.getLogger("flowstate.compact")
 

@@ -11,16 +11,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from ...proto.errors import PeerError
-from ...proto.limits import INLINE_ERASED_BODY_BYTES, MAX_BODY_BYTES
-from ...proto.nodes import SealedNode
-from ...proto.parcels import Piece
-from ...proto.records import Body, split
-from ..storage.chunks import Held
-from ..storage.flow_log import chunks_of
-from ..storage.nodes import StoredBody
-from .host import Host
-from .open_flow import OpenFlow
+from ....proto.errors import PeerError
+from ....proto.limits import INLINE_ERASED_BODY_BYTES, MAX_BODY_BYTES
+from ....proto.nodes import SealedNode
+from ....proto.parcels import Piece
+from ....proto.records import Body, split
+from ...storage.chunks import Held
+from ...storage.flow_log import chunks_of
+from ...storage.nodes import StoredBody
+from ..host import Host
+from ..open_flow import OpenFlow
 from .warrants import Warrants
 
 

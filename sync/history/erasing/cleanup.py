@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from ...proto.errors import DiskFull, StorageError
-from ..storage.leftovers import finish_removals
-from ..storage.store import Store
+from ....proto.errors import DiskFull, StorageError
+from ...storage.leftovers import finish_removals
+from ...storage.store import Store
 
 log = logging.getLogger("flowstate.store")
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from ...proto.errors import DiskFull, StorageError, UsageError
+from ....proto.errors import DiskFull, StorageError, UsageError
 
 
 def folder_path(path: str | os.PathLike[str]) -> Path:

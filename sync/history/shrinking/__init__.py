@@ -1,0 +1,1 @@
+"""Giving disk back: packing history, evicting what the aggregator has, and removing flows."""
