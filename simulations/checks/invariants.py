@@ -172,7 +172,7 @@ def _check_writes(ledger: Ledger, synced: dict[str, list[str]], found: dict[str,
             continue  # rightly set aside
         holders = [name for name in ledger.keys if node in ledger.held[name][flow]]
         stored = (ledger.stored(name, flow) for name, key in ledger.keys.items() if key not in revoked)
-        lost = ledger.with_ancestors([node]).difference(ledger.held[CLOUD][flow], *stored)
+        lost = ledger.with_ancestors(ledger.headers.keys() & {node}).difference(ledger.held[CLOUD][flow], *stored)
         stuck = (ledger.keys[name] in revoked or lost & ledger.trimmed[name] for name in holders)
         if node in ledger.wiped[device] and holders and all(stuck):
             continue  # its last copies are with revoked devices, or build on trimmed history that nobody has
